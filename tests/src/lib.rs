@@ -1,0 +1,15 @@
+//! The rig shared by the test suites: where things are, how to run them safely, and how to read what they print.
+
+mod compile;
+mod cores;
+mod places;
+mod run;
+mod stats;
+mod trial;
+
+pub use compile::compile_c;
+pub use cores::Core;
+pub use places::{plugin, plugin_dir, repo, tool, tools_dir};
+pub use run::{Finished, Job, namespaces};
+pub use stats::{PathStats, split_stats};
+pub use trial::{Missing, program, trial};
