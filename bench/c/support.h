@@ -1,0 +1,23 @@
+/* Failure, time and memory, for every other file. */
+#pragma once
+
+#include <stddef.h>
+
+/* Exit statuses that the runner tells apart. */
+enum { STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_UNSUPPORTED = 3 };
+
+/* Prints one line on stderr and exits. */
+_Noreturn void quit(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Fails with errno's text unless `succeeded`. */
+void require(int succeeded, const char *call);
+
+double seconds_now(void);
+
+/* Zeroed, page-aligned and already resident, so that no measurement pays for the page faults. */
+void *allocate(size_t bytes);
+
+/* Like allocate, and shared with the processes forked later. */
+void *allocate_shared(size_t bytes);
+
+double resident_bytes(void);

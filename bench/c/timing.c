@@ -1,0 +1,40 @@
+#include "timing.h"
+
+#include "support.h"
+
+/* Of the time asked for. */
+static const double warm_up_share = 0.2;
+
+/* Few enough that the pauses between them do not show, and enough to end close to the time asked for. */
+static const double batches_per_phase = 8;
+
+/* Runs batches until `seconds` have passed inside them, and returns the time they took. The leader sizes
+ * each from the one before, in `*pace` iterations a second. */
+static double run_phase(struct traffic *traffic, double seconds, double *pace) {
+    double spent = 0;
+    traffic_renew(traffic);
+    for (;;) {
+        double wanted = spent < seconds ? 1 + *pace * seconds / batches_per_phase : 0;
+        double leaders = pair_exchange_number(traffic->pair, wanted);
+        uint64_t count = (uint64_t)(traffic->pair->rank == LEADER ? wanted : leaders);
+        if (count == 0)
+            break;
+        double start = seconds_now();
+        traffic_run(traffic, count);
+        double took = seconds_now() - start;
+        spent += took;
+        *pace = (double)count / took;
+    }
+    traffic_check(traffic);
+    return spent;
+}
+
+double time_messages(struct traffic *traffic, double seconds) {
+    double pace = 0;
+    /* First contact may take longer than the whole warm-up, so it gets a phase of its own. */
+    run_phase(traffic, 1e-9, &pace);
+    run_phase(traffic, seconds * warm_up_share, &pace);
+    uint64_t before = traffic->messages;
+    double spent = run_phase(traffic, seconds, &pace);
+    return spent / (double)(traffic->messages - before);
+}

@@ -1,0 +1,182 @@
+#include "traffic.h"
+
+#include "payload.h"
+#include "support.h"
+
+enum { CACHE_LINE = 64 };
+
+enum tag_kind { TAG_DATA, TAG_SIGNAL, TAG_PARKED_RECEIVE, TAG_PARKED_MESSAGE };
+
+/* A provider that takes no entry for this long has run out of room. */
+static const double parking_patience_seconds = 0.5;
+
+/* From the low end: the ignorable byte, a sequence number, the kind. */
+static uint64_t make_tag(enum tag_kind kind, uint32_t sequence) {
+    return (uint64_t)kind << 40 | (uint64_t)sequence << 8;
+}
+
+struct traffic traffic_create(struct link *link, const struct pair *pair, const struct options *options) {
+    size_t lines = options->size ? (options->size + CACHE_LINE - 1) / CACHE_LINE : 1;
+    size_t bytes = 2 * options->window * lines * CACHE_LINE;
+    return (struct traffic){.link = link,
+                            .pair = pair,
+                            .options = options,
+                            .memory = allocate(bytes),
+                            .memory_bytes = bytes,
+                            .stride = lines * CACHE_LINE,
+                            .size = options->size,
+                            .sender = LEADER};
+}
+
+static bool is_round_trip(const struct traffic *traffic) {
+    return traffic->options->measurement == LATENCY;
+}
+
+static bool sends(const struct traffic *traffic) {
+    return is_round_trip(traffic) || traffic->pair->rank == traffic->sender;
+}
+
+static bool receives(const struct traffic *traffic) {
+    return is_round_trip(traffic) || traffic->pair->rank != traffic->sender;
+}
+
+static char *outgoing(const struct traffic *traffic, size_t slot) {
+    return traffic->memory + slot * traffic->stride;
+}
+
+static char *incoming(const struct traffic *traffic, size_t slot) {
+    return outgoing(traffic, traffic->options->window + slot);
+}
+
+static uint64_t seed(const struct traffic *traffic, size_t slot, bool from_leader) {
+    return (traffic->generation * MAX_WINDOW + slot) * 2 + from_leader;
+}
+
+static void write_slot(const struct traffic *traffic, size_t slot) {
+    payload_write(outgoing(traffic, slot), traffic->size, seed(traffic, slot, traffic->pair->rank == LEADER));
+}
+
+void traffic_renew(struct traffic *traffic) {
+    traffic->generation++;
+    for (size_t slot = 0; sends(traffic) && slot < traffic->options->window; slot++)
+        write_slot(traffic, slot);
+}
+
+void traffic_check(const struct traffic *traffic) {
+    bool from_leader = traffic->pair->rank != LEADER;
+    for (size_t slot = 0; receives(traffic) && slot < traffic->options->window; slot++)
+        payload_check(incoming(traffic, slot), traffic->size, seed(traffic, slot, from_leader));
+}
+
+/* Matching gives each message a new tag, so that a hash table is not measured on one hot bucket. */
+static uint32_t tag_step(const struct traffic *traffic) {
+    return traffic->options->measurement == MATCHING;
+}
+
+static inline void send_window(struct traffic *traffic) {
+    struct link *link = traffic->link;
+    const size_t window = traffic->options->window;
+    const bool touch = traffic->options->touch;
+    const uint32_t step = tag_step(traffic);
+    for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step) {
+        if (touch)
+            write_slot(traffic, slot);
+        link_send(link, outgoing(traffic, slot), traffic->size, make_tag(TAG_DATA, traffic->tag_sequence));
+    }
+}
+
+static inline void receive_window(struct traffic *traffic) {
+    struct link *link = traffic->link;
+    const size_t window = traffic->options->window;
+    const uint32_t step = tag_step(traffic);
+    for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step)
+        link_receive(link, incoming(traffic, slot), traffic->size, make_tag(TAG_DATA, traffic->tag_sequence));
+    link_wait(link);
+    if (traffic->options->touch)
+        traffic_check(traffic);
+}
+
+static inline void send_signal(const struct traffic *traffic) {
+    link_send(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
+}
+
+static inline void await_signal(const struct traffic *traffic) {
+    link_receive(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
+    link_wait(traffic->link);
+}
+
+/* As with MPI_Send then MPI_Recv, a receive is posted while the message just sent is on its way. */
+static inline void ping(struct traffic *traffic) {
+    send_window(traffic);
+    receive_window(traffic);
+}
+
+static inline void pong(struct traffic *traffic) {
+    receive_window(traffic);
+    send_window(traffic);
+    link_wait(traffic->link);
+}
+
+/* Under --unexpected a signal follows the window. Sends are ordered, so by the time it has been
+ * received the whole window is in the unexpected queue. */
+static inline void produce(struct traffic *traffic) {
+    send_window(traffic);
+    if (traffic->options->unexpected)
+        send_signal(traffic);
+    await_signal(traffic);
+}
+
+static inline void consume(struct traffic *traffic) {
+    if (traffic->options->unexpected)
+        await_signal(traffic);
+    receive_window(traffic);
+    send_signal(traffic);
+}
+
+static inline void repeat(struct traffic *traffic, uint64_t count, void (*step)(struct traffic *)) {
+    const bool touch = traffic->options->touch;
+    for (; count > 0; count--) {
+        traffic->generation += touch;
+        step(traffic);
+    }
+}
+
+/* Flattened, so that the only calls left in a loop are the provider's. */
+__attribute__((flatten)) void traffic_run(struct traffic *traffic, uint64_t count) {
+    bool first = traffic->pair->rank == traffic->sender;
+    if (is_round_trip(traffic) && first)
+        repeat(traffic, count, ping);
+    else if (is_round_trip(traffic))
+        repeat(traffic, count, pong);
+    else if (first)
+        repeat(traffic, count, produce);
+    else
+        repeat(traffic, count, consume);
+    traffic->messages += count * (is_round_trip(traffic) ? 2 : traffic->options->window);
+}
+
+static bool park(struct link *link, bool (*park_one)(struct link *, uint64_t), enum tag_kind kind,
+                 size_t count) {
+    for (uint32_t index = 0; index < count; index++) {
+        double deadline = seconds_now() + parking_patience_seconds;
+        while (!park_one(link, make_tag(kind, index)))
+            if (seconds_now() > deadline)
+                return false;
+    }
+    return true;
+}
+
+bool traffic_park(struct traffic *traffic) {
+    size_t posted = receives(traffic) ? traffic->options->posted : 0;
+    size_t unexpected = sends(traffic) ? traffic->options->unexpected : 0;
+    bool fitted = park(traffic->link, link_park_message, TAG_PARKED_MESSAGE, unexpected) &&
+                  park(traffic->link, link_park_receive, TAG_PARKED_RECEIVE, posted);
+    return pair_exchange_number(traffic->pair, fitted) != 0 && fitted;
+}
+
+void traffic_unpark(const struct traffic *traffic) {
+    for (uint32_t index = 0; receives(traffic) && index < traffic->options->unexpected; index++) {
+        link_receive(traffic->link, traffic->memory, 0, make_tag(TAG_PARKED_MESSAGE, index));
+        link_wait(traffic->link);
+    }
+}

@@ -1,0 +1,40 @@
+/* The loops that are timed, and the buffers they move. Both processes make the same calls. */
+#pragma once
+
+#include "link.h"
+
+struct traffic {
+    struct link *link;
+    const struct pair *pair;
+    const struct options *options;
+    /* The buffers to send from, then as many to receive into. */
+    char *memory;
+    size_t memory_bytes;
+    size_t stride;
+    /* These two may change between calls of traffic_renew; `size` only downwards. */
+    size_t size;
+    enum rank sender;
+    /* Which contents the buffers hold. */
+    uint64_t generation;
+    uint32_t tag_sequence;
+    /* Those that carried a payload, in both directions. */
+    uint64_t messages;
+};
+
+struct traffic traffic_create(struct link *link, const struct pair *pair, const struct options *options);
+
+/* Fills the queues as --posted and --unexpected ask. False, in both processes, if they did not fit. */
+bool traffic_park(struct traffic *traffic);
+
+/* Receives the parked messages, which shows that they were queued. Some providers would otherwise take
+ * many seconds to close. */
+void traffic_unpark(const struct traffic *traffic);
+
+/* Gives the outgoing buffers contents that no incoming buffer has yet. */
+void traffic_renew(struct traffic *traffic);
+
+/* Makes `count` round trips for latency, and otherwise streams `count` windows. */
+void traffic_run(struct traffic *traffic, uint64_t count);
+
+/* Fails unless every byte that the last traffic_run delivered is right. */
+void traffic_check(const struct traffic *traffic);

@@ -1,0 +1,117 @@
+"""Compares rsfab with other libfabric providers, in interleaved rounds between two pinned processes.
+
+The exit status is 1 if a run failed or nothing could run, or if a contender is missing and CI=true.
+A missed target shows only in the table. For one measurement at any size, see target/bench/fabric --help.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from . import report
+from .model import Suite
+from .places import PLUGIN_FOLDER
+from .rounds import run_suite
+from .sample import Failure
+from .suites import all_suites
+
+
+def _names_from(known: Iterable[str]) -> Callable[[str], list[str]]:
+    choices = dict.fromkeys(known)
+
+    def names(text: str) -> list[str]:
+        for name in text.split(","):
+            if name not in choices:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(choices)}")
+        return text.split(",")
+
+    return names
+
+
+def _describe(suite: Suite) -> str:
+    contenders = " ".join(contender.name for contender in suite.contenders)
+    columns = " ".join(column.name for column in suite.columns)
+    return (
+        f"  {suite.name}{' (default)' if suite.by_default else ''}: {suite.title}\n"
+        f"    rounds: {suite.rounds}\n    contenders: {contenders}\n    columns: {columns}"
+    )
+
+
+def _parse_arguments() -> argparse.Namespace:
+    suites = all_suites(PLUGIN_FOLDER)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(["suites:", *map(_describe, suites)]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for short, noun, known in (
+        ("-s", "suites", [suite.name for suite in suites]),
+        ("-p", "contenders", [each.name for suite in suites for each in suite.contenders]),
+        ("-c", "columns", [each.name for suite in suites for each in suite.columns]),
+    ):
+        parser.add_argument(short, f"--{noun}", type=_names_from(known), metavar="A,B", help="only these")
+    parser.add_argument("-r", "--rounds", type=int, help="in place of each suite's own number")
+    parser.add_argument("--seconds", type=float, default=0.1, help="timed in each run (%(default)s)")
+    parser.add_argument("--cpus", metavar="A,B", help="where the two processes run (the first two allowed)")
+    parser.add_argument("--plugin-folder", type=Path, default=PLUGIN_FOLDER, help="holds librsfab_fi.so")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list every sample and command")
+    arguments = parser.parse_args()
+    if (arguments.rounds is not None and arguments.rounds < 1) or not 0 < arguments.seconds <= 3600:
+        parser.error("--rounds must be at least 1, and --seconds above 0 and up to 3600")
+    return arguments
+
+
+def _select(arguments: argparse.Namespace) -> list[Suite]:
+    """Naming a column is enough to choose its suite."""
+
+    def allows(names: list[str] | None, name: str) -> bool:
+        return names is None or name in names
+
+    narrowed = [
+        replace(
+            suite,
+            contenders=tuple(each for each in suite.contenders if allows(arguments.contenders, each.name)),
+            columns=tuple(each for each in suite.columns if allows(arguments.columns, each.name)),
+            rounds=arguments.rounds or suite.rounds,
+        )
+        for suite in all_suites(arguments.plugin_folder.resolve())
+        if allows(arguments.suites, suite.name)
+        and (suite.by_default or arguments.suites or arguments.columns)
+    ]
+    return [suite for suite in narrowed if suite.contenders and suite.columns]
+
+
+def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
+    """Returns whether all went well."""
+    missing = {each.name: file for each in suite.contenders for file in each.needs if not file.exists()}
+    present = tuple(each for each in suite.contenders if each.name not in missing)
+    for contender in present:
+        contender.program.build()
+    results = run_suite(replace(suite, contenders=present), arguments.seconds, arguments.cpus)
+
+    notes = [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]
+    notes += report.notes(results, arguments.verbose)
+    blocks = [f"### {suite.title}", report.table(results), "\n".join(f"- {note}" for note in notes)]
+    print(*filter(None, blocks), sep="\n\n", end="\n\n", flush=True)
+
+    measured = any(cell.samples for cell in results.cells)
+    failed = any(isinstance(cell.problem, Failure) for cell in results.cells)
+    return measured and not failed and not (missing and os.environ.get("CI") == "true")
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    suites = _select(arguments)
+    if not suites:
+        sys.exit("bench/run: no suite has both those contenders and those columns")
+    try:
+        went_well = [_run_and_print(suite, arguments) for suite in suites]
+    except (subprocess.CalledProcessError, FileNotFoundError) as error:
+        sys.exit(f"bench/run: cannot build (it needs a C compiler and libfabric's headers): {error}")
+    except KeyboardInterrupt:
+        return 130
+    return 0 if all(went_well) else 1

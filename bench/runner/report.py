@@ -1,0 +1,92 @@
+"""Results as Markdown."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from .model import Ceiling, Column, Contender, Ratio, Role
+from .rounds import Cell, Results
+from .sample import Failure
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _cell_text(cell: Cell) -> str:
+    if cell.median is not None:
+        return _figure(cell.median)
+    return "failed" if isinstance(cell.problem, Failure) else "n/a"
+
+
+def _label(results: Results, contender: Contender) -> str:
+    cores = (sample.libfabric for cell in results.row(contender) for sample in cell.samples)
+    core = next(cores, None)
+    return f"{contender.name} (libfabric {core})" if core else contender.name
+
+
+class _Comparison:
+    """The subject against the best peer, in one column. A figure that cannot be had is left blank."""
+
+    def __init__(self, results: Results, column: Column) -> None:
+        measured = [(cell.median, cell) for cell in results.column(column) if cell.median is not None]
+        subjects = [entry for entry in measured if entry[1].run.contender.role is Role.SUBJECT]
+        peers = [entry for entry in measured if entry[1].run.contender.role is Role.PEER]
+        self._target = column.target
+        self._ours = subjects[0][0] if subjects else None
+        self._ratio: float | None = None
+        self.against_best = ""
+        self.by_round = ""
+        if subjects and peers:
+            pick = max if column.unit.more_is_better else min
+            (ours, subject), (theirs, best) = subjects[0], pick(peers, key=lambda entry: entry[0])
+            self._ratio = column.unit.advantage(ours, theirs)
+            self.against_best = f"{self._ratio:,.2f}x {best.run.contender.name}"
+            pairs = zip(subject.samples, best.samples, strict=True)
+            ratios = [column.unit.advantage(mine.value, other.value) for mine, other in pairs]
+            self.by_round = f"{median(ratios):,.2f} ({min(ratios):,.2f} to {max(ratios):,.2f})"
+
+    @property
+    def verdict(self) -> str:
+        match self._target:
+            case Ratio(least):
+                goal, met = f"{least:g}x", None if self._ratio is None else self._ratio >= least
+            case Ceiling(limit):
+                goal, met = f"under {limit:g}", None if self._ours is None else self._ours < limit
+            case None:
+                return ""
+        return f"{goal}: {'not judged' if met is None else 'met' if met else 'MISSED'}"
+
+
+def _rows(results: Results) -> Iterator[list[str]]:
+    suite = results.suite
+    heading = f"Median of {suite.rounds} rounds" if suite.rounds > 1 else "One round"
+    yield [heading, *(f"{column.title}, {column.unit.symbol}" for column in suite.columns)]
+    for contender in suite.contenders:
+        yield [_label(results, contender), *map(_cell_text, results.row(contender))]
+    comparisons = [_Comparison(results, column) for column in suite.columns]
+    summaries = {
+        "Times better than the best peer": [each.against_best for each in comparisons],
+        "The same, round by round": [each.by_round for each in comparisons if suite.rounds > 1],
+        "Target": [each.verdict for each in comparisons],
+    }
+    yield from ([title, *texts] for title, texts in summaries.items() if any(texts))
+
+
+def table(results: Results) -> str:
+    rows = list(_rows(results))
+    widths = [max(map(len, texts)) for texts in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def notes(results: Results, verbose: bool) -> Iterator[str]:
+    """Why a cell has no figure and, if `verbose`, each cell's samples and command."""
+    for cell in results.cells:
+        place = f"{cell.run.contender.name}, {cell.run.column.name}"
+        command = f"`{cell.run.as_shell()}`"
+        if isinstance(cell.problem, Failure):
+            yield f"FAILED {place}: {cell.problem.reason}. To repeat: {command}"
+        elif cell.problem and cell.run.contender.role is not Role.FLOOR:
+            yield f"Not measured: {place}: {cell.problem.reason}"
+        elif verbose and cell.samples:
+            yield f"{place}: {' '.join(_figure(sample.value) for sample in cell.samples)}: {command}"
