@@ -1,0 +1,112 @@
+/*
+ * usage: check [--without SECTION]...   every single-threaded section but those
+ *        check SECTION                  that section alone
+ */
+#include "check.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const struct section {
+    const char *name;
+    void (*check)(void);
+} sections[] = {
+    {"blocking", check_blocking},
+    {"synchronous", check_synchronous},
+    {"nonblocking", check_nonblocking},
+    {"persistent", check_persistent},
+    {"self", check_self},
+    {"order", check_order},
+    {"wildcards", check_wildcards},
+    {"communicators", check_communicators},
+    {"flood", check_flood},
+    {"probe", check_probe},
+    {"matched_probe", check_matched_probe},
+    {"cancel", check_cancel},
+    {"truncation", check_truncation},
+    {"datatypes", check_datatypes},
+    {"broadcast", check_broadcast},
+    {"gather_scatter", check_gather_scatter},
+    {"reductions", check_reductions},
+    {"alltoall", check_alltoall},
+    {"alltoallw", check_alltoallw},
+    {"one_sided", check_one_sided},
+    {"threads", check_threads},
+};
+
+int rank, ranks, next, previous;
+static const char *stage = "start-up";
+
+void fail(const char *format, ...) {
+    char reason[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "rank %d failed in %s: %s\n", rank, stage, reason);
+    exit(EXIT_FAILURE);
+}
+
+void expect_equal(long actual, long expected, const char *expression, const char *file, int line) {
+    if (actual != expected)
+        fail("%s:%d: %s is %ld, expected %ld", file, line, expression, actual, expected);
+}
+
+static int section_named(const char *name) {
+    for (int i = 0; i < LENGTH(sections); i++)
+        if (strcmp(sections[i].name, name) == 0)
+            return i;
+    fail("there is no section named %s", name);
+}
+
+static void choose_sections(int argc, char **argv, bool *chosen) {
+    if (argc == 2) {
+        chosen[section_named(argv[1])] = true;
+        return;
+    }
+    for (int i = 0; i < LENGTH(sections); i++)
+        chosen[i] = sections[i].check != check_threads;
+    for (int i = 1; i < argc; i += 2) {
+        if (strcmp(argv[i], "--without") != 0 || i + 1 == argc)
+            fail("usage: %s SECTION | [--without SECTION]...", argv[0]);
+        chosen[section_named(argv[i + 1])] = false;
+    }
+}
+
+static void join_job(int thread_level) {
+    int provided;
+    MPI_Init_thread(NULL, NULL, thread_level, &provided);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    if (provided < thread_level)
+        fail("asked for thread level %d, got %d", thread_level, provided);
+    if (ranks < 2)
+        fail("at least two ranks are needed");
+    next = (rank + 1) % ranks;
+    previous = (rank + ranks - 1) % ranks;
+}
+
+int main(int argc, char **argv) {
+    bool chosen[LENGTH(sections)] = {false};
+    choose_sections(argc, argv, chosen);
+    /* The thread level decides which locking an MPI asks of its provider, so raise it only for need. */
+    join_job(chosen[section_named("threads")] ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE);
+
+    /* Some MPIs make stdout unbuffered, which would mix the ranks' lines. */
+    static char line[BUFSIZ];
+    setvbuf(stdout, line, _IOLBF, sizeof line);
+    for (int i = 0; i < LENGTH(sections); i++) {
+        if (!chosen[i])
+            continue;
+        stage = sections[i].name;
+        if (rank == 0)
+            printf("section %s\n", stage);
+        sections[i].check();
+        MPI_Barrier(WORLD);
+    }
+    printf("passed pid=%d verified_bytes=%ld\n", getpid(), verified_bytes);
+    return MPI_Finalize();
+}

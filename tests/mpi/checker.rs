@@ -1,0 +1,59 @@
+//! Runs the byte-checking program in `c/`.
+
+use anyhow::{Context, Result, ensure};
+use rsfab_tests::{Job, compile_c, repo};
+
+use crate::mpis::Mpi;
+use crate::traffic::{Traffic, judged};
+
+fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
+    match mpi {
+        // 4.1.4's pml/cm ignores the offset of a contiguous send type, over any provider.
+        Mpi::Open4 => &["alltoallw"],
+        // Its one-sided component needs atomics from the provider.
+        Mpi::Open5 => &["one_sided"],
+        Mpi::Intel | Mpi::Mpich | Mpi::Mvapich => &[],
+    }
+}
+
+fn checker(mpi: Mpi, ranks: usize) -> Result<Job> {
+    let sources = repo().join("tests/mpi/c");
+    let program = compile_c(&format!("check-{mpi}"), mpi.compiler()?, &sources, &["-pthread"])?;
+    Ok(mpi.launcher(ranks)?.arg(program))
+}
+
+/// Every rank must pass, and must have had from rsfab at least the bytes that it verified.
+fn run(mpi: Mpi, ranks: usize, arguments: &[&str]) -> Result<()> {
+    judged(checker(mpi, ranks)?.args(arguments).run()?, |job| {
+        let reports: Vec<_> =
+            job.stdout.lines().filter_map(|line| line.strip_prefix("passed pid=")).collect();
+        ensure!(reports.len() == ranks, "{} of {ranks} ranks passed", reports.len());
+        let traffic = Traffic::of(job, ranks)?;
+        let mut total = 0;
+        for report in reports {
+            let (pid, bytes) = report.split_once(" verified_bytes=").context("a report is cut short")?;
+            let bytes = bytes.parse()?;
+            ensure!(bytes > 0, "pid {pid} verified nothing");
+            traffic.expect_received(pid.parse()?, bytes)?;
+            total += bytes;
+        }
+        traffic.expect_total(total)
+    })
+}
+
+pub(crate) fn all(mpi: Mpi, ranks: usize) -> Result<()> {
+    let without = sections_left_out(mpi).iter().flat_map(|section| ["--without", section]);
+    run(mpi, ranks, &without.collect::<Vec<_>>())
+}
+
+pub(crate) fn threads(mpi: Mpi) -> Result<()> {
+    run(mpi, 2, &["threads"])
+}
+
+/// The recipes must leave an MPI no other transport to fall back on.
+pub(crate) fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
+    let empty = tempfile::tempdir()?;
+    let job = checker(mpi, 2)?.arg("blocking").env("FI_PROVIDER_PATH", empty.path()).run()?;
+    ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job started: {job}");
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Real MPI jobs over the built plugin, with each MPI's own shared memory off.
+
+mod benchmarks;
+mod checker;
+mod mpis;
+mod traffic;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use rsfab_tests::trial;
+
+use crate::mpis::Mpi;
+
+fn trials(mpi: Mpi) -> Vec<Trial> {
+    let mut trials = vec![
+        trial(format!("{mpi}::threads"), move || checker::threads(mpi)),
+        trial(format!("{mpi}::fails_without_the_plugin"), move || checker::fails_without_the_plugin(mpi)),
+    ];
+    for ranks in [2, 8] {
+        trials.push(trial(format!("{mpi}::checker_on_{ranks}_ranks"), move || checker::all(mpi, ranks)));
+    }
+    if mpi.has_mpich_abi() {
+        trials.push(trial(format!("{mpi}::imb_mpi1"), move || benchmarks::imb(mpi)));
+        for osu in benchmarks::OSU {
+            trials.push(trial(format!("{mpi}::osu_{}", osu.name), move || osu.run(mpi)));
+        }
+    }
+    trials
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
+    arguments.test_threads.get_or_insert(1);
+    libtest_mimic::run(&arguments, Mpi::ALL.into_iter().flat_map(trials).collect()).exit_code()
+}

@@ -1,0 +1,45 @@
+//! Proof that a job's bytes went through rsfab: an MPI can select a provider and then send it nothing.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use rsfab_tests::{Finished, PathStats, split_stats};
+
+/// What rsfab counted between the ranks of one job.
+pub(crate) struct Traffic(Vec<PathStats>);
+
+impl Traffic {
+    /// Fails unless rsfab warned of nothing, and every rank both sent and received through it.
+    pub(crate) fn of(job: &Finished, ranks: usize) -> Result<Self> {
+        let (mut stats, other_lines) = split_stats(&job.stderr)?;
+        ensure!(!other_lines.iter().any(|line| line.contains("rsfab: ")), "rsfab gave a warning");
+        stats.retain(|line| line.path == "shm");
+        let active = stats.iter().filter(|line| line.sent_messages > 0 && line.received_messages > 0);
+        let active = active.map(|line| line.pid).collect::<HashSet<_>>().len();
+        ensure!(active == ranks, "{active} of {ranks} ranks used rsfab's shared memory");
+        Ok(Self(stats))
+    }
+
+    pub(crate) fn expect_total(&self, bytes: u64) -> Result<()> {
+        let sent: u64 = self.0.iter().map(|line| line.sent_bytes).sum();
+        let received: u64 = self.0.iter().map(|line| line.received_bytes).sum();
+        ensure!(
+            sent.min(received) >= bytes,
+            "the job moved at least {bytes} bytes, but rsfab sent {sent} and received {received}"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn expect_received(&self, pid: u64, bytes: u64) -> Result<()> {
+        let received: u64 =
+            self.0.iter().filter(|line| line.pid == pid).map(|line| line.received_bytes).sum();
+        ensure!(received >= bytes, "pid {pid} got {bytes} bytes, but only {received} through rsfab");
+        Ok(())
+    }
+}
+
+/// Runs `judge` on a job that succeeded, adding the job's command and output to any complaint.
+pub(crate) fn judged(job: Finished, judge: impl FnOnce(&Finished) -> Result<()>) -> Result<()> {
+    let job = job.success()?;
+    judge(&job).map_err(|error| anyhow::anyhow!("{error:#}\n{job}"))
+}
