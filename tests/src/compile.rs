@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
+use walkdir::WalkDir;
 
 use crate::Job;
 
 const FLAGS: [&str; 7] = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
 
-/// Compiles every `.c` file in `sources` into one program, once per run for each `name`.
+/// Compiles every `.c` file under `sources` into one program, once per run for each `name`.
 ///
 /// `compiler` is a job such as `Job::new("cc")`; `arguments` follow the sources, as libraries must.
 pub fn compile_c(name: &str, compiler: Job, sources: &Path, arguments: &[&str]) -> Result<PathBuf> {
@@ -27,10 +28,9 @@ pub fn compile_c(name: &str, compiler: Job, sources: &Path, arguments: &[&str]) 
 fn build(name: &str, compiler: Job, sources: &Path, arguments: &[&str]) -> Result<PathBuf> {
     let dir = env::current_exe()?.with_file_name("c-programs");
     fs::create_dir_all(&dir)?;
-    let entries = fs::read_dir(sources).with_context(|| format!("cannot list {}", sources.display()))?;
-    let mut files = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let entries = WalkDir::new(sources).sort_by_file_name().into_iter();
+    let mut files = entries.map(|entry| Ok(entry?.into_path())).collect::<Result<Vec<_>>>()?;
     files.retain(|file| file.extension() == Some(OsStr::new("c")));
-    files.sort();
 
     // Renamed into place, because another run may be executing the previous build.
     let scratch = tempfile::tempdir_in(&dir)?;

@@ -71,6 +71,12 @@ impl Job {
         self
     }
 
+    /// Takes back an earlier [`Job::env`].
+    pub fn without_env(mut self, name: impl AsRef<OsStr>) -> Self {
+        self.env.remove(name.as_ref());
+        self
+    }
+
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

@@ -1,0 +1,72 @@
+// The scenario program. `--list` describes the scenarios, `--core` names the loaded libfabric, and
+// `TOPIC::NAME` runs one. RSFAB_TEST_SEED changes every random choice.
+#include <dlfcn.h>
+
+#include "scenario.h"
+
+enum { MAX_SCENARIOS = 256, SECONDS = 30, HEAVY_SECONDS = 120 };
+
+static struct scenario scenarios[MAX_SCENARIOS];
+static size_t scenario_count;
+
+void register_scenario(struct scenario scenario) {
+    CHECK(scenario_count < MAX_SCENARIOS);
+    const char *topic = basename(scenario.file);
+    char *name;
+    CHECK(asprintf(&name, "%.*s::%s", (int)strcspn(topic, "."), topic, scenario.name) > 0);
+    scenario.name = name;
+    scenarios[scenario_count++] = scenario;
+}
+
+static int time_allowed(const struct scenario *scenario) {
+    return scenario->heavy ? HEAVY_SECONDS : SECONDS;
+}
+
+static void print_field(const char *key, const char *value) {
+    if (value)
+        printf(", \"%s\": \"%s\"", key, value);
+}
+
+static void print_as_json(const struct scenario *scenario) {
+    printf("{\"seconds\": %d, \"heavy\": %s, \"unprivileged\": %s", time_allowed(scenario),
+           scenario->heavy ? "true" : "false", scenario->unprivileged ? "true" : "false");
+    print_field("name", scenario->name);
+    print_field("path", scenario->path);
+    print_field("warns", scenario->warns);
+    print_field("may_warn", scenario->may_warn);
+    printf("}\n");
+}
+
+static int run(const struct scenario *scenario) {
+    const char *seed = getenv("RSFAB_TEST_SEED");
+    seed_random(seed ? strtoull(seed, NULL, 0) : 0);
+    // The more ranks wait, the longer each naps, so that those with work get the processors.
+    set_patience(time_allowed(scenario), 20e-6 * scenario->ranks);
+    if (scenario->setting)
+        OK(putenv((char *)scenario->setting));
+    if (scenario->unprivileged)
+        become_ordinary_user();
+    if (scenario->prepare)
+        scenario->prepare();
+    return run_ranks(scenario);
+}
+
+int main(int argc, char **argv) {
+    const char *request = argc == 2 ? argv[1] : "";
+    if (strcmp(request, "--list") == 0) {
+        for (size_t i = 0; i < scenario_count; i++)
+            print_as_json(&scenarios[i]);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(request, "--core") == 0) {
+        Dl_info core;
+        CHECK(dladdr(dlsym(RTLD_NEXT, "fi_version"), &core));
+        puts(core.dli_fname);
+        return EXIT_SUCCESS;
+    }
+    for (size_t i = 0; i < scenario_count; i++)
+        if (strcmp(request, scenarios[i].name) == 0)
+            return run(&scenarios[i]);
+    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME\n", argv[0]);
+    return EXIT_FAILURE;
+}

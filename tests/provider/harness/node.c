@@ -1,0 +1,166 @@
+#include "scenario.h"
+
+// Long enough that a lost wake-up cannot pass for a slow machine.
+enum { SLEEP_LIMIT_MS = 20000 };
+
+struct fi_info *hints_for(struct options options) {
+    struct fi_info *hints = fi_allocinfo();
+    CHECK(hints);
+    hints->caps = USUAL_CAPS & ~options.without_caps;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->domain_attr->threading = options.threading ? options.threading : FI_THREAD_DOMAIN;
+    hints->domain_attr->av_type = options.av_type ? options.av_type : FI_AV_TABLE;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+    hints->tx_attr->op_flags = options.tx_op_flags;
+    hints->rx_attr->op_flags = options.rx_op_flags;
+    return hints;
+}
+
+static void bind_queue(struct node *node, uint64_t direction) {
+    uint64_t selective = node->options.selective & direction ? FI_SELECTIVE_COMPLETION : 0;
+    OK(fi_ep_bind(node->ep, &node->cq->fid, direction | selective));
+}
+
+static void open_endpoint(struct node *node) {
+    static const uint64_t counted[] = {
+        [SENDS] = FI_SEND, [RECEIVES] = FI_RECV, [WRITES] = FI_WRITE, [READS] = FI_READ};
+    OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
+    OK(fi_ep_bind(node->ep, &node->av->fid, 0));
+    bind_queue(node, FI_TRANSMIT);
+    bind_queue(node, FI_RECV);
+    for (int kind = 0; node->options.counters && kind < COUNTED_KINDS; kind++)
+        OK(fi_ep_bind(node->ep, &node->counters[kind]->fid, counted[kind]));
+    OK(fi_enable(node->ep));
+}
+
+struct node *node_open(struct options options) {
+    struct node *node = allocate(1, sizeof *node);
+    node->options = options;
+    struct fi_info *hints = hints_for(options);
+    OK(fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &node->info));
+    fi_freeinfo(hints);
+
+    struct fi_av_attr av = {.type = node->info->domain_attr->av_type};
+    struct fi_cq_attr cq = {.size = options.cq_size,
+                            .format = options.cq_format ? options.cq_format : FI_CQ_FORMAT_TAGGED,
+                            .wait_obj = options.wait_obj};
+    struct fi_cntr_attr counter = {.wait_obj = options.wait_obj ? options.wait_obj : FI_WAIT_UNSPEC};
+    OK(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
+    OK(fi_domain(node->fabric, node->info, &node->domain, NULL));
+    OK(fi_av_open(node->domain, &av, &node->av, NULL));
+    OK(fi_cq_open(node->domain, &cq, &node->cq, NULL));
+    for (int kind = 0; options.counters && kind < COUNTED_KINDS; kind++)
+        OK(fi_cntr_open(node->domain, &counter, &node->counters[kind], NULL));
+    open_endpoint(node);
+    return node;
+}
+
+static void check_queue_is_empty(struct node *node) {
+    struct entry entry;
+    if (poll_entry(node, &entry))
+        fail("stray entry: context %p, flags %#lx, length %zu, error %d %s", entry.cq.op_context,
+             entry.cq.flags, entry.cq.len, entry.cq.err, entry.explanation);
+}
+
+void node_close(struct node *node) {
+    if (node->ep)
+        OK(fi_close(&node->ep->fid));
+    check_queue_is_empty(node);
+    CHECK_EQ(node->anonymous, 0);
+    for (int kind = 0; node->options.counters && kind < COUNTED_KINDS; kind++)
+        OK(fi_close(&node->counters[kind]->fid));
+    OK(fi_close(&node->av->fid));
+    OK(fi_close(&node->cq->fid));
+    OK(fi_close(&node->domain->fid));
+    OK(fi_close(&node->fabric->fid));
+    fi_freeinfo(node->info);
+    free(node);
+}
+
+struct node *node_join(struct options options) {
+    struct node *node = node_open(options);
+    publish_name(node, rank);
+    barrier(NULL);
+    for (int other = 0; other < ranks; other++)
+        CHECK_EQ(insert_name(node, other), other);
+    barrier(NULL);
+    return node;
+}
+
+void node_leave(struct node *node) {
+    barrier(node);
+    node_close(node);
+}
+
+struct node *sibling_open(const struct node *node) {
+    struct node *sibling = memcpy(allocate(1, sizeof *sibling), node, sizeof *sibling);
+    open_endpoint(sibling);
+    return sibling;
+}
+
+void sibling_close(struct node *sibling) {
+    OK(fi_close(&sibling->ep->fid));
+    CHECK_EQ(sibling->anonymous, 0);
+    free(sibling);
+}
+
+void publish_name(const struct node *node, int slot) {
+    size_t length = NAME_SIZE;
+    OK(fi_getname(&node->ep->fid, name_slot(slot), &length));
+}
+
+fi_addr_t insert_name(const struct node *node, int slot) {
+    fi_addr_t address;
+    CHECK_EQ(fi_av_insert(node->av, name_slot(slot), 1, &address, 0, NULL), 1);
+    return address;
+}
+
+void progress(struct node *node) {
+    ssize_t result = node ? fi_cq_read(node->cq, NULL, 0) : 0;
+    if (result != -FI_EAGAIN && result != -FI_EAVAIL)
+        OK(result);
+}
+
+void progress_for(struct node *node, double seconds) {
+    double end = now() + seconds;
+    WHILE_WAITING (now() < end)
+        progress(node);
+}
+
+// Every format is a prefix of the error entry, so a success can be read straight into one.
+static bool read_entry(struct node *node, struct entry *entry, bool sleeping) {
+    entry->cq = (struct fi_cq_err_entry){0};
+    entry->explanation[0] = '\0';
+    ssize_t result = sleeping ? fi_cq_sreadfrom(node->cq, &entry->cq, 1, &entry->source, NULL, SLEEP_LIMIT_MS)
+                              : fi_cq_readfrom(node->cq, &entry->cq, 1, &entry->source);
+    if (result == -FI_EAGAIN)
+        return false;
+    if (result != -FI_EAVAIL) {
+        CHECK_EQ(result, 1);
+        return true;
+    }
+    CHECK_EQ(fi_cq_readerr(node->cq, &entry->cq, 0), 1);
+    CHECK(entry->cq.err > 0);
+    snprintf(entry->explanation, sizeof entry->explanation, "%s",
+             fi_cq_strerror(node->cq, entry->cq.prov_errno, entry->cq.err_data, NULL, 0));
+    return true;
+}
+
+bool poll_entry(struct node *node, struct entry *entry) {
+    return read_entry(node, entry, false);
+}
+
+struct entry next_entry(struct node *node) {
+    struct entry entry;
+    if (node->options.wait_obj == FI_WAIT_NONE)
+        WHILE_WAITING (!poll_entry(node, &entry))
+            continue;
+    else if (!read_entry(node, &entry, true))
+        fail("fi_cq_sreadfrom gave no entry");
+    return entry;
+}
+
+void expect_no_entry(struct node *node) {
+    progress_for(node, 0.05);
+    check_queue_is_empty(node);
+}

@@ -1,0 +1,77 @@
+// An endpoint with everything it needs, and the entries of its completion queue.
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
+#define USUAL_CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_FENCE | FI_SOURCE)
+
+enum { INJECT_SIZE = 4096 };
+// In the order of enum verb.
+enum counted { SENDS, RECEIVES, WRITES, READS, COUNTED_KINDS };
+
+// Zero picks what most scenarios want: FI_THREAD_DOMAIN, a table, and a tagged queue that is polled.
+struct options {
+    uint64_t without_caps;
+    enum fi_threading threading;
+    enum fi_av_type av_type;
+    enum fi_cq_format cq_format;
+    size_t cq_size;
+    // With a wait object, next_entry() sleeps instead of polling.
+    enum fi_wait_obj wait_obj;
+    // FI_TRANSMIT, FI_RECV or both: the directions bound with FI_SELECTIVE_COMPLETION.
+    uint64_t selective;
+    uint64_t tx_op_flags, rx_op_flags;
+    bool counters;
+};
+
+struct node {
+    struct options options;
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_cntr *counters[COUNTED_KINDS];
+    struct fid_ep *ep;
+    // Successes without a context that collect() has passed over. It must be zero again at close.
+    atomic_size_t anonymous;
+};
+
+// A success or an error, in one shape.
+struct entry {
+    struct fi_cq_err_entry cq;
+    fi_addr_t source;
+    // What fi_cq_strerror() said about an error.
+    char explanation[256];
+};
+
+struct fi_info *hints_for(struct options options);
+
+#define OPEN(...) node_open((struct options){__VA_ARGS__})
+struct node *node_open(struct options options);
+// Fails if the queue holds an entry that the scenario did not read.
+void node_close(struct node *node);
+// Opens a node on every rank and inserts all names, so that in a table an address is a rank.
+#define JOIN(...) node_join((struct options){__VA_ARGS__})
+struct node *node_join(struct options options);
+// Closes once every rank is ready to.
+void node_leave(struct node *node);
+
+// A further endpoint on the node's domain, address vector and queue.
+struct node *sibling_open(const struct node *node);
+void sibling_close(struct node *sibling);
+
+void publish_name(const struct node *node, int slot);
+fi_addr_t insert_name(const struct node *node, int slot);
+
+// Advances the endpoint without taking an entry. Does nothing for NULL.
+void progress(struct node *node);
+void progress_for(struct node *node, double seconds);
+bool poll_entry(struct node *node, struct entry *entry);
+struct entry next_entry(struct node *node);
+// Fails if an entry arrives within a short while.
+void expect_no_entry(struct node *node);

@@ -1,0 +1,102 @@
+#include <glob.h>
+#include <grp.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <time.h>
+
+#include "scenario.h"
+
+static int real_stderr;
+
+unsigned long long proc_number(const char *path, const char *name, int base) {
+    FILE *file = fopen(path, "re");
+    CHECK(file);
+    char line[512];
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, name, strlen(name)) == 0 && line[strlen(name)] == ':') {
+            OK(fclose(file));
+            return strtoull(line + strlen(name) + 1, NULL, base);
+        }
+    fail("%s has no %s", path, name);
+}
+
+size_t resident_bytes(void) {
+    return proc_number("/proc/self/smaps_rollup", "Rss", 10) * KIB;
+}
+
+size_t peak_resident_bytes(void) {
+    return proc_number("/proc/self/status", "VmHWM", 10) * KIB;
+}
+
+double processor_seconds(void) {
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
+size_t count_paths(const char *pattern) {
+    glob_t found = {0};
+    int result = glob(pattern, GLOB_BRACE, NULL, &found);
+    CHECK(result == 0 || result == GLOB_NOMATCH);
+    size_t count = found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+size_t count_lines(const char *path, const char *containing) {
+    FILE *file = fopen(path, "re");
+    CHECK(file);
+    size_t count = 0;
+    for (char line[1024]; fgets(line, sizeof line, file);)
+        count += strstr(line, containing) != NULL;
+    OK(fclose(file));
+    return count;
+}
+
+void await_child(pid_t child) {
+    int status;
+    CHECK_EQ(waitpid(child, &status, 0), child);
+    OK(status);
+}
+
+void become_ordinary_user(void) {
+    enum { NOBODY = 65534 };
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
+    // Only the real root may do this. Anyone else is unprivileged already, even as root of a user namespace.
+    if (setgroups(0, NULL) != 0 || setgid(NOBODY) != 0)
+        return;
+    OK(setuid(NOBODY));
+    OK(prctl(PR_SET_DUMPABLE, 1));
+}
+
+void enter_namespaces(int kinds) {
+    if (unshare(kinds) != 0)
+        skip("permission to create namespaces");
+    // Otherwise new mounts would show outside.
+    if (kinds & CLONE_NEWNS)
+        OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+}
+
+void cover_with_tmpfs(const char *path) {
+    OK(mount("tmpfs", path, "tmpfs", 0, "size=1m"));
+}
+
+void capture_stderr(void) {
+    int file = memfd_create("stderr", MFD_CLOEXEC);
+    real_stderr = dup(STDERR_FILENO);
+    CHECK(file >= 0 && real_stderr >= 0);
+    CHECK_EQ(dup2(file, STDERR_FILENO), STDERR_FILENO);
+    OK(close(file));
+}
+
+const char *captured_stderr(void) {
+    static char text[64 * KIB];
+    ssize_t length = pread(STDERR_FILENO, text, sizeof text - 1, 0);
+    CHECK_EQ(dup2(real_stderr, STDERR_FILENO), STDERR_FILENO);
+    OK(close(real_stderr));
+    CHECK(length >= 0);
+    text[length] = '\0';
+    return text;
+}

@@ -1,0 +1,28 @@
+// What the kernel says about this process, and ways to confine it.
+#pragma once
+
+#include <stddef.h>
+#include <sys/types.h>
+
+// A "Name: value" line of a file in /proc, parsed in the given base.
+unsigned long long proc_number(const char *path, const char *name, int base);
+size_t resident_bytes(void);
+size_t peak_resident_bytes(void);
+double processor_seconds(void);
+// How many paths match a shell pattern.
+size_t count_paths(const char *pattern);
+size_t count_lines(const char *path, const char *containing);
+
+// Fails unless the child exits with status 0.
+void await_child(pid_t child);
+
+// Gives up root, which is exempt from the limit on descriptors in flight, and sets `ulimit -n 1024`.
+void become_ordinary_user(void);
+// Enters new namespaces, or skips the scenario.
+void enter_namespaces(int kinds);
+// Mounts an empty file system of 1 MiB. Needs a mount namespace.
+void cover_with_tmpfs(const char *path);
+
+// Between these two calls, what is written to stderr is kept from the driver and returned instead.
+void capture_stderr(void);
+const char *captured_stderr(void);

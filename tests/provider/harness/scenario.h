@@ -1,0 +1,52 @@
+// How a scenario declares itself. Include this header alone to get the whole harness.
+#pragma once
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "buffer.h"
+#include "check.h"
+#include "node.h"
+#include "process.h"
+#include "ranks.h"
+#include "transfer.h"
+
+struct scenario {
+    const char *file, *name;
+    void (*run)(void);
+    int ranks;
+    // The one path that must carry all the traffic. NULL is the path between ranks; also "none" and "any".
+    const char *path;
+    // Slow or huge, so run over one libfabric core only.
+    bool heavy;
+    // Runs after become_ordinary_user().
+    bool unprivileged;
+    // Regular expressions for stderr. Exactly one line matches `warns`; any others match `may_warn`.
+    const char *warns, *may_warn;
+    // One NAME=value for the environment.
+    const char *setting;
+    // Runs before the ranks are forked.
+    void (*prepare)(void);
+    // Runs in each rank before it touches libfabric.
+    void (*place)(void);
+};
+
+void register_scenario(struct scenario scenario);
+
+// Defines a function that every rank runs. The arguments after the name fill in a struct scenario.
+#define SCENARIO(function, ...)                                                                              \
+    static void function(void);                                                                              \
+    __attribute__((constructor)) static void register_##function(void) {                                     \
+        register_scenario(                                                                                   \
+            (struct scenario){.file = __FILE__, .name = #function, .run = function, __VA_ARGS__});           \
+    }                                                                                                        \
+    static void function(void)
+
+// What a warning about a peer looks like.
+#define NAMES_A_PEER "^rsfab: .*peer [0-9a-f]{16}"

@@ -1,0 +1,88 @@
+// A peer that scribbles over its own mappings of the rings. Rank 0 is its partner, and rank 1 a bystander.
+#include "../harness/scenario.h"
+
+enum { FIRST_VANDAL = 2, VANDALS = 16, KEY = 1 };
+
+// Overwrites about one byte in `rarity`. The first vandal overwrites them all.
+static void scribble_on_rings(uint64_t rarity) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    int rings = 0;
+    for (char line[1024]; fgets(line, sizeof line, maps);) {
+        void *start, *end;
+        char access[5];
+        CHECK_EQ(sscanf(line, "%p-%p %4s", &start, &end, access), 3);
+        if (!strstr(line, "/memfd:rsfab-ring") || access[1] != 'w')
+            continue;
+        rings++;
+        for (volatile uint8_t *byte = start; byte < (uint8_t *)end; byte++)
+            if (random_below(rarity) == 0)
+                *byte = random_below(256);
+    }
+    OK(fclose(maps));
+    CHECK(rings > 0);
+}
+
+// The partner is stopped meanwhile, so that it finds real frames of every kind, each damaged.
+static _Noreturn void vandalise(struct node *node) {
+    await_turn(NULL);
+    converse(node, 0);
+    await_turn(node);
+    stop_rank(0);
+    for (size_t i = 0; i < 48; i++) {
+        enum verb verbs[] = {SEND, WRITE, READ};
+        POST(node, verbs[i % 3], .peer = 0, .size = i < 40 ? i : protocol_sizes[i % PROTOCOLS], .key = KEY);
+    }
+    seed_random(random_below(UINT32_MAX) + rank);
+    scribble_on_rings(1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
+    resume_rank(0);
+    stop_rank(rank);
+    fail("resumed");
+}
+
+// Damage can pass for valid data, so any outcome is allowed but a crash, a hang or a write out of bounds.
+static bool withstand(struct node *node, int vandal) {
+    give_turn(vandal);
+    converse(node, vandal);
+    struct transfer *pending[24];
+    for (size_t i = 0; i < COUNT(pending); i++)
+        pending[i] = i % 8 ? POST(node, RECEIVE, .peer = vandal, .ignore = UINT64_MAX, .size = i * 100)
+                           : POST(node, SEND, .peer = vandal, .size = LARGE);
+    give_turn(vandal);
+    await_stop(node, vandal);
+    struct transfer *late = POST(node, SEND, .peer = vandal, .size = SMALL, .flags = FI_DELIVERY_COMPLETE);
+    progress_for(node, 0.05);
+    kill_rank(vandal);
+    await(node, late);
+    release(late);
+    bool detected = false;
+    for (size_t i = 0; i < COUNT(pending); i++)
+        if (await(node, pending[i])->cq.err == FI_EIO) {
+            finish_with_lost_peer(node, pending[i], FI_EIO);
+            detected = true;
+        } else {
+            release(pending[i]);
+        }
+    return detected;
+}
+
+SCENARIO(harms_only_its_own_pair, .ranks = FIRST_VANDAL + VANDALS, .path = "shm",
+         .may_warn = NAMES_A_PEER "|FI_RSFAB_UNEXPECTED_LIMIT") {
+    struct node *node = JOIN();
+    if (rank >= FIRST_VANDAL)
+        vandalise(node);
+    struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
+    int detected = 0;
+    for (int vandal = FIRST_VANDAL; vandal < ranks; vandal++) {
+        note("vandal %d", vandal);
+        detected += rank == 0 && withstand(node, vandal);
+        converse(node, 1 - rank);
+    }
+    CHECK(rank != 0 || detected > 0);
+    // A damaged write may claim to carry remote CQ data.
+    while (collect(node))
+        continue;
+    node->anonymous = 0;
+    region_close(region);
+    node_leave(node);
+}

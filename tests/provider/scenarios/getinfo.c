@@ -1,0 +1,111 @@
+// What fi_getinfo offers, echoes and refuses.
+#include "../harness/scenario.h"
+
+static struct fi_info *offer_for(struct fi_info *hints, uint32_t version) {
+    struct fi_info *info;
+    OK(fi_getinfo(version, NULL, NULL, 0, hints, &info));
+    fi_freeinfo(hints);
+    return info;
+}
+
+static struct fi_info *usual_hints(void) {
+    return hints_for((struct options){0});
+}
+
+// MPICH and Intel MPI ask without hints first, Intel MPI with version 0.0, and then use all that is listed.
+SCENARIO(without_hints, .ranks = 1, .path = "none") {
+    const uint64_t caps = (USUAL_CAPS & ~FI_SOURCE) | FI_SEND | FI_RECV | FI_READ | FI_WRITE |
+                          FI_REMOTE_READ | FI_REMOTE_WRITE | FI_LOCAL_COMM | FI_REMOTE_COMM;
+    const uint32_t versions[] = {0, FI_VERSION(1, 5), API_VERSION, fi_version()};
+    for (size_t i = 0; i < COUNT(versions); i++) {
+        note("version %#x", versions[i]);
+        struct fi_info *info = offer_for(NULL, versions[i]);
+        OK(strcmp(info->fabric_attr->prov_name, "rsfab"));
+        CHECK(info->fabric_attr->name && info->domain_attr->name);
+        CHECK_EQ(info->caps & caps, caps);
+        CHECK_EQ(info->mode, 0);
+        CHECK_EQ(info->ep_attr->type, FI_EP_RDM);
+        CHECK(info->ep_attr->max_msg_size > UINT32_MAX);
+        CHECK(info->ep_attr->mem_tag_format >> 63);
+        CHECK_EQ(info->tx_attr->inject_size, INJECT_SIZE);
+        CHECK_EQ(info->tx_attr->iov_limit, MAX_PIECES);
+        CHECK_EQ(info->rx_attr->iov_limit, MAX_PIECES);
+        CHECK_EQ(info->tx_attr->rma_iov_limit, 1);
+        CHECK(info->tx_attr->msg_order & info->rx_attr->msg_order & FI_ORDER_SAS);
+        CHECK_EQ(info->domain_attr->mr_mode, 0);
+        CHECK_EQ(info->domain_attr->mr_key_size, 8);
+        CHECK_EQ(info->domain_attr->cq_data_size, 8);
+        CHECK_EQ(info->domain_attr->threading, FI_THREAD_SAFE);
+        CHECK_EQ(info->domain_attr->resource_mgmt, FI_RM_ENABLED);
+        fi_freeinfo(info);
+    }
+}
+
+SCENARIO(hints_are_echoed, .ranks = 1, .path = "none") {
+    struct options asked = {.threading = FI_THREAD_DOMAIN,
+                            .av_type = FI_AV_MAP,
+                            .without_caps = FI_RMA | FI_MSG | FI_SOURCE | FI_DIRECTED_RECV,
+                            .tx_op_flags = FI_COMPLETION | FI_DELIVERY_COMPLETE,
+                            .rx_op_flags = FI_COMPLETION};
+    struct fi_info *hints = hints_for(asked);
+    hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
+    hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    hints->domain_attr->data_progress = hints->domain_attr->control_progress = FI_PROGRESS_MANUAL;
+    struct fi_info *info = offer_for(hints, API_VERSION);
+    CHECK_EQ(info->domain_attr->threading, asked.threading);
+    CHECK_EQ(info->domain_attr->av_type, asked.av_type);
+    CHECK_EQ(info->domain_attr->data_progress, FI_PROGRESS_MANUAL);
+    CHECK_EQ(info->domain_attr->control_progress, FI_PROGRESS_MANUAL);
+    CHECK_EQ(info->tx_attr->op_flags, asked.tx_op_flags);
+    CHECK_EQ(info->rx_attr->op_flags, asked.rx_op_flags);
+    CHECK_EQ(info->caps & (asked.without_caps | FI_TAGGED), FI_TAGGED);
+    CHECK_EQ(info->tx_attr->caps & (FI_SEND | FI_RECV | FI_MULTI_RECV), FI_SEND);
+    CHECK_EQ(info->rx_attr->caps & (FI_SEND | FI_RECV), FI_RECV);
+    CHECK_EQ(info->mode, 0);
+    CHECK_EQ(info->domain_attr->mr_mode, 0);
+    fi_freeinfo(info);
+}
+
+static void expect_refusal(struct fi_info *hints, const char *reason) {
+    char line[200];
+    snprintf(line, sizeof line, "hints not met: %s", reason);
+    struct fi_info *info;
+    capture_stderr();
+    int result = fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &info);
+    const char *log = captured_stderr();
+    note("%s", reason);
+    CHECK_EQ(result, -FI_ENODATA);
+    check_contains(log, line);
+    fi_freeinfo(hints);
+}
+
+#define REFUSED(attribute, value, reason)                                                                    \
+    do {                                                                                                     \
+        struct fi_info *hints = usual_hints();                                                               \
+        hints->attribute = (value);                                                                          \
+        expect_refusal(hints, reason);                                                                       \
+    } while (0)
+
+// At this log level the core has remarks of its own.
+SCENARIO(unmet_hints_are_logged, .ranks = 1, .path = "none", .setting = "FI_LOG_LEVEL=warn",
+         .may_warn = "^libfabric:") {
+    REFUSED(tx_attr->inject_size, 99999, "tx_attr.inject_size: asked 99999, offered 4096");
+    REFUSED(tx_attr->iov_limit, 9, "tx_attr.iov_limit: asked 9, offered 8");
+    REFUSED(rx_attr->iov_limit, 9, "rx_attr.iov_limit: asked 9, offered 8");
+    REFUSED(tx_attr->rma_iov_limit, 2, "tx_attr.rma_iov_limit: asked 2, offered 1");
+    REFUSED(domain_attr->cq_data_size, 9, "domain_attr.cq_data_size: asked 9, offered 8");
+    REFUSED(domain_attr->mr_key_size, 9, "domain_attr.mr_key_size: asked 9, offered 8");
+    REFUSED(ep_attr->type, FI_EP_MSG, "ep_attr.type: asked ");
+    REFUSED(ep_attr->type, FI_EP_DGRAM, "ep_attr.type: asked ");
+    REFUSED(caps, FI_TAGGED | FI_HMEM, "caps: asked ");
+    REFUSED(caps, FI_MSG | FI_MULTICAST, "caps: asked ");
+}
+
+SCENARIO(other_domains_and_fabrics_are_refused, .ranks = 1, .path = "none") {
+    for (int i = 0; i < 2; i++) {
+        struct fi_info *hints = usual_hints(), *info;
+        *(i ? &hints->domain_attr->name : &hints->fabric_attr->name) = strdup("another");
+        CHECK_EQ(fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+        fi_freeinfo(hints);
+    }
+}

@@ -1,0 +1,116 @@
+//! The `FI_RSFAB_*` settings: their documentation, their spellings, and the stats that one of them prints.
+
+use anyhow::{Result, ensure};
+use libtest_mimic::Trial;
+use rsfab_tests::{Core, split_stats, trial};
+
+use crate::loading::fi_info;
+use crate::program::Program;
+
+struct Setting {
+    name: &'static str,
+    good: &'static [&'static str],
+    bad: &'static [&'static str],
+}
+
+const SETTINGS: [Setting; 4] = [
+    Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
+    Setting {
+        name: "FI_RSFAB_PATHS",
+        good: &["shm", " SHM ", "shm, Shm"],
+        bad: &["pigeon", "shm,pigeon", ","],
+    },
+    Setting {
+        name: "FI_RSFAB_PEER_TIMEOUT",
+        good: &["90", "90s", "10m", " 90 S ", "10M"],
+        bad: &["soon", "-1", "5 parsecs", "99999999999999999999999"],
+    },
+    Setting {
+        name: "FI_RSFAB_UNEXPECTED_LIMIT",
+        good: &["65536", "64K", "64KiB", " 64 mib ", "1g"],
+        bad: &["lots", "-1", "64Q", "K"],
+    },
+];
+
+/// A scenario whose traffic [`stats_count_exactly`] knows.
+const KNOWN_TRAFFIC: &str = "messages::known_traffic";
+
+pub(crate) fn trials(program: &Program) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for core in Core::ALL {
+        trials.push(trial(format!("settings::are_documented::{core}"), move || are_documented(core)));
+    }
+    for setting in &SETTINGS {
+        let name = setting.name;
+        trials.push(trial(format!("settings::good_values::{name}"), || good_values_pass(setting)));
+        trials.push(trial(format!("settings::bad_values::{name}"), || bad_values_are_named(setting)));
+    }
+    let (first, second) = (program.clone(), program.clone());
+    trials.push(trial("settings::stats_count_exactly", move || stats_count_exactly(&first)));
+    trials.push(trial("settings::stats_are_off_unless_asked_for", move || {
+        stats_are_off_unless_asked_for(&second)
+    }));
+    trials
+}
+
+/// `fi_info -e` gives each a line `# NAME: Type` and then a line `# provider: help`.
+fn are_documented(core: Core) -> Result<()> {
+    let finished = fi_info(core)?.arg("-e").run()?.success()?;
+    let lines: Vec<_> = finished.stdout.lines().collect();
+    let mut documented: Vec<_> = lines
+        .windows(2)
+        .filter(|pair| pair[1].strip_prefix("# rsfab: ").is_some_and(|help| help.len() > 20))
+        .filter_map(|pair| Some(pair[0].strip_prefix("# ")?.split_once(':')?.0))
+        .collect();
+    let mut expected = SETTINGS.map(|setting| setting.name);
+    documented.sort_unstable();
+    expected.sort_unstable();
+    ensure!(documented == expected, "documented: {documented:?}");
+    Ok(())
+}
+
+fn good_values_pass(setting: &Setting) -> Result<()> {
+    for value in setting.good {
+        let finished = fi_info(Core::Debian)?.env(setting.name, value).run()?.success()?;
+        ensure!(finished.stderr.is_empty(), "{finished}");
+    }
+    Ok(())
+}
+
+fn bad_values_are_named(setting: &Setting) -> Result<()> {
+    for value in setting.bad {
+        let finished = fi_info(Core::Debian)?.env(setting.name, value).run()?;
+        let complaint = format!("rsfab: {}=\"{value}\" is not valid: expected ", setting.name);
+        let complaints = finished.stderr.lines().filter(|line| line.starts_with(&complaint)).count();
+        ensure!(finished.status.code().is_some_and(|code| code != 0) && complaints == 1, "{finished}");
+    }
+    Ok(())
+}
+
+fn stats_count_exactly(program: &Program) -> Result<()> {
+    let finished =
+        program.scenario(KNOWN_TRAFFIC, Core::Debian)?.env("FI_RSFAB_STATS", " Yes ").run()?.success()?;
+    let (stats, _) = split_stats(&finished.stderr)?;
+    let mut counts: Vec<_> = stats
+        .iter()
+        .map(|s| (s.path.as_str(), [s.sent_messages, s.sent_bytes, s.received_messages, s.received_bytes]))
+        .collect();
+    counts.sort_unstable();
+    let expected = [
+        ("self", [0; 4]),
+        ("self", [1, 42, 1, 42]),
+        ("shm", [0, 0, 7, 1_111_111]),
+        ("shm", [7, 1_111_111, 0, 0]),
+    ];
+    ensure!(counts == expected, "{finished}");
+    Ok(())
+}
+
+fn stats_are_off_unless_asked_for(program: &Program) -> Result<()> {
+    let job = program.scenario(KNOWN_TRAFFIC, Core::Debian)?;
+    for job in [job.clone().env("FI_RSFAB_STATS", "OFF"), job.without_env("FI_RSFAB_STATS")] {
+        let finished = job.run()?.success()?;
+        ensure!(finished.stdout.is_empty() && finished.stderr.is_empty(), "{finished}");
+    }
+    Ok(())
+}
