@@ -124,7 +124,7 @@ ssize_t submit(struct node *node, struct transfer *transfer) {
                         .count = transfer->buffer.count,
                         .bytes = iov[0].iov_base,
                         .length = iov[0].iov_len,
-                        .peer = op.any_source ? FI_ADDR_UNSPEC : op.peer,
+                        .peer = op.verb == RECEIVE && op.any_source ? FI_ADDR_UNSPEC : op.peer,
                         .with_data = (op.flags & FI_REMOTE_CQ_DATA) != 0,
                         .data = remote_data(op),
                         .context = transfer};

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -17,7 +18,7 @@ enum { POLLS_BETWEEN_NAPS = 128, STACK_DEPTH = 12 };
 
 static _Thread_local char current_note[200];
 static _Thread_local uint64_t random_state;
-static double deadline, nap_length;
+static double deadline, longest_nap;
 
 // Most checks sit in shared helpers, so their own line would not tell which step failed.
 static void print_stack(void) {
@@ -92,7 +93,7 @@ void sleep_for(double seconds) {
 
 void set_patience(double seconds, double nap) {
     deadline = now() + seconds;
-    nap_length = nap;
+    longest_nap = nap;
 }
 
 void relax(unsigned polls, const char *condition) {
@@ -100,7 +101,8 @@ void relax(unsigned polls, const char *condition) {
         return;
     if (now() > deadline)
         fail("out of time, and still %s", condition);
-    sleep_for(nap_length);
+    // Naps start short, so that a busy stream stays busy.
+    sleep_for(MIN(longest_nap, 50e-9 * polls));
 }
 
 // The finaliser of SplitMix64.

@@ -159,8 +159,3 @@ struct entry next_entry(struct node *node) {
         fail("fi_cq_sreadfrom gave no entry");
     return entry;
 }
-
-void expect_no_entry(struct node *node) {
-    progress_for(node, 0.05);
-    check_queue_is_empty(node);
-}

@@ -73,5 +73,3 @@ void progress(struct node *node);
 void progress_for(struct node *node, double seconds);
 bool poll_entry(struct node *node, struct entry *entry);
 struct entry next_entry(struct node *node);
-// Fails if an entry arrives within a short while.
-void expect_no_entry(struct node *node);

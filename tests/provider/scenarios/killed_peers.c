@@ -73,19 +73,19 @@ static void outlive_victims(enum verb verb) {
     node_leave(node);
 }
 
-SCENARIO(senders, .ranks = FIRST_VICTIM + VICTIMS, .may_warn = NAMES_A_PEER) {
+SCENARIO(senders, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
     outlive_victims(RECEIVE);
 }
 
-SCENARIO(receivers, .ranks = FIRST_VICTIM + VICTIMS, .may_warn = NAMES_A_PEER) {
+SCENARIO(receivers, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
     outlive_victims(SEND);
 }
 
-SCENARIO(write_targets, .ranks = FIRST_VICTIM + VICTIMS, .may_warn = NAMES_A_PEER) {
+SCENARIO(write_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
     outlive_victims(WRITE);
 }
 
-SCENARIO(read_targets, .ranks = FIRST_VICTIM + VICTIMS, .may_warn = NAMES_A_PEER) {
+SCENARIO(read_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
     outlive_victims(READ);
 }
 
