@@ -1,0 +1,19 @@
+//! The rsfab engine: reliable, ordered, matched messaging and RMA between processes.
+//!
+//! Each layer uses only those after it: [`domain`], [`endpoint`], [`completion`], [`path`], [`helper`], [`sys`].
+//! `docs/architecture.md` gives the reasons for the shape.
+
+pub mod completion;
+pub mod domain;
+pub mod endpoint;
+pub mod error;
+pub mod helper;
+pub mod path;
+pub mod settings;
+pub mod sys;
+
+#[cfg(all(test, loom))]
+mod models;
+
+/// Version and commit of this build.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("RSFAB_COMMIT"), ")");

@@ -1,0 +1,117 @@
+//! `fid_cntr`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::object::*;
+use crate::status::*;
+use crate::wait::{self, Wait};
+
+pub(crate) struct Counter {
+    pub(crate) domain: Handle<Domain>,
+    pub(crate) counts: Arc<rsfab::completion::Counter>,
+    wait: Wait,
+    /// The successes and failures that the application last read.
+    seen: [AtomicU64; 2],
+}
+
+impl Kind for Counter {
+    type Fid = fid_cntr;
+    const CLASS: u32 = FI_CLASS_CNTR;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.domain.engine)
+    }
+
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
+        // SAFETY: passed on from the caller.
+        unsafe { self.wait.control(command, argument) }
+    }
+}
+
+impl Counter {
+    /// False, once, if the counter has changed since it was read.
+    pub(crate) fn prepare_sleep(&self) -> Status<bool> {
+        self.wait.signal.arm_descriptor();
+        let is_idle = self.domain.engine.prepare_sleep(&self.wait.signal)?;
+        let now = [self.counts.successes(), self.counts.failures()];
+        Ok([0, 1].map(|index| self.seen[index].swap(now[index], Relaxed)) == now && is_idle)
+    }
+}
+
+static OPS: fi_ops_cntr = table!(fi_ops_cntr {
+    read: read::<false>, readerr: read::<true>, add: add::<false>, set: set::<false>, wait: wait_for,
+    adderr: add::<true>, seterr: set::<true>
+} up to seterr);
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cntr_attr,
+    out: *mut *mut fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the domain is open, `attr` valid and `out` writable.
+    fence(|| unsafe {
+        let attr = required(attr, "attr")?;
+        if attr.events != FI_CNTR_EVENTS_COMP || attr.flags != 0 {
+            return Err(UNSUPPORTED);
+        }
+        let wait = Wait::new(attr.wait_obj)?;
+        let counts = Arc::new(rsfab::completion::Counter::new(wait.signal.clone()));
+        let counter = Counter { domain: share(domain), counts, wait, seen: Default::default() };
+        publish(counter, fid_cntr { fid: header::<Counter>(context), ops: table_pointer(&OPS) }, out)
+    })
+}
+
+unsafe extern "C" fn read<const FAILURES: bool>(counter: *mut fid_cntr) -> u64 {
+    fence_or(0, || {
+        // SAFETY: the handle is open.
+        let counter = unsafe { body::<Counter>(counter) };
+        // This call cannot return an error; the next one that can will.
+        _ = counter.domain.engine.poll();
+        let count = if FAILURES { counter.counts.failures() } else { counter.counts.successes() };
+        counter.seen[usize::from(FAILURES)].store(count, Relaxed);
+        count
+    })
+}
+
+/// # Safety
+/// The handle is open.
+unsafe fn change(counter: *mut fid_cntr, failures: bool, change: impl FnOnce(u64) -> u64) -> c_int {
+    fence(|| {
+        // SAFETY: passed on from the caller.
+        let counter = unsafe { body::<Counter>(counter) };
+        // The slow way in, because a counter is how one thread wakes another at any threading level.
+        Ok(counter.domain.engine.control(|state| {
+            state.change_counter(&counter.counts, failures, change);
+            Ok(())
+        })?)
+    })
+}
+
+unsafe extern "C" fn add<const FAILURES: bool>(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { change(counter, FAILURES, |count| count.wrapping_add(value)) }
+}
+
+unsafe extern "C" fn set<const FAILURES: bool>(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { change(counter, FAILURES, |_| value) }
+}
+
+unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+    fence(|| {
+        // SAFETY: the handle is open.
+        let Counter { domain, counts, wait, .. } = unsafe { body::<Counter>(counter) };
+        let failures = counts.failures();
+        let outcome = domain.engine.wait(&wait.signal, wait::timeout(timeout), || {
+            let reached = (counts.successes() >= threshold).then_some(Ok(()));
+            reached.or_else(|| (counts.failures() != failures).then_some(Err(FAILURE_AVAILABLE)))
+        })?;
+        outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
+    })
+}

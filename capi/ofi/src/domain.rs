@@ -1,0 +1,67 @@
+//! `fid_domain`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use rsfab::sys::lock::Serialized;
+
+use crate::abi::*;
+use crate::event_queue::EventQueue;
+use crate::fabric::Fabric;
+use crate::info::offer::Attributes;
+use crate::object::*;
+use crate::status::*;
+use crate::{address_vector, counter, endpoint, provider, queue, region};
+
+pub(crate) struct Domain {
+    pub(crate) engine: Arc<rsfab::domain::Domain>,
+    pub(crate) fabric: Handle<Fabric>,
+    pub(crate) mr_mode: c_int,
+}
+
+impl Kind for Domain {
+    type Fid = fid_domain;
+    const CLASS: u32 = FI_CLASS_DOMAIN;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.engine)
+    }
+
+    /// A domain has no events of its own to report, so the queue is not kept.
+    fn bind(&self, other: AnyHandle, flags: u64) -> Status {
+        other
+            .get::<EventQueue>()
+            .ok_or_else(|| INVALID.because("a domain binds only to an rsfab event queue"))?;
+        if flags == 0 { Ok(()) } else { Err(UNSUPPORTED) }
+    }
+}
+
+static OPS: fi_ops_domain = table!(fi_ops_domain {
+    av_open: address_vector::open, cq_open: queue::open, endpoint: endpoint::open, scalable_ep: unsupported4,
+    cntr_open: counter::open, poll_open: unsupported3, stx_ctx: unsupported4, srx_ctx: unsupported4,
+    query_atomic: unsupported5, query_collective: unsupported4
+} up to query_collective);
+
+pub(crate) unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    fence(|| {
+        // SAFETY: the fabric is open and the info valid.
+        let (fabric, attr) =
+            unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?).domain) };
+        // SAFETY: that is what `FI_THREAD_DOMAIN` obliges the application to. Control calls take the other way in.
+        let serialized = (attr.threading == FI_THREAD_DOMAIN).then(|| unsafe { Serialized::promise() });
+        let automatic = attr.data_progress() == FI_PROGRESS_AUTO;
+        let engine = rsfab::domain::Domain::open(provider::settings()?, serialized, automatic)?;
+        let fid = fid_domain {
+            fid: header::<Domain>(context),
+            ops: table_pointer(&OPS),
+            mr: table_pointer(&region::OPS),
+        };
+        // SAFETY: `out` is writable.
+        unsafe { publish(Domain { engine, fabric, mr_mode: attr.mr_mode }, fid, out) }
+    })
+}

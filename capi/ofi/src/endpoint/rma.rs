@@ -1,0 +1,98 @@
+//! `fi_rma`.
+
+use std::ffi::c_void;
+
+use rsfab::completion::Flags;
+use rsfab::endpoint::{Remote, Target};
+
+use super::transfer::Form::{Defaults, Flagged, Inject};
+use super::transfer::Local::{Plain, Vector};
+use super::transfer::*;
+use crate::abi::*;
+use crate::status::*;
+
+pub(super) static OPS: fi_ops_rma = table!(fi_ops_rma {
+    read: read, readv: readv, readmsg: by_message::<false>, write: write, writev: writev, writemsg: by_message::<true>,
+    inject: inject, writedata: writedata, injectdata: injectdata
+} up to injectdata);
+
+/// The peer's address in the address vector, the address in its region, and the key.
+type Place = (fi_addr_t, u64, u64);
+
+#[inline(always)]
+fn rma(
+    direction: Flags,
+    form: Form,
+    local: Local,
+    (to, address, key): Place,
+    data: Option<u64>,
+    context: Context,
+) -> Transmit {
+    Transmit {
+        class: Flags::RMA | direction,
+        form,
+        local,
+        to,
+        target: Target::Region(Remote { key, address }),
+        data,
+        context,
+    }
+}
+
+entry_points! {
+    fn read(ep, start: *mut c_void, len: usize, _: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
+        rma(Flags::READ, Defaults, Plain(start, len), (peer, at, key), None, context)
+    }
+    fn readv(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
+             context: Context) {
+        rma(Flags::READ, Defaults, Vector(pieces, count), (peer, at, key), None, context)
+    }
+    fn write(ep, start: *const c_void, len: usize, _: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
+        rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), None, context)
+    }
+    fn writev(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
+              context: Context) {
+        rma(Flags::WRITE, Defaults, Vector(pieces, count), (peer, at, key), None, context)
+    }
+    fn inject(ep, start: *const c_void, len: usize, peer: fi_addr_t, at: u64, key: u64) {
+        rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), None, NO_CONTEXT)
+    }
+    fn writedata(ep, start: *const c_void, len: usize, _: Descriptor, data: u64, peer: fi_addr_t, at: u64, key: u64,
+                 context: Context) {
+        rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), Some(data), context)
+    }
+    fn injectdata(ep, start: *const c_void, len: usize, data: u64, peer: fi_addr_t, at: u64, key: u64) {
+        rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), Some(data), NO_CONTEXT)
+    }
+}
+
+unsafe extern "C" fn by_message<const WRITES: bool>(
+    ep: *mut fid_ep,
+    message: *const fi_msg_rma,
+    flags: u64,
+) -> isize {
+    // SAFETY: the handle is open, the message valid, and the application lends the local memory.
+    unsafe {
+        let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
+        let len =
+            items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
+        let remote = match items(rma_iov, rma_iov_count) {
+            [remote] if remote.len >= len => remote,
+            _ => {
+                return fence_transfer(|| {
+                    Err(INVALID.because("RMA takes one remote range, no shorter than the local ones"))
+                });
+            }
+        };
+        let (direction, data) = if WRITES { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
+        rma(
+            direction,
+            Flagged(flags),
+            Vector(msg_iov, iov_count),
+            (addr, remote.addr, remote.key),
+            data,
+            context,
+        )
+        .post(ep)
+    }
+}

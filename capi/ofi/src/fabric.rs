@@ -1,0 +1,44 @@
+//! `fid_fabric`.
+
+use std::ffi::{c_int, c_void};
+
+use crate::abi::*;
+use crate::object::*;
+use crate::status::*;
+use crate::{domain, event_queue, provider, wait};
+
+pub(crate) struct Fabric {
+    /// The API version that the application was written for.
+    pub(crate) api: u32,
+}
+
+impl Kind for Fabric {
+    type Fid = fid_fabric;
+    const CLASS: u32 = FI_CLASS_FABRIC;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        None
+    }
+}
+
+static OPS: fi_ops_fabric = table!(fi_ops_fabric {
+    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: unsupported3,
+    trywait: wait::try_wait
+} up to trywait);
+
+pub(crate) unsafe extern "C" fn open(
+    attr: *mut fi_fabric_attr,
+    out: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    fence(|| {
+        provider::settings()?;
+        // SAFETY: `attr` is valid and `out` writable.
+        unsafe {
+            let api = required(attr, "attr")?.api_version;
+            let fid =
+                fid_fabric { fid: header::<Fabric>(context), ops: table_pointer(&OPS), api_version: api };
+            publish(Fabric { api }, fid, out)
+        }
+    })
+}

@@ -1,0 +1,79 @@
+//! `fi_getinfo`.
+
+pub(crate) mod check;
+pub(crate) mod offer;
+
+use std::ffi::{c_char, c_int, c_void};
+
+use crate::abi::*;
+use crate::status::*;
+use crate::{libfabric, provider};
+use offer::Attributes;
+
+/// Set by the utility providers when they look for something to layer on.
+const LAYERING_PROBE: u64 = 1 << 59;
+/// More than any release's structures take. A newer core reads the zeros as "not supported".
+const BLOCK: usize = 1024;
+
+pub(crate) unsafe extern "C" fn get(
+    api: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    out: *mut *mut fi_info,
+) -> c_int {
+    fence(|| {
+        provider::settings().map_err(|_| Errno(FI_ENODATA))?;
+        // SAFETY: the caller's hints are null or valid.
+        let hints = unsafe { Attributes::read(hints) };
+        let offered = match flags & LAYERING_PROBE {
+            0 if !(node.is_null() && service.is_null()) => Err("node and service: not supported".to_owned()),
+            0 => check::negotiate(api, &hints),
+            _ => return Err(Errno(FI_ENODATA)),
+        };
+        let offer = offered.map_err(|unmet| {
+            libfabric::log(FI_LOG_WARN, format_args!("hints not met: {unmet}"));
+            Errno(FI_ENODATA)
+        })?;
+        // SAFETY: `out` is writable.
+        unsafe { out.write(export(offer)) };
+        Ok(())
+    })
+}
+
+/// In memory from `malloc`, since `fi_freeinfo` frees each part.
+fn export(offer: Attributes) -> *mut fi_info {
+    let Attributes { mut info, transmit, receive, endpoint, mut domain, mut fabric, .. } = offer;
+    domain.name = export_bytes(provider::NAME.as_bytes()).cast();
+    fabric.name = export_bytes(provider::NAME.as_bytes()).cast();
+    info.tx_attr = export_value(transmit);
+    info.rx_attr = export_value(receive);
+    info.ep_attr = export_value(endpoint);
+    info.domain_attr = export_value(domain);
+    info.fabric_attr = export_value(fabric);
+    export_value(info)
+}
+
+fn zeroed_block(len: usize) -> *mut c_void {
+    // SAFETY: no requirements.
+    let block = unsafe { libc::calloc(1, len) };
+    assert!(!block.is_null(), "out of memory");
+    block
+}
+
+fn export_value<T>(value: T) -> *mut T {
+    const { assert!(size_of::<T>() <= BLOCK) };
+    let block = zeroed_block(BLOCK).cast::<T>();
+    // SAFETY: the block is large enough, and aligned for any C structure.
+    unsafe { block.write(value) };
+    block
+}
+
+/// With a closing NUL.
+fn export_bytes(bytes: &[u8]) -> *mut c_void {
+    let block = zeroed_block(bytes.len() + 1);
+    // SAFETY: the block is large enough.
+    unsafe { copy_out(bytes, block, bytes.len()) };
+    block
+}

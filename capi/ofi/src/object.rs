@@ -1,0 +1,138 @@
+//! Ties each libfabric handle to one Rust type. A handle is an `Arc`: whatever depends on an object holds a clone, and
+//! closing it is refused until those are gone.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::abi::*;
+use crate::status::*;
+
+pub(crate) trait Kind: Sized + Send + Sync + 'static {
+    /// The public structure, which starts with a `fid`.
+    type Fid;
+    const CLASS: u32;
+    const OPS: fi_ops = table!(fi_ops {
+        close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: unsupported5
+    } up to ops_open);
+
+    /// The engine's domain, if this object belongs to one.
+    fn engine(&self) -> Option<&rsfab::domain::Domain>;
+
+    fn close(&self) -> Status {
+        Ok(())
+    }
+
+    fn bind(&self, _other: AnyHandle, _flags: u64) -> Status {
+        Err(UNSUPPORTED)
+    }
+
+    /// # Safety
+    /// `argument` is what `command` takes.
+    unsafe fn control(&self, _command: u32, _argument: *mut c_void) -> Status {
+        Err(UNSUPPORTED)
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Object<T: Kind> {
+    /// The application and the core may write it.
+    fid: UnsafeCell<T::Fid>,
+    body: T,
+}
+
+// SAFETY: Rust does not touch `fid` once it is shared.
+unsafe impl<T: Kind> Send for Object<T> {}
+// SAFETY: as above.
+unsafe impl<T: Kind> Sync for Object<T> {}
+
+pub(crate) type Handle<T> = Arc<Object<T>>;
+
+impl<T: Kind> Deref for Object<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.body
+    }
+}
+
+/// The first field of a new object.
+pub(crate) fn header<T: Kind>(context: *mut c_void) -> fid {
+    fid { fclass: T::CLASS as usize, context, ops: table_pointer(const { &T::OPS }) }
+}
+
+/// Hands a new object to the application.
+///
+/// # Safety
+/// `out` is writable.
+pub(crate) unsafe fn publish<T: Kind>(body: T, fid: T::Fid, out: *mut *mut T::Fid) -> Status {
+    let object = Arc::into_raw(Arc::new(Object { fid: fid.into(), body }));
+    // SAFETY: passed on from the caller.
+    unsafe { out.write(object.cast_mut().cast()) };
+    Ok(())
+}
+
+/// # Safety
+/// `fid` is an open object of this kind, for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn body<'a, T: Kind>(fid: *mut T::Fid) -> &'a T {
+    // SAFETY: passed on from the caller.
+    unsafe { &(*fid.cast::<Object<T>>()).body }
+}
+
+/// # Safety
+/// `fid` is an open object of this kind.
+pub(crate) unsafe fn share<T: Kind>(fid: *mut T::Fid) -> Handle<T> {
+    // SAFETY: the pointer came from `publish`, and the application's count is left as it is.
+    Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) }))
+}
+
+/// An open object of a class yet to be checked, perhaps another provider's.
+#[derive(Clone, Copy)]
+pub(crate) struct AnyHandle(*mut fid);
+
+impl AnyHandle {
+    /// # Safety
+    /// `fid` is null or an open object, for as long as this is used.
+    pub(crate) unsafe fn new(fid: *mut fid) -> Self {
+        Self(fid)
+    }
+
+    pub(crate) fn get<T: Kind>(self) -> Option<Handle<T>> {
+        // SAFETY: an open object starts with a `fid`, whose table is one of `fi_ops`.
+        let (fid, ops) = unsafe { self.0.as_ref().and_then(|fid| Some((fid, fid.ops.as_ref()?))) }?;
+        let is_ours = ops.ops_open.map(|open| open as usize) == T::OPS.ops_open.map(|open| open as usize);
+        // SAFETY: it is this provider's, and of this class.
+        (is_ours && fid.fclass == T::CLASS as usize).then(|| unsafe { share(self.0.cast()) })
+    }
+}
+
+unsafe extern "C" fn close<T: Kind>(fid: *mut fid) -> c_int {
+    fence(|| {
+        // SAFETY: this table belongs to objects of this kind.
+        let object = ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
+        // A forked child's exit handlers may close what it inherited, which must not reach the parent's peers.
+        if object.engine().is_some_and(|engine| !engine.is_in_own_process()) {
+            return Ok(());
+        }
+        if Arc::strong_count(&object) > 1 {
+            return Err(Errno(FI_EBUSY));
+        }
+        object.close()?;
+        drop(ManuallyDrop::into_inner(object));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn bind<T: Kind>(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: this table belongs to objects of this kind, and `other` is open.
+    fence(|| unsafe { body::<T>(fid.cast()).bind(AnyHandle::new(other), flags) })
+}
+
+unsafe extern "C" fn control<T: Kind>(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: this table belongs to objects of this kind, and the caller matches the argument to the command.
+    fence(|| unsafe { body::<T>(fid.cast()).control(command as u32, argument) })
+}

@@ -1,0 +1,65 @@
+//! The entry point that libfabric looks for, and the settings.
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+use once_cell::sync::Lazy;
+use rsfab::settings::{Settings, TABLE};
+
+use crate::abi::*;
+use crate::status::*;
+use crate::{fabric, info, libfabric};
+
+pub(crate) const NAME: &str = "rsfab";
+/// Claimed where the core cannot be asked.
+const NEWEST_KNOWN_API: u32 = version(2, 6);
+
+/// The core writes its own state into the structure.
+struct Provider(UnsafeCell<fi_provider>);
+
+// SAFETY: we write it only in `fi_prov_ini`, which runs under the core's lock before anyone else knows it.
+unsafe impl Sync for Provider {}
+
+static PROVIDER: Provider = Provider(UnsafeCell::new(fi_provider {
+    version: 0,
+    fi_version: 0,
+    context: fi_context { internal: [std::ptr::null_mut(); 4] },
+    name: c"rsfab".as_ptr(),
+    getinfo: Some(info::get),
+    fabric: Some(fabric::open),
+    cleanup: Some(cleanup),
+}));
+
+pub(crate) fn handle() -> *mut fi_provider {
+    PROVIDER.0.get()
+}
+
+/// Read at first use, so that a job which does not use rsfab never hears of them.
+pub(crate) fn settings() -> Status<Arc<Settings>> {
+    static SETTINGS: Lazy<Option<Arc<Settings>>> = Lazy::new(|| {
+        log::info!("rsfab {}", rsfab::BUILD);
+        let settings = Settings::read(libfabric::setting);
+        settings.inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}"))).ok().map(Arc::new)
+    });
+    SETTINGS.clone().ok_or(INVALID)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    fence_or(std::ptr::null_mut(), || {
+        libfabric::attach();
+        let number = |digits: &str| digits.parse().unwrap_or(0);
+        // SAFETY: see `Provider`. The core skips a provider older than the API asked for, so ours follows the core's.
+        unsafe {
+            (*handle()).version =
+                version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
+            (*handle()).fi_version = libfabric::core_version().unwrap_or(NEWEST_KNOWN_API);
+        }
+        TABLE.iter().for_each(libfabric::define);
+        handle()
+    })
+}
+
+extern "C" fn cleanup() {
+    libfabric::detach();
+}

@@ -1,0 +1,241 @@
+//! `fid_cq`.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rsfab::completion::{Completion, CompletionQueue, Failed, Read};
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::info::offer::ERROR_TEXT_LIMIT;
+use crate::object::*;
+use crate::status::*;
+use crate::wait::{self, Wait};
+
+pub(crate) struct Queue {
+    engine: Arc<rsfab::domain::Domain>,
+    pub(crate) entries: Arc<CompletionQueue>,
+    pub(crate) domain: Handle<Domain>,
+    wait: Wait,
+    /// The text of the last failure read. It never moves, since the application is given its address.
+    error_text: Mutex<[c_char; ERROR_TEXT_LIMIT]>,
+}
+
+impl Kind for Queue {
+    type Fid = fid_cq;
+    const CLASS: u32 = FI_CLASS_CQ;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.engine)
+    }
+
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
+        // SAFETY: passed on from the caller.
+        unsafe { self.wait.control(command, argument) }
+    }
+}
+
+impl Queue {
+    pub(crate) fn prepare_sleep(&self) -> Status<bool> {
+        self.wait.signal.arm_descriptor();
+        Ok(self.engine.prepare_sleep(&self.wait.signal)? && self.entries.waiting() == 0)
+    }
+
+    /// Each format is the first `WORDS` words of the tagged one.
+    ///
+    /// # Safety
+    /// `out` has room for `count` entries, and so has `sources` unless it is null.
+    #[inline(always)]
+    unsafe fn take<const WORDS: usize>(
+        &self,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> Status<usize> {
+        let read = self.entries.read(
+            count,
+            #[inline(always)]
+            |index, Completion { context, flags, len, buffer, data, tag, source }| {
+                let words = [context, flags.bits().into(), len, buffer, data, tag];
+                // SAFETY: `index` is below `count`.
+                unsafe {
+                    out.cast::<[u64; WORDS]>().add(index).write(std::array::from_fn(|word| words[word]));
+                    if !sources.is_null() {
+                        sources.add(index).write(source);
+                    }
+                }
+            },
+        );
+        match read {
+            Read::Entries(count) => Ok(count),
+            Read::FailureNext => Err(FAILURE_AVAILABLE),
+            Read::Empty if count == 0 && self.entries.waiting() > 0 => Ok(0),
+            Read::Empty => Err(AGAIN),
+        }
+    }
+}
+
+static_assertions::assert_eq_size!(fi_cq_tagged_entry, [u64; 6]);
+static_assertions::const_assert_eq!(std::mem::offset_of!(fi_cq_tagged_entry, data), 32);
+
+const fn ops<const WORDS: usize>() -> fi_ops_cq {
+    table!(fi_ops_cq {
+        read: read::<WORDS>, readfrom: read_from::<WORDS>, readerr: read_error, sread: read_blocking::<WORDS>,
+        sreadfrom: read_from_blocking::<WORDS>, signal: interrupt, strerror: explain
+    } up to strerror)
+}
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    fence(|| {
+        // SAFETY: the domain is open and `attr` valid.
+        let (domain, attr) = unsafe { (share::<Domain>(domain), required(attr, "attr")?) };
+        let ops = match attr.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => {
+                const { &ops::<{ size_of::<fi_cq_entry>() / 8 }>() }
+            }
+            FI_CQ_FORMAT_MSG => const { &ops::<{ size_of::<fi_cq_msg_entry>() / 8 }>() },
+            FI_CQ_FORMAT_DATA => const { &ops::<{ size_of::<fi_cq_data_entry>() / 8 }>() },
+            FI_CQ_FORMAT_TAGGED => const { &ops::<{ size_of::<fi_cq_tagged_entry>() / 8 }>() },
+            other => return Err(INVALID.because(format_args!("{other} is not a completion queue format"))),
+        };
+        if attr.flags & !FI_AFFINITY != 0 {
+            return Err(BAD_FLAGS);
+        }
+        let (engine, wait) = (domain.engine.clone(), Wait::new(attr.wait_obj)?);
+        let entries = Arc::new(CompletionQueue::new(engine.is_thread_safe(), wait.signal.clone()));
+        let queue = Queue { engine, entries, domain, wait, error_text: [0; _].into() };
+        // SAFETY: `out` is writable.
+        unsafe { publish(queue, fid_cq { fid: header::<Queue>(context), ops: table_pointer(ops) }, out) }
+    })
+}
+
+unsafe extern "C" fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
+    // SAFETY: the same arguments.
+    unsafe { poll_and_take::<WORDS>(cq, out, count, std::ptr::null_mut()) }
+}
+
+unsafe extern "C" fn read_from<const WORDS: usize>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: the same arguments.
+    unsafe { poll_and_take::<WORDS>(cq, out, count, sources) }
+}
+
+/// # Safety
+/// The handle is open, and the rest is as for [`Queue::take`].
+#[inline(always)]
+unsafe fn poll_and_take<const WORDS: usize>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    fence_count(
+        #[inline(always)]
+        || {
+            // SAFETY: passed on from the caller.
+            let queue = unsafe { body::<Queue>(cq) };
+            if queue.entries.waiting() < count || count == 0 {
+                queue.engine.poll()?;
+            }
+            // SAFETY: passed on from the caller.
+            unsafe { queue.take::<WORDS>(out, count, sources) }
+        },
+    )
+}
+
+unsafe extern "C" fn read_blocking<const WORDS: usize>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the same arguments.
+    unsafe { read_from_blocking::<WORDS>(cq, out, count, std::ptr::null_mut(), condition, timeout) }
+}
+
+unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    _condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the handle is open, and the arrays have room for `count` entries.
+    fence_count(|| unsafe {
+        let queue = body::<Queue>(cq);
+        // A threshold is a hint by which a provider may wait longer, so it is not read.
+        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), || {
+            let taken = queue.take::<WORDS>(out, count, sources);
+            (taken != Err(AGAIN) || queue.entries.take_interruption()).then_some(taken)
+        })?;
+        outcome.unwrap_or(Err(AGAIN))
+    })
+}
+
+unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    fence_count(|| {
+        // SAFETY: the handle is open.
+        let queue = unsafe { body::<Queue>(cq) };
+        let Failed { completion, overflow, failure } = queue.entries.read_failure().ok_or(AGAIN)?;
+        let Completion { context, flags, len, buffer, data, tag, source } = completion;
+        let (api, code, text) =
+            (queue.domain.fabric.api, Errno::from(failure.fault).0, failure.text.as_bytes());
+        // SAFETY: `out` has the fields of the caller's API version, and its `err_data` the room that it states.
+        unsafe {
+            out.cast::<[u64; 7]>().write([context, flags.bits().into(), len, buffer, data, tag, overflow]);
+            ((*out).err, (*out).prov_errno) = (code, code);
+            let has_size = api == 0 || api >= version(1, 5);
+            let mut kept = queue.error_text.lock().unwrap_or_else(PoisonError::into_inner);
+            // Callers reuse an entry without clearing it, so the buffer may be our own from last time.
+            let is_callers = !(*out).err_data.is_null() && (*out).err_data != kept.as_mut_ptr().cast();
+            if has_size && (*out).err_data_size > 0 && is_callers {
+                (*out).err_data_size = copy_text_out(text, (*out).err_data.cast(), (*out).err_data_size);
+            } else {
+                let size = copy_text_out(text, kept.as_mut_ptr(), kept.len());
+                (*out).err_data = kept.as_mut_ptr().cast();
+                if has_size {
+                    (*out).err_data_size = size;
+                }
+            }
+            if api >= version(1, 20) {
+                (*out.cast::<ErrorEntryWithSource>()).src_addr = source;
+            }
+        }
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn interrupt(cq: *mut fid_cq) -> c_int {
+    fence(|| {
+        // SAFETY: the handle is open.
+        unsafe { body::<Queue>(cq) }.entries.interrupt();
+        Ok(())
+    })
+}
+
+/// An entry's `err_data` is its text.
+pub(crate) unsafe extern "C" fn explain<Fid>(
+    _: *mut Fid,
+    code: c_int,
+    error_data: *const c_void,
+    out: *mut c_char,
+    room: usize,
+) -> *const c_char {
+    // SAFETY: the data is null or a text of ours, and `out` is null or has that room.
+    fence_or(c"internal error".as_ptr(), || unsafe {
+        let text = if error_data.is_null() { libc::strerror(code).cast_const() } else { error_data.cast() };
+        let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);
+        if copied > 0 { out.cast_const() } else { text }
+    })
+}

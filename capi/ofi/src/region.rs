@@ -1,0 +1,121 @@
+//! `fid_mr`. Nothing is pinned: a region only says what peers may touch.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rsfab::sys::buffer::Buffer;
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::endpoint::{Endpoint, lend};
+use crate::object::*;
+use crate::status::*;
+
+pub(crate) struct Region {
+    domain: Handle<Domain>,
+    /// `None` without remote access, so that such regions need no distinct keys.
+    key: Option<u64>,
+}
+
+impl Kind for Region {
+    type Fid = fid_mr;
+    const CLASS: u32 = FI_CLASS_MR;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.domain.engine)
+    }
+
+    fn close(&self) -> Status {
+        let Some(key) = self.key else { return Ok(()) };
+        Ok(self.domain.engine.control(|state| {
+            state.resources.regions.remove(key);
+            Ok(())
+        })?)
+    }
+
+    /// A region serves every endpoint of its domain from the start.
+    fn bind(&self, other: AnyHandle, _flags: u64) -> Status {
+        other.get::<Endpoint>().map(drop).ok_or(UNSUPPORTED)
+    }
+
+    unsafe fn control(&self, command: u32, _argument: *mut c_void) -> Status {
+        if matches!(command, FI_ENABLE | FI_REFRESH) { Ok(()) } else { Err(UNSUPPORTED) }
+    }
+}
+
+pub(crate) static OPS: fi_ops_mr =
+    table!(fi_ops_mr { reg: register, regv: register_vector, regattr: register_attr } up to regattr);
+
+unsafe extern "C" fn register(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    let piece = iovec { iov_base: start.cast_mut(), iov_len: len };
+    // SAFETY: the same arguments in vector form.
+    unsafe { register_vector(domain, &piece, 1, access, offset, key, flags, out, context) }
+}
+
+unsafe extern "C" fn register_attr(
+    domain: *mut fid,
+    attr: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: these fields are in every release's structure, and are the arguments of the vector form.
+    unsafe {
+        if attr.is_null() {
+            return -INVALID.0;
+        }
+        let pieces = attr.byte_add(RSFAB_MR_IOV_OFFSET as usize).cast::<*const iovec>().read();
+        let (count, access, offset) = ((*attr).iov_count, (*attr).access, (*attr).offset);
+        register_vector(
+            domain,
+            pieces,
+            count,
+            access,
+            offset,
+            (*attr).requested_key,
+            flags,
+            out,
+            (*attr).context,
+        )
+    }
+}
+
+unsafe extern "C" fn register_vector(
+    domain: *mut fid,
+    pieces: *const iovec,
+    count: usize,
+    access: u64,
+    _offset: u64,
+    requested_key: u64,
+    _flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+    fence(|| {
+        // SAFETY: the domain is open, and the application keeps the memory until it closes the region.
+        let (domain, memory, first): (_, Buffer, _) =
+            unsafe { (share::<Domain>(domain.cast()), lend(pieces, count)?, items(pieces, count).first()) };
+        let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
+        let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
+        let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
+        let access = engine_flags(access, FI_REMOTE_READ | FI_REMOTE_WRITE);
+        if !access.is_empty() {
+            let region = rsfab::endpoint::Region { memory, base, access };
+            domain.engine.control(|state| state.resources.regions.insert(key, region))?;
+        }
+        let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };
+        // SAFETY: `out` is writable.
+        unsafe { publish(Region { domain, key: (!access.is_empty()).then_some(key) }, fid, out) }
+    })
+}

@@ -1,0 +1,124 @@
+//! Return codes, and the one fence between a panic and C.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rsfab::error::{Error, Fault};
+
+use crate::abi::*;
+
+/// A positive `FI_E*` code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Errno(pub(crate) c_int);
+
+pub(crate) type Status<T = ()> = Result<T, Errno>;
+
+pub(crate) const AGAIN: Errno = Errno(FI_EAGAIN);
+pub(crate) const BAD_FLAGS: Errno = Errno(FI_EBADFLAGS as c_int);
+pub(crate) const BAD_STATE: Errno = Errno(FI_EOPBADSTATE as c_int);
+pub(crate) const FAILURE_AVAILABLE: Errno = Errno(FI_EAVAIL as c_int);
+pub(crate) const INVALID: Errno = Errno(FI_EINVAL);
+pub(crate) const TOO_SMALL: Errno = Errno(FI_ETOOSMALL as c_int);
+pub(crate) const UNSUPPORTED: Errno = Errno(FI_ENOSYS);
+
+impl Errno {
+    /// Prints the cause, because the code alone is all that most callers show.
+    #[cold]
+    pub(crate) fn because(self, cause: impl Display) -> Self {
+        log::warn!("{cause}");
+        self
+    }
+}
+
+impl From<Error> for Errno {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match &error {
+            Error::Again => AGAIN,
+            Error::KeyInUse(_) => Self(FI_ENOKEY as c_int),
+            Error::Invalid(_) => INVALID.because(error),
+            Error::BadState(_) => BAD_STATE.because(error),
+            Error::System { source, .. } => Self(source.raw_os_error().unwrap_or(FI_EIO)).because(error),
+        }
+    }
+}
+
+impl From<Fault> for Errno {
+    fn from(fault: Fault) -> Self {
+        Self(match fault {
+            Fault::Truncated => FI_ETRUNC as c_int,
+            Fault::Canceled => FI_ECANCELED,
+            Fault::NoMessage => FI_ENOMSG,
+            Fault::UnknownKey => FI_ENOKEY as c_int,
+            Fault::AccessDenied => FI_EACCES,
+            Fault::Unreachable => FI_EHOSTUNREACH,
+            Fault::PeerDied => FI_ECONNRESET,
+            Fault::PeerClosed => FI_ESHUTDOWN,
+            Fault::PeerSilent => FI_ETIMEDOUT,
+            Fault::Corrupt => FI_EIO,
+        })
+    }
+}
+
+/// The body of every entry point that does more than return a constant. A panic has printed its message already, and
+/// has poisoned the domain if it held its lock.
+#[inline(always)]
+pub(crate) fn fence_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
+}
+
+/// For entry points that return a count.
+#[inline(always)]
+pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
+    match fence_or(Err(Errno(FI_EOTHER as c_int)), body) {
+        Ok(count) => count as isize,
+        Err(Errno(code)) => -(code as isize),
+    }
+}
+
+/// For entry points that return an `ssize_t` of 0.
+#[inline(always)]
+pub(crate) fn fence_transfer(body: impl FnOnce() -> Status) -> isize {
+    fence_count(
+        #[inline(always)]
+        || body().map(|()| 0),
+    )
+}
+
+/// For entry points that return an `int` of 0.
+pub(crate) fn fence(body: impl FnOnce() -> Status) -> c_int {
+    fence_transfer(body) as c_int
+}
+
+/// # Safety
+/// `pointer` is null, or valid for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Status<&'a T> {
+    // SAFETY: passed on from the caller.
+    unsafe { pointer.as_ref() }.ok_or_else(|| INVALID.because(format_args!("the argument {name} is NULL")))
+}
+
+/// Stand-ins for the table entries of what is not offered, one for each number of arguments.
+macro_rules! unsupported {
+    ($($name:ident($($argument:ident),*);)*) => {$(
+        pub(crate) extern "C" fn $name<R: From<c_int>, $($argument),*>($(_: $argument),*) -> R {
+            (-UNSUPPORTED.0).into()
+        }
+    )*};
+}
+
+unsupported! {
+    unsupported1(A);
+    unsupported2(A, B);
+    unsupported3(A, B, C);
+    unsupported4(A, B, C, D);
+    unsupported5(A, B, C, D, E);
+    unsupported6(A, B, C, D, E, F);
+    unsupported8(A, B, C, D, E, F, G, H);
+}
+
+/// An `ssize_t` that can be made from an `int`.
+pub(crate) extern "C" fn unsupported_size<A>(_: A) -> isize {
+    -(UNSUPPORTED.0 as isize)
+}

@@ -1,0 +1,109 @@
+//! A completion queue. The holder of the domain's lock produces; readers need no lock.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::error::Failure;
+use crate::sys::signal::Signal;
+
+use super::ring::GrowingRing;
+use super::{Completion, Flags};
+
+#[derive(Clone, Debug)]
+pub struct Failed {
+    pub completion: Completion,
+    /// Bytes that did not fit the receive.
+    pub overflow: u64,
+    pub failure: Failure,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    Entries(usize),
+    Empty,
+    /// [`CompletionQueue::read_failure`] must take the next entry.
+    FailureNext,
+}
+
+pub struct CompletionQueue {
+    ring: GrowingRing<7>,
+    /// The details of the entries marked [`Flags::FAILED`], in their order.
+    failures: Mutex<VecDeque<Failed>>,
+    interrupted: AtomicBool,
+    pub signal: Arc<Signal>,
+}
+
+#[inline(always)]
+fn is_failure(entry: &[u64; 7]) -> bool {
+    entry[1] & u64::from(Flags::FAILED.bits()) != 0
+}
+
+impl CompletionQueue {
+    /// `shared` says that several threads may read at once.
+    pub fn new(shared: bool, signal: Arc<Signal>) -> Self {
+        Self { ring: GrowingRing::new(shared), failures: Mutex::default(), interrupted: false.into(), signal }
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&self, completion: Completion) {
+        let Completion { context, flags, len, buffer, data, tag, source } = completion;
+        self.ring.push([context, flags.bits().into(), len, buffer, data, tag, source]);
+        self.signal.notify();
+    }
+
+    pub(crate) fn push_failure(&self, failed: Failed) {
+        self.failures().push_back(failed);
+        self.push(Completion::bare(0, Flags::FAILED));
+    }
+
+    #[inline(always)]
+    pub fn waiting(&self) -> usize {
+        self.ring.len()
+    }
+
+    /// Gives `put` up to `most` successes with their index. It may be given an index again, which replaces the entry.
+    #[inline(always)]
+    pub fn read(&self, most: usize, mut put: impl FnMut(usize, Completion)) -> Read {
+        let mut stopped_at = None;
+        let taken = self.ring.pop(
+            most,
+            #[inline(always)]
+            |index, entry| {
+                stopped_at = is_failure(&entry).then_some(index);
+                let [context, flags, len, buffer, data, tag, source] = entry;
+                let flags = Flags::from_bits_retain(flags as u32);
+                if stopped_at.is_none() {
+                    put(index, Completion { context, flags, len, buffer, data, tag, source });
+                }
+                stopped_at.is_none()
+            },
+        );
+        match (taken, stopped_at) {
+            (0, Some(0)) => Read::FailureNext,
+            (0, _) => Read::Empty,
+            _ => Read::Entries(taken),
+        }
+    }
+
+    /// The next entry, if it is a failure.
+    pub fn read_failure(&self) -> Option<Failed> {
+        let mut failures = self.failures();
+        (self.ring.pop(1, |_, entry| is_failure(&entry)) == 1).then(|| failures.pop_front()).flatten()
+    }
+
+    /// Ends a blocking read: the current one, or else the next.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Relaxed);
+        self.signal.wake();
+    }
+
+    pub fn take_interruption(&self) -> bool {
+        self.interrupted.load(Relaxed) && self.interrupted.swap(false, Relaxed)
+    }
+
+    fn failures(&self) -> MutexGuard<'_, VecDeque<Failed>> {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

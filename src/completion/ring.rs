@@ -1,0 +1,113 @@
+//! A lock-free queue with one producer and any number of readers, which grows instead of overrunning.
+//!
+//! A reader copies an entry and then claims it by advancing `head`. If another reader got there first the copy may be
+//! torn, and is dropped; the cells are atomics so that this is no data race.
+
+use std::sync::OnceLock;
+
+use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::{AtomicU64, AtomicUsize, Site};
+
+const FIRST_CAPACITY: usize = if cfg!(loom) { 1 } else { 256 };
+/// Each doubles the capacity; memory runs out first.
+const GENERATIONS: usize = if cfg!(loom) { 4 } else { 32 };
+
+type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
+
+pub struct GrowingRing<const WORDS: usize> {
+    head: AtomicUsize,
+    tail: AtomicUsize,
+    generation: AtomicUsize,
+    /// Outgrown ones stay, since a reader may still be in one. Together they are smaller than the current one.
+    generations: [OnceLock<Box<Cells<WORDS>>>; GENERATIONS],
+    /// Whether readers can race each other, and so need a compare-and-swap.
+    shared: bool,
+}
+
+impl<const WORDS: usize> GrowingRing<WORDS> {
+    pub fn new(shared: bool) -> Self {
+        let [head, tail, generation] = [0; 3].map(AtomicUsize::new);
+        let ring =
+            Self { head, tail, generation, generations: [const { OnceLock::new() }; GENERATIONS], shared };
+        ring.allocate(0);
+        ring
+    }
+
+    fn allocate(&self, generation: usize) -> &Cells<WORDS> {
+        let cell = |_| [0; WORDS].map(AtomicU64::new);
+        self.generations[generation].get_or_init(|| (0..FIRST_CAPACITY << generation).map(cell).collect())
+    }
+
+    #[inline(always)]
+    fn cells(&self) -> &Cells<WORDS> {
+        let generation = self.generation.load(Site::QueueGrow.order(Acquire));
+        self.generations[generation % GENERATIONS]
+            .get()
+            .expect("a generation is allocated before it is published")
+    }
+
+    /// For one thread at a time.
+    #[inline(always)]
+    pub fn push(&self, entry: [u64; WORDS]) {
+        let tail = self.tail.load(Relaxed);
+        let head = self.head.load(Site::QueueReuse.order(Acquire));
+        let mut cells = self.cells();
+        if tail - head == cells.len() {
+            cells = self.grow(head..tail);
+        }
+        store(cells, tail, entry);
+        self.tail.store(tail + 1, Site::QueuePublish.order(Release));
+    }
+
+    #[cold]
+    fn grow(&self, unread: std::ops::Range<usize>) -> &Cells<WORDS> {
+        let generation = self.generation.load(Relaxed) + 1;
+        let (old, new) = (self.cells(), self.allocate(generation));
+        unread.for_each(|position| store(new, position, load(old, position)));
+        self.generation.store(generation, Site::QueueGrow.order(Release));
+        new
+    }
+
+    /// An estimate unless the caller is the only thread.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail.load(Relaxed).saturating_sub(self.head.load(Relaxed))
+    }
+
+    /// Offers up to `most` entries to `take`, with their index, until it declines one, and returns how many it took.
+    /// If another reader wins them, the offers start again from index 0.
+    #[inline(always)]
+    pub fn pop(&self, most: usize, mut take: impl FnMut(usize, [u64; WORDS]) -> bool) -> usize {
+        loop {
+            let head = self.head.load(Acquire);
+            let ready = self.tail.load(Site::QueueRead.order(Acquire)).saturating_sub(head).min(most);
+            if ready == 0 {
+                return 0;
+            }
+            let cells = self.cells();
+            let mut taken = 0;
+            while taken < ready && take(taken, load(cells, head + taken)) {
+                taken += 1;
+            }
+            let release = Site::QueueRelease.order(Release);
+            if !self.shared {
+                self.head.store(head + taken, release);
+                return taken;
+            }
+            if self.head.compare_exchange(head, head + taken, release, Relaxed).is_ok() {
+                return taken;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn load<const WORDS: usize>(cells: &Cells<WORDS>, position: usize) -> [u64; WORDS] {
+    let cell = &cells[position & (cells.len() - 1)];
+    std::array::from_fn(|index| cell[index].load(Relaxed))
+}
+
+#[inline(always)]
+fn store<const WORDS: usize>(cells: &Cells<WORDS>, position: usize, entry: [u64; WORDS]) {
+    cells[position & (cells.len() - 1)].iter().zip(entry).for_each(|(cell, word)| cell.store(word, Relaxed));
+}

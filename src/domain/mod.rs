@@ -1,0 +1,199 @@
+//! A domain: endpoints and what they share, under one lock. Any poll advances all of them.
+
+mod state;
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+pub use state::State;
+
+use crate::endpoint::{Endpoint, Options, Resources};
+use crate::error::{Error, Result};
+use crate::helper::{self, Attended, Client, Watch};
+use crate::path::Transport;
+use crate::settings::Settings;
+use crate::sys::lock::{Lock, Refusal, Serialized};
+use crate::sys::signal::Signal;
+
+/// How long a blocking call polls after the last sign of life. Sleeping and waking costs about as much.
+const SPIN: Duration = Duration::from_micros(50);
+const POLLS_PER_CLOCK_READ: usize = 16;
+const FLUSH_LIMIT: Duration = Duration::from_secs(10);
+const FLUSH_NAP: Duration = Duration::from_micros(200);
+
+pub struct Domain {
+    state: Lock<State>,
+    watch: Arc<Watch>,
+    settings: Arc<Settings>,
+}
+
+impl Domain {
+    /// With `serialized`, only [`Self::control`] and the calls built on it may overlap others.
+    pub fn open(
+        settings: Arc<Settings>,
+        serialized: Option<Serialized>,
+        automatic_progress: bool,
+    ) -> Result<Arc<Self>> {
+        let helper = helper::start()?;
+        Ok(Arc::new_cyclic(|domain: &Weak<Self>| {
+            let watch = Arc::new(helper.watch(domain.clone()));
+            Self {
+                state: Lock::new(State::new(watch.clone(), automatic_progress), serialized),
+                watch,
+                settings,
+            }
+        }))
+    }
+
+    pub fn is_thread_safe(&self) -> bool {
+        !self.state.is_biased()
+    }
+
+    /// False in a forked child, which must leave the domain as it is.
+    #[inline(always)]
+    pub fn is_in_own_process(&self) -> bool {
+        self.watch.is_in_own_process()
+    }
+
+    #[inline(always)]
+    fn check_process(&self) -> Result<()> {
+        if self.is_in_own_process() {
+            return Ok(());
+        }
+        Err(Error::BadState("a forked child cannot use its parent's endpoints; it may open its own"))
+    }
+
+    /// For data transfers.
+    #[inline(always)]
+    pub fn enter<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.check_process()?;
+        self.state.enter(work).unwrap_or_else(|_| Err(poisoned()))
+    }
+
+    /// As [`Self::enter`], for one endpoint.
+    #[inline(always)]
+    pub fn with_endpoint<R>(
+        &self,
+        index: usize,
+        work: impl FnOnce(&mut Endpoint, &mut Resources) -> Result<R>,
+    ) -> Result<R> {
+        self.enter(
+            #[inline(always)]
+            |state| match state.endpoints.get_mut(index) {
+                Some(endpoint) => work(endpoint, &mut state.resources),
+                None => Err(Error::BadState("the endpoint is not enabled")),
+            },
+        )
+    }
+
+    /// For calls that are thread safe at every level.
+    pub fn control<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.check_process()?;
+        self.state.visit(work).unwrap_or_else(|_| Err(poisoned()))
+    }
+
+    /// Advances every endpoint, unless another thread is in the domain. True if anything happened.
+    #[inline(always)]
+    pub fn poll(&self) -> Result<bool> {
+        self.check_process()?;
+        match self.state.try_enter(State::poll) {
+            Ok(any) => Ok(any),
+            Err(Refusal::Busy) => Ok(false),
+            Err(Refusal::Poisoned) => Err(poisoned()),
+        }
+    }
+
+    /// Makes progress until `outcome` gives one, which must fire `signal`, or until the timeout.
+    pub fn wait<R>(
+        &self,
+        signal: &Arc<Signal>,
+        timeout: Option<Duration>,
+        mut outcome: impl FnMut() -> Option<R>,
+    ) -> Result<Option<R>> {
+        let start = Instant::now();
+        let mut last_work = start;
+        loop {
+            let mut worked = false;
+            for _ in 0..POLLS_PER_CLOCK_READ {
+                worked |= self.poll()?;
+                if let Some(outcome) = outcome() {
+                    return Ok(Some(outcome));
+                }
+            }
+            let now = Instant::now();
+            let left = timeout.map(|timeout| timeout.saturating_sub(now - start));
+            if left.is_some_and(|left| left.is_zero()) {
+                return Ok(None);
+            } else if worked {
+                last_work = now;
+            } else if now - last_work >= SPIN {
+                let armed = signal.arm();
+                let may_sleep = self.prepare_sleep(signal)?;
+                if let Some(outcome) = outcome() {
+                    return Ok(Some(outcome));
+                } else if may_sleep {
+                    signal.wait(armed, left);
+                }
+            }
+        }
+    }
+
+    /// Has the helper make progress until `signal`, which is armed, fires. False if the caller should poll on.
+    pub fn prepare_sleep(&self, signal: &Arc<Signal>) -> Result<bool> {
+        self.enter(|state| Ok(state.prepare_sleep(signal)))
+    }
+
+    /// Returns the endpoint's index in [`State::endpoints`].
+    pub fn open_endpoint(&self, options: Options) -> Result<usize> {
+        self.control(|state| {
+            let transport = Transport::open(self.settings.clone(), self.watch.clone())?;
+            Ok(state.endpoints.insert(Endpoint::new(transport, &self.settings, options)))
+        })
+    }
+
+    /// Stops all access to the application's buffers, and then takes up to ten seconds to deliver injects.
+    pub fn close_endpoint(&self, index: usize) -> Result<()> {
+        self.control(|state| {
+            state.endpoints[index].begin_close();
+            Ok(())
+        })?;
+        let start = Instant::now();
+        loop {
+            let (closed, worked) = self.control(|state| {
+                state.service();
+                let worked = state.progress();
+                let endpoint = &mut state.endpoints[index];
+                let closed = endpoint.debts().is_empty() || start.elapsed() >= FLUSH_LIMIT;
+                if closed {
+                    endpoint.warn_of_debts();
+                    state.endpoints.remove(index);
+                }
+                Ok((closed, worked))
+            })?;
+            if closed {
+                return Ok(());
+            } else if !worked {
+                std::thread::sleep(FLUSH_NAP);
+            }
+        }
+    }
+}
+
+#[cold]
+fn poisoned() -> Error {
+    Error::BadState("an internal error, printed earlier, has made this domain unusable")
+}
+
+impl Client for Domain {
+    fn attend(&self, away: bool) -> Attended {
+        match self.state.try_visit(|state| state.attend(away)) {
+            Ok(attended) => attended,
+            Err(Refusal::Busy) => Attended::Busy,
+            Err(Refusal::Poisoned) => Attended::Done,
+        }
+    }
+
+    fn barrier_ready(&self) {
+        self.state.drop_fence();
+    }
+}

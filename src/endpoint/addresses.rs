@@ -1,0 +1,66 @@
+//! An address vector. Its entries are aliases: inserting one only records a name, and sessions outlive it.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::completion::Address;
+use crate::error::{Error, Result};
+use crate::path::name::{EndpointId, Name};
+
+#[derive(Debug, Default)]
+pub struct AddressVector {
+    names: Vec<Option<Name>>,
+    vacant: BinaryHeap<Reverse<usize>>,
+    by_id: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+}
+
+impl AddressVector {
+    /// Takes the lowest vacant index.
+    pub fn insert(&mut self, name: Name) -> Address {
+        let index = self.vacant.pop().map_or(self.names.len(), |Reverse(index)| index);
+        if index == self.names.len() {
+            self.names.push(None);
+        }
+        self.names[index] = Some(name);
+        let rehash =
+            |&index: &u32| self.hasher.hash_one(self.names[index as usize].map_or(0, |name| name.id()));
+        let entry = u32::try_from(index).expect("memory runs out before 2^32 addresses");
+        self.by_id.insert_unique(self.hasher.hash_one(name.id()), entry, rehash);
+        index as Address
+    }
+
+    pub(crate) fn remove(&mut self, address: Address) -> Result<Name> {
+        let name = *self.get(address)?;
+        if let Ok(entry) =
+            self.by_id.find_entry(self.hasher.hash_one(name.id()), |&index| u64::from(index) == address)
+        {
+            entry.remove();
+        }
+        self.names[address as usize] = None;
+        self.vacant.push(Reverse(address as usize));
+        Ok(name)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, address: Address) -> Result<&Name> {
+        self.names.get(address as usize).and_then(Option::as_ref).ok_or_else(|| unknown(address))
+    }
+
+    /// The lowest address of the endpoint `id`.
+    pub fn find(&self, id: EndpointId) -> Option<Address> {
+        let candidates = self.by_id.iter_hash(self.hasher.hash_one(id)).copied();
+        candidates
+            .filter(|&index| self.names[index as usize].is_some_and(|name| name.id() == id))
+            .min()
+            .map(u64::from)
+    }
+}
+
+#[cold]
+fn unknown(address: Address) -> Error {
+    Error::Invalid(format!("address {address} is not in the address vector"))
+}

@@ -1,0 +1,74 @@
+//! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
+
+use crate::sys::buffer::Buffer;
+
+use super::Endpoint;
+use super::reports::{Reports, Ticket};
+use super::session::{Answer, Arriving, Awaiting, Expected, Notice, Offer, Traffic};
+use super::wire::Refusal;
+use crate::completion::Flags;
+use crate::path::frame::Peer;
+
+impl Endpoint {
+    /// After this the endpoint touches no application memory and reports nothing.
+    pub(crate) fn begin_close(&mut self) {
+        self.closing = true;
+        self.reports = Reports::default();
+        self.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
+        let busy =
+            self.sessions.iter_mut().filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
+        for peer in busy.collect::<Vec<Peer>>() {
+            release_application_memory(self.sessions.activate(peer));
+        }
+    }
+
+    /// For each peer that is still owed something, the number of injects among that.
+    pub(crate) fn debts(&mut self) -> Vec<(Peer, usize)> {
+        let debt = |traffic: &Traffic| {
+            let pulled =
+                traffic.answers.items.iter().filter(|answer| matches!(answer, Answer::Payload { .. }));
+            let offered = traffic.offers.iter().filter(|(_, offer)| offer.is_some());
+            let injects = traffic.requests.items.len() + pulled.count() + offered.count();
+            (injects > 0 || traffic.has_to_send()).then_some(injects)
+        };
+        self.sessions
+            .iter_mut()
+            .filter_map(|(peer, session)| Some((peer, debt(session.traffic.as_ref()?)?)))
+            .collect()
+    }
+
+    pub(crate) fn warn_of_debts(&mut self) {
+        for (peer, injects) in self.debts().into_iter().filter(|(_, injects)| *injects > 0) {
+            let peer = self.transport.describe(peer);
+            log::warn!("closing an endpoint drops {injects} injected messages that {peer} has not taken");
+        }
+    }
+}
+
+fn release_application_memory(traffic: &mut Traffic) {
+    let requests = &mut traffic.requests;
+    if let Some(first) = requests.items.front().filter(|first| !first.buffer.is_owned())
+        && requests.progress.take().is_some()
+    {
+        traffic.notices.push_front(Notice::Abandon);
+        if first.ticket.flags.contains(Flags::WRITE) {
+            let ticket = Ticket { context: 0, flags: Flags::WRITE };
+            traffic.expected.items.push_back(Expected { awaiting: Awaiting::Write(ticket), len: 0 });
+        }
+    }
+    requests.items.retain(|operation| operation.buffer.is_owned());
+    traffic.notices.retain(|notice| !matches!(notice, Notice::Pull { .. }));
+    traffic.offers.iter_mut().for_each(|(_, offer)| _ = offer.take_if(|offer| !offer.buffer.is_owned()));
+    for answer in &mut traffic.answers.items {
+        match answer {
+            Answer::Payload { offer: Offer { buffer, .. }, .. } if buffer.is_owned() => {}
+            Answer::Payload { .. } | Answer::Region { .. } => *answer = Answer::Refused(Refusal::Closing),
+            Answer::Done(_) | Answer::Refused(_) => {}
+        }
+    }
+    let landings = traffic.expected.items.iter_mut().filter_map(|expected| expected.awaiting.buffer());
+    landings.for_each(|buffer| *buffer = Buffer::EMPTY);
+    if let Some((Arriving::Matched(filling), _)) = &mut traffic.arriving {
+        filling.receive.buffer = Buffer::EMPTY;
+    }
+}

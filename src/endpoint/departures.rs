@@ -1,0 +1,223 @@
+//! Sends what is queued for one peer, as far as the path has room.
+
+use crate::completion::Flags;
+use crate::path::Transport;
+use crate::path::frame::{MAX_PAYLOAD, Peer};
+use crate::sys::span::Span;
+
+use super::LONG_LIMIT;
+use super::budget::{FREE_PAYLOAD, INJECT_OVERHEAD};
+use super::regions::Regions;
+use super::reports::{Reports, Ticket};
+use super::session::{Answer, Awaiting, Expected, Notice, Offer, Operation, Session, Target, Traffic};
+use super::wire;
+
+/// A peer that keeps up could otherwise hold the poll for a whole transfer, while nothing is received.
+const BYTES_PER_TURN: usize = 256 << 10;
+
+pub const AWAITS_DELIVERY: Flags = Flags::TRANSMIT_COMPLETE.union(Flags::DELIVERY_COMPLETE);
+
+/// True if anything was sent or completed.
+pub fn advance(
+    (peer, session): (Peer, &mut Session),
+    transport: &mut Transport,
+    reports: &Reports,
+    regions: &mut Regions,
+) -> bool {
+    let Some(traffic) = session.traffic.as_deref_mut() else { return false };
+    let advanced =
+        Turn { transport, reports, peer, throttled: session.throttled, effort: 0 }.take(traffic, regions);
+    session.backlogged = !traffic.requests.items.is_empty();
+    advanced
+}
+
+struct Turn<'a> {
+    transport: &'a mut Transport,
+    reports: &'a Reports,
+    peer: Peer,
+    throttled: bool,
+    /// Frames and payload bytes sent so far.
+    effort: usize,
+}
+
+/// The path is full, or the turn is over.
+struct Blocked;
+
+type Sent<T = ()> = Result<T, Blocked>;
+
+impl Turn<'_> {
+    fn take(mut self, traffic: &mut Traffic, regions: &mut Regions) -> bool {
+        if !traffic.unconfirmed.is_empty() {
+            let consumed = self.transport.consumed(self.peer);
+            while let Some((_, ticket)) =
+                traffic.unconfirmed.pop_front_if(|(mark, _)| consumed.has_reached(*mark))
+            {
+                self.reports.transmitted(ticket);
+                self.effort += 1;
+            }
+        }
+        if traffic.has_to_send() && self.notices(traffic).is_ok() {
+            let first_went =
+                if traffic.answers_first { self.answers(traffic, regions) } else { self.requests(traffic) };
+            _ = if traffic.answers_first { self.requests(traffic) } else { self.answers(traffic, regions) };
+            traffic.answers_first ^= first_went.is_err() && self.effort > 0;
+        }
+        self.effort > 0
+    }
+
+    fn send(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent {
+        self.transport
+            .send(self.peer, kind, words, payload)
+            .then(|| self.effort += 1 + payload.len())
+            .ok_or(Blocked)
+    }
+
+    fn stream(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent<usize> {
+        if self.effort >= BYTES_PER_TURN {
+            return Err(Blocked);
+        }
+        let len = self.transport.stream(self.peer, kind, words, payload).ok_or(Blocked)?;
+        self.effort += 1 + len;
+        Ok(len)
+    }
+
+    fn notices(&mut self, traffic: &mut Traffic) -> Sent {
+        while let Some(notice) = traffic.notices.front() {
+            let mut len = 0;
+            match notice {
+                Notice::Pull { offer, filling } => {
+                    len = filling.envelope.len.min(filling.receive.buffer.len() as u64);
+                    self.send(wire::PULL, &[*offer, len], Span::EMPTY)?;
+                }
+                Notice::Throttle(on) => self.send(wire::THROTTLE, &[u64::from(*on)], Span::EMPTY)?,
+                Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,
+            }
+            if let Some(Notice::Pull { filling, .. }) = traffic.notices.pop_front() {
+                traffic
+                    .expected
+                    .items
+                    .push_back(Expected { awaiting: Awaiting::Message(filling), len: len as usize });
+            }
+        }
+        Ok(())
+    }
+
+    fn requests(&mut self, traffic: &mut Traffic) -> Sent {
+        while let Some(operation) = traffic.requests.items.front() {
+            let is_fenced =
+                operation.ticket.flags.contains(Flags::FENCE) && traffic.requests.progress.is_none();
+            if is_fenced && traffic.holds_fence() {
+                break;
+            }
+            let offer = traffic.offers.vacant_key() as u64;
+            let offered = self.request(operation, &mut traffic.requests.progress, offer)?;
+            let Some(Operation { ticket, buffer, target, .. }) = traffic.requests.finish_first() else {
+                break;
+            };
+            if buffer.is_owned() {
+                traffic.injects_queued -= buffer.len() + INJECT_OVERHEAD;
+            }
+            match target {
+                Target::Tag(_) if offered => _ = traffic.offers.insert(Some(Offer { ticket, buffer })),
+                Target::Tag(_) => self.left(ticket, traffic),
+                Target::Region(_) if ticket.flags.contains(Flags::READ) => {
+                    let len = buffer.len();
+                    traffic
+                        .expected
+                        .items
+                        .push_back(Expected { awaiting: Awaiting::Read(ticket, buffer), len });
+                }
+                Target::Region(_) => {
+                    traffic.expected.items.push_back(Expected { awaiting: Awaiting::Write(ticket), len: 0 })
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the rest of a request. True if it went as an offer, with the number `offer`.
+    fn request(&mut self, operation: &Operation, progress: &mut Option<usize>, offer: u64) -> Sent<bool> {
+        let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer } = *operation;
+        let (len, kind) = (buffer.len(), |opcode| wire::kind(opcode, flags));
+        let is_offer = len > LONG_LIMIT
+            || flags.contains(Flags::MATCH_COMPLETE)
+            || (self.throttled && len > FREE_PAYLOAD);
+        let mut sent = match (*progress, target) {
+            (Some(sent), _) => sent,
+            (None, Target::Tag(tag)) if is_offer => {
+                return self
+                    .send(kind(wire::OFFER), &[tag, data, len as u64, offer], Span::EMPTY)
+                    .map(|()| true);
+            }
+            (None, Target::Tag(tag)) => match buffer.whole() {
+                Some(payload) if len <= MAX_PAYLOAD => {
+                    self.send(kind(wire::SHORT), &[tag, data], payload).map(|()| len)?
+                }
+                _ => self.stream(kind(wire::LONG), &[tag, data, len as u64], buffer.run_at(0))?,
+            },
+            (None, Target::Region(remote)) if flags.contains(Flags::READ) => {
+                self.send(wire::READ, &[remote.key, remote.address, len as u64], Span::EMPTY).map(|()| len)?
+            }
+            (None, Target::Region(remote)) => self.stream(
+                kind(wire::WRITE),
+                &[remote.key, remote.address, len as u64, data],
+                buffer.run_at(0),
+            )?,
+        };
+        while sent < len {
+            *progress = Some(sent);
+            sent += self.stream(wire::MORE, &[], buffer.run_at(sent))?;
+        }
+        Ok(false)
+    }
+
+    fn answers(&mut self, traffic: &mut Traffic, regions: &mut Regions) -> Sent {
+        while let Some(answer) = traffic.answers.items.front_mut() {
+            let sent = traffic.answers.progress.unwrap_or(0);
+            let (now_sent, len) = match *answer {
+                Answer::Payload { ref offer, len } => {
+                    (self.stream(wire::PART, &[], offer.buffer.run_at(sent).take(len - sent))?, len)
+                }
+                Answer::Region { remote, len } => {
+                    match regions.open(remote, len as u64, Flags::REMOTE_READ) {
+                        Ok((region, offset)) => (
+                            self.stream(
+                                wire::PART,
+                                &[],
+                                region.memory.run_at(offset + sent).take(len - sent),
+                            )?,
+                            len,
+                        ),
+                        Err(refusal) => {
+                            *answer = Answer::Refused(refusal);
+                            continue;
+                        }
+                    }
+                }
+                Answer::Done(count) => self.send(wire::DONE, &[count], Span::EMPTY).map(|()| (0, 0))?,
+                Answer::Refused(refusal) => {
+                    self.send(wire::REFUSED, &[refusal as u64], Span::EMPTY).map(|()| (0, 0))?
+                }
+            };
+            if sent + now_sent < len {
+                traffic.answers.progress = Some(sent + now_sent);
+                continue;
+            }
+            match traffic.answers.finish_first() {
+                Some(Answer::Payload { offer, .. }) => self.left(offer.ticket, traffic),
+                Some(Answer::Region { .. }) => self.reports.count(Flags::REMOTE_READ, false),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The last byte of a send is on the path.
+    fn left(&mut self, ticket: Ticket, traffic: &mut Traffic) {
+        if ticket.flags.intersects(AWAITS_DELIVERY) {
+            traffic.unconfirmed.push_back((self.transport.sent(self.peer), ticket));
+        } else {
+            self.reports.transmitted(ticket);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Registered memory: all that a peer's RMA can touch.
+
+use hashbrown::HashMap;
+
+use crate::completion::Flags;
+use crate::error::{Error, Result};
+use crate::sys::buffer::Buffer;
+
+use super::wire::Refusal;
+
+#[derive(Debug)]
+pub struct Region {
+    pub memory: Buffer,
+    /// The address by which peers name the first byte.
+    pub base: u64,
+    /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`].
+    pub access: Flags,
+}
+
+/// A range of a peer's registered memory, as the initiator names it.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    pub key: u64,
+    pub address: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Regions(HashMap<u64, Region>);
+
+impl Regions {
+    pub fn insert(&mut self, key: u64, region: Region) -> Result<()> {
+        self.0.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
+    }
+
+    /// Transfers under way look their region up for every frame, so none touches it afterwards.
+    pub fn remove(&mut self, key: u64) {
+        self.0.remove(&key);
+    }
+
+    /// The region that holds `len` bytes at `remote` and allows `access`, and their offset in it.
+    pub(super) fn open(
+        &mut self,
+        remote: Remote,
+        len: u64,
+        access: Flags,
+    ) -> std::result::Result<(&mut Region, usize), Refusal> {
+        let region = self.0.get_mut(&remote.key).ok_or(Refusal::UnknownKey)?;
+        if !region.access.contains(access) {
+            return Err(Refusal::Forbidden);
+        }
+        let offset = remote.address.checked_sub(region.base).ok_or(Refusal::OutOfBounds)?;
+        match offset.checked_add(len) {
+            Some(end) if end <= region.memory.len() as u64 => Ok((region, offset as usize)),
+            _ => Err(Refusal::OutOfBounds),
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! What an endpoint has under way with each peer.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use crate::completion::Flags;
+use crate::path::frame::{Mark, Peer};
+use crate::sys::buffer::Buffer;
+
+use super::inbox::{Envelope, Receive};
+use super::regions::Remote;
+use super::reports::Ticket;
+use super::wire::Refusal;
+
+/// A send, write or read.
+#[derive(Debug)]
+pub struct Operation {
+    pub ticket: Ticket,
+    pub data: u64,
+    pub target: Target,
+    pub buffer: Buffer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    Tag(u64),
+    Region(Remote),
+}
+
+/// A send whose envelope has left, and whose payload waits to be pulled.
+#[derive(Debug)]
+pub struct Offer {
+    pub ticket: Ticket,
+    pub buffer: Buffer,
+}
+
+/// A matched message whose payload is still to come.
+#[derive(Debug)]
+pub struct Filling {
+    pub receive: Receive,
+    pub envelope: Envelope,
+}
+
+/// A frame that must not wait behind requests or answers.
+#[derive(Debug)]
+pub enum Notice {
+    Pull { offer: u64, filling: Filling },
+    Throttle(bool),
+    Abandon,
+}
+
+/// What we owe for a peer's request.
+#[derive(Debug)]
+pub enum Answer {
+    Payload { offer: Offer, len: usize },
+    Region { remote: Remote, len: usize },
+    Done(u64),
+    Refused(Refusal),
+}
+
+/// A request of ours that the peer has yet to answer.
+#[derive(Debug)]
+pub struct Expected {
+    pub awaiting: Awaiting,
+    /// The length of the answer.
+    pub len: usize,
+}
+
+#[derive(Debug)]
+pub enum Awaiting {
+    Message(Filling),
+    Read(Ticket, Buffer),
+    Write(Ticket),
+}
+
+impl Awaiting {
+    /// Where the answer goes.
+    pub fn buffer(&mut self) -> Option<&mut Buffer> {
+        match self {
+            Self::Message(filling) => Some(&mut filling.receive.buffer),
+            Self::Read(_, buffer) => Some(buffer),
+            Self::Write(_) => None,
+        }
+    }
+}
+
+/// A peer's request of which `MORE` is to come.
+#[derive(Debug)]
+pub enum Arriving {
+    Matched(Filling),
+    /// Matched again once it is whole; nothing from the same peer can overtake it meanwhile.
+    Unmatched(Envelope, Vec<u8>),
+    Write {
+        remote: Remote,
+        len: u64,
+        data: Option<u64>,
+        refusal: Option<Refusal>,
+    },
+}
+
+/// A queue whose first item can be partly done.
+#[derive(Debug)]
+pub struct Stream<T> {
+    pub items: VecDeque<T>,
+    /// Bytes of the first item that are done; `None` before its first frame.
+    pub progress: Option<usize>,
+}
+
+impl<T> Default for Stream<T> {
+    fn default() -> Self {
+        Self { items: VecDeque::new(), progress: None }
+    }
+}
+
+impl<T> Stream<T> {
+    pub fn finish_first(&mut self) -> Option<T> {
+        self.progress = None;
+        self.items.pop_front()
+    }
+}
+
+/// Allocated only for a peer that has had more than small messages lately.
+#[derive(Debug, Default)]
+pub struct Traffic {
+    pub notices: VecDeque<Notice>,
+    pub requests: Stream<Operation>,
+    pub answers: Stream<Answer>,
+    /// Requests and answers take turns at a full path.
+    pub answers_first: bool,
+    /// Sent, and complete once the peer has consumed up to the mark.
+    pub unconfirmed: VecDeque<(Mark, Ticket)>,
+    /// `None` for an offer withdrawn at close, so that its number is not given out again.
+    pub offers: Slab<Option<Offer>>,
+    pub expected: Stream<Expected>,
+    /// With the bytes that have come.
+    pub arriving: Option<(Arriving, u64)>,
+    /// The cost of the injects among `requests`.
+    pub injects_queued: usize,
+}
+
+impl Traffic {
+    pub fn has_to_send(&self) -> bool {
+        !(self.notices.is_empty() && self.requests.items.is_empty() && self.answers.items.is_empty())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.has_to_send()
+            && self.unconfirmed.is_empty()
+            && self.offers.is_empty()
+            && self.expected.items.is_empty()
+            && self.arriving.is_none()
+    }
+
+    /// Whether an operation that left earlier has yet to complete. An inject counts as complete.
+    pub fn holds_fence(&self) -> bool {
+        let is_open = |offer: &Offer| !offer.buffer.is_owned() || offer.ticket.flags.contains(Flags::REPORT);
+        !self.unconfirmed.is_empty()
+            || self.offers.iter().any(|(_, offer)| offer.as_ref().is_some_and(is_open))
+            || self
+                .answers
+                .items
+                .iter()
+                .any(|answer| matches!(answer, Answer::Payload { offer, .. } if is_open(offer)))
+            || self.expected.items.iter().any(|expected| !matches!(expected.awaiting, Awaiting::Message(_)))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Session {
+    /// Requests are queued, which a new one must not overtake.
+    pub backlogged: bool,
+    /// The peer has asked for offers instead of payloads.
+    pub throttled: bool,
+    /// We have asked the same of the peer.
+    pub throttling: bool,
+    listed: bool,
+    pub traffic: Option<Box<Traffic>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Sessions {
+    all: Vec<Session>,
+    /// The peers that a poll must look at: with something to send, or unconfirmed.
+    active: Vec<Peer>,
+}
+
+impl Sessions {
+    #[inline(always)]
+    pub fn get(&mut self, peer: Peer) -> &mut Session {
+        if self.all.len() <= peer {
+            self.grow(peer);
+        }
+        &mut self.all[peer]
+    }
+
+    #[cold]
+    fn grow(&mut self, peer: Peer) {
+        self.all.resize_with(peer + 1, Session::default);
+    }
+
+    #[inline]
+    pub fn traffic(&mut self, peer: Peer) -> &mut Traffic {
+        self.get(peer).traffic.get_or_insert_default()
+    }
+
+    /// As [`Self::traffic`], for adding something that a poll must advance.
+    #[inline]
+    pub fn activate(&mut self, peer: Peer) -> &mut Traffic {
+        if !std::mem::replace(&mut self.get(peer).listed, true) {
+            self.active.push(peer);
+        }
+        self.traffic(peer)
+    }
+
+    #[inline(always)]
+    pub fn any_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Calls `advance` for each active peer, and keeps those that still have something to send or to confirm.
+    pub fn advance_active(&mut self, mut advance: impl FnMut(Peer, &mut Session)) {
+        self.active.retain(|&peer| {
+            let session = &mut self.all[peer];
+            advance(peer, session);
+            let traffic = session.traffic.as_deref();
+            session.listed =
+                traffic.is_some_and(|traffic| traffic.has_to_send() || !traffic.unconfirmed.is_empty());
+            session.listed
+        });
+    }
+
+    /// Leaves a fresh session for the next peer with this index.
+    pub fn end(&mut self, peer: Peer) -> Traffic {
+        self.active.retain(|&active| active != peer);
+        std::mem::take(self.get(peer)).traffic.map(|traffic| *traffic).unwrap_or_default()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Peer, &mut Session)> {
+        self.all.iter_mut().enumerate()
+    }
+}

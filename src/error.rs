@@ -1,0 +1,64 @@
+//! Why a call was refused ([`Error`]), and why an accepted operation failed ([`Failure`]).
+
+use std::borrow::Cow;
+use std::{fmt, io};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no room for now; poll and try again")]
+    Again,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    BadState(&'static str),
+    #[error("memory key {0:#x} is already in use")]
+    KeyInUse(u64),
+    #[error("cannot {action}: {source}")]
+    System { action: &'static str, source: io::Error },
+}
+
+/// Says what a system call was for.
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T> {
+        self.map_err(|source| Error::System { action, source: source.into() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Truncated,
+    Canceled,
+    NoMessage,
+    UnknownKey,
+    AccessDenied,
+    Unreachable,
+    PeerDied,
+    PeerClosed,
+    PeerSilent,
+    Corrupt,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub fault: Fault,
+    /// Names the peer, if there is one, and the cause.
+    pub text: Cow<'static, str>,
+}
+
+impl Failure {
+    pub fn new(fault: Fault, text: impl Into<Cow<'static, str>>) -> Self {
+        Self { fault, text: text.into() }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}

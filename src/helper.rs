@@ -1,0 +1,255 @@
+//! The one sleeping thread per process. It keeps time for its clients, and does their work when the application
+//! does not.
+//!
+//! The helper *nudges* a client by setting a flag, which the application's next poll clears. A nudge that is still
+//! there at the next visit means that the application is away, and only then does the helper take the client's lock.
+//! So an application that polls is never interrupted by a `membarrier`, and never reads the clock in between.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::time::{Duration, Instant};
+
+use once_cell::sync::OnceCell;
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::thread::{MembarrierCommand, membarrier};
+use slab::Slab;
+
+use crate::error::{Doing, Result};
+use crate::sys::life::OwnLife;
+use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
+
+/// How often every client is visited.
+pub const TICK: Duration = Duration::from_millis(100);
+/// How often a client in a hurry is visited.
+const NAP: Duration = Duration::from_millis(1);
+/// Visits that one call for haste buys: a nudge, a check, and some to spare the next call its system call.
+const NAPS_PER_HURRY: u8 = 4;
+const KICK_TOKEN: u64 = u64::MAX;
+
+static HELPER: PerProcess<OnceCell<Arc<Helper>>> = PerProcess::empty();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attended {
+    /// The lock was taken.
+    Busy,
+    Done,
+    /// Work was still coming when the helper had to let go of the lock.
+    More,
+}
+
+pub trait Client: Send + Sync {
+    /// Does the client's pending work without blocking. `away` says that the application has stopped polling.
+    fn attend(&self, away: bool) -> Attended;
+    /// Called at each visit once `membarrier` is usable.
+    fn barrier_ready(&self);
+}
+
+#[derive(Default)]
+struct Flags {
+    nudged: AtomicBool,
+    naps_left: AtomicU8,
+    /// One of the client's descriptors is ready, or it had more to do.
+    ready: AtomicBool,
+}
+
+struct Helper {
+    epoll: OwnedFd,
+    kick: OwnedFd,
+    life: OwnLife,
+    barrier_ready: AtomicBool,
+    clients: Mutex<Slab<(Weak<dyn Client>, Arc<Flags>)>>,
+}
+
+/// A client's line to the helper.
+pub struct Watch {
+    flags: Arc<Flags>,
+    process: Instance<OnceCell<Arc<Helper>>>,
+    helper: &'static Helper,
+    token: usize,
+}
+
+/// A running helper, to which a client can be added without fail.
+pub struct Started(Instance<OnceCell<Arc<Helper>>>, &'static Helper);
+
+pub fn start() -> Result<Started> {
+    let process = HELPER.get().doing("map the process's state")?;
+    let helper = process.value.get_or_try_init(Helper::spawn).doing("start the helper thread")?;
+    Ok(Started(process, helper))
+}
+
+impl Started {
+    pub fn watch(self, client: Weak<dyn Client>) -> Watch {
+        let Self(process, helper) = self;
+        let flags = Arc::<Flags>::default();
+        let token = helper.clients().insert((client, flags.clone()));
+        let watch = Watch { flags, process, helper, token };
+        watch.hurry();
+        watch
+    }
+}
+
+impl Watch {
+    /// False in a forked child, which has neither the helper nor the shared memory.
+    #[inline(always)]
+    pub fn is_in_own_process(&self) -> bool {
+        self.process.is_current()
+    }
+
+    #[inline(always)]
+    pub fn is_nudged(&self) -> bool {
+        self.flags.nudged.load(Relaxed)
+    }
+
+    /// Tells the helper whether the application is there (`false`), or about to leave (`true`).
+    pub fn set_nudged(&self, nudged: bool) {
+        self.flags.nudged.store(nudged, Relaxed);
+    }
+
+    /// Has the client attended within a few milliseconds, should the application stop polling.
+    #[inline]
+    pub fn hurry(&self) {
+        let naps_left = &self.flags.naps_left;
+        if naps_left.load(Relaxed) != NAPS_PER_HURRY && naps_left.swap(NAPS_PER_HURRY, Relaxed) == 0 {
+            self.helper.kick();
+        }
+    }
+
+    /// Has the client attended whenever something new arrives on `descriptor`, until that is closed.
+    pub fn observe(&self, descriptor: impl AsFd) -> Result<()> {
+        let (token, events) =
+            (epoll::EventData::new_u64(self.token as u64), epoll::EventFlags::IN | epoll::EventFlags::ET);
+        epoll::add(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
+    }
+
+    /// The segment through which peers see that this process lives.
+    pub fn life(&self) -> BorrowedFd<'_> {
+        self.helper.life.segment()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if self.is_in_own_process() {
+            self.helper.clients().remove(self.token);
+        }
+    }
+}
+
+impl Helper {
+    fn spawn() -> std::io::Result<Arc<Self>> {
+        let (started, starting) = mpsc::channel();
+        spawn_without_signals("rsfab", move || match Self::new().map(Arc::new) {
+            Ok(helper) => {
+                _ = started.send(Ok(helper.clone()));
+                helper.run();
+            }
+            Err(error) => _ = started.send(Err(error)),
+        })?;
+        let helper = starting.recv().map_err(std::io::Error::other)??;
+        // Registering waits for an RCU grace period, tens of milliseconds that neither the application nor a first
+        // contact should. Until then, and if it is denied, locks use real fences.
+        let registrar = helper.clone();
+        spawn_without_signals("rsfab-start", move || {
+            let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+            registrar.barrier_ready.store(registered, Release);
+            registrar.clients().iter().for_each(|(_, (_, flags))| flags.ready.store(true, Relaxed));
+            registrar.kick();
+        })?;
+        Ok(helper)
+    }
+
+    fn new() -> std::io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let kick = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        // Edge-triggered, so the count never needs reading.
+        epoll::add(
+            &epoll,
+            &kick,
+            epoll::EventData::new_u64(KICK_TOKEN),
+            epoll::EventFlags::IN | epoll::EventFlags::ET,
+        )?;
+        Ok(Self {
+            epoll,
+            kick,
+            life: OwnLife::hold()?,
+            barrier_ready: false.into(),
+            clients: Mutex::default(),
+        })
+    }
+
+    fn clients(&self) -> MutexGuard<'_, Slab<(Weak<dyn Client>, Arc<Flags>)>> {
+        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[cold]
+    fn kick(&self) {
+        _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+    }
+
+    fn run(&self) -> ! {
+        let mut next_tick = Instant::now();
+        let mut next_nap = None;
+        let mut due = Vec::new();
+        loop {
+            let now = Instant::now();
+            let tick = now >= next_tick;
+            let nap = next_nap.take_if(|nap| now >= *nap).is_some();
+            if tick {
+                self.life.beat();
+                next_tick = now + TICK;
+            }
+            for (_, (client, flags)) in self.clients().iter() {
+                let napped =
+                    nap && flags.naps_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+                if tick || napped || flags.ready.load(Relaxed) {
+                    due.push((client.clone(), flags.clone()));
+                }
+            }
+            for (client, flags) in due.drain(..) {
+                // A panic poisons the client's lock, which the application then hears of. The other clients go on.
+                _ = catch_unwind(AssertUnwindSafe(|| {
+                    client.upgrade().map(|client| self.visit(&*client, &flags))
+                }));
+            }
+            let mut deadline = None;
+            for (_, (_, flags)) in self.clients().iter() {
+                if flags.naps_left.load(Relaxed) > 0 {
+                    next_nap.get_or_insert(now + NAP);
+                }
+                let wanted = if flags.ready.load(Relaxed) { now } else { next_nap.unwrap_or(next_tick) };
+                deadline = Some(wanted.min(deadline.unwrap_or(next_tick)));
+            }
+            self.sleep(deadline);
+        }
+    }
+
+    fn visit(&self, client: &dyn Client, flags: &Flags) {
+        if self.barrier_ready.load(Acquire) {
+            client.barrier_ready();
+        }
+        let away = flags.nudged.swap(true, Relaxed);
+        if flags.ready.swap(false, Relaxed) || away {
+            match client.attend(away) {
+                Attended::Busy => flags.naps_left.store(NAPS_PER_HURRY, Relaxed),
+                Attended::Done => {}
+                Attended::More => flags.ready.store(true, Relaxed),
+            }
+        }
+    }
+
+    fn sleep(&self, deadline: Option<Instant>) {
+        let timeout =
+            deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
+        let mut space = [MaybeUninit::uninit(); 64];
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, timeout.as_ref()) {
+            let clients = self.clients();
+            for (_, flags) in events.iter().filter_map(|event| clients.get({ event.data }.u64() as usize)) {
+                flags.ready.store(true, Relaxed);
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What a path carries, and how it hands it over.
+
+use crate::error::Failure;
+use crate::sys::span::Span;
+
+use super::name::EndpointId;
+
+/// The largest payload that every path takes whole.
+pub const MAX_PAYLOAD: usize = 8 << 10;
+/// The most header words in a frame.
+pub const MAX_WORDS: usize = 6;
+/// The one bit of a frame's kind that paths understand: the frame counts as a message in the statistics.
+pub const COUNTED: u16 = 1 << 7;
+
+/// A peer's index among those that an endpoint has a session with. Reused after [`Sink::down`].
+pub type Peer = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub peer: Peer,
+    pub id: EndpointId,
+}
+
+/// A position in the stream of frames to one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark(pub u32);
+
+impl Mark {
+    #[inline(always)]
+    pub fn has_reached(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0) as i32 >= 0
+    }
+}
+
+/// A received frame. The peer may still be able to write its bytes, so read each once.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    pub kind: u16,
+    pub words: Span<'a>,
+    pub payload: Span<'a>,
+}
+
+/// The peer did something that no rsfab does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Violation(pub &'static &'static str);
+
+/// The layer above. It never refuses a well-formed frame.
+pub trait Sink {
+    fn frame(&mut self, from: Origin, frame: Frame<'_>) -> Result<(), Violation>;
+    /// The session is over. The peer had consumed the frames up to `consumed`.
+    fn down(&mut self, from: Origin, consumed: Mark, failure: Failure);
+}
+
+impl std::fmt::Display for Violation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "sent corrupt data: {}", self.0)
+    }
+}

@@ -1,0 +1,157 @@
+//! An established pair of rings with one peer.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::error::Fault;
+use crate::path::frame::{Frame, Mark, Peer, Violation};
+use crate::path::name::EndpointId;
+use crate::path::stats::Carried;
+use crate::sys::life::Life;
+use crate::sys::local_socket::LocalSocket;
+use crate::sys::segment::Mapping;
+use crate::sys::sync::Ordering::{Acquire, Release};
+
+use super::doorbell::Interest;
+use super::greeting;
+use super::pool::PoolView;
+use super::ring::{Consumer, Producer, Ring};
+
+/// A producer's last word. The values are unlikely garbage.
+#[derive(Clone, Copy, Debug)]
+pub enum Ending {
+    Goodbye = 0x600d_b1e5,
+    GaveUp = 0x6a7e_0bad,
+}
+
+/// What a peer's offer gives access to.
+pub struct Offered {
+    ring: Mapping<Ring>,
+    pool: PoolView,
+    life: Mapping<Life>,
+    /// Our index at the peer, which picks our bell.
+    ringer: Peer,
+}
+
+impl Offered {
+    pub fn map([ring, pool, life]: [BorrowedFd<'_>; 3], ringer: Peer) -> io::Result<Self> {
+        let (ring, life) = (Mapping::writable(ring, 0)?, Mapping::read_only(life, 0)?);
+        Ok(Self { ring, pool: PoolView::of_peer(pool)?, life, ringer })
+    }
+}
+
+pub struct Link {
+    pub outbound: Mapping<Ring>,
+    pub producer: Producer,
+    pub lane: Option<usize>,
+    theirs: Offered,
+    consumer: Consumer,
+    pub id: EndpointId,
+    pub carried: Carried,
+    heartbeat: u64,
+    pub silence: Duration,
+}
+
+impl Link {
+    pub fn new(id: EndpointId, outbound: Mapping<Ring>, theirs: Offered) -> Self {
+        Self {
+            outbound,
+            producer: Producer::default(),
+            lane: None,
+            heartbeat: theirs.life.heartbeat(),
+            theirs,
+            consumer: Consumer::default(),
+            id,
+            carried: Carried::default(),
+            silence: Duration::ZERO,
+        }
+    }
+
+    /// Rings the peer's bell if it wants to hear of `news`.
+    #[inline(always)]
+    pub fn tell(&self, news: Interest, socket: &LocalSocket) {
+        if news.is_covered_by(&self.outbound) {
+            self.ring_bell(socket);
+        }
+    }
+
+    #[cold]
+    fn ring_bell(&self, socket: &LocalSocket) {
+        if self.theirs.pool.doorbell.ring(self.theirs.ringer) {
+            // If the peer's queue is full it wakes anyway, and its helper's tick covers any other failure.
+            _ = socket.send(&greeting::socket_name(self.id), &[], &[]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.consumer.has_frame(&self.theirs.ring)
+    }
+
+    #[inline(always)]
+    pub fn drain(
+        &mut self,
+        mut handle: impl FnMut(Frame<'_>) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
+        let received = &mut self.carried.received;
+        self.consumer.drain(
+            (&self.theirs.ring, &self.theirs.pool.lanes),
+            #[inline(always)]
+            |frame| {
+                received.count(frame.kind, frame.payload.len());
+                handle(frame)
+            },
+        )
+    }
+
+    pub fn declare(&self, interest: Interest) {
+        interest.declare(&self.theirs.ring);
+    }
+
+    /// Asks to hear of the peer's progress, if it has any to make. True if it had not been asked.
+    pub fn ask_for_room(&mut self) -> bool {
+        let ask = self.consumed() != self.producer.sent()
+            && !Interest::FramesAndRoom.is_covered_by(&self.theirs.ring);
+        if ask {
+            self.declare(Interest::FramesAndRoom);
+        }
+        ask
+    }
+
+    #[inline(always)]
+    pub fn consumed(&mut self) -> Mark {
+        self.producer.consumed(&self.outbound)
+    }
+
+    pub fn end(&self, ending: Ending, socket: &LocalSocket) {
+        self.outbound.notes.0.ending.store(ending as u32, Release);
+        self.tell(Interest::Frames, socket);
+    }
+
+    /// Notes that `elapsed` has passed. Gives the reason if the session is over and its last frame has been read.
+    pub fn check(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
+        let heartbeat = self.theirs.life.heartbeat();
+        self.silence = if heartbeat == self.heartbeat { self.silence + elapsed } else { Duration::ZERO };
+        self.heartbeat = heartbeat;
+        // In this order: a process closes before it ends, and sends before it closes.
+        let died = self.theirs.life.has_ended();
+        let ending = self.theirs.ring.notes.0.ending.load(Acquire);
+        if let Err(violation) =
+            self.consumer.audit(&self.theirs.ring).and(self.producer.audit(&self.outbound))
+        {
+            return Some((Fault::Corrupt, violation.to_string()));
+        }
+        let (fault, cause) = match ending {
+            _ if self.has_frame() => return None,
+            0 if !died => return None,
+            0 => (Fault::PeerDied, "died, or exited without closing its endpoint"),
+            _ if ending == Ending::Goodbye as u32 => (Fault::PeerClosed, "closed its endpoint"),
+            _ if ending == Ending::GaveUp as u32 => {
+                (Fault::PeerDied, "gave up on this endpoint; its log says why")
+            }
+            _ => return Some((Fault::Corrupt, Violation(&"its ring was overwritten").to_string())),
+        };
+        Some((fault, cause.to_owned()))
+    }
+}

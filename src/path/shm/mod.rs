@@ -1,0 +1,260 @@
+//! The shared-memory path: a ring each way for every pair that talks, made on first use.
+
+mod contact;
+pub(crate) mod doorbell;
+mod greeting;
+mod link;
+pub(crate) mod poll_set;
+mod pool;
+pub(crate) mod ring;
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use crate::error::{Doing, Fault, Result};
+use crate::helper::Watch;
+use crate::sys::local_socket::LocalSocket;
+use crate::sys::span::Span;
+
+use super::directory::Directory;
+use super::frame::{MAX_PAYLOAD, Mark, Origin, Peer, Sink};
+use super::name::Name;
+use super::stats::Carried;
+use contact::Contact;
+use doorbell::Interest;
+use link::{Ending, Link};
+use poll_set::{PollSet, Rings};
+use pool::{Borrower, Pool};
+use ring::{Area, Producer};
+
+/// The pieces in which a stream crosses a lane, while both cores copy.
+const CHUNK: usize = 16 << 10;
+/// The pieces in which it trickles through the pair's own area when no lane is free.
+const TRICKLE: usize = MAX_PAYLOAD / 2;
+
+type Links = Vec<Option<Box<Link>>>;
+
+pub struct Shm {
+    links: Links,
+    poll_set: PollSet,
+    pool: Pool,
+    socket: LocalSocket,
+    name: Name,
+    contacts: HashMap<Peer, Contact>,
+    /// By links that have ended: to oneself, and to others.
+    carried: [Carried; 2],
+}
+
+impl Shm {
+    pub fn open(name: Name, watch: &Watch) -> Result<Self> {
+        let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
+        watch.observe(&socket)?;
+        Ok(Self {
+            links: Vec::new(),
+            poll_set: PollSet::default(),
+            pool: Pool::create().doing("create shared memory")?,
+            socket,
+            name,
+            contacts: HashMap::new(),
+            carried: Default::default(),
+        })
+    }
+
+    fn add_link(&mut self, peer: Peer, link: Link) {
+        if self.links.len() <= peer {
+            self.links.resize_with(peer + 1, || None);
+        }
+        self.links[peer] = Some(Box::new(link));
+        self.poll_set.admit(peer);
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+        let Some(link) = link_of(&mut self.links, peer) else { return false };
+        if !link.producer.has_slot(&link.outbound) {
+            return false;
+        }
+        if !Producer::fits_slot(words.len(), payload) {
+            return self.send_in_area(peer, kind, words, payload);
+        }
+        link.producer.push_in_slot(&link.outbound, kind, words, payload);
+        link.carried.sent.count(kind, payload.len());
+        link.tell(Interest::Frames, &self.socket);
+        true
+    }
+
+    #[inline(never)]
+    fn send_in_area(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+        self.push(peer, Area::Own, kind, words, payload)
+            || self.lane(peer).is_some_and(|lane| self.push(peer, Area::Lane(lane), kind, words, payload))
+    }
+
+    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
+        if payload.len() <= TRICKLE {
+            return self.send(peer, kind, words, payload).then_some(payload.len());
+        }
+        let link = link_of(&mut self.links, peer)?;
+        if !link.producer.has_slot(&link.outbound) {
+            return None;
+        }
+        let (area, limit) = self.lane(peer).map_or((Area::Own, TRICKLE), |lane| (Area::Lane(lane), CHUNK));
+        let part = payload.take(limit);
+        self.push(peer, area, kind, words, part).then_some(part.len())
+    }
+
+    #[inline(always)]
+    fn push(&mut self, peer: Peer, area: Area, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+        let Some(link) = link_of(&mut self.links, peer) else { return false };
+        let pushed =
+            link.producer.push_in_area((&link.outbound, &self.pool.view.lanes), area, kind, words, payload);
+        if pushed {
+            link.carried.sent.count(kind, payload.len());
+            link.tell(Interest::Frames, &self.socket);
+        }
+        pushed
+    }
+
+    fn lane(&mut self, peer: Peer) -> Option<usize> {
+        if let Some(lane) = link_of(&mut self.links, peer)?.lane {
+            return Some(lane);
+        }
+        let lane = self.pool.lend(peer, |holder| {
+            let idle =
+                link_of(&mut self.links, holder).filter(|link| link.producer.is_lane_empty(&link.outbound));
+            idle.is_some_and(|link| link.lane.take().is_some())
+        });
+        link_of(&mut self.links, peer)?.lane = lane;
+        lane
+    }
+
+    #[inline(always)]
+    pub fn sent(&mut self, peer: Peer) -> Mark {
+        link_of(&mut self.links, peer).map_or(Mark(0), |link| link.producer.sent())
+    }
+
+    #[inline(always)]
+    pub fn consumed(&mut self, peer: Peer) -> Mark {
+        link_of(&mut self.links, peer).map_or(Mark(0), Link::consumed)
+    }
+
+    pub fn silence(&mut self, peer: Peer) -> Duration {
+        let waited = self.contacts.get(&peer).map(|contact| contact.waited);
+        waited.or(link_of(&mut self.links, peer).map(|link| link.silence)).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+        let mut rings = Reader { links: &mut self.links, socket: &self.socket, directory, sink };
+        self.poll_set.poll(&self.pool.view.doorbell, &mut rings)
+    }
+
+    /// The work that needs a system call, and the rereading of all rings that makes up for a lost bell.
+    pub fn service(&mut self, directory: &mut Directory, watch: &Watch, sink: &mut impl Sink) {
+        self.greet(directory, watch);
+        self.poll_set.admit_all_ready(&mut Reader {
+            links: &mut self.links,
+            socket: &self.socket,
+            directory,
+            sink,
+        });
+    }
+
+    pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
+        self.check_contacts(elapsed, directory);
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            if let Some((fault, cause)) = link.as_mut().and_then(|link| link.check(elapsed)) {
+                directory.fail(peer, fault, cause);
+            }
+        }
+    }
+
+    /// Has peers wake the helper from now on. True if one might miss that, so that the rings need rereading soon.
+    pub fn doze(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+        let mut rings = Reader { links: &mut self.links, socket: &self.socket, directory, sink };
+        let mut asked = self.poll_set.ask_for_bells(&mut rings);
+        for link in self.links.iter_mut().flatten() {
+            asked |= link.ask_for_room();
+        }
+        self.pool.view.doorbell.set_asleep(true);
+        asked
+    }
+
+    pub fn rouse(&self) {
+        self.pool.view.doorbell.set_asleep(false);
+    }
+
+    /// Forgets a peer, and returns how far it had consumed.
+    pub fn remove(&mut self, peer: Peer, fault: Fault) -> Mark {
+        self.contacts.remove(&peer);
+        let Some(mut link) = self.links.get_mut(peer).and_then(Option::take) else { return Mark(0) };
+        self.poll_set.remove(peer);
+        if let Some(lane) = link.lane {
+            let is_gone = matches!(fault, Fault::PeerDied | Fault::PeerClosed);
+            let is_free = is_gone || link.producer.is_lane_empty(&link.outbound);
+            self.pool.borrowers[lane] = if is_free { Borrower::Nobody } else { Borrower::Lost };
+        }
+        link.end(Ending::GaveUp, &self.socket);
+        self.carried[usize::from(link.id != self.name.id())] += link.carried;
+        link.consumed()
+    }
+
+    /// To oneself, and to others.
+    pub fn carried(&self) -> [Carried; 2] {
+        let mut carried = self.carried;
+        for link in self.links.iter().flatten() {
+            carried[usize::from(link.id != self.name.id())] += link.carried;
+        }
+        carried
+    }
+}
+
+impl Drop for Shm {
+    /// Frames already in a ring outlive their sender, so there is nothing to wait for.
+    fn drop(&mut self) {
+        self.links.iter().flatten().for_each(|link| link.end(Ending::Goodbye, &self.socket));
+    }
+}
+
+#[inline(always)]
+fn link_of(links: &mut Links, peer: Peer) -> Option<&mut Link> {
+    links.get_mut(peer)?.as_deref_mut()
+}
+
+struct Reader<'a, S> {
+    links: &'a mut Links,
+    socket: &'a LocalSocket,
+    directory: &'a mut Directory,
+    sink: &'a mut S,
+}
+
+impl<S: Sink> Rings for Reader<'_, S> {
+    fn bound(&self) -> usize {
+        self.links.len()
+    }
+
+    fn has_frame(&self, peer: Peer) -> bool {
+        matches!(self.links.get(peer), Some(Some(link)) if link.has_frame())
+    }
+
+    #[inline(always)]
+    fn drain(&mut self, peer: Peer) -> bool {
+        let Some(link) = link_of(self.links, peer).filter(|link| link.has_frame()) else { return false };
+        let from = Origin { peer, id: link.id };
+        let drained = link.drain(
+            #[inline(always)]
+            |frame| self.sink.frame(from, frame),
+        );
+        if let Err(violation) = drained {
+            self.directory.fail(peer, Fault::Corrupt, violation);
+        }
+        link.tell(Interest::FramesAndRoom, self.socket);
+        true
+    }
+
+    fn declare(&mut self, peer: Peer, interest: Interest) {
+        if let Some(link) = link_of(self.links, peer) {
+            link.declare(interest);
+        }
+    }
+}

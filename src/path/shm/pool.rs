@@ -1,0 +1,65 @@
+//! An endpoint's own segment: its doorbell, and the lanes that it lends to peers for streaming.
+//!
+//! A peer gets at most one lane, so a stopped receiver cannot capture the pool.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use crate::path::frame::Peer;
+use crate::sys::segment::{self, ALIGNMENT, Mapping};
+
+use super::doorbell::Doorbell;
+use super::ring::{LANES, Lanes};
+
+/// A segment as its owner or a peer maps it.
+pub struct PoolView {
+    pub doorbell: Mapping<Doorbell>,
+    pub lanes: Mapping<Lanes>,
+}
+
+impl PoolView {
+    pub fn of_peer(segment: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self { doorbell: Mapping::writable(segment, 0)?, lanes: Mapping::read_only(segment, ALIGNMENT)? })
+    }
+}
+
+pub struct Pool {
+    pub view: PoolView,
+    segment: OwnedFd,
+    pub borrowers: [Borrower; LANES],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Borrower {
+    Nobody,
+    Peer(Peer),
+    /// A peer that was given up on, yet may wake and read what the lane holds.
+    Lost,
+}
+
+impl Pool {
+    pub fn create() -> io::Result<Self> {
+        let segment = segment::create("rsfab-pool", ALIGNMENT + size_of::<Lanes>())?;
+        let view = PoolView {
+            doorbell: Mapping::writable(&segment, 0)?,
+            lanes: Mapping::writable(&segment, ALIGNMENT)?,
+        };
+        Ok(Self { view, segment, borrowers: [Borrower::Nobody; LANES] })
+    }
+
+    pub fn segment(&self) -> BorrowedFd<'_> {
+        self.segment.as_fd()
+    }
+
+    /// Lends `peer` the first lane that is free, or that `take_back` can get from its borrower. Low lanes come
+    /// first so that few pages are ever touched.
+    pub fn lend(&mut self, peer: Peer, mut take_back: impl FnMut(Peer) -> bool) -> Option<usize> {
+        let lane = self.borrowers.iter().position(|borrower| match *borrower {
+            Borrower::Nobody => true,
+            Borrower::Peer(holder) => take_back(holder),
+            Borrower::Lost => false,
+        })?;
+        self.borrowers[lane] = Borrower::Peer(peer);
+        Some(lane)
+    }
+}

@@ -1,0 +1,147 @@
+//! The memory of one operation: lent by the application, in one piece or several, or a private copy.
+
+use super::span::{Span, SpanMut};
+
+#[derive(Clone, Copy, Debug)]
+struct Piece {
+    start: *mut u8,
+    len: usize,
+}
+
+#[derive(Debug)]
+enum Memory {
+    Plain(Piece),
+    Vector(Box<[Piece]>),
+    Owned(Box<[u8]>),
+}
+
+#[derive(Debug)]
+pub struct Buffer(Memory);
+
+// SAFETY: lent memory belongs to the operation, whichever thread advances it.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub const EMPTY: Self = Self(Memory::Plain(Piece { start: std::ptr::null_mut(), len: 0 }));
+
+    /// # Safety
+    /// The memory stays readable until its operation completes or its endpoint or region is closed. It is also
+    /// writable if the buffer is given as a destination. With a length of 0, `start` may be anything.
+    #[inline(always)]
+    pub unsafe fn lent(start: *mut u8, len: usize) -> Self {
+        Self(Memory::Plain(Piece { start, len }))
+    }
+
+    /// # Safety
+    /// As for [`Self::lent`], for each start and length.
+    #[inline(always)]
+    pub unsafe fn lent_pieces(mut pieces: impl ExactSizeIterator<Item = (*mut u8, usize)>) -> Self {
+        if pieces.len() > 1 {
+            return Self(Memory::Vector(pieces.map(|(start, len)| Piece { start, len }).collect()));
+        }
+        pieces.next().map_or(Self::EMPTY, |(start, len)| Self(Memory::Plain(Piece { start, len })))
+    }
+
+    pub fn owned(bytes: Vec<u8>) -> Self {
+        Self(Memory::Owned(bytes.into()))
+    }
+
+    pub fn is_owned(&self) -> bool {
+        matches!(self.0, Memory::Owned(_))
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Memory::Plain(piece) => piece.len,
+            Memory::Vector(pieces) => pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.len)),
+            Memory::Owned(bytes) => bytes.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where lent memory in one piece starts; otherwise 0.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        match &self.0 {
+            Memory::Plain(piece) => piece.start as u64,
+            _ => 0,
+        }
+    }
+
+    /// All the bytes, if they are in one piece.
+    #[inline(always)]
+    pub fn whole(&self) -> Option<Span<'_>> {
+        match &self.0 {
+            // SAFETY: lent memory is readable while its buffer is in use.
+            Memory::Plain(piece) => Some(unsafe { Span::new(piece.start, piece.len) }),
+            Memory::Vector(_) => None,
+            Memory::Owned(bytes) => Some(Span::from(&**bytes)),
+        }
+    }
+
+    /// The bytes from `offset` to the end of the piece that holds it.
+    #[inline]
+    pub fn run_at(&self, mut offset: usize) -> Span<'_> {
+        let Memory::Vector(pieces) = &self.0 else {
+            return self.whole().unwrap_or(Span::EMPTY).skip(offset);
+        };
+        for piece in pieces {
+            if offset < piece.len {
+                // SAFETY: lent memory is readable while its buffer is in use.
+                return unsafe { Span::new(piece.start, piece.len) }.skip(offset);
+            }
+            offset -= piece.len;
+        }
+        Span::EMPTY
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        let len = self.len();
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            self.run_at(bytes.len()).append_to(&mut bytes);
+        }
+        bytes
+    }
+
+    /// Copies `source` to `offset`. What does not fit is dropped.
+    #[inline(always)]
+    pub fn write(&mut self, offset: usize, source: Span<'_>) {
+        match &self.0 {
+            // SAFETY: a destination's lent memory is writable.
+            Memory::Plain(piece) => {
+                _ = unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill(source)
+            }
+            _ => self.scatter(offset, source),
+        }
+    }
+
+    #[inline(never)]
+    fn scatter(&mut self, mut offset: usize, mut source: Span<'_>) {
+        let pieces = match &mut self.0 {
+            Memory::Plain(piece) => std::slice::from_mut(piece),
+            Memory::Vector(pieces) => pieces,
+            Memory::Owned(bytes) => {
+                SpanMut::from(&mut **bytes).skip(offset).fill(source);
+                return;
+            }
+        };
+        for piece in pieces {
+            // SAFETY: a destination's lent memory is writable.
+            source = source.skip(unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill(source));
+            offset = offset.saturating_sub(piece.len);
+        }
+    }
+
+    /// Splits off up to `count` leading bytes of lent memory in one piece; other buffers yield nothing.
+    pub fn split_front(&mut self, count: usize) -> Self {
+        let Memory::Plain(piece) = &mut self.0 else { return Self::EMPTY };
+        let front = Piece { start: piece.start, len: piece.len.min(count) };
+        *piece = Piece { start: piece.start.wrapping_add(front.len), len: piece.len - front.len };
+        Self(Memory::Plain(front))
+    }
+}

@@ -1,0 +1,218 @@
+//! A lock that can be biased to one side, which then pays no atomic read-modify-write and no fence.
+//!
+//! The owner raises `inside` and then reads `gate`; a visitor closes `gate` and then reads `inside`. That needs a
+//! fence on both sides, and `membarrier` lets the visitor run the owner's for it.
+
+use std::sync::TryLockError;
+
+use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::sync::{
+    AtomicBool, AtomicU32, Mutex, Site, UnsafeCell, fence, heavy_barrier, is_weakened, light_barrier,
+    yield_now,
+};
+
+/// A visitor is inside, or about to be.
+const CLOSED: u32 = 1;
+/// `membarrier` is not available, or not yet, so the owner runs a real fence.
+const FENCED: u32 = 2;
+/// A holder panicked, and may have left the value half changed.
+const POISONED: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Busy,
+    Poisoned,
+}
+
+/// The promise that calls of [`Lock::enter`] and [`Lock::try_enter`] never overlap.
+#[derive(Debug)]
+pub struct Serialized(());
+
+impl Serialized {
+    /// # Safety
+    /// The caller keeps that promise for the lock that this is given to.
+    pub unsafe fn promise() -> Self {
+        Self(())
+    }
+}
+
+pub struct Lock<T> {
+    biased: bool,
+    inside: AtomicBool,
+    gate: AtomicU32,
+    /// Threads blocked on `visitors`, which [`Lock::try_visit`] must not overtake for ever.
+    queued: AtomicU32,
+    visitors: Mutex<()>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the lock gives the value to one thread at a time.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+/// Poisons the lock unless it is forgotten.
+struct Unwinding<'a, T>(&'a Lock<T>);
+
+impl<T> Drop for Unwinding<'_, T> {
+    #[cold]
+    fn drop(&mut self) {
+        self.0.gate.fetch_or(POISONED, SeqCst);
+        self.0.inside.store(false, Release);
+    }
+}
+
+impl<T> Lock<T> {
+    pub fn new(value: T, bias: Option<Serialized>) -> Self {
+        Self {
+            biased: bias.is_some(),
+            inside: AtomicBool::new(false),
+            gate: AtomicU32::new(FENCED),
+            queued: AtomicU32::new(0),
+            visitors: Mutex::new(()),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_biased(&self) -> bool {
+        self.biased
+    }
+
+    /// Spares the owner its fence from now on. The process must have registered for `membarrier`.
+    pub fn drop_fence(&self) {
+        // Under the mutex, so that no visitor is relying on the owner's fence just now.
+        if self.gate.load(Relaxed) & FENCED != 0
+            && let Ok(_visiting) = self.visitors.try_lock()
+        {
+            self.gate.fetch_and(!FENCED, SeqCst);
+        }
+    }
+
+    /// The owner's way in; every thread's if there is no bias.
+    #[inline(always)]
+    pub fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        self.enter_or_wait(true, work)
+    }
+
+    /// As [`Self::enter`], but gives up if another thread holds the lock.
+    #[inline(always)]
+    pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        self.enter_or_wait(self.biased, work)
+    }
+
+    #[inline(always)]
+    fn enter_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        let guard = if self.biased && self.pass_gate() { None } else { Some(self.lock_visitors(wait)?) };
+        // SAFETY: past the gate no visitor is inside. Holding the mutex no visitor is either, and no other owner.
+        let result = unsafe { self.run(work) };
+        match guard {
+            None => self.inside.store(false, Site::LockLeave.order(Release)),
+            Some(guard) => drop(guard),
+        }
+        Ok(result)
+    }
+
+    #[inline(always)]
+    fn pass_gate(&self) -> bool {
+        self.inside.store(true, Relaxed);
+        light_barrier();
+        self.gate.load(Site::LockEnter.order(Acquire)) == 0 || self.pass_gate_with_fence()
+    }
+
+    #[cold]
+    fn pass_gate_with_fence(&self) -> bool {
+        fence(SeqCst);
+        let open = self.gate.load(Site::LockEnter.order(Acquire)) & !FENCED == 0;
+        if !open {
+            self.inside.store(false, Site::LockLeave.order(Release));
+        }
+        open
+    }
+
+    /// The way in for any thread at any time. On a biased lock it costs a system call.
+    pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        self.visit_or_wait(true, work)
+    }
+
+    /// As [`Self::visit`], but gives up if the lock is held or waited for.
+    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        if self.queued.load(Relaxed) != 0 || self.inside.load(Relaxed) {
+            return Err(Refusal::Busy);
+        }
+        self.visit_or_wait(false, work)
+    }
+
+    fn visit_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+        let _visiting = self.lock_visitors(wait)?;
+        // SAFETY: the mutex keeps other visitors out, and the closed gate the owner.
+        let result = self.close_gate(wait).map(|()| unsafe { self.run(work) });
+        self.gate.fetch_and(!CLOSED, Site::LockReopen.order(Release));
+        result
+    }
+
+    fn close_gate(&self, wait: bool) -> Result<(), Refusal> {
+        if !self.biased {
+            return Ok(());
+        }
+        match self.gate.fetch_or(CLOSED, Relaxed) & FENCED {
+            _ if is_weakened(Site::LockBarrier) => {}
+            0 => heavy_barrier(),
+            _ => fence(SeqCst),
+        }
+        while self.inside.load(Site::LockObserve.order(Acquire)) {
+            if !wait {
+                return Err(Refusal::Busy);
+            }
+            yield_now();
+        }
+        self.check_poison()
+    }
+
+    #[inline(never)]
+    fn lock_visitors(&self, wait: bool) -> Result<impl Sized, Refusal> {
+        let guard = match self.visitors.try_lock() {
+            Ok(guard) => guard,
+            Err(TryLockError::Poisoned(_)) => return Err(Refusal::Poisoned),
+            Err(TryLockError::WouldBlock) if !wait => return Err(Refusal::Busy),
+            Err(TryLockError::WouldBlock) => {
+                self.queued.fetch_add(1, Relaxed);
+                let guard = self.visitors.lock();
+                self.queued.fetch_sub(1, Relaxed);
+                guard.map_err(|_| Refusal::Poisoned)?
+            }
+        };
+        self.check_poison().map(|()| guard)
+    }
+
+    fn check_poison(&self) -> Result<(), Refusal> {
+        if self.gate.load(Relaxed) & POISONED == 0 { Ok(()) } else { Err(Refusal::Poisoned) }
+    }
+
+    /// # Safety
+    /// The caller holds the lock.
+    #[inline(always)]
+    unsafe fn run<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let unwinding = Unwinding(self);
+        // SAFETY: the lock is held.
+        let result = self.value.with_mut(|value| work(unsafe { &mut *value }));
+        std::mem::forget(unwinding);
+        result
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    #[test]
+    fn a_panic_poisons_both_ways_in() {
+        // SAFETY: one thread uses the lock.
+        for bias in [None, Some(unsafe { Serialized::promise() })] {
+            let lock = Lock::new((), bias);
+            assert!(catch_unwind(AssertUnwindSafe(|| lock.enter(|()| panic!("on purpose")))).is_err());
+            assert_eq!(lock.enter(|()| ()), Err(Refusal::Poisoned));
+            assert_eq!(lock.visit(|()| ()), Err(Refusal::Poisoned));
+        }
+    }
+}

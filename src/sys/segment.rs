@@ -1,0 +1,78 @@
+//! Shared memory without a file: sealed memfds, and typed mappings of them.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// Offsets into a segment are multiples of this, the largest page size in use.
+pub const ALIGNMENT: usize = 64 << 10;
+
+/// A type that can live in memory which another process writes.
+///
+/// # Safety
+/// Every bit pattern is valid, and every field is an atomic or `SharedBytes`.
+pub unsafe trait Shareable: Sync {}
+
+/// A segment of `len` zero bytes, which nobody can shrink under a mapping.
+pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let segment = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&segment, len as u64)?;
+    fs::fcntl_add_seals(&segment, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(segment)
+}
+
+#[derive(Debug)]
+pub struct Mapping<T: Shareable>(NonNull<T>);
+
+// SAFETY: a mapping is a shared reference to a `Sync` value.
+unsafe impl<T: Shareable> Send for Mapping<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shareable> Sync for Mapping<T> {}
+
+impl<T: Shareable> Mapping<T> {
+    pub fn writable(segment: impl AsFd, offset: usize) -> io::Result<Self> {
+        Self::new(segment, offset, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// A write through this mapping faults.
+    pub fn read_only(segment: impl AsFd, offset: usize) -> io::Result<Self> {
+        Self::new(segment, offset, ProtFlags::READ)
+    }
+
+    fn new(segment: impl AsFd, offset: usize, protection: ProtFlags) -> io::Result<Self> {
+        let len = size_of::<T>();
+        // Touching a page past a segment's end would raise SIGBUS.
+        let sealed = fs::fcntl_get_seals(&segment)?.contains(SealFlags::SHRINK);
+        if !sealed || (fs::fstat(&segment)?.st_size as u64) < (offset + len) as u64 {
+            return Err(io::Error::other("the segment is too short or not sealed"));
+        }
+        // SAFETY: the kernel picks a free address.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, segment, offset as u64) }?;
+        let mapping = Self(NonNull::new(start.cast()).expect("mmap gives no null address"));
+        // SAFETY: the range is this mapping. A forked child must neither write to it nor keep it alive.
+        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
+        Ok(mapping)
+    }
+}
+
+impl<T: Shareable> Deref for Mapping<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the memory is mapped until drop, and valid for `T` whatever it holds.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T: Shareable> Drop for Mapping<T> {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, and nothing borrows it any more.
+        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+    }
+}

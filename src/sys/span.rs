@@ -1,0 +1,178 @@
+//! Views of bytes that Rust references must not cover, because a peer or the application may be writing them.
+//! Such bytes are only ever copied, so a racing writer can spoil their value but nothing else.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *const u8,
+    len: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+#[derive(Debug)]
+pub struct SpanMut<'a>(Span<'a>);
+
+impl<'a> Span<'a> {
+    pub const EMPTY: Self = Self { start: ptr::null(), len: 0, memory: PhantomData };
+
+    /// # Safety
+    /// `len` bytes at `start` stay readable for `'a`. With a length of 0, `start` may be anything.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first `count` bytes, or all if there are fewer.
+    #[inline(always)]
+    pub fn take(self, count: usize) -> Self {
+        Self { len: self.len.min(count), ..self }
+    }
+
+    /// What follows the first `count` bytes, if anything.
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        let count = self.len.min(count);
+        Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+    }
+
+    /// The `index`th little-endian word, or 0 past the end.
+    #[inline(always)]
+    pub fn word(self, index: usize) -> u64 {
+        if index >= self.len / 8 {
+            return 0;
+        }
+        // SAFETY: the word lies inside the span.
+        u64::from_le(unsafe { self.start.cast::<u64>().add(index).read_unaligned() })
+    }
+
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the room was just reserved, and is filled before the length covers it.
+        unsafe {
+            copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len);
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the borrow keeps the bytes readable.
+        unsafe { Self::new(bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    /// # Safety
+    /// As for [`Span::new`]; the bytes are also writable, and no Rust reference covers them.
+    #[inline(always)]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        // SAFETY: passed on from the caller.
+        Self(unsafe { Span::new(start, len) })
+    }
+
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        Self(self.0.skip(count))
+    }
+
+    /// Copies as much of `source` as fits, and returns how much that was.
+    #[inline(always)]
+    pub fn fill(&mut self, source: Span<'_>) -> usize {
+        let count = self.0.len.min(source.len);
+        // SAFETY: both spans hold `count` bytes, and this one is writable.
+        unsafe { copy(source.start, self.0.start.cast_mut(), count) };
+        count
+    }
+
+    /// Writes the `index`th little-endian word, unless it lies past the end.
+    #[inline(always)]
+    pub fn set_word(&mut self, index: usize, word: u64) {
+        if index < self.0.len / 8 {
+            // SAFETY: the word lies inside the span, which is writable.
+            unsafe { self.0.start.cast_mut().cast::<u64>().add(index).write_unaligned(word.to_le()) };
+        }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the exclusive borrow keeps the bytes writable and other references away.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+/// `memmove` without the call for the commonest small sizes.
+///
+/// # Safety
+/// `count` bytes are readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
+    /// Covers one to two `T`s with two moves that may overlap.
+    #[inline(always)]
+    unsafe fn both_ends<T: Copy>(from: *const u8, to: *mut u8, count: usize) {
+        let last = count - size_of::<T>();
+        // SAFETY: the caller gives at least one `T`, so both moves lie within `count`.
+        unsafe {
+            let (head, tail) =
+                (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+            to.cast::<T>().write_unaligned(head);
+            to.add(last).cast::<T>().write_unaligned(tail);
+        }
+    }
+    // SAFETY: each arm stays within `count` bytes, and none touches the pointers when that is 0.
+    unsafe {
+        if count.wrapping_sub(8) <= 8 {
+            both_ends::<u64>(from, to, count);
+        } else if count > 32 {
+            ptr::copy(from, to, count);
+        } else if count > 16 {
+            both_ends::<u128>(from, to, count);
+        } else if count >= 4 {
+            both_ends::<u32>(from, to, count);
+        } else if count >= 2 {
+            both_ends::<u16>(from, to, count);
+        } else if count == 1 {
+            to.write(from.read());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fill_copies_exactly_what_fits() {
+        let source: Vec<u8> = (1..=80).collect();
+        for room in 0..80 {
+            for len in 0..80 {
+                let mut target = [0; 82];
+                let count = SpanMut::from(&mut target[1..=room]).fill(Span::from(&source[..len]));
+                assert_eq!(count, room.min(len));
+                assert_eq!(target[1..=count], source[..count]);
+                assert!(target[0] == 0 && target[count + 1..].iter().all(|&byte| byte == 0));
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The one switch between the real synchronisation primitives and loom's, so that the code that ships is the code
+//! that is modelled.
+
+#[cfg(loom)]
+pub use model::*;
+#[cfg(not(loom))]
+pub use real::*;
+pub use std::sync::atomic::Ordering;
+
+use super::span::{Span, SpanMut};
+
+/// An ordering or a fence that a model can weaken, to show that it would notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    RingPublish,
+    RingRead,
+    RingRelease,
+    RingReuse,
+    BytesRelease,
+    BytesReuse,
+    BellRing,
+    BellHear,
+    QueuePublish,
+    QueueRead,
+    QueueRelease,
+    QueueReuse,
+    QueueGrow,
+    LockLeave,
+    LockObserve,
+    LockReopen,
+    LockEnter,
+    LockBarrier,
+    SignalWake,
+    SignalArm,
+}
+
+impl Site {
+    #[inline(always)]
+    pub fn order(self, ordering: Ordering) -> Ordering {
+        if is_weakened(self) { Ordering::Relaxed } else { ordering }
+    }
+}
+
+/// Bytes that threads or processes hand to each other under some atomic's protection.
+#[repr(C)]
+pub struct SharedBytes<const LEN: usize> {
+    bytes: std::cell::UnsafeCell<[u8; LEN]>,
+    #[cfg(loom)]
+    lines: Vec<UnsafeCell<()>>,
+}
+
+// SAFETY: the bytes are reachable only through spans, which tolerate other writers.
+unsafe impl<const LEN: usize> Sync for SharedBytes<LEN> {}
+
+impl<const LEN: usize> Default for SharedBytes<LEN> {
+    fn default() -> Self {
+        Self {
+            bytes: [0; LEN].into(),
+            #[cfg(loom)]
+            lines: (0..LEN.div_ceil(64)).map(|_| UnsafeCell::new(())).collect(),
+        }
+    }
+}
+
+impl<const LEN: usize> SharedBytes<LEN> {
+    /// `None` if the range lies outside.
+    #[inline(always)]
+    pub fn read(&self, offset: usize, len: usize) -> Option<Span<'_>> {
+        (offset.checked_add(len)? <= LEN).then(|| {
+            #[cfg(loom)]
+            self.lines[offset / 64..(offset + len).div_ceil(64)].iter().for_each(|line| line.with(|_| ()));
+            // SAFETY: the range lies inside the array.
+            unsafe { Span::new(self.bytes.get().cast::<u8>().add(offset), len) }
+        })
+    }
+
+    /// The range, cut short where it leaves the array.
+    #[inline(always)]
+    pub fn write(&self, offset: usize, len: usize) -> SpanMut<'_> {
+        let end = offset.saturating_add(len).min(LEN);
+        #[cfg(loom)]
+        self.lines[offset / 64..end.div_ceil(64)].iter().for_each(|line| line.with_mut(|_| ()));
+        // SAFETY: `end` lies inside the array, which no reference covers.
+        unsafe { SpanMut::new(self.bytes.get().cast(), end) }.skip(offset)
+    }
+}
+
+/// Keeps a value off its neighbours' cache lines, and off the line that is prefetched beside them.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Isolated<T>(pub T);
+
+#[cfg(not(loom))]
+mod real {
+    pub use std::sync::Mutex;
+    pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub use std::thread::yield_now;
+    use std::time::Duration;
+
+    use rustix::thread::{MembarrierCommand, futex, membarrier};
+
+    #[inline(always)]
+    pub fn is_weakened(_: super::Site) -> bool {
+        false
+    }
+
+    pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+    impl<T> UnsafeCell<T> {
+        pub fn new(value: T) -> Self {
+            Self(value.into())
+        }
+
+        #[inline(always)]
+        pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+            access(self.0.get())
+        }
+    }
+
+    /// Acts as a full fence when paired with [`heavy_barrier`].
+    #[inline(always)]
+    pub fn light_barrier() {
+        std::sync::atomic::compiler_fence(super::Ordering::SeqCst);
+    }
+
+    /// Runs a fence on every thread of the process, which must have registered for `membarrier`.
+    pub fn heavy_barrier() {
+        membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier was registered");
+    }
+
+    #[derive(Debug, Default)]
+    pub struct Futex {
+        pub word: AtomicU32,
+    }
+
+    impl Futex {
+        /// Sleeps while the word equals `expected`. May return early.
+        pub fn wait(&self, expected: u32, timeout: Option<Duration>) {
+            let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+            _ = futex::wait(&self.word, futex::Flags::PRIVATE, expected, timeout.as_ref());
+        }
+
+        pub fn wake_all(&self) {
+            _ = futex::wake(&self.word, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
+    }
+}
+
+#[cfg(loom)]
+mod model {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    pub use loom::cell::UnsafeCell;
+    pub use loom::sync::Mutex;
+    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub use loom::thread::yield_now;
+
+    use super::{Ordering, Site};
+
+    std::thread_local! {
+        /// Loom runs all of a model's threads on the test's own thread.
+        pub static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
+    }
+
+    pub fn is_weakened(site: Site) -> bool {
+        WEAKENED.get() == Some(site)
+    }
+
+    /// Loom has no `membarrier`; a pair of fences gives the same guarantee.
+    pub fn light_barrier() {
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn heavy_barrier() {
+        fence(Ordering::SeqCst);
+    }
+
+    #[derive(Debug, Default)]
+    pub struct Futex {
+        pub word: AtomicU32,
+    }
+
+    impl Futex {
+        /// Spins, so that the model lends no ordering that a futex does not promise.
+        pub fn wait(&self, expected: u32, _: Option<Duration>) {
+            while self.word.load(Ordering::Relaxed) == expected {
+                yield_now();
+            }
+        }
+
+        pub fn wake_all(&self) {}
+    }
+}
