@@ -6,9 +6,9 @@
 use std::sync::OnceLock;
 
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU64, AtomicUsize, Site};
+use crate::sys::sync::{AtomicU64, AtomicUsize, Site, load_word};
 
-const FIRST_CAPACITY: usize = if cfg!(loom) { 1 } else { 256 };
+const FIRST_CAPACITY: usize = if cfg!(loom) { 1 } else { 16 };
 /// Each doubles the capacity; memory runs out first.
 const GENERATIONS: usize = if cfg!(loom) { 4 } else { 32 };
 
@@ -63,7 +63,7 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
     fn grow(&self, unread: std::ops::Range<usize>) -> &Cells<WORDS> {
         let generation = self.generation.load(Relaxed) + 1;
         let (old, new) = (self.cells(), self.allocate(generation));
-        unread.for_each(|position| store(new, position, load(old, position)));
+        unread.for_each(|position| store(new, position, load(old, position, false)));
         self.generation.store(generation, Site::QueueGrow.order(Release));
         new
     }
@@ -86,7 +86,7 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
             }
             let cells = self.cells();
             let mut taken = 0;
-            while taken < ready && take(taken, load(cells, head + taken)) {
+            while taken < ready && take(taken, load(cells, head + taken, self.shared)) {
                 taken += 1;
             }
             let release = Site::QueueRelease.order(Release);
@@ -102,9 +102,9 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
 }
 
 #[inline(always)]
-fn load<const WORDS: usize>(cells: &Cells<WORDS>, position: usize) -> [u64; WORDS] {
+fn load<const WORDS: usize>(cells: &Cells<WORDS>, position: usize, contended: bool) -> [u64; WORDS] {
     let cell = &cells[position & (cells.len() - 1)];
-    std::array::from_fn(|index| cell[index].load(Relaxed))
+    std::array::from_fn(|index| load_word(&cell[index], contended))
 }
 
 #[inline(always)]

@@ -34,6 +34,12 @@ impl Serialized {
     pub unsafe fn promise() -> Self {
         Self(())
     }
+
+    /// Loom reports a broken promise as a race, before the value is touched.
+    #[cfg(loom)]
+    pub fn checked_by_loom() -> Self {
+        Self(())
+    }
 }
 
 pub struct Lock<T> {
@@ -93,6 +99,21 @@ impl<T> Lock<T> {
         self.enter_or_wait(true, work)
     }
 
+    /// As [`Self::enter`], but only if that costs nothing, so that no call or guard burdens `work`.
+    #[inline(always)]
+    pub fn enter_for_free<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        if !self.biased {
+            return None;
+        }
+        // SAFETY: past the open gate no visitor is inside.
+        let result = self.finds_gate_open().then(
+            #[inline(always)]
+            || unsafe { self.run(work) },
+        );
+        self.inside.store(false, Site::LockLeave.order(Release));
+        result
+    }
+
     /// As [`Self::enter`], but gives up if another thread holds the lock.
     #[inline(always)]
     pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
@@ -101,7 +122,11 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     fn enter_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
-        let guard = if self.biased && self.pass_gate() { None } else { Some(self.lock_visitors(wait)?) };
+        let guard = if self.biased && (self.finds_gate_open() || self.pass_gate_with_fence()) {
+            None
+        } else {
+            Some(self.lock_visitors(wait)?)
+        };
         // SAFETY: past the gate no visitor is inside. Holding the mutex no visitor is either, and no other owner.
         let result = unsafe { self.run(work) };
         match guard {
@@ -112,15 +137,17 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
-    fn pass_gate(&self) -> bool {
+    fn finds_gate_open(&self) -> bool {
         self.inside.store(true, Relaxed);
         light_barrier();
-        self.gate.load(Site::LockEnter.order(Acquire)) == 0 || self.pass_gate_with_fence()
+        self.gate.load(Site::LockEnter.order(Acquire)) == 0
     }
 
     #[cold]
     fn pass_gate_with_fence(&self) -> bool {
-        fence(SeqCst);
+        if !is_weakened(Site::LockFence) {
+            fence(SeqCst);
+        }
         let open = self.gate.load(Site::LockEnter.order(Acquire)) & !FENCED == 0;
         if !open {
             self.inside.store(false, Site::LockLeave.order(Release));

@@ -22,7 +22,7 @@ pub struct Signal {
     descriptor: Option<OwnedFd>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Armed(u32);
 
 impl Signal {

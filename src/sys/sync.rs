@@ -30,6 +30,7 @@ pub enum Site {
     LockReopen,
     LockEnter,
     LockBarrier,
+    LockFence,
     SignalWake,
     SignalArm,
 }
@@ -117,6 +118,12 @@ mod real {
         }
     }
 
+    /// Reads a word that only a `contended` reader may see being overwritten.
+    #[inline(always)]
+    pub fn load_word(word: &AtomicU64, _contended: bool) -> u64 {
+        word.load(super::Ordering::Relaxed)
+    }
+
     /// Acts as a full fence when paired with [`heavy_barrier`].
     #[inline(always)]
     pub fn light_barrier() {
@@ -167,12 +174,23 @@ mod model {
         WEAKENED.get() == Some(site)
     }
 
-    /// Loom has no `membarrier`; a pair of fences gives the same guarantee.
+    /// Loom never lets a load see a later store, as a weak processor may; it does report the race that allows it.
+    pub fn load_word(word: &AtomicU64, contended: bool) -> u64 {
+        // SAFETY: loom's atomics are simulated, and it panics on a racing store.
+        if contended { word.load(Ordering::Relaxed) } else { unsafe { word.unsync_load() } }
+    }
+
+    loom::lazy_static! {
+        static ref BARRIERS: AtomicU32 = AtomicU32::new(0);
+    }
+
+    /// Loom has no `membarrier`. One shared word orders the two barriers, and lends a plain fence nothing.
     pub fn light_barrier() {
-        fence(Ordering::SeqCst);
+        BARRIERS.fetch_add(1, Ordering::AcqRel);
     }
 
     pub fn heavy_barrier() {
+        light_barrier();
         fence(Ordering::SeqCst);
     }
 
