@@ -56,12 +56,14 @@ struct Flags {
     ready: AtomicBool,
 }
 
+type Clients = Slab<(Weak<dyn Client>, Arc<Flags>)>;
+
 struct Helper {
     epoll: OwnedFd,
     kick: OwnedFd,
     life: OwnLife,
     barrier_ready: AtomicBool,
-    clients: Mutex<Slab<(Weak<dyn Client>, Arc<Flags>)>>,
+    clients: Mutex<Clients>,
 }
 
 /// A client's line to the helper.
@@ -181,7 +183,7 @@ impl Helper {
         })
     }
 
-    fn clients(&self) -> MutexGuard<'_, Slab<(Weak<dyn Client>, Arc<Flags>)>> {
+    fn clients(&self) -> MutexGuard<'_, Clients> {
         self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -86,6 +86,19 @@ impl Domain {
         )
     }
 
+    /// As [`Self::with_endpoint`] where the lock costs nothing. False if `work` gave that or did not run.
+    #[inline(always)]
+    pub fn try_at_once(&self, index: usize, work: impl FnOnce(&mut Endpoint, &mut Resources) -> bool) -> bool {
+        self.is_in_own_process()
+            && self.state.enter_for_free(
+                #[inline(always)]
+                |state| match state.endpoints.get_mut(index) {
+                    Some(endpoint) => work(endpoint, &mut state.resources),
+                    None => false,
+                },
+            ) == Some(true)
+    }
+
     /// For calls that are thread safe at every level.
     pub fn control<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         self.check_process()?;
@@ -95,8 +108,18 @@ impl Domain {
     /// Advances every endpoint, unless another thread is in the domain. True if anything happened.
     #[inline(always)]
     pub fn poll(&self) -> Result<bool> {
+        if self.is_in_own_process()
+            && let Some(any) = self.state.enter_for_free(#[inline(always)] |state| state.poll())
+        {
+            return Ok(any);
+        }
+        self.poll_with_lock()
+    }
+
+    #[inline(never)]
+    fn poll_with_lock(&self) -> Result<bool> {
         self.check_process()?;
-        match self.state.try_enter(State::poll) {
+        match self.state.try_enter(#[inline(always)] |state| state.poll()) {
             Ok(any) => Ok(any),
             Err(Refusal::Busy) => Ok(false),
             Err(Refusal::Poisoned) => Err(poisoned()),

@@ -46,7 +46,7 @@ impl State {
         let id = addresses.remove(address)?.id();
         let gone = addresses.find(id).is_none().then_some(id);
         for (_, endpoint) in
-            self.endpoints.iter_mut().filter(|(_, user)| user.address_vector == Some(address_vector))
+            self.endpoints.iter_mut().filter(|(_, user)| user.ledger.address_vector == Some(address_vector))
         {
             endpoint.forget_address(address, gone);
         }

@@ -34,7 +34,7 @@ impl AddressVector {
     }
 
     pub(crate) fn remove(&mut self, address: Address) -> Result<Name> {
-        let name = *self.get(address)?;
+        let name = *self.get(address).ok_or_else(|| unknown(address))?;
         if let Ok(entry) =
             self.by_id.find_entry(self.hasher.hash_one(name.id()), |&index| u64::from(index) == address)
         {
@@ -46,8 +46,8 @@ impl AddressVector {
     }
 
     #[inline(always)]
-    pub fn get(&self, address: Address) -> Result<&Name> {
-        self.names.get(address as usize).and_then(Option::as_ref).ok_or_else(|| unknown(address))
+    pub fn get(&self, address: Address) -> Option<&Name> {
+        self.names.get(address as usize)?.as_ref()
     }
 
     /// The lowest address of the endpoint `id`.
@@ -61,6 +61,6 @@ impl AddressVector {
 }
 
 #[cold]
-fn unknown(address: Address) -> Error {
+pub fn unknown(address: Address) -> Error {
     Error::Invalid(format!("address {address} is not in the address vector"))
 }

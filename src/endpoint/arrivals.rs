@@ -2,10 +2,11 @@
 
 use crate::completion::{Completion, Flags, NO_ADDRESS};
 use crate::error::Failure;
-use crate::path::frame::{Frame, Mark, Origin, Sink, Violation};
+use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
+use crate::path::name::EndpointId;
 use crate::sys::span::Span;
 
-use super::LONG_LIMIT;
+use super::{LONG_LIMIT, Ledger, Resources};
 use super::inbox::{Body, Envelope, Held, Inbox, Outlet};
 use super::matching::Label;
 use super::regions::{Regions, Remote};
@@ -17,59 +18,79 @@ type Handled = Result<(), Violation>;
 
 const UNEXPECTED_ANSWER: Violation = Violation(&"an answer that fits no request");
 
+/// Takes the usual frame by the shortest way, and builds [`Arrivals`] only for the others.
+pub struct Intake<'a>(pub &'a mut Ledger, pub &'a mut Resources);
+
+impl Sink for Intake<'_> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
+        let Frame { kind, words, payload } = frame;
+        if kind & wire::OPCODE == wire::SHORT
+            && self.0.inbox.deliver_to_front(envelope(from, &frame, payload.len() as u64), payload, &self.0.reports)
+        {
+            return Ok(());
+        }
+        self.any_frame(from, kind, words, payload)
+    }
+
+    fn down(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure) {
+        Arrivals::new(self.0, self.1).end_session(peer, id, consumed, failure);
+    }
+}
+
+impl Intake<'_> {
+    /// Takes the frame in parts, which stay in registers until this is really called.
+    #[inline(never)]
+    fn any_frame(&mut self, from: Origin<'_>, kind: u16, words: Span<'_>, payload: Span<'_>) -> Handled {
+        Arrivals::new(self.0, self.1).frame(from, Frame { kind, words, payload })
+    }
+}
+
 pub struct Arrivals<'a> {
     pub inbox: &'a mut Inbox,
     pub outlet: Outlet<'a>,
     pub routes: &'a mut Routes,
-    pub regions: &'a mut Regions,
+    regions: &'a mut Regions,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`], as far as the endpoint serves them.
-    pub remote_access: Flags,
-    pub closing: bool,
-}
-
-impl Sink for Arrivals<'_> {
-    #[inline(always)]
-    fn frame(&mut self, from: Origin, frame: Frame<'_>) -> Handled {
-        if frame.kind & wire::OPCODE != wire::SHORT {
-            return self.other_frame(from, frame);
-        }
-        let envelope = envelope(from, &frame, frame.payload.len() as u64);
-        match self.inbox.take_receive(&envelope) {
-            Some(mut receive) => {
-                receive.buffer.write(0, frame.payload);
-                self.inbox.complete(receive, &envelope, &self.outlet);
-            }
-            None => self.hold_copy(from, envelope, frame.payload),
-        }
-        Ok(())
-    }
-
-    fn down(&mut self, from: Origin, consumed: Mark, failure: Failure) {
-        self.end_session(from, consumed, failure);
-    }
+    remote_access: Flags,
+    closing: bool,
 }
 
 #[inline(always)]
-fn envelope(from: Origin, frame: &Frame<'_>, len: u64) -> Envelope {
+fn envelope(from: Origin<'_>, frame: &Frame<'_>, len: u64) -> Envelope {
     let label = Label { source: from.id, tag: frame.words.word(0) };
     Envelope { label, data: frame.words.word(1), len, flags: wire::message_flags(frame.kind) }
 }
 
-impl Arrivals<'_> {
-    #[inline(never)]
-    fn hold_copy(&mut self, from: Origin, envelope: Envelope, payload: Span<'_>) {
-        self.inbox.hold(from.peer, Held { envelope, body: Body::copy_of(payload) }, self.outlet.sessions);
+impl<'a> Arrivals<'a> {
+    #[inline(always)]
+    pub fn new(ledger: &'a mut Ledger, resources: &'a mut Resources) -> Self {
+        let addresses = ledger.address_vector.and_then(|index| resources.address_vectors.get(index));
+        let addresses = addresses.unwrap_or(&resources.no_addresses);
+        Self {
+            inbox: &mut ledger.inbox,
+            outlet: Outlet { reports: &ledger.reports, sessions: &mut ledger.sessions, addresses },
+            routes: &mut ledger.routes,
+            regions: &mut resources.regions,
+            remote_access: ledger.remote_access,
+            closing: ledger.closing,
+        }
     }
 
-    #[inline(never)]
-    fn other_frame(&mut self, from: Origin, frame: Frame<'_>) -> Handled {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let word = |index| frame.words.word(index);
         let remote = || Remote { key: word(0), address: word(1) };
         match frame.kind & wire::OPCODE {
+            wire::SHORT => {
+                let envelope = envelope(from, &frame, frame.payload.len() as u64);
+                self.short_message(from, envelope, frame.payload);
+                Ok(())
+            }
             wire::LONG => self.start_message(from, envelope(from, &frame, word(2)), frame.payload),
             wire::OFFER => {
                 let body = Body::Offered { peer: from.peer, offer: word(3) };
-                self.offer(from, Held { envelope: envelope(from, &frame, word(2)), body });
+                self.match_or_hold(from, Held { envelope: envelope(from, &frame, word(2)), body });
                 Ok(())
             }
             wire::WRITE => {
@@ -123,14 +144,25 @@ impl Arrivals<'_> {
         }
     }
 
-    fn offer(&mut self, from: Origin, held: Held) {
+    #[inline(always)]
+    fn short_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) {
+        match self.inbox.take_receive(&envelope) {
+            Some(mut receive) => {
+                receive.buffer.write(0, payload);
+                self.inbox.complete(receive, &envelope, &self.outlet);
+            }
+            None => self.inbox.hold(from.peer, Held { envelope, body: Body::copy_of(payload) }, self.outlet.sessions),
+        }
+    }
+
+    fn match_or_hold(&mut self, from: Origin<'_>, held: Held) {
         match self.inbox.take_receive(&held.envelope) {
-            Some(receive) => self.inbox.deliver_held(receive, held, &mut self.outlet),
+            Some(receive) => self.inbox.deliver(receive, held, &mut self.outlet),
             None => self.inbox.hold(from.peer, held, self.outlet.sessions),
         }
     }
 
-    fn start_message(&mut self, from: Origin, envelope: Envelope, payload: Span<'_>) -> Handled {
+    fn start_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) -> Handled {
         if envelope.len > LONG_LIMIT as u64 || self.outlet.sessions.traffic(from.peer).arriving.is_some() {
             return Err(Violation(&"a message that is too long or out of turn"));
         }
@@ -141,14 +173,14 @@ impl Arrivals<'_> {
         self.advance(from, arriving, 0, payload)
     }
 
-    fn start(&mut self, from: Origin, arriving: Arriving, payload: Span<'_>) -> Handled {
+    fn start(&mut self, from: Origin<'_>, arriving: Arriving, payload: Span<'_>) -> Handled {
         if self.outlet.sessions.traffic(from.peer).arriving.is_some() {
             return Err(Violation(&"a request inside another"));
         }
         self.advance(from, arriving, 0, payload)
     }
 
-    fn take_arriving(&mut self, from: Origin) -> Result<(Arriving, u64), Violation> {
+    fn take_arriving(&mut self, from: Origin<'_>) -> Result<(Arriving, u64), Violation> {
         self.outlet
             .sessions
             .traffic(from.peer)
@@ -157,7 +189,7 @@ impl Arrivals<'_> {
             .ok_or(Violation(&"the rest of a request never begun"))
     }
 
-    fn advance(&mut self, from: Origin, mut arriving: Arriving, received: u64, payload: Span<'_>) -> Handled {
+    fn advance(&mut self, from: Origin<'_>, mut arriving: Arriving, received: u64, payload: Span<'_>) -> Handled {
         let len = match &arriving {
             Arriving::Matched(Filling { envelope, .. }) | Arriving::Unmatched(envelope, _) => envelope.len,
             Arriving::Write { len, .. } => *len,
@@ -189,22 +221,12 @@ impl Arrivals<'_> {
         Ok(())
     }
 
-    fn finish(&mut self, from: Origin, arrived: Arriving) {
+    fn finish(&mut self, from: Origin<'_>, arrived: Arriving) {
         match arrived {
             Arriving::Matched(Filling { receive, envelope }) => {
                 self.inbox.complete(receive, &envelope, &self.outlet)
             }
-            Arriving::Unmatched(envelope, bytes) => match self.inbox.take_receive(&envelope) {
-                Some(mut receive) => {
-                    receive.buffer.write(0, Span::from(&bytes[..]));
-                    self.inbox.complete(receive, &envelope, &self.outlet);
-                }
-                None => self.inbox.hold(
-                    from.peer,
-                    Held { envelope, body: Body::Bytes(bytes) },
-                    self.outlet.sessions,
-                ),
-            },
+            Arriving::Unmatched(envelope, bytes) => self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) }),
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
             Arriving::Write { len, data, .. } => {
                 if let Some(data) = data {
@@ -232,7 +254,7 @@ impl Arrivals<'_> {
         }
     }
 
-    fn answer(&mut self, to: Origin, answer: Answer) {
+    fn answer(&mut self, to: Origin<'_>, answer: Answer) {
         let answers = &mut self.outlet.sessions.activate(to.peer).answers.items;
         match (answers.back_mut(), answer) {
             (Some(Answer::Done(count)), Answer::Done(more)) => *count += more,
@@ -240,7 +262,7 @@ impl Arrivals<'_> {
         }
     }
 
-    fn pull(&mut self, from: Origin, offer: usize, len: usize) -> Handled {
+    fn pull(&mut self, from: Origin<'_>, offer: usize, len: usize) -> Handled {
         let offers = &mut self.outlet.sessions.traffic(from.peer).offers;
         let answer = match offers.get_mut(offer).map(|slot| slot.take_if(|offer| len <= offer.buffer.len())) {
             Some(Some(taken)) => {
@@ -254,7 +276,7 @@ impl Arrivals<'_> {
         Ok(())
     }
 
-    fn part(&mut self, from: Origin, payload: Span<'_>) -> Handled {
+    fn part(&mut self, from: Origin<'_>, payload: Span<'_>) -> Handled {
         let expected = &mut self.outlet.sessions.traffic(from.peer).expected;
         let received = expected.progress.unwrap_or(0);
         let first = expected.items.front_mut().filter(|first| payload.len() <= first.len - received);
@@ -267,7 +289,7 @@ impl Arrivals<'_> {
         Ok(())
     }
 
-    fn write_done(&mut self, from: Origin) -> Handled {
+    fn write_done(&mut self, from: Origin<'_>) -> Handled {
         match self.outlet.sessions.traffic(from.peer).expected.items.front() {
             Some(Expected { awaiting: Awaiting::Write(_), .. }) => self.first_answered(from),
             _ => return Err(UNEXPECTED_ANSWER),
@@ -275,7 +297,7 @@ impl Arrivals<'_> {
         Ok(())
     }
 
-    fn first_answered(&mut self, from: Origin) {
+    fn first_answered(&mut self, from: Origin<'_>) {
         match self.outlet.sessions.traffic(from.peer).expected.finish_first().map(|first| first.awaiting) {
             Some(Awaiting::Message(filling)) => {
                 self.inbox.complete(filling.receive, &filling.envelope, &self.outlet)
@@ -287,9 +309,9 @@ impl Arrivals<'_> {
         }
     }
 
-    fn refused(&mut self, from: Origin, awaiting: Awaiting, refusal: Refusal) {
+    fn refused(&mut self, from: Origin<'_>, awaiting: Awaiting, refusal: Refusal) {
         let (fault, cause) = refusal.explain();
-        self.fail(awaiting, &Failure::new(fault, format!("peer {:016x} {cause}", from.id)));
+        self.fail(awaiting, &Failure::new(fault, format!("{from} {cause}")));
     }
 
     pub fn fail(&mut self, awaiting: Awaiting, failure: &Failure) {

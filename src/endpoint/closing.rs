@@ -12,13 +12,13 @@ use crate::path::frame::Peer;
 impl Endpoint {
     /// After this the endpoint touches no application memory and reports nothing.
     pub(crate) fn begin_close(&mut self) {
-        self.closing = true;
-        self.reports = Reports::default();
-        self.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
+        self.ledger.closing = true;
+        self.ledger.reports = Reports::default();
+        self.ledger.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
         let busy =
-            self.sessions.iter_mut().filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
+            self.ledger.sessions.iter_mut().filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
         for peer in busy.collect::<Vec<Peer>>() {
-            release_application_memory(self.sessions.activate(peer));
+            release_application_memory(self.ledger.sessions.activate(peer));
         }
     }
 
@@ -31,7 +31,7 @@ impl Endpoint {
             let injects = traffic.requests.items.len() + pulled.count() + offered.count();
             (injects > 0 || traffic.has_to_send()).then_some(injects)
         };
-        self.sessions
+        self.ledger.sessions
             .iter_mut()
             .filter_map(|(peer, session)| Some((peer, debt(session.traffic.as_ref()?)?)))
             .collect()

@@ -141,16 +141,26 @@ impl Inbox {
         self.queues(class).posted.push(pattern, receive);
     }
 
-    /// The receive that a message goes to.
+    /// The usual case of a whole message: it fits the oldest receive, which is a plain one. False if it is not that.
     #[inline(always)]
-    pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
-        let front =
-            self.queues(envelope.flags).posted.take_front(envelope.label, |receive| !receive.is_multiple());
-        front.or_else(|| self.search_receive(envelope))
+    pub fn deliver_to_front(&mut self, envelope: Envelope, payload: Span<'_>, reports: &Reports) -> bool {
+        let reports_source = self.reports_source;
+        let posted = &mut self.queues(envelope.flags).posted;
+        let Some(receive) = posted.front_for(envelope.label) else { return false };
+        if receive.is_multiple() || reports_source || !receive.buffer.write_if_plain(payload) {
+            return false;
+        }
+        if receive.flags.contains(Flags::REPORT) {
+            reports.queue_received(plain_completion(receive, &envelope));
+        }
+        reports.count(Flags::RECEIVE, false);
+        // A plain buffer owns nothing, which the compiler cannot know here.
+        std::mem::forget(posted.pop_front());
+        true
     }
 
-    #[inline(never)]
-    fn search_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+    /// The receive that a message goes to.
+    pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
         let posted = &mut self.queues[usize::from(envelope.flags.contains(Flags::TAGGED))].posted;
         let place = posted.find(envelope.label)?;
         let part = carve(posted.get_mut(place), envelope, self.least_multi_receive, &mut self.shares);
@@ -164,7 +174,15 @@ impl Inbox {
         self.queues(held.envelope.flags).unexpected.push(held.envelope.label, held);
     }
 
-    pub fn deliver_held(
+    /// Delivers a message that has been through [`Self::hold`].
+    pub fn deliver_held(&mut self, receive: Receive, held: Held, outlet: &mut Outlet<'_>) {
+        if let Body::Bytes(bytes) = &held.body {
+            self.budget.release(bytes.len(), outlet.sessions);
+        }
+        self.deliver(receive, held, outlet);
+    }
+
+    pub fn deliver(
         &mut self,
         mut receive: Receive,
         Held { envelope, body }: Held,
@@ -172,10 +190,7 @@ impl Inbox {
     ) {
         match body {
             Body::Small(bytes) => receive.buffer.write(0, Span::from(&bytes[..]).take(envelope.len as usize)),
-            Body::Bytes(bytes) => {
-                receive.buffer.write(0, Span::from(&bytes[..]));
-                self.budget.release(bytes.len(), outlet.sessions);
-            }
+            Body::Bytes(bytes) => receive.buffer.write(0, Span::from(&bytes[..])),
             Body::Offered { peer, offer } => {
                 let pull = Notice::Pull { offer, filling: Filling { receive, envelope } };
                 return outlet.sessions.activate(peer).notices.push_back(pull);
@@ -186,21 +201,8 @@ impl Inbox {
     }
 
     /// Reports a receive whose buffer has been filled.
-    #[inline(always)]
     pub fn complete(&mut self, receive: Receive, envelope: &Envelope, outlet: &Outlet<'_>) {
-        let is_plain = !receive.is_multiple() && !self.reports_source;
-        if !is_plain || envelope.len > receive.buffer.len() as u64 {
-            return self.complete_in_full(receive, *envelope, outlet);
-        }
-        if receive.flags.contains(Flags::REPORT) {
-            outlet.reports.queue_received(plain_completion(&receive, envelope));
-        }
-        outlet.reports.count(Flags::RECEIVE, false);
-    }
-
-    #[inline(never)]
-    fn complete_in_full(&mut self, receive: Receive, envelope: Envelope, outlet: &Outlet<'_>) {
-        let mut completion = self.completion(&receive, &envelope, outlet);
+        let mut completion = self.completion(&receive, envelope, outlet);
         completion.flags |= self.leave_share(&receive);
         let room =
             if receive.flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };

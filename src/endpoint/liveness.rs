@@ -3,7 +3,7 @@
 use hashbrown::HashSet;
 
 use crate::error::Failure;
-use crate::path::frame::{Mark, Origin};
+use crate::path::frame::{Mark, Peer};
 use crate::path::name::EndpointId;
 
 use super::arrivals::Arrivals;
@@ -15,7 +15,7 @@ use super::{Endpoint, Resources};
 
 impl Arrivals<'_> {
     /// Fails all that needed the peer.
-    pub fn end_session(&mut self, Origin { peer, id }: Origin, consumed: Mark, failure: Failure) {
+    pub fn end_session(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure) {
         log::info!("{failure}");
         self.routes.forget_peer(peer);
         for held in self.inbox.held_mut() {
@@ -75,11 +75,11 @@ impl Endpoint {
     /// Checks on every peer that something waits for. Due about once a second, so that posting need not keep count.
     pub(crate) fn review(&mut self, resources: &mut Resources) {
         let mut awaited = HashSet::new();
-        for (peer, session) in self.sessions.iter_mut() {
+        for (peer, session) in self.ledger.sessions.iter_mut() {
             session.traffic.take_if(|traffic| traffic.is_idle());
             awaited.extend(session.traffic.is_some().then_some(peer));
         }
-        let patterns = self.inbox.queues.iter().flat_map(|queues| queues.posted.patterns());
+        let patterns = self.ledger.inbox.queues.iter().flat_map(|queues| queues.posted.patterns());
         let mut previous = ANY_SOURCE;
         let sources =
             patterns.map(|pattern| pattern.source).filter(|&id| std::mem::replace(&mut previous, id) != id);
@@ -96,7 +96,7 @@ impl Endpoint {
                 awaited.insert(peer);
             } else if !strangers.contains(&id) {
                 self.awaited_strangers.insert(id);
-            } else if let Some(name) = addresses.find(id).and_then(|address| addresses.get(address).ok()) {
+            } else if let Some(name) = addresses.find(id).and_then(|address| addresses.get(address)) {
                 // Only a session can tell that a peer has died, so one that is slow to send gets one.
                 transport.connect(name);
             }

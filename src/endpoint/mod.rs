@@ -29,15 +29,14 @@ pub use reports::{COUNTED_EVENTS, Reports, Ticket};
 pub use session::{Operation, Target};
 
 use crate::completion::{Address, Flags};
-use crate::error::{Error, Result};
 use crate::path::Transport;
 use crate::path::frame::Peer;
 use crate::path::name::{EndpointId, Name};
 use crate::settings::Settings;
 
-use arrivals::Arrivals;
+use arrivals::{Arrivals, Intake};
 use budget::InjectPacer;
-use inbox::{Inbox, Outlet};
+use inbox::Inbox;
 use routes::Routes;
 use session::Sessions;
 
@@ -62,8 +61,8 @@ pub struct Options {
     pub remote_access: Flags,
 }
 
-pub struct Endpoint {
-    transport: Transport,
+/// All of an endpoint that a frame can change.
+pub struct Ledger {
     routes: Routes,
     sessions: Sessions,
     inbox: Inbox,
@@ -72,6 +71,11 @@ pub struct Endpoint {
     pub address_vector: Option<usize>,
     remote_access: Flags,
     closing: bool,
+}
+
+pub struct Endpoint {
+    transport: Transport,
+    pub ledger: Ledger,
     /// Payload sent since a send last polled.
     bytes_unheard: usize,
     pacer: InjectPacer,
@@ -83,13 +87,13 @@ impl Endpoint {
     pub(crate) fn new(transport: Transport, settings: &Settings, options: Options) -> Self {
         Self {
             transport,
-            routes: Routes::default(),
+ ledger: Ledger { routes: Routes::default(),
             sessions: Sessions::default(),
             inbox: Inbox::new(settings.unexpected_limit, options.reports_source),
             reports: Reports::default(),
             address_vector: None,
             remote_access: options.remote_access,
-            closing: false,
+            closing: false },
             bytes_unheard: 0,
             pacer: InjectPacer::default(),
             awaited_strangers: HashSet::new(),
@@ -102,51 +106,38 @@ impl Endpoint {
 
     /// A multi-receive buffer is released once it has less room than this.
     pub fn least_multi_receive(&mut self) -> &mut usize {
-        &mut self.inbox.least_multi_receive
+        &mut self.ledger.inbox.least_multi_receive
     }
 
     #[inline(always)]
-    fn addresses<'a>(&self, resources: &'a Resources) -> Result<&'a AddressVector> {
-        let addresses = self.address_vector.and_then(|index| resources.address_vectors.get(index));
-        addresses.ok_or_else(|| Error::BadState("the endpoint has no address vector"))
+    fn name_at<'a>(&self, resources: &'a Resources, address: Address) -> Option<&'a Name> {
+        resources.address_vectors.get(self.ledger.address_vector?)?.get(address)
     }
 
     /// `gone` is the peer, unless another address still names it.
     pub(crate) fn forget_address(&mut self, address: Address, gone: Option<EndpointId>) {
-        self.routes.forget_address(address);
-        gone.and_then(|id| self.routes.departed.remove(&id));
+        self.ledger.routes.forget_address(address);
+        gone.and_then(|id| self.ledger.routes.departed.remove(&id));
     }
 
-    #[inline(always)]
     fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Transport, Arrivals<'a>) {
-        let addresses = self.address_vector.and_then(|index| resources.address_vectors.get(index));
-        let addresses = addresses.unwrap_or(&resources.no_addresses);
-        let arrivals = Arrivals {
-            inbox: &mut self.inbox,
-            outlet: Outlet { reports: &self.reports, sessions: &mut self.sessions, addresses },
-            routes: &mut self.routes,
-            regions: &mut resources.regions,
-            remote_access: self.remote_access,
-            closing: self.closing,
-        };
-        (&mut self.transport, arrivals)
+        (&mut self.transport, Arrivals::new(&mut self.ledger, resources))
     }
 
     /// True if anything happened.
     #[inline(always)]
     pub(crate) fn progress(&mut self, resources: &mut Resources) -> bool {
-        let (transport, mut arrivals) = self.split(resources);
-        transport.poll(&mut arrivals) | (self.sessions.any_active() && self.advance_active(resources))
+        self.transport.poll(&mut Intake(&mut self.ledger, resources)) | (self.ledger.sessions.any_active() && self.advance_active(resources))
     }
 
     #[inline(never)]
     fn advance_active(&mut self, resources: &mut Resources) -> bool {
         let mut any = false;
-        self.sessions.advance_active(|peer, session| {
+        self.ledger.sessions.advance_active(|peer, session| {
             any |= departures::advance(
                 (peer, session),
                 &mut self.transport,
-                &self.reports,
+                &self.ledger.reports,
                 &mut resources.regions,
             );
         });
@@ -154,23 +145,21 @@ impl Endpoint {
     }
 
     fn advance_peer(&mut self, resources: &mut Resources, peer: Peer) {
-        let session = self.sessions.get(peer);
-        departures::advance((peer, session), &mut self.transport, &self.reports, &mut resources.regions);
+        let session = self.ledger.sessions.get(peer);
+        departures::advance((peer, session), &mut self.transport, &self.ledger.reports, &mut resources.regions);
     }
 
     /// The work that is too slow for every poll. `elapsed` is given when a tick is due.
     pub(crate) fn service(&mut self, resources: &mut Resources, elapsed: Option<Duration>) {
-        let (transport, mut arrivals) = self.split(resources);
-        transport.service(&mut arrivals);
+        self.transport.service(&mut Intake(&mut self.ledger, resources));
         if let Some(elapsed) = elapsed {
-            transport.tick(elapsed);
+            self.transport.tick(elapsed);
         }
     }
 
     /// Has anything that could advance this endpoint wake the helper. Poll once more afterwards.
     pub(crate) fn doze(&mut self, resources: &mut Resources) {
-        let (transport, mut arrivals) = self.split(resources);
-        transport.doze(&mut arrivals);
+        self.transport.doze(&mut Intake(&mut self.ledger, resources));
     }
 
     pub(crate) fn rouse(&mut self) {

@@ -3,6 +3,7 @@
 use crate::completion::{Address, Completion, Flags, NO_ADDRESS};
 use crate::error::{Error, Failure, Fault, Result};
 
+use super::addresses::unknown;
 use super::inbox::Receive;
 use super::matching::{ANY_SOURCE, Pattern};
 use super::{Endpoint, Resources};
@@ -18,29 +19,26 @@ pub struct Filter {
 
 impl Endpoint {
     #[inline(always)]
-    fn pattern(&self, resources: &Resources, Filter { from, tag, ignore }: Filter) -> Result<Pattern> {
-        let source = if from == NO_ADDRESS { ANY_SOURCE } else { self.addresses(resources)?.get(from)?.id() };
-        Ok(Pattern { source, tag, ignore })
+    fn pattern(&self, resources: &Resources, Filter { from, tag, ignore }: Filter) -> Option<Pattern> {
+        let source = if from == NO_ADDRESS { ANY_SOURCE } else { self.name_at(resources, from)?.id() };
+        Some(Pattern { source, tag, ignore })
     }
 
+    /// The usual case of [`Self::receive`], in which no message waits. False if it is not that, and nothing was done.
     #[inline(always)]
-    pub fn receive(&mut self, resources: &mut Resources, filter: Filter, receive: Receive) -> Result<()> {
-        let pattern = self.pattern(resources, filter)?;
-        let queues = self.inbox.queues(receive.flags);
-        if queues.unexpected.is_empty() && !receive.flags.contains(Flags::MULTI_RECEIVE) {
-            queues.posted.push(pattern, receive);
-        } else {
-            self.receive_after_search(resources, pattern, receive);
-        }
-        Ok(())
+    pub fn receive_at_once(&mut self, resources: &Resources, filter: Filter, flags: Flags, receive: impl FnOnce() -> Receive) -> bool {
+        let Some(pattern) = self.pattern(resources, filter) else { return false };
+        let queues = self.ledger.inbox.queues(flags);
+        queues.unexpected.is_empty() && !flags.contains(Flags::MULTI_RECEIVE) && queues.posted.push_if_room(pattern, receive)
     }
 
-    #[inline(never)]
-    fn receive_after_search(&mut self, resources: &mut Resources, pattern: Pattern, receive: Receive) {
+    pub fn receive(&mut self, resources: &mut Resources, filter: Filter, receive: Receive) -> Result<()> {
+        let pattern = self.pattern(resources, filter).ok_or_else(|| unknown(filter.from))?;
         let (_, mut arrivals) = self.split(resources);
         arrivals.inbox.post(pattern, receive, &mut arrivals.outlet);
         // A pull should not wait for the next poll.
         self.advance_active(resources);
+        Ok(())
     }
 
     /// Reports the first message that matches, or that there is none. With [`Flags::DISCARD`] the message is dropped;
@@ -52,8 +50,8 @@ impl Endpoint {
         receive: Receive,
         claim: bool,
     ) -> Result<()> {
-        let pattern = self.pattern(resources, filter)?;
-        if claim && self.inbox.claimed.contains_key(&receive.context) {
+        let pattern = self.pattern(resources, filter).ok_or_else(|| unknown(filter.from))?;
+        if claim && self.ledger.inbox.claimed.contains_key(&receive.context) {
             return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
         }
         self.progress(resources);
@@ -93,7 +91,7 @@ impl Endpoint {
 
     pub fn receive_claimed(&mut self, resources: &mut Resources, receive: Receive) -> Result<()> {
         let unclaimed = || Error::Invalid("no message was claimed with this context".to_owned());
-        let held = self.inbox.claimed.remove(&receive.context).ok_or_else(unclaimed)?;
+        let held = self.ledger.inbox.claimed.remove(&receive.context).ok_or_else(unclaimed)?;
         let (_, mut arrivals) = self.split(resources);
         arrivals.inbox.deliver_held(receive, held, &mut arrivals.outlet);
         self.advance_active(resources);

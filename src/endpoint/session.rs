@@ -194,6 +194,12 @@ impl Sessions {
         &mut self.all[peer]
     }
 
+    /// Whether a message may leave without queueing.
+    #[inline(always)]
+    pub fn is_clear(&self, peer: Peer) -> bool {
+        self.all.get(peer).is_some_and(|session| !(session.backlogged | session.throttled))
+    }
+
     #[cold]
     fn grow(&mut self, peer: Peer) {
         self.all.resize_with(peer + 1, Session::default);

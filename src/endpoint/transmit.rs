@@ -4,32 +4,50 @@ use crate::completion::{Address, Flags};
 use crate::error::{Error, Result};
 use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::buffer::Buffer;
+use crate::sys::span::Span;
 
+use super::addresses::unknown;
+use super::reports::Ticket;
 use super::budget::{BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD};
 use super::departures::AWAITS_DELIVERY;
 use super::session::{Operation, Target};
-use super::{Endpoint, INJECT_LIMIT, Resources, wire};
+use super::{Endpoint, INJECT_LIMIT, Ledger, Resources, wire};
+
+impl Ticket {
+    /// Whether a send of `len` bytes can skip the queue.
+    #[inline(always)]
+    pub fn leaves_at_once(self, len: usize) -> bool {
+        let limit = if self.flags.contains(Flags::INJECT) { INJECT_LIMIT } else { MAX_PAYLOAD };
+        len <= limit && !self.flags.intersects(Flags::FENCE | Flags::MATCH_COMPLETE)
+    }
+}
 
 impl Endpoint {
-    /// Only an inject can be told to try again; anything else queues.
+    /// The usual case of [`Self::transmit`]: a message that leaves as one frame. False if it is not that, and nothing
+    /// was done. Everything here fits in registers, because a store to the stack waits behind the ring's.
     #[inline(always)]
+    pub fn send_at_once(&mut self, resources: &mut Resources, to: Address, ticket: Ticket, words: [u64; 2], payload: Span<'_>) -> bool {
+        let Ledger { routes, sessions, reports, .. } = &mut self.ledger;
+        let Some(peer) = routes.get(to).filter(|&peer| sessions.is_clear(peer)) else { return false };
+        if !ticket.leaves_at_once(payload.len()) || !self.transport.send(peer, wire::kind(wire::SHORT, ticket.flags), &words, payload) {
+            return false;
+        }
+        if ticket.flags.intersects(AWAITS_DELIVERY) {
+            sessions.activate(peer).unconfirmed.push_back((self.transport.sent(peer), ticket));
+        } else {
+            reports.transmitted(ticket);
+        }
+        if payload.len() > FREE_PAYLOAD {
+            self.listen_for_throttle(resources, payload.len());
+        }
+        true
+    }
+
+    /// Only an inject can be told to try again; anything else queues.
     pub fn transmit(&mut self, resources: &mut Resources, to: Address, operation: Operation) -> Result<()> {
-        let Operation { ticket, data, target, ref buffer } = operation;
-        if let (Target::Tag(tag), Some(payload), Some(peer)) = (target, buffer.whole(), self.routes.get(to))
-            && payload.len() <= if ticket.flags.contains(Flags::INJECT) { INJECT_LIMIT } else { MAX_PAYLOAD }
-            && !ticket.flags.intersects(Flags::FENCE | Flags::MATCH_COMPLETE)
-            && let session = self.sessions.get(peer)
-            && !(session.backlogged | session.throttled)
-            && self.transport.send(peer, wire::kind(wire::SHORT, ticket.flags), &[tag, data], payload)
+        if let (Target::Tag(tag), Some(payload)) = (operation.target, operation.buffer.whole())
+            && self.send_at_once(resources, to, operation.ticket, [tag, operation.data], payload)
         {
-            if ticket.flags.intersects(AWAITS_DELIVERY) {
-                self.sessions.activate(peer).unconfirmed.push_back((self.transport.sent(peer), ticket));
-            } else {
-                self.reports.transmitted(ticket);
-            }
-            if payload.len() > FREE_PAYLOAD {
-                self.listen_for_throttle(resources, payload.len());
-            }
             return Ok(());
         }
         self.queue(resources, to, operation)
@@ -49,7 +67,6 @@ impl Endpoint {
         self.progress(resources);
     }
 
-    #[inline(never)]
     fn queue(&mut self, resources: &mut Resources, to: Address, mut operation: Operation) -> Result<()> {
         let (is_inject, len) = (operation.ticket.flags.contains(Flags::INJECT), operation.buffer.len());
         if is_inject && len > INJECT_LIMIT {
@@ -64,12 +81,12 @@ impl Endpoint {
                 return Err(Error::Again);
             }
             operation.buffer = Buffer::owned(operation.buffer.to_vec());
-            self.sessions.traffic(peer).injects_queued += len + INJECT_OVERHEAD;
+            self.ledger.sessions.traffic(peer).injects_queued += len + INJECT_OVERHEAD;
         }
-        self.sessions.activate(peer).requests.items.push_back(operation);
-        self.sessions.get(peer).backlogged = true;
+        self.ledger.sessions.activate(peer).requests.items.push_back(operation);
+        self.ledger.sessions.get(peer).backlogged = true;
         self.advance_peer(resources, peer);
-        if is_inject && self.sessions.get(peer).backlogged {
+        if is_inject && self.ledger.sessions.get(peer).backlogged {
             // The application owes an inject no poll.
             self.transport.watch().hurry();
         }
@@ -78,22 +95,22 @@ impl Endpoint {
     }
 
     fn admits_inject(&mut self, peer: Peer, len: usize) -> bool {
-        let is_paced = self.sessions.get(peer).throttled && len > FREE_PAYLOAD;
-        self.sessions.traffic(peer).injects_queued < INJECT_BACKLOG && (!is_paced || self.pacer.admits())
+        let is_paced = self.ledger.sessions.get(peer).throttled && len > FREE_PAYLOAD;
+        self.ledger.sessions.traffic(peer).injects_queued < INJECT_BACKLOG && (!is_paced || self.pacer.admits())
     }
 
     /// The session for an operation. `None` if that has ended, and the operation has been failed.
     fn route(&mut self, resources: &Resources, to: Address, operation: &Operation) -> Result<Option<Peer>> {
-        if let Some(peer) = self.routes.get(to) {
+        if let Some(peer) = self.ledger.routes.get(to) {
             return Ok(Some(peer));
         }
-        let name = self.addresses(resources)?.get(to)?;
-        if let Some(departure) = self.routes.departed.get_mut(&name.id()) {
-            self.reports.transmit_failed(operation.ticket, departure.blame());
+        let name = self.name_at(resources, to).ok_or_else(|| unknown(to))?;
+        if let Some(departure) = self.ledger.routes.departed.get_mut(&name.id()) {
+            self.ledger.reports.transmit_failed(operation.ticket, departure.blame());
             return Ok(None);
         }
         let peer = self.transport.connect(name);
-        self.routes.set(to, peer);
+        self.ledger.routes.set(to, peer);
         Ok(Some(peer))
     }
 }

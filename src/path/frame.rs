@@ -3,6 +3,7 @@
 use crate::error::Failure;
 use crate::sys::span::Span;
 
+use super::directory::Directory;
 use super::name::EndpointId;
 
 /// The largest payload that every path takes whole.
@@ -16,9 +17,16 @@ pub const COUNTED: u16 = 1 << 7;
 pub type Peer = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Origin {
+pub struct Origin<'a> {
     pub peer: Peer,
     pub id: EndpointId,
+    pub(super) directory: &'a Directory,
+}
+
+impl std::fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.directory[self.peer].fmt(f)
+    }
 }
 
 /// A position in the stream of frames to one peer.
@@ -46,9 +54,9 @@ pub struct Violation(pub &'static &'static str);
 
 /// The layer above. It never refuses a well-formed frame.
 pub trait Sink {
-    fn frame(&mut self, from: Origin, frame: Frame<'_>) -> Result<(), Violation>;
+    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation>;
     /// The session is over. The peer had consumed the frames up to `consumed`.
-    fn down(&mut self, from: Origin, consumed: Mark, failure: Failure);
+    fn down(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure);
 }
 
 impl std::fmt::Display for Violation {

@@ -17,7 +17,7 @@ use crate::settings::Settings;
 use crate::sys::span::Span;
 
 use directory::Directory;
-use frame::{Mark, Origin, Peer, Sink};
+use frame::{Mark, Peer, Sink};
 use name::{EndpointId, Name};
 use shm::Shm;
 
@@ -108,7 +108,7 @@ impl Transport {
     fn reap(&mut self, sink: &mut impl Sink) {
         while let Some((peer, record, failure)) = self.directory.remove_fallen() {
             let consumed = self.shm.remove(peer, failure.fault);
-            sink.down(Origin { peer, id: record.name.id() }, consumed, failure);
+            sink.down(peer, record.name.id(), consumed, failure);
         }
     }
 

@@ -112,11 +112,24 @@ impl Buffer {
     #[inline(always)]
     pub fn write(&mut self, offset: usize, source: Span<'_>) {
         match &self.0 {
-            // SAFETY: a destination's lent memory is writable.
             Memory::Plain(piece) => {
+                // SAFETY: a destination's lent memory is writable.
                 _ = unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill(source)
             }
             _ => self.scatter(offset, source),
+        }
+    }
+
+    /// Copies `source` to the start, if this is lent memory in one piece with room for it.
+    #[inline(always)]
+    pub fn write_if_plain(&mut self, source: Span<'_>) -> bool {
+        match self.0 {
+            Memory::Plain(piece) if source.len() <= piece.len => {
+                // SAFETY: a destination's lent memory is writable.
+                unsafe { SpanMut::new(piece.start, source.len()) }.fill(source);
+                true
+            }
+            _ => false,
         }
     }
 

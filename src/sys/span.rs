@@ -122,6 +122,18 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     }
 }
 
+/// Starts to take the cache line of `value` for writing. A hint, which never faults.
+#[inline(always)]
+pub fn prefetch_for_write<T>(value: *const T) {
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// `memmove` without the call for the commonest small sizes.
 ///
 /// # Safety

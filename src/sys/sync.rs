@@ -7,7 +7,7 @@ pub use model::*;
 pub use real::*;
 pub use std::sync::atomic::Ordering;
 
-use super::span::{Span, SpanMut};
+use super::span::{Span, SpanMut, prefetch_for_write};
 
 /// An ordering or a fence that a model can weaken, to show that it would notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,11 @@ impl<const LEN: usize> SharedBytes<LEN> {
             // SAFETY: the range lies inside the array.
             unsafe { Span::new(self.bytes.get().cast::<u8>().add(offset), len) }
         })
+    }
+
+    #[inline]
+    pub fn prefetch_for_write(&self, offset: usize, len: usize) {
+        (offset..offset + len).step_by(64).for_each(|at| prefetch_for_write(self.bytes.get().cast::<u8>().wrapping_add(at)));
     }
 
     /// The range, cut short where it leaves the array.

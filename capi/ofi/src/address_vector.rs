@@ -120,7 +120,7 @@ unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_voi
         let name = av
             .domain
             .engine
-            .control(|state| Ok(state.resources.address_vectors[av.index].get(address).ok().copied()))?;
+            .control(|state| Ok(state.resources.address_vectors[av.index].get(address).copied()))?;
         // Asking is how callers find out whether an address is in use, so a miss is not printed.
         let name = name.ok_or(INVALID)?;
         // SAFETY: `out` has room for `*len` bytes.

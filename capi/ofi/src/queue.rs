@@ -41,6 +41,17 @@ impl Queue {
         Ok(self.engine.prepare_sleep(&self.wait.signal)? && self.entries.waiting() == 0)
     }
 
+    /// # Safety
+    /// As for [`Self::take`].
+    #[inline(always)]
+    unsafe fn poll_and_take<const WORDS: usize>(&self, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> Status<usize> {
+        if self.entries.waiting() < count || count == 0 {
+            self.engine.poll()?;
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.take::<WORDS>(out, count, sources) }
+    }
+
     /// Each format is the first `WORDS` words of the tagged one.
     ///
     /// # Safety
@@ -115,8 +126,8 @@ pub(crate) unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
-    // SAFETY: the same arguments.
-    unsafe { poll_and_take::<WORDS>(cq, out, count, std::ptr::null_mut()) }
+    // SAFETY: the handle is open, and the arrays have room for `count` entries.
+    fence_count(#[inline(always)] move || unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, std::ptr::null_mut()) })
 }
 
 unsafe extern "C" fn read_from<const WORDS: usize>(
@@ -125,31 +136,8 @@ unsafe extern "C" fn read_from<const WORDS: usize>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> isize {
-    // SAFETY: the same arguments.
-    unsafe { poll_and_take::<WORDS>(cq, out, count, sources) }
-}
-
-/// # Safety
-/// The handle is open, and the rest is as for [`Queue::take`].
-#[inline(always)]
-unsafe fn poll_and_take<const WORDS: usize>(
-    cq: *mut fid_cq,
-    out: *mut c_void,
-    count: usize,
-    sources: *mut fi_addr_t,
-) -> isize {
-    fence_count(
-        #[inline(always)]
-        || {
-            // SAFETY: passed on from the caller.
-            let queue = unsafe { body::<Queue>(cq) };
-            if queue.entries.waiting() < count || count == 0 {
-                queue.engine.poll()?;
-            }
-            // SAFETY: passed on from the caller.
-            unsafe { queue.take::<WORDS>(out, count, sources) }
-        },
-    )
+    // SAFETY: the handle is open, and the arrays have room for `count` entries.
+    fence_count(|| unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, sources) })
 }
 
 unsafe extern "C" fn read_blocking<const WORDS: usize>(

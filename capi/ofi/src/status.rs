@@ -71,10 +71,14 @@ pub(crate) fn fence_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
 /// For entry points that return a count.
 #[inline(always)]
 pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
-    match fence_or(Err(Errno(FI_EOTHER as c_int)), body) {
-        Ok(count) => count as isize,
-        Err(Errno(code)) => -(code as isize),
-    }
+    fence_or(
+        -(FI_EOTHER as isize),
+        #[inline(always)]
+        move || match body() {
+            Ok(count) => count as isize,
+            Err(Errno(code)) => -(code as isize),
+        },
+    )
 }
 
 /// For entry points that return an `ssize_t` of 0.
@@ -82,7 +86,7 @@ pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
 pub(crate) fn fence_transfer(body: impl FnOnce() -> Status) -> isize {
     fence_count(
         #[inline(always)]
-        || body().map(|()| 0),
+        move || body().map(|()| 0),
     )
 }
 

@@ -5,6 +5,7 @@
 //! The cost grows only with the number of shapes in use at once, of which an MPI has a handful.
 
 mod chains;
+mod fifo;
 mod posted;
 mod unexpected;
 

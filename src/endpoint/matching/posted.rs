@@ -1,10 +1,9 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
 
 use super::chains::Chains;
+use super::fifo::Fifo;
 use super::{Label, Pattern, SCAN_LIMIT, Shape};
 
 /// What a receive is cancelled by.
@@ -30,7 +29,7 @@ struct Hashed<T> {
 /// receive is older than every recent one.
 #[derive(Debug)]
 pub struct Posted<T> {
-    recent: VecDeque<(Pattern, T)>,
+    recent: Fifo<(Pattern, T)>,
     /// The shapes among the hashed receives, and how many have each.
     shapes: Vec<(Shape, usize)>,
     hashed: Slab<Hashed<T>>,
@@ -43,7 +42,7 @@ impl<T> Default for Posted<T> {
     fn default() -> Self {
         let (by_key, by_context) = (Chains::default(), Chains::default());
         Self {
-            recent: VecDeque::new(),
+            recent: Fifo::default(),
             shapes: Vec::new(),
             hashed: Slab::new(),
             by_key,
@@ -56,20 +55,26 @@ impl<T> Default for Posted<T> {
 impl<T: Contextual> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: T) {
-        self.recent.push_back((pattern, receive));
+        self.recent.push((pattern, receive));
     }
 
-    /// The usual case of [`Self::find`] and [`Self::remove`], if it applies and `wanted` agrees.
+    /// Pushes only if that needs no allocation.
     #[inline(always)]
-    pub fn take_front(&mut self, label: Label, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let (pattern, receive) = self.recent.front()?;
-        if pattern.matches(label)
-            && wanted(receive)
-            && (self.shapes.is_empty() || self.find_hashed(label).is_none())
-        {
-            return self.recent.pop_front().map(|(_, receive)| receive);
-        }
-        None
+    pub fn push_if_room(&mut self, pattern: Pattern, receive: impl FnOnce() -> T) -> bool {
+        self.recent.push_if_room(#[inline(always)] || (pattern, receive()))
+    }
+
+    /// The usual case of [`Self::find`], if it applies: the receive that [`Self::pop_front`] removes.
+    #[inline(always)]
+    pub fn front_for(&mut self, label: Label) -> Option<&mut T> {
+        let is_first = self.shapes.is_empty() || self.find_hashed(label).is_none();
+        let (pattern, receive) = self.recent.get_mut(0)?;
+        (is_first && pattern.matches(label)).then_some(receive)
+    }
+
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<(Pattern, T)> {
+        self.recent.pop()
     }
 
     /// The oldest receive that matches.
@@ -100,7 +105,7 @@ impl<T: Contextual> Posted<T> {
     }
 
     fn hash_oldest(&mut self, count: usize) {
-        for (pattern, receive) in self.recent.drain(..count) {
+        for (pattern, receive) in std::iter::from_fn(|| self.recent.pop()).take(count) {
             match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
                 Some((_, users)) => *users += 1,
                 None => self.shapes.push((pattern.shape(), 1)),
@@ -115,7 +120,7 @@ impl<T: Contextual> Posted<T> {
 
     pub fn get_mut(&mut self, place: Place) -> &mut T {
         match place {
-            Place::Recent(position) => &mut self.recent[position].1,
+            Place::Recent(position) => &mut self.recent.get_mut(position).expect("a place is valid").1,
             Place::Hashed(index) => &mut self.hashed[index].receive,
         }
     }
@@ -147,7 +152,8 @@ impl<T: Contextual> Posted<T> {
         hashed.sort_unstable();
         let mut receives: Vec<T> =
             hashed.into_iter().map(|(_, index)| self.remove(Place::Hashed(index))).collect();
-        for (pattern, receive) in std::mem::take(&mut self.recent) {
+        let mut recent = std::mem::take(&mut self.recent);
+ while let Some((pattern, receive)) = recent.pop() {
             if doomed(&pattern) { receives.push(receive) } else { self.push(pattern, receive) }
         }
         receives

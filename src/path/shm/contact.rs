@@ -28,6 +28,9 @@ use super::ring::Ring;
 /// Bounds the time that a flood of datagrams can take from one poll.
 const GREETINGS_PER_ROUND: usize = 256;
 
+/// After these a blocked greeting waits for the tick, or hundreds of callers would starve the one they call.
+const QUICK_RETRIES: u32 = 4;
+
 #[derive(Default)]
 pub struct Contact {
     said_hello: bool,
@@ -38,6 +41,7 @@ pub struct Contact {
     /// The peer's socket is gone. An offer that it sent before may still be unread.
     vanished: bool,
     pub waited: Duration,
+    retries: u32,
 }
 
 impl Shm {
@@ -151,7 +155,10 @@ impl Shm {
                     self.refuse(&name, error);
                 }
             }
-            watch.hurry();
+            contact.retries += 1;
+            if contact.retries <= QUICK_RETRIES {
+                watch.hurry();
+            }
         }
         match contact {
             Contact { outbound: Some(outbound), theirs: Some(theirs), .. } => {

@@ -29,7 +29,7 @@ use pool::{Borrower, Pool};
 use ring::{Area, Producer};
 
 /// The pieces in which a stream crosses a lane, while both cores copy.
-const CHUNK: usize = 16 << 10;
+const CHUNK: usize = 32 << 10;
 /// The pieces in which it trickles through the pair's own area when no lane is free.
 const TRICKLE: usize = MAX_PAYLOAD / 2;
 
@@ -111,6 +111,9 @@ impl Shm {
         if pushed {
             link.carried.sent.count(kind, payload.len());
             link.tell(Interest::Frames, &self.socket);
+            if let Area::Own = area {
+                link.producer.prepare_own_area(&link.outbound, payload.len());
+            }
         }
         pushed
     }
@@ -240,7 +243,7 @@ impl<S: Sink> Rings for Reader<'_, S> {
     #[inline(always)]
     fn drain(&mut self, peer: Peer) -> bool {
         let Some(link) = link_of(self.links, peer).filter(|link| link.has_frame()) else { return false };
-        let from = Origin { peer, id: link.id };
+        let from = Origin { peer, id: link.id, directory: self.directory };
         let drained = link.drain(
             #[inline(always)]
             |frame| self.sink.frame(from, frame),

@@ -24,7 +24,7 @@ static void remove_address(struct node *node, fi_addr_t address) {
     OK(fi_av_remove(node->av, &address, 1, 0));
 }
 
-SCENARIO(table_reuses_the_lowest_free_index, .ranks = 1, .path = "none") {
+SCENARIO(table_reuses_the_lowest_free_index, .ranks = 1, .path = "none", .warns = "address 1 is not in") {
     struct node *node = OPEN();
     publish_unused_names(node);
     // Packed and oddly aligned, as MPIs pass them. A table need not be asked for the addresses.
@@ -121,7 +121,7 @@ SCENARIO(map_addresses_carry_traffic, .ranks = 2) {
     node_leave(node);
 }
 
-SCENARIO(order_survives_removal_and_reinsertion, .ranks = 2) {
+SCENARIO(order_survives_removal_and_reinsertion, .ranks = 2, .may_warn = "not in the address vector") {
     struct node *node = JOIN();
     int other = 1 - rank;
     struct transfer *out[PROTOCOLS];

@@ -33,7 +33,7 @@ SCENARIO(options, .ranks = 1, .path = "none") {
     node_close(node);
 }
 
-SCENARIO(enabling_needs_a_queue_and_an_address_vector, .ranks = 1, .path = "none") {
+SCENARIO(enabling_needs_a_queue_and_an_address_vector, .ranks = 1, .path = "none", .warns = "needs an address vector", .may_warn = "not enabled|needs a completion queue") {
     struct node *node = OPEN();
     struct fid_ep *ep;
     OK(fi_endpoint(node->domain, node->info, &ep, NULL));
@@ -64,7 +64,7 @@ static void check_refused(ssize_t result) {
     CHECK(result < 0 && result != -FI_EAGAIN);
 }
 
-SCENARIO(bad_arguments_are_refused, .ranks = 2) {
+SCENARIO(bad_arguments_are_refused, .ranks = 2, .may_warn = "over the limit|not in the address vector") {
     struct node *node = JOIN();
     int other = 1 - rank;
     static char bytes[INJECT_SIZE + 1];

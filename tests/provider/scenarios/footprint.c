@@ -49,6 +49,9 @@ static void check_dispositions(struct dispositions before) {
 // A thread that left a signal unblocked could be handed one that the application waits for.
 static void check_helper_thread(void) {
     const unsigned long long blockable = 0x7fffffffULL & ~(1ULL << (SIGKILL - 1) | 1ULL << (SIGSTOP - 1));
+    // A second thread registers for membarrier, and then ends.
+    WHILE_WAITING (count_paths("/proc/self/task/*") > 2)
+        continue;
     glob_t threads;
     OK(glob("/proc/self/task/*/status", 0, NULL, &threads));
     CHECK_EQ(threads.gl_pathc, 2);

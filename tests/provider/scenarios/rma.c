@@ -156,7 +156,7 @@ SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2, .may_warn = NAMES_A_PEE
         expect_refusal(node, op, OPEN_TO_ALL, 1ULL << 32, FI_EACCES);
         expect_refusal(node, op, OPEN_TO_ALL, UINT64_MAX - 3, FI_EACCES);
         expect_refusal(node, op, op.verb == READ ? WRITE_ONLY : READ_ONLY, 0, FI_EACCES);
-        expect_refusal(node, op, LOCAL_ONLY, 0, FI_EACCES);
+        expect_refusal(node, op, LOCAL_ONLY, 0, FI_ENOKEY);
     }
     converse(node, 1 - rank);
     barrier(node);

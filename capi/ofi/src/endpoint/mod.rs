@@ -63,14 +63,14 @@ impl Kind for Endpoint {
             return Err(BAD_STATE.because("an endpoint must be bound before it is enabled"));
         }
         let bound: Arc<dyn Any + Send + Sync> = if let Some(addresses) = other.get::<AddressVector>() {
-            self.configure(&addresses.domain, |ours| fill(&mut ours.address_vector, addresses.index))?;
+            self.configure(&addresses.domain, |ours| fill(&mut ours.ledger.address_vector, addresses.index))?;
             addresses
         } else if let Some(queue) = other.get::<Queue>() {
             self.bind_queue(&queue, flags)?;
             queue
         } else if let Some(counter) = other.get::<Counter>() {
             self.configure(&counter.domain, |ours| {
-                let slots = COUNTED_EVENTS.iter().zip(&mut ours.reports.counters);
+                let slots = COUNTED_EVENTS.iter().zip(&mut ours.ledger.reports.counters);
                 let mut chosen = slots.filter(|(event, _)| flags & u64::from(event.bits()) != 0);
                 chosen.try_for_each(|(_, slot)| fill(slot, counter.counts.clone()))
             })?;
@@ -140,8 +140,8 @@ impl Endpoint {
             return Err(BAD_FLAGS.because("a completion queue is bound with FI_TRANSMIT, FI_RECV or both"));
         }
         self.configure(&queue.domain, |ours| {
-            let transmit = (FI_SEND, &mut ours.reports.transmit_queue, &self.transmit);
-            let receive = (FI_RECV, &mut ours.reports.receive_queue, &self.receive);
+            let transmit = (FI_SEND, &mut ours.ledger.reports.transmit_queue, &self.transmit);
+            let receive = (FI_RECV, &mut ours.ledger.reports.receive_queue, &self.receive);
             for (_, slot, direction) in [transmit, receive].into_iter().filter(|(flag, ..)| flags & flag != 0)
             {
                 fill(slot, queue.entries.clone())?;
@@ -155,8 +155,8 @@ impl Endpoint {
 
     fn enable(&self) -> Status {
         self.inspect(|ours| {
-            let reports = &ours.reports;
-            if ours.address_vector.is_none() {
+            let reports = &ours.ledger.reports;
+            if ours.ledger.address_vector.is_none() {
                 return Err(Errno(FI_ENOAV as c_int).because("an endpoint needs an address vector"));
             }
             if reports.transmit_queue.is_none()

@@ -40,28 +40,28 @@ fn rma(
 }
 
 entry_points! {
-    fn read(ep, start: *mut c_void, len: usize, _: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
+    fn read(start: *mut c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
         rma(Flags::READ, Defaults, Plain(start, len), (peer, at, key), None, context)
     }
-    fn readv(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
+    fn readv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
              context: Context) {
         rma(Flags::READ, Defaults, Vector(pieces, count), (peer, at, key), None, context)
     }
-    fn write(ep, start: *const c_void, len: usize, _: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
+    fn write(start: *const c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
         rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), None, context)
     }
-    fn writev(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
+    fn writev(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
               context: Context) {
         rma(Flags::WRITE, Defaults, Vector(pieces, count), (peer, at, key), None, context)
     }
-    fn inject(ep, start: *const c_void, len: usize, peer: fi_addr_t, at: u64, key: u64) {
+    fn inject(start: *const c_void, len: usize, peer: fi_addr_t, at: u64, key: u64) {
         rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), None, NO_CONTEXT)
     }
-    fn writedata(ep, start: *const c_void, len: usize, _: Descriptor, data: u64, peer: fi_addr_t, at: u64, key: u64,
+    fn writedata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, peer: fi_addr_t, at: u64, key: u64,
                  context: Context) {
         rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), Some(data), context)
     }
-    fn injectdata(ep, start: *const c_void, len: usize, data: u64, peer: fi_addr_t, at: u64, key: u64) {
+    fn injectdata(start: *const c_void, len: usize, data: u64, peer: fi_addr_t, at: u64, key: u64) {
         rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), Some(data), NO_CONTEXT)
     }
 }
@@ -72,27 +72,14 @@ unsafe extern "C" fn by_message<const WRITES: bool>(
     flags: u64,
 ) -> isize {
     // SAFETY: the handle is open, the message valid, and the application lends the local memory.
-    unsafe {
+    fence_transfer(|| unsafe {
         let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
-        let len =
-            items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
+        let len = items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
         let remote = match items(rma_iov, rma_iov_count) {
             [remote] if remote.len >= len => remote,
-            _ => {
-                return fence_transfer(|| {
-                    Err(INVALID.because("RMA takes one remote range, no shorter than the local ones"))
-                });
-            }
+            _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
         };
         let (direction, data) = if WRITES { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
-        rma(
-            direction,
-            Flagged(flags),
-            Vector(msg_iov, iov_count),
-            (addr, remote.addr, remote.key),
-            data,
-            context,
-        )
-        .post(ep)
-    }
+        rma(direction, Flagged(flags), Vector(msg_iov, iov_count), (addr, remote.addr, remote.key), data, context).post(crate::object::body(ep))
+    })
 }

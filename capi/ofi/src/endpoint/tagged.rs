@@ -28,34 +28,34 @@ fn tagged(
 }
 
 entry_points! {
-    fn recv(ep, start: *mut c_void, len: usize, _: Descriptor, from: fi_addr_t, tag: u64, ignore: u64, context: Context) {
+    fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, tag: u64, ignore: u64, context: Context) {
         Receipt { form: Defaults, local: Plain(start, len), from, tag: Some((tag, ignore)), context }
     }
-    fn recvv(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
+    fn recvv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
              context: Context) {
         Receipt { form: Defaults, local: Vector(pieces, count), from, tag: Some((tag, ignore)), context }
     }
-    fn recvmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+    fn recvmsg(message: *const fi_msg_tagged, flags: u64) {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
         Receipt { form: Flagged(flags), local: Vector(msg_iov, iov_count), from: addr, tag: Some((tag, ignore)), context }
     }
-    fn send(ep, start: *const c_void, len: usize, _: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
+    fn send(start: *const c_void, len: usize, _desc: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Plain(start, len), to, tag, None, context)
     }
-    fn sendv(ep, pieces: *const iovec, _: *mut Descriptor, count: usize, to: fi_addr_t, tag: u64, context: Context) {
+    fn sendv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Vector(pieces, count), to, tag, None, context)
     }
-    fn sendmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+    fn sendmsg(message: *const fi_msg_tagged, flags: u64) {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
         tagged(Flagged(flags), Vector(msg_iov, iov_count), addr, tag, Some(data), context)
     }
-    fn inject(ep, start: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
+    fn inject(start: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
         tagged(Inject, Plain(start, len), to, tag, None, NO_CONTEXT)
     }
-    fn senddata(ep, start: *const c_void, len: usize, _: Descriptor, data: u64, to: fi_addr_t, tag: u64, context: Context) {
+    fn senddata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Plain(start, len), to, tag, Some(data), context)
     }
-    fn injectdata(ep, start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) {
+    fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) {
         tagged(Inject, Plain(start, len), to, tag, Some(data), NO_CONTEXT)
     }
 }

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::completion::{Flags, NO_ADDRESS};
-use rsfab::endpoint::{Filter, Operation, Receive, Target, Ticket};
+use rsfab::endpoint::{Filter, Operation, Receive, Resources, Target, Ticket};
 use rsfab::sys::buffer::Buffer;
+use rsfab::sys::span::Span;
 
 use super::{Direction, Endpoint};
 use crate::abi::*;
 use crate::info::offer::{COMPLETION_LEVELS, IOV_LIMIT};
-use crate::object::body;
 use crate::status::*;
 
 const TRANSMIT_FLAGS: u64 = FI_COMPLETION
@@ -63,6 +63,20 @@ pub(crate) unsafe fn lend(pieces: *const iovec, count: usize) -> Status<Buffer> 
 }
 
 impl Local {
+    /// The start and length, unless there are several pieces.
+    ///
+    /// # Safety
+    /// A vector has as many pieces as it says.
+    #[inline(always)]
+    unsafe fn whole(self) -> Option<(*mut u8, usize)> {
+        match self {
+            Self::Plain(start, len) => Some((start.cast_mut().cast(), len)),
+            // SAFETY: passed on from the caller.
+            Self::Vector(pieces, 1) => unsafe { pieces.as_ref() }.map(|piece| (piece.iov_base.cast(), piece.iov_len)),
+            Self::Vector(..) => None,
+        }
+    }
+
     /// # Safety
     /// As for [`lend`].
     #[inline(always)]
@@ -90,33 +104,42 @@ pub(super) struct Transmit {
 }
 
 impl Transmit {
-    /// # Safety
-    /// The handle is open, and the local memory is lent until the operation completes.
+    /// The ticket, and the data for the peer's completion.
     #[inline(always)]
-    pub(super) unsafe fn post(self, ep: *mut fid_ep) -> isize {
-        fence_transfer(
-            #[inline(always)]
-            || {
-                let Self { class, form, local, to, target, data, context } = self;
-                // SAFETY: passed on from the caller.
-                let (endpoint, buffer) = unsafe { (body::<Endpoint>(ep), local.lend()?) };
-                let mut flags = class | engine_flags(endpoint.transmit.flags(form), TRANSMIT_FLAGS);
-                if !matches!(form, Form::Flagged(_)) {
-                    flags.set(Flags::DATA, data.is_some());
-                }
-                if class.contains(Flags::READ) {
-                    flags -= Flags::INJECT;
-                }
-                let data = data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0);
-                let operation =
-                    Operation { ticket: Ticket { context: context as u64, flags }, data, target, buffer };
-                Ok(endpoint.engine.with_endpoint(
-                    endpoint.enabled_index.load(Relaxed),
-                    #[inline(always)]
-                    |ours, resources| ours.transmit(resources, to, operation),
-                )?)
-            },
-        )
+    fn terms(&self, endpoint: &Endpoint) -> (Ticket, u64) {
+        let mut flags = self.class | engine_flags(endpoint.transmit.flags(self.form), TRANSMIT_FLAGS);
+        if !matches!(self.form, Form::Flagged(_)) {
+            flags.set(Flags::DATA, self.data.is_some());
+        }
+        if self.class.contains(Flags::READ) {
+            flags -= Flags::INJECT;
+        }
+        (Ticket { context: self.context as u64, flags }, self.data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0))
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn post_at_once(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        let (Target::Tag(tag), Some((start, len))) = (self.target, unsafe { self.local.whole() }) else { return false };
+        // SAFETY: as above.
+        let ((ticket, data), payload) = (self.terms(endpoint), unsafe { Span::new(start, len) });
+        ticket.leaves_at_once(len)
+            && endpoint.engine.try_at_once(
+                endpoint.enabled_index.load(Relaxed),
+                #[inline(always)]
+                move |ours, resources| ours.send_at_once(resources, self.to, ticket, [tag, data], payload),
+            )
+    }
+
+    /// # Safety
+    /// The local memory is lent until the operation completes.
+    pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
+        // SAFETY: passed on from the caller.
+        let ((ticket, data), buffer) = (self.terms(endpoint), unsafe { self.local.lend() }?);
+        let operation = Operation { ticket, data, target: self.target, buffer };
+        endpoint.transfer(|ours, resources| ours.transmit(resources, self.to, operation))
     }
 }
 
@@ -131,54 +154,85 @@ pub(super) struct Receipt {
 }
 
 impl Receipt {
-    /// # Safety
-    /// The handle is open, and the local memory is lent until the operation completes.
+    /// Those of `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD` that apply.
     #[inline(always)]
-    pub(super) unsafe fn post(self, ep: *mut fid_ep) -> isize {
-        fence_transfer(
+    fn search(&self) -> u64 {
+        match (self.form, self.tag) {
+            (Form::Flagged(flags), Some(_)) if flags & (FI_PEEK | FI_CLAIM) != 0 => flags & (FI_PEEK | FI_CLAIM | FI_DISCARD),
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn terms(&self, endpoint: &Endpoint) -> (Filter, Flags) {
+        let asked = endpoint.receive.flags(self.form);
+        let flags = match self.tag {
+            Some(_) => Flags::TAGGED | engine_flags(asked, FI_COMPLETION),
+            None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV),
+        };
+        let (tag, ignore) = self.tag.unwrap_or_default();
+        (Filter { from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS }, tag, ignore }, flags)
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn post_at_once(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        let Some((start, len)) = (self.search() == 0).then(|| unsafe { self.local.whole() }).flatten() else { return false };
+        let ((filter, flags), context) = (self.terms(endpoint), self.context as u64);
+        endpoint.engine.try_at_once(
+            endpoint.enabled_index.load(Relaxed),
             #[inline(always)]
-            || {
-                // SAFETY: passed on from the caller.
-                let endpoint = unsafe { body::<Endpoint>(ep) };
-                let asked = endpoint.receive.flags(self.form);
-                let is_search = matches!(self.form, Form::Flagged(_))
-                    && self.tag.is_some()
-                    && asked & (FI_PEEK | FI_CLAIM) != 0;
-                let mut flags = match self.tag {
-                    Some(_) => Flags::TAGGED | engine_flags(asked, FI_COMPLETION),
-                    None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV),
-                };
-                flags.set(Flags::DISCARD, is_search && asked & FI_DISCARD != 0);
-                let has_buffer = !is_search || asked & (FI_PEEK | FI_DISCARD) == 0;
-                // SAFETY: passed on from the caller.
-                let buffer = if has_buffer { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
-                if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
-                    return Err(INVALID.because("a multi-receive buffer must be in one piece"));
-                }
-                let (tag, ignore) = self.tag.unwrap_or_default();
-                let from = if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS };
-                let (filter, receive) =
-                    (Filter { from, tag, ignore }, Receive::new(buffer, self.context as u64, flags));
-                Ok(endpoint.engine.with_endpoint(
-                    endpoint.enabled_index.load(Relaxed),
-                    #[inline(always)]
-                    |ours, resources| match (is_search, asked & FI_PEEK != 0) {
-                        (false, _) => ours.receive(resources, filter, receive),
-                        (true, true) => ours.peek(resources, filter, receive, asked & FI_CLAIM != 0),
-                        (true, false) => ours.receive_claimed(resources, receive),
-                    },
-                )?)
-            },
+            // SAFETY: as above.
+            move |ours, resources| ours.receive_at_once(resources, filter, flags, || Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)),
         )
+    }
+
+    /// # Safety
+    /// The local memory is lent until the operation completes.
+    pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
+        let ((filter, mut flags), search) = (self.terms(endpoint), self.search());
+        flags.set(Flags::DISCARD, search & FI_DISCARD != 0);
+        // SAFETY: passed on from the caller.
+        let buffer = if search & (FI_PEEK | FI_DISCARD) == 0 { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
+        if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
+            return Err(INVALID.because("a multi-receive buffer must be in one piece"));
+        }
+        let receive = Receive::new(buffer, self.context as u64, flags);
+        endpoint.transfer(|ours, resources| match search {
+            0 => ours.receive(resources, filter, receive),
+            _ if search & FI_PEEK != 0 => ours.peek(resources, filter, receive, search & FI_CLAIM != 0),
+            _ => ours.receive_claimed(resources, receive),
+        })
     }
 }
 
-/// Defines entry points, each of which states its transfer and posts it.
+impl Endpoint {
+    #[inline(always)]
+    fn transfer(&self, work: impl FnOnce(&mut rsfab::endpoint::Endpoint, &mut Resources) -> rsfab::error::Result<()>) -> Status {
+        Ok(self.engine.with_endpoint(self.enabled_index.load(Relaxed), work)?)
+    }
+}
+
+/// Defines entry points that state a transfer. Each tries the usual case, compiled for its own constants, and leaves
+/// the rest to a function that shares none of its registers.
 macro_rules! entry_points {
-    ($(fn $name:ident($ep:ident $(, $argument:tt: $type:ty)*) $transfer:block)*) => {$(
-        unsafe extern "C" fn $name($ep: *mut fid_ep $(, $argument: $type)*) -> isize {
-            // SAFETY: the handle is open, a message structure is valid, and the application lends the local memory.
-            unsafe { $transfer.post($ep) }
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $transfer:block)*) => {$(
+        unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
+            use crate::object::body;
+            use crate::status::{fence_or, fence_transfer};
+
+            #[inline(never)]
+            unsafe extern "C" fn in_full(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
+                // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
+                fence_transfer(|| unsafe { $transfer.post(body(ep)) })
+            }
+            // SAFETY: as above.
+            unsafe {
+                let done = fence_or(false, #[inline(always)] move || $transfer.post_at_once(body(ep)));
+                if done { 0 } else { in_full(ep $(, $argument)*) }
+            }
         }
     )*};
 }
