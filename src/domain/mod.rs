@@ -88,7 +88,11 @@ impl Domain {
 
     /// As [`Self::with_endpoint`] where the lock costs nothing. False if `work` gave that or did not run.
     #[inline(always)]
-    pub fn try_at_once(&self, index: usize, work: impl FnOnce(&mut Endpoint, &mut Resources) -> bool) -> bool {
+    pub fn try_at_once(
+        &self,
+        index: usize,
+        work: impl FnOnce(&mut Endpoint, &mut Resources) -> bool,
+    ) -> bool {
         self.is_in_own_process()
             && self.state.enter_for_free(
                 #[inline(always)]
@@ -109,7 +113,10 @@ impl Domain {
     #[inline(always)]
     pub fn poll(&self) -> Result<bool> {
         if self.is_in_own_process()
-            && let Some(any) = self.state.enter_for_free(#[inline(always)] |state| state.poll())
+            && let Some(any) = self.state.enter_for_free(
+                #[inline(always)]
+                |state| state.poll(),
+            )
         {
             return Ok(any);
         }
@@ -119,7 +126,10 @@ impl Domain {
     #[inline(never)]
     fn poll_with_lock(&self) -> Result<bool> {
         self.check_process()?;
-        match self.state.try_enter(#[inline(always)] |state| state.poll()) {
+        match self.state.try_enter(
+            #[inline(always)]
+            |state| state.poll(),
+        ) {
             Ok(any) => Ok(any),
             Err(Refusal::Busy) => Ok(false),
             Err(Refusal::Poisoned) => Err(poisoned()),

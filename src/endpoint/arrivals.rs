@@ -6,13 +6,13 @@ use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::EndpointId;
 use crate::sys::span::Span;
 
-use super::{LONG_LIMIT, Ledger, Resources};
 use super::inbox::{Body, Envelope, Held, Inbox, Outlet};
 use super::matching::Label;
 use super::regions::{Regions, Remote};
 use super::routes::Routes;
 use super::session::{Answer, Arriving, Awaiting, Expected, Filling};
 use super::wire::{self, Refusal};
+use super::{LONG_LIMIT, Ledger, Resources};
 
 type Handled = Result<(), Violation>;
 
@@ -26,7 +26,11 @@ impl Sink for Intake<'_> {
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let Frame { kind, words, payload } = frame;
         if kind & wire::OPCODE == wire::SHORT
-            && self.0.inbox.deliver_to_front(envelope(from, &frame, payload.len() as u64), payload, &self.0.reports)
+            && self.0.inbox.deliver_to_front(
+                envelope(from, &frame, payload.len() as u64),
+                payload,
+                &self.0.reports,
+            )
         {
             return Ok(());
         }
@@ -151,7 +155,11 @@ impl<'a> Arrivals<'a> {
                 receive.buffer.write(0, payload);
                 self.inbox.complete(receive, &envelope, &self.outlet);
             }
-            None => self.inbox.hold(from.peer, Held { envelope, body: Body::copy_of(payload) }, self.outlet.sessions),
+            None => self.inbox.hold(
+                from.peer,
+                Held { envelope, body: Body::copy_of(payload) },
+                self.outlet.sessions,
+            ),
         }
     }
 
@@ -189,7 +197,13 @@ impl<'a> Arrivals<'a> {
             .ok_or(Violation(&"the rest of a request never begun"))
     }
 
-    fn advance(&mut self, from: Origin<'_>, mut arriving: Arriving, received: u64, payload: Span<'_>) -> Handled {
+    fn advance(
+        &mut self,
+        from: Origin<'_>,
+        mut arriving: Arriving,
+        received: u64,
+        payload: Span<'_>,
+    ) -> Handled {
         let len = match &arriving {
             Arriving::Matched(Filling { envelope, .. }) | Arriving::Unmatched(envelope, _) => envelope.len,
             Arriving::Write { len, .. } => *len,
@@ -226,7 +240,9 @@ impl<'a> Arrivals<'a> {
             Arriving::Matched(Filling { receive, envelope }) => {
                 self.inbox.complete(receive, &envelope, &self.outlet)
             }
-            Arriving::Unmatched(envelope, bytes) => self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) }),
+            Arriving::Unmatched(envelope, bytes) => {
+                self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) })
+            }
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
             Arriving::Write { len, data, .. } => {
                 if let Some(data) = data {

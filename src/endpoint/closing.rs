@@ -15,8 +15,11 @@ impl Endpoint {
         self.ledger.closing = true;
         self.ledger.reports = Reports::default();
         self.ledger.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
-        let busy =
-            self.ledger.sessions.iter_mut().filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
+        let busy = self
+            .ledger
+            .sessions
+            .iter_mut()
+            .filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
         for peer in busy.collect::<Vec<Peer>>() {
             release_application_memory(self.ledger.sessions.activate(peer));
         }
@@ -31,7 +34,8 @@ impl Endpoint {
             let injects = traffic.requests.items.len() + pulled.count() + offered.count();
             (injects > 0 || traffic.has_to_send()).then_some(injects)
         };
-        self.ledger.sessions
+        self.ledger
+            .sessions
             .iter_mut()
             .filter_map(|(peer, session)| Some((peer, debt(session.traffic.as_ref()?)?)))
             .collect()

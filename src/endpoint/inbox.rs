@@ -182,12 +182,7 @@ impl Inbox {
         self.deliver(receive, held, outlet);
     }
 
-    pub fn deliver(
-        &mut self,
-        mut receive: Receive,
-        Held { envelope, body }: Held,
-        outlet: &mut Outlet<'_>,
-    ) {
+    pub fn deliver(&mut self, mut receive: Receive, Held { envelope, body }: Held, outlet: &mut Outlet<'_>) {
         match body {
             Body::Small(bytes) => receive.buffer.write(0, Span::from(&bytes[..]).take(envelope.len as usize)),
             Body::Bytes(bytes) => receive.buffer.write(0, Span::from(&bytes[..])),

@@ -87,13 +87,15 @@ impl Endpoint {
     pub(crate) fn new(transport: Transport, settings: &Settings, options: Options) -> Self {
         Self {
             transport,
- ledger: Ledger { routes: Routes::default(),
-            sessions: Sessions::default(),
-            inbox: Inbox::new(settings.unexpected_limit, options.reports_source),
-            reports: Reports::default(),
-            address_vector: None,
-            remote_access: options.remote_access,
-            closing: false },
+            ledger: Ledger {
+                routes: Routes::default(),
+                sessions: Sessions::default(),
+                inbox: Inbox::new(settings.unexpected_limit, options.reports_source),
+                reports: Reports::default(),
+                address_vector: None,
+                remote_access: options.remote_access,
+                closing: false,
+            },
             bytes_unheard: 0,
             pacer: InjectPacer::default(),
             awaited_strangers: HashSet::new(),
@@ -127,7 +129,8 @@ impl Endpoint {
     /// True if anything happened.
     #[inline(always)]
     pub(crate) fn progress(&mut self, resources: &mut Resources) -> bool {
-        self.transport.poll(&mut Intake(&mut self.ledger, resources)) | (self.ledger.sessions.any_active() && self.advance_active(resources))
+        self.transport.poll(&mut Intake(&mut self.ledger, resources))
+            | (self.ledger.sessions.any_active() && self.advance_active(resources))
     }
 
     #[inline(never)]
@@ -146,7 +149,12 @@ impl Endpoint {
 
     fn advance_peer(&mut self, resources: &mut Resources, peer: Peer) {
         let session = self.ledger.sessions.get(peer);
-        departures::advance((peer, session), &mut self.transport, &self.ledger.reports, &mut resources.regions);
+        departures::advance(
+            (peer, session),
+            &mut self.transport,
+            &self.ledger.reports,
+            &mut resources.regions,
+        );
     }
 
     /// The work that is too slow for every poll. `elapsed` is given when a tick is due.

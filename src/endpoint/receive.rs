@@ -26,10 +26,18 @@ impl Endpoint {
 
     /// The usual case of [`Self::receive`], in which no message waits. False if it is not that, and nothing was done.
     #[inline(always)]
-    pub fn receive_at_once(&mut self, resources: &Resources, filter: Filter, flags: Flags, receive: impl FnOnce() -> Receive) -> bool {
+    pub fn receive_at_once(
+        &mut self,
+        resources: &Resources,
+        filter: Filter,
+        flags: Flags,
+        receive: impl FnOnce() -> Receive,
+    ) -> bool {
         let Some(pattern) = self.pattern(resources, filter) else { return false };
         let queues = self.ledger.inbox.queues(flags);
-        queues.unexpected.is_empty() && !flags.contains(Flags::MULTI_RECEIVE) && queues.posted.push_if_room(pattern, receive)
+        queues.unexpected.is_empty()
+            && !flags.contains(Flags::MULTI_RECEIVE)
+            && queues.posted.push_if_room(pattern, receive)
     }
 
     pub fn receive(&mut self, resources: &mut Resources, filter: Filter, receive: Receive) -> Result<()> {

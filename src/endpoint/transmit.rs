@@ -7,9 +7,9 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::addresses::unknown;
-use super::reports::Ticket;
 use super::budget::{BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD};
 use super::departures::AWAITS_DELIVERY;
+use super::reports::Ticket;
 use super::session::{Operation, Target};
 use super::{Endpoint, INJECT_LIMIT, Ledger, Resources, wire};
 
@@ -26,10 +26,19 @@ impl Endpoint {
     /// The usual case of [`Self::transmit`]: a message that leaves as one frame. False if it is not that, and nothing
     /// was done. Everything here fits in registers, because a store to the stack waits behind the ring's.
     #[inline(always)]
-    pub fn send_at_once(&mut self, resources: &mut Resources, to: Address, ticket: Ticket, words: [u64; 2], payload: Span<'_>) -> bool {
+    pub fn send_at_once(
+        &mut self,
+        resources: &mut Resources,
+        to: Address,
+        ticket: Ticket,
+        words: [u64; 2],
+        payload: Span<'_>,
+    ) -> bool {
         let Ledger { routes, sessions, reports, .. } = &mut self.ledger;
         let Some(peer) = routes.get(to).filter(|&peer| sessions.is_clear(peer)) else { return false };
-        if !ticket.leaves_at_once(payload.len()) || !self.transport.send(peer, wire::kind(wire::SHORT, ticket.flags), &words, payload) {
+        if !ticket.leaves_at_once(payload.len())
+            || !self.transport.send(peer, wire::kind(wire::SHORT, ticket.flags), &words, payload)
+        {
             return false;
         }
         if ticket.flags.intersects(AWAITS_DELIVERY) {
@@ -96,7 +105,8 @@ impl Endpoint {
 
     fn admits_inject(&mut self, peer: Peer, len: usize) -> bool {
         let is_paced = self.ledger.sessions.get(peer).throttled && len > FREE_PAYLOAD;
-        self.ledger.sessions.traffic(peer).injects_queued < INJECT_BACKLOG && (!is_paced || self.pacer.admits())
+        self.ledger.sessions.traffic(peer).injects_queued < INJECT_BACKLOG
+            && (!is_paced || self.pacer.admits())
     }
 
     /// The session for an operation. `None` if that has ended, and the operation has been failed.

@@ -77,7 +77,9 @@ impl<const LEN: usize> SharedBytes<LEN> {
 
     #[inline]
     pub fn prefetch_for_write(&self, offset: usize, len: usize) {
-        (offset..offset + len).step_by(64).for_each(|at| prefetch_for_write(self.bytes.get().cast::<u8>().wrapping_add(at)));
+        (offset..offset + len)
+            .step_by(64)
+            .for_each(|at| prefetch_for_write(self.bytes.get().cast::<u8>().wrapping_add(at)));
     }
 
     /// The range, cut short where it leaves the array.

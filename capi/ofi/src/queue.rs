@@ -44,7 +44,12 @@ impl Queue {
     /// # Safety
     /// As for [`Self::take`].
     #[inline(always)]
-    unsafe fn poll_and_take<const WORDS: usize>(&self, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> Status<usize> {
+    unsafe fn poll_and_take<const WORDS: usize>(
+        &self,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> Status<usize> {
         if self.entries.waiting() < count || count == 0 {
             self.engine.poll()?;
         }
@@ -127,7 +132,10 @@ pub(crate) unsafe extern "C" fn open(
 
 unsafe extern "C" fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
     // SAFETY: the handle is open, and the arrays have room for `count` entries.
-    fence_count(#[inline(always)] move || unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, std::ptr::null_mut()) })
+    fence_count(
+        #[inline(always)]
+        move || unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, std::ptr::null_mut()) },
+    )
 }
 
 unsafe extern "C" fn read_from<const WORDS: usize>(

@@ -60,7 +60,9 @@ impl<T> Fifo<T> {
     /// Costs as much as `position`, which is below the length.
     pub fn remove(&mut self, position: usize) -> Option<T> {
         let mask = self.items.len() - 1;
-        (self.first..self.first + position).rev().for_each(|index| self.items.swap(index & mask, (index + 1) & mask));
+        (self.first..self.first + position)
+            .rev()
+            .for_each(|index| self.items.swap(index & mask, (index + 1) & mask));
         self.pop()
     }
 

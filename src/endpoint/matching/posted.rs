@@ -36,6 +36,8 @@ pub struct Posted<T> {
     by_key: Chains<(Label, u64)>,
     by_context: Chains<u64>,
     next_serial: u64,
+    /// Receives passed over since some were last hashed. It catches a few that are passed again and again.
+    scanned: usize,
 }
 
 impl<T> Default for Posted<T> {
@@ -48,6 +50,7 @@ impl<T> Default for Posted<T> {
             by_key,
             by_context,
             next_serial: 0,
+            scanned: 0,
         }
     }
 }
@@ -61,7 +64,10 @@ impl<T: Contextual> Posted<T> {
     /// Pushes only if that needs no allocation.
     #[inline(always)]
     pub fn push_if_room(&mut self, pattern: Pattern, receive: impl FnOnce() -> T) -> bool {
-        self.recent.push_if_room(#[inline(always)] || (pattern, receive()))
+        self.recent.push_if_room(
+            #[inline(always)]
+            || (pattern, receive()),
+        )
     }
 
     /// The usual case of [`Self::find`], if it applies: the receive that [`Self::pop_front`] removes.
@@ -97,9 +103,11 @@ impl<T: Contextual> Posted<T> {
     fn scan(&mut self, wanted: impl Fn(&Pattern, &T) -> bool) -> Option<Place> {
         let found = self.recent.iter().position(|(pattern, receive)| wanted(pattern, receive));
         let passed = found.unwrap_or(self.recent.len());
-        if passed <= SCAN_LIMIT {
+        self.scanned += passed;
+        if self.scanned <= 4 * SCAN_LIMIT {
             return found.map(Place::Recent);
         }
+        self.scanned = 0;
         self.hash_oldest(passed);
         found.map(|_| Place::Recent(0))
     }
@@ -153,7 +161,7 @@ impl<T: Contextual> Posted<T> {
         let mut receives: Vec<T> =
             hashed.into_iter().map(|(_, index)| self.remove(Place::Hashed(index))).collect();
         let mut recent = std::mem::take(&mut self.recent);
- while let Some((pattern, receive)) = recent.pop() {
+        while let Some((pattern, receive)) = recent.pop() {
             if doomed(&pattern) { receives.push(receive) } else { self.push(pattern, receive) }
         }
         receives

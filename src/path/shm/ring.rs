@@ -70,10 +70,11 @@ pub struct Notes {
 
 #[repr(C)]
 pub struct Ring {
+    /// First, so that a page-sized payload does not straddle two: the hardware prefetches within a page.
+    bytes: SharedBytes<OWN_BYTES>,
     consumed: Isolated<Consumed>,
     pub notes: Isolated<Notes>,
     slots: [Slot; SLOTS as usize],
-    bytes: SharedBytes<OWN_BYTES>,
 }
 
 #[cfg(not(loom))]
@@ -191,7 +192,7 @@ impl Producer {
     }
 
     /// Takes the cache lines for another payload of `len` bytes from the consumer, if it is done with them. The next
-    /// message tends to be like the last, and this moves a third of its latency into the wait for the reply.
+    /// message tends to be like the last, and this moves part of its latency into the wait for the reply.
     #[inline]
     pub fn prepare_own_area(&mut self, ring: &Ring, len: usize) {
         let (cursor, mut trial) = (self.areas[IN_OWN], self.areas[IN_OWN]);

@@ -94,7 +94,9 @@ impl Kind for Endpoint {
                     FI_SEND => (&self.transmit, TRANSMIT_DEFAULTS),
                     FI_RECV => (&self.receive, RECEIVE_DEFAULTS),
                     _ => {
-                        return Err(INVALID.because("operation flags belong to either FI_TRANSMIT or FI_RECV"));
+                        return Err(
+                            INVALID.because("operation flags belong to either FI_TRANSMIT or FI_RECV")
+                        );
                     }
                 };
                 match command {

@@ -74,12 +74,21 @@ unsafe extern "C" fn by_message<const WRITES: bool>(
     // SAFETY: the handle is open, the message valid, and the application lends the local memory.
     fence_transfer(|| unsafe {
         let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
-        let len = items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
+        let len =
+            items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
         let remote = match items(rma_iov, rma_iov_count) {
             [remote] if remote.len >= len => remote,
             _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
         };
         let (direction, data) = if WRITES { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
-        rma(direction, Flagged(flags), Vector(msg_iov, iov_count), (addr, remote.addr, remote.key), data, context).post(crate::object::body(ep))
+        rma(
+            direction,
+            Flagged(flags),
+            Vector(msg_iov, iov_count),
+            (addr, remote.addr, remote.key),
+            data,
+            context,
+        )
+        .post(crate::object::body(ep))
     })
 }

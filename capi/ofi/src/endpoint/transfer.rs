@@ -72,7 +72,9 @@ impl Local {
         match self {
             Self::Plain(start, len) => Some((start.cast_mut().cast(), len)),
             // SAFETY: passed on from the caller.
-            Self::Vector(pieces, 1) => unsafe { pieces.as_ref() }.map(|piece| (piece.iov_base.cast(), piece.iov_len)),
+            Self::Vector(pieces, 1) => {
+                unsafe { pieces.as_ref() }.map(|piece| (piece.iov_base.cast(), piece.iov_len))
+            }
             Self::Vector(..) => None,
         }
     }
@@ -114,7 +116,10 @@ impl Transmit {
         if self.class.contains(Flags::READ) {
             flags -= Flags::INJECT;
         }
-        (Ticket { context: self.context as u64, flags }, self.data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0))
+        (
+            Ticket { context: self.context as u64, flags },
+            self.data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0),
+        )
     }
 
     /// # Safety
@@ -122,7 +127,9 @@ impl Transmit {
     #[inline(always)]
     pub(super) unsafe fn post_at_once(self, endpoint: &Endpoint) -> bool {
         // SAFETY: passed on from the caller.
-        let (Target::Tag(tag), Some((start, len))) = (self.target, unsafe { self.local.whole() }) else { return false };
+        let (Target::Tag(tag), Some((start, len))) = (self.target, unsafe { self.local.whole() }) else {
+            return false;
+        };
         // SAFETY: as above.
         let ((ticket, data), payload) = (self.terms(endpoint), unsafe { Span::new(start, len) });
         ticket.leaves_at_once(len)
@@ -158,7 +165,9 @@ impl Receipt {
     #[inline(always)]
     fn search(&self) -> u64 {
         match (self.form, self.tag) {
-            (Form::Flagged(flags), Some(_)) if flags & (FI_PEEK | FI_CLAIM) != 0 => flags & (FI_PEEK | FI_CLAIM | FI_DISCARD),
+            (Form::Flagged(flags), Some(_)) if flags & (FI_PEEK | FI_CLAIM) != 0 => {
+                flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)
+            }
             _ => 0,
         }
     }
@@ -171,7 +180,14 @@ impl Receipt {
             None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV),
         };
         let (tag, ignore) = self.tag.unwrap_or_default();
-        (Filter { from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS }, tag, ignore }, flags)
+        (
+            Filter {
+                from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS },
+                tag,
+                ignore,
+            },
+            flags,
+        )
     }
 
     /// # Safety
@@ -179,13 +195,19 @@ impl Receipt {
     #[inline(always)]
     pub(super) unsafe fn post_at_once(self, endpoint: &Endpoint) -> bool {
         // SAFETY: passed on from the caller.
-        let Some((start, len)) = (self.search() == 0).then(|| unsafe { self.local.whole() }).flatten() else { return false };
+        let Some((start, len)) = (self.search() == 0).then(|| unsafe { self.local.whole() }).flatten() else {
+            return false;
+        };
         let ((filter, flags), context) = (self.terms(endpoint), self.context as u64);
         endpoint.engine.try_at_once(
             endpoint.enabled_index.load(Relaxed),
             #[inline(always)]
             // SAFETY: as above.
-            move |ours, resources| ours.receive_at_once(resources, filter, flags, || Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)),
+            move |ours, resources| {
+                ours.receive_at_once(resources, filter, flags, || {
+                    Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)
+                })
+            },
         )
     }
 
@@ -195,7 +217,8 @@ impl Receipt {
         let ((filter, mut flags), search) = (self.terms(endpoint), self.search());
         flags.set(Flags::DISCARD, search & FI_DISCARD != 0);
         // SAFETY: passed on from the caller.
-        let buffer = if search & (FI_PEEK | FI_DISCARD) == 0 { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
+        let buffer =
+            if search & (FI_PEEK | FI_DISCARD) == 0 { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
         if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }
@@ -210,7 +233,10 @@ impl Receipt {
 
 impl Endpoint {
     #[inline(always)]
-    fn transfer(&self, work: impl FnOnce(&mut rsfab::endpoint::Endpoint, &mut Resources) -> rsfab::error::Result<()>) -> Status {
+    fn transfer(
+        &self,
+        work: impl FnOnce(&mut rsfab::endpoint::Endpoint, &mut Resources) -> rsfab::error::Result<()>,
+    ) -> Status {
         Ok(self.engine.with_endpoint(self.enabled_index.load(Relaxed), work)?)
     }
 }
