@@ -16,7 +16,7 @@ pub enum Error {
     #[error("memory key {0:#x} is already in use")]
     KeyInUse(u64),
     #[error("cannot {action}: {source}")]
-    System { action: &'static str, source: io::Error },
+    System { action: Cow<'static, str>, source: io::Error },
 }
 
 /// Says what a system call was for.
@@ -26,7 +26,7 @@ pub(crate) trait Doing<T> {
 
 impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
     fn doing(self, action: &'static str) -> Result<T> {
-        self.map_err(|source| Error::System { action, source: source.into() })
+        self.map_err(|source| Error::System { action: action.into(), source: source.into() })
     }
 }
 

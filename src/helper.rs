@@ -127,6 +127,16 @@ impl Watch {
         epoll::add(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
     }
 
+    /// Has the client attended once, when `descriptor` is next readable.
+    pub fn observe_once(&self, descriptor: impl AsFd, is_new: bool) -> Result<()> {
+        let (token, events) = (
+            epoll::EventData::new_u64(self.token as u64),
+            epoll::EventFlags::IN | epoll::EventFlags::ONESHOT,
+        );
+        let register = if is_new { epoll::add } else { epoll::modify };
+        register(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
+    }
+
     /// The segment through which peers see that this process lives.
     pub fn life(&self) -> BorrowedFd<'_> {
         self.helper.life.segment()

@@ -1,6 +1,10 @@
 //! The `FI_RSFAB_*` settings: one table gives their names, help, defaults and parsers.
 
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
+
+use ipnet::IpNet;
 
 pub const PREFIX: &str = "FI_RSFAB_";
 
@@ -8,11 +12,23 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Paths: u8 {
         const SHM = 1;
+        const UDP = 2;
     }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum InterfaceChoice {
+    /// It may end in a `*`.
+    Name(String),
+    Subnet(IpNet),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
+    /// Best first; empty for any.
+    pub interfaces: Vec<InterfaceChoice>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub verify: bool,
     pub paths: Paths,
     pub peer_timeout: Duration,
     pub stats: bool,
@@ -35,9 +51,16 @@ const TIME: &str = "a time above zero such as 90 (seconds), 500ms, 90s, 10m or 2
 
 pub const TABLE: &[Setting] = &[
     Setting {
+        name: "IFACE",
+        help: "The network interfaces that UDP may use, best first",
+        accepts: "any, or a comma-separated list of names and subnets such as eth0, ib* or 10.1.0.0/16",
+        default: "any",
+        apply: |settings, text| interfaces(text).map(|value| settings.interfaces = value),
+    },
+    Setting {
         name: "PATHS",
         help: "The paths that may carry traffic",
-        accepts: "all, or a comma-separated list of: shm",
+        accepts: "all, or a comma-separated list of: shm, udp",
         default: "all",
         apply: |settings, text| paths(text).map(|value| settings.paths = value),
     },
@@ -47,6 +70,13 @@ pub const TABLE: &[Setting] = &[
         accepts: TIME,
         default: "10m",
         apply: |settings, text| time(text).map(|value| settings.peer_timeout = value),
+    },
+    Setting {
+        name: "PORTS",
+        help: "The UDP ports that endpoints may take, one each",
+        accepts: "any, a port such as 5000, or a range such as 5000-5100",
+        default: "any",
+        apply: |settings, text| ports(text).map(|value| settings.ports = value),
     },
     Setting {
         name: "STATS",
@@ -61,6 +91,13 @@ pub const TABLE: &[Setting] = &[
         accepts: SIZE,
         default: "64MiB",
         apply: |settings, text| size(text).map(|value| settings.unexpected_limit = value),
+    },
+    Setting {
+        name: "VERIFY",
+        help: "Add a checksum to all traffic, to tell damage in the fabric from faults above it. Set it on every host",
+        accepts: SWITCH,
+        default: "no",
+        apply: |settings, text| switch(text).map(|value| settings.verify = value),
     },
 ];
 
@@ -114,6 +151,27 @@ fn paths(text: &str) -> Option<Paths> {
     list(&text.to_uppercase()).map(named).collect::<Option<Paths>>().filter(|paths| !paths.is_empty())
 }
 
+fn interfaces(text: &str) -> Option<Vec<InterfaceChoice>> {
+    let choice = |item: &str| match item.parse().or(item.parse::<IpAddr>().map(IpNet::from)) {
+        Ok(subnet) => Some(InterfaceChoice::Subnet(subnet)),
+        Err(_) if item.contains('/') || item.trim_end_matches('*').contains('*') => None,
+        Err(_) => Some(InterfaceChoice::Name(item.to_owned())),
+    };
+    if text.eq_ignore_ascii_case("any") {
+        return Some(Vec::new());
+    }
+    list(text).map(choice).collect::<Option<Vec<_>>>().filter(|choices| !choices.is_empty())
+}
+
+fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
+    if text.eq_ignore_ascii_case("any") {
+        return Some(None);
+    }
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let ports = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    (*ports.start() > 0 && !ports.is_empty()).then_some(Some(ports))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +188,10 @@ mod tests {
         for text in ["90", "90s", "90 S", "1m 30s", "1M30S", "1.5min"] {
             assert_eq!(with("PEER_TIMEOUT", text).unwrap().peer_timeout, Duration::from_secs(90), "{text}");
         }
+        assert_eq!(with("PORTS", "5000 - 5100").unwrap().ports, Some(5000..=5100));
+        let chosen =
+            [InterfaceChoice::Name("ib*".into()), InterfaceChoice::Subnet("10.0.0.0/8".parse().unwrap())];
+        assert_eq!(with("IFACE", "ib*, 10.0.0.0/8").unwrap().interfaces, chosen);
         assert!(with("STATS", " On\r").unwrap().stats);
         assert_eq!(with("PATHS", " Shm, ").unwrap().paths, Paths::SHM);
         assert_eq!(with("PEER_TIMEOUT", " ").unwrap().peer_timeout, Duration::from_secs(600));
@@ -139,6 +201,9 @@ mod tests {
     fn a_bad_value_is_named_with_the_accepted_forms() {
         let cases = [
             ("STATS", "2"),
+            ("PORTS", "9-8"),
+            ("PORTS", "70000"),
+            ("IFACE", "10.0.0.0/33"),
             ("PATHS", ","),
             ("PATHS", "tcp"),
             ("PEER_TIMEOUT", "0"),

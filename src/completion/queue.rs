@@ -1,7 +1,7 @@
 //! A completion queue. The holder of the domain's lock produces; readers need no lock.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -31,7 +31,8 @@ pub struct CompletionQueue {
     ring: GrowingRing<7>,
     /// The details of the entries marked [`Flags::FAILED`], in their order.
     failures: Mutex<VecDeque<Failed>>,
-    interrupted: AtomicBool,
+    /// Twice the number of interruptions, plus one while the last has ended no read.
+    interruptions: AtomicU64,
     pub signal: Arc<Signal>,
 }
 
@@ -43,7 +44,7 @@ fn is_failure(entry: &[u64; 7]) -> bool {
 impl CompletionQueue {
     /// `shared` says that several threads may read at once.
     pub fn new(shared: bool, signal: Arc<Signal>) -> Self {
-        Self { ring: GrowingRing::new(shared), failures: Mutex::default(), interrupted: false.into(), signal }
+        Self { ring: GrowingRing::new(shared), failures: Mutex::default(), interruptions: 0.into(), signal }
     }
 
     #[inline(always)]
@@ -93,14 +94,22 @@ impl CompletionQueue {
         (self.ring.pop(1, |_, entry| is_failure(&entry)) == 1).then(|| failures.pop_front()).flatten()
     }
 
-    /// Ends a blocking read: the current one, or else the next.
+    /// Ends the blocking reads under way, or else the next.
     pub fn interrupt(&self) {
-        self.interrupted.store(true, Relaxed);
+        _ = self.interruptions.fetch_update(Relaxed, Relaxed, |count| Some((count | 1) + 2));
         self.signal.wake();
     }
 
-    pub fn take_interruption(&self) -> bool {
-        self.interrupted.load(Relaxed) && self.interrupted.swap(false, Relaxed)
+    /// For a blocking read that starts now: a test of whether it has been interrupted.
+    pub fn interruption(&self) -> impl Fn() -> bool {
+        let start = self.interruptions.load(Relaxed) & !1;
+        move || {
+            let is_interrupted = self.interruptions.load(Relaxed) != start;
+            if is_interrupted {
+                self.interruptions.fetch_and(!1, Relaxed);
+            }
+            is_interrupted
+        }
     }
 
     fn failures(&self) -> MutexGuard<'_, VecDeque<Failed>> {

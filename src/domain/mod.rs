@@ -136,12 +136,13 @@ impl Domain {
         }
     }
 
-    /// Makes progress until `outcome` gives one, which must fire `signal`, or until the timeout.
+    /// Makes progress until `outcome` gives one, which must fire `signal`, or until the timeout. It is told
+    /// when a Unix signal has interrupted the sleep.
     pub fn wait<R>(
         &self,
         signal: &Arc<Signal>,
         timeout: Option<Duration>,
-        mut outcome: impl FnMut() -> Option<R>,
+        mut outcome: impl FnMut(bool) -> Option<R>,
     ) -> Result<Option<R>> {
         let start = Instant::now();
         let mut last_work = start;
@@ -149,7 +150,7 @@ impl Domain {
             let mut worked = false;
             for _ in 0..POLLS_PER_CLOCK_READ {
                 worked |= self.poll()?;
-                if let Some(outcome) = outcome() {
+                if let Some(outcome) = outcome(false) {
                     return Ok(Some(outcome));
                 }
             }
@@ -162,10 +163,13 @@ impl Domain {
             } else if now - last_work >= SPIN {
                 let armed = signal.arm();
                 let may_sleep = self.prepare_sleep(signal)?;
-                if let Some(outcome) = outcome() {
+                if let Some(outcome) = outcome(false) {
                     return Ok(Some(outcome));
-                } else if may_sleep {
-                    signal.wait(armed, left);
+                } else if may_sleep
+                    && signal.wait(armed, left)
+                    && let Some(outcome) = outcome(true)
+                {
+                    return Ok(Some(outcome));
                 }
             }
         }
@@ -179,7 +183,7 @@ impl Domain {
     /// Returns the endpoint's index in [`State::endpoints`].
     pub fn open_endpoint(&self, options: Options) -> Result<usize> {
         self.control(|state| {
-            let transport = Transport::open(self.settings.clone(), self.watch.clone())?;
+            let transport = Transport::open(options.identity, self.settings.clone(), self.watch.clone())?;
             Ok(state.endpoints.insert(Endpoint::new(transport, &self.settings, options)))
         })
     }
@@ -195,10 +199,8 @@ impl Domain {
             let (closed, worked) = self.control(|state| {
                 state.service();
                 let worked = state.progress();
-                let endpoint = &mut state.endpoints[index];
-                let closed = endpoint.debts().is_empty() || start.elapsed() >= FLUSH_LIMIT;
+                let closed = state.endpoints[index].continue_close(start.elapsed() >= FLUSH_LIMIT);
                 if closed {
-                    endpoint.warn_of_debts();
                     state.endpoints.remove(index);
                 }
                 Ok((closed, worked))

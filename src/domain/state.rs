@@ -43,8 +43,8 @@ impl State {
 
     pub fn remove_address(&mut self, address_vector: usize, address: Address) -> Result<()> {
         let addresses = &mut self.resources.address_vectors[address_vector];
-        let id = addresses.remove(address)?.id();
-        let gone = addresses.find(id).is_none().then_some(id);
+        let key = addresses.remove(address)?.key();
+        let gone = addresses.find(key).is_none().then_some(key);
         for (_, endpoint) in
             self.endpoints.iter_mut().filter(|(_, user)| user.ledger.address_vector == Some(address_vector))
         {

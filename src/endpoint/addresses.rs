@@ -8,13 +8,13 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::completion::Address;
 use crate::error::{Error, Result};
-use crate::path::name::{EndpointId, Name};
+use crate::path::name::{Name, PeerKey};
 
 #[derive(Debug, Default)]
 pub struct AddressVector {
     names: Vec<Option<Name>>,
     vacant: BinaryHeap<Reverse<usize>>,
-    by_id: HashTable<u32>,
+    by_key: HashTable<u32>,
     hasher: DefaultHashBuilder,
 }
 
@@ -27,16 +27,16 @@ impl AddressVector {
         }
         self.names[index] = Some(name);
         let rehash =
-            |&index: &u32| self.hasher.hash_one(self.names[index as usize].map_or(0, |name| name.id()));
+            |&index: &u32| self.hasher.hash_one(self.names[index as usize].map_or(0, |name| name.key()));
         let entry = u32::try_from(index).expect("memory runs out before 2^32 addresses");
-        self.by_id.insert_unique(self.hasher.hash_one(name.id()), entry, rehash);
+        self.by_key.insert_unique(self.hasher.hash_one(name.key()), entry, rehash);
         index as Address
     }
 
     pub(crate) fn remove(&mut self, address: Address) -> Result<Name> {
         let name = *self.get(address).ok_or_else(|| unknown(address))?;
         if let Ok(entry) =
-            self.by_id.find_entry(self.hasher.hash_one(name.id()), |&index| u64::from(index) == address)
+            self.by_key.find_entry(self.hasher.hash_one(name.key()), |&index| u64::from(index) == address)
         {
             entry.remove();
         }
@@ -50,11 +50,11 @@ impl AddressVector {
         self.names.get(address as usize)?.as_ref()
     }
 
-    /// The lowest address of the endpoint `id`.
-    pub fn find(&self, id: EndpointId) -> Option<Address> {
-        let candidates = self.by_id.iter_hash(self.hasher.hash_one(id)).copied();
+    /// The lowest address of the endpoint `key`.
+    pub fn find(&self, key: PeerKey) -> Option<Address> {
+        let candidates = self.by_key.iter_hash(self.hasher.hash_one(key)).copied();
         candidates
-            .filter(|&index| self.names[index as usize].is_some_and(|name| name.id() == id))
+            .filter(|&index| self.names[index as usize].is_some_and(|name| name.key() == key))
             .min()
             .map(u64::from)
     }

@@ -3,13 +3,12 @@
 use crate::completion::{Completion, Flags, NO_ADDRESS};
 use crate::error::Failure;
 use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
-use crate::path::name::EndpointId;
+use crate::path::name::PeerKey;
 use crate::sys::span::Span;
 
 use super::inbox::{Body, Envelope, Held, Inbox, Outlet};
 use super::matching::Label;
 use super::regions::{Regions, Remote};
-use super::routes::Routes;
 use super::session::{Answer, Arriving, Awaiting, Expected, Filling};
 use super::wire::{self, Refusal};
 use super::{LONG_LIMIT, Ledger, Resources};
@@ -37,8 +36,12 @@ impl Sink for Intake<'_> {
         self.any_frame(from, kind, words, payload)
     }
 
-    fn down(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure) {
-        Arrivals::new(self.0, self.1).end_session(peer, id, consumed, failure);
+    fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
+        Arrivals::new(self.0, self.1).end_session(peer, key, consumed, failure);
+    }
+
+    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey)) {
+        Arrivals::new(self.0, self.1).merge(from, into);
     }
 }
 
@@ -53,16 +56,15 @@ impl Intake<'_> {
 pub struct Arrivals<'a> {
     pub inbox: &'a mut Inbox,
     pub outlet: Outlet<'a>,
-    pub routes: &'a mut Routes,
     regions: &'a mut Regions,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`], as far as the endpoint serves them.
     remote_access: Flags,
-    closing: bool,
+    pub closing: bool,
 }
 
 #[inline(always)]
 fn envelope(from: Origin<'_>, frame: &Frame<'_>, len: u64) -> Envelope {
-    let label = Label { source: from.id, tag: frame.words.word(0) };
+    let label = Label { source: from.key, tag: frame.words.word(0) };
     Envelope { label, data: frame.words.word(1), len, flags: wire::message_flags(frame.kind) }
 }
 
@@ -73,8 +75,12 @@ impl<'a> Arrivals<'a> {
         let addresses = addresses.unwrap_or(&resources.no_addresses);
         Self {
             inbox: &mut ledger.inbox,
-            outlet: Outlet { reports: &ledger.reports, sessions: &mut ledger.sessions, addresses },
-            routes: &mut ledger.routes,
+            outlet: Outlet {
+                reports: &ledger.reports,
+                sessions: &mut ledger.sessions,
+                addresses,
+                routes: &mut ledger.routes,
+            },
             regions: &mut resources.regions,
             remote_access: ledger.remote_access,
             closing: ledger.closing,
@@ -247,7 +253,7 @@ impl<'a> Arrivals<'a> {
             Arriving::Write { len, data, .. } => {
                 if let Some(data) = data {
                     let source =
-                        self.inbox.reports_source.then(|| self.outlet.addresses.find(from.id)).flatten();
+                        self.inbox.reports_source.then(|| self.outlet.address_of(from.key)).flatten();
                     let bare = Completion::bare(0, Flags::RMA | Flags::REMOTE_WRITE | Flags::DATA);
                     self.outlet.reports.queue_received(Completion {
                         len,

@@ -26,7 +26,7 @@ impl Endpoint {
     }
 
     /// For each peer that is still owed something, the number of injects among that.
-    pub(crate) fn debts(&mut self) -> Vec<(Peer, usize)> {
+    fn debts(&mut self) -> Vec<(Peer, usize)> {
         let debt = |traffic: &Traffic| {
             let pulled =
                 traffic.answers.items.iter().filter(|answer| matches!(answer, Answer::Payload { .. }));
@@ -41,11 +41,14 @@ impl Endpoint {
             .collect()
     }
 
-    pub(crate) fn warn_of_debts(&mut self) {
-        for (peer, injects) in self.debts().into_iter().filter(|(_, injects)| *injects > 0) {
+    /// True once all is delivered and the goodbyes are said, which with `is_overdue` is now.
+    pub(crate) fn continue_close(&mut self, is_overdue: bool) -> bool {
+        let debts = self.debts();
+        for &(peer, injects) in debts.iter().filter(|(_, injects)| is_overdue && *injects > 0) {
             let peer = self.transport.describe(peer);
             log::warn!("closing an endpoint drops {injects} injected messages that {peer} has not taken");
         }
+        (debts.is_empty() || is_overdue) && self.transport.part(is_overdue)
     }
 }
 

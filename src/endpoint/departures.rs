@@ -10,23 +10,28 @@ use super::budget::{FREE_PAYLOAD, INJECT_OVERHEAD};
 use super::regions::Regions;
 use super::reports::{Reports, Ticket};
 use super::session::{Answer, Awaiting, Expected, Notice, Offer, Operation, Session, Target, Traffic};
-use super::wire;
+use super::wire::{self, AWAITS_DELIVERY};
 
 /// A peer that keeps up could otherwise hold the poll for a whole transfer, while nothing is received.
 const BYTES_PER_TURN: usize = 256 << 10;
 
-pub const AWAITS_DELIVERY: Flags = Flags::TRANSMIT_COMPLETE.union(Flags::DELIVERY_COMPLETE);
-
-/// True if anything was sent or completed.
+/// True if anything was sent or completed. `in_poll` says that nothing more is about to be posted.
 pub fn advance(
     (peer, session): (Peer, &mut Session),
     transport: &mut Transport,
     reports: &Reports,
     regions: &mut Regions,
+    in_poll: bool,
 ) -> bool {
     let Some(traffic) = session.traffic.as_deref_mut() else { return false };
     let advanced =
         Turn { transport, reports, peer, throttled: session.throttled, effort: 0 }.take(traffic, regions);
+    if advanced {
+        transport.settle(peer, in_poll);
+    }
+    if (advanced || !in_poll) && (traffic.has_to_send() || !traffic.unconfirmed.is_empty()) {
+        transport.await_room(peer);
+    }
     session.backlogged = !traffic.requests.items.is_empty();
     advanced
 }
@@ -166,7 +171,7 @@ impl Turn<'_> {
         };
         while sent < len {
             *progress = Some(sent);
-            sent += self.stream(wire::MORE, &[], buffer.run_at(sent))?;
+            sent += self.stream(kind(wire::MORE), &[], buffer.run_at(sent))?;
         }
         Ok(false)
     }
@@ -176,7 +181,8 @@ impl Turn<'_> {
             let sent = traffic.answers.progress.unwrap_or(0);
             let (now_sent, len) = match *answer {
                 Answer::Payload { ref offer, len } => {
-                    (self.stream(wire::PART, &[], offer.buffer.run_at(sent).take(len - sent))?, len)
+                    let kind = wire::kind(wire::PART, offer.ticket.flags);
+                    (self.stream(kind, &[], offer.buffer.run_at(sent).take(len - sent))?, len)
                 }
                 Answer::Region { remote, len } => {
                     match regions.open(remote, len as u64, Flags::REMOTE_READ) {

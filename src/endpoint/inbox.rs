@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 use slab::Slab;
 
-use crate::completion::{Completion, Flags, NO_ADDRESS};
+use crate::completion::{Address, Completion, Flags, NO_ADDRESS};
 use crate::error::{Failure, Fault};
 use crate::path::frame::Peer;
 use crate::sys::buffer::Buffer;
@@ -13,7 +13,9 @@ use super::addresses::AddressVector;
 use super::budget::{FREE_PAYLOAD, UnexpectedBudget};
 use super::matching::{Contextual, Label, Pattern, Posted, Unexpected};
 use super::reports::Reports;
+use super::routes::Routes;
 use super::session::{Filling, Notice, Sessions};
+use crate::path::name::PeerKey;
 
 /// All of a message but its payload.
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +94,13 @@ pub struct Outlet<'a> {
     pub reports: &'a Reports,
     pub sessions: &'a mut Sessions,
     pub addresses: &'a AddressVector,
+    pub routes: &'a mut Routes,
+}
+
+impl Outlet<'_> {
+    pub fn address_of(&self, key: PeerKey) -> Option<Address> {
+        self.routes.address_of(key, self.addresses)
+    }
 }
 
 #[derive(Debug)]
@@ -129,6 +138,12 @@ impl Inbox {
         if receive.is_multiple() {
             receive.share = self.shares.insert(1) as u32;
         }
+        self.repost(pattern, receive, outlet);
+    }
+
+    /// As [`Self::post`], for a receive that has been through that.
+    #[inline]
+    pub fn repost(&mut self, pattern: Pattern, mut receive: Receive, outlet: &mut Outlet<'_>) {
         let class = receive.flags;
         while let Some(place) = self.queues(class).unexpected.find(&pattern) {
             let held = self.queues(class).unexpected.remove(place);
@@ -239,7 +254,7 @@ impl Inbox {
     }
 
     pub fn completion(&self, receive: &Receive, envelope: &Envelope, outlet: &Outlet<'_>) -> Completion {
-        let source = self.reports_source.then(|| outlet.addresses.find(envelope.label.source)).flatten();
+        let source = self.reports_source.then(|| outlet.address_of(envelope.label.source)).flatten();
         Completion { source: source.unwrap_or(NO_ADDRESS), ..plain_completion(receive, envelope) }
     }
 

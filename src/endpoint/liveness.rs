@@ -3,27 +3,28 @@
 use hashbrown::HashSet;
 
 use crate::error::Failure;
+use crate::path::Purpose;
 use crate::path::frame::{Mark, Peer};
-use crate::path::name::EndpointId;
+use crate::path::name::PeerKey;
 
 use super::arrivals::Arrivals;
 use super::inbox::Body;
-use super::matching::ANY_SOURCE;
+use super::matching::{ANY_SOURCE, Pattern};
 use super::routes::Departure;
 use super::session::{Answer, Arriving, Awaiting, Notice, Traffic};
 use super::{Endpoint, Resources};
 
 impl Arrivals<'_> {
     /// Fails all that needed the peer.
-    pub fn end_session(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure) {
+    pub fn end_session(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
         log::info!("{failure}");
-        self.routes.forget_peer(peer);
+        self.outlet.routes.forget_peer(peer);
         for held in self.inbox.held_mut() {
             if matches!(held.body, Body::Offered { peer: sender, .. } if sender == peer) {
                 held.body = Body::Lost(failure.clone().into());
             }
         }
-        let mut departure = Departure::new(failure);
+        let mut departure = Departure::new(failure, self.closing);
         let Traffic { notices, requests, answers, unconfirmed, offers, expected, arriving, .. } =
             self.outlet.sessions.end(peer);
         let (delivered, undelivered): (Vec<_>, Vec<_>) =
@@ -51,20 +52,48 @@ impl Arrivals<'_> {
         for ticket in undelivered.into_iter().map(|(_, ticket)| ticket).chain(offered).chain(unsent) {
             self.outlet.reports.transmit_failed(ticket, departure.blame());
         }
-        self.fail_receives_from(id, &mut departure);
-        if self.outlet.addresses.find(id).is_some() {
-            self.routes.departed.entry(id).or_insert(departure);
+        self.fail_receives_from(key, &mut departure);
+        if self.outlet.address_of(key).is_some() {
+            self.outlet.routes.departed.insert(key, departure);
         }
     }
 
-    fn fail_receives_from(&mut self, id: EndpointId, departure: &mut Departure) {
+    /// Moves what waited for a socket address to the endpoint that was found there.
+    pub fn merge(&mut self, (peer, alias): (Peer, PeerKey), (into, key): (Peer, PeerKey)) {
+        self.outlet.routes.departed.remove(&key);
+        if peer != into {
+            self.outlet.routes.forget_peer(peer);
+            let waiting = self.outlet.sessions.end(peer);
+            let traffic = self.outlet.sessions.activate(into);
+            traffic.requests.items.extend(waiting.requests.items);
+            traffic.injects_queued += waiting.injects_queued;
+            self.outlet.sessions.get(into).backlogged = true;
+        }
+        if alias != key && self.outlet.addresses.find(alias).is_some() {
+            self.outlet.routes.aliases.insert(alias, key);
+            // All are posted again, to keep their order.
+            for (pattern, receive) in self
+                .inbox
+                .queues
+                .each_mut()
+                .map(|queues| queues.posted.extract(|_| true))
+                .into_iter()
+                .flatten()
+            {
+                let source = if pattern.source == alias { key } else { pattern.source };
+                self.inbox.repost(Pattern { source, ..pattern }, receive, &mut self.outlet);
+            }
+        }
+    }
+
+    fn fail_receives_from(&mut self, key: PeerKey, departure: &mut Departure) {
         if departure.is_failure() {
             let doomed = self
                 .inbox
                 .queues
                 .each_mut()
-                .map(|queues| queues.posted.extract(|wanted| wanted.source == id));
-            for receive in doomed.into_iter().flatten() {
+                .map(|queues| queues.posted.extract(|wanted| wanted.source == key));
+            for (_, receive) in doomed.into_iter().flatten() {
                 self.inbox.fail(receive, None, departure.blame().clone(), &self.outlet);
             }
         }
@@ -81,26 +110,27 @@ impl Endpoint {
         }
         let patterns = self.ledger.inbox.queues.iter().flat_map(|queues| queues.posted.patterns());
         let mut previous = ANY_SOURCE;
-        let sources =
-            patterns.map(|pattern| pattern.source).filter(|&id| std::mem::replace(&mut previous, id) != id);
-        let sources: HashSet<EndpointId> = sources.filter(|&id| id != ANY_SOURCE).collect();
+        let sources = patterns
+            .map(|pattern| pattern.source)
+            .filter(|&key| std::mem::replace(&mut previous, key) != key);
+        let sources: HashSet<PeerKey> = sources.filter(|&key| key != ANY_SOURCE).collect();
 
         let strangers = std::mem::take(&mut self.awaited_strangers);
-        for id in sources {
+        for key in sources {
             let (transport, mut arrivals) = self.split(resources);
-            let addresses = arrivals.outlet.addresses;
-            if let Some(mut departure) = arrivals.routes.departed.remove(&id) {
-                arrivals.fail_receives_from(id, &mut departure);
-                arrivals.routes.departed.insert(id, departure);
-            } else if let Some(peer) = transport.find(id) {
+            let address = arrivals.outlet.address_of(key);
+            if let Some(peer) = transport.find(key) {
                 awaited.insert(peer);
-            } else if !strangers.contains(&id) {
-                self.awaited_strangers.insert(id);
-            } else if let Some(name) = addresses.find(id).and_then(|address| addresses.get(address)) {
+            } else if let Some(mut departure) = arrivals.outlet.routes.departed.remove(&key) {
+                arrivals.fail_receives_from(key, &mut departure);
+                arrivals.outlet.routes.departed.insert(key, departure);
+            } else if !strangers.contains(&key) {
+                self.awaited_strangers.insert(key);
+            } else if let Some(name) = address.and_then(|address| arrivals.outlet.addresses.get(address)) {
                 // Only a session can tell that a peer has died, so one that is slow to send gets one.
-                transport.connect(name);
+                transport.connect(name, Purpose::Watch);
             }
         }
-        awaited.into_iter().for_each(|peer| self.transport.await_peer(peer));
+        self.transport.review(awaited);
     }
 }

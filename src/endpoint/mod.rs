@@ -29,9 +29,9 @@ pub use reports::{COUNTED_EVENTS, Reports, Ticket};
 pub use session::{Operation, Target};
 
 use crate::completion::{Address, Flags};
-use crate::path::Transport;
 use crate::path::frame::Peer;
-use crate::path::name::{EndpointId, Name};
+use crate::path::name::{Name, PeerKey};
+use crate::path::{Identity, Transport};
 use crate::settings::Settings;
 
 use arrivals::{Arrivals, Intake};
@@ -55,6 +55,7 @@ pub struct Resources {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    pub identity: Identity,
     /// Completions name the sender's address, which costs a lookup.
     pub reports_source: bool,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`].
@@ -80,7 +81,7 @@ pub struct Endpoint {
     bytes_unheard: usize,
     pacer: InjectPacer,
     /// Peers without a session, for which a receive was waiting at the last review.
-    awaited_strangers: HashSet<EndpointId>,
+    awaited_strangers: HashSet<PeerKey>,
 }
 
 impl Endpoint {
@@ -117,9 +118,12 @@ impl Endpoint {
     }
 
     /// `gone` is the peer, unless another address still names it.
-    pub(crate) fn forget_address(&mut self, address: Address, gone: Option<EndpointId>) {
+    pub(crate) fn forget_address(&mut self, address: Address, gone: Option<PeerKey>) {
         self.ledger.routes.forget_address(address);
-        gone.and_then(|id| self.ledger.routes.departed.remove(&id));
+        if let Some(key) = gone {
+            let key = self.ledger.routes.aliases.remove(&key).unwrap_or(key);
+            self.ledger.routes.departed.remove(&key);
+        }
     }
 
     fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Transport, Arrivals<'a>) {
@@ -142,6 +146,7 @@ impl Endpoint {
                 &mut self.transport,
                 &self.ledger.reports,
                 &mut resources.regions,
+                true,
             );
         });
         any
@@ -154,6 +159,7 @@ impl Endpoint {
             &mut self.transport,
             &self.ledger.reports,
             &mut resources.regions,
+            false,
         );
     }
 

@@ -20,7 +20,11 @@ pub struct Filter {
 impl Endpoint {
     #[inline(always)]
     fn pattern(&self, resources: &Resources, Filter { from, tag, ignore }: Filter) -> Option<Pattern> {
-        let source = if from == NO_ADDRESS { ANY_SOURCE } else { self.name_at(resources, from)?.id() };
+        let source = if from == NO_ADDRESS {
+            ANY_SOURCE
+        } else {
+            self.ledger.routes.canonical(self.name_at(resources, from)?.key())
+        };
         Some(Pattern { source, tag, ignore })
     }
 
@@ -63,11 +67,15 @@ impl Endpoint {
             return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
         }
         self.progress(resources);
-        let (_, mut arrivals) = self.split(resources);
+        let (transport, mut arrivals) = self.split(resources);
         let unexpected = &mut arrivals.inbox.queues(receive.flags).unexpected;
         let Some(place) = unexpected.find(&pattern) else {
-            let departure =
-                arrivals.routes.departed.get_mut(&pattern.source).filter(|gone| gone.is_failure());
+            let departure = arrivals
+                .outlet
+                .routes
+                .departed
+                .get_mut(&pattern.source)
+                .filter(|gone| gone.is_failure() && transport.find(pattern.source).is_none());
             let none = || Failure::new(Fault::NoMessage, "no message matches");
             let failure = departure.map_or_else(none, |departure| departure.blame().clone());
             let completion = Completion::bare(receive.context, Flags::TAGGED | Flags::RECEIVE);

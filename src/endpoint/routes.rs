@@ -5,16 +5,20 @@ use hashbrown::HashMap;
 use crate::completion::Address;
 use crate::error::{Failure, Fault};
 use crate::path::frame::Peer;
-use crate::path::name::EndpointId;
+use crate::path::name::PeerKey;
+
+use super::addresses::AddressVector;
 
 const UNROUTED: u32 = u32::MAX;
 
 #[derive(Debug, Default)]
 pub struct Routes {
     by_address: Vec<u32>,
+    /// For a socket address whose endpoint calls itself by another one, the key of that.
+    pub aliases: HashMap<PeerKey, PeerKey>,
     /// Why each ended session ended, for as long as the address vector names its peer. Messages may have been lost
     /// with it, so no new session may follow as if nothing had happened.
-    pub departed: HashMap<EndpointId, Departure>,
+    pub departed: HashMap<PeerKey, Departure>,
 }
 
 #[derive(Debug)]
@@ -24,8 +28,9 @@ pub struct Departure {
 }
 
 impl Departure {
-    pub fn new(failure: Failure) -> Self {
-        Self { failure, warned: false }
+    /// Nobody waits for the operations of an endpoint that is `closing`, so a goodbye then needs no warning.
+    pub fn new(failure: Failure, closing: bool) -> Self {
+        Self { warned: closing && failure.fault == Fault::PeerClosed, failure }
     }
 
     /// A goodbye is none: receives from that peer stay posted.
@@ -50,6 +55,23 @@ impl Routes {
     #[inline(always)]
     pub fn get(&self, address: Address) -> Option<Peer> {
         self.by_address.get(address as usize).filter(|&&peer| peer != UNROUTED).map(|&peer| peer as Peer)
+    }
+
+    /// The key that the messages of the peer known as `key` carry.
+    #[inline(always)]
+    pub fn canonical(&self, key: PeerKey) -> PeerKey {
+        if self.aliases.is_empty() { key } else { self.follow_alias(key) }
+    }
+
+    #[inline(never)]
+    fn follow_alias(&self, key: PeerKey) -> PeerKey {
+        self.aliases.get(&key).copied().unwrap_or(key)
+    }
+
+    /// The address of the peer whose messages carry `key`.
+    pub fn address_of(&self, key: PeerKey, addresses: &AddressVector) -> Option<Address> {
+        let aliases = self.aliases.iter().filter(|(_, target)| **target == key);
+        addresses.find(key).or_else(|| aliases.filter_map(|(alias, _)| addresses.find(*alias)).min())
     }
 
     pub fn set(&mut self, address: Address, peer: Peer) {

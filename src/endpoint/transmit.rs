@@ -8,10 +8,11 @@ use crate::sys::span::Span;
 
 use super::addresses::unknown;
 use super::budget::{BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD};
-use super::departures::AWAITS_DELIVERY;
 use super::reports::Ticket;
 use super::session::{Operation, Target};
+use super::wire::AWAITS_DELIVERY;
 use super::{Endpoint, INJECT_LIMIT, Ledger, Resources, wire};
+use crate::path::Purpose;
 
 impl Ticket {
     /// Whether a send of `len` bytes can skip the queue.
@@ -43,6 +44,7 @@ impl Endpoint {
         }
         if ticket.flags.intersects(AWAITS_DELIVERY) {
             sessions.activate(peer).unconfirmed.push_back((self.transport.sent(peer), ticket));
+            self.transport.await_room(peer);
         } else {
             reports.transmitted(ticket);
         }
@@ -115,11 +117,17 @@ impl Endpoint {
             return Ok(Some(peer));
         }
         let name = self.name_at(resources, to).ok_or_else(|| unknown(to))?;
-        if let Some(departure) = self.ledger.routes.departed.get_mut(&name.id()) {
-            self.ledger.reports.transmit_failed(operation.ticket, departure.blame());
-            return Ok(None);
-        }
-        let peer = self.transport.connect(name);
+        let key = self.ledger.routes.canonical(name.key());
+        let known = self.transport.find(key);
+        let peer = match (known, self.ledger.routes.departed.get_mut(&key)) {
+            (Some(peer), _) if name.socket().is_some() => peer,
+            (_, None) => self.transport.connect(name, Purpose::Send),
+            (_, Some(_)) if name.socket().is_some() => self.transport.connect(name, Purpose::SendAgain),
+            (_, Some(departure)) => {
+                self.ledger.reports.transmit_failed(operation.ticket, departure.blame());
+                return Ok(None);
+            }
+        };
         self.ledger.routes.set(to, peer);
         Ok(Some(peer))
     }

@@ -6,7 +6,9 @@
 
 use crate::completion::Flags;
 use crate::error::Fault;
-use crate::path::frame::COUNTED;
+use crate::path::frame::{AWAITED, COUNTED, FOLLOWED};
+
+pub const AWAITS_DELIVERY: Flags = Flags::TRANSMIT_COMPLETE.union(Flags::DELIVERY_COMPLETE);
 
 pub const OPCODE: u16 = 0xf | COUNTED;
 pub const TAGGED: u16 = 1 << 4;
@@ -39,8 +41,12 @@ pub const REFUSED: u16 = 11;
 
 #[inline(always)]
 pub fn kind(opcode: u16, flags: Flags) -> u16 {
-    let bit = |flag, bit| if flags.contains(flag) { bit } else { 0 };
-    opcode | bit(Flags::TAGGED, TAGGED) | bit(Flags::DATA, DATA)
+    let bit = |flag, bit| if flags.intersects(flag) { bit } else { 0 };
+    opcode
+        | bit(Flags::TAGGED, TAGGED)
+        | bit(Flags::DATA, DATA)
+        | bit(AWAITS_DELIVERY, AWAITED)
+        | bit(Flags::MORE, FOLLOWED)
 }
 
 /// The flags that a message of this kind gives its receive's completion.

@@ -2,25 +2,38 @@
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::frame::Peer;
-use super::name::{EndpointId, Name};
+use super::frame::{Origin, Peer};
+use super::name::{EndpointId, Name, PeerKey};
 use crate::error::{Failure, Fault};
+use crate::settings::Paths;
+
+pub const FIRST_CONTACT_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Record {
     pub name: Name,
+    pub key: PeerKey,
     /// The peer's own word for its process and host, once it has spoken.
     pub process: Option<(u32, Box<str>)>,
+    /// Empty until first contact has succeeded.
+    pub path: Paths,
+    /// How long first contact may take.
+    pub contact_limit: Duration,
     pub warned_of_silence: bool,
+    is_falling: bool,
 }
 
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {:016x}", self.name.id())?;
+        match self.name.socket().filter(|_| self.name.id() == 0) {
+            Some(address) => write!(f, "the peer at {address}")?,
+            None => write!(f, "peer {:016x}", self.name.id())?,
+        }
         self.process
             .as_ref()
             .map_or(Ok(()), |(pid, host)| write!(f, " (pid {pid} on {})", host.escape_debug()))
@@ -31,27 +44,95 @@ impl fmt::Display for Record {
 pub struct Directory {
     records: Slab<Record>,
     by_id: HashMap<EndpointId, Peer>,
+    /// Only for keys that are not ids.
+    by_socket: HashMap<PeerKey, Peer>,
     /// Sessions that have ended, of which the layer above has not heard yet.
     fallen: Vec<(Peer, Failure)>,
 }
 
 impl Directory {
-    pub fn find(&self, id: EndpointId) -> Option<Peer> {
+    pub fn find(&self, key: PeerKey) -> Option<Peer> {
+        self.by_socket.get(&key).copied().or_else(|| self.find_id(key))
+    }
+
+    #[inline]
+    pub fn find_id(&self, id: EndpointId) -> Option<Peer> {
         self.by_id.get(&id).copied()
     }
 
     pub fn add(&mut self, name: Name) -> Peer {
-        let peer = self.records.insert(Record { name, process: None, warned_of_silence: false });
-        self.by_id.insert(name.id(), peer);
+        let (process, path, contact_limit) = (None, Paths::empty(), FIRST_CONTACT_LIMIT);
+        let peer = self.records.insert(Record {
+            name,
+            key: name.key(),
+            process,
+            path,
+            contact_limit,
+            warned_of_silence: false,
+            is_falling: false,
+        });
+        self.enter(peer);
         peer
+    }
+
+    fn enter(&mut self, peer: Peer) {
+        let Record { name, key, .. } = self.records[peer];
+        if name.id() != 0 {
+            self.by_id.insert(name.id(), peer);
+        }
+        if key != name.id() {
+            self.by_socket.entry(key).or_insert(peer);
+        }
+    }
+
+    fn strike(&mut self, peer: Peer) {
+        let Record { name, key, .. } = self.records[peer];
+        self.by_id.remove(&name.id());
+        if self.by_socket.get(&key) == Some(&peer) {
+            self.by_socket.remove(&key);
+        }
+    }
+
+    /// Gives a bare socket address the name of the endpoint that was found there.
+    pub fn identify(&mut self, peer: Peer, name: Name) {
+        self.strike(peer);
+        (self.records[peer].name, self.records[peer].key) = (name, name.key());
+        self.enter(peer);
+    }
+
+    /// First contact has made its round trip, so the peer now owns its socket address.
+    pub fn establish(&mut self, peer: Peer, path: Paths) {
+        self.records[peer].path = path;
+        let Record { name, key, .. } = self.records[peer];
+        let former = (key != name.id()).then(|| self.by_socket.insert(key, peer)).flatten();
+        // Shared memory sees an end by itself, and may have frames left to read.
+        if let Some(former) =
+            former.filter(|&former| former != peer && self.records[former].path == Paths::UDP)
+        {
+            self.fail(former, Fault::PeerDied, "died: another endpoint now has its address");
+        }
+    }
+
+    #[inline(always)]
+    pub fn origin(&self, peer: Peer) -> Origin<'_> {
+        Origin { peer, key: self.records[peer].key, directory: self }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Peer, &Record)> {
+        self.records.iter()
     }
 
     /// Ends a session. `cause` continues a sentence that starts with the peer. The first cause given stands.
     #[cold]
     pub fn fail(&mut self, peer: Peer, fault: Fault, cause: impl fmt::Display) {
-        if self.fallen.iter().all(|(fallen, _)| *fallen != peer) {
+        if !std::mem::replace(&mut self.records[peer].is_falling, true) {
             self.fallen.push((peer, Failure::new(fault, format!("{} {cause}", self.records[peer]))));
         }
+    }
+
+    #[inline(always)]
+    pub fn is_falling(&self, peer: Peer) -> bool {
+        self.records[peer].is_falling
     }
 
     #[inline(always)]
@@ -61,9 +142,13 @@ impl Directory {
 
     pub fn remove_fallen(&mut self) -> Option<(Peer, Record, Failure)> {
         let (peer, failure) = self.fallen.pop()?;
-        let record = self.records.remove(peer);
-        self.by_id.remove(&record.name.id());
-        Some((peer, record, failure))
+        Some((peer, self.remove(peer), failure))
+    }
+
+    /// For a peer that is not falling, or has just been taken from the fallen.
+    pub fn remove(&mut self, peer: Peer) -> Record {
+        self.strike(peer);
+        self.records.remove(peer)
     }
 }
 

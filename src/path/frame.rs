@@ -4,14 +4,22 @@ use crate::error::Failure;
 use crate::sys::span::Span;
 
 use super::directory::Directory;
-use super::name::EndpointId;
+use super::name::PeerKey;
 
 /// The largest payload that every path takes whole.
 pub const MAX_PAYLOAD: usize = 8 << 10;
 /// The most header words in a frame.
 pub const MAX_WORDS: usize = 6;
-/// The one bit of a frame's kind that paths understand: the frame counts as a message in the statistics.
+
+// The bits of a frame's kind that paths understand. The top bit must be 0.
+/// Someone waits for the peer to consume the frame.
+pub const AWAITED: u16 = 1 << 6;
+/// The frame counts as a message in the statistics.
 pub const COUNTED: u16 = 1 << 7;
+/// Another frame follows at once.
+pub const FOLLOWED: u16 = 1 << 8;
+/// Set and cleared below the [`Sink`]: the last word is a checksum.
+pub const VERIFIED: u16 = 1 << 9;
 
 /// A peer's index among those that an endpoint has a session with. Reused after [`Sink::down`].
 pub type Peer = usize;
@@ -19,7 +27,7 @@ pub type Peer = usize;
 #[derive(Clone, Copy, Debug)]
 pub struct Origin<'a> {
     pub peer: Peer,
-    pub id: EndpointId,
+    pub key: PeerKey,
     pub(super) directory: &'a Directory,
 }
 
@@ -56,7 +64,10 @@ pub struct Violation(pub &'static &'static str);
 pub trait Sink {
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation>;
     /// The session is over. The peer had consumed the frames up to `consumed`.
-    fn down(&mut self, peer: Peer, id: EndpointId, consumed: Mark, failure: Failure);
+    fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure);
+    /// A socket address has turned out to be the second peer, which may be the same one under another key. Nothing
+    /// was sent to the first.
+    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey));
 }
 
 impl std::fmt::Display for Violation {

@@ -1,28 +1,45 @@
 //! Reliable, ordered frames to each peer, and each peer's liveness.
 
-mod directory;
+mod choice;
+pub mod datagram;
+pub mod directory;
 pub mod frame;
+mod health;
 pub mod name;
+pub mod secret;
 pub(crate) mod shm;
 pub mod stats;
+mod udp;
+mod verify;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::error::{Fault, Result};
+use crate::error::Result;
 use crate::helper::Watch;
-use crate::settings::Settings;
+use crate::settings::{Paths, Settings};
 use crate::sys::span::Span;
 
+pub use choice::Purpose;
 use directory::Directory;
-use frame::{Mark, Peer, Sink};
-use name::{EndpointId, Name};
+use frame::{MAX_PAYLOAD, Mark, Peer, Sink};
+use name::{Name, PeerKey};
+use secret::Secret;
 use shm::Shm;
+use udp::Udp;
+use verify::Verifying;
 
-const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
-const SILENCE_WARNING: Duration = Duration::from_secs(10);
+const OTHER_KEY: &str = "does not have the same auth_key as this endpoint";
+
+/// What the application has asked of an endpoint's paths.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Identity {
+    /// The socket address to be known by. Its IP address and its port may be left unspecified.
+    pub address: Option<SocketAddr>,
+    pub secret: Secret,
+}
 
 /// All the paths of one endpoint.
 ///
@@ -30,6 +47,8 @@ const SILENCE_WARNING: Duration = Duration::from_secs(10);
 /// That is what lets a frame borrow the path's memory safely.
 pub struct Transport {
     shm: Shm,
+    verifies: bool,
+    udp: Option<Udp>,
     directory: Directory,
     name: Name,
     settings: Arc<Settings>,
@@ -37,66 +56,107 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn open(settings: Arc<Settings>, watch: Arc<Watch>) -> Result<Self> {
-        let name = Name::generate()?;
-        Ok(Self { shm: Shm::open(name, &watch)?, directory: Directory::default(), name, settings, watch })
+    pub fn open(
+        Identity { address, secret }: Identity,
+        settings: Arc<Settings>,
+        watch: Arc<Watch>,
+    ) -> Result<Self> {
+        let name = Name::generate(settings.paths)?;
+        // A socket address needs the socket for its queries, even if that may carry nothing else.
+        let needs_udp = settings.paths.contains(Paths::UDP) || address.is_some();
+        let udp =
+            needs_udp.then(|| Udp::open(name, address, secret, &settings, watch.clone())).transpose()?;
+        let name = udp.as_ref().map_or(name, |udp| *udp.name());
+        let shm = Shm::open(name, secret, &watch)?;
+        Ok(Self {
+            shm,
+            verifies: settings.verify,
+            udp,
+            directory: Directory::default(),
+            name,
+            settings,
+            watch,
+        })
     }
 
     pub fn name(&self) -> &Name {
         &self.name
     }
 
-    pub fn find(&self, id: EndpointId) -> Option<Peer> {
-        self.directory.find(id)
-    }
-
-    /// The session with `name`, started now if there is none. A failure arrives through [`Sink::down`].
-    pub fn connect(&mut self, name: &Name) -> Peer {
-        if let Some(peer) = self.find(name.id()) {
-            return peer;
-        }
-        let peer = self.directory.add(*name);
-        if name.shares_host_with(&self.name) {
-            self.shm.dial(peer, &mut self.directory, &self.watch);
-        } else {
-            let cause =
-                "is on another host or in another network namespace, which shared memory cannot reach";
-            self.directory.fail(peer, Fault::Unreachable, cause);
-        }
-        peer
+    pub fn find(&self, key: PeerKey) -> Option<Peer> {
+        self.directory.find(key)
     }
 
     pub fn describe(&self, peer: Peer) -> impl Display {
         &self.directory[peer]
     }
 
-    /// Sends a frame of at most [`frame::MAX_WORDS`] and [`frame::MAX_PAYLOAD`]. False if there is no room yet.
+    /// Sends a frame with fewer than [`frame::MAX_WORDS`] and at most [`MAX_PAYLOAD`]. False if there is no room yet.
     #[inline(always)]
     pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        self.shm.send(peer, kind, words, payload)
+        !self.verifies && self.shm.send(peer, kind, words, payload)
+            || self.send_otherwise(peer, kind, words, payload)
     }
 
-    /// Sends a frame with as much of `payload` as suits the path, and returns how much. `None` if there is no room.
+    #[inline(never)]
+    fn send_otherwise(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+        if !self.verifies {
+            return self.udp.as_mut().is_some_and(|udp| udp.send(peer, kind, words, payload));
+        }
+        let (kind, words) = verify::seal(kind, words, payload);
+        self.shm.send(peer, kind, &words, payload)
+            || self.udp.as_mut().is_some_and(|udp| udp.send(peer, kind, &words, payload))
+    }
+
+    /// Sends a frame with as much of `payload` as suits the path, and returns how much. `None` if there is no room. A
+    /// frame without words may arrive in several pieces. Call [`Self::settle`] after the last.
     #[inline]
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
-        self.shm.stream(peer, kind, words, payload)
+        if self.verifies {
+            let part = payload.take(MAX_PAYLOAD);
+            return self.send_otherwise(peer, kind, words, part).then_some(part.len());
+        }
+        self.shm
+            .stream(peer, kind, words, payload)
+            .or_else(|| self.udp.as_mut()?.stream(peer, kind, words, payload))
+    }
+
+    /// No more is to be streamed to `peer` for now. Unless `at_once`, a little may wait for the next poll.
+    #[inline]
+    pub fn settle(&mut self, peer: Peer, at_once: bool) {
+        match self.udp.as_mut().filter(|udp| udp.engine.has_unsent(peer)) {
+            Some(udp) if at_once => udp.flush(peer),
+            Some(udp) => udp.settle(peer, 0),
+            None => {}
+        }
     }
 
     /// The mark that [`Self::consumed`] reaches once the peer has handled every frame sent so far.
     #[inline(always)]
     pub fn sent(&mut self, peer: Peer) -> Mark {
-        self.shm.sent(peer)
+        self.shm.sent(peer).or_else(|| self.udp.as_ref()?.engine.sent(peer)).unwrap_or_default()
     }
 
     #[inline(always)]
     pub fn consumed(&mut self, peer: Peer) -> Mark {
-        self.shm.consumed(peer)
+        self.shm.consumed(peer).or_else(|| self.udp.as_ref()?.engine.consumed(peer)).unwrap_or_default()
+    }
+
+    /// Says that something has begun to wait for `peer` to consume frames, which must wake a dozing endpoint.
+    #[inline(always)]
+    pub fn await_room(&mut self, peer: Peer) {
+        if self.shm.await_room_if_dozing(peer) {
+            self.watch.hurry();
+        }
     }
 
     /// Hands `sink` what has arrived. True if there was anything.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let any = self.shm.poll(&mut self.directory, sink);
+        let mut any = self.shm.poll(&mut self.directory, &mut Verifying(sink));
+        if self.udp.as_ref().is_some_and(Udp::is_in_use) {
+            any |= self.poll_network(sink);
+        }
         if self.directory.has_fallen() {
             self.reap(sink);
             return true;
@@ -104,52 +164,55 @@ impl Transport {
         any
     }
 
+    #[inline(never)]
+    fn poll_network(&mut self, sink: &mut impl Sink) -> bool {
+        let any = self.udp.as_mut().is_some_and(|udp| udp.poll(&mut self.directory, &mut Verifying(sink)));
+        self.adopt_found(sink);
+        any
+    }
+
     #[cold]
     fn reap(&mut self, sink: &mut impl Sink) {
         while let Some((peer, record, failure)) = self.directory.remove_fallen() {
-            let consumed = self.shm.remove(peer, failure.fault);
-            sink.down(peer, record.name.id(), consumed, failure);
+            let consumed = self.shm.remove(peer, failure.fault).or_else(|| self.udp.as_mut()?.remove(peer));
+            sink.down(peer, record.key, consumed.unwrap_or_default(), failure);
         }
     }
 
     /// The work that is too slow for every poll. Due when the helper nudges.
     pub fn service(&mut self, sink: &mut impl Sink) {
-        self.shm.service(&mut self.directory, &self.watch, sink);
-    }
-
-    /// Checks on every peer. `elapsed` leaves out time in which this process did not run.
-    pub fn tick(&mut self, elapsed: Duration) {
-        self.shm.tick(elapsed, &mut self.directory);
-    }
-
-    /// Says that something waits for `peer`, so that its silence matters. Due about once a second.
-    pub fn await_peer(&mut self, peer: Peer) {
-        let (silence, timeout) = (self.shm.silence(peer), self.settings.peer_timeout);
-        let limit = humantime::format_duration(timeout);
-        let record = &mut self.directory[peer];
-        let was_warned = std::mem::replace(&mut record.warned_of_silence, silence >= SILENCE_WARNING);
-        if silence >= timeout {
-            let cause = format_args!("was silent for {limit} (FI_RSFAB_PEER_TIMEOUT)");
-            self.directory.fail(peer, Fault::PeerSilent, cause);
-        } else if record.warned_of_silence && !was_warned {
-            log::warn!(
-                "{record} has been silent for {} s: is it stopped, or in a debugger? Operations that wait for it fail \
-                 after {limit} (FI_RSFAB_PEER_TIMEOUT)",
-                silence.as_secs()
-            );
+        self.shm.service(&mut self.directory, &self.watch, &mut Verifying(sink));
+        if let Some(udp) = &mut self.udp {
+            udp.service(&mut self.directory, &mut Verifying(sink));
         }
+        self.adopt_found(sink);
     }
 
     /// Has arrivals wake the helper. Poll once more afterwards.
     pub fn doze(&mut self, sink: &mut impl Sink) {
-        if self.shm.doze(&mut self.directory, sink) {
+        if self.shm.doze(&mut self.directory, &mut Verifying(sink)) {
             self.watch.hurry();
         }
+        self.udp.iter_mut().for_each(Udp::doze);
     }
 
     /// Undoes [`Self::doze`].
     pub fn rouse(&mut self) {
         self.shm.rouse();
+    }
+
+    /// Starts or continues the goodbyes, which wait for what was sent to be acknowledged. True once they are done,
+    /// which with `is_overdue` is now.
+    pub fn part(&mut self, is_overdue: bool) -> bool {
+        let Some(udp) = &mut self.udp else { return true };
+        for peer in udp.engine.unflushed().filter(|_| is_overdue) {
+            log::warn!(
+                "closing an endpoint drops messages that {} has not acknowledged",
+                self.directory[peer]
+            );
+        }
+        udp.part(is_overdue, &mut self.directory);
+        is_overdue || !udp.engine.has_open_sessions()
     }
 
     #[inline(always)]
@@ -161,13 +224,14 @@ impl Transport {
 impl Drop for Transport {
     fn drop(&mut self) {
         if self.settings.stats {
-            let (id, pid) = (self.name.id(), std::process::id());
-            let lines = ["self", "shm"].into_iter().zip(self.shm.carried());
-            let lines = lines.map(|(path, carried)| {
-                format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {carried}\n")
+            let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
+            let udp = self.udp.as_ref().map(|udp| udp.engine.counts).unwrap_or_default();
+            let paths: [(&str, &dyn Display); 3] = [("self", &own), ("shm", &shm), ("udp", &udp)];
+            let lines = paths.map(|(path, counts)| {
+                format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {counts}\n")
             });
             // In one write, so that the ranks of a job do not mix their lines.
-            _ = std::io::stderr().write_all(lines.collect::<String>().as_bytes());
+            _ = std::io::stderr().write_all(lines.concat().as_bytes());
         }
     }
 }

@@ -1,30 +1,44 @@
-//! An endpoint's name: what peers need to reach it.
+//! An endpoint's name: what peers need to reach it. `docs/protocol.md` draws the layout.
 
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use sha2::{Digest, Sha256};
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::error::{Doing, Error, Result};
+use crate::settings::Paths;
 
-/// Covers names, handshakes, rings and frames.
+/// Covers names, handshakes, rings, datagrams and frames.
 pub const WIRE_VERSION: u8 = 1;
 /// Unlike any `sa_family`.
 const MAGIC: [u8; 3] = *b"rsf";
+const ADDRESS_BYTES: usize = 42;
+/// In `flags`, beside the [`Paths`]: the application knows the endpoint by its one address and port.
+const BY_SOCKET: u8 = 1 << 7;
 
 /// Random, and never 0. Knowing it is what entitles a peer to talk to the endpoint.
 pub type EndpointId = u64;
+/// What the application knows a peer by: its id, or a hash of its socket address. Never 0.
+pub type PeerKey = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Name {
     magic: [u8; 3],
     version: u8,
+    /// 0 in a bare socket address, whose endpoint has yet to be asked.
     id: U64,
     host: U32,
-    reserved: [u8; 48],
+    user: U16,
+    port: U16,
+    flags: u8,
+    /// Of IPv4 addresses in the low half, and of the IPv6 ones that follow them in the high.
+    counts: u8,
+    addresses: [u8; ADDRESS_BYTES],
 }
 
 static_assertions::const_assert_eq!(size_of::<Name>(), Name::LEN);
@@ -33,12 +47,46 @@ impl Name {
     /// The most that MPICH allows.
     pub const LEN: usize = 64;
 
-    pub fn generate() -> Result<Self> {
+    pub fn new(id: EndpointId, paths: Paths) -> Self {
+        Self { magic: MAGIC, version: WIRE_VERSION, id: id.into(), flags: paths.bits(), ..Self::new_zeroed() }
+    }
+
+    /// For a new endpoint of this process.
+    pub fn generate(paths: Paths) -> Result<Self> {
         let mut id = [0; 8];
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
             .doing("draw an endpoint id")?;
-        let id = u64::from_le_bytes(id).max(1).into();
-        Ok(Self { magic: MAGIC, version: WIRE_VERSION, id, host: host_identity()?.into(), reserved: [0; 48] })
+        let uid = rustix::process::getuid().as_raw();
+        let (host, user) = (host_identity()?.into(), ((uid ^ uid >> 16) as u16).into());
+        Ok(Self { host, user, ..Self::new(u64::from_le_bytes(id).max(1), paths) })
+    }
+
+    /// Takes as many of `addresses`, which come best first, as fit.
+    pub fn listening(mut self, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
+        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        for address in addresses {
+            match (address, ADDRESS_BYTES - v4.len() - v6.len()) {
+                (IpAddr::V4(address), 4..) => v4.extend(address.octets()),
+                (IpAddr::V6(address), 16..) => v6.extend(address.octets()),
+                _ => {}
+            }
+        }
+        (self.port, self.counts) = (port.into(), (v4.len() / 4) as u8 | ((v6.len() / 16) as u8) << 4);
+        self.addresses[..v4.len() + v6.len()].copy_from_slice(&[v4, v6].concat());
+        self
+    }
+
+    /// This endpoint, known to the application by `address`.
+    pub fn at(self, address: SocketAddr) -> Self {
+        Self {
+            flags: self.flags | BY_SOCKET,
+            ..self.listening(address.port(), [address.ip().to_canonical()])
+        }
+    }
+
+    /// Whichever endpoint is at `address`.
+    pub fn of_socket(address: SocketAddr) -> Self {
+        Self::new(0, Paths::empty()).at(address)
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -66,14 +114,64 @@ impl Name {
         self.id.get()
     }
 
+    #[inline(always)]
+    pub fn key(&self) -> PeerKey {
+        if self.flags & BY_SOCKET == 0 { self.id() } else { self.socket_key() }
+    }
+
+    #[inline(never)]
+    fn socket_key(&self) -> PeerKey {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(self.socket()).max(1)
+    }
+
+    pub fn paths(&self) -> Paths {
+        Paths::from_bits_truncate(self.flags)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.get()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        let (v4, rest) = self.addresses.split_at((4 * usize::from(self.counts & 0xf)).min(ADDRESS_BYTES));
+        let v6 = rest
+            .as_chunks::<16>()
+            .0
+            .iter()
+            .take(usize::from(self.counts >> 4))
+            .map(|octets| IpAddr::from(*octets));
+        v4.as_chunks::<4>()
+            .0
+            .iter()
+            .map(|octets| IpAddr::from(*octets))
+            .chain(v6)
+            .map(|ip| (ip, self.port()).into())
+    }
+
+    /// The socket address that the application knows this endpoint by, if it does.
+    pub fn socket(&self) -> Option<SocketAddr> {
+        self.addresses().next().filter(|_| self.flags & BY_SOCKET != 0)
+    }
+
     pub fn shares_host_with(&self, other: &Self) -> bool {
         self.host == other.host
+    }
+
+    pub fn shares_user_with(&self, other: &Self) -> bool {
+        self.user == other.user
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rsfab://{:016x}@{:08x}", self.id(), self.host.get())
+        match self.socket() {
+            Some(address @ SocketAddr::V4(_)) => write!(f, "fi_sockaddr_in://{address}"),
+            Some(address) => write!(f, "fi_sockaddr_in6://{address}"),
+            None => {
+                write!(f, "rsfab://{:016x}@{:08x}", self.id(), self.host.get())?;
+                self.addresses().take(1).try_for_each(|address| write!(f, "/{address}"))
+            }
+        }
     }
 }
 

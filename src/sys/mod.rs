@@ -10,3 +10,4 @@ pub mod segment;
 pub mod signal;
 pub mod span;
 pub mod sync;
+pub mod udp;

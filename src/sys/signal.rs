@@ -51,9 +51,10 @@ impl Signal {
         self.futex.word.load(Relaxed) & ARMED != 0
     }
 
-    /// Returns once there has been a wake-up since `armed`, or on timeout, or spuriously.
-    pub fn wait(&self, armed: Armed, timeout: Option<Duration>) {
-        self.futex.wait(armed.0, timeout);
+    /// Returns once there has been a wake-up since `armed`, or on timeout, or spuriously. True if a Unix signal
+    /// has interrupted it.
+    pub fn wait(&self, armed: Armed, timeout: Option<Duration>) -> bool {
+        self.futex.wait(armed.0, timeout)
     }
 
     /// For a producer that holds the lock.

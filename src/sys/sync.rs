@@ -148,10 +148,11 @@ mod real {
     }
 
     impl Futex {
-        /// Sleeps while the word equals `expected`. May return early.
-        pub fn wait(&self, expected: u32, timeout: Option<Duration>) {
+        /// Sleeps while the word equals `expected`. May return early, and says if a signal made it.
+        pub fn wait(&self, expected: u32, timeout: Option<Duration>) -> bool {
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-            _ = futex::wait(&self.word, futex::Flags::PRIVATE, expected, timeout.as_ref());
+            futex::wait(&self.word, futex::Flags::PRIVATE, expected, timeout.as_ref())
+                == Err(rustix::io::Errno::INTR)
         }
 
         pub fn wake_all(&self) {
@@ -208,10 +209,11 @@ mod model {
 
     impl Futex {
         /// Spins, so that the model lends no ordering that a futex does not promise.
-        pub fn wait(&self, expected: u32, _: Option<Duration>) {
+        pub fn wait(&self, expected: u32, _: Option<Duration>) -> bool {
             while self.word.load(Ordering::Relaxed) == expected {
                 yield_now();
             }
+            false
         }
 
         pub fn wake_all(&self) {}

@@ -3,10 +3,12 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use rsfab::completion::NO_ADDRESS;
+use rsfab::error::Error;
 use rsfab::path::name::Name;
 
 use crate::abi::*;
 use crate::domain::Domain;
+use crate::naming::{self, SOCKET_FORMATS};
 use crate::object::*;
 use crate::status::*;
 
@@ -24,15 +26,13 @@ impl Kind for AddressVector {
     }
 
     fn close(&self) -> Status {
-        Ok(self
-            .domain
-            .engine
-            .control(|state| Ok(drop(state.resources.address_vectors.remove(self.index))))?)
+        self.domain.engine.control(|state| Ok(state.resources.address_vectors.remove(self.index)))?;
+        Ok(())
     }
 }
 
 static OPS: fi_ops_av = table!(fi_ops_av {
-    insert: insert, insertsvc: unsupported6, insertsym: unsupported8, remove: remove, lookup: lookup,
+    insert: insert, insertsvc: insert_service, insertsym: unsupported8, remove: remove, lookup: lookup,
     straddr: describe
 } up to straddr);
 
@@ -69,16 +69,59 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    fence_count(|| {
+    // SAFETY: the handle is open, and there are `count` names and as many places for results.
+    fence_count(|| unsafe {
+        let (av, mut next) = (body::<AddressVector>(av), names);
+        let names = (0..count).map(|_| {
+            let (name, len) = naming::read_name(next, av.domain.address_format);
+            next = next.wrapping_byte_add(len);
+            name
+        });
+        av.insert(names, addresses, flags, context)
+    }) as c_int
+}
+
+unsafe extern "C" fn insert_service(
+    av: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    address: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the handle is open, the strings are null or valid, and there is a place for one result.
+    fence_count(|| unsafe {
+        let av = body::<AddressVector>(av);
+        if !SOCKET_FORMATS.contains(&av.domain.address_format) {
+            return Err(INVALID.because("fi_av_insertsvc needs a domain with a socket address format"));
+        }
+        let found =
+            naming::resolve(text(node).as_deref(), text(service).as_deref(), av.domain.address_format);
+        av.insert(
+            [found.map_err(Error::Invalid).and_then(naming::name_of_socket)].into_iter(),
+            address,
+            flags,
+            context,
+        )
+    }) as c_int
+}
+
+impl AddressVector {
+    /// # Safety
+    /// `addresses`, and `context` under `FI_SYNC_ERR`, are null or have a place for each name.
+    unsafe fn insert(
+        &self,
+        names: impl Iterator<Item = Result<Name, Error>>,
+        addresses: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> Status<usize> {
         if flags & !(FI_MORE | FI_SYNC_ERR) != 0 {
             return Err(BAD_FLAGS);
         }
-        // SAFETY: the handle is open, and there are `count` names.
-        let (av, names) =
-            unsafe { (body::<AddressVector>(av), items(names.cast::<[u8; Name::LEN]>(), count)) };
-        let results = av.domain.engine.control(|state| {
-            let table = &mut state.resources.address_vectors[av.index];
-            Ok(names.iter().map(|name| Name::parse(name).map(|name| table.insert(name))).collect::<Vec<_>>())
+        let results = self.domain.engine.control(|state| {
+            let table = &mut state.resources.address_vectors[self.index];
+            Ok(names.map(|name| name.map(|name| table.insert(name))).collect::<Vec<_>>())
         })?;
         for (position, result) in results.iter().enumerate() {
             // SAFETY: each array that is given has `count` entries.
@@ -91,7 +134,7 @@ unsafe extern "C" fn insert(
                 }
             }
         }
-        let inserted = results.iter().flatten().count();
+        let (count, inserted) = (results.len(), results.iter().flatten().count());
         if let Some((position, Err(error))) = results.iter().enumerate().find(|(_, result)| result.is_err()) {
             log::warn!(
                 "fi_av_insert refused {} of {count} addresses, first number {position}: {error}",
@@ -99,7 +142,7 @@ unsafe extern "C" fn insert(
             );
         }
         Ok(inserted)
-    }) as c_int
+    }
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, _flags: u64) -> c_int {
@@ -122,15 +165,15 @@ unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_voi
             .engine
             .control(|state| Ok(state.resources.address_vectors[av.index].get(address).copied()))?;
         // Asking is how callers find out whether an address is in use, so a miss is not printed.
-        let name = name.ok_or(INVALID)?;
+        let name = naming::bytes_of(&name.ok_or(INVALID)?);
         // SAFETY: `out` has room for `*len` bytes.
-        unsafe { copy_out(name.bytes(), out, len.replace(name.bytes().len())) };
+        unsafe { copy_out(&name, out, len.replace(name.len())) };
         Ok(())
     })
 }
 
 unsafe extern "C" fn describe(
-    _: *mut fid_av,
+    av: *mut fid_av,
     name: *const c_void,
     out: *mut c_char,
     len: *mut usize,
@@ -138,7 +181,8 @@ unsafe extern "C" fn describe(
     fence_or(std::ptr::null(), || {
         // SAFETY: `name` is a whole name, and `out` has room for `*len` bytes.
         unsafe {
-            let text = Name::parse(items(name.cast(), Name::LEN))
+            let text = naming::read_name(name, body::<AddressVector>(av).domain.address_format)
+                .0
                 .map_or("rsfab://invalid".to_owned(), |name| name.to_string());
             copy_text_out(text.as_bytes(), out, len.replace(text.len() + 1));
         }

@@ -108,7 +108,7 @@ unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c
         // SAFETY: the handle is open.
         let Counter { domain, counts, wait, .. } = unsafe { body::<Counter>(counter) };
         let failures = counts.failures();
-        let outcome = domain.engine.wait(&wait.signal, wait::timeout(timeout), || {
+        let outcome = domain.engine.wait(&wait.signal, wait::timeout(timeout), |_| {
             let reached = (counts.successes() >= threshold).then_some(Ok(()));
             reached.or_else(|| (counts.failures() != failures).then_some(Err(FAILURE_AVAILABLE)))
         })?;

@@ -17,6 +17,9 @@ pub(crate) struct Domain {
     pub(crate) engine: Arc<rsfab::domain::Domain>,
     pub(crate) fabric: Handle<Fabric>,
     pub(crate) mr_mode: c_int,
+    pub(crate) address_format: u32,
+    /// For endpoints without an `auth_key` of their own.
+    pub(crate) key: Vec<u8>,
 }
 
 impl Kind for Domain {
@@ -50,8 +53,8 @@ pub(crate) unsafe extern "C" fn open(
 ) -> c_int {
     fence(|| {
         // SAFETY: the fabric is open and the info valid.
-        let (fabric, attr) =
-            unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?).domain) };
+        let (fabric, Attributes { info, domain: attr, domain_key: key, .. }) =
+            unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?)) };
         // SAFETY: that is what `FI_THREAD_DOMAIN` obliges the application to. Control calls take the other way in.
         let serialized = (attr.threading == FI_THREAD_DOMAIN).then(|| unsafe { Serialized::promise() });
         let automatic = attr.data_progress() == FI_PROGRESS_AUTO;
@@ -62,6 +65,12 @@ pub(crate) unsafe extern "C" fn open(
             mr: table_pointer(&region::OPS),
         };
         // SAFETY: `out` is writable.
-        unsafe { publish(Domain { engine, fabric, mr_mode: attr.mr_mode }, fid, out) }
+        unsafe {
+            publish(
+                Domain { engine, fabric, mr_mode: attr.mr_mode, address_format: info.addr_format, key },
+                fid,
+                out,
+            )
+        }
     })
 }

@@ -104,10 +104,12 @@ unsafe extern "C" fn read_blocking(
             // SAFETY: the same arguments.
             let result = unsafe { read(eq, kind, out, room, flags) };
             let left = wait::timeout(timeout).map(|timeout| timeout.saturating_sub(start.elapsed()));
-            if result != -(AGAIN.0 as isize) || left.is_some_and(|left| left.is_zero()) {
+            if result != -(AGAIN.0 as isize)
+                || left.is_some_and(|left| left.is_zero())
+                || signal.wait(armed, left)
+            {
                 return result;
             }
-            signal.wait(armed, left);
         }
     })
 }

@@ -13,6 +13,7 @@ mod event_queue;
 mod fabric;
 mod info;
 mod libfabric;
+mod naming;
 mod object;
 mod provider;
 mod queue;

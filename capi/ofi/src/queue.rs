@@ -170,10 +170,11 @@ unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
     // SAFETY: the handle is open, and the arrays have room for `count` entries.
     fence_count(|| unsafe {
         let queue = body::<Queue>(cq);
+        let is_interrupted = queue.entries.interruption();
         // A threshold is a hint by which a provider may wait longer, so it is not read.
-        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), || {
+        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), |by_signal| {
             let taken = queue.take::<WORDS>(out, count, sources);
-            (taken != Err(AGAIN) || queue.entries.take_interruption()).then_some(taken)
+            (taken != Err(AGAIN) || by_signal || is_interrupted()).then_some(taken)
         })?;
         outcome.unwrap_or(Err(AGAIN))
     })

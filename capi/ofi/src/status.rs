@@ -118,7 +118,6 @@ unsupported! {
     unsupported3(A, B, C);
     unsupported4(A, B, C, D);
     unsupported5(A, B, C, D, E);
-    unsupported6(A, B, C, D, E, F);
     unsupported8(A, B, C, D, E, F, G, H);
 }
 

@@ -12,23 +12,23 @@ mod unexpected;
 pub use posted::{Contextual, Posted};
 pub use unexpected::Unexpected;
 
-use crate::path::name::EndpointId;
+use crate::path::name::PeerKey;
 
 /// How far a scan goes before hashing pays.
 const SCAN_LIMIT: usize = 16;
-pub const ANY_SOURCE: EndpointId = 0;
+pub const ANY_SOURCE: PeerKey = 0;
 
 /// What a message offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Label {
-    pub source: EndpointId,
+    pub source: PeerKey,
     pub tag: u64,
 }
 
 /// What a receive asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
-    pub source: EndpointId,
+    pub source: PeerKey,
     pub tag: u64,
     pub ignore: u64,
 }

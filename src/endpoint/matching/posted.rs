@@ -154,15 +154,17 @@ impl<T: Contextual> Posted<T> {
     }
 
     /// Removes the receives whose pattern is `doomed`, oldest first.
-    pub fn extract(&mut self, doomed: impl Fn(&Pattern) -> bool) -> Vec<T> {
+    pub fn extract(&mut self, doomed: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, T)> {
         let hashed = self.hashed.iter().filter(|(_, entry)| doomed(&entry.pattern));
         let mut hashed: Vec<(u64, usize)> = hashed.map(|(index, entry)| (entry.serial, index)).collect();
         hashed.sort_unstable();
-        let mut receives: Vec<T> =
-            hashed.into_iter().map(|(_, index)| self.remove(Place::Hashed(index))).collect();
+        let mut receives: Vec<_> = hashed
+            .into_iter()
+            .map(|(_, index)| (self.hashed[index].pattern, self.remove(Place::Hashed(index))))
+            .collect();
         let mut recent = std::mem::take(&mut self.recent);
         while let Some((pattern, receive)) = recent.pop() {
-            if doomed(&pattern) { receives.push(receive) } else { self.push(pattern, receive) }
+            if doomed(&pattern) { receives.push((pattern, receive)) } else { self.push(pattern, receive) }
         }
         receives
     }

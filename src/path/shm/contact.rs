@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::error::Fault;
 use crate::helper::Watch;
-use crate::path::FIRST_CONTACT_TIMEOUT;
+use crate::path::OTHER_KEY;
 use crate::path::directory::Directory;
 use crate::path::frame::Peer;
 use crate::path::name::Name;
@@ -53,10 +53,10 @@ impl Shm {
         directory[peer].process = Some((std::process::id(), host_name().into()));
         let looped = create_ring().and_then(|(segment, outbound)| {
             let theirs = Offered::map([segment.as_fd(), self.pool.segment(), watch.life()], peer)?;
-            Ok(Link::new(self.name.id(), outbound, theirs))
+            Ok(Link::new(&self.name, outbound, theirs))
         });
         match looped {
-            Ok(link) => self.add_link(peer, link),
+            Ok(link) => self.add_link(peer, link, directory),
             Err(error) => fail(peer, directory, &error),
         }
     }
@@ -90,20 +90,22 @@ impl Shm {
             if greeting.to != self.name.id() || Name::parse(greeting.from.bytes()).is_err() {
                 continue;
             }
-            // Real ids, since those are what the kernel reports.
-            if datagram.uid == rustix::process::getuid().as_raw() {
-                self.hear(&greeting, &datagram.descriptors, directory);
-            } else if greeting.kind == REFUSAL {
+            if greeting.kind == REFUSAL {
                 self.hear(&greeting, &[], directory);
-            } else {
+            } else if !self.secret.accepts(greeting.from.id(), greeting.proof.get()) {
+                self.refuse(&greeting.from, Errno::KEYREJECTED.into());
+            } else if datagram.uid != rustix::process::getuid().as_raw() {
+                // Real ids, since those are what the kernel reports.
                 self.refuse(&greeting.from, Errno::ACCESS.into());
+            } else {
+                self.hear(&greeting, &datagram.descriptors, directory);
             }
         }
         false
     }
 
     fn hear(&mut self, greeting: &Greeting, descriptors: &[OwnedFd], directory: &mut Directory) {
-        let peer = match directory.find(greeting.from.id()) {
+        let peer = match directory.find_id(greeting.from.id()) {
             Some(peer) => peer,
             None if greeting.kind == HELLO => {
                 let peer = directory.add(greeting.from);
@@ -162,7 +164,7 @@ impl Shm {
         }
         match contact {
             Contact { outbound: Some(outbound), theirs: Some(theirs), .. } => {
-                self.add_link(peer, Link::new(name.id(), outbound, theirs));
+                self.add_link(peer, Link::new(&name, outbound, theirs), directory);
             }
             contact => _ = self.contacts.insert(peer, contact),
         }
@@ -196,6 +198,7 @@ impl Shm {
         Greeting {
             from: self.name,
             to: to.id().into(),
+            proof: self.secret.proof(self.name.id()).into(),
             pid: std::process::id().into(),
             detail: detail.into(),
             kind,
@@ -208,10 +211,10 @@ impl Shm {
             let socket = socket_name(directory[peer].name.id());
             contact.waited += elapsed;
             contact.vanished |= LocalSocket::probe(&socket) == Err(Errno::CONNREFUSED);
-            if contact.waited >= FIRST_CONTACT_TIMEOUT {
+            if contact.waited >= directory[peer].contact_limit {
                 let cause = format!(
-                    "did not answer a first contact for {} s at @{socket} on this host; is it stopped?",
-                    FIRST_CONTACT_TIMEOUT.as_secs()
+                    "did not answer a first contact for {} s at @{socket} on this host; is it stopped, or has it died and left a forked child?",
+                    contact.waited.as_secs()
                 );
                 directory.fail(peer, Fault::Unreachable, cause);
             }
@@ -240,13 +243,16 @@ fn fail(peer: Peer, directory: &mut Directory, error: &io::Error) {
 }
 
 fn refused(peer: Peer, refusal: &Greeting, directory: &mut Directory) {
+    if refusal.detail == libc::EKEYREJECTED as u32 {
+        return directory.fail(peer, Fault::AccessDenied, OTHER_KEY);
+    }
     let error = io::Error::from_raw_os_error(refusal.detail.get() as i32);
     directory.fail(peer, Fault::Unreachable, format_args!("refused shared memory: {error}{}", hint(&error)));
 }
 
 fn hint(error: &io::Error) -> &'static str {
     match Errno::from_io_error(error) {
-        Some(Errno::ACCESS) => "; it runs as another user",
+        Some(Errno::ACCESS) => "; it runs as another user, so set FI_RSFAB_PATHS=udp",
         Some(Errno::MFILE) => "; raise ulimit -n",
         Some(Errno::NOMEM) => "; raise ulimit -v or vm.max_map_count",
         _ => "",

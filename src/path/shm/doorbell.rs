@@ -56,6 +56,11 @@ impl Doorbell {
         self.0.load(Relaxed) & !ASLEEP != 0
     }
 
+    #[inline(always)]
+    pub fn is_asleep(&self) -> bool {
+        self.0.load(Relaxed) & ASLEEP != 0
+    }
+
     /// Takes the bells that have rung, a bit for each.
     pub fn answer(&self) -> u64 {
         self.0.fetch_and(ASLEEP, Site::BellHear.order(Acquire)) & !ASLEEP
@@ -65,7 +70,7 @@ impl Doorbell {
     pub fn set_asleep(&self, asleep: bool) {
         if asleep {
             self.0.fetch_or(ASLEEP, Relaxed);
-        } else if self.0.load(Relaxed) & ASLEEP != 0 {
+        } else if self.is_asleep() {
             self.0.fetch_and(!ASLEEP, Relaxed);
         }
     }

@@ -19,6 +19,8 @@ pub struct Greeting {
     pub from: Name,
     /// Proves that the sender was given the receiver's name; the socket's name is public.
     pub to: U64,
+    /// That the sender has the `auth_key`.
+    pub proof: U64,
     pub pid: U32,
     /// In an offer, the receiver's index at the sender.
     pub detail: U32,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::error::Fault;
 use crate::path::frame::{Frame, Mark, Peer, Violation};
-use crate::path::name::EndpointId;
+use crate::path::name::{EndpointId, Name, PeerKey};
 use crate::path::stats::Carried;
 use crate::sys::life::Life;
 use crate::sys::local_socket::LocalSocket;
@@ -47,6 +47,7 @@ pub struct Link {
     pub lane: Option<usize>,
     theirs: Offered,
     consumer: Consumer,
+    pub key: PeerKey,
     pub id: EndpointId,
     pub carried: Carried,
     heartbeat: u64,
@@ -54,7 +55,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(id: EndpointId, outbound: Mapping<Ring>, theirs: Offered) -> Self {
+    pub fn new(name: &Name, outbound: Mapping<Ring>, theirs: Offered) -> Self {
         Self {
             outbound,
             producer: Producer::default(),
@@ -62,7 +63,8 @@ impl Link {
             heartbeat: theirs.life.heartbeat(),
             theirs,
             consumer: Consumer::default(),
-            id,
+            key: name.key(),
+            id: name.id(),
             carried: Carried::default(),
             silence: Duration::ZERO,
         }

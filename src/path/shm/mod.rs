@@ -20,7 +20,9 @@ use crate::sys::span::Span;
 use super::directory::Directory;
 use super::frame::{MAX_PAYLOAD, Mark, Origin, Peer, Sink};
 use super::name::Name;
+use super::secret::Secret;
 use super::stats::Carried;
+use crate::settings::Paths;
 use contact::Contact;
 use doorbell::Interest;
 use link::{Ending, Link};
@@ -41,13 +43,14 @@ pub struct Shm {
     pool: Pool,
     socket: LocalSocket,
     name: Name,
+    secret: Secret,
     contacts: HashMap<Peer, Contact>,
     /// By links that have ended: to oneself, and to others.
     carried: [Carried; 2],
 }
 
 impl Shm {
-    pub fn open(name: Name, watch: &Watch) -> Result<Self> {
+    pub fn open(name: Name, secret: Secret, watch: &Watch) -> Result<Self> {
         let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
         watch.observe(&socket)?;
         Ok(Self {
@@ -56,12 +59,14 @@ impl Shm {
             pool: Pool::create().doing("create shared memory")?,
             socket,
             name,
+            secret,
             contacts: HashMap::new(),
             carried: Default::default(),
         })
     }
 
-    fn add_link(&mut self, peer: Peer, link: Link) {
+    fn add_link(&mut self, peer: Peer, link: Link, directory: &mut Directory) {
+        directory.establish(peer, Paths::SHM);
         if self.links.len() <= peer {
             self.links.resize_with(peer + 1, || None);
         }
@@ -132,18 +137,18 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn sent(&mut self, peer: Peer) -> Mark {
-        link_of(&mut self.links, peer).map_or(Mark(0), |link| link.producer.sent())
+    pub fn sent(&mut self, peer: Peer) -> Option<Mark> {
+        link_of(&mut self.links, peer).map(|link| link.producer.sent())
     }
 
     #[inline(always)]
-    pub fn consumed(&mut self, peer: Peer) -> Mark {
-        link_of(&mut self.links, peer).map_or(Mark(0), Link::consumed)
+    pub fn consumed(&mut self, peer: Peer) -> Option<Mark> {
+        link_of(&mut self.links, peer).map(Link::consumed)
     }
 
-    pub fn silence(&mut self, peer: Peer) -> Duration {
+    pub fn silence(&mut self, peer: Peer) -> Option<Duration> {
         let waited = self.contacts.get(&peer).map(|contact| contact.waited);
-        waited.or(link_of(&mut self.links, peer).map(|link| link.silence)).unwrap_or_default()
+        waited.or(link_of(&mut self.links, peer).map(|link| link.silence))
     }
 
     #[inline(always)]
@@ -183,14 +188,21 @@ impl Shm {
         asked
     }
 
+    /// True if this endpoint dozes, so that the link needs another look soon.
+    #[inline(always)]
+    pub fn await_room_if_dozing(&mut self, peer: Peer) -> bool {
+        self.pool.view.doorbell.is_asleep()
+            && link_of(&mut self.links, peer).map(Link::ask_for_room).is_some()
+    }
+
     pub fn rouse(&self) {
         self.pool.view.doorbell.set_asleep(false);
     }
 
     /// Forgets a peer, and returns how far it had consumed.
-    pub fn remove(&mut self, peer: Peer, fault: Fault) -> Mark {
+    pub fn remove(&mut self, peer: Peer, fault: Fault) -> Option<Mark> {
         self.contacts.remove(&peer);
-        let Some(mut link) = self.links.get_mut(peer).and_then(Option::take) else { return Mark(0) };
+        let mut link = self.links.get_mut(peer)?.take()?;
         self.poll_set.remove(peer);
         if let Some(lane) = link.lane {
             let is_gone = matches!(fault, Fault::PeerDied | Fault::PeerClosed);
@@ -199,7 +211,7 @@ impl Shm {
         }
         link.end(Ending::GaveUp, &self.socket);
         self.carried[usize::from(link.id != self.name.id())] += link.carried;
-        link.consumed()
+        Some(link.consumed())
     }
 
     /// To oneself, and to others.
@@ -243,7 +255,7 @@ impl<S: Sink> Rings for Reader<'_, S> {
     #[inline(always)]
     fn drain(&mut self, peer: Peer) -> bool {
         let Some(link) = link_of(self.links, peer).filter(|link| link.has_frame()) else { return false };
-        let from = Origin { peer, id: link.id, directory: self.directory };
+        let from = Origin { peer, key: link.key, directory: self.directory };
         let drained = link.drain(
             #[inline(always)]
             |frame| self.sink.frame(from, frame),

@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rsfab::endpoint::{COUNTED_EVENTS, Options};
+use rsfab::path::Identity;
+use rsfab::path::secret::Secret;
 pub(crate) use transfer::lend;
 
 use crate::abi::*;
@@ -21,6 +23,7 @@ use crate::domain::Domain;
 use crate::event_queue::EventQueue;
 use crate::info::check::capabilities;
 use crate::info::offer::{Attributes, RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
+use crate::naming;
 use crate::object::*;
 use crate::queue::Queue;
 use crate::status::*;
@@ -185,6 +188,11 @@ static CONNECTION_OPS: fi_ops_cm = table!(fi_ops_cm {
     accept: unsupported3, reject: unsupported4, shutdown: unsupported2, join: unsupported5
 } up to join);
 
+/// Only the queries, by which a caller learns that there is nothing more.
+static NO_ATOMICS: fi_ops_atomic = table!(fi_ops_atomic {
+    writevalid: unsupported4, readwritevalid: unsupported4, compwritevalid: unsupported4
+} up to compwritevalid);
+
 pub(crate) unsafe extern "C" fn open(
     domain: *mut fid_domain,
     info: *mut fi_info,
@@ -199,8 +207,17 @@ pub(crate) unsafe extern "C" fn open(
         }
         let caps = capabilities(asked.info.caps);
         let remote_access = engine_flags(caps, FI_REMOTE_READ | FI_REMOTE_WRITE);
-        let index =
-            domain.engine.open_endpoint(Options { reports_source: caps & FI_SOURCE != 0, remote_access })?;
+        let is_by_socket = naming::SOCKET_FORMATS.contains(&domain.address_format);
+        let address = is_by_socket
+            .then(|| asked.source.unwrap_or(naming::wildcard(domain.address_format == FI_SOCKADDR_IN6, 0)));
+        let secret =
+            Secret::new(if asked.endpoint_key.is_empty() { &domain.key } else { &asked.endpoint_key });
+        let identity = Identity { address, secret };
+        let index = domain.engine.open_endpoint(Options {
+            identity,
+            reports_source: caps & FI_SOURCE != 0,
+            remote_access,
+        })?;
         let direction = |defaults: u64| Direction { defaults: defaults.into(), forced: 0.into() };
         let endpoint = Endpoint {
             engine: domain.engine.clone(),
@@ -219,6 +236,7 @@ pub(crate) unsafe extern "C" fn open(
             msg: table_pointer(&message::OPS),
             rma: table_pointer(&rma::OPS),
             tagged: table_pointer(&tagged::OPS),
+            atomic: table_pointer(&NO_ATOMICS),
             ..Default::default()
         };
         // SAFETY: `out` is writable.
@@ -229,9 +247,9 @@ pub(crate) unsafe extern "C" fn open(
 unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
     fence(|| unsafe {
-        let name = body::<Endpoint>(ep.cast()).inspect(|ours| Ok(*ours.name()))?;
-        let copied = copy_out(name.bytes(), out, len.replace(name.bytes().len()));
-        if copied == name.bytes().len() { Ok(()) } else { Err(TOO_SMALL) }
+        let name = body::<Endpoint>(ep.cast()).inspect(|ours| Ok(naming::bytes_of(ours.name())))?;
+        let copied = copy_out(&name, out, len.replace(name.len()));
+        if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
     })
 }
 

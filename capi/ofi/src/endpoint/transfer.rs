@@ -71,8 +71,8 @@ impl Local {
     unsafe fn whole(self) -> Option<(*mut u8, usize)> {
         match self {
             Self::Plain(start, len) => Some((start.cast_mut().cast(), len)),
-            // SAFETY: passed on from the caller.
             Self::Vector(pieces, 1) => {
+                // SAFETY: passed on from the caller.
                 unsafe { pieces.as_ref() }.map(|piece| (piece.iov_base.cast(), piece.iov_len))
             }
             Self::Vector(..) => None,
@@ -202,11 +202,10 @@ impl Receipt {
         endpoint.engine.try_at_once(
             endpoint.enabled_index.load(Relaxed),
             #[inline(always)]
-            // SAFETY: as above.
             move |ours, resources| {
-                ours.receive_at_once(resources, filter, flags, || {
-                    Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)
-                })
+                // SAFETY: as above.
+                let buffer = || unsafe { Buffer::lent(start, len) };
+                ours.receive_at_once(resources, filter, flags, || Receive::new(buffer(), context, flags))
             },
         )
     }
@@ -216,9 +215,9 @@ impl Receipt {
     pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
         let ((filter, mut flags), search) = (self.terms(endpoint), self.search());
         flags.set(Flags::DISCARD, search & FI_DISCARD != 0);
+        let has_buffer = search & (FI_PEEK | FI_DISCARD) == 0;
         // SAFETY: passed on from the caller.
-        let buffer =
-            if search & (FI_PEEK | FI_DISCARD) == 0 { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
+        let buffer = if has_buffer { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
         if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }

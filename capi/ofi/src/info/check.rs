@@ -2,6 +2,7 @@
 
 use crate::abi::*;
 use crate::libfabric::describe;
+use crate::naming::SOCKET_FORMATS;
 use crate::provider;
 
 use super::offer::*;
@@ -49,6 +50,7 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Met<Attributes> {
 
     let caps = capabilities(hints.info.caps | hints.transmit.caps | hints.receive.caps | hints.domain.caps);
     let narrowed = |asked: u64| if asked == 0 { caps } else { capabilities(asked) & caps };
+    (offer.endpoint_key, offer.domain_key) = (hints.endpoint_key.clone(), hints.domain_key.clone());
     offer.info.caps = caps;
     offer.transmit.caps &= narrowed(hints.transmit.caps);
     offer.receive.caps &= narrowed(hints.receive.caps);
@@ -81,7 +83,14 @@ fn check(hints: &Attributes, offer: &Attributes) -> Met {
     subset("tx_attr.caps", FI_TYPE_CAPS, transmit.caps, ALL_CAPS)?;
     subset("rx_attr.caps", FI_TYPE_CAPS, receive.caps, ALL_CAPS)?;
     subset("domain_attr.caps", FI_TYPE_CAPS, domain.caps, DOMAIN_CAPS)?;
-    unset_or("addr_format", FI_TYPE_ADDR_FORMAT, info.addr_format, offer.info.addr_format)?;
+    if info.addr_format != FI_FORMAT_UNSPEC && !SOCKET_FORMATS.contains(&info.addr_format) {
+        let asked = describe(info.addr_format.into(), FI_TYPE_ADDR_FORMAT);
+        return unmet(
+            "addr_format",
+            asked,
+            "FI_FORMAT_UNSPEC, FI_SOCKADDR, FI_SOCKADDR_IN or FI_SOCKADDR_IN6",
+        );
+    }
     named("fabric_attr.name", hints.fabric_name.as_deref())?;
     named("domain_attr.name", hints.domain_name.as_deref())?;
     unset_or("ep_attr.protocol", FI_TYPE_PROTOCOL, endpoint.protocol, offer.endpoint.protocol)?;
@@ -99,9 +108,11 @@ fn check(hints: &Attributes, offer: &Attributes) -> Met {
     limits!(hints, offer, transmit as "tx_attr": inject_size, iov_limit, rma_iov_limit);
     limits!(hints, offer, receive as "rx_attr": iov_limit);
     limits!(hints, offer, endpoint as "ep_attr": max_msg_size, max_order_raw_size, max_order_war_size,
-        max_order_waw_size, tx_ctx_cnt, rx_ctx_cnt, auth_key_size);
+        max_order_waw_size, tx_ctx_cnt, rx_ctx_cnt);
     limits!(hints, offer, domain as "domain_attr": mr_key_size, cq_data_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt,
-        max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt, mr_iov_limit, auth_key_size);
+        max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt, mr_iov_limit);
+    at_most("ep_attr.auth_key_size", endpoint.auth_key_size, KEY_LIMIT)?;
+    at_most("domain_attr.auth_key_size", domain.auth_key_size, KEY_LIMIT)?;
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! `fi_getinfo`.
 
+mod addresses;
 pub(crate) mod check;
 pub(crate) mod offer;
 
@@ -7,7 +8,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use crate::abi::*;
 use crate::status::*;
-use crate::{libfabric, provider};
+use crate::{libfabric, naming, provider};
 use offer::Attributes;
 
 /// Set by the utility providers when they look for something to layer on.
@@ -25,13 +26,14 @@ pub(crate) unsafe extern "C" fn get(
 ) -> c_int {
     fence(|| {
         provider::settings().map_err(|_| Errno(FI_ENODATA))?;
-        // SAFETY: the caller's hints are null or valid.
-        let hints = unsafe { Attributes::read(hints) };
-        let offered = match flags & LAYERING_PROBE {
-            0 if !(node.is_null() && service.is_null()) => Err("node and service: not supported".to_owned()),
-            0 => check::negotiate(api, &hints),
-            _ => return Err(Errno(FI_ENODATA)),
-        };
+        if flags & LAYERING_PROBE != 0 {
+            return Err(Errno(FI_ENODATA));
+        }
+        // SAFETY: the caller's hints and strings are null or valid.
+        let (hints, node, service) = unsafe { (Attributes::read(hints), text(node), text(service)) };
+        let offered = check::negotiate(api, &hints).and_then(|mut offer| {
+            addresses::fill(&mut offer, &hints, (node.as_deref(), service.as_deref()), flags).map(|()| offer)
+        });
         let offer = offered.map_err(|unmet| {
             libfabric::log(FI_LOG_WARN, format_args!("hints not met: {unmet}"));
             Errno(FI_ENODATA)
@@ -44,7 +46,12 @@ pub(crate) unsafe extern "C" fn get(
 
 /// In memory from `malloc`, since `fi_freeinfo` frees each part.
 fn export(offer: Attributes) -> *mut fi_info {
-    let Attributes { mut info, transmit, receive, endpoint, mut domain, mut fabric, .. } = offer;
+    let Attributes { mut info, transmit, receive, mut endpoint, mut domain, mut fabric, .. } = offer;
+    let socket = |address: Option<_>| export_sized(&address.map(naming::socket_bytes).unwrap_or_default());
+    (info.src_addr, info.src_addrlen) = socket(offer.source);
+    (info.dest_addr, info.dest_addrlen) = socket(offer.destination);
+    (endpoint.auth_key, endpoint.auth_key_size) = export_sized(&offer.endpoint_key);
+    (domain.auth_key, domain.auth_key_size) = export_sized(&offer.domain_key);
     domain.name = export_bytes(provider::NAME.as_bytes()).cast();
     fabric.name = export_bytes(provider::NAME.as_bytes()).cast();
     info.tx_attr = export_value(transmit);
@@ -68,6 +75,10 @@ fn export_value<T>(value: T) -> *mut T {
     // SAFETY: the block is large enough, and aligned for any C structure.
     unsafe { block.write(value) };
     block
+}
+
+fn export_sized<T>(bytes: &[u8]) -> (*mut T, usize) {
+    (if bytes.is_empty() { std::ptr::null_mut() } else { export_bytes(bytes).cast() }, bytes.len())
 }
 
 /// With a closing NUL.

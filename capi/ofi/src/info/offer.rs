@@ -1,13 +1,16 @@
 //! What the provider offers.
 
 use std::mem::offset_of;
+use std::net::SocketAddr;
 
 use rsfab::endpoint::INJECT_LIMIT;
 use rsfab::path::name::WIRE_VERSION;
 
 use crate::abi::*;
+use crate::naming::read_socket;
 
 pub(crate) const IOV_LIMIT: usize = 8;
+pub(crate) const KEY_LIMIT: usize = 4096;
 pub(crate) const ERROR_TEXT_LIMIT: usize = 512;
 /// Stands for "no limit but memory" where callers may size arrays by the answer.
 const PLENTY: usize = 1 << 16;
@@ -49,6 +52,10 @@ pub(crate) struct Attributes {
     pub(crate) endpoint: fi_ep_attr,
     pub(crate) domain: fi_domain_attr,
     pub(crate) fabric: fi_fabric_attr,
+    pub(crate) source: Option<SocketAddr>,
+    pub(crate) destination: Option<SocketAddr>,
+    pub(crate) endpoint_key: Vec<u8>,
+    pub(crate) domain_key: Vec<u8>,
     pub(crate) domain_name: Option<String>,
     pub(crate) fabric_name: Option<String>,
 }
@@ -70,11 +77,16 @@ impl Attributes {
         unsafe {
             let info = part(info, size_of::<fi_info>());
             let domain = part(info.domain_attr, offset_of!(fi_domain_attr, tclass) + size_of::<u32>());
+            let endpoint = part(info.ep_attr, offset_of!(fi_ep_attr, auth_key) + size_of::<usize>());
             let fabric = part(info.fabric_attr, size_of::<fi_fabric_attr>());
             Self {
                 transmit: part(info.tx_attr, size_of::<fi_tx_attr>()),
                 receive: part(info.rx_attr, size_of::<fi_rx_attr>()),
-                endpoint: part(info.ep_attr, offset_of!(fi_ep_attr, auth_key) + size_of::<usize>()),
+                source: read_socket(info.src_addr, info.src_addrlen).map(|(address, _)| address),
+                destination: read_socket(info.dest_addr, info.dest_addrlen).map(|(address, _)| address),
+                endpoint_key: items(endpoint.auth_key, endpoint.auth_key_size.min(KEY_LIMIT)).to_vec(),
+                domain_key: items(domain.auth_key, domain.auth_key_size.min(KEY_LIMIT)).to_vec(),
+                endpoint,
                 domain_name: text(domain.name).map(String::from),
                 fabric_name: text(fabric.name).map(String::from),
                 domain,

@@ -1,0 +1,78 @@
+//! The bytes of a stream that the peer has not acknowledged: the resend copy.
+
+use crate::sys::span::{Span, SpanMut};
+
+const SMALLEST: usize = 512;
+
+/// A ring that grows on demand.
+#[derive(Debug)]
+pub struct Backlog {
+    bytes: Box<[u8]>,
+    /// The position that lies at index 0, modulo the capacity.
+    origin: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Backlog {
+    pub fn new(first: u64) -> Self {
+        Self { bytes: Box::default(), origin: first, start: first, end: first }
+    }
+
+    pub fn len(&self) -> usize {
+        (self.end - self.start) as usize
+    }
+
+    fn index(&self, position: u64) -> usize {
+        (position - self.origin) as usize & self.bytes.len().wrapping_sub(1)
+    }
+
+    /// Makes room for `more` bytes.
+    #[inline]
+    pub fn reserve(&mut self, more: usize) {
+        if self.len() + more > self.bytes.len() {
+            self.grow(more);
+        } else if self.start == self.end {
+            // Reuses the lines that are in the cache.
+            self.origin = self.start;
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, more: usize) {
+        let mut grown = Vec::with_capacity((self.len() + more).next_power_of_two().max(SMALLEST));
+        while grown.len() < self.len() {
+            grown.extend_from_slice(self.run(self.start + grown.len() as u64, usize::MAX));
+        }
+        grown.resize(grown.capacity(), 0);
+        (self.bytes, self.origin) = (grown.into(), self.start);
+    }
+
+    /// Needs the room to be reserved.
+    #[inline(always)]
+    pub fn append(&mut self, source: Span<'_>) {
+        let index = self.index(self.end);
+        let before_edge = SpanMut::from(&mut self.bytes[index..]).fill(source);
+        if before_edge < source.len() {
+            SpanMut::from(&mut *self.bytes).fill(source.skip(before_edge));
+        }
+        self.end += source.len() as u64;
+    }
+
+    /// Up to `most` bytes from `position`, ending early at the ring's edge.
+    #[inline]
+    pub fn run(&self, position: u64, most: usize) -> &[u8] {
+        let rest = &self.bytes[self.index(position)..];
+        &rest[..rest.len().min(most).min((self.end - position) as usize)]
+    }
+
+    pub fn trim(&mut self) {
+        if self.start == self.end {
+            *self = Self::new(self.start);
+        }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.bytes.len()
+    }
+}

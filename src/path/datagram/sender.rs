@@ -1,0 +1,380 @@
+//! The sending half of a session: cuts the stream into datagrams, and resends what acknowledgements show to be lost.
+//!
+//! Nothing is resent on a timer. A timeout sends an empty probe, whose acknowledgement says what is missing; so a peer
+//! that is merely busy gets no duplicates, and its sender's window does not collapse.
+
+use std::collections::VecDeque;
+
+use arrayvec::ArrayVec;
+
+use super::backlog::Backlog;
+use super::congestion::{MAX_WINDOW, RoundTrip, Window};
+use super::packet::{self, Header, MAX_RANGES, Packet, Position, SAFE_MTU, URGENT, WINDOW_UNIT};
+use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
+
+/// A datagram is lost once one sent this much later has arrived.
+const REORDERING: i16 = 3;
+/// Keeps serials unambiguous.
+const MAX_SEGMENTS: usize = 4096;
+/// Room that the backlog always has: two of the largest records.
+const LEAST_BACKLOG: usize = 40 << 10;
+const PAUSE: Time = 20 * MILLISECOND;
+/// Rounds in which large datagrams were lost and none arrived, that show a hop with a smaller MTU.
+const BLACK_HOLE_ROUNDS: u8 = 10;
+/// How long until the full MTU is tried again.
+const BLACK_HOLE_TIME: Time = 60_000 * MILLISECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    InFlight,
+    Lost,
+    Arrived,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Segment {
+    position: u64,
+    sent_at: Time,
+    len: u16,
+    serial: u16,
+    fate: Fate,
+}
+
+impl Segment {
+    fn end(&self) -> u64 {
+        self.position + u64::from(self.len)
+    }
+}
+
+#[derive(Debug)]
+pub struct Sender {
+    pub backlog: Backlog,
+    /// From the backlog's start to `next`, without gaps.
+    segments: VecDeque<Segment>,
+    /// The first byte never sent.
+    pub next: u64,
+    /// Someone waits for the acknowledgement of the bytes up to here.
+    pub awaited: u64,
+    /// Losses before this position have shrunk the window already.
+    recovery: u64,
+    window: Window,
+    pub round_trip: RoundTrip,
+    last_sent: Time,
+    probe_at: Time,
+    /// Until when datagrams stay small; 0 if they are not.
+    shrunk_until: Time,
+    /// The peer's grant.
+    granted: u32,
+    in_flight: u32,
+    /// Bytes sent since an acknowledgement was last asked for.
+    unprompted: u32,
+    lost: u16,
+    mtu: u16,
+    serial: u16,
+    echoed: u16,
+    unanswered: u8,
+    large_losses: u8,
+    checked: bool,
+}
+
+/// What a call of [`Sender::transmit`] did.
+#[derive(Debug, Default)]
+pub struct Output {
+    pub packets: usize,
+    pub resent: usize,
+    /// The wire refused some.
+    pub blocked: bool,
+}
+
+impl Sender {
+    pub fn new(first: u64, mtu: usize, granted: u16, checked: bool) -> Self {
+        Self {
+            backlog: Backlog::new(first),
+            segments: VecDeque::new(),
+            next: first,
+            awaited: first,
+            recovery: first,
+            window: Window::default(),
+            round_trip: RoundTrip::default(),
+            last_sent: 0,
+            probe_at: NEVER,
+            shrunk_until: 0,
+            granted: u32::from(granted) * WINDOW_UNIT as u32,
+            in_flight: 0,
+            unprompted: 0,
+            lost: 0,
+            mtu: mtu as u16,
+            serial: 0,
+            echoed: 0,
+            unanswered: 0,
+            large_losses: 0,
+            checked,
+        }
+    }
+
+    /// The stream bytes in a full datagram.
+    pub fn segment_len(&self) -> usize {
+        let mtu = if self.is_shrunk() { SAFE_MTU.min(self.mtu.into()) } else { self.mtu.into() };
+        mtu - packet::overhead(self.checked)
+    }
+
+    pub fn is_shrunk(&self) -> bool {
+        self.shrunk_until != 0
+    }
+
+    fn allowance(&self) -> usize {
+        self.window.bytes().min(self.granted as usize).max(2 * self.segment_len())
+    }
+
+    /// What the backlog can take now.
+    pub fn room(&self) -> usize {
+        (2 * self.allowance()).clamp(LEAST_BACKLOG, MAX_WINDOW).saturating_sub(self.backlog.len())
+    }
+
+    /// When [`Self::transmit`] is next due, if nothing arrives.
+    pub fn deadline(&self) -> Time {
+        self.probe_at
+    }
+
+    /// Asks for a sign of life.
+    pub fn probe(&mut self, now: Time) {
+        if self.probe_at == NEVER {
+            self.probe_at = now;
+        }
+    }
+
+    /// Takes in a packet's view of our stream. `ranges` is given for an `Ack`, the only kind that reports gaps. False
+    /// if the packet cannot belong to this session.
+    pub fn acknowledge(&mut self, now: Time, header: &Header, ranges: Option<&[u8]>) -> bool {
+        let (acknowledged, echo) = (header.acknowledged.near(self.next), header.echo.get());
+        if acknowledged > self.next || self.next - acknowledged > u64::from(u32::MAX) {
+            return false;
+        }
+        if acknowledged < self.backlog.start || (self.serial.wrapping_sub(echo) as i16) < 0 {
+            return true;
+        }
+        self.granted = u32::from(header.window.get()) * WINDOW_UNIT as u32;
+        let is_news = std::mem::replace(&mut self.echoed, echo) != echo;
+        let was_limited = 2 * self.in_flight as usize >= self.window.bytes();
+        let progress = (acknowledged - std::mem::replace(&mut self.backlog.start, acknowledged)) as usize;
+        while self.segments.front().is_some_and(|first| first.end() <= acknowledged) {
+            self.arrive(0, now);
+            self.segments.pop_front();
+        }
+        if let Some(first) = self.segments.front_mut().filter(|first| first.position < acknowledged) {
+            // A larger, earlier copy has arrived after all.
+            let cut = (acknowledged - first.position) as u16;
+            (first.position, first.len) = (acknowledged, first.len - cut);
+            self.in_flight -= if first.fate == Fate::InFlight { cut.into() } else { 0 };
+        }
+        if was_limited && acknowledged > self.recovery {
+            self.window.grow(progress, self.segment_len());
+        }
+        if let Some(ranges) = ranges {
+            self.find_losses(now, ranges);
+        }
+        if progress > 0 || (is_news && ranges.is_some()) {
+            self.unanswered = 0;
+            self.probe_at =
+                if self.segments.is_empty() { NEVER } else { now + self.round_trip.probe_interval(0, 0) };
+        }
+        true
+    }
+
+    fn arrive(&mut self, index: usize, now: Time) {
+        let segment = self.segments[index];
+        match std::mem::replace(&mut self.segments[index].fate, Fate::Arrived) {
+            Fate::InFlight => self.in_flight -= u32::from(segment.len),
+            Fate::Lost => self.lost -= 1,
+            Fate::Arrived => return,
+        }
+        if segment.serial == self.echoed {
+            self.round_trip.sample(now.saturating_sub(segment.sent_at));
+        }
+        if self.is_large(&segment) {
+            self.large_losses = 0;
+        }
+    }
+
+    fn is_large(&self, segment: &Segment) -> bool {
+        usize::from(segment.len) + packet::overhead(self.checked) > SAFE_MTU
+    }
+
+    fn find_losses(&mut self, now: Time, ranges: &[u8]) {
+        let mut ranges = packet::decode_ranges(self.backlog.start, ranges).peekable();
+        let is_complete = ranges.len() < MAX_RANGES;
+        let overdue = now.saturating_sub(self.round_trip.smoothed * 5 / 4);
+        let (mut any_new, mut any_large) = (false, false);
+        for index in 0..self.segments.len() {
+            let segment = self.segments[index];
+            while ranges.next_if(|range| range.end < segment.end()).is_some() {}
+            let overtaken_by = self.echoed.wrapping_sub(segment.serial) as i16;
+            match ranges.peek() {
+                Some(range) if range.start <= segment.position => self.arrive(index, now),
+                None if !is_complete => break,
+                // An old segment is lost whatever its serial says, which may have wrapped during a long silence.
+                _ if segment.fate == Fate::InFlight
+                    && (overtaken_by >= REORDERING
+                        || segment.sent_at <= overdue
+                            && (overtaken_by > 0 || self.echoed == self.serial)) =>
+                {
+                    self.segments[index].fate = Fate::Lost;
+                    self.in_flight -= u32::from(segment.len);
+                    self.lost += 1;
+                    any_new |= segment.position >= self.recovery;
+                    // Only the first counts, so that one burst of loss is one round.
+                    any_large |= index == 0 && self.is_large(&segment);
+                }
+                _ => {}
+            }
+        }
+        if any_new {
+            self.recovery = self.next;
+            self.window.shrink(self.segment_len());
+        }
+        self.large_losses += u8::from(any_large);
+        if self.large_losses >= BLACK_HOLE_ROUNDS {
+            (self.large_losses, self.shrunk_until) = (0, now + BLACK_HOLE_TIME);
+        }
+    }
+
+    /// Sends what is lost, what is new and a probe if one is due, as far as the windows allow. `emit` takes
+    /// packets that are equally long but for the last, and returns false if it has no room for them.
+    pub fn transmit(
+        &mut self,
+        now: Time,
+        header: Header,
+        emit: &mut impl FnMut(&[Packet<'_>]) -> bool,
+    ) -> Output {
+        let mut output = Output::default();
+        if self.segments.is_empty() && now.saturating_sub(self.last_sent) >= PAUSE {
+            self.window.restart();
+            if now >= self.shrunk_until {
+                self.shrunk_until = 0;
+            }
+        }
+        if self.lost > 0 {
+            self.resend(now, header, emit, &mut output);
+        }
+        while !output.blocked && self.send_burst(now, header, emit, &mut output) {}
+        if output.packets > 0 {
+            self.last_sent = now;
+            // A running timer stands, so that steady sending cannot put it off.
+            self.probe_at = self.probe_at.min(now + self.round_trip.probe_interval(self.unanswered, now));
+        }
+        if now >= self.probe_at {
+            self.serial = self.serial.wrapping_add(1);
+            let mut header =
+                Header { position: Position::of(self.next), serial: self.serial.into(), ..header };
+            header.flags |= URGENT;
+            output.packets += usize::from(emit(&[Packet::new(header, &[], self.checked)]));
+            self.unanswered = self.unanswered.saturating_add(1);
+            // With nothing to deliver, whoever asked for the probe asks again.
+            let interval = self.round_trip.probe_interval(self.unanswered, now ^ header.from.get());
+            self.probe_at = if self.segments.is_empty() { NEVER } else { now + interval };
+        }
+        output
+    }
+
+    fn resend(
+        &mut self,
+        now: Time,
+        mut header: Header,
+        emit: &mut impl FnMut(&[Packet<'_>]) -> bool,
+        output: &mut Output,
+    ) {
+        header.flags |= URGENT;
+        let mut index = 0;
+        // The first goes whatever is in flight: everything behind it waits for it.
+        while self.lost > 0 && (output.resent == 0 || (self.in_flight as usize) < self.allowance()) {
+            index += self.segments.range(index..).take_while(|segment| segment.fate != Fate::Lost).count();
+            let (segment, serial) = (self.segments[index], self.serial.wrapping_add(1));
+            let body = self.backlog.run(segment.position, self.segment_len().min(segment.len.into()));
+            let header = Header { position: Position::of(segment.position), serial: serial.into(), ..header };
+            if !emit(&[Packet::new(header, body, self.checked)]) {
+                output.blocked = true;
+                return;
+            }
+            let len = body.len() as u16;
+            self.segments[index] = Segment { len, serial, sent_at: now, fate: Fate::InFlight, ..segment };
+            if len < segment.len {
+                let rest = Segment {
+                    position: segment.position + u64::from(len),
+                    len: segment.len - len,
+                    ..segment
+                };
+                self.segments.insert(index + 1, rest);
+            } else {
+                self.lost -= 1;
+            }
+            (self.serial, self.in_flight) = (serial, self.in_flight + u32::from(len));
+            (output.packets, output.resent) = (output.packets + 1, output.resent + 1);
+        }
+    }
+
+    /// False if there was nothing to send.
+    fn send_burst(
+        &mut self,
+        now: Time,
+        header: Header,
+        emit: &mut impl FnMut(&[Packet<'_>]) -> bool,
+        output: &mut Output,
+    ) -> bool {
+        let (full, allowance) = (self.segment_len(), self.allowance());
+        let waiting = (self.backlog.end - self.next) as usize;
+        let room = allowance.saturating_sub(self.in_flight as usize);
+        let most = MAX_BURST
+            .min(MAX_BURST_BYTES / (full + packet::overhead(self.checked)))
+            .min(MAX_SEGMENTS.saturating_sub(self.segments.len()));
+        // Whole datagrams only, unless the rest fits: a window is not worth filling with scraps.
+        let len = if waiting <= room { waiting } else { room / full * full }.min(most * full);
+        if len == 0 {
+            return false;
+        }
+        let bytes = self.backlog.run(self.next, len);
+        let (end, in_flight) = (self.next + bytes.len() as u64, self.in_flight as usize + bytes.len());
+        let is_urgent = (self.next < self.awaited && self.awaited <= end)
+            || in_flight + full > allowance
+            || 4 * (self.unprompted as usize + bytes.len()) >= allowance && 4 * in_flight >= allowance;
+        let mut packets = ArrayVec::<Packet<'_>, MAX_BURST>::new();
+        for (index, body) in bytes.chunks(full).enumerate() {
+            let (position, serial) =
+                (self.next + (index * full) as u64, self.serial.wrapping_add(1 + index as u16));
+            let mut header = Header { position: Position::of(position), serial: serial.into(), ..header };
+            header.flags |= if is_urgent && position + body.len() as u64 == end { URGENT } else { 0 };
+            packets.push(Packet::new(header, body, self.checked));
+        }
+        if !emit(&packets) {
+            output.blocked = true;
+            return false;
+        }
+        for packet in &packets {
+            self.serial = self.serial.wrapping_add(1);
+            let len = packet.body.len() as u16;
+            self.segments.push_back(Segment {
+                position: self.next,
+                sent_at: now,
+                len,
+                serial: self.serial,
+                fate: Fate::InFlight,
+            });
+            self.next += u64::from(len);
+        }
+        self.unprompted = if is_urgent { 0 } else { self.unprompted.saturating_add(bytes.len() as u32) };
+        self.in_flight = in_flight as u32;
+        output.packets += packets.len();
+        true
+    }
+
+    /// Gives memory back, if the session has been idle.
+    pub fn trim(&mut self, now: Time) {
+        if now.saturating_sub(self.last_sent) >= 10 * PAUSE {
+            self.backlog.trim();
+            self.segments.shrink_to_fit();
+        }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.backlog.memory() + self.segments.capacity() * size_of::<Segment>()
+    }
+}
