@@ -1,9 +1,11 @@
 /* Takes one measurement between two processes, and prints it as one line of key=value fields. */
+#include "deadline.h"
 #include "support.h"
 #include "timing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <unistd.h>
 
 struct figure {
     double value;
@@ -12,37 +14,68 @@ struct figure {
 
 /* Streams both ways at sizes from the largest down, to touch whatever a provider keeps for each of its
  * protocols. Reports the process that grew more. */
-static struct figure measure_memory(struct traffic *traffic, double resident_before) {
+static struct figure measure_memory(struct traffic *traffic, struct probe *probe, double resident_before) {
     enum { SIZE_STEP = 16 };
     for (; traffic->size > 0; traffic->size /= SIZE_STEP)
         for (enum rank sender = LEADER; sender <= FOLLOWER; sender++) {
             traffic->sender = sender;
-            time_messages(traffic, traffic->options->seconds / 8);
+            time_messages(traffic, probe, traffic->options->seconds / 8);
         }
     double mine = resident_bytes() - resident_before;
     double theirs = pair_exchange_number(traffic->pair, mine);
     return (struct figure){(mine > theirs ? mine : theirs) / (1 << 20), "MiB"};
 }
 
-static struct figure measure_speed(struct traffic *traffic) {
-    double seconds = time_messages(traffic, traffic->options->seconds);
+static struct figure speed(const struct traffic *traffic, double seconds_per_message) {
     switch (traffic->options->measurement) {
     case LATENCY:
-        return (struct figure){seconds * 1e6, "us"};
+        return (struct figure){seconds_per_message * 1e6, "us"};
     case RATE:
-        return (struct figure){1e-6 / seconds, "M/s"};
+        return (struct figure){1e-6 / seconds_per_message, "M/s"};
     case BANDWIDTH:
-        return (struct figure){(double)traffic->size * 1e-9 / seconds, "GB/s"};
+        return (struct figure){traffic_mean_size(traffic) * 1e-9 / seconds_per_message, "GB/s"};
+    case MIXED:
+        return (struct figure){traffic_mean_size(traffic) * 1e-6 / seconds_per_message, "MB/s"};
     default:
-        return (struct figure){seconds * 1e9, "ns"};
+        return (struct figure){seconds_per_message * 1e9, "ns"};
     }
 }
 
-static void report(const struct traffic *traffic, struct figure figure) {
-    printf("value=%.5g unit=%s messages=%" PRIu64 " ", figure.value, figure.unit, traffic->messages);
+static void finish_report(const struct traffic *traffic, struct figure figure) {
+    printf("value=%.5g unit=%s ", figure.value, figure.unit);
     link_describe(traffic->link);
     printf("\n");
     require(fflush(stdout) == 0, "writing the result");
+}
+
+static void report_stall(const struct traffic *traffic, double seconds_per_message) {
+    finish_report(traffic, speed(traffic, seconds_per_message));
+    /* Exit handlers would tear down the provider under the thread that is still in it. */
+    _exit(STATUS_STALLED);
+}
+
+static void report(const struct traffic *traffic, struct figure figure, struct timing timing) {
+    printf("messages=%" PRIu64 " ", traffic->messages);
+    if (timing.probe_before > 0)
+        printf("probes_us=%.3g,%.3g ", timing.probe_before * 1e6, timing.probe_after * 1e6);
+    finish_report(traffic, figure);
+}
+
+static void measure(struct traffic *traffic, struct probe *probe, struct deadline *deadline,
+                    double resident_before) {
+    const struct options *options = traffic->options;
+    struct timing timing = {0};
+    struct figure figure;
+    if (options->measurement == MEMORY) {
+        figure = measure_memory(traffic, probe, resident_before);
+    } else if (options->lossy) {
+        figure = speed(traffic, deadline_time_messages(deadline, traffic, options->seconds));
+    } else {
+        timing = time_messages(traffic, probe, options->seconds);
+        figure = speed(traffic, timing.seconds_per_message);
+    }
+    if (traffic->pair->rank == LEADER)
+        report(traffic, figure, timing);
 }
 
 static void keep_progressing(void *link) {
@@ -52,7 +85,9 @@ static void keep_progressing(void *link) {
 int main(int argc, char **argv) {
     const struct options options = options_parse(argc, argv);
     struct link *link = link_create(&options);
-    struct pair pair = pair_start(options.cpus);
+    struct probe *probe = probe_create();
+    struct deadline *deadline = deadline_create(report_stall);
+    struct pair pair = pair_start(&options);
     struct traffic traffic = traffic_create(link, &pair, &options);
 
     link_load(link);
@@ -63,10 +98,7 @@ int main(int argc, char **argv) {
 
     bool parked = traffic_park(&traffic);
     if (parked) {
-        struct figure figure = options.measurement == MEMORY ? measure_memory(&traffic, resident_before)
-                                                             : measure_speed(&traffic);
-        if (pair.rank == LEADER)
-            report(&traffic, figure);
+        measure(&traffic, probe, deadline, resident_before);
         traffic_unpark(&traffic);
     }
 

@@ -15,6 +15,7 @@ static const char usage[] =
     "  latency     half a round trip, us (8 B)\n"
     "  rate        million messages a second (8 B, window 64)\n"
     "  bandwidth   GB/s (1 MiB, window 16)\n"
+    "  mixed       MB/s, over 16 sizes that are each half of another (256 KiB down to 8 B, window 32)\n"
     "  matching    ns a message, each with a new tag (8 B, window 64)\n"
     "  memory      MiB resident that an endpoint adds, after traffic both ways (to 1 MiB, window 16)\n"
     "\n"
@@ -27,6 +28,8 @@ static const char usage[] =
     "                   before its receives are posted\n"
     "  --ignore-bits    every receive ignores part of the tag\n"
     "  --any-source     receives name no sender\n"
+    "  --lossy          read the clock after every window, and give up a second late with status 4\n"
+    "  --netns A,B      the network namespaces of the two processes, as ip-netns names them\n"
     "  --cpus A,B       where the two processes run (the first two allowed)\n";
 
 enum { MIB = 1 << 20, MAX_SIZE = 1 << 30, MAX_QUEUED = 10 * 1000 * 1000 };
@@ -37,7 +40,7 @@ static const struct {
     size_t window;
 } measurements[MEASUREMENT_COUNT] = {
     [LATENCY] = {"latency", 8, 1},    [RATE] = {"rate", 8, 64},       [BANDWIDTH] = {"bandwidth", MIB, 16},
-    [MATCHING] = {"matching", 8, 64}, [MEMORY] = {"memory", MIB, 16},
+    [MATCHING] = {"matching", 8, 64}, [MEMORY] = {"memory", MIB, 16}, [MIXED] = {"mixed", MIB / 4, 32},
 };
 
 static const struct option flags[] = {
@@ -45,7 +48,8 @@ static const struct option flags[] = {
     {"seconds", required_argument, NULL, 'd'}, {"touch", no_argument, NULL, 't'},
     {"posted", required_argument, NULL, 'p'},  {"unexpected", required_argument, NULL, 'u'},
     {"ignore-bits", no_argument, NULL, 'i'},   {"any-source", no_argument, NULL, 'a'},
-    {"cpus", required_argument, NULL, 'c'},    {0},
+    {"cpus", required_argument, NULL, 'c'},    {"netns", required_argument, NULL, 'n'},
+    {"lossy", no_argument, NULL, 'l'},         {0},
 };
 
 static size_t parse_count(const char *flag, const char *text, size_t least, size_t most) {
@@ -65,13 +69,20 @@ static double parse_seconds(const char *text) {
     return seconds;
 }
 
-static void parse_cpus(char *text, int cpus[2]) {
+static void parse_two(const char *flag, char *text, const char *parts[2]) {
     char *comma = strchr(text, ',');
     if (!comma)
-        quit(STATUS_USAGE, "--cpus \"%s\": expected two numbers, such as 0,1", text);
+        quit(STATUS_USAGE, "%s \"%s\": expected two values with a comma between them", flag, text);
     *comma = '\0';
-    cpus[0] = (int)parse_count("--cpus", text, 0, CPU_SETSIZE - 1);
-    cpus[1] = (int)parse_count("--cpus", comma + 1, 0, CPU_SETSIZE - 1);
+    parts[0] = text;
+    parts[1] = comma + 1;
+}
+
+static void parse_cpus(char *text, int cpus[2]) {
+    const char *parts[2];
+    parse_two("--cpus", text, parts);
+    cpus[0] = (int)parse_count("--cpus", parts[0], 0, CPU_SETSIZE - 1);
+    cpus[1] = (int)parse_count("--cpus", parts[1], 0, CPU_SETSIZE - 1);
     if (cpus[0] == cpus[1])
         quit(STATUS_USAGE, "--cpus: both processes spin, so each needs its own");
 }
@@ -112,6 +123,10 @@ struct options options_parse(int argc, char **argv) {
             options.ignore_bits = true;
         else if (flag == 'a')
             options.any_source = true;
+        else if (flag == 'l')
+            options.lossy = true;
+        else if (flag == 'n')
+            parse_two("--netns", optarg, options.namespaces);
         else if (flag == 'c')
             parse_cpus(optarg, options.cpus);
         else
@@ -121,7 +136,7 @@ struct options options_parse(int argc, char **argv) {
         show_usage(argv[0]);
     if (options.measurement == LATENCY && options.window != 1)
         quit(STATUS_USAGE, "latency has one message in flight, so it takes no --window");
-    if (options.measurement == MEMORY && (options.posted || options.unexpected))
-        quit(STATUS_USAGE, "memory is measured with empty queues");
+    if (options.measurement == MEMORY && (options.posted || options.unexpected || options.lossy))
+        quit(STATUS_USAGE, "memory is measured with empty queues and no loss");
     return options;
 }

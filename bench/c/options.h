@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-enum measurement { LATENCY, RATE, BANDWIDTH, MATCHING, MEMORY, MEASUREMENT_COUNT };
+enum measurement { LATENCY, RATE, BANDWIDTH, MIXED, MATCHING, MEMORY, MEASUREMENT_COUNT };
 
 enum { MAX_WINDOW = 512, ANY_CPU = -1 };
 
@@ -18,7 +18,10 @@ struct options {
     bool ignore_bits;
     bool any_source;
     bool touch;
+    bool lossy;
     int cpus[2];
+    /* Both NULL to stay in the caller's. */
+    const char *namespaces[2];
 };
 
 struct options options_parse(int argc, char **argv);

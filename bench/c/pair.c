@@ -1,12 +1,14 @@
 #define _GNU_SOURCE
 #include "pair.h"
 
-#include "options.h"
 #include "support.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -23,9 +25,17 @@ static int allowed_cpu(int index) {
     quit(STATUS_UNSUPPORTED, "needs two CPUs");
 }
 
-/* Puts a new process where it runs. Nothing is open yet, so this is the place to enter a network
- * namespace; the pair's socket works across them. */
-static void settle(int cpu) {
+static void enter_network(const char *name) {
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "/run/netns/%s", name);
+    int file = open(path, O_RDONLY);
+    require(file >= 0 && setns(file, CLONE_NEWNET) == 0 && close(file) == 0, path);
+}
+
+/* Puts a new process where it runs, before it opens anything. The pair's socket works across namespaces. */
+static void settle(int cpu, const char *network) {
+    if (network)
+        enter_network(network);
     cpu_set_t only;
     CPU_ZERO(&only);
     CPU_SET(cpu, &only);
@@ -43,12 +53,12 @@ static _Noreturn void supervise(void) {
     exit(0);
 }
 
-struct pair pair_start(const int cpus[2]) {
+struct pair pair_start(const struct options *options) {
     int sockets[2];
     require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0, "socketpair");
     int chosen[2];
     for (int rank = LEADER; rank <= FOLLOWER; rank++)
-        chosen[rank] = cpus[rank] == ANY_CPU ? allowed_cpu(rank) : cpus[rank];
+        chosen[rank] = options->cpus[rank] == ANY_CPU ? allowed_cpu(rank) : options->cpus[rank];
 
     pid_t supervisor = getpid();
     for (enum rank rank = LEADER; rank <= FOLLOWER; rank++) {
@@ -59,7 +69,7 @@ struct pair pair_start(const int cpus[2]) {
             require(prctl(PR_SET_PDEATHSIG, SIGTERM) == 0, "prctl");
             if (getppid() != supervisor)
                 exit(STATUS_FAILED);
-            settle(chosen[rank]);
+            settle(chosen[rank], options->namespaces[rank]);
             return (struct pair){.rank = rank, .socket = sockets[rank]};
         }
     }

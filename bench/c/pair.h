@@ -1,6 +1,8 @@
 /* Two pinned processes, and a socket between them for everything that is not measured. */
 #pragma once
 
+#include "options.h"
+
 #include <stddef.h>
 
 /* The leader's clock gives the result. */
@@ -15,7 +17,7 @@ struct pair {
 };
 
 /* Returns in both of two new processes. The caller stays behind, and exits when they have. */
-struct pair pair_start(const int cpus[2]);
+struct pair pair_start(const struct options *options);
 
 /* Swaps `bytes` with the other process, which makes it a barrier too. */
 void pair_exchange(const struct pair *pair, const void *mine, void *theirs, size_t bytes);

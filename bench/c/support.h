@@ -4,7 +4,7 @@
 #include <stddef.h>
 
 /* Exit statuses that the runner tells apart. */
-enum { STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_UNSUPPORTED = 3 };
+enum { STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_UNSUPPORTED = 3, STATUS_STALLED = 4 };
 
 /* Prints one line on stderr and exits. */
 _Noreturn void quit(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));

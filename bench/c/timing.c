@@ -29,12 +29,15 @@ static double run_phase(struct traffic *traffic, double seconds, double *pace) {
     return spent;
 }
 
-double time_messages(struct traffic *traffic, double seconds) {
+struct timing time_messages(struct traffic *traffic, struct probe *probe, double seconds) {
     double pace = 0;
     /* First contact may take longer than the whole warm-up, so it gets a phase of its own. */
     run_phase(traffic, 1e-9, &pace);
     run_phase(traffic, seconds * warm_up_share, &pace);
     uint64_t before = traffic->messages;
+    struct timing timing = {.probe_before = probe_take(probe, traffic->pair)};
     double spent = run_phase(traffic, seconds, &pace);
-    return spent / (double)(traffic->messages - before);
+    timing.probe_after = probe_take(probe, traffic->pair);
+    timing.seconds_per_message = spent / (double)(traffic->messages - before);
+    return timing;
 }

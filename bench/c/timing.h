@@ -1,8 +1,16 @@
-/* Runs traffic for a given time, without a clock read or a stop message inside the loop. */
+/* Runs traffic for a given time. Both processes make the same calls, and only the leader's figures count. */
 #pragma once
 
+#include "probe.h"
 #include "traffic.h"
 
-/* Warms up, runs for about `seconds`, and checks the payloads after each of the two. Returns the mean
- * seconds per message; only the leader's figure counts. */
-double time_messages(struct traffic *traffic, double seconds);
+struct timing {
+    double seconds_per_message;
+    /* From probe_take, on either side of the timed phase. Zero if not taken. */
+    double probe_before;
+    double probe_after;
+};
+
+/* Warms up, runs for about `seconds` with no clock read or stop message inside the loop, and checks the
+ * payloads after each of the two. */
+struct timing time_messages(struct traffic *traffic, struct probe *probe, double seconds);

@@ -5,6 +5,9 @@
 
 enum { CACHE_LINE = 64 };
 
+/* The step is coprime with the count, so every size has its turn, with long and short ones interleaved. */
+enum { MIXED_SIZES = 16, MIXED_STEP = 7 };
+
 enum tag_kind { TAG_DATA, TAG_SIGNAL, TAG_PARKED_RECEIVE, TAG_PARKED_MESSAGE };
 
 /* A provider that takes no entry for this long has run out of room. */
@@ -25,7 +28,8 @@ struct traffic traffic_create(struct link *link, const struct pair *pair, const 
                             .memory_bytes = bytes,
                             .stride = lines * CACHE_LINE,
                             .size = options->size,
-                            .sender = LEADER};
+                            .sender = LEADER,
+                            .size_step = options->measurement == MIXED ? MIXED_STEP : 0};
 }
 
 static bool is_round_trip(const struct traffic *traffic) {
@@ -38,6 +42,21 @@ static bool sends(const struct traffic *traffic) {
 
 static bool receives(const struct traffic *traffic) {
     return is_round_trip(traffic) || traffic->pair->rank != traffic->sender;
+}
+
+static size_t size_of(const struct traffic *traffic, size_t slot) {
+    return traffic->size >> (slot * traffic->size_step % MIXED_SIZES);
+}
+
+uint64_t traffic_messages_per_window(const struct traffic *traffic) {
+    return is_round_trip(traffic) ? 2 : traffic->options->window;
+}
+
+double traffic_mean_size(const struct traffic *traffic) {
+    size_t bytes = 0;
+    for (size_t slot = 0; slot < traffic->options->window; slot++)
+        bytes += size_of(traffic, slot);
+    return (double)bytes / (double)traffic->options->window;
 }
 
 static char *outgoing(const struct traffic *traffic, size_t slot) {
@@ -53,7 +72,8 @@ static uint64_t seed(const struct traffic *traffic, size_t slot, bool from_leade
 }
 
 static void write_slot(const struct traffic *traffic, size_t slot) {
-    payload_write(outgoing(traffic, slot), traffic->size, seed(traffic, slot, traffic->pair->rank == LEADER));
+    payload_write(outgoing(traffic, slot), size_of(traffic, slot),
+                  seed(traffic, slot, traffic->pair->rank == LEADER));
 }
 
 void traffic_renew(struct traffic *traffic) {
@@ -65,7 +85,7 @@ void traffic_renew(struct traffic *traffic) {
 void traffic_check(const struct traffic *traffic) {
     bool from_leader = traffic->pair->rank != LEADER;
     for (size_t slot = 0; receives(traffic) && slot < traffic->options->window; slot++)
-        payload_check(incoming(traffic, slot), traffic->size, seed(traffic, slot, from_leader));
+        payload_check(incoming(traffic, slot), size_of(traffic, slot), seed(traffic, slot, from_leader));
 }
 
 /* Matching gives each message a new tag, so that a hash table is not measured on one hot bucket. */
@@ -81,7 +101,8 @@ static inline void send_window(struct traffic *traffic) {
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step) {
         if (touch)
             write_slot(traffic, slot);
-        link_send(link, outgoing(traffic, slot), traffic->size, make_tag(TAG_DATA, traffic->tag_sequence));
+        link_send(link, outgoing(traffic, slot), size_of(traffic, slot),
+                  make_tag(TAG_DATA, traffic->tag_sequence));
     }
 }
 
@@ -90,7 +111,8 @@ static inline void receive_window(struct traffic *traffic) {
     const size_t window = traffic->options->window;
     const uint32_t step = tag_step(traffic);
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step)
-        link_receive(link, incoming(traffic, slot), traffic->size, make_tag(TAG_DATA, traffic->tag_sequence));
+        link_receive(link, incoming(traffic, slot), size_of(traffic, slot),
+                     make_tag(TAG_DATA, traffic->tag_sequence));
     link_wait(link);
     if (traffic->options->touch)
         traffic_check(traffic);
@@ -152,7 +174,7 @@ __attribute__((flatten)) void traffic_run(struct traffic *traffic, uint64_t coun
         repeat(traffic, count, produce);
     else
         repeat(traffic, count, consume);
-    traffic->messages += count * (is_round_trip(traffic) ? 2 : traffic->options->window);
+    traffic->messages += count * traffic_messages_per_window(traffic);
 }
 
 static bool park(struct link *link, bool (*park_one)(struct link *, uint64_t), enum tag_kind kind,

@@ -14,6 +14,8 @@ struct traffic {
     /* These two may change between calls of traffic_renew; `size` only downwards. */
     size_t size;
     enum rank sender;
+    /* By how many halvings a slot's size differs from the one before: zero unless the sizes are mixed. */
+    size_t size_step;
     /* Which contents the buffers hold. */
     uint64_t generation;
     uint32_t tag_sequence;
@@ -32,6 +34,10 @@ void traffic_unpark(const struct traffic *traffic);
 
 /* Gives the outgoing buffers contents that no incoming buffer has yet. */
 void traffic_renew(struct traffic *traffic);
+
+uint64_t traffic_messages_per_window(const struct traffic *traffic);
+
+double traffic_mean_size(const struct traffic *traffic);
 
 /* Makes `count` round trips for latency, and otherwise streams `count` windows. */
 void traffic_run(struct traffic *traffic, uint64_t count);

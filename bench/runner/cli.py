@@ -1,21 +1,24 @@
 """Compares rsfab with other libfabric providers, in interleaved rounds between two pinned processes.
 
-The exit status is 1 if a run failed or nothing could run, or if a contender is missing and CI=true.
+The exit status is 1 if a run failed or a suite measured nothing, or if something was skipped and CI=true.
 A missed target shows only in the table. For one measurement at any size, see target/bench/fabric --help.
 """
 
 import argparse
+import math
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import report
+from . import hosts, report
 from .model import Suite
+from .placement import Wanted
 from .places import PLUGIN_FOLDER
-from .rounds import run_suite
+from .rounds import Method, run_suite
 from .sample import Failure
 from .suites import all_suites
 
@@ -30,6 +33,18 @@ def _names_from(known: Iterable[str]) -> Callable[[str], list[str]]:
         return text.split(",")
 
     return names
+
+
+def _placement(text: str) -> Wanted | None:
+    match text:
+        case "fast" | "slow":
+            return text
+        case "any":
+            return None
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not fast, slow, any or a time in microseconds")
 
 
 def _describe(suite: Suite) -> str:
@@ -55,13 +70,29 @@ def _parse_arguments() -> argparse.Namespace:
     ):
         parser.add_argument(short, f"--{noun}", type=_names_from(known), metavar="A,B", help="only these")
     parser.add_argument("-r", "--rounds", type=int, help="in place of each suite's own number")
-    parser.add_argument("--seconds", type=float, default=0.1, help="timed in each run (%(default)s)")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=0.1,
+        help="timed in each run (%(default)s); ten times that under loss",
+    )
     parser.add_argument("--cpus", metavar="A,B", help="where the two processes run (the first two allowed)")
+    parser.add_argument(
+        "--placement",
+        type=_placement,
+        default="fast",
+        metavar="fast|slow|any|US",
+        help="count the samples whose CPUs were this close: the fastest or slowest placement that is common "
+        "in the run, any, or the one where a cache line takes US microseconds (%(default)s)",
+    )
+    parser.add_argument("--retakes", type=int, default=6, help="of a sample placed otherwise (%(default)s)")
     parser.add_argument("--plugin-folder", type=Path, default=PLUGIN_FOLDER, help="holds librsfab_fi.so")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every sample and command")
     arguments = parser.parse_args()
     if (arguments.rounds is not None and arguments.rounds < 1) or not 0 < arguments.seconds <= 3600:
         parser.error("--rounds must be at least 1, and --seconds above 0 and up to 3600")
+    if arguments.retakes < 0:
+        parser.error("--retakes must not be negative")
     return arguments
 
 
@@ -87,11 +118,17 @@ def _select(arguments: argparse.Namespace) -> list[Suite]:
 
 def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
     """Returns whether all went well."""
+    may_skip = os.environ.get("CI") != "true"
+    for column in suite.columns:
+        if column.loss_percent is not None and (obstacle := hosts.obstacle(column.loss_percent)):
+            print(f"### {suite.title}\n\n- SKIPPED: cannot make two hosts here: {obstacle}\n", flush=True)
+            return may_skip
     missing = {each.name: file for each in suite.contenders for file in each.needs if not file.exists()}
     present = tuple(each for each in suite.contenders if each.name not in missing)
     for contender in present:
         contender.program.build()
-    results = run_suite(replace(suite, contenders=present), arguments.seconds, arguments.cpus)
+    method = Method(arguments.seconds, arguments.cpus, arguments.placement, arguments.retakes)
+    results = run_suite(replace(suite, contenders=present), method)
 
     notes = [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]
     notes += report.notes(results, arguments.verbose)
@@ -100,7 +137,7 @@ def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
 
     measured = any(cell.samples for cell in results.cells)
     failed = any(isinstance(cell.problem, Failure) for cell in results.cells)
-    return measured and not failed and not (missing and os.environ.get("CI") == "true")
+    return measured and not failed and (may_skip or not missing)
 
 
 def main() -> int:

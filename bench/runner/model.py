@@ -58,6 +58,8 @@ class Column:
     unit: Unit
     arguments: str
     target: Ratio | Ceiling | None = None
+    # Of the packets between two hosts. None keeps both processes on one.
+    loss_percent: float | None = None
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,5 @@ class Suite:
     columns: tuple[Column, ...]
     rounds: int = 9
     by_default: bool = False
+    # Multiplies the time that each run is given.
+    time_factor: float = 1

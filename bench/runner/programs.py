@@ -8,8 +8,18 @@ from pathlib import Path
 
 from .places import PROGRAMS, SOURCES
 
-_FLAGS = ("-std=gnu11", "-O3", "-flto", "-g", "-Wall", "-Wextra", "-Werror")
-_SHARED_SOURCES = ("main.c", "options.c", "pair.c", "payload.c", "support.c", "timing.c", "traffic.c")
+_FLAGS = ("-std=gnu11", "-O3", "-flto", "-g", "-pthread", "-Wall", "-Wextra", "-Werror")
+_SHARED_SOURCES = (
+    "deadline.c",
+    "main.c",
+    "options.c",
+    "pair.c",
+    "probe.c",
+    "payload.c",
+    "support.c",
+    "timing.c",
+    "traffic.c",
+)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from .model import Ceiling, Column, Contender, Ratio, Role
+from .placement import TOLERANCE
 from .rounds import Cell, Results
 from .sample import Failure
 
@@ -19,7 +20,7 @@ def _cell_text(cell: Cell) -> str:
 
 
 def _label(results: Results, contender: Contender) -> str:
-    cores = (sample.libfabric for cell in results.row(contender) for sample in cell.samples)
+    cores = (sample.libfabric for cell in results.row(contender) for sample in cell.samples.values())
     core = next(cores, None)
     return f"{contender.name} (libfabric {core})" if core else contender.name
 
@@ -41,9 +42,12 @@ class _Comparison:
             (ours, subject), (theirs, best) = subjects[0], pick(peers, key=lambda entry: entry[0])
             self._ratio = column.unit.advantage(ours, theirs)
             self.against_best = f"{self._ratio:,.2f}x {best.run.contender.name}"
-            pairs = zip(subject.samples, best.samples, strict=True)
-            ratios = [column.unit.advantage(mine.value, other.value) for mine, other in pairs]
-            self.by_round = f"{median(ratios):,.2f} ({min(ratios):,.2f} to {max(ratios):,.2f})"
+            ratios = [
+                column.unit.advantage(subject.samples[number].value, best.samples[number].value)
+                for number in subject.samples.keys() & best.samples.keys()
+            ]
+            if ratios:
+                self.by_round = f"{median(ratios):,.2f} ({min(ratios):,.2f} to {max(ratios):,.2f})"
 
     @property
     def verdict(self) -> str:
@@ -79,8 +83,31 @@ def table(results: Results) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
+def _placement_notes(results: Results) -> Iterator[str]:
+    probes, where = results.probes, results.placement
+    if where:
+        others = [probe for probe in probes if not where.holds(probe)]
+        slower = sum(probe > where.microseconds for probe in others)
+        retakes = [len(attempts) - 1 for attempts in results.attempts]
+        yield (
+            f"Placement: samples count where a cache line took {where.microseconds:.3g} us one way, within "
+            f"{TOLERANCE:g}x. Of {len(probes)} probes, {slower} were slower and {len(others) - slower} "
+            f"faster. {sum(map(bool, retakes))} of {len(retakes)} samples were retaken, in {sum(retakes)} more runs"
+        )
+    elif probes:
+        yield f"Placement: any. A cache line took {min(probes):.3g} to {max(probes):.3g} us one way"
+
+
+def _sample_notes(cell: Cell, rounds: int) -> Iterator[str]:
+    if len(cell.samples) < rounds:
+        yield f"only {len(cell.samples)} of {rounds} samples had the placement"
+    if stalls := sum(sample.stalled for sample in cell.samples.values()):
+        yield f"{stalls} of {rounds} samples stalled, and were credited with the window in flight"
+
+
 def notes(results: Results, verbose: bool) -> Iterator[str]:
-    """Why a cell has no figure and, if `verbose`, each cell's samples and command."""
+    """Which samples count, why a cell has no figure and, if `verbose`, each cell's samples and command."""
+    yield from _placement_notes(results)
     for cell in results.cells:
         place = f"{cell.run.contender.name}, {cell.run.column.name}"
         command = f"`{cell.run.as_shell()}`"
@@ -88,5 +115,7 @@ def notes(results: Results, verbose: bool) -> Iterator[str]:
             yield f"FAILED {place}: {cell.problem.reason}. To repeat: {command}"
         elif cell.problem and cell.run.contender.role is not Role.FLOOR:
             yield f"Not measured: {place}: {cell.problem.reason}"
-        elif verbose and cell.samples:
-            yield f"{place}: {' '.join(_figure(sample.value) for sample in cell.samples)}: {command}"
+        elif not cell.problem:
+            yield from (f"{place}: {note}" for note in _sample_notes(cell, results.suite.rounds))
+            if verbose:
+                yield f"{place}: {' '.join(_figure(each.value) for each in cell.samples.values())}: {command}"

@@ -4,8 +4,19 @@ import sys
 from dataclasses import dataclass, field
 from statistics import median
 
+from . import placement
 from .model import Column, Contender, Suite
+from .placement import Placement, Wanted
 from .sample import Failure, Run, Sample, Unsupported
+
+
+@dataclass(frozen=True)
+class Method:
+    seconds: float
+    cpus: str | None
+    # None counts every sample.
+    wanted: Wanted | None
+    retakes: int
 
 
 @dataclass
@@ -13,25 +24,39 @@ class Cell:
     """One contender in one column."""
 
     run: Run
-    samples: list[Sample] = field(default_factory=list)
+    # Every attempt, by round.
+    attempts: dict[int, list[Sample]] = field(default_factory=dict)
+    # The attempt that counts, for each round that has one.
+    samples: dict[int, Sample] = field(default_factory=dict)
     problem: Unsupported | Failure | None = None
 
     @property
     def median(self) -> float | None:
-        return None if self.problem else median(sample.value for sample in self.samples)
+        if self.problem or not self.samples:
+            return None
+        return median(sample.value for sample in self.samples.values())
 
-    def take_sample(self) -> None:
+    def attempt(self, number: int) -> None:
         outcome = self.run.take()
         if isinstance(outcome, Sample):
-            self.samples.append(outcome)
+            self.attempts.setdefault(number, []).append(outcome)
         else:
             self.problem = outcome
 
+    def choose_samples(self, where: Placement | None) -> None:
+        self.samples = {
+            number: sample
+            for number, attempts in self.attempts.items()
+            for sample in attempts
+            if where is None or where.holds(*sample.probes)
+        }
 
-@dataclass(frozen=True)
+
+@dataclass
 class Results:
     suite: Suite
     cells: list[Cell]
+    placement: Placement | None = None
 
     def column(self, column: Column) -> list[Cell]:
         return [cell for cell in self.cells if cell.run.column is column]
@@ -39,24 +64,44 @@ class Results:
     def row(self, contender: Contender) -> list[Cell]:
         return [cell for cell in self.cells if cell.run.contender is contender]
 
+    @property
+    def attempts(self) -> list[list[Sample]]:
+        """A list for each round of each cell."""
+        return [attempts for cell in self.cells for attempts in cell.attempts.values()]
+
+    @property
+    def probes(self) -> list[float]:
+        return [probe for attempts in self.attempts for sample in attempts for probe in sample.probes]
+
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
 
 
-def run_suite(suite: Suite, seconds: float, cpus: str | None) -> Results:
-    runs = [
-        Run(contender, column, seconds, cpus) for column in suite.columns for contender in suite.contenders
-    ]
+def _fill_round(results: Results, number: int) -> None:
+    for column in results.suite.columns:
+        # A cell that went wrong is not tried again: a hang would cost its timeout in every round.
+        cells = [cell for cell in results.column(column) if not cell.problem and number not in cell.samples]
+        # The order rotates, so that nobody always goes first.
+        for offset in range(len(cells)):
+            cells[(number + offset) % len(cells)].attempt(number)
+
+
+def run_suite(suite: Suite, method: Method) -> Results:
+    seconds = method.seconds * suite.time_factor
+    runs = [Run(each, column, seconds, method.cpus) for column in suite.columns for each in suite.contenders]
     results = Results(suite, [Cell(run) for run in runs])
-    for number in range(suite.rounds):
-        _show_progress(f"{suite.name}: round {number + 1} of {suite.rounds}")
-        for column in suite.columns:
-            # A cell that went wrong is not tried again: a hang would cost its timeout in every round.
-            cells = [cell for cell in results.column(column) if not cell.problem]
-            # The order rotates, so that nobody always goes first.
-            for offset in range(len(cells)):
-                cells[(number + offset) % len(cells)].take_sample()
+    # Retakes wait for the end of a sweep: a placement lasts a while, and only many probes show what is usual.
+    for sweep in range(1 + method.retakes):
+        for number in range(suite.rounds):
+            _show_progress(
+                f"{suite.name}: round {number + 1} of {suite.rounds}{', retakes' if sweep else ''}"
+            )
+            _fill_round(results, number)
+        if method.wanted and results.probes:
+            results.placement = placement.find(method.wanted, results.probes)
+        for cell in results.cells:
+            cell.choose_samples(results.placement)
     _show_progress("")
     return results

@@ -5,10 +5,12 @@ import shlex
 import subprocess
 from dataclasses import dataclass
 
+from . import hosts
 from .model import Column, Contender
 
-# STATUS_UNSUPPORTED in support.h.
+# As in support.h.
 _STATUS_UNSUPPORTED = 3
+_STATUS_STALLED = 4
 _STATS_PREFIX = "rsfab: stats "
 _TIMEOUT_SECONDS = 20
 
@@ -17,6 +19,9 @@ _TIMEOUT_SECONDS = 20
 class Sample:
     value: float
     libfabric: str | None
+    # Microseconds for a cache line, before and after. Empty where placement does not matter.
+    probes: tuple[float, ...]
+    stalled: bool
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,9 @@ class Run:
     def _command(self) -> list[str]:
         pinning = ["--cpus", self.cpus] if self.cpus else []
         arguments = shlex.split(self.column.arguments)
-        return [str(self.contender.program.path), *arguments, "--seconds", str(self.seconds), *pinning]
+        command = [str(self.contender.program.path), *arguments, "--seconds", f"{self.seconds:g}", *pinning]
+        loss = self.column.loss_percent
+        return command if loss is None else hosts.across(loss, command)
 
     def as_shell(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.contender.environment.items()]
@@ -83,7 +90,8 @@ class Run:
         return self._judge(done)
 
     def _judge(self, done: subprocess.CompletedProcess[str]) -> Outcome:
-        if done.returncode != 0:
+        stalled = done.returncode == _STATUS_STALLED
+        if done.returncode != 0 and not stalled:
             lines = [line for line in done.stderr.splitlines() if not line.startswith(_STATS_PREFIX)]
             reason = "; ".join(dict.fromkeys(lines[-4:])) or f"exit status {done.returncode}"
             return Unsupported(reason) if done.returncode == _STATUS_UNSUPPORTED else Failure(reason)
@@ -91,6 +99,9 @@ class Run:
         if (result.get("provider"), result.get("unit")) != (self.contender.name, self.column.unit.symbol):
             return Failure(f"measured something else: {done.stdout.strip()}")
         path = self.contender.stats_path
+        if path and stalled:
+            return Failure("stalled, so there are no stats lines to prove the path")
         if path and (shortfall := _unproven(done.stderr, path, int(result["messages"]))):
             return Failure(shortfall)
-        return Sample(float(result["value"]), result.get("libfabric"))
+        probes = tuple(float(each) for each in result.get("probes_us", "").split(",") if each)
+        return Sample(float(result["value"]), result.get("libfabric"), probes, stalled)

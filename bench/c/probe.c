@@ -1,0 +1,54 @@
+#include "probe.h"
+
+#include "support.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+/* The median batch leaves out one that was interrupted, or whose line has an unusually distant home. */
+enum { BATCHES = 9, HOPS = 400, LINE_PAIR = 128 };
+
+struct line {
+    alignas(LINE_PAIR) _Atomic uint64_t hops;
+};
+
+struct probe {
+    /* For each batch, the line that each rank writes. */
+    struct line (*lines)[2];
+    uint64_t hops;
+};
+
+struct probe *probe_create(void) {
+    struct probe *probe = allocate(sizeof *probe);
+    probe->lines = allocate_shared(BATCHES * sizeof *probe->lines);
+    return probe;
+}
+
+static double time_batch(struct line lines[2], uint64_t first, enum rank rank) {
+    double start = seconds_now();
+    for (uint64_t hop = first; hop < first + HOPS; hop++) {
+        enum rank writer = hop % 2 ? FOLLOWER : LEADER;
+        if (writer == rank)
+            atomic_store_explicit(&lines[writer].hops, hop + 1, memory_order_release);
+        else
+            while (atomic_load_explicit(&lines[writer].hops, memory_order_acquire) <= hop) {
+            }
+    }
+    return (seconds_now() - start) / HOPS;
+}
+
+static int ascending(const void *left, const void *right) {
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+double probe_take(struct probe *probe, const struct pair *pair) {
+    double times[BATCHES];
+    pair_barrier(pair);
+    for (int batch = 0; batch < BATCHES; batch++, probe->hops += HOPS)
+        times[batch] = time_batch(probe->lines[batch], probe->hops, pair->rank);
+    qsort(times, BATCHES, sizeof *times, ascending);
+    return times[BATCHES / 2];
+}

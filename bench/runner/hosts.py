@@ -1,0 +1,27 @@
+"""Two pretend hosts, made afresh for each run by scripts/two-hosts."""
+
+import subprocess
+from functools import cache
+
+from .places import REPOSITORY
+
+INTERFACE = "eth0"
+_NAMESPACES = "host-a,host-b"
+
+
+def _rig(loss_percent: float) -> list[str]:
+    return [str(REPOSITORY / "scripts" / "two-hosts"), "--loss", f"{loss_percent:g}"]
+
+
+def across(loss_percent: float, command: list[str]) -> list[str]:
+    """Makes a benchmark's command run with one process on each host."""
+    return [*_rig(loss_percent), *command, "--netns", _NAMESPACES]
+
+
+@cache
+def obstacle(loss_percent: float) -> str | None:
+    """Why the hosts cannot be made here, if they cannot."""
+    done = subprocess.run([*_rig(loss_percent), "true"], capture_output=True, text=True, check=False)
+    if done.returncode == 0:
+        return None
+    return done.stderr.strip().partition("\n")[0] or f"exit status {done.returncode}"
