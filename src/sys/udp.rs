@@ -1,12 +1,13 @@
 //! A non-blocking UDP socket with segmentation offload both ways, and with ICMP errors.
 
 use std::ffi::{c_int, c_void};
-use std::io::{self, IoSlice};
-use std::mem::{MaybeUninit, zeroed};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::zeroed;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use socket2::{Domain, MaybeUninitSlice, MsgHdr, MsgHdrMut, SockAddr, SockAddrStorage, Socket, Type};
+use rustix::net::{self, RecvFlags, SendFlags};
+use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
 
 /// The kernel cuts it down to `net.core.rmem_max` or `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
@@ -17,14 +18,6 @@ pub struct UdpSocket {
     is_v6: bool,
 }
 
-/// One datagram, or several of `segment` bytes each but for the last.
-#[derive(Clone, Copy, Debug)]
-pub struct Batch {
-    pub from: SocketAddr,
-    pub len: usize,
-    pub segment: usize,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct IcmpError {
     /// Where the datagram was sent.
@@ -33,9 +26,6 @@ pub struct IcmpError {
     pub len: usize,
     pub is_port_closed: bool,
 }
-
-#[repr(C, align(8))]
-struct Control<const LEN: usize>([u8; LEN]);
 
 #[repr(C)]
 struct SegmentSize {
@@ -88,13 +78,12 @@ impl UdpSocket {
         set_option(&self.socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
     }
 
-    /// Sends `parts` as one datagram, or cut into datagrams of `segment` bytes.
+    /// Sends `bytes` cut into datagrams of `segment` bytes.
     #[inline]
-    pub fn send(&self, to: SocketAddr, parts: &[IoSlice<'_>], segment: Option<usize>) -> io::Result<()> {
+    pub fn send_segmented(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {
         // Linux takes an IPv4 address on an IPv6 socket as it is.
-        let to = SockAddr::from(to);
-        let message = MsgHdr::new().with_addr(&to).with_buffers(parts);
-        let Some(segment) = segment else { return self.socket.sendmsg(&message, 0).map(drop) };
+        let (to, parts) = (SockAddr::from(to), [IoSlice::new(bytes)]);
+        let message = MsgHdr::new().with_addr(&to).with_buffers(&parts);
         // SAFETY: the header is plain data, and the structure has no padding but its own.
         unsafe {
             let mut control = SegmentSize { header: zeroed(), size: segment as u16, padding: [0; 6] };
@@ -106,49 +95,52 @@ impl UdpSocket {
         }
     }
 
+    /// Sends one datagram, by the cheapest call there is.
     #[inline]
-    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<Batch> {
-        let mut control = Control([0; 24]);
-        let (from, len, control) = self.receive_with(bytes, &mut control, 0)?;
-        let segment = first_control(control).map_or(0, |data| data as usize);
-        Ok(Batch { from, len, segment: if segment == 0 { len.max(1) } else { segment } })
+    pub fn send_whole(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
+        Ok(net::sendto(self, bytes, SendFlags::empty(), &to).map(drop)?)
+    }
+
+    /// The sender and length of a datagram, or of several that the kernel has joined.
+    #[inline]
+    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
+        let (len, _, from) = net::recvfrom(self, bytes, RecvFlags::empty())?;
+        Ok((canonical(from.and_then(|from| from.try_into().ok())), len))
     }
 
     /// An error also makes one send or receive fail, whichever peer that is for.
     pub fn receive_error(&self, quoted: &mut [u8]) -> io::Result<IcmpError> {
-        let mut control = Control([0; 128]);
-        let (to, len, control) = self.receive_with(quoted, &mut control, libc::MSG_ERRQUEUE)?;
-        // A `sock_extended_err` starts with its `errno`.
-        Ok(IcmpError { to, len, is_port_closed: first_control(control) == Some(libc::ECONNREFUSED) })
-    }
+        use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
+        use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg};
 
-    #[inline(always)]
-    fn receive_with<'a, const LEN: usize>(
-        &self,
-        bytes: &mut [u8],
-        control: &'a mut Control<LEN>,
-        flags: c_int,
-    ) -> io::Result<(SocketAddr, usize, &'a [u8])> {
-        // SAFETY: the kernel writes only initialised bytes, and zeros are a valid address of any length.
-        let (mut parts, room, mut from) = unsafe {
-            let uninit = |bytes: &mut [u8]| &mut *(std::ptr::from_mut(bytes) as *mut [MaybeUninit<u8>]);
-            let storage = SockAddrStorage::zeroed();
-            let len = storage.size_of();
-            ([MaybeUninitSlice::new(uninit(bytes))], uninit(&mut control.0), SockAddr::new(storage, len))
-        };
-        let mut message = MsgHdrMut::new().with_addr(&mut from).with_buffers(&mut parts).with_control(room);
-        let len = self.socket.recvmsg(&mut message, flags)?;
-        let control_len = message.control_len();
-        let from = from
-            .as_socket()
-            .map_or(([0; 4], 0).into(), |from| SocketAddr::new(from.ip().to_canonical(), from.port()));
-        Ok((from, len, &control.0[..control_len]))
+        let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
+        let mut parts = [IoSliceMut::new(quoted)];
+        let error = recvmsg::<SockaddrStorage>(
+            self.socket.as_raw_fd(),
+            &mut parts,
+            Some(&mut control),
+            MsgFlags::MSG_ERRQUEUE,
+        )?;
+        let is_port_closed = error.cmsgs()?.any(|message| {
+            matches!(message, Ipv4RecvErr(cause, _) | Ipv6RecvErr(cause, _) if cause.ee_errno == libc::ECONNREFUSED as u32)
+        });
+        Ok(IcmpError {
+            to: canonical(error.address.and_then(socket_address)),
+            len: error.bytes,
+            is_port_closed,
+        })
     }
 }
 
-/// The `int` that the first control message starts with. Only one kind is ever asked for.
-fn first_control(control: &[u8]) -> Option<c_int> {
-    Some(c_int::from_ne_bytes(*control.get(size_of::<libc::cmsghdr>()..)?.first_chunk()?))
+pub fn socket_address(address: nix::sys::socket::SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
+    v4.or(address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
+}
+
+/// With an IPv4 address as such, even from an IPv6 socket.
+#[inline]
+fn canonical(address: Option<SocketAddr>) -> SocketAddr {
+    address.map_or(([0; 4], 0).into(), |address| (address.ip().to_canonical(), address.port()).into())
 }
 
 /// The local address and the largest UDP payload of the route to `to`. Sends nothing.
@@ -157,8 +149,8 @@ pub fn route(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
     socket.connect(&to.into())?;
     let local = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?.ip();
     let payload = match to {
-        SocketAddr::V4(_) => rustix::net::sockopt::ip_mtu(&socket)?.saturating_sub(28),
-        SocketAddr::V6(_) => rustix::net::sockopt::ipv6_mtu(&socket)?.saturating_sub(48),
+        SocketAddr::V4(_) => net::sockopt::ip_mtu(&socket)?.saturating_sub(28),
+        SocketAddr::V6(_) => net::sockopt::ipv6_mtu(&socket)?.saturating_sub(48),
     };
     Ok((local, payload as usize))
 }

@@ -92,6 +92,8 @@ pub struct Header {
     pub echo: U16,
     /// How much the peer may have in flight, in [`WINDOW_UNIT`]s.
     pub window: U16,
+    /// Of the whole datagram. It lets a reader split datagrams that the kernel has joined, without asking it how.
+    pub len: U16,
 }
 
 impl Header {
@@ -155,6 +157,7 @@ impl<'a> Packet<'a> {
     #[inline]
     pub fn new(mut header: Header, body: &'a [u8], checked: bool) -> Self {
         let mut head = [0; HEADER_LEN + CHECKSUM_LEN];
+        header.len = ((overhead(checked) + body.len()) as u16).into();
         if checked {
             header.flags |= CHECKED;
             head[HEADER_LEN..].copy_from_slice(&checksum(&header, body).to_le_bytes());
@@ -199,6 +202,9 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
     if header.version != WIRE_VERSION {
         return Err(Defect::Version(header.version));
     }
+    if usize::from(header.len.get()) != bytes.len() {
+        return Err(Defect::Malformed);
+    }
     if checked {
         let (sum, rest) = body.split_first_chunk().ok_or(Defect::Malformed)?;
         body = Some(rest)
@@ -208,6 +214,20 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
     let kinds = [Data, Ack, Hello, Welcome, Goodbye, Reset, Query, Identity];
     let kind = *kinds.get(usize::from(header.flags & KIND)).ok_or(Defect::Malformed)?;
     Ok(Received { kind, header, checked, body })
+}
+
+/// The datagrams that one read returned. Whatever has no sound length is left in one piece, for [`decode`] to refuse.
+#[inline]
+pub fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(bytes);
+    std::iter::from_fn(move || {
+        let bytes = rest.take()?;
+        let stated = Header::ref_from_prefix(bytes).map_or(0, |(header, _)| header.len.get().into());
+        let (first, others) =
+            bytes.split_at(if (HEADER_LEN..bytes.len()).contains(&stated) { stated } else { bytes.len() });
+        rest = (!others.is_empty()).then_some(others);
+        Some(first)
+    })
 }
 
 /// The receiver's id, from as much of a datagram as an ICMP error quotes.

@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::SockaddrStorage;
 
 use crate::error::{Doing, Error, Result};
 use crate::path::name::Name;
 use crate::settings::InterfaceChoice;
+use crate::sys::udp::socket_address;
 
 /// Bridges and links that stay inside a host, by the names that their makers give them.
 const LOCAL_PREFIXES: [&str; 9] = ["docker", "virbr", "br-", "cni", "podman", "lxc", "lxd", "flannel", "tap"];
@@ -55,10 +55,7 @@ pub struct Interfaces {
 
 impl Interfaces {
     pub fn survey(choices: &[InterfaceChoice]) -> Result<Self> {
-        let ip = |address: SockaddrStorage| {
-            let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
-            v4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
-        };
+        let ip = |address| Some(socket_address(address)?.ip());
         let all = nix::ifaddrs::getifaddrs().doing("list the network interfaces")?.filter_map(|entry| {
             let network = IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok()?;
             Some(Interface { name: entry.interface_name, flags: entry.flags, network })

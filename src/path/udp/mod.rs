@@ -191,16 +191,14 @@ impl Udp {
         let mut any = false;
         for _ in 0..most {
             match self.wire.socket.receive(&mut buffer) {
-                Ok(batch) => {
+                Ok((from, len)) => {
                     any = true;
-                    for bytes in
-                        buffer[..batch.len].chunks(batch.segment).chain((batch.len == 0).then_some(&[][..]))
-                    {
+                    for bytes in packet::split(&buffer[..len]) {
                         if let Some(packet) =
-                            self.engine.receive(&mut self.wire, now, (batch.from, bytes), directory, sink)
+                            self.engine.receive(&mut self.wire, now, (from, bytes), directory, sink)
                         {
                             self.engine.counts.dropped_packets +=
-                                u64::from(!self.hear(batch.from, packet, directory));
+                                u64::from(!self.hear(from, packet, directory));
                         }
                     }
                 }

@@ -1,12 +1,10 @@
 //! The socket, as the protocol engine sees it.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
 
-use arrayvec::ArrayVec;
-
 use crate::path::datagram::packet::{Packet, SAFE_MTU};
-use crate::path::datagram::{MAX_BURST, MAX_BURST_BYTES, Wire};
+use crate::path::datagram::{MAX_BURST_BYTES, Wire};
 use crate::sys::udp::{self, UdpSocket};
 
 /// A send that fails for an earlier datagram's ICMP error has sent nothing, and clears that error.
@@ -16,30 +14,43 @@ const TRIES: usize = 4;
 pub struct UdpWire {
     pub socket: UdpSocket,
     can_segment: bool,
+    joined: Vec<u8>,
     /// The error queue needs reading.
     pub has_errors: bool,
 }
 
 impl UdpWire {
     pub fn new(socket: UdpSocket) -> Self {
-        Self { can_segment: socket.can_segment(), socket, has_errors: false }
+        Self { can_segment: socket.can_segment(), socket, joined: Vec::new(), has_errors: false }
     }
 
     #[inline]
-    fn send_parts(
-        &mut self,
-        to: SocketAddr,
-        parts: &[IoSlice<'_>],
-        segment: Option<usize>,
-    ) -> io::Result<()> {
+    fn retrying(&mut self, send: impl Fn(&UdpSocket) -> io::Result<()>) -> io::Result<()> {
         let mut result = Ok(());
         for _ in 0..TRIES {
-            result = self.socket.send(to, parts, segment);
+            result = send(&self.socket);
             match &result {
                 Err(error) if !is_full(error) => self.has_errors = true,
                 _ => break,
             }
         }
+        result
+    }
+
+    /// Packets that are equally long but for the last. They are joined first, because the kernel takes longer over a
+    /// list of short parts than that copy does.
+    fn send_joined(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> io::Result<()> {
+        let mut joined = std::mem::take(&mut self.joined);
+        joined.clear();
+        packets
+            .iter()
+            .flat_map(|packet| [packet.head(), packet.body])
+            .for_each(|part| joined.extend_from_slice(part));
+        let result = self.retrying(|socket| match packets {
+            [first, _, ..] => socket.send_segmented(to, &joined, first.head().len() + first.body.len()),
+            _ => socket.send_whole(to, &joined),
+        });
+        self.joined = joined;
         result
     }
 }
@@ -52,23 +63,16 @@ impl Wire for UdpWire {
     type Address = SocketAddr;
 
     fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
-        fn parts<'a>(packet: &'a Packet<'_>) -> [IoSlice<'a>; 2] {
-            [IoSlice::new(packet.head()), IoSlice::new(packet.body)]
-        }
-        if let [first, _, ..] = packets
-            && self.can_segment
-        {
-            let all: ArrayVec<IoSlice<'_>, { 2 * MAX_BURST }> = packets.iter().flat_map(parts).collect();
-            match self.send_parts(to, &all, Some(first.head().len() + first.body.len())) {
+        if self.can_segment {
+            match self.send_joined(to, packets) {
                 // The device has no checksum offload, or the route goes through IPsec.
                 Err(error) if error.raw_os_error() == Some(libc::EIO) => self.can_segment = false,
                 result => return !result.is_err_and(|error| is_full(&error)),
             }
         }
         // Once one has left, the rest count as sent, and are found lost if need be.
-        let mut refused = packets
-            .iter()
-            .map(|packet| self.send_parts(to, &parts(packet), None).is_err_and(|error| is_full(&error)));
+        let mut refused =
+            packets.chunks(1).map(|packet| self.send_joined(to, packet).is_err_and(|error| is_full(&error)));
         refused.position(|is_refused| is_refused) != Some(0)
     }
 
