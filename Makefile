@@ -1,12 +1,13 @@
-# make         build the plugin into target/release
-# make demo    run a two-rank Open MPI job over rsfab
-# make test    run every test
-# make bench   compare rsfab with other providers
-# make lint    check formatting and run the linters
+# make           build the plugin into target/release
+# make demo      run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
+# make test      run every test
+# make bench     compare rsfab with other providers
+# make simulate  run a congested 1,504-rank job on a simulated network
+# make lint      check formatting and run the linters
 #
 # All but the first install what they lack: see scripts/setup.
 
-.PHONY: build demo test bench lint clean
+.PHONY: build demo test bench simulate lint clean
 
 build:
 	@scripts/check-build-needs
@@ -27,6 +28,10 @@ bench:
 	@scripts/setup bench
 	@$(MAKE) --no-print-directory build
 	bench/run
+
+simulate:
+	@scripts/check-build-needs
+	cargo run --release -p rsfab-sim --bin gpcnet -- $(SEEDS)
 
 lint:
 	@scripts/setup lint

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use log::Level;
+
 use crate::error::Fault;
 use crate::settings::Paths;
 
@@ -9,6 +11,8 @@ use super::Transport;
 use super::frame::Peer;
 
 const SILENCE_WARNING: Duration = Duration::from_secs(10);
+/// A dead host takes many peers with it. Those past this number are named at info level.
+const MOST_SILENCE_WARNINGS: usize = 8;
 /// How long a peer on the network may go unheard before it is probed, when something waits for it.
 const AWAITED_PATIENCE: Duration = Duration::from_millis(500);
 /// The same when nothing does. Only peers known by socket address are probed then: they are the clients that come and
@@ -57,7 +61,9 @@ impl Transport {
         if silence >= timeout {
             self.directory.fail(peer, Fault::PeerSilent, format_args!("was silent for {limit}"));
         } else if record.warned_of_silence && !was_warned {
-            log::warn!(
+            self.silence_warnings += 1;
+            log::log!(
+                if self.silence_warnings <= MOST_SILENCE_WARNINGS { Level::Warn } else { Level::Info },
                 "{record} has been silent for {} s: is it stopped, in a debugger, or cut off? Operations that wait for \
                  it fail after {limit}",
                 silence.as_secs()

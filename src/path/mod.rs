@@ -53,6 +53,7 @@ pub struct Transport {
     name: Name,
     settings: Arc<Settings>,
     watch: Arc<Watch>,
+    silence_warnings: usize,
 }
 
 impl Transport {
@@ -76,6 +77,7 @@ impl Transport {
             name,
             settings,
             watch,
+            silence_warnings: 0,
         })
     }
 

@@ -16,10 +16,9 @@ mod sender;
 mod session;
 mod shares;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
-
-use hashbrown::HashMap;
 
 use crate::error::Fault;
 use crate::sys::span::Span;
@@ -93,7 +92,8 @@ impl fmt::Display for Counts {
 pub struct Engine<W: Wire> {
     sessions: Vec<Option<Box<Session<W::Address>>>>,
     open_sessions: usize,
-    openings: HashMap<Peer, Opening<W::Address>>,
+    /// Ordered, so that a seed replays exactly.
+    openings: BTreeMap<Peer, Opening<W::Address>>,
     /// The sessions with something to send or a timer running.
     listed: Vec<Peer>,
     deadline: Time,
@@ -114,7 +114,7 @@ impl<W: Wire> Engine<W> {
         Self {
             sessions: Vec::new(),
             open_sessions: 0,
-            openings: HashMap::new(),
+            openings: BTreeMap::new(),
             listed: Vec::new(),
             deadline: NEVER,
             polls: 0,

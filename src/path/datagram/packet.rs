@@ -20,6 +20,8 @@ const KIND: u8 = 0xf;
 pub const URGENT: u8 = 1 << 4;
 /// A CRC-32C of the header and body lies between them.
 const CHECKED: u8 = 1 << 5;
+/// An `Ack` had no room for all its ranges, so it says nothing of what lies beyond the last.
+pub const PARTIAL: u8 = 1 << 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -236,11 +238,11 @@ pub fn addressee(quoted: &[u8]) -> Option<EndpointId> {
 }
 
 pub fn encode_ranges(base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Vec<u8> {
-    let edges = ranges.take(MAX_RANGES).flat_map(|range| [range.start, range.end]);
+    let edges = ranges.flat_map(|range| [range.start, range.end]);
     edges.flat_map(|edge| ((edge - base) as u32).to_le_bytes()).collect()
 }
 
-pub fn decode_ranges(base: u64, body: &[u8]) -> impl ExactSizeIterator<Item = Range<u64>> {
+pub fn decode_ranges(base: u64, body: &[u8]) -> impl Iterator<Item = Range<u64>> {
     body.as_chunks::<8>().0.iter().take(MAX_RANGES).map(move |edges| {
         let edges = u64::from_le_bytes(*edges);
         base + (edges & 0xffff_ffff)..base + (edges >> 32)

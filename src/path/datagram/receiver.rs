@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::path::frame::{Frame, Violation};
 
 use super::congestion::MAX_WINDOW;
-use super::packet::{self, Header, Position, URGENT};
+use super::packet::{self, Header, MAX_RANGES, PARTIAL, Position, URGENT};
 use super::records::Splitter;
 use super::{ACK_DELAY, NEVER, Time};
 
@@ -104,18 +104,19 @@ impl Receiver {
         Header { acknowledged: Position::of(self.next), echo: self.highest_serial.into(), ..header }
     }
 
-    /// The body of an `Ack`.
-    pub fn ranges(&self) -> Vec<u8> {
+    /// The flags and the body of an `Ack` that has `room` bytes for that.
+    pub fn ranges(&self, room: usize) -> (u8, Vec<u8>) {
         let mut pieces =
             self.early.iter().map(|(position, bytes)| *position..position + bytes.len() as u64).peekable();
-        let joined = std::iter::from_fn(|| {
+        let mut joined = std::iter::from_fn(|| {
             let mut range = pieces.next()?;
             while let Some(adjacent) = pieces.next_if(|piece| piece.start == range.end) {
                 range.end = adjacent.end;
             }
             Some(range)
         });
-        packet::encode_ranges(self.next, joined)
+        let body = packet::encode_ranges(self.next, joined.by_ref().take(MAX_RANGES.min(room / 8)));
+        (if joined.next().is_some() { PARTIAL } else { 0 }, body)
     }
 
     pub fn trim(&mut self) {

@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 
 use super::backlog::Backlog;
 use super::congestion::{MAX_WINDOW, RoundTrip, Window};
-use super::packet::{self, Header, MAX_RANGES, Packet, Position, SAFE_MTU, URGENT, WINDOW_UNIT};
+use super::packet::{self, Header, PARTIAL, Packet, Position, SAFE_MTU, URGENT, WINDOW_UNIT};
 use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
 
 /// A datagram is lost once one sent this much later has arrived.
@@ -171,7 +171,7 @@ impl Sender {
             self.window.grow(progress, self.segment_len());
         }
         if let Some(ranges) = ranges {
-            self.find_losses(now, ranges);
+            self.find_losses(now, ranges, header.flags & PARTIAL == 0);
         }
         if progress > 0 || (is_news && ranges.is_some()) {
             self.unanswered = 0;
@@ -200,9 +200,8 @@ impl Sender {
         usize::from(segment.len) + packet::overhead(self.checked) > SAFE_MTU
     }
 
-    fn find_losses(&mut self, now: Time, ranges: &[u8]) {
+    fn find_losses(&mut self, now: Time, ranges: &[u8], is_complete: bool) {
         let mut ranges = packet::decode_ranges(self.backlog.start, ranges).peekable();
-        let is_complete = ranges.len() < MAX_RANGES;
         let overdue = now.saturating_sub(self.round_trip.smoothed * 5 / 4);
         let (mut any_new, mut any_large) = (false, false);
         for index in 0..self.segments.len() {

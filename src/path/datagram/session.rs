@@ -73,6 +73,14 @@ impl<A: Copy> Session<A> {
         })
     }
 
+    fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, header: Header, checked: bool) -> bool {
+        let (flags, ranges) = self.receiver.ranges(self.sender.segment_len());
+        wire.send(
+            self.address,
+            &[Packet::new(Header { flags: Kind::Ack as u8 | flags, ..header }, &ranges, checked)],
+        )
+    }
+
     /// Sends what is queued or due, and returns when to come again.
     pub fn transmit<W: Wire<Address = A>>(
         &mut self,
@@ -88,11 +96,8 @@ impl<A: Copy> Session<A> {
         self.expects_answer |= output.packets > 0;
         // Data packets acknowledge too, but only an `Ack` can answer a probe or show a gap.
         let is_due = now >= self.receiver.acknowledge_at;
-        if is_due
-            && wire
-                .send(address, &[Packet::new(header.with_kind(Kind::Ack), &self.receiver.ranges(), checked)])
-            || !is_due && output.packets > 0
-        {
+        let is_acknowledged = if is_due { self.send_ack(wire, header, checked) } else { output.packets > 0 };
+        if is_acknowledged {
             self.receiver.acknowledge_at = NEVER;
         }
         if output.blocked { now } else { self.sender.deadline().min(self.receiver.acknowledge_at) }

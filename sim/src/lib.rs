@@ -1,0 +1,17 @@
+//! The shipping protocol engine on a seeded network with virtual time. `docs/simulation.md` describes the model.
+#![forbid(unsafe_code)]
+
+pub mod gpcnet;
+pub mod mangle;
+mod network;
+mod node;
+mod noise;
+pub mod trial;
+mod world;
+
+use rsfab::path::datagram::{MILLISECOND, Time};
+
+const SECOND: Time = 1000 * MILLISECOND;
+
+/// A node's index, which is also its address.
+type Rank = usize;

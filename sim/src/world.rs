@@ -1,0 +1,261 @@
+//! The event loop: moves datagrams through the network, and polls each node when it has something to do.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+use rsfab::path::datagram::{Counts, MILLISECOND, NEVER, Time};
+use rsfab::path::frame::Frame;
+use slab::Slab;
+
+use crate::Rank;
+use crate::network::{Datagram, Faults, Hop, Network, Topology};
+use crate::node::{Fall, Node, Setup, id_of};
+
+const TICK: Time = 100 * MILLISECOND;
+const READS_PER_POLL: usize = 32;
+/// What a poll takes, and what each datagram that it reads adds.
+const POLL_TIME: Time = 500;
+const READ_TIME: Time = 300;
+
+/// The application on every node.
+pub trait Job {
+    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: Frame<'_>) -> Result<()>;
+    /// Called in each poll. Returns when to poll again if nothing arrives.
+    fn act(&mut self, node: &mut Node) -> Result<Time>;
+    fn fell(&mut self, at: Rank, fall: Fall) -> Result<()>;
+    /// Called ten times a second. It must fail a job that is stuck.
+    fn watch(&mut self, now: Time) -> Result<()>;
+    fn is_done(&self) -> bool;
+}
+
+/// For a time, a rank does not run. Its receive buffer still fills.
+#[derive(Clone, Debug)]
+pub struct Pause {
+    pub rank: Rank,
+    pub time: Range<Time>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Conditions {
+    pub topology: Topology,
+    pub faults: Faults,
+    pub setup: Setup,
+    pub pauses: Vec<Pause>,
+}
+
+enum Event {
+    Tick,
+    Poll(Rank),
+    /// With the number of links crossed.
+    Switch(Datagram, usize),
+    Arrival(Datagram),
+    /// The second rank's port is closed, as ICMP tells the first.
+    Refusal(Rank, Rank),
+}
+
+/// Events in order of time, and then of scheduling.
+#[derive(Default)]
+struct Agenda {
+    order: BinaryHeap<Reverse<(Time, u64, usize)>>,
+    events: Slab<Event>,
+    count: u64,
+}
+
+impl Agenda {
+    fn add(&mut self, at: Time, event: Event) {
+        self.count += 1;
+        self.order.push(Reverse((at, self.count, self.events.insert(event))));
+    }
+
+    fn next(&mut self) -> (Time, Event) {
+        let Reverse((at, _, key)) = self.order.pop().expect("a tick is always due");
+        (at, self.events.remove(key))
+    }
+}
+
+/// What the kernel keeps for a node.
+#[derive(Default)]
+struct Process {
+    inbox: VecDeque<Datagram>,
+    inbox_bytes: usize,
+    refusals: Vec<Rank>,
+    poll_at: Option<Time>,
+    busy_until: Time,
+}
+
+pub struct World {
+    now: Time,
+    conditions: Conditions,
+    network: Network,
+    agenda: Agenda,
+    nodes: Vec<Node>,
+    processes: Vec<Process>,
+    datagrams: u64,
+    buffer_overflows: u64,
+}
+
+/// What a run has been through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub time: Time,
+    pub datagrams: u64,
+    pub resent: u64,
+    pub corrupt: u64,
+    pub queue_overflows: u64,
+    pub buffer_overflows: u64,
+}
+
+impl World {
+    pub fn new(conditions: Conditions, random: &mut Rng) -> Self {
+        let ranks = 0..conditions.topology.ranks();
+        Self {
+            now: 0,
+            network: Network::new(conditions.topology.clone(), conditions.faults.clone(), random.fork()),
+            agenda: Agenda::default(),
+            nodes: ranks.clone().map(|rank| Node::new(rank, conditions.setup, random.u64(..))).collect(),
+            processes: ranks.map(|_| Process::default()).collect(),
+            conditions,
+            datagrams: 0,
+            buffer_overflows: 0,
+        }
+    }
+
+    pub fn run(mut self, job: &mut impl Job) -> Result<Totals> {
+        self.agenda.add(TICK, Event::Tick);
+        (0..self.nodes.len()).for_each(|rank| self.wake(rank, 0));
+        while !job.is_done() {
+            let event;
+            (self.now, event) = self.agenda.next();
+            match event {
+                Event::Tick => self.tick(job)?,
+                Event::Poll(rank) if self.processes[rank].poll_at == Some(self.now) => {
+                    self.poll(rank, job)?
+                }
+                Event::Poll(_) => {}
+                Event::Switch(datagram, hop) => self.forward(datagram, hop),
+                Event::Arrival(datagram) => self.arrive(datagram),
+                Event::Refusal(rank, peer) => {
+                    self.processes[rank].refusals.push(peer);
+                    self.wake(rank, self.now);
+                }
+            }
+        }
+        let sum = |count: fn(&Counts) -> u64| self.nodes.iter().map(|node| count(&node.engine.counts)).sum();
+        Ok(Totals {
+            time: self.now,
+            datagrams: self.datagrams,
+            resent: sum(|counts| counts.resent_packets),
+            corrupt: sum(|counts| counts.corrupt_packets),
+            queue_overflows: self.network.overflows,
+            buffer_overflows: self.buffer_overflows,
+        })
+    }
+
+    /// The end of the pause that `rank` is in at `time`.
+    fn paused_until(&self, rank: Rank, time: Time) -> Option<Time> {
+        let mut pauses = self.conditions.pauses.iter();
+        pauses.find(|pause| pause.rank == rank && pause.time.contains(&time)).map(|pause| pause.time.end)
+    }
+
+    fn wake(&mut self, rank: Rank, at: Time) {
+        let mut at = at.max(self.now).max(self.processes[rank].busy_until);
+        while let Some(end) = self.paused_until(rank, at) {
+            at = end;
+        }
+        if at < self.processes[rank].poll_at.unwrap_or(NEVER) && !self.nodes[rank].has_exited {
+            self.processes[rank].poll_at = Some(at);
+            self.agenda.add(at, Event::Poll(rank));
+        }
+    }
+
+    /// It wakes no node that has nothing to report, so that it cannot cover for a timer that the engine forgot.
+    fn tick(&mut self, job: &mut impl Job) -> Result<()> {
+        self.agenda.add(self.now + TICK, Event::Tick);
+        for rank in 0..self.nodes.len() {
+            if self.paused_until(rank, self.now).is_none() {
+                let Node { engine, directory, .. } = &mut self.nodes[rank];
+                engine.tick(self.now, Duration::from_nanos(TICK), directory);
+                if directory.has_fallen() {
+                    self.wake(rank, self.now);
+                }
+            }
+        }
+        job.watch(self.now)
+    }
+
+    fn forward(&mut self, datagram: Datagram, hop: usize) {
+        if hop == 1 {
+            let socket = &mut self.nodes[datagram.from].socket;
+            let was_full = socket.room <= 0;
+            socket.room += datagram.bytes.len() as isize;
+            if was_full && socket.room > 0 {
+                self.wake(datagram.from, self.now);
+            }
+        }
+        match self.network.forward(self.now, &datagram, hop) {
+            Hop::Switch(at) => self.agenda.add(at, Event::Switch(datagram, hop + 1)),
+            Hop::Host(at) => {
+                self.network.disturb(at, datagram, |at, copy| self.agenda.add(at, Event::Arrival(copy)))
+            }
+            Hop::Dropped => {}
+        }
+    }
+
+    fn arrive(&mut self, datagram: Datagram) {
+        let (rank, process) = (datagram.to, &mut self.processes[datagram.to]);
+        if self.nodes[rank].has_exited {
+            let at = self.now + 2 * self.conditions.topology.hop_delay;
+            self.agenda.add(at, Event::Refusal(datagram.from, rank));
+        } else if process.inbox_bytes + charge(&datagram) > self.conditions.setup.buffer {
+            self.buffer_overflows += 1;
+        } else {
+            process.inbox_bytes += charge(&datagram);
+            process.inbox.push_back(datagram);
+            self.wake(rank, self.now);
+        }
+    }
+
+    fn poll(&mut self, rank: Rank, job: &mut impl Job) -> Result<()> {
+        let (now, node, process) = (self.now, &mut self.nodes[rank], &mut self.processes[rank]);
+        let reads = process.inbox.len().min(READS_PER_POLL);
+        (node.now, process.poll_at, process.busy_until) =
+            (now, None, now + POLL_TIME + READ_TIME * reads as Time);
+        for datagram in process.inbox.drain(..reads) {
+            process.inbox_bytes -= charge(&datagram);
+            let mut verdict = Ok(());
+            node.receive(datagram.from, &datagram.bytes, |from, frame| {
+                if verdict.is_ok() {
+                    verdict = job.frame(now, from, rank, frame);
+                }
+            });
+            verdict?;
+        }
+        if process.inbox.is_empty() {
+            let refusals = process.refusals.drain(..);
+            refusals.for_each(|peer| node.engine.refused(id_of(peer), peer, &mut node.directory));
+        }
+        node.advance();
+        while let Some(fall) = node.reap() {
+            job.fell(rank, fall)?;
+        }
+        let wanted = job.act(node)?;
+        // A node that spins on a full send buffer is woken when there is room, which comes to the same.
+        let deadline = if node.socket.room > 0 { node.engine.deadline() } else { NEVER };
+        let next = if process.inbox.is_empty() { wanted.min(deadline) } else { now };
+        for datagram in std::mem::take(&mut node.socket.sent) {
+            self.datagrams += 1;
+            self.forward(datagram, 0);
+        }
+        self.wake(rank, next);
+        Ok(())
+    }
+}
+
+/// What a datagram takes of a receive buffer, with the kernel's bookkeeping.
+fn charge(datagram: &Datagram) -> usize {
+    datagram.bytes.len() + 832
+}
