@@ -16,7 +16,7 @@ use libtest_mimic::Arguments;
 use crate::program::Program;
 
 /// Many scenarios only wait for a timer, so more run at once than a small machine has processors.
-const SCENARIOS_AT_ONCE: usize = 4;
+const SCENARIOS_AT_ONCE: usize = 6;
 
 fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();

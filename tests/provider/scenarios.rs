@@ -1,5 +1,6 @@
-//! Runs each scenario over each core, and checks what the provider printed meanwhile.
+//! Runs each scenario over each core and network, and checks what the provider printed meanwhile.
 
+use std::fmt;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
@@ -7,17 +8,49 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use regex::Regex;
-use rsfab_tests::{Core, Missing, PathStats, plugin, split_stats, trial};
+use rsfab_tests::{Core, Missing, PathStats, namespaces, plugin, program, split_stats, trial};
 use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::program::Program;
 
-/// The path that ranks on one host must choose.
-const PATH_BETWEEN_RANKS: &str = "shm";
 const EXIT_SKIP: i32 = 77;
 /// A scenario gets this long past its own deadline, at which it reports where it is stuck.
 const WATCHDOG_MARGIN: Duration = Duration::from_secs(10);
+
+/// What lies between the ranks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Network {
+    /// Each rank has a host of its own.
+    Udp,
+    /// The same, and the hosts lose packets.
+    Lossy,
+    /// They share a host.
+    Shm,
+}
+
+impl Network {
+    /// The path that the ranks must choose.
+    fn path(self) -> &'static str {
+        if self == Self::Shm { "shm" } else { "udp" }
+    }
+
+    fn check_needs(self) -> Result<(), Missing> {
+        if self != Self::Shm {
+            namespaces()?;
+            program("ip")?;
+            program("nft")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Lossy { "lossy" } else { self.path() })
+    }
+}
 
 /// A line of `--list`; `harness/scenario.h` explains the fields.
 #[derive(Clone, Deserialize)]
@@ -26,6 +59,7 @@ struct Scenario {
     seconds: u64,
     heavy: bool,
     unprivileged: bool,
+    networks: Vec<Network>,
     path: Option<String>,
     warns: Option<String>,
     may_warn: Option<String>,
@@ -35,13 +69,19 @@ pub(crate) fn trials(program: &Program) -> Result<Vec<Trial>> {
     let mut trials = Vec::new();
     for line in program.job("--list").run()?.success()?.stdout.lines() {
         let scenario: Scenario = serde_json::from_str(line)?;
-        let cores = if scenario.heavy { &[Core::Debian][..] } else { &Core::ALL };
-        for &core in cores {
-            let (scenario, program) = (scenario.clone(), program.clone());
-            trials.push(trial(format!("{}::{core}", scenario.name), move || scenario.run(&program, core)));
+        for &network in &scenario.networks {
+            let cores =
+                if scenario.heavy || network != Network::Shm { &[Core::Debian][..] } else { &Core::ALL };
+            for &core in cores {
+                let (scenario, program) = (scenario.clone(), program.clone());
+                let name = format!("{}::{network}::{core}", scenario.name);
+                trials.push((network, trial(name, move || scenario.run(&program, network, core))));
+            }
         }
     }
-    Ok(trials)
+    // Two runs of one huge scenario must not need their memory at the same time.
+    trials.sort_by_key(|(network, _)| *network);
+    Ok(trials.into_iter().map(|(_, trial)| trial).collect())
 }
 
 /// A copy of the plugin for a user who may not enter the repository.
@@ -56,8 +96,9 @@ fn plugin_for_anyone() -> Result<TempDir> {
 }
 
 impl Scenario {
-    fn run(&self, program: &Program, core: Core) -> Result<()> {
-        let mut job = program.scenario(&self.name, core)?;
+    fn run(&self, program: &Program, network: Network, core: Core) -> Result<()> {
+        network.check_needs()?;
+        let mut job = program.scenario(&self.name, core)?.arg(network.to_string());
         let copy = self.unprivileged.then(plugin_for_anyone).transpose()?;
         if let Some(dir) = &copy {
             job = job.env("FI_PROVIDER_PATH", dir.path());
@@ -68,22 +109,24 @@ impl Scenario {
         }
         let finished = finished.success()?;
         let (stats, warnings) = split_stats(&finished.stderr)?;
-        self.check_path(&stats).and_then(|()| self.check_warnings(warnings)).context(finished)
+        self.check_path(network, &stats).and_then(|()| self.check_warnings(warnings)).context(finished)
     }
 
-    fn check_path(&self, stats: &[PathStats]) -> Result<()> {
+    fn check_path(&self, network: Network, stats: &[PathStats]) -> Result<()> {
         let mut used: Vec<_> = stats
             .iter()
             .filter(|line| line.sent_messages + line.received_messages > 0)
             .map(|line| line.path.as_str())
             .collect();
         used.dedup();
-        let as_expected = match self.path.as_deref().unwrap_or(PATH_BETWEEN_RANKS) {
+        let as_expected = match self.path.as_deref().unwrap_or(network.path()) {
             "any" => true,
             "none" => used.is_empty(),
             path => used == [path],
         };
         ensure!(as_expected, "the paths that carried traffic were {used:?}");
+        let has_resent = stats.iter().any(|line| line.resent_packets > Some(0));
+        ensure!(network != Network::Lossy || has_resent, "nothing was resent, so nothing was lost");
         Ok(())
     }
 

@@ -13,11 +13,11 @@ struct Setting {
     bad: &'static [&'static str],
 }
 
-const SETTINGS: [Setting; 4] = [
+const SETTINGS: [Setting; 7] = [
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
     Setting {
         name: "FI_RSFAB_PATHS",
-        good: &["shm", " SHM ", "shm, Shm"],
+        good: &["shm", " SHM ", "shm, Shm", "udp", "UDP, shm"],
         bad: &["pigeon", "shm,pigeon", ","],
     },
     Setting {
@@ -30,6 +30,17 @@ const SETTINGS: [Setting; 4] = [
         good: &["65536", "64K", "64KiB", " 64 mib ", "1g"],
         bad: &["lots", "-1", "64Q", "K"],
     },
+    Setting {
+        name: "FI_RSFAB_IFACE",
+        good: &["lo", " eth0 , lo ", "l*", "127.0.0.0/8", "2001:db8::/32,lo"],
+        bad: &[",", "127.0.0.0/33", "127.0.0/8", "::1/129"],
+    },
+    Setting {
+        name: "FI_RSFAB_PORTS",
+        good: &["5000", "5000-5100", " 5000 - 5100 ", "65535"],
+        bad: &["http", "65536", "5100-5000", "5000-", "-1"],
+    },
+    Setting { name: "FI_RSFAB_VERIFY", good: &["0", "1", " Yes "], bad: &["crc"] },
 ];
 
 /// A scenario whose traffic [`stats_count_exactly`] knows.
@@ -45,10 +56,15 @@ pub(crate) fn trials(program: &Program) -> Vec<Trial> {
         trials.push(trial(format!("settings::good_values::{name}"), || good_values_pass(setting)));
         trials.push(trial(format!("settings::bad_values::{name}"), || bad_values_are_named(setting)));
     }
-    let (first, second) = (program.clone(), program.clone());
-    trials.push(trial("settings::stats_count_exactly", move || stats_count_exactly(&first)));
+    for path in ["shm", "udp"] {
+        let program = program.clone();
+        trials.push(trial(format!("settings::stats_count_exactly::{path}"), move || {
+            stats_count_exactly(&program, path)
+        }));
+    }
+    let program = program.clone();
     trials.push(trial("settings::stats_are_off_unless_asked_for", move || {
-        stats_are_off_unless_asked_for(&second)
+        stats_are_off_unless_asked_for(&program)
     }));
     trials
 }
@@ -87,21 +103,17 @@ fn bad_values_are_named(setting: &Setting) -> Result<()> {
     Ok(())
 }
 
-fn stats_count_exactly(program: &Program) -> Result<()> {
-    let finished =
-        program.scenario(KNOWN_TRAFFIC, Core::Debian)?.env("FI_RSFAB_STATS", " Yes ").run()?.success()?;
+fn stats_count_exactly(program: &Program, path: &str) -> Result<()> {
+    let job = program.scenario(KNOWN_TRAFFIC, Core::Debian)?.env("FI_RSFAB_PATHS", path);
+    let finished = job.env("FI_RSFAB_STATS", " Yes ").run()?.success()?;
     let (stats, _) = split_stats(&finished.stderr)?;
     let mut counts: Vec<_> = stats
         .iter()
         .map(|s| (s.path.as_str(), [s.sent_messages, s.sent_bytes, s.received_messages, s.received_bytes]))
+        .filter(|(_, counts)| *counts != [0; 4])
         .collect();
     counts.sort_unstable();
-    let expected = [
-        ("self", [0; 4]),
-        ("self", [1, 42, 1, 42]),
-        ("shm", [0, 0, 7, 1_111_111]),
-        ("shm", [7, 1_111_111, 0, 0]),
-    ];
+    let expected = [("self", [1, 42, 1, 42]), (path, [0, 0, 7, 1_111_111]), (path, [7, 1_111_111, 0, 0])];
     ensure!(counts == expected, "{finished}");
     Ok(())
 }

@@ -16,6 +16,8 @@ pub struct PathStats {
     pub sent_bytes: u64,
     pub received_messages: u64,
     pub received_bytes: u64,
+    /// Only paths that can lose packets have this.
+    pub resent_packets: Option<u64>,
 }
 
 impl PathStats {
@@ -32,6 +34,7 @@ impl PathStats {
             sent_bytes: count("sent_bytes")?,
             received_messages: count("received_messages")?,
             received_bytes: count("received_bytes")?,
+            resent_packets: count("resent_packets").ok(),
         })
     }
 }

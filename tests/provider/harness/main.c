@@ -1,5 +1,6 @@
 // The scenario program. `--list` describes the scenarios, `--core` names the loaded libfabric, and
-// `TOPIC::NAME` runs one. RSFAB_TEST_SEED changes every random choice.
+// `TOPIC::NAME` runs one: with `udp` or `lossy` after it, between hosts. RSFAB_TEST_SEED changes every random
+// choice.
 #include <dlfcn.h>
 
 #include "scenario.h"
@@ -27,9 +28,18 @@ static void print_field(const char *key, const char *value) {
         printf(", \"%s\": \"%s\"", key, value);
 }
 
+static const char *networks_of(const struct scenario *scenario) {
+    if (scenario->placement == OWN_HOSTS)
+        return "\"udp\"";
+    if (scenario->placement == ONE_HOST || scenario->ranks == 1)
+        return "\"shm\"";
+    return scenario->lossy ? "\"shm\", \"udp\", \"lossy\"" : "\"shm\", \"udp\"";
+}
+
 static void print_as_json(const struct scenario *scenario) {
     printf("{\"seconds\": %d, \"heavy\": %s, \"unprivileged\": %s", time_allowed(scenario),
            scenario->heavy ? "true" : "false", scenario->unprivileged ? "true" : "false");
+    printf(", \"networks\": [%s]", networks_of(scenario));
     print_field("name", scenario->name);
     print_field("path", scenario->path);
     print_field("warns", scenario->warns);
@@ -37,22 +47,26 @@ static void print_as_json(const struct scenario *scenario) {
     printf("}\n");
 }
 
-static int run(const struct scenario *scenario) {
+static int run(struct scenario *scenario, const char *network) {
     const char *seed = getenv("RSFAB_TEST_SEED");
     seed_random(seed ? strtoull(seed, NULL, 0) : 0);
     // The more ranks wait, the longer each naps, so that those with work get the processors.
     set_patience(time_allowed(scenario), 20e-6 * scenario->ranks);
     if (scenario->setting)
         OK(putenv((char *)scenario->setting));
-    if (scenario->unprivileged)
-        become_ordinary_user();
     if (scenario->prepare)
         scenario->prepare();
+    scenario->lossy = strcmp(network, "lossy") == 0;
+    bool offload = scenario->placement != OWN_HOSTS && !scenario->lossy;
+    if (scenario->lossy || strcmp(network, "udp") == 0)
+        scenario->placement = OWN_HOSTS;
+    if (scenario->placement == OWN_HOSTS)
+        build_hosts(scenario->ranks, offload);
     return run_ranks(scenario);
 }
 
 int main(int argc, char **argv) {
-    const char *request = argc == 2 ? argv[1] : "";
+    const char *request = argc > 1 ? argv[1] : "", *network = argc > 2 ? argv[2] : "shm";
     if (strcmp(request, "--list") == 0) {
         for (size_t i = 0; i < scenario_count; i++)
             print_as_json(&scenarios[i]);
@@ -66,7 +80,7 @@ int main(int argc, char **argv) {
     }
     for (size_t i = 0; i < scenario_count; i++)
         if (strcmp(request, scenarios[i].name) == 0)
-            return run(&scenarios[i]);
-    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME\n", argv[0]);
+            return run(&scenarios[i], network);
+    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy]\n", argv[0]);
     return EXIT_FAILURE;
 }

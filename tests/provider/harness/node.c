@@ -3,6 +3,11 @@
 // Long enough that a lost wake-up cannot pass for a slow machine.
 enum { SLEEP_LIMIT_MS = 20000 };
 
+static void set_key(uint8_t **key, size_t *size, const char *text) {
+    *key = text ? (uint8_t *)strdup(text) : NULL;
+    *size = text ? strlen(text) : 0;
+}
+
 struct fi_info *hints_for(struct options options) {
     struct fi_info *hints = fi_allocinfo();
     CHECK(hints);
@@ -13,6 +18,9 @@ struct fi_info *hints_for(struct options options) {
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
     hints->tx_attr->op_flags = options.tx_op_flags;
     hints->rx_attr->op_flags = options.rx_op_flags;
+    hints->addr_format = options.addr_format;
+    set_key(&hints->ep_attr->auth_key, &hints->ep_attr->auth_key_size, options.auth_key);
+    set_key(&hints->domain_attr->auth_key, &hints->domain_attr->auth_key_size, options.domain_auth_key);
     return hints;
 }
 
@@ -33,11 +41,12 @@ static void open_endpoint(struct node *node) {
     OK(fi_enable(node->ep));
 }
 
-struct node *node_open(struct options options) {
+static struct node *open_all_but_the_endpoint(struct options options) {
     struct node *node = allocate(1, sizeof *node);
     node->options = options;
     struct fi_info *hints = hints_for(options);
-    OK(fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &node->info));
+    OK(fi_getinfo(API_VERSION, options.host, options.port, options.listens ? FI_SOURCE : 0, hints,
+                  &node->info));
     fi_freeinfo(hints);
 
     struct fi_av_attr av = {.type = node->info->domain_attr->av_type};
@@ -51,8 +60,23 @@ struct node *node_open(struct options options) {
     OK(fi_cq_open(node->domain, &cq, &node->cq, NULL));
     for (int kind = 0; options.counters && kind < COUNTED_KINDS; kind++)
         OK(fi_cntr_open(node->domain, &counter, &node->counters[kind], NULL));
+    return node;
+}
+
+struct node *node_open(struct options options) {
+    struct node *node = open_all_but_the_endpoint(options);
     open_endpoint(node);
     return node;
+}
+
+void check_no_endpoint_opens(struct options options, const char *part) {
+    struct node *node = open_all_but_the_endpoint(options);
+    struct fid_ep *ep;
+    capture_stderr();
+    int result = fi_endpoint(node->domain, node->info, &ep, NULL);
+    check_contains(captured_stderr(), part);
+    CHECK(result < 0);
+    node_close(node);
 }
 
 static void check_queue_is_empty(struct node *node) {
@@ -90,6 +114,19 @@ struct node *node_join(struct options options) {
 void node_leave(struct node *node) {
     barrier(node);
     node_close(node);
+}
+
+size_t node_leave_counting(struct node *node, const char *field) {
+    barrier(node);
+    capture_stderr();
+    OK(fi_close(&node->ep->fid));
+    const char *said = captured_stderr();
+    fputs(said, stderr);
+    node->ep = NULL;
+    node_close(node);
+    const char *line = strstr(said, "path=udp");
+    check_contains(line, field);
+    return strtoull(strstr(line, field) + strlen(field) + 1, NULL, 10);
 }
 
 struct node *sibling_open(const struct node *node) {

@@ -26,6 +26,11 @@ struct options {
     uint64_t selective;
     uint64_t tx_op_flags, rx_op_flags;
     bool counters;
+    // For fi_getinfo(). These name the endpoint itself if it `listens`, and otherwise its server.
+    const char *host, *port;
+    bool listens;
+    uint32_t addr_format;
+    const char *auth_key, *domain_auth_key;
 };
 
 struct node {
@@ -46,7 +51,7 @@ struct entry {
     struct fi_cq_err_entry cq;
     fi_addr_t source;
     // What fi_cq_strerror() said about an error.
-    char explanation[256];
+    char explanation[512];
 };
 
 struct fi_info *hints_for(struct options options);
@@ -60,6 +65,10 @@ void node_close(struct node *node);
 struct node *node_join(struct options options);
 // Closes once every rank is ready to.
 void node_leave(struct node *node);
+// Leaves, and returns a field of the endpoint's stats line for UDP.
+size_t node_leave_counting(struct node *node, const char *field);
+// Checks that no further endpoint can be opened, and that the provider's complaint has `part`.
+void check_no_endpoint_opens(struct options options, const char *part);
 
 // A further endpoint on the node's domain, address vector and queue.
 struct node *sibling_open(const struct node *node);

@@ -55,6 +55,33 @@ size_t count_lines(const char *path, const char *containing) {
     return count;
 }
 
+size_t open_descriptors(void) {
+    return count_paths("/proc/self/fd/*");
+}
+
+void visit_rings(void (*visit)(struct iovec ring, uint64_t argument), uint64_t argument) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    int rings = 0;
+    for (char line[1024]; fgets(line, sizeof line, maps);) {
+        void *start, *end;
+        char access[5];
+        CHECK_EQ(sscanf(line, "%p-%p %4s", &start, &end, access), 3);
+        if (!strstr(line, "/memfd:rsfab-ring") || access[1] != 'w')
+            continue;
+        rings++;
+        visit((struct iovec){start, (char *)end - (char *)start}, argument);
+    }
+    OK(fclose(maps));
+    CHECK(rings > 0);
+}
+
+void load_provider(void) {
+    struct fi_info *info;
+    OK(fi_getinfo(API_VERSION, NULL, NULL, 0, NULL, &info));
+    fi_freeinfo(info);
+}
+
 void await_child(pid_t child) {
     int status;
     CHECK_EQ(waitpid(child, &status, 0), child);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 
 // A "Name: value" line of a file in /proc, parsed in the given base.
 unsigned long long proc_number(const char *path, const char *name, int base);
@@ -12,6 +14,11 @@ double processor_seconds(void);
 // How many paths match a shell pattern.
 size_t count_paths(const char *pattern);
 size_t count_lines(const char *path, const char *containing);
+size_t open_descriptors(void);
+// Calls `visit` with each of the provider's rings that this process can write to. Fails if there is none.
+void visit_rings(void (*visit)(struct iovec ring, uint64_t argument), uint64_t argument);
+// Lets the core load the plugin, so that what follows is the endpoint's doing.
+void load_provider(void);
 
 // Fails unless the child exits with status 0.
 void await_child(pid_t child);

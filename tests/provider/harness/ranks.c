@@ -7,6 +7,8 @@
 
 #include "scenario.h"
 
+enum { LOSS_PERCENT = 5 };
+
 struct seat {
     _Atomic pid_t pid;
     atomic_bool doomed, stopped, ended;
@@ -19,13 +21,20 @@ static struct seat *seats;
 
 // The one place where a rank gets namespaces or an environment of its own.
 static void place_rank(const struct scenario *scenario) {
+    if (scenario->placement == OWN_HOSTS)
+        enter_host(rank);
+    if (scenario->lossy)
+        lose_arrivals(LOSS_PERCENT);
+    if (scenario->unprivileged)
+        become_ordinary_user();
+    // A change of user would clear this.
+    OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
     if (scenario->place)
         scenario->place();
 }
 
 static _Noreturn void become_rank(const struct scenario *scenario, int number) {
     rank = number;
-    OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
     seats[rank].pid = getpid();
     place_rank(scenario);
     barrier(NULL);

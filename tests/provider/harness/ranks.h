@@ -12,7 +12,8 @@ enum { MAX_RANKS = 320, NAME_SIZE = 64 };
 
 extern int rank, ranks;
 
-// Forks the ranks and waits for them. Returns the program's exit status.
+// Forks the ranks and waits for them. Returns the program's exit status. In this one run, the scenario's
+// `placement` and `lossy` say what happens, and no longer what may.
 int run_ranks(const struct scenario *scenario);
 
 // Waits for every rank that has not ended. Waits keep `node` progressing, unless it is NULL.

@@ -12,15 +12,22 @@
 
 #include "buffer.h"
 #include "check.h"
+#include "hosts.h"
 #include "node.h"
 #include "process.h"
 #include "ranks.h"
 #include "transfer.h"
 
+// Where the ranks run. A scenario that leaves it open runs both ways, or on one host if it has one rank.
+enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS };
+
 struct scenario {
     const char *file, *name;
     void (*run)(void);
     int ranks;
+    enum placement placement;
+    // Also runs between hosts that lose packets.
+    bool lossy;
     // The one path that must carry all the traffic. NULL is the path between ranks; also "none" and "any".
     const char *path;
     // Slow or huge, so run over one libfabric core only.
@@ -47,6 +54,8 @@ void register_scenario(struct scenario scenario);
             (struct scenario){.file = __FILE__, .name = #function, .run = function, __VA_ARGS__});           \
     }                                                                                                        \
     static void function(void)
+
+#define ON_TWO_HOSTS .ranks = 2, .placement = OWN_HOSTS
 
 // What a warning about a peer looks like.
 #define NAMES_A_PEER "^rsfab: .*peer [0-9a-f]{16}"

@@ -215,6 +215,16 @@ void converse(struct node *node, fi_addr_t other) {
     }
 }
 
+void meet_and_converse(struct options options) {
+    struct node *node = node_join(options);
+    converse(node, 1 - rank);
+    node_leave(node);
+}
+
+struct transfer *send_to_be_delivered(struct node *node, fi_addr_t other, size_t size) {
+    return POST(node, SEND, .peer = other, .size = size, .flags = FI_DELIVERY_COMPLETE);
+}
+
 struct region region_open(struct node *node, size_t size, uint64_t access, uint64_t key) {
     struct region region = {.buffer = buffer_new(size, 1)};
     region.bytes = region.buffer.pieces[0].iov_base;

@@ -18,7 +18,7 @@ SCENARIO(one_inject_then_close, .ranks = 2) {
     node_close(node);
 }
 
-SCENARIO(many_injects_then_close, .ranks = 2) {
+SCENARIO(many_injects_then_close, .ranks = 2, .lossy = true) {
     struct node *node = JOIN();
     if (rank == 1)
         await_end(node, 0);

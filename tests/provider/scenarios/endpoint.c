@@ -33,7 +33,8 @@ SCENARIO(options, .ranks = 1, .path = "none") {
     node_close(node);
 }
 
-SCENARIO(enabling_needs_a_queue_and_an_address_vector, .ranks = 1, .path = "none", .warns = "needs an address vector", .may_warn = "not enabled|needs a completion queue") {
+SCENARIO(enabling_needs_a_queue_and_an_address_vector, .ranks = 1, .path = "none",
+         .warns = "needs an address vector", .may_warn = "not enabled|needs a completion queue") {
     struct node *node = OPEN();
     struct fid_ep *ep;
     OK(fi_endpoint(node->domain, node->info, &ep, NULL));

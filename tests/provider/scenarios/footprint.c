@@ -7,17 +7,6 @@
 
 #include "../harness/scenario.h"
 
-// Lets the core load the plugin, so that what is measured afterwards is the endpoint's doing.
-static void load_provider(void) {
-    struct fi_info *info;
-    OK(fi_getinfo(API_VERSION, NULL, NULL, 0, NULL, &info));
-    fi_freeinfo(info);
-}
-
-static size_t open_descriptors(void) {
-    return count_paths("/proc/self/fd/*");
-}
-
 static size_t mappings_of(const char *name) {
     return count_lines("/proc/self/maps", name);
 }
@@ -110,8 +99,8 @@ static void start_on_an_empty_host(void) {
     OK(unsetenv("TMPDIR"));
 }
 
-SCENARIO(a_killed_job_leaves_nothing_behind, .ranks = 3, .path = "none", .prepare = start_on_an_empty_host,
-         .may_warn = NAMES_A_PEER) {
+SCENARIO(a_killed_job_leaves_nothing_behind, .ranks = 3, .placement = ONE_HOST, .path = "none",
+         .prepare = start_on_an_empty_host, .may_warn = NAMES_A_PEER) {
     size_t sockets = count_lines("/proc/net/unix", " @");
     barrier(NULL);
     if (rank < 2) {
@@ -140,7 +129,7 @@ static void shrink_dev_shm(void) {
     cover_with_tmpfs("/dev/shm");
 }
 
-SCENARIO(a_small_dev_shm_is_enough, .ranks = 8, .prepare = shrink_dev_shm) {
+SCENARIO(a_small_dev_shm_is_enough, .ranks = 8, .placement = ONE_HOST, .prepare = shrink_dev_shm) {
     struct node *node = JOIN();
     for (int distance = 1; distance < ranks; distance++)
         converse(node, rank ^ distance);

@@ -51,7 +51,7 @@ SCENARIO(child_execs_and_inherits_no_descriptor, .ranks = 2, .prepare = close_in
 }
 
 // The child talks to its own parent, and to the parent's peer.
-SCENARIO(child_opens_its_own_endpoint, .ranks = 2, .path = "shm") {
+SCENARIO(child_opens_its_own_endpoint, .ranks = 2, .placement = ONE_HOST) {
     const int child_slot = ranks;
     struct node *node = JOIN();
     converse(node, 1 - rank);
@@ -75,7 +75,7 @@ SCENARIO(child_opens_its_own_endpoint, .ranks = 2, .path = "shm") {
 }
 
 // The child holds copies of all its parent's sockets until the survivor has seen the death.
-SCENARIO(child_does_not_hide_its_parents_death, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(child_does_not_hide_its_parents_death, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     barrier(node);

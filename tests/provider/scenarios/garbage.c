@@ -4,23 +4,11 @@
 enum { FIRST_VANDAL = 2, VANDALS = 16, KEY = 1 };
 
 // Overwrites about one byte in `rarity`. The first vandal overwrites them all.
-static void scribble_on_rings(uint64_t rarity) {
-    FILE *maps = fopen("/proc/self/maps", "re");
-    CHECK(maps);
-    int rings = 0;
-    for (char line[1024]; fgets(line, sizeof line, maps);) {
-        void *start, *end;
-        char access[5];
-        CHECK_EQ(sscanf(line, "%p-%p %4s", &start, &end, access), 3);
-        if (!strstr(line, "/memfd:rsfab-ring") || access[1] != 'w')
-            continue;
-        rings++;
-        for (volatile uint8_t *byte = start; byte < (uint8_t *)end; byte++)
-            if (random_below(rarity) == 0)
-                *byte = random_below(256);
-    }
-    OK(fclose(maps));
-    CHECK(rings > 0);
+static void scribble(struct iovec ring, uint64_t rarity) {
+    volatile uint8_t *bytes = ring.iov_base;
+    for (size_t i = 0; i < ring.iov_len; i++)
+        if (random_below(rarity) == 0)
+            bytes[i] = random_below(256);
 }
 
 // The partner is stopped meanwhile, so that it finds real frames of every kind, each damaged.
@@ -34,7 +22,7 @@ static _Noreturn void vandalise(struct node *node) {
         POST(node, verbs[i % 3], .peer = 0, .size = i < 40 ? i : protocol_sizes[i % PROTOCOLS], .key = KEY);
     }
     seed_random(random_below(UINT32_MAX) + rank);
-    scribble_on_rings(1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
+    visit_rings(scribble, 1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
     resume_rank(0);
     stop_rank(rank);
     fail("resumed");
@@ -66,7 +54,7 @@ static bool withstand(struct node *node, int vandal) {
     return detected;
 }
 
-SCENARIO(harms_only_its_own_pair, .ranks = FIRST_VANDAL + VANDALS, .path = "shm",
+SCENARIO(harms_only_its_own_pair, .ranks = FIRST_VANDAL + VANDALS, .placement = ONE_HOST,
          .may_warn = NAMES_A_PEER "|FI_RSFAB_UNEXPECTED_LIMIT") {
     struct node *node = JOIN();
     if (rank >= FIRST_VANDAL)

@@ -38,7 +38,7 @@ static void every_form(bool untagged) {
     node_leave(node);
 }
 
-SCENARIO(tagged_forms, .ranks = 2) {
+SCENARIO(tagged_forms, .ranks = 2, .lossy = true) {
     every_form(false);
 }
 
@@ -84,7 +84,7 @@ static void truncate_every_size(void) {
     node_leave(node);
 }
 
-SCENARIO(truncation, .ranks = 2) {
+SCENARIO(truncation, .ranks = 2, .lossy = true) {
     truncate_every_size();
 }
 
@@ -110,7 +110,7 @@ SCENARIO(null_buffers_and_contexts, .ranks = 2) {
 
 enum { CROWD = 6 };
 
-SCENARIO(all_to_all, .ranks = CROWD) {
+SCENARIO(all_to_all, .ranks = CROWD, .lossy = true) {
     struct node *node = JOIN();
     struct transfer *transfers[2 * CROWD * PROTOCOLS];
     size_t count = 0;

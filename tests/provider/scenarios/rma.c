@@ -104,7 +104,7 @@ SCENARIO(forms_to_self, .ranks = 1, .path = "self") {
     every_form();
 }
 
-SCENARIO(many_in_flight_both_ways, .ranks = 2) {
+SCENARIO(many_in_flight_both_ways, .ranks = 2, .lossy = true) {
     enum { TRANSFERS = 200 };
     struct node *node = JOIN();
     struct region region = region_open(node, (size_t)TRANSFERS * LARGE, BOTH_WAYS, KEY);

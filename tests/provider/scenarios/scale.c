@@ -146,12 +146,12 @@ SCENARIO(three_hundred_endpoints_in_one_process, .ranks = 2, .heavy = true, .unp
     node_leave(node);
 }
 
-SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .heavy = true, .unprivileged = true) {
+SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .placement = ONE_HOST, .heavy = true, .unprivileged = true) {
     struct node *node = JOIN();
     if (rank == 0) {
         serve_all(node);
         // None is kept for a peer.
-        WHILE_WAITING (count_paths("/proc/self/fd/*") > ENDPOINTS / 10)
+        WHILE_WAITING (open_descriptors() > ENDPOINTS / 10)
             progress(node);
     } else {
         call_hub(&node, 1, rank);

@@ -1,10 +1,6 @@
 // Peers that fall silent, as under a debugger or a batch system's suspend.
 #include "../harness/scenario.h"
 
-static struct transfer *send_to_be_delivered(struct node *node, int other, size_t size) {
-    return POST(node, SEND, .peer = other, .size = size, .flags = FI_DELIVERY_COMPLETE);
-}
-
 // Rank 2 stops and resumes the others while they talk.
 SCENARIO(resume_at_random_moments, .ranks = 3) {
     struct node *node = JOIN();
@@ -153,4 +149,21 @@ SCENARIO(a_busy_peer_is_not_silent, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOU
         sleep_for(4);
     converse(node, 1 - rank);
     node_leave(node);
+}
+
+// The receive makes first contact only to watch the peer, so the 30 s for a first contact do not apply.
+SCENARIO(that_never_spoke_fail_a_receive_after_the_timeout, .ranks = 2, .path = "none",
+         .setting = "FI_RSFAB_PEER_TIMEOUT=2", .may_warn = NAMES_A_PEER) {
+    struct node *node = JOIN();
+    if (rank == 1)
+        for (;;)
+            pause();
+    stop_rank(1);
+    double started = now();
+    struct transfer *in = POST(node, RECEIVE, .peer = 1);
+    CHECK(await(node, in)->cq.err);
+    CHECK(now() - started < 25);
+    release(in);
+    kill_rank(1);
+    node_close(node);
 }

@@ -1,5 +1,6 @@
 // Blocking calls: they sleep, time out and wake.
 #include <pthread.h>
+#include <signal.h>
 
 #include "../harness/scenario.h"
 
@@ -87,6 +88,61 @@ SCENARIO(signal_wakes_a_reader, .ranks = 1, .path = "none") {
         }
         OK(fi_cq_signal(node->cq));
         OK(pthread_join(sleeper, NULL));
+    }
+    node_leave(node);
+}
+
+// A reader that starts after the signal would wait for the next, so all get ample time to fall asleep.
+SCENARIO(signal_wakes_every_reader, .ranks = 1, .path = "none") {
+    struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC, .threading = FI_THREAD_SAFE);
+    pthread_t sleepers[3];
+    for (size_t i = 0; i < COUNT(sleepers); i++)
+        OK(pthread_create(&sleepers[i], NULL, sleep_until_signalled, node));
+    sleep_for(2);
+    OK(fi_cq_signal(node->cq));
+    for (size_t i = 0; i < COUNT(sleepers); i++)
+        OK(pthread_join(sleepers[i], NULL));
+    node_leave(node);
+}
+
+static void ignore_signal(int number) {
+    (void)number;
+}
+
+SCENARIO(a_unix_signal_ends_a_read, .ranks = 1, .path = "none") {
+    struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
+    OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore_signal}, NULL));
+    pthread_t sleeper;
+    OK(pthread_create(&sleeper, NULL, sleep_until_signalled, node));
+    WHILE_WAITING (pthread_tryjoin_np(sleeper, NULL) == EBUSY)
+        pthread_kill(sleeper, SIGUSR1);
+    node_leave(node);
+}
+
+static void *collect_asleep(void *argument) {
+    struct node *node = argument;
+    struct fi_cq_tagged_entry entry;
+    CHECK_EQ(fi_cq_sread(node->cq, &entry, 1, NULL, FOREVER), 1);
+    return NULL;
+}
+
+// No frame comes back: only the peer's consuming the message can wake the sleeper.
+SCENARIO(a_sleeper_hears_of_another_threads_delivery, .ranks = 2) {
+    struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC, .threading = FI_THREAD_SAFE);
+    for (int round = 0; round < 5; round++) {
+        converse(node, 1 - rank);
+        if (rank == 1) {
+            RUN(node, RECEIVE, .peer = 0, .size = TINY);
+            barrier(node);
+            continue;
+        }
+        pthread_t sleeper;
+        OK(pthread_create(&sleeper, NULL, collect_asleep, node));
+        sleep_for(0.02);
+        struct transfer *out = send_to_be_delivered(node, 1, TINY);
+        OK(pthread_join(sleeper, NULL));
+        release(out);
+        barrier(node);
     }
     node_leave(node);
 }

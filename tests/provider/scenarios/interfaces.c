@@ -1,0 +1,90 @@
+// Hosts with more interfaces than work, and the settings that narrow the choice.
+#include "../harness/scenario.h"
+
+static const struct options USUAL;
+
+// Both hosts have an address in each subnet, so each looks like a direct link.
+static void add_dead_ends(const char *prefix, int count) {
+    static int subnets;
+    for (int i = 0; i < count; i++) {
+        char name[32], address[32];
+        snprintf(name, sizeof name, "%s%d", prefix, i);
+        snprintf(address, sizeof address, "198.19.%d.%d/24", subnets++, rank + 1);
+        add_dead_end(name, address);
+    }
+}
+
+// With the port the same too, a hello to the peer's bridge comes back to the endpoint that sent it.
+SCENARIO(a_container_bridge_with_the_same_address, ON_TWO_HOSTS, .setting = "FI_RSFAB_PORTS=5000") {
+    add_dead_end("docker0", "172.17.0.1/16");
+    add_dead_end("unusual0", "172.18.0.1/16");
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(a_dead_tunnel, ON_TWO_HOSTS) {
+    add_dead_ends("tun", 2);
+    configure_host("ip link set tun0 arp off; ip link set end-tun1 down");
+    meet_and_converse(USUAL);
+}
+
+// There are more addresses than a name holds.
+SCENARIO(many_of_them, ON_TWO_HOSTS) {
+    add_dead_ends("br-", 12);
+    add_dead_ends("ens", 8);
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(one_that_the_peer_has_no_route_to, ON_TWO_HOSTS) {
+    add_dead_end("ens0", rank == 0 ? "192.0.2.1/24" : "198.51.100.1/24");
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(only_ipv6, ON_TWO_HOSTS) {
+    use_only_ipv6();
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(ipv6_beside_a_dead_ipv4_network, ON_TWO_HOSTS) {
+    use_only_ipv6();
+    add_dead_ends("ens", 1);
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(ipv4_beside_a_dead_ipv6_network, ON_TWO_HOSTS) {
+    add_dead_end("ens0", rank == 0 ? "2001:db8::1/64 nodad" : "2001:db8::2/64 nodad");
+    meet_and_converse(USUAL);
+}
+
+// The dead ends alone would fill the name.
+SCENARIO(chosen_by_name, ON_TWO_HOSTS) {
+    OK(setenv("FI_RSFAB_IFACE", rank == 0 ? "eth0" : "ib0, et*", 1));
+    add_dead_ends("ens", 12);
+    meet_and_converse(USUAL);
+}
+
+// Both subnets work, and the other comes first.
+SCENARIO(chosen_by_subnet, ON_TWO_HOSTS, .setting = "FI_RSFAB_IFACE=192.0.2.0/24") {
+    configure_host("ip address add 192.0.2.%d/24 dev eth0", rank + 1);
+    filter_arrivals("meta l4proto udp ip daddr != 192.0.2.0/24", "accept");
+    meet_and_converse(USUAL);
+    CHECK_EQ(filtered_packets(), 0);
+}
+
+SCENARIO(a_choice_that_matches_none_is_named, .ranks = 1, .placement = OWN_HOSTS, .path = "none",
+         .setting = "FI_RSFAB_IFACE=ib0") {
+    check_no_endpoint_opens(USUAL, "FI_RSFAB_IFACE");
+}
+
+SCENARIO(chosen_ports_pass_a_firewall_until_all_are_taken, ON_TWO_HOSTS,
+         .setting = "FI_RSFAB_PORTS=5000-5001") {
+    filter_arrivals("udp dport != 5000-5001", "drop");
+    struct node *first = JOIN(), *second = JOIN();
+    check_no_endpoint_opens(USUAL, "FI_RSFAB_PORTS");
+    converse(first, 1 - rank);
+    node_leave(first);
+    converse(second, 1 - rank);
+    // The first one's port is free again.
+    node_close(OPEN());
+    node_leave(second);
+    CHECK_EQ(filtered_packets(), 0);
+}
