@@ -7,10 +7,11 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 use rsfab_tests::Finished;
 
+use crate::layout::Layout;
 use crate::mpis::Mpi;
 use crate::traffic::{Traffic, judged};
 
-const RANKS: usize = 2;
+const PAIR: Layout = Layout::OneHost { ranks: 2 };
 const LONGEST: u64 = 1 << 20;
 const ITERATIONS: u64 = 4;
 
@@ -24,7 +25,7 @@ fn run_on(mpi: Mpi, program: &Path, arguments: &str) -> Result<Finished> {
     let copy = folder.path().join("benchmark");
     fs::copy(program, &copy)?;
     let libraries = env::join_paths([folder.path(), &mpi.file("lib")?])?;
-    mpi.launcher(RANKS)?.env("LD_LIBRARY_PATH", libraries).arg(copy).args(arguments.split(' ')).run()
+    mpi.launcher(PAIR)?.env("LD_LIBRARY_PATH", libraries).arg(copy).args(arguments.split(' ')).run()
 }
 
 pub(crate) fn imb(mpi: Mpi) -> Result<()> {
@@ -35,7 +36,7 @@ pub(crate) fn imb(mpi: Mpi) -> Result<()> {
         ensure!(started == BENCHMARKS, "{started} of {BENCHMARKS} benchmarks ran");
         ensure!(job.stdout.contains("All processes entering MPI_Finalize"), "it did not finish");
         // Barrier moves no data, and each of the rest moves the longest message at least once per iteration.
-        Traffic::of(job, RANKS)?.expect_total((BENCHMARKS as u64 - 1) * ITERATIONS * LONGEST)
+        Traffic::of(job, PAIR)?.expect_total((BENCHMARKS as u64 - 1) * ITERATIONS * LONGEST)
     })
 }
 
@@ -88,7 +89,7 @@ impl Osu {
             ensure!(rows.iter().all(|row| row.ends_with("Pass")), "validation failed");
             let finished = rows.last().is_some_and(|row| row.starts_with(&format!("{LONGEST} ")));
             ensure!(finished, "it stopped before the longest message");
-            Traffic::of(job, RANKS)?.expect_total(ITERATIONS * LONGEST)
+            Traffic::of(job, PAIR)?.expect_total(ITERATIONS * LONGEST)
         })
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use rsfab_tests::{Job, compile_c, repo};
 
+use crate::layout::Layout;
 use crate::mpis::Mpi;
 use crate::traffic::{Traffic, judged};
 
@@ -16,19 +17,20 @@ fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
     }
 }
 
-fn checker(mpi: Mpi, ranks: usize) -> Result<Job> {
+fn checker(mpi: Mpi, layout: Layout) -> Result<Job> {
     let sources = repo().join("tests/mpi/c");
     let program = compile_c(&format!("check-{mpi}"), mpi.compiler()?, &sources, &["-pthread"])?;
-    Ok(mpi.launcher(ranks)?.arg(program))
+    Ok(mpi.launcher(layout)?.arg(program))
 }
 
 /// Every rank must pass, and must have had from rsfab at least the bytes that it verified.
-fn run(mpi: Mpi, ranks: usize, arguments: &[&str]) -> Result<()> {
-    judged(checker(mpi, ranks)?.args(arguments).run()?, |job| {
+fn run(mpi: Mpi, layout: Layout, arguments: &[&str]) -> Result<()> {
+    judged(checker(mpi, layout)?.args(arguments).run()?, |job| {
         let reports: Vec<_> =
             job.stdout.lines().filter_map(|line| line.strip_prefix("passed pid=")).collect();
+        let ranks = layout.ranks();
         ensure!(reports.len() == ranks, "{} of {ranks} ranks passed", reports.len());
-        let traffic = Traffic::of(job, ranks)?;
+        let traffic = Traffic::of(job, layout)?;
         let mut total = 0;
         for report in reports {
             let (pid, bytes) = report.split_once(" verified_bytes=").context("a report is cut short")?;
@@ -41,19 +43,22 @@ fn run(mpi: Mpi, ranks: usize, arguments: &[&str]) -> Result<()> {
     })
 }
 
-pub(crate) fn all(mpi: Mpi, ranks: usize) -> Result<()> {
+pub(crate) fn all(mpi: Mpi, layout: Layout) -> Result<()> {
     let without = sections_left_out(mpi).iter().flat_map(|section| ["--without", section]);
-    run(mpi, ranks, &without.collect::<Vec<_>>())
+    run(mpi, layout, &without.collect::<Vec<_>>())
 }
 
 pub(crate) fn threads(mpi: Mpi) -> Result<()> {
-    run(mpi, 2, &["threads"])
+    run(mpi, Layout::OneHost { ranks: 2 }, &["threads"])
 }
 
 /// The recipes must leave an MPI no other transport to fall back on.
 pub(crate) fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
     let empty = tempfile::tempdir()?;
-    let job = checker(mpi, 2)?.arg("blocking").env("FI_PROVIDER_PATH", empty.path()).run()?;
+    let job = checker(mpi, Layout::OneHost { ranks: 2 })?
+        .arg("blocking")
+        .env("FI_PROVIDER_PATH", empty.path())
+        .run()?;
     ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job started: {job}");
     Ok(())
 }

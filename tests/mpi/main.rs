@@ -2,6 +2,7 @@
 
 mod benchmarks;
 mod checker;
+mod layout;
 mod mpis;
 mod traffic;
 
@@ -10,6 +11,7 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Trial};
 use rsfab_tests::trial;
 
+use crate::layout::Layout;
 use crate::mpis::Mpi;
 
 fn trials(mpi: Mpi) -> Vec<Trial> {
@@ -17,8 +19,17 @@ fn trials(mpi: Mpi) -> Vec<Trial> {
         trial(format!("{mpi}::threads"), move || checker::threads(mpi)),
         trial(format!("{mpi}::fails_without_the_plugin"), move || checker::fails_without_the_plugin(mpi)),
     ];
-    for ranks in [2, 8] {
-        trials.push(trial(format!("{mpi}::checker_on_{ranks}_ranks"), move || checker::all(mpi, ranks)));
+    let mut layouts = vec![
+        ("2_ranks", Layout::OneHost { ranks: 2 }),
+        ("8_ranks", Layout::OneHost { ranks: 8 }),
+        ("two_hosts", Layout::TwoHosts { ranks_on_each: 2, loss_percent: 0 }),
+    ];
+    // Loss is mended below the MPI, so one is enough. This one runs every section.
+    if mpi == Mpi::Mpich {
+        layouts.push(("two_hosts_with_loss", Layout::TwoHosts { ranks_on_each: 2, loss_percent: 1 }));
+    }
+    for (name, layout) in layouts {
+        trials.push(trial(format!("{mpi}::checker_on_{name}"), move || checker::all(mpi, layout)));
     }
     if mpi.has_mpich_abi() {
         trials.push(trial(format!("{mpi}::imb_mpi1"), move || benchmarks::imb(mpi)));

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rsfab_tests::{Job, Missing, program, repo, tool};
 
+use crate::layout::Layout;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mpi {
     Open4,
@@ -30,20 +32,21 @@ impl Mpi {
 
     /// The C compiler, awaiting its arguments.
     pub(crate) fn compiler(self) -> Result<Job, Missing> {
-        self.recipe("cc")
+        self.installed()?;
+        Ok(Job::new(repo().join("scripts/mpi")).arg("cc").arg(self.to_string()))
     }
 
     /// The launcher, awaiting a program.
-    pub(crate) fn launcher(self, ranks: usize) -> Result<Job> {
-        self.recipe("run")?.arg(ranks.to_string()).over_rsfab()
+    pub(crate) fn launcher(self, layout: Layout) -> Result<Job> {
+        self.installed()?;
+        layout.launcher(&self.to_string())?.over_rsfab()
     }
 
-    fn recipe(self, action: &str) -> Result<Job, Missing> {
+    fn installed(self) -> Result<PathBuf, Missing> {
         match self {
-            Self::Open4 => program("mpicc.openmpi")?,
-            _ => self.file("bin/mpicc")?,
-        };
-        Ok(Job::new(repo().join("scripts/mpi")).arg(action).arg(self.to_string()))
+            Self::Open4 => program("mpicc.openmpi"),
+            _ => self.file("bin/mpicc"),
+        }
     }
 }
 

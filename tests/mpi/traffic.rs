@@ -5,18 +5,27 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use rsfab_tests::{Finished, PathStats, split_stats};
 
+use crate::layout::Layout;
+
 /// What rsfab counted between the ranks of one job.
 pub(crate) struct Traffic(Vec<PathStats>);
 
 impl Traffic {
-    /// Fails unless rsfab warned of nothing, and every rank both sent and received through it.
-    pub(crate) fn of(job: &Finished, ranks: usize) -> Result<Self> {
+    /// Fails unless rsfab warned of nothing, and every rank both sent and received on each of its paths.
+    pub(crate) fn of(job: &Finished, layout: Layout) -> Result<Self> {
         let (mut stats, other_lines) = split_stats(&job.stderr)?;
         ensure!(!other_lines.iter().any(|line| line.contains("rsfab: ")), "rsfab gave a warning");
-        stats.retain(|line| line.path == "shm");
-        let active = stats.iter().filter(|line| line.sent_messages > 0 && line.received_messages > 0);
-        let active = active.map(|line| line.pid).collect::<HashSet<_>>().len();
-        ensure!(active == ranks, "{active} of {ranks} ranks used rsfab's shared memory");
+        stats.retain(|line| layout.paths().contains(&line.path.as_str()));
+        let ranks = layout.ranks();
+        for &path in layout.paths() {
+            let active = stats
+                .iter()
+                .filter(|line| line.path == path && line.sent_bytes > 0 && line.received_bytes > 0);
+            let active = active.map(|line| line.pid).collect::<HashSet<_>>().len();
+            ensure!(active == ranks, "{active} of {ranks} ranks used rsfab's {path} path");
+        }
+        let resent = stats.iter().any(|line| line.resent_packets > Some(0));
+        ensure!(resent || !layout.loses_packets(), "nothing was resent, so the link lost nothing");
         Ok(Self(stats))
     }
 

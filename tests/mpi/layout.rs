@@ -1,0 +1,49 @@
+//! Where a job's ranks run.
+
+use rsfab_tests::{Job, Missing, namespaces, program, repo};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Layout {
+    OneHost { ranks: usize },
+    TwoHosts { ranks_on_each: usize, loss_percent: u8 },
+}
+
+impl Layout {
+    pub(crate) fn ranks(self) -> usize {
+        match self {
+            Self::OneHost { ranks } => ranks,
+            Self::TwoHosts { ranks_on_each, .. } => 2 * ranks_on_each,
+        }
+    }
+
+    /// The paths that join a rank to the others, as the stats lines name them.
+    pub(crate) fn paths(self) -> &'static [&'static str] {
+        match self {
+            Self::OneHost { .. } => &["shm"],
+            Self::TwoHosts { .. } => &["shm", "udp"],
+        }
+    }
+
+    pub(crate) fn loses_packets(self) -> bool {
+        matches!(self, Self::TwoHosts { loss_percent: 1.., .. })
+    }
+
+    /// The launcher of the MPI that `scripts/mpi` knows as `mpi`, awaiting a program.
+    pub(crate) fn launcher(self, mpi: &str) -> Result<Job, Missing> {
+        let recipes = repo().join("scripts/mpi");
+        Ok(match self {
+            Self::OneHost { ranks } => Job::new(recipes).args(["run", mpi, &ranks.to_string()]),
+            Self::TwoHosts { ranks_on_each, loss_percent } => {
+                namespaces()?;
+                program("ip")?;
+                if self.loses_packets() {
+                    program("nft")?;
+                }
+                Job::new(repo().join("scripts/two-hosts"))
+                    .args(["--loss", &loss_percent.to_string()])
+                    .arg(recipes)
+                    .args(["span", mpi, &ranks_on_each.to_string()])
+            }
+        })
+    }
+}
