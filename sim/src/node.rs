@@ -154,7 +154,7 @@ impl Node {
         {
             done += len;
             if self.engine.has_burst(peer) {
-                self.engine.flush(&mut self.socket, self.now, peer);
+                self.engine.flush_bursts(&mut self.socket, self.now, peer);
             }
         }
         if done > 0 {

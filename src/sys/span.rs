@@ -178,7 +178,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
 #[inline(always)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     #[cfg(target_arch = "x86_64")]
-    if (2 << 10..=16 << 10).contains(&count) && is_x86_feature_detected!("avx") {
+    if (2 << 10..=8 << 10).contains(&count) && is_x86_feature_detected!("avx") {
         // SAFETY: the processor has AVX, and the count is over one block.
         return unsafe { copy_in_vectors(from, to, count) };
     }

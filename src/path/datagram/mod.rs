@@ -219,7 +219,14 @@ impl<W: Wire> Engine<W> {
 
     /// Whether `peer` has enough queued for a full burst.
     pub fn has_burst(&self, peer: Peer) -> bool {
-        self.session(peer).is_some_and(|session| session.unsent() >= MAX_BURST_BYTES * 15 / 16)
+        self.session(peer).is_some_and(|session| session.unsent() >= session.sender.burst_len())
+    }
+
+    /// As [`Self::flush`] while more is being pushed: what is left over after whole bursts waits for that.
+    pub fn flush_bursts(&mut self, wire: &mut W, now: Time, peer: Peer) {
+        self.session_mut(peer).into_iter().for_each(|session| session.sender.is_corked = true);
+        self.flush(wire, now, peer);
+        self.session_mut(peer).into_iter().for_each(|session| session.sender.is_corked = false);
     }
 
     /// Sends what is queued for `peer`, as far as the windows allow.

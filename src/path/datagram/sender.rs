@@ -75,6 +75,8 @@ pub struct Sender {
     unanswered: u8,
     large_losses: u8,
     checked: bool,
+    /// Only whole bursts may leave.
+    pub is_corked: bool,
 }
 
 /// What a call of [`Sender::transmit`] did.
@@ -109,6 +111,7 @@ impl Sender {
             unanswered: 0,
             large_losses: 0,
             checked,
+            is_corked: false,
         }
     }
 
@@ -116,6 +119,12 @@ impl Sender {
     pub fn segment_len(&self) -> usize {
         let mtu = if self.is_shrunk() { SAFE_MTU.min(self.mtu.into()) } else { self.mtu.into() };
         mtu - packet::overhead(self.checked)
+    }
+
+    /// The stream bytes that one call of the wire can take.
+    pub fn burst_len(&self) -> usize {
+        let full = self.segment_len();
+        full * MAX_BURST.min(MAX_BURST_BYTES / (full + packet::overhead(self.checked)))
     }
 
     pub fn is_shrunk(&self) -> bool {
@@ -322,12 +331,10 @@ impl Sender {
         let (full, allowance) = (self.segment_len(), self.allowance());
         let waiting = (self.backlog.end - self.next) as usize;
         let room = allowance.saturating_sub(self.in_flight as usize);
-        let most = MAX_BURST
-            .min(MAX_BURST_BYTES / (full + packet::overhead(self.checked)))
-            .min(MAX_SEGMENTS.saturating_sub(self.segments.len()));
+        let most = self.burst_len().min(full * MAX_SEGMENTS.saturating_sub(self.segments.len()));
         // Whole datagrams only, unless the rest fits: a window is not worth filling with scraps.
-        let len = if waiting <= room { waiting } else { room / full * full }.min(most * full);
-        if len == 0 {
+        let len = if waiting <= room { waiting } else { room / full * full }.min(most);
+        if len == 0 || self.is_corked && waiting < most {
             return false;
         }
         let bytes = self.backlog.run(self.next, len);

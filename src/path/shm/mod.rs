@@ -34,6 +34,10 @@ use ring::{Area, Producer};
 const CHUNK: usize = 32 << 10;
 /// The pieces in which it trickles through the pair's own area when no lane is free.
 const TRICKLE: usize = MAX_PAYLOAD / 2;
+/// A run of longer payloads to one peer takes a lane, whose lines have left the peer's cache when they come round again:
+/// writing lines that it still holds adds a third to the latency. Scattered ones keep to the small areas, which
+/// many ranks can keep in a shared cache.
+const RUN_PAYLOAD: usize = 2 << 10;
 
 type Links = Vec<Option<Box<Link>>>;
 
@@ -41,6 +45,8 @@ pub struct Shm {
     links: Links,
     poll_set: PollSet,
     pool: Pool,
+    /// Who got the last payload over [`RUN_PAYLOAD`].
+    last_in_run: Option<Peer>,
     socket: LocalSocket,
     name: Name,
     secret: Secret,
@@ -57,6 +63,7 @@ impl Shm {
             links: Vec::new(),
             poll_set: PollSet::default(),
             pool: Pool::create().doing("create shared memory")?,
+            last_in_run: None,
             socket,
             name,
             secret,
@@ -91,8 +98,14 @@ impl Shm {
 
     #[inline(never)]
     fn send_in_area(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        self.push(peer, Area::Own, kind, words, payload)
-            || self.lane(peer).is_some_and(|lane| self.push(peer, Area::Lane(lane), kind, words, payload))
+        let by_lane = |shm: &mut Self| {
+            shm.lane(peer).is_some_and(|lane| shm.push(peer, Area::Lane(lane), kind, words, payload))
+        };
+        if payload.len() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer) {
+            by_lane(self) || self.push(peer, Area::Own, kind, words, payload)
+        } else {
+            self.push(peer, Area::Own, kind, words, payload) || by_lane(self)
+        }
     }
 
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {

@@ -149,7 +149,8 @@ impl Udp {
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
         let len = self.engine.push_part(peer, kind, words, payload)?;
         if self.engine.has_burst(peer) {
-            self.flush(peer);
+            self.last_traffic = self.now();
+            self.engine.flush_bursts(&mut self.wire, self.last_traffic, peer);
         }
         Some(len)
     }
