@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::path::datagram::MICROSECOND;
 use rsfab::path::datagram::packet::{self, HEADER_LEN};
+use rsfab::path::datagram::{Carrier, MICROSECOND};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup, id_of};
@@ -134,10 +134,14 @@ impl Conversation {
             || packet::decode(&bytes).is_err()
             || packet::addressee(&bytes) != Some(id_of(*to));
         let node = &mut self.nodes[*to];
-        let dropped = node.engine.counts.dropped_packets;
+        let dropped = node.engine.counts[Carrier::Udp].dropped_packets;
         node.receive(*from, &bytes, |_, _| assert!(!must_drop, "a bad datagram was delivered"));
         if must_drop {
-            assert_eq!(node.engine.counts.dropped_packets, dropped + 1, "a bad datagram was not counted");
+            assert_eq!(
+                node.engine.counts[Carrier::Udp].dropped_packets,
+                dropped + 1,
+                "a bad datagram was not counted"
+            );
             assert!(!node.directory.has_fallen(), "a bad datagram failed a peer");
         }
     }

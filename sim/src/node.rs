@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use rsfab::error::Failure;
 use rsfab::path::datagram::packet::{Introduction, Packet};
-use rsfab::path::datagram::{Config, Engine, Time, Wire};
+use rsfab::path::datagram::{ByCarrier, Carrier, Config, Engine, Time, Wire};
 use rsfab::path::directory::Directory;
 use rsfab::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
 use rsfab::path::name::{EndpointId, Name, PeerKey};
@@ -43,6 +43,10 @@ pub struct Socket {
 
 impl Wire for Socket {
     type Address = Rank;
+
+    fn carrier(_: &Rank) -> Carrier {
+        Carrier::Udp
+    }
 
     fn send(&mut self, to: Rank, packets: &[Packet<'_>]) -> bool {
         if self.room <= 0 {
@@ -113,7 +117,7 @@ impl Node {
         let config = Config {
             introduction: Introduction::new(name, &secret, rank as u32, "simulated"),
             secret,
-            receive_capacity: setup.buffer / 2,
+            receive_capacity: ByCarrier([setup.buffer / 2, 0]),
             checked: setup.checked,
             first_position,
         };
@@ -167,7 +171,7 @@ impl Node {
     pub fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, Frame<'_>)) {
         let (socket, directory, sink) = (&mut self.socket, &mut self.directory, &mut Deliver(deliver));
         let query = self.engine.receive(socket, self.now, (from, bytes), directory, sink);
-        self.engine.counts.dropped_packets += u64::from(query.is_some());
+        self.engine.counts[Carrier::Udp].dropped_packets += u64::from(query.is_some());
     }
 
     pub fn advance(&mut self) {

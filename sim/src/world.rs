@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use rsfab::path::datagram::{Counts, MILLISECOND, NEVER, Time};
+use rsfab::path::datagram::{Carrier, Counts, MILLISECOND, NEVER, Time};
 use rsfab::path::frame::Frame;
 use slab::Slab;
 
@@ -144,7 +144,9 @@ impl World {
                 }
             }
         }
-        let sum = |count: fn(&Counts) -> u64| self.nodes.iter().map(|node| count(&node.engine.counts)).sum();
+        let sum = |count: fn(&Counts) -> u64| {
+            self.nodes.iter().map(|node| count(&node.engine.counts[Carrier::Udp])).sum()
+        };
         Ok(Totals {
             time: self.now,
             datagrams: self.datagrams,

@@ -30,6 +30,8 @@ bitflags::bitflags! {
         const FENCE = 1 << 21;
         /// On a receive, that the payload is dropped.
         const DISCARD = 1 << 22;
+        /// RDMA has been given up for this operation.
+        const COPY = 1 << 23;
         /// Success is reported. Failure always is.
         const REPORT = 1 << 24;
         /// The buffer goes back to the application when the call returns.

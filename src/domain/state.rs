@@ -53,6 +53,11 @@ impl State {
         Ok(())
     }
 
+    pub fn remove_region(&mut self, key: u64) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.withdraw_region(key));
+        self.resources.regions.remove(key);
+    }
+
     /// Changes a counter's count of successes, or of failures.
     pub fn change_counter(&mut self, counter: &Counter, failures: bool, change: impl FnOnce(u64) -> u64) {
         counter.change(failures, change);

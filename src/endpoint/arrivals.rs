@@ -56,9 +56,9 @@ impl Intake<'_> {
 pub struct Arrivals<'a> {
     pub inbox: &'a mut Inbox,
     pub outlet: Outlet<'a>,
-    regions: &'a mut Regions,
+    pub regions: &'a mut Regions,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`], as far as the endpoint serves them.
-    remote_access: Flags,
+    pub remote_access: Flags,
     pub closing: bool,
 }
 
@@ -106,10 +106,12 @@ impl<'a> Arrivals<'a> {
             wire::WRITE => {
                 let (remote, len, data) =
                     (remote(), word(2), (frame.kind & wire::DATA != 0).then(|| word(3)));
+                self.consider_lease(from, remote.key);
                 self.start(from, Arriving::Write { remote, len, data, refusal: None }, frame.payload)
             }
             wire::READ => {
                 let (remote, len) = (remote(), word(2) as usize);
+                self.consider_lease(from, remote.key);
                 self.answer(
                     from,
                     self.admit(Flags::REMOTE_READ)
@@ -150,6 +152,7 @@ impl<'a> Arrivals<'a> {
                 self.refused(from, expected.awaiting, refusal);
                 Ok(())
             }
+            wire::DIRECT | wire::DIRECT_REQUEST => self.direct_step(from, frame),
             _ => Err(Violation(&"a frame of unknown kind")),
         }
     }
@@ -251,24 +254,27 @@ impl<'a> Arrivals<'a> {
             }
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
             Arriving::Write { len, data, .. } => {
-                if let Some(data) = data {
-                    let source =
-                        self.inbox.reports_source.then(|| self.outlet.address_of(from.key)).flatten();
-                    let bare = Completion::bare(0, Flags::RMA | Flags::REMOTE_WRITE | Flags::DATA);
-                    self.outlet.reports.queue_received(Completion {
-                        len,
-                        data,
-                        source: source.unwrap_or(NO_ADDRESS),
-                        ..bare
-                    });
-                }
-                self.outlet.reports.count(Flags::REMOTE_WRITE, false);
+                self.report_write(from, len, data);
                 self.answer(from, Answer::Done(1));
             }
         }
     }
 
-    fn admit(&self, access: Flags) -> Result<(), Refusal> {
+    pub fn report_write(&mut self, from: Origin<'_>, len: u64, data: Option<u64>) {
+        if let Some(data) = data {
+            let source = self.inbox.reports_source.then(|| self.outlet.address_of(from.key)).flatten();
+            let bare = Completion::bare(0, Flags::RMA | Flags::REMOTE_WRITE | Flags::DATA);
+            self.outlet.reports.queue_received(Completion {
+                len,
+                data,
+                source: source.unwrap_or(NO_ADDRESS),
+                ..bare
+            });
+        }
+        self.outlet.reports.count(Flags::REMOTE_WRITE, false);
+    }
+
+    pub fn admit(&self, access: Flags) -> Result<(), Refusal> {
         match (self.closing, self.remote_access.contains(access)) {
             (true, _) => Err(Refusal::Closing),
             (_, false) => Err(Refusal::Forbidden),

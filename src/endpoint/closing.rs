@@ -15,6 +15,7 @@ impl Endpoint {
         self.ledger.closing = true;
         self.ledger.reports = Reports::default();
         self.ledger.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
+        self.ledger.sessions.iter_mut().for_each(|(_, session)| session.direct = None);
         let busy = self
             .ledger
             .sessions

@@ -7,6 +7,7 @@ use crate::sys::span::Span;
 
 use super::LONG_LIMIT;
 use super::budget::{FREE_PAYLOAD, INJECT_OVERHEAD};
+use super::direct::{Direct, Diversion};
 use super::regions::Regions;
 use super::reports::{Reports, Ticket};
 use super::session::{Answer, Awaiting, Expected, Notice, Offer, Operation, Session, Target, Traffic};
@@ -24,8 +25,23 @@ pub fn advance(
     in_poll: bool,
 ) -> bool {
     let Some(traffic) = session.traffic.as_deref_mut() else { return false };
-    let advanced =
-        Turn { transport, reports, peer, throttled: session.throttled, effort: 0 }.take(traffic, regions);
+    let by_rdma = |direct: &mut Option<Box<Direct>>,
+                   traffic: &mut Traffic,
+                   transport: &Transport,
+                   regions: &mut Regions| {
+        direct.as_mut().is_some_and(|direct| direct.advance((peer, traffic), transport, reports, regions))
+    };
+    let (throttled, direct) = (session.throttled, &mut session.direct);
+    let mut advanced = by_rdma(direct, traffic, transport, regions);
+    // What one turn diverts to RDMA has steps to send in another.
+    loop {
+        let mut turn = Turn { transport, reports, peer, throttled, direct, effort: 0, has_diverted: false };
+        advanced |= turn.take(traffic, regions);
+        if !turn.has_diverted {
+            break;
+        }
+        by_rdma(direct, traffic, transport, regions);
+    }
     if advanced {
         transport.settle(peer, in_poll);
     }
@@ -41,6 +57,8 @@ struct Turn<'a> {
     reports: &'a Reports,
     peer: Peer,
     throttled: bool,
+    direct: &'a mut Option<Box<Direct>>,
+    has_diverted: bool,
     /// Frames and payload bytes sent so far.
     effort: usize,
 }
@@ -51,7 +69,7 @@ struct Blocked;
 type Sent<T = ()> = Result<T, Blocked>;
 
 impl Turn<'_> {
-    fn take(mut self, traffic: &mut Traffic, regions: &mut Regions) -> bool {
+    fn take(&mut self, traffic: &mut Traffic, regions: &mut Regions) -> bool {
         if !traffic.unconfirmed.is_empty() {
             let consumed = self.transport.consumed(self.peer);
             while let Some((_, ticket)) =
@@ -67,7 +85,7 @@ impl Turn<'_> {
             _ = if traffic.answers_first { self.requests(traffic) } else { self.answers(traffic, regions) };
             traffic.answers_first ^= first_went.is_err() && self.effort > 0;
         }
-        self.effort > 0
+        self.effort > 0 || self.has_diverted
     }
 
     fn send(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent {
@@ -87,35 +105,46 @@ impl Turn<'_> {
     }
 
     fn notices(&mut self, traffic: &mut Traffic) -> Sent {
-        while let Some(notice) = traffic.notices.front() {
-            let mut len = 0;
-            match notice {
+        while !traffic.notices.is_empty() {
+            if Diversion(self.direct, self.transport, self.peer).take_pull(traffic) {
+                self.has_diverted = true;
+                continue;
+            }
+            match &traffic.notices[0] {
                 Notice::Pull { offer, filling } => {
-                    len = filling.envelope.len.min(filling.receive.buffer.len() as u64);
-                    self.send(wire::PULL, &[*offer, len], Span::EMPTY)?;
+                    self.send(wire::PULL, &[*offer, filling.wanted() as u64], Span::EMPTY)?
                 }
                 Notice::Throttle(on) => self.send(wire::THROTTLE, &[u64::from(*on)], Span::EMPTY)?,
                 Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,
+                Notice::Direct { kind, words, .. } => self.send(*kind, words, Span::EMPTY)?,
             }
-            if let Some(Notice::Pull { filling, .. }) = traffic.notices.pop_front() {
-                traffic
+            match traffic.notices.pop_front() {
+                Some(Notice::Pull { filling, .. }) => traffic
                     .expected
                     .items
-                    .push_back(Expected { awaiting: Awaiting::Message(filling), len: len as usize });
+                    .push_back(Expected { len: filling.wanted(), awaiting: Awaiting::Message(filling) }),
+                Some(Notice::Direct { completes: Some(ticket), .. }) => self.left(ticket, traffic),
+                _ => {}
             }
         }
         Ok(())
     }
 
     fn requests(&mut self, traffic: &mut Traffic) -> Sent {
-        while let Some(operation) = traffic.requests.items.front() {
-            let is_fenced =
-                operation.ticket.flags.contains(Flags::FENCE) && traffic.requests.progress.is_none();
-            if is_fenced && traffic.holds_fence() {
-                break;
+        while let Some(flags) = traffic.requests.items.front().map(|operation| operation.ticket.flags) {
+            if traffic.requests.progress.is_none() {
+                let holds_fence = || {
+                    traffic.holds_fence() || self.direct.as_ref().is_some_and(|direct| direct.holds_fence())
+                };
+                if flags.contains(Flags::FENCE) && holds_fence() {
+                    break;
+                } else if Diversion(self.direct, self.transport, self.peer).take_request(traffic) {
+                    self.has_diverted = true;
+                    continue;
+                }
             }
             let offer = traffic.offers.vacant_key() as u64;
-            let offered = self.request(operation, &mut traffic.requests.progress, offer)?;
+            let offered = self.request(&traffic.requests.items[0], &mut traffic.requests.progress, offer)?;
             let Some(Operation { ticket, buffer, target, .. }) = traffic.requests.finish_first() else {
                 break;
             };

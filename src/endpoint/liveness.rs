@@ -25,18 +25,22 @@ impl Arrivals<'_> {
             }
         }
         let mut departure = Departure::new(failure, self.closing);
+        let (mut unfinished, mut awaiting) =
+            self.outlet.sessions.get(peer).direct.take().map(|direct| direct.end()).unwrap_or_default();
         let Traffic { notices, requests, answers, unconfirmed, offers, expected, arriving, .. } =
             self.outlet.sessions.end(peer);
         let (delivered, undelivered): (Vec<_>, Vec<_>) =
             unconfirmed.into_iter().partition(|(mark, _)| consumed.has_reached(*mark));
         delivered.into_iter().for_each(|(_, ticket)| self.outlet.reports.transmitted(ticket));
 
-        let mut awaiting: Vec<Awaiting> =
-            expected.items.into_iter().map(|expected| expected.awaiting).collect();
-        awaiting.extend(notices.into_iter().filter_map(|notice| match notice {
-            Notice::Pull { filling, .. } => Some(Awaiting::Message(filling)),
-            _ => None,
-        }));
+        awaiting.extend(expected.items.into_iter().map(|expected| expected.awaiting));
+        for notice in notices {
+            match notice {
+                Notice::Pull { filling, .. } => awaiting.push(Awaiting::Message(filling)),
+                Notice::Direct { completes, .. } => unfinished.extend(completes),
+                Notice::Throttle(_) | Notice::Abandon => {}
+            }
+        }
         if let Some((Arriving::Matched(filling), _)) = arriving {
             awaiting.push(Awaiting::Message(filling));
         }
@@ -49,7 +53,9 @@ impl Arrivals<'_> {
         let offered =
             pulled.chain(offers.into_iter().filter_map(|(_, offer)| offer)).map(|offer| offer.ticket);
         let unsent = requests.items.into_iter().map(|operation| operation.ticket);
-        for ticket in undelivered.into_iter().map(|(_, ticket)| ticket).chain(offered).chain(unsent) {
+        for ticket in
+            undelivered.into_iter().map(|(_, ticket)| ticket).chain(unfinished).chain(offered).chain(unsent)
+        {
             self.outlet.reports.transmit_failed(ticket, departure.blame());
         }
         self.fail_receives_from(key, &mut departure);
@@ -105,7 +111,8 @@ impl Endpoint {
     pub(crate) fn review(&mut self, resources: &mut Resources) {
         let mut awaited = HashSet::new();
         for (peer, session) in self.ledger.sessions.iter_mut() {
-            session.traffic.take_if(|traffic| traffic.is_idle());
+            let is_direct_busy = session.direct.as_ref().is_some_and(|direct| direct.is_busy());
+            session.traffic.take_if(|traffic| traffic.is_idle() && !is_direct_busy);
             awaited.extend(session.traffic.is_some().then_some(peer));
         }
         let patterns = self.ledger.inbox.queues.iter().flat_map(|queues| queues.posted.patterns());

@@ -5,6 +5,7 @@ mod arrivals;
 mod budget;
 mod closing;
 mod departures;
+mod direct;
 mod inbox;
 mod liveness;
 mod matching;
@@ -36,6 +37,7 @@ use crate::settings::Settings;
 
 use arrivals::{Arrivals, Intake};
 use budget::InjectPacer;
+use direct::Direct;
 use inbox::Inbox;
 use routes::Routes;
 use session::Sessions;
@@ -126,6 +128,14 @@ impl Endpoint {
         }
     }
 
+    /// Ends all access by RDMA to a region that is being closed.
+    pub(crate) fn withdraw_region(&mut self, key: u64) {
+        for peer in self.ledger.sessions.direct_peers() {
+            let (direct, traffic) = self.ledger.sessions.activate_direct(peer);
+            direct.withdraw(key, traffic);
+        }
+    }
+
     fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Transport, Arrivals<'a>) {
         (&mut self.transport, Arrivals::new(&mut self.ledger, resources))
     }
@@ -174,6 +184,7 @@ impl Endpoint {
     /// Has anything that could advance this endpoint wake the helper. Poll once more afterwards.
     pub(crate) fn doze(&mut self, resources: &mut Resources) {
         self.transport.doze(&mut Intake(&mut self.ledger, resources));
+        self.ledger.sessions.active_direct().for_each(Direct::doze);
     }
 
     pub(crate) fn rouse(&mut self) {

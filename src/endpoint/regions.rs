@@ -1,10 +1,13 @@
 //! Registered memory: all that a peer's RMA can touch.
 
+use std::sync::Weak;
+
 use hashbrown::HashMap;
 
 use crate::completion::Flags;
 use crate::error::{Error, Result};
 use crate::sys::buffer::Buffer;
+use crate::sys::verbs::Pin;
 
 use super::wire::Refusal;
 
@@ -15,6 +18,16 @@ pub struct Region {
     pub base: u64,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`].
     pub access: Flags,
+    pub(super) may_stay_pinned: bool,
+    pub(super) pins: Vec<Weak<Pin>>,
+}
+
+impl Region {
+    /// `keeps_its_pages` says that the application leaves the memory mapped as it is until it closes the region.
+    pub fn new(memory: Buffer, base: u64, access: Flags, keeps_its_pages: bool) -> Self {
+        let may_stay_pinned = keeps_its_pages && memory.whole().is_some_and(|whole| !whole.is_empty());
+        Self { memory, base, access, may_stay_pinned, pins: Vec::new() }
+    }
 }
 
 /// A range of a peer's registered memory, as the initiator names it.
@@ -33,8 +46,12 @@ impl Regions {
     }
 
     /// Transfers under way look their region up for every frame, so none touches it afterwards.
-    pub fn remove(&mut self, key: u64) {
+    pub(crate) fn remove(&mut self, key: u64) {
         self.0.remove(&key);
+    }
+
+    pub(super) fn get_mut(&mut self, key: u64) -> Option<&mut Region> {
+        self.0.get_mut(&key)
     }
 
     /// The region that holds `len` bytes at `remote` and allows `access`, and their offset in it.

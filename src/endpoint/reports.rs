@@ -48,6 +48,10 @@ impl Reports {
         }
     }
 
+    pub(super) fn counts_remote_access(&self) -> bool {
+        matches!(self.counters, [.., Some(_), _] | [.., Some(_)])
+    }
+
     // Each entry is queued before it is counted: whoever sees the count may look for the entry at once.
 
     #[inline(always)]

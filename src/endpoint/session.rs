@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
+use arrayvec::ArrayVec;
 use slab::Slab;
 
 use crate::completion::Flags;
-use crate::path::frame::{Mark, Peer};
+use crate::path::frame::{MAX_WORDS, Mark, Peer};
 use crate::sys::buffer::Buffer;
 
+use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
 use super::regions::Remote;
 use super::reports::Ticket;
@@ -42,12 +44,28 @@ pub struct Filling {
     pub envelope: Envelope,
 }
 
+impl Filling {
+    /// How much of the payload has room.
+    pub fn wanted(&self) -> usize {
+        self.envelope.len.min(self.receive.buffer.len() as u64) as usize
+    }
+}
+
 /// A frame that must not wait behind requests or answers.
 #[derive(Debug)]
 pub enum Notice {
-    Pull { offer: u64, filling: Filling },
+    Pull {
+        offer: u64,
+        filling: Filling,
+    },
     Throttle(bool),
     Abandon,
+    /// `completes` is the transfer of which this is the last word.
+    Direct {
+        kind: u16,
+        words: ArrayVec<u64, { MAX_WORDS - 1 }>,
+        completes: Option<Ticket>,
+    },
 }
 
 /// What we owe for a peer's request.
@@ -176,6 +194,14 @@ pub struct Session {
     pub throttling: bool,
     listed: bool,
     pub traffic: Option<Box<Traffic>>,
+    pub direct: Option<Box<Direct>>,
+}
+
+impl Session {
+    fn needs_polling(&self) -> bool {
+        self.traffic.as_ref().is_some_and(|traffic| traffic.has_to_send() || !traffic.unconfirmed.is_empty())
+            || self.direct.as_ref().is_some_and(|direct| direct.needs_polling())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -219,6 +245,20 @@ impl Sessions {
         self.traffic(peer)
     }
 
+    pub fn activate_direct(&mut self, peer: Peer) -> (&mut Direct, &mut Traffic) {
+        self.activate(peer);
+        let Session { direct, traffic, .. } = &mut self.all[peer];
+        (direct.get_or_insert_default(), traffic.get_or_insert_default())
+    }
+
+    pub fn active_direct(&self) -> impl Iterator<Item = &Direct> {
+        self.active.iter().filter_map(|&peer| self.all[peer].direct.as_deref())
+    }
+
+    pub fn direct_peers(&self) -> Vec<Peer> {
+        (0..self.all.len()).filter(|&peer| self.all[peer].direct.is_some()).collect()
+    }
+
     #[inline(always)]
     pub fn any_active(&self) -> bool {
         !self.active.is_empty()
@@ -229,9 +269,7 @@ impl Sessions {
         self.active.retain(|&peer| {
             let session = &mut self.all[peer];
             advance(peer, session);
-            let traffic = session.traffic.as_deref();
-            session.listed =
-                traffic.is_some_and(|traffic| traffic.has_to_send() || !traffic.unconfirmed.is_empty());
+            session.listed = session.needs_polling();
             session.listed
         });
     }

@@ -38,6 +38,9 @@ pub const PART: u16 = 9;
 pub const DONE: u16 = 10;
 /// Ends any answer. Words: a [`Refusal`].
 pub const REFUSED: u16 = 11;
+/// A step of a transfer by RDMA, which the high bits name. It is counted if it starts an RMA operation.
+pub const DIRECT: u16 = 12;
+pub const DIRECT_REQUEST: u16 = DIRECT | COUNTED;
 
 #[inline(always)]
 pub fn kind(opcode: u16, flags: Flags) -> u16 {

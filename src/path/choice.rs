@@ -9,7 +9,7 @@ use super::Transport;
 use super::directory::FIRST_CONTACT_LIMIT;
 use super::frame::{Peer, Sink};
 use super::name::Name;
-use super::udp::Found;
+use super::network::Found;
 
 /// Why a session is wanted, which decides how long first contact may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +28,9 @@ impl Transport {
         let peer = known.unwrap_or_else(|| self.directory.add(*name));
         self.directory[peer].contact_limit =
             if purpose == Purpose::Watch { self.settings.peer_timeout } else { FIRST_CONTACT_LIMIT };
-        match (name.socket().filter(|_| name.id() == 0), &mut self.udp) {
+        match (name.socket().filter(|_| name.id() == 0), &mut self.network) {
             _ if known.is_some() => {}
-            (Some(address), Some(udp)) => udp.query(peer, address, purpose != Purpose::SendAgain),
+            (Some(address), Some(network)) => network.query(peer, address, purpose != Purpose::SendAgain),
             _ => self.dial(peer, None),
         }
         peer
@@ -42,15 +42,17 @@ impl Transport {
             name.paths() & self.name.paths(),
             name.shares_host_with(&self.name) && name.shares_user_with(&self.name),
         );
-        match &mut self.udp {
+        match &mut self.network {
             _ if name.id() == self.name.id() || is_local && shared.contains(Paths::SHM) => {
                 self.shm.dial(peer, &mut self.directory, &self.watch);
             }
-            Some(udp) if shared.contains(Paths::UDP) => udp.dial(peer, address, &mut self.directory),
+            Some(network) if shared.intersects(Paths::NETWORK) => {
+                network.dial(peer, address, &mut self.directory)
+            }
             _ => {
                 let place = if is_local { "" } else { "is on another host or has another user, and " };
                 let cause = format_args!(
-                    "{place}shares no usable path with this endpoint; check FI_RSFAB_PATHS on both"
+                    "{place}shares no usable path with this endpoint; check FI_RSFAB_PATHS and the RDMA devices on both"
                 );
                 self.directory.fail(peer, Fault::Unreachable, cause);
             }
@@ -60,7 +62,9 @@ impl Transport {
     /// Goes on with the peers whose socket addresses have answered.
     #[inline]
     pub(super) fn adopt_found(&mut self, sink: &mut impl Sink) {
-        while let Some(Found { peer, name, address }) = self.udp.as_mut().and_then(|udp| udp.found.pop()) {
+        while let Some(Found { peer, name, address }) =
+            self.network.as_mut().and_then(|network| network.found.pop())
+        {
             if self.directory.is_falling(peer) {
                 continue;
             }

@@ -28,6 +28,12 @@ pub struct Record {
     is_falling: bool,
 }
 
+impl Record {
+    pub fn is_on_network(&self) -> bool {
+        self.path.intersects(Paths::NETWORK)
+    }
+}
+
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name.socket().filter(|_| self.name.id() == 0) {
@@ -106,8 +112,7 @@ impl Directory {
         let Record { name, key, .. } = self.records[peer];
         let former = (key != name.id()).then(|| self.by_socket.insert(key, peer)).flatten();
         // Shared memory sees an end by itself, and may have frames left to read.
-        if let Some(former) =
-            former.filter(|&former| former != peer && self.records[former].path == Paths::UDP)
+        if let Some(former) = former.filter(|&former| former != peer && self.records[former].is_on_network())
         {
             self.fail(former, Fault::PeerDied, "died: another endpoint now has its address");
         }

@@ -31,6 +31,12 @@ pub struct Origin<'a> {
     pub(super) directory: &'a Directory,
 }
 
+impl Origin<'_> {
+    pub fn is_on_verbs(&self) -> bool {
+        self.directory[self.peer].path == crate::settings::Paths::VERBS
+    }
+}
+
 impl std::fmt::Display for Origin<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.directory[self.peer].fmt(f)

@@ -5,7 +5,6 @@ use std::time::Duration;
 use log::Level;
 
 use crate::error::Fault;
-use crate::settings::Paths;
 
 use super::Transport;
 use super::frame::Peer;
@@ -23,21 +22,23 @@ impl Transport {
     /// Checks on every peer. `elapsed` leaves out time in which this process did not run.
     pub fn tick(&mut self, elapsed: Duration) {
         self.shm.tick(elapsed, &mut self.directory);
-        if let Some(udp) = &mut self.udp {
-            udp.tick(elapsed, &mut self.directory);
+        if let Some(network) = &mut self.network {
+            network.tick(elapsed, &mut self.directory);
         }
     }
 
     /// Judges the silence of the peers that something waits for. Due about once a second.
     pub fn review(&mut self, mut awaited: hashbrown::HashSet<Peer>) {
-        if let Some(udp) = &mut self.udp {
-            awaited.extend(udp.engine.unflushed());
+        if let Some(network) = &mut self.network {
+            awaited.extend(network.engine.unflushed());
             let clients = self
                 .directory
                 .iter()
-                .filter(|(_, record)| record.path == Paths::UDP && record.name.socket().is_some());
+                .filter(|(_, record)| record.is_on_network() && record.name.socket().is_some());
             for peer in clients.map(|(peer, _)| peer).collect::<Vec<Peer>>() {
-                if udp.probe(peer, IDLE_PATIENCE).is_some_and(|silence| silence >= self.settings.peer_timeout)
+                if network
+                    .probe(peer, IDLE_PATIENCE, &self.directory)
+                    .is_some_and(|silence| silence >= self.settings.peer_timeout)
                 {
                     awaited.insert(peer);
                 }
@@ -50,7 +51,7 @@ impl Transport {
         let silence = self
             .shm
             .silence(peer)
-            .or_else(|| self.udp.as_mut()?.probe(peer, AWAITED_PATIENCE))
+            .or_else(|| self.network.as_mut()?.probe(peer, AWAITED_PATIENCE, &self.directory))
             .unwrap_or_default();
         let (record, timeout) = (&mut self.directory[peer], self.settings.peer_timeout);
         let limit = match record.path.is_empty() && record.contact_limit < timeout {

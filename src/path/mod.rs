@@ -6,10 +6,12 @@ pub mod directory;
 pub mod frame;
 mod health;
 pub mod name;
+mod network;
 pub mod secret;
 pub(crate) mod shm;
 pub mod stats;
 mod udp;
+mod verbs;
 mod verify;
 
 use std::fmt::Display;
@@ -21,14 +23,17 @@ use crate::error::Result;
 use crate::helper::Watch;
 use crate::settings::{Paths, Settings};
 use crate::sys::span::Span;
+use crate::sys::verbs::Costs;
 
 pub use choice::Purpose;
+use datagram::Carrier;
 use directory::Directory;
 use frame::{MAX_PAYLOAD, Mark, Peer, Sink};
 use name::{Name, PeerKey};
+use network::Network;
 use secret::Secret;
 use shm::Shm;
-use udp::Udp;
+pub use verbs::{Link, has_device as has_verbs_device};
 use verify::Verifying;
 
 const OTHER_KEY: &str = "does not have the same auth_key as this endpoint";
@@ -48,7 +53,7 @@ pub struct Identity {
 pub struct Transport {
     shm: Shm,
     verifies: bool,
-    udp: Option<Udp>,
+    network: Option<Network>,
     directory: Directory,
     name: Name,
     settings: Arc<Settings>,
@@ -62,17 +67,17 @@ impl Transport {
         settings: Arc<Settings>,
         watch: Arc<Watch>,
     ) -> Result<Self> {
-        let name = Name::generate(settings.paths)?;
-        // A socket address needs the socket for its queries, even if that may carry nothing else.
-        let needs_udp = settings.paths.contains(Paths::UDP) || address.is_some();
-        let udp =
-            needs_udp.then(|| Udp::open(name, address, secret, &settings, watch.clone())).transpose()?;
-        let name = udp.as_ref().map_or(name, |udp| *udp.name());
+        let name = Name::generate(settings.paths - Paths::VERBS)?;
+        let needs_network = settings.paths.intersects(Paths::NETWORK) || address.is_some();
+        let network = needs_network
+            .then(|| Network::open(name, address, secret, &settings, watch.clone()))
+            .transpose()?;
+        let name = network.as_ref().map_or(name, |network| *network.name());
         let shm = Shm::open(name, secret, &watch)?;
         Ok(Self {
             shm,
             verifies: settings.verify,
-            udp,
+            network,
             directory: Directory::default(),
             name,
             settings,
@@ -103,11 +108,11 @@ impl Transport {
     #[inline(never)]
     fn send_otherwise(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
         if !self.verifies {
-            return self.udp.as_mut().is_some_and(|udp| udp.send(peer, kind, words, payload));
+            return self.network.as_mut().is_some_and(|network| network.send(peer, kind, words, payload));
         }
         let (kind, words) = verify::seal(kind, words, payload);
         self.shm.send(peer, kind, &words, payload)
-            || self.udp.as_mut().is_some_and(|udp| udp.send(peer, kind, &words, payload))
+            || self.network.as_mut().is_some_and(|network| network.send(peer, kind, &words, payload))
     }
 
     /// Sends a frame with as much of `payload` as suits the path, and returns how much. `None` if there is no room. A
@@ -120,15 +125,15 @@ impl Transport {
         }
         self.shm
             .stream(peer, kind, words, payload)
-            .or_else(|| self.udp.as_mut()?.stream(peer, kind, words, payload))
+            .or_else(|| self.network.as_mut()?.stream(peer, kind, words, payload))
     }
 
     /// No more is to be streamed to `peer` for now. Unless `at_once`, a little may wait for the next poll.
     #[inline]
     pub fn settle(&mut self, peer: Peer, at_once: bool) {
-        match self.udp.as_mut().filter(|udp| udp.engine.has_unsent(peer)) {
-            Some(udp) if at_once => udp.flush(peer),
-            Some(udp) => udp.settle(peer, 0),
+        match self.network.as_mut().filter(|network| network.engine.has_unsent(peer)) {
+            Some(network) if at_once => network.flush(peer),
+            Some(network) => network.settle(peer, 0),
             None => {}
         }
     }
@@ -136,12 +141,12 @@ impl Transport {
     /// The mark that [`Self::consumed`] reaches once the peer has handled every frame sent so far.
     #[inline(always)]
     pub fn sent(&mut self, peer: Peer) -> Mark {
-        self.shm.sent(peer).or_else(|| self.udp.as_ref()?.engine.sent(peer)).unwrap_or_default()
+        self.shm.sent(peer).or_else(|| self.network.as_ref()?.engine.sent(peer)).unwrap_or_default()
     }
 
     #[inline(always)]
     pub fn consumed(&mut self, peer: Peer) -> Mark {
-        self.shm.consumed(peer).or_else(|| self.udp.as_ref()?.engine.consumed(peer)).unwrap_or_default()
+        self.shm.consumed(peer).or_else(|| self.network.as_ref()?.engine.consumed(peer)).unwrap_or_default()
     }
 
     /// Says that something has begun to wait for `peer` to consume frames, which must wake a dozing endpoint.
@@ -156,7 +161,7 @@ impl Transport {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut any = self.shm.poll(&mut self.directory, &mut Verifying(sink));
-        if self.udp.as_ref().is_some_and(Udp::is_in_use) {
+        if self.network.as_ref().is_some_and(Network::is_in_use) {
             any |= self.poll_network(sink);
         }
         if self.directory.has_fallen() {
@@ -168,7 +173,10 @@ impl Transport {
 
     #[inline(never)]
     fn poll_network(&mut self, sink: &mut impl Sink) -> bool {
-        let any = self.udp.as_mut().is_some_and(|udp| udp.poll(&mut self.directory, &mut Verifying(sink)));
+        let any = self
+            .network
+            .as_mut()
+            .is_some_and(|network| network.poll(&mut self.directory, &mut Verifying(sink)));
         self.adopt_found(sink);
         any
     }
@@ -176,7 +184,8 @@ impl Transport {
     #[cold]
     fn reap(&mut self, sink: &mut impl Sink) {
         while let Some((peer, record, failure)) = self.directory.remove_fallen() {
-            let consumed = self.shm.remove(peer, failure.fault).or_else(|| self.udp.as_mut()?.remove(peer));
+            let consumed =
+                self.shm.remove(peer, failure.fault).or_else(|| self.network.as_mut()?.remove(peer));
             sink.down(peer, record.key, consumed.unwrap_or_default(), failure);
         }
     }
@@ -184,8 +193,8 @@ impl Transport {
     /// The work that is too slow for every poll. Due when the helper nudges.
     pub fn service(&mut self, sink: &mut impl Sink) {
         self.shm.service(&mut self.directory, &self.watch, &mut Verifying(sink));
-        if let Some(udp) = &mut self.udp {
-            udp.service(&mut self.directory, &mut Verifying(sink));
+        if let Some(network) = &mut self.network {
+            network.service(&mut self.directory, &mut Verifying(sink));
         }
         self.adopt_found(sink);
     }
@@ -195,7 +204,7 @@ impl Transport {
         if self.shm.doze(&mut self.directory, &mut Verifying(sink)) {
             self.watch.hurry();
         }
-        self.udp.iter_mut().for_each(Udp::doze);
+        self.network.iter_mut().for_each(Network::doze);
     }
 
     /// Undoes [`Self::doze`].
@@ -206,15 +215,31 @@ impl Transport {
     /// Starts or continues the goodbyes, which wait for what was sent to be acknowledged. True once they are done,
     /// which with `is_overdue` is now.
     pub fn part(&mut self, is_overdue: bool) -> bool {
-        let Some(udp) = &mut self.udp else { return true };
-        for peer in udp.engine.unflushed().filter(|_| is_overdue) {
+        let Some(network) = &mut self.network else { return true };
+        for peer in network.engine.unflushed().filter(|_| is_overdue) {
             log::warn!(
                 "closing an endpoint drops messages that {} has not acknowledged",
                 self.directory[peer]
             );
         }
-        udp.part(is_overdue, &mut self.directory);
-        is_overdue || !udp.engine.has_open_sessions()
+        network.part(is_overdue, &mut self.directory);
+        is_overdue || !network.engine.has_open_sessions()
+    }
+
+    /// Whether a transfer of `len` bytes with `peer` should go by RDMA. Under `FI_RSFAB_VERIFY` all goes in frames,
+    /// which have checksums.
+    #[inline]
+    pub fn prefers_rdma(&self, peer: Peer, len: usize) -> bool {
+        let settings = &self.settings.verbs;
+        len >= settings.rdma_threshold.max(1)
+            && settings.rc_limit > 0
+            && !self.verifies
+            && self.directory[peer].path == Paths::VERBS
+    }
+
+    /// As [`Link::open`]. `None` too if the peer is not on verbs.
+    pub fn open_link<T>(&self, peer: Peer) -> Option<Link<T>> {
+        self.network.as_ref().filter(|_| !self.verifies)?.open_link(peer, &self.directory[peer])
     }
 
     #[inline(always)]
@@ -227,8 +252,14 @@ impl Drop for Transport {
     fn drop(&mut self) {
         if self.settings.stats {
             let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
-            let udp = self.udp.as_ref().map(|udp| udp.engine.counts).unwrap_or_default();
-            let paths: [(&str, &dyn Display); 3] = [("self", &own), ("shm", &shm), ("udp", &udp)];
+            let mut counts = self.network.as_ref().map(|network| network.engine.counts).unwrap_or_default();
+            let absent = Costs::default();
+            let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
+            counts[Carrier::Verbs].carried.sent.bytes += costs.rdma_sent_bytes.get();
+            counts[Carrier::Verbs].carried.received.bytes += costs.rdma_received_bytes.get();
+            let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
+            let paths: [(&str, &dyn Display); 4] =
+                [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];
             let lines = paths.map(|(path, counts)| {
                 format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {counts}\n")
             });

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use sha2::{Digest, Sha256};
@@ -17,6 +17,8 @@ pub const WIRE_VERSION: u8 = 1;
 /// Unlike any `sa_family`.
 const MAGIC: [u8; 3] = *b"rsf";
 const ADDRESS_BYTES: usize = 42;
+/// A GID, a LID and a queue pair's number, at the end of the addresses.
+const QUEUE_BYTES: usize = 16 + 2 + 3;
 /// In `flags`, beside the [`Paths`]: the application knows the endpoint by its one address and port.
 const BY_SOCKET: u8 = 1 << 7;
 
@@ -24,6 +26,24 @@ const BY_SOCKET: u8 = 1 << 7;
 pub type EndpointId = u64;
 /// What the application knows a peer by: its id, or a hash of its socket address. Never 0.
 pub type PeerKey = u64;
+
+/// A UD queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UdAddress {
+    pub gid: Ipv6Addr,
+    /// 0 on Ethernet.
+    pub lid: u16,
+    pub queue: u32,
+}
+
+impl fmt::Display for UdAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.lid {
+            0 => write!(f, "queue pair {} at GID {}", self.queue, self.gid.to_canonical()),
+            lid => write!(f, "queue pair {} at LID {lid}", self.queue),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -61,11 +81,25 @@ impl Name {
         Ok(Self { host, user, ..Self::new(u64::from_le_bytes(id).max(1), paths) })
     }
 
+    /// Offers verbs. It leaves less room for IP addresses, so it comes before [`Self::listening`].
+    pub fn with_queue(mut self, UdAddress { gid, lid, queue }: UdAddress) -> Self {
+        let bytes = [&gid.octets()[..], &lid.to_le_bytes(), &queue.to_le_bytes()[..3]].concat();
+        self.addresses[ADDRESS_BYTES - QUEUE_BYTES..].copy_from_slice(&bytes);
+        Self { flags: self.flags | Paths::VERBS.bits(), ..self }
+    }
+
+    pub fn queue(&self) -> Option<UdAddress> {
+        let [gid @ .., a, b, c, d, e] = *self.addresses.last_chunk::<QUEUE_BYTES>()?;
+        let (lid, queue) = (u16::from_le_bytes([a, b]), u32::from_le_bytes([c, d, e, 0]));
+        self.paths().contains(Paths::VERBS).then_some(UdAddress { gid: gid.into(), lid, queue })
+    }
+
     /// Takes as many of `addresses`, which come best first, as fit.
     pub fn listening(mut self, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
         let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        let room = ADDRESS_BYTES - self.queue().map_or(0, |_| QUEUE_BYTES);
         for address in addresses {
-            match (address, ADDRESS_BYTES - v4.len() - v6.len()) {
+            match (address, room - v4.len() - v6.len()) {
                 (IpAddr::V4(address), 4..) => v4.extend(address.octets()),
                 (IpAddr::V6(address), 16..) => v6.extend(address.octets()),
                 _ => {}
@@ -151,6 +185,10 @@ impl Name {
     /// The socket address that the application knows this endpoint by, if it does.
     pub fn socket(&self) -> Option<SocketAddr> {
         self.addresses().next().filter(|_| self.flags & BY_SOCKET != 0)
+    }
+
+    pub fn host(&self) -> u32 {
+        self.host.get()
     }
 
     pub fn shares_host_with(&self, other: &Self) -> bool {

@@ -11,3 +11,4 @@ pub mod signal;
 pub mod span;
 pub mod sync;
 pub mod udp;
+pub mod verbs;

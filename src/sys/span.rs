@@ -34,6 +34,10 @@ impl<'a> Span<'a> {
         self.len == 0
     }
 
+    pub(super) fn start(self) -> *const u8 {
+        self.start
+    }
+
     /// The first `count` bytes, or all if there are fewer.
     #[inline(always)]
     pub fn take(self, count: usize) -> Self {

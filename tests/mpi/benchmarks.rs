@@ -6,10 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use rsfab_tests::Finished;
-
-use crate::layout::Layout;
-use crate::mpis::Mpi;
-use crate::traffic::{Traffic, judged};
+use rsfab_tests::mpi::{Layout, Mpi, Traffic, judged};
 
 const PAIR: Layout = Layout::OneHost { ranks: 2 };
 const LONGEST: u64 = 1 << 20;

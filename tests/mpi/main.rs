@@ -1,18 +1,12 @@
 //! Real MPI jobs over the built plugin, with each MPI's own shared memory off.
 
 mod benchmarks;
-mod checker;
-mod layout;
-mod mpis;
-mod traffic;
 
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
+use rsfab_tests::mpi::{Layout, Mpi, checker};
 use rsfab_tests::trial;
-
-use crate::layout::Layout;
-use crate::mpis::Mpi;
 
 fn trials(mpi: Mpi) -> Vec<Trial> {
     let mut trials = vec![
@@ -29,7 +23,7 @@ fn trials(mpi: Mpi) -> Vec<Trial> {
         layouts.push(("two_hosts_with_loss", Layout::TwoHosts { ranks_on_each: 2, loss_percent: 1 }));
     }
     for (name, layout) in layouts {
-        trials.push(trial(format!("{mpi}::checker_on_{name}"), move || checker::all(mpi, layout)));
+        trials.push(trial(format!("{mpi}::checker_on_{name}"), move || checker::all(mpi, layout).map(drop)));
     }
     if mpi.has_mpich_abi() {
         trials.push(trial(format!("{mpi}::imb_mpi1"), move || benchmarks::imb(mpi)));

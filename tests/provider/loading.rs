@@ -4,9 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
+use rsfab_tests::provider::Program;
 use rsfab_tests::{Core, Job, plugin, program, trial};
-
-use crate::program::Program;
 
 pub(crate) fn trials(scenarios: &Program) -> Vec<Trial> {
     let mut trials = vec![

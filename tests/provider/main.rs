@@ -4,16 +4,13 @@
 //! that repeats it.
 
 mod loading;
-mod program;
-mod scenarios;
 mod settings;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use libtest_mimic::Arguments;
-
-use crate::program::Program;
+use rsfab_tests::provider::{Program, scenarios};
 
 /// Many scenarios only wait for a timer, so more run at once than a small machine has processors.
 const SCENARIOS_AT_ONCE: usize = 6;
@@ -24,6 +21,6 @@ fn main() -> Result<ExitCode> {
     let program = Program::build()?;
     let mut trials = loading::trials(&program);
     trials.extend(settings::trials(&program));
-    trials.extend(scenarios::trials(&program)?);
+    trials.extend(scenarios::trials(&program, false)?);
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

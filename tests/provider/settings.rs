@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
+use rsfab_tests::provider::Program;
 use rsfab_tests::{Core, split_stats, trial};
 
 use crate::loading::fi_info;
-use crate::program::Program;
 
 struct Setting {
     name: &'static str,
@@ -13,11 +13,30 @@ struct Setting {
     bad: &'static [&'static str],
 }
 
-const SETTINGS: [Setting; 7] = [
+const SETTINGS: [Setting; 14] = [
+    Setting {
+        name: "FI_RSFAB_DEVICE",
+        good: &["mlx5_0", "MLX5_0:1, hfi*", "Any"],
+        bad: &[",", "mlx5_0:", "mlx5_0:0", ":1"],
+    },
+    Setting {
+        name: "FI_RSFAB_GID",
+        good: &["3", " Auto", "10.1.0.0/16", "fe80::/64"],
+        bad: &["256", "roce"],
+    },
+    Setting {
+        name: "FI_RSFAB_PKEY",
+        good: &["0x8012", "0XFFFF", "18", "auto"],
+        bad: &["0", "0x10000", "ffff"],
+    },
+    Setting { name: "FI_RSFAB_RC_LIMIT", good: &["0", " 1000 "], bad: &["-1", "many"] },
+    Setting { name: "FI_RSFAB_RDMA_THRESHOLD", good: &["64K", "1 MiB"], bad: &["big"] },
+    Setting { name: "FI_RSFAB_SERVICE_LEVEL", good: &["0", "15"], bad: &["16"] },
+    Setting { name: "FI_RSFAB_TRAFFIC_CLASS", good: &["106", "0x6a"], bad: &["256"] },
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
     Setting {
         name: "FI_RSFAB_PATHS",
-        good: &["shm", " SHM ", "shm, Shm", "udp", "UDP, shm"],
+        good: &["shm", " SHM ", "shm, Shm", "udp", "UDP, Verbs, shm"],
         bad: &["pigeon", "shm,pigeon", ","],
     },
     Setting {

@@ -2,7 +2,10 @@
 
 mod compile;
 mod cores;
+pub mod guest;
+pub mod mpi;
 mod places;
+pub mod provider;
 mod run;
 mod stats;
 mod trial;

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use wait_timeout::ChildExt;
 
-use crate::{Core, Missing, plugin, plugin_dir, program};
+use crate::{Core, Missing, guest, plugin, plugin_dir, program};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a launcher gets to end ranks that it put in other process groups.
@@ -50,11 +50,17 @@ pub struct Job {
     words: Vec<OsString>,
     env: BTreeMap<OsString, OsString>,
     timeout: Duration,
+    is_in_guest: bool,
 }
 
 impl Job {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        Self { words: vec![program.as_ref().into()], env: BTreeMap::new(), timeout: DEFAULT_TIMEOUT }
+        Self {
+            words: vec![program.as_ref().into()],
+            env: BTreeMap::new(),
+            timeout: DEFAULT_TIMEOUT,
+            is_in_guest: false,
+        }
     }
 
     pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
@@ -82,6 +88,11 @@ impl Job {
         self
     }
 
+    /// Runs it beside two soft-RoCE devices, with the environment that `scripts/rdma-guest` passes in.
+    pub fn in_guest(self) -> Self {
+        Self { is_in_guest: true, ..self }
+    }
+
     /// Selects the plugin under test as the only provider, with its stats switched on.
     pub fn over_rsfab(self) -> Result<Self> {
         plugin()?;
@@ -98,6 +109,15 @@ impl Job {
 
     /// Runs the command to its end, then kills what is left of its process group. Running out of time is an error.
     pub fn run(&self) -> Result<Finished> {
+        if self.is_in_guest {
+            let (status, stdout, stderr) = guest::run(&self.to_string(), self.timeout)?;
+            return Ok(Finished {
+                command: format!("scripts/rdma-guest env {self}"),
+                status,
+                stdout,
+                stderr,
+            });
+        }
         // Files, not pipes: a stray grandchild cannot hold them open against us. Appending keeps ranks' lines whole.
         let capture =
             || tempfile::Builder::new().append(true).tempfile().map(tempfile::NamedTempFile::into_file);

@@ -1,4 +1,4 @@
-//! `fid_mr`. Nothing is pinned: a region only says what peers may touch.
+//! `fid_mr`. Registering pins nothing: a region only says what peers may touch.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU64;
@@ -29,7 +29,7 @@ impl Kind for Region {
     fn close(&self) -> Status {
         let Some(key) = self.key else { return Ok(()) };
         Ok(self.domain.engine.control(|state| {
-            state.resources.regions.remove(key);
+            state.remove_region(key);
             Ok(())
         })?)
     }
@@ -111,7 +111,7 @@ unsafe extern "C" fn register_vector(
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
         let access = engine_flags(access, FI_REMOTE_READ | FI_REMOTE_WRITE);
         if !access.is_empty() {
-            let region = rsfab::endpoint::Region { memory, base, access };
+            let region = rsfab::endpoint::Region::new(memory, base, access, has_mode(FI_MR_ALLOCATED));
             domain.engine.control(|state| state.resources.regions.insert(key, region))?;
         }
         let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };

@@ -12,17 +12,19 @@ use crate::error::Fault;
 use crate::path::OTHER_KEY;
 use crate::path::directory::Directory;
 use crate::path::frame::Peer;
-use crate::settings::Paths;
 
 use super::congestion::MAX_PROBE_INTERVAL;
 use super::packet::{Header, Introduction, Kind, Packet, Position, Reason, Received};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::session::Session;
-use super::{Engine, MILLISECOND, Time, Wire};
+use super::{Carrier, Engine, MILLISECOND, News, Time, Wire};
 
 /// The best address has this head start, and it is the first of the doubling intervals between rounds.
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
+/// The rounds, half a second's worth, in which only verbs is tried. It gets as many again once UDP has shown the peer
+/// to be awake.
+const VERBS_ROUNDS: u8 = 8;
 /// Below this, headers would leave no room for data.
 const LEAST_MTU: usize = 256;
 
@@ -34,6 +36,9 @@ pub struct Opening<A> {
     /// The header and MTU of the peer's hello.
     theirs: Option<(Header, u16)>,
     rounds: u8,
+    has_answered_by_udp: bool,
+    /// The last hello by verbs could not leave, most likely because its route is still being found.
+    awaits_route: bool,
     pub hello_at: Time,
     pub waited: Duration,
 }
@@ -67,29 +72,51 @@ impl<W: Wire> Engine<W> {
             (Position::of((self.config.first_position)(&mut self.random)), now + FIRST_INTERVAL);
         self.openings.insert(
             peer,
-            Opening { addresses, first, theirs: None, rounds: 0, hello_at, waited: Duration::ZERO },
+            Opening {
+                addresses,
+                first,
+                theirs: None,
+                rounds: 0,
+                has_answered_by_udp: false,
+                awaits_route: false,
+                hello_at,
+                waited: Duration::ZERO,
+            },
         );
         self.deadline = self.deadline.min(hello_at);
     }
 
     pub(super) fn say_hello(&mut self, wire: &mut W, now: Time, peer: Peer, directory: &Directory) {
-        let template = self.template();
+        let templates = self.templates();
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         let to = directory[peer].name.id().into();
-        for (index, &(address, _)) in
-            opening.addresses.iter().enumerate().take(if opening.rounds == 0 { 1 } else { usize::MAX })
-        {
+        let head_start = if W::carrier(&opening.addresses[0].0) == Carrier::Verbs { VERBS_ROUNDS } else { 1 };
+        let count = if opening.rounds < head_start { 1 } else { usize::MAX };
+        for (index, &(address, _)) in opening.addresses.iter().enumerate().take(count) {
             let header = Header {
                 to,
                 position: opening.first,
                 serial: (index as u16).into(),
-                ..template.with_kind(Kind::Hello)
+                ..templates[W::carrier(&address)].with_kind(Kind::Hello)
             };
-            self.config.introduce(wire, address, header);
+            let has_left = self.config.introduce(wire, address, header);
+            opening.awaits_route = !has_left && W::carrier(&address) == Carrier::Verbs;
         }
         let interval = (FIRST_INTERVAL << opening.rounds.min(16)).min(MAX_PROBE_INTERVAL);
         opening.hello_at = now + interval - self.random.u64(..interval / 4);
-        opening.rounds = opening.rounds.saturating_add(1);
+        opening.rounds = opening.rounds.saturating_add(u8::from(!opening.awaits_route));
+    }
+
+    /// Repeats the hello of an open session to another address. A peer that is there answers, and nothing changes.
+    pub fn knock(&mut self, wire: &mut W, peer: Peer, address: W::Address) {
+        if let Some(session) = self.session(peer) {
+            let hello = self.templates()[W::carrier(&address)].with_kind(Kind::Hello);
+            self.config.introduce(
+                wire,
+                address,
+                Header { to: session.id.into(), position: session.firsts[0], ..hello },
+            );
+        }
     }
 
     /// A hello or a welcome. False if it is stray.
@@ -123,6 +150,8 @@ impl<W: Wire> Engine<W> {
             }
         };
         let first = match (self.openings.get_mut(&peer), self.sessions.get(peer).and_then(Option::as_ref)) {
+            // An answer by UDP would have the peer give up on verbs.
+            (Some(opening), _) if opening.awaits_route && W::carrier(&from) == Carrier::Udp => return true,
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
                 opening.theirs = Some((*header, theirs.mtu.get()));
@@ -135,8 +164,12 @@ impl<W: Wire> Engine<W> {
                     return false;
                 };
                 directory[peer].process = Some(theirs.process());
-                self.open(wire, now, peer, address, (*header, theirs.mtu.get()));
-                directory.establish(peer, Paths::UDP);
+                let is_second_best = W::carrier(&address) != W::carrier(&opening.addresses[0].0);
+                if is_second_best && !std::mem::replace(&mut opening.has_answered_by_udp, true) {
+                    (opening.rounds, opening.hello_at, self.deadline) = (0, now, now);
+                } else if !is_second_best || opening.rounds > VERBS_ROUNDS {
+                    self.open(wire, now, peer, address, (*header, theirs.mtu.get()), directory);
+                }
                 return true;
             }
             (None, Some(session)) if session.firsts[1] == header.position => session.firsts[0],
@@ -148,9 +181,14 @@ impl<W: Wire> Engine<W> {
             (None, _) => return false,
         };
         if kind == Kind::Hello {
-            let welcome =
-                Header { position: first, window: self.template().window, ..header.reply(Kind::Welcome) };
-            self.config.introduce(wire, from, welcome);
+            let window = self.templates()[W::carrier(&from)].window;
+            self.config.introduce(
+                wire,
+                from,
+                Header { position: first, window, ..header.reply(Kind::Welcome) },
+            );
+        } else {
+            wire.tell(News::Answered { peer, address: from });
         }
         true
     }
@@ -167,8 +205,7 @@ impl<W: Wire> Engine<W> {
     ) {
         let opening = self.openings.get(&peer).filter(|opening| opening.first == header.acknowledged);
         if let Some(theirs) = opening.and_then(|opening| opening.theirs) {
-            self.open(wire, now, peer, from, theirs);
-            directory.establish(peer, Paths::UDP);
+            self.open(wire, now, peer, from, theirs, directory);
         }
     }
 
@@ -179,6 +216,7 @@ impl<W: Wire> Engine<W> {
         peer: Peer,
         address: W::Address,
         (theirs, their_mtu): (Header, u16),
+        directory: &mut Directory,
     ) {
         let Some(opening) = self.openings.remove(&peer) else { return };
         let mtu = wire.mtu(address).min(their_mtu.into()).max(LEAST_MTU);
@@ -203,7 +241,9 @@ impl<W: Wire> Engine<W> {
             self.sessions.resize_with(peer + 1, || None);
         }
         self.sessions[peer] = Some(session.into());
-        self.open_sessions += 1;
+        self.open_sessions[W::carrier(&address)] += 1;
+        directory.establish(peer, W::carrier(&address).path());
+        wire.tell(News::Opened { peer, address, their_mtu: their_mtu.into() });
         self.enlist(peer, now);
     }
 
@@ -256,10 +296,15 @@ impl<W: Wire> Engine<W> {
             opening.waited += elapsed;
             if opening.waited >= directory[peer].contact_limit {
                 let cause = format_args!(
-                    "did not answer a first contact for {} s: tried {}. Is it stopped, or does a firewall drop UDP? \
-                     FI_RSFAB_PORTS and FI_RSFAB_IFACE choose the ports and the network",
+                    "did not answer a first contact for {} s: tried {}. Is it stopped, or {}",
                     opening.waited.as_secs(),
-                    opening.tried()
+                    opening.tried(),
+                    match opening.addresses.last().map(|(address, _)| W::carrier(address)) {
+                        Some(Carrier::Verbs) =>
+                            "on another fabric? FI_RSFAB_DEVICE, FI_RSFAB_GID and FI_RSFAB_PKEY choose it",
+                        _ =>
+                            "does a firewall drop UDP? FI_RSFAB_PORTS and FI_RSFAB_IFACE choose the ports and the network",
+                    }
                 );
                 directory.fail(peer, Fault::Unreachable, cause);
             }
@@ -268,17 +313,17 @@ impl<W: Wire> Engine<W> {
 }
 
 impl super::Config {
-    pub fn introduce<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header) {
+    pub fn introduce<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header) -> bool {
         let introduction = Introduction { mtu: (wire.mtu(to) as u16).into(), ..self.introduction };
-        self.send(wire, to, header, introduction.as_bytes());
+        self.send(wire, to, header, introduction.as_bytes())
     }
 
     pub fn reset<W: Wire>(&self, wire: &mut W, to: W::Address, offender: &Header, reason: Reason) {
         self.send(wire, to, offender.reply(Kind::Reset), &[reason as u8]);
     }
 
-    /// For packets that are repeated if lost.
-    pub fn send<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header, body: &[u8]) {
-        wire.send(to, &[Packet::new(header, body, self.checked)]);
+    /// For packets that are repeated if lost. False if there was no room.
+    pub fn send<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header, body: &[u8]) -> bool {
+        wire.send(to, &[Packet::new(header, body, self.checked)])
     }
 }

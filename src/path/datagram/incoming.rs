@@ -39,7 +39,7 @@ impl<W: Wire> Engine<W> {
             Ok(packet) => self.in_session(wire, now, from, packet, directory, sink),
             Err(defect) => self.defective(from, bytes, defect),
         };
-        self.counts.dropped_packets += u64::from(!is_welcome);
+        self.counts[W::carrier(&from)].dropped_packets += u64::from(!is_welcome);
         None
     }
 
@@ -61,8 +61,9 @@ impl<W: Wire> Engine<W> {
         let is_for_us = packet::addressee(bytes) == Some(self.id());
         match defect {
             Defect::Checksum if is_for_us => {
-                self.counts.corrupt_packets += 1;
-                if self.counts.corrupt_packets == 1 {
+                let count = &mut self.counts[W::carrier(&from)].corrupt_packets;
+                *count += 1;
+                if *count == 1 {
                     log::warn!(
                         "a datagram from {from} failed its checksum: the network damages data. It will be resent"
                     );
@@ -127,7 +128,8 @@ impl<W: Wire> Engine<W> {
         match kind {
             Kind::Data => {
                 self.shares.note(now, &mut session.bulk_period, len);
-                let (origin, received) = (directory.origin(peer), &mut self.counts.carried.received);
+                let (origin, received) =
+                    (directory.origin(peer), &mut self.counts[W::carrier(&from)].carried.received);
                 let handled = session.receiver.receive(now, header, body, &mut |frame: Frame<'_>| {
                     received.count(frame.kind, frame.payload.len());
                     sink.frame(origin, frame)
@@ -184,13 +186,14 @@ impl<W: Wire> Engine<W> {
         let Some(peer) = directory.find_id(id) else { return };
         match self.session(peer) {
             Some(session) if session.address == address => {
-                let cause = format_args!(
-                    "died, or exited without closing its endpoint: nothing listens at {address}"
-                );
-                directory.fail(peer, Fault::PeerDied, cause);
+                directory.fail(peer, Fault::PeerDied, vanished_from(address))
             }
             Some(_) => {}
             None => self.hello_refused(peer, address, Reason::OtherEndpoint, directory),
         }
     }
+}
+
+pub fn vanished_from(address: impl std::fmt::Display) -> String {
+    format!("died, or exited without closing its endpoint: nothing listens at {address}")
 }

@@ -15,6 +15,7 @@ mod records;
 mod sender;
 mod session;
 mod shares;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -29,19 +30,17 @@ use super::name::EndpointId;
 use super::secret::Secret;
 use super::stats::Carried;
 use handshake::Opening;
+pub use incoming::vanished_from;
 use packet::{Header, Introduction, Kind, Packet};
 use session::Session;
 use shares::Shares;
+pub use wire::{ByCarrier, Carrier, MAX_BURST, MAX_BURST_BYTES, News, Wire};
 
 /// Nanoseconds since some start.
 pub type Time = u64;
 pub const MICROSECOND: Time = 1000;
 pub const MILLISECOND: Time = 1000 * MICROSECOND;
 pub const NEVER: Time = Time::MAX;
-
-/// What one call of [`Wire::send`] takes at most: the limits of UDP segmentation offload.
-pub const MAX_BURST: usize = 64;
-pub const MAX_BURST_BYTES: usize = 65_000;
 
 /// How long an acknowledgement waits for a data packet to carry it.
 const ACK_DELAY: Time = 50 * MICROSECOND;
@@ -51,21 +50,11 @@ const PROMPT_SENDS: u8 = 2;
 const GOODBYES: u8 = 16;
 const MAX_GOODBYE_INTERVAL: Time = 250 * MILLISECOND;
 
-pub trait Wire {
-    type Address: Copy + PartialEq + fmt::Display;
-
-    /// Sends packets that are equally long but for the last. False if there is no room for now; other failures count
-    /// as loss.
-    fn send(&mut self, to: Self::Address, packets: &[Packet<'_>]) -> bool;
-    /// The largest datagram that the local route takes, at most [`MAX_BURST_BYTES`].
-    fn mtu(&mut self, to: Self::Address) -> usize;
-}
-
 pub struct Config {
     pub introduction: Introduction,
     pub secret: Secret,
     /// The payload that the receive buffer holds.
-    pub receive_capacity: usize,
+    pub receive_capacity: ByCarrier<usize>,
     /// Every datagram carries a checksum.
     pub checked: bool,
     /// Picks where a stream starts, of which 48 bits count.
@@ -91,7 +80,7 @@ impl fmt::Display for Counts {
 
 pub struct Engine<W: Wire> {
     sessions: Vec<Option<Box<Session<W::Address>>>>,
-    open_sessions: usize,
+    open_sessions: ByCarrier<usize>,
     /// Ordered, so that a seed replays exactly.
     openings: BTreeMap<Peer, Opening<W::Address>>,
     /// The sessions with something to send or a timer running.
@@ -104,7 +93,7 @@ pub struct Engine<W: Wire> {
     warned_of_mtu: bool,
     random: fastrand::Rng,
     pub config: Config,
-    pub counts: Counts,
+    pub counts: ByCarrier<Counts>,
 }
 
 static_assertions::const_assert!(size_of::<Session<std::net::SocketAddr>>() <= 384);
@@ -113,7 +102,7 @@ impl<W: Wire> Engine<W> {
     pub fn new(config: Config, seed: u64) -> Self {
         Self {
             sessions: Vec::new(),
-            open_sessions: 0,
+            open_sessions: ByCarrier::default(),
             openings: BTreeMap::new(),
             listed: Vec::new(),
             deadline: NEVER,
@@ -124,7 +113,7 @@ impl<W: Wire> Engine<W> {
             warned_of_mtu: false,
             random: fastrand::Rng::with_seed(seed),
             config,
-            counts: Counts::default(),
+            counts: ByCarrier::default(),
         }
     }
 
@@ -132,11 +121,14 @@ impl<W: Wire> Engine<W> {
         self.config.introduction.name.id()
     }
 
-    fn template(&self) -> Header {
-        Header {
-            window: self.shares.window(self.config.receive_capacity).into(),
-            ..Header::new(Kind::Data, self.id(), 0)
-        }
+    fn templates(&self) -> ByCarrier<Header> {
+        let header = Header::new(Kind::Data, self.id(), 0);
+        ByCarrier(
+            self.config
+                .receive_capacity
+                .0
+                .map(|capacity| Header { window: self.shares.window(capacity).into(), ..header }),
+        )
     }
 
     fn session(&self, peer: Peer) -> Option<&Session<W::Address>> {
@@ -149,7 +141,18 @@ impl<W: Wire> Engine<W> {
 
     #[inline(always)]
     pub fn has_peers(&self) -> bool {
-        self.open_sessions > 0 || !self.openings.is_empty()
+        self.has_open_sessions() || !self.openings.is_empty()
+    }
+
+    /// Whether a datagram is to be expected by `carrier`, other than a first hello.
+    #[inline(always)]
+    pub fn uses(&self, carrier: Carrier) -> bool {
+        self.open_sessions[carrier] > 0 || !self.openings.is_empty()
+    }
+
+    #[inline]
+    pub fn address(&self, peer: Peer) -> Option<W::Address> {
+        self.session(peer).map(|session| session.address)
     }
 
     /// When [`Self::advance`] is next due.
@@ -186,10 +189,10 @@ impl<W: Wire> Engine<W> {
         payload: Span<'_>,
         divisible: bool,
     ) -> bool {
-        let pushed =
-            self.session_mut(peer).is_some_and(|session| session.push(kind, words, payload, divisible));
+        let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) else { return false };
+        let pushed = session.push(kind, words, payload, divisible);
         if pushed {
-            self.counts.carried.sent.count(kind, payload.len());
+            self.counts[W::carrier(&session.address)].carried.sent.count(kind, payload.len());
         }
         pushed
     }
@@ -231,9 +234,10 @@ impl<W: Wire> Engine<W> {
 
     /// Sends what is queued for `peer`, as far as the windows allow.
     pub fn flush(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        let template = (self.template(), self.config.checked);
+        let (templates, checked) = (self.templates(), self.config.checked);
         if let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) {
-            let due = session.transmit(wire, now, template, &mut self.counts);
+            let carrier = W::carrier(&session.address);
+            let due = session.transmit(wire, now, (templates[carrier], checked), &mut self.counts[carrier]);
             self.enlist(peer, due);
         }
     }
@@ -252,10 +256,12 @@ impl<W: Wire> Engine<W> {
             self.openings.iter().filter(|(_, opening)| now >= opening.hello_at).map(|(peer, _)| *peer);
         hellos.collect::<Vec<Peer>>().into_iter().for_each(|peer| self.say_hello(wire, now, peer, directory));
         self.deadline = self.openings.values().map(|opening| opening.hello_at).min().unwrap_or(NEVER);
-        let (template, checked) = (self.template(), self.config.checked);
+        let (templates, checked) = (self.templates(), self.config.checked);
         self.listed.retain(|&peer| {
             let Some(session) = self.sessions[peer].as_deref_mut() else { return false };
-            let mut due = session.transmit(wire, now, (template, checked), &mut self.counts);
+            let carrier = W::carrier(&session.address);
+            let template = templates[carrier];
+            let mut due = session.transmit(wire, now, (template, checked), &mut self.counts[carrier]);
             if let Some((sent, at)) = session.parting {
                 if now >= at && sent == GOODBYES {
                     directory.fail(peer, Fault::PeerClosed, "did not answer our goodbye");
@@ -334,16 +340,16 @@ impl<W: Wire> Engine<W> {
         }
     }
 
+    #[inline(always)]
     pub fn has_open_sessions(&self) -> bool {
-        self.open_sessions > 0
+        self.open_sessions.0 != [0; 2]
     }
 
     /// Forgets a peer, and returns how far it had consumed.
     pub fn remove(&mut self, peer: Peer) -> Option<Mark> {
         self.openings.remove(&peer);
         let consumed = self.consumed(peer)?;
-        self.sessions[peer] = None;
-        self.open_sessions -= 1;
+        self.open_sessions[W::carrier(&self.sessions[peer].take()?.address)] -= 1;
         self.listed.retain(|&listed| listed != peer);
         Some(consumed)
     }

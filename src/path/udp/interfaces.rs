@@ -7,7 +7,7 @@ use nix::net::if_::InterfaceFlags;
 
 use crate::error::{Doing, Error, Result};
 use crate::path::name::Name;
-use crate::settings::InterfaceChoice;
+use crate::settings::{InterfaceChoice, is_named_by};
 use crate::sys::udp::socket_address;
 
 /// Bridges and links that stay inside a host, by the names that their makers give them.
@@ -30,10 +30,7 @@ impl Interface {
     fn is_chosen_by(&self, choice: &InterfaceChoice) -> bool {
         match choice {
             InterfaceChoice::Subnet(subnet) => subnet.contains(&self.network.addr()),
-            InterfaceChoice::Name(name) => {
-                let (ours, name) = (self.name.to_lowercase(), name.to_lowercase());
-                name.strip_suffix('*').map_or(ours == name, |start| ours.starts_with(start))
-            }
+            InterfaceChoice::Name(pattern) => is_named_by(&self.name, pattern),
         }
     }
 
@@ -49,7 +46,7 @@ impl Interface {
 pub struct Interfaces {
     /// Best first.
     chosen: Vec<IpNet>,
-    own: Vec<IpAddr>,
+    own: Vec<IpNet>,
     is_narrowed: bool,
 }
 
@@ -82,7 +79,7 @@ impl Interfaces {
         chosen.sort_by_key(|interface| (choice(interface), interface.rank()));
         Ok(Self {
             chosen: chosen.iter().map(|interface| interface.network).collect(),
-            own: all.iter().map(|interface| interface.network.addr()).collect(),
+            own: all.iter().map(|interface| interface.network).collect(),
             is_narrowed: !choices.is_empty(),
         })
     }
@@ -92,6 +89,11 @@ impl Interfaces {
         self.chosen.iter().map(IpNet::addr)
     }
 
+    /// All of them, chosen or not.
+    pub fn networks(&self) -> &[IpNet] {
+        &self.own
+    }
+
     /// Where to look for `peer`, best first.
     pub fn candidates(&self, peer: &Name, shares_host: bool) -> Vec<SocketAddr> {
         let is_neighbour =
@@ -99,7 +101,7 @@ impl Interfaces {
         let mut candidates: Vec<SocketAddr> = peer.addresses().collect();
         if !shares_host {
             // Container bridges have the same address on every host.
-            candidates.retain(|address| !self.own.contains(&address.ip()));
+            candidates.retain(|address| self.own.iter().all(|own| own.addr() != address.ip()));
         } else if peer.socket().is_none() {
             return vec![(Ipv4Addr::LOCALHOST, peer.port()).into()];
         }

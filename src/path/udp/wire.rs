@@ -3,8 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use crate::path::datagram::MAX_BURST_BYTES;
 use crate::path::datagram::packet::{Packet, SAFE_MTU};
-use crate::path::datagram::{MAX_BURST_BYTES, Wire};
 use crate::sys::udp::{self, UdpSocket};
 
 /// A send that fails for an earlier datagram's ICMP error has sent nothing, and clears that error.
@@ -53,16 +53,9 @@ impl UdpWire {
         self.joined = joined;
         result
     }
-}
 
-fn is_full(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::WouldBlock
-}
-
-impl Wire for UdpWire {
-    type Address = SocketAddr;
-
-    fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
+    /// As [`Wire::send`](crate::path::datagram::Wire::send).
+    pub fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
         if self.can_segment {
             match self.send_joined(to, packets) {
                 // The device has no checksum offload, or the route goes through IPsec.
@@ -76,8 +69,12 @@ impl Wire for UdpWire {
         refused.position(|is_refused| is_refused) != Some(0)
     }
 
-    fn mtu(&mut self, to: SocketAddr) -> usize {
+    pub fn mtu(to: SocketAddr) -> usize {
         // Loopback's 64 KiB would make windows of two datagrams.
         udp::route(to).map_or(SAFE_MTU, |(_, mtu)| mtu.min(MAX_BURST_BYTES / 4))
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
 }

@@ -1,11 +1,12 @@
 // The scenario program. `--list` describes the scenarios, `--core` names the loaded libfabric, and
-// `TOPIC::NAME` runs one: with `udp` or `lossy` after it, between hosts. RSFAB_TEST_SEED changes every random
+// `TOPIC::NAME` runs one: with `udp` or `lossy` after it, between hosts; with `verbs` or `lossy-verbs`, in
+// scripts/rdma-guest. RSFAB_TEST_SEED changes every random
 // choice.
 #include <dlfcn.h>
 
 #include "scenario.h"
 
-enum { MAX_SCENARIOS = 256, SECONDS = 30, HEAVY_SECONDS = 120 };
+enum { MAX_SCENARIOS = 256, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3 };
 
 static struct scenario scenarios[MAX_SCENARIOS];
 static size_t scenario_count;
@@ -28,18 +29,21 @@ static void print_field(const char *key, const char *value) {
         printf(", \"%s\": \"%s\"", key, value);
 }
 
-static const char *networks_of(const struct scenario *scenario) {
-    if (scenario->placement == OWN_HOSTS)
-        return "\"udp\"";
-    if (scenario->placement == ONE_HOST || scenario->ranks == 1)
-        return "\"shm\"";
-    return scenario->lossy ? "\"shm\", \"udp\", \"lossy\"" : "\"shm\", \"udp\"";
+static void print_networks(const struct scenario *scenario) {
+    enum placement placement = scenario->placement == ANYWHERE && scenario->ranks == 1 ? ONE_HOST : scenario->placement;
+    const char *first[] = {[ANYWHERE] = "shm", [ONE_HOST] = "shm", [OWN_HOSTS] = "udp", [RDMA_DEVICES] = "verbs"};
+    printf(", \"networks\": [\"%s\"", first[placement]);
+    if (placement == ANYWHERE)
+        printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
+    if (placement == ANYWHERE && !scenario->heavy && !scenario->needs_real_speed)
+        printf(", \"verbs\"%s", scenario->lossy ? ", \"lossy-verbs\"" : "");
+    printf("]");
 }
 
 static void print_as_json(const struct scenario *scenario) {
     printf("{\"seconds\": %d, \"heavy\": %s, \"unprivileged\": %s", time_allowed(scenario),
            scenario->heavy ? "true" : "false", scenario->unprivileged ? "true" : "false");
-    printf(", \"networks\": [%s]", networks_of(scenario));
+    print_networks(scenario);
     print_field("name", scenario->name);
     print_field("path", scenario->path);
     print_field("warns", scenario->warns);
@@ -51,12 +55,17 @@ static int run(struct scenario *scenario, const char *network) {
     const char *seed = getenv("RSFAB_TEST_SEED");
     seed_random(seed ? strtoull(seed, NULL, 0) : 0);
     // The more ranks wait, the longer each naps, so that those with work get the processors.
-    set_patience(time_allowed(scenario), 20e-6 * scenario->ranks);
+    bool on_verbs = strstr(network, "verbs");
+    set_patience(time_allowed(scenario) * (on_verbs ? GUEST_SLOWNESS : 1), 20e-6 * scenario->ranks);
     if (scenario->setting)
         OK(putenv((char *)scenario->setting));
     if (scenario->prepare)
         scenario->prepare();
     scenario->lossy = strcmp(network, "lossy") == 0;
+    if (on_verbs)
+        scenario->placement = RDMA_DEVICES;
+    if (strcmp(network, "lossy-verbs") == 0)
+        lose_on_link(LOSS_PERCENT);
     bool offload = scenario->placement != OWN_HOSTS && !scenario->lossy;
     if (scenario->lossy || strcmp(network, "udp") == 0)
         scenario->placement = OWN_HOSTS;
@@ -81,6 +90,6 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < scenario_count; i++)
         if (strcmp(request, scenarios[i].name) == 0)
             return run(&scenarios[i], network);
-    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy]\n", argv[0]);
+    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | verbs | lossy-verbs]\n", argv[0]);
     return EXIT_FAILURE;
 }

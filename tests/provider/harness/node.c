@@ -18,6 +18,7 @@ struct fi_info *hints_for(struct options options) {
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
     hints->tx_attr->op_flags = options.tx_op_flags;
     hints->rx_attr->op_flags = options.rx_op_flags;
+    hints->domain_attr->mr_mode = options.mr_mode;
     hints->addr_format = options.addr_format;
     set_key(&hints->ep_attr->auth_key, &hints->ep_attr->auth_key_size, options.auth_key);
     set_key(&hints->domain_attr->auth_key, &hints->domain_attr->auth_key_size, options.domain_auth_key);
@@ -116,7 +117,7 @@ void node_leave(struct node *node) {
     node_close(node);
 }
 
-size_t node_leave_counting(struct node *node, const char *field) {
+const char *node_leave_with_stats(struct node *node) {
     barrier(node);
     capture_stderr();
     OK(fi_close(&node->ep->fid));
@@ -124,9 +125,21 @@ size_t node_leave_counting(struct node *node, const char *field) {
     fputs(said, stderr);
     node->ep = NULL;
     node_close(node);
-    const char *line = strstr(said, "path=udp");
-    check_contains(line, field);
-    return strtoull(strstr(line, field) + strlen(field) + 1, NULL, 10);
+    return said;
+}
+
+size_t stat_of(const char *stats, const char *path, const char *field) {
+    char label[64];
+    snprintf(label, sizeof label, " path=%s ", path);
+    check_contains(stats, label);
+    const char *line = strstr(stats, label);
+    snprintf(label, sizeof label, " %s=", field);
+    check_contains(line, label);
+    return strtoull(strstr(line, label) + strlen(label), NULL, 10);
+}
+
+size_t node_leave_counting(struct node *node, const char *field) {
+    return stat_of(node_leave_with_stats(node), "udp", field);
 }
 
 struct node *sibling_open(const struct node *node) {

@@ -30,6 +30,7 @@ struct options {
     const char *host, *port;
     bool listens;
     uint32_t addr_format;
+    int mr_mode;
     const char *auth_key, *domain_auth_key;
 };
 
@@ -65,6 +66,9 @@ void node_close(struct node *node);
 struct node *node_join(struct options options);
 // Closes once every rank is ready to.
 void node_leave(struct node *node);
+// Leaves, and returns the endpoint's stats lines.
+const char *node_leave_with_stats(struct node *node);
+size_t stat_of(const char *stats, const char *path, const char *field);
 // Leaves, and returns a field of the endpoint's stats line for UDP.
 size_t node_leave_counting(struct node *node, const char *field);
 // Checks that no further endpoint can be opened, and that the provider's complaint has `part`.

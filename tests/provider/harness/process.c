@@ -1,10 +1,12 @@
 #include <glob.h>
 #include <grp.h>
+#include <linux/capability.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -96,6 +98,14 @@ void become_ordinary_user(void) {
         return;
     OK(setuid(NOBODY));
     OK(prctl(PR_SET_DUMPABLE, 1));
+}
+
+void give_up_unlimited_pinning(void) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+    OK(syscall(SYS_capget, &header, sets));
+    sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective &= ~CAP_TO_MASK(CAP_IPC_LOCK);
+    OK(syscall(SYS_capset, &header, sets));
 }
 
 void enter_namespaces(int kinds) {

@@ -25,6 +25,8 @@ void await_child(pid_t child);
 
 // Gives up root, which is exempt from the limit on descriptors in flight, and sets `ulimit -n 1024`.
 void become_ordinary_user(void);
+// Makes RLIMIT_MEMLOCK apply to root.
+void give_up_unlimited_pinning(void);
 // Enters new namespaces, or skips the scenario.
 void enter_namespaces(int kinds);
 // Mounts an empty file system of 1 MiB. Needs a mount namespace.

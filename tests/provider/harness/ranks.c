@@ -7,8 +7,6 @@
 
 #include "scenario.h"
 
-enum { LOSS_PERCENT = 5 };
-
 struct seat {
     _Atomic pid_t pid;
     atomic_bool doomed, stopped, ended;
@@ -23,6 +21,8 @@ static struct seat *seats;
 static void place_rank(const struct scenario *scenario) {
     if (scenario->placement == OWN_HOSTS)
         enter_host(rank);
+    if (scenario->placement == RDMA_DEVICES)
+        use_own_device();
     if (scenario->lossy)
         lose_arrivals(LOSS_PERCENT);
     if (scenario->unprivileged)

@@ -12,14 +12,15 @@
 
 #include "buffer.h"
 #include "check.h"
+#include "devices.h"
 #include "hosts.h"
 #include "node.h"
 #include "process.h"
 #include "ranks.h"
 #include "transfer.h"
 
-// Where the ranks run. A scenario that leaves it open runs both ways, or on one host if it has one rank.
-enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS };
+// Where the ranks run. A scenario that leaves it open runs on every path, or on one host if it has one rank.
+enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS, RDMA_DEVICES };
 
 struct scenario {
     const char *file, *name;
@@ -32,6 +33,8 @@ struct scenario {
     const char *path;
     // Slow or huge, so run over one libfabric core only.
     bool heavy;
+    // Too slow for an emulated guest, or it measures time. A heavy scenario that could run anywhere is so too.
+    bool needs_real_speed;
     // Runs after become_ordinary_user().
     bool unprivileged;
     // Regular expressions for stderr. Exactly one line matches `warns`; any others match `may_warn`.
@@ -56,6 +59,7 @@ void register_scenario(struct scenario scenario);
     static void function(void)
 
 #define ON_TWO_HOSTS .ranks = 2, .placement = OWN_HOSTS
+#define ON_VERBS .ranks = 2, .placement = RDMA_DEVICES
 
 // What a warning about a peer looks like.
 #define NAMES_A_PEER "^rsfab: .*peer [0-9a-f]{16}"

@@ -1,5 +1,7 @@
 //! Holds hints against the offer, and names the first that cannot be met.
 
+use rsfab::path::has_verbs_device;
+
 use crate::abi::*;
 use crate::libfabric::describe;
 use crate::naming::SOCKET_FORMATS;
@@ -130,12 +132,18 @@ pub(crate) fn capabilities(asked: u64) -> u64 {
     if caps & FI_MSG != 0 && caps & FI_RECV != 0 { caps | FI_MULTI_RECV } else { caps }
 }
 
-/// No mode bit is needed, but a caller that names one of the two old modes must get it.
+/// No mode bit is needed, but a caller that names one of the two old modes must get it. `FI_MR_ALLOCATED` is taken
+/// where it lets a region stay pinned.
 fn registration_mode(api: u32, asked: i32) -> i32 {
     match asked {
         MR_BASIC | MR_SCALABLE => asked,
         // Intel MPI and MVAPICH first ask with version 0, and mean a current one.
         _ if (version(1, 0)..version(1, 5)).contains(&api) => MR_SCALABLE,
+        _ if asked & FI_MR_ALLOCATED != 0
+            && provider::settings().is_ok_and(|settings| has_verbs_device(&settings)) =>
+        {
+            FI_MR_ALLOCATED
+        }
         _ => 0,
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
+use crate::{Finished, PathStats, split_stats};
 use anyhow::{Result, ensure};
-use rsfab_tests::{Finished, PathStats, split_stats};
 
-use crate::layout::Layout;
+use super::layout::Layout;
 
 /// What rsfab counted between the ranks of one job.
-pub(crate) struct Traffic(Vec<PathStats>);
+pub struct Traffic(Vec<PathStats>);
 
 impl Traffic {
     /// Fails unless rsfab warned of nothing, and every rank both sent and received on each of its paths.
-    pub(crate) fn of(job: &Finished, layout: Layout) -> Result<Self> {
+    pub fn of(job: &Finished, layout: Layout) -> Result<Self> {
         let (mut stats, other_lines) = split_stats(&job.stderr)?;
         ensure!(!other_lines.iter().any(|line| line.contains("rsfab: ")), "rsfab gave a warning");
         stats.retain(|line| layout.paths().contains(&line.path.as_str()));
@@ -29,7 +29,7 @@ impl Traffic {
         Ok(Self(stats))
     }
 
-    pub(crate) fn expect_total(&self, bytes: u64) -> Result<()> {
+    pub fn expect_total(&self, bytes: u64) -> Result<()> {
         let sent: u64 = self.0.iter().map(|line| line.sent_bytes).sum();
         let received: u64 = self.0.iter().map(|line| line.received_bytes).sum();
         ensure!(
@@ -39,7 +39,7 @@ impl Traffic {
         Ok(())
     }
 
-    pub(crate) fn expect_received(&self, pid: u64, bytes: u64) -> Result<()> {
+    pub fn expect_received(&self, pid: u64, bytes: u64) -> Result<()> {
         let received: u64 =
             self.0.iter().filter(|line| line.pid == pid).map(|line| line.received_bytes).sum();
         ensure!(received >= bytes, "pid {pid} got {bytes} bytes, but only {received} through rsfab");
@@ -48,7 +48,7 @@ impl Traffic {
 }
 
 /// Runs `judge` on a job that succeeded, adding the job's command and output to any complaint.
-pub(crate) fn judged(job: Finished, judge: impl FnOnce(&Finished) -> Result<()>) -> Result<()> {
+pub fn judged<T>(job: Finished, judge: impl FnOnce(&Finished) -> Result<T>) -> Result<T> {
     let job = job.success()?;
     judge(&job).map_err(|error| anyhow::anyhow!("{error:#}\n{job}"))
 }

@@ -1,38 +1,54 @@
 //! Where a job's ranks run.
 
-use rsfab_tests::{Job, Missing, namespaces, program, repo};
+use std::time::Duration;
+
+use crate::{Job, Missing, namespaces, program, repo};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Layout {
-    OneHost { ranks: usize },
-    TwoHosts { ranks_on_each: usize, loss_percent: u8 },
+pub enum Layout {
+    OneHost {
+        ranks: usize,
+    },
+    TwoHosts {
+        ranks_on_each: usize,
+        loss_percent: u8,
+    },
+    /// A rank for each of its devices.
+    RdmaGuest,
 }
 
 impl Layout {
-    pub(crate) fn ranks(self) -> usize {
+    pub fn ranks(self) -> usize {
         match self {
             Self::OneHost { ranks } => ranks,
             Self::TwoHosts { ranks_on_each, .. } => 2 * ranks_on_each,
+            Self::RdmaGuest => 2,
         }
     }
 
     /// The paths that join a rank to the others, as the stats lines name them.
-    pub(crate) fn paths(self) -> &'static [&'static str] {
+    pub fn paths(self) -> &'static [&'static str] {
         match self {
             Self::OneHost { .. } => &["shm"],
             Self::TwoHosts { .. } => &["shm", "udp"],
+            Self::RdmaGuest => &["verbs"],
         }
     }
 
-    pub(crate) fn loses_packets(self) -> bool {
+    pub fn loses_packets(self) -> bool {
         matches!(self, Self::TwoHosts { loss_percent: 1.., .. })
     }
 
     /// The launcher of the MPI that `scripts/mpi` knows as `mpi`, awaiting a program.
-    pub(crate) fn launcher(self, mpi: &str) -> Result<Job, Missing> {
+    pub fn launcher(self, mpi: &str) -> Result<Job, Missing> {
         let recipes = repo().join("scripts/mpi");
         Ok(match self {
             Self::OneHost { ranks } => Job::new(recipes).args(["run", mpi, &ranks.to_string()]),
+            Self::RdmaGuest => Job::new(recipes)
+                .args(["run", mpi, "2"])
+                .env("FI_RSFAB_PATHS", "verbs")
+                .timeout(Duration::from_secs(400))
+                .in_guest(),
             Self::TwoHosts { ranks_on_each, loss_percent } => {
                 namespaces()?;
                 program("ip")?;

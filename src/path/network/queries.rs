@@ -11,7 +11,7 @@ use crate::path::directory::Directory;
 use crate::path::frame::Peer;
 use crate::path::name::Name;
 
-use super::Udp;
+use super::{Address, Network};
 
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
 const MAX_INTERVAL: Time = 128 * MILLISECOND;
@@ -37,7 +37,7 @@ pub struct Found {
     pub address: SocketAddr,
 }
 
-impl Udp {
+impl Network {
     pub fn query(&mut self, peer: Peer, address: SocketAddr, outwaits_refusal: bool) {
         let (token, waited) = (Position::of(fastrand::u64(..) ^ self.name().id()), Duration::ZERO);
         let query = Query {
@@ -59,8 +59,8 @@ impl Udp {
         let header = Header::new(Kind::Query, self.name().id(), 0);
         for query in self.queries.values_mut().filter(|query| now >= query.next_at) {
             self.engine.config.introduce(
-                &mut self.wire,
-                query.address,
+                &mut self.wires,
+                Address::Udp(query.address),
                 Header { position: query.token, ..header },
             );
             (query.next_at, query.interval) = (now + query.interval, (2 * query.interval).min(MAX_INTERVAL));
@@ -102,9 +102,9 @@ impl Udp {
             let is_public = theirs.is_some() && config.introduction.name.socket().is_some();
             let identity = packet.header.reply(Kind::Identity);
             match (is_public, is_friend) {
-                (true, true) => config.introduce(&mut self.wire, from, identity),
+                (true, true) => _ = config.introduce(&mut self.wires, Address::Udp(from), identity),
                 // Without our name, which is what would let the stranger talk to us.
-                (true, false) => config.send(&mut self.wire, from, identity, &[]),
+                (true, false) => _ = config.send(&mut self.wires, Address::Udp(from), identity, &[]),
                 (false, _) => {}
             }
             return is_public && is_friend;

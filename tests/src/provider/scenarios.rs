@@ -5,18 +5,20 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
+use crate::{Core, Missing, PathStats, namespaces, plugin, program, split_stats, trial};
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use regex::Regex;
-use rsfab_tests::{Core, Missing, PathStats, namespaces, plugin, program, split_stats, trial};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use crate::program::Program;
+use super::program::Program;
 
 const EXIT_SKIP: i32 = 77;
 /// A scenario gets this long past its own deadline, at which it reports where it is stuck.
 const WATCHDOG_MARGIN: Duration = Duration::from_secs(10);
+/// As in `harness/main.c`.
+const GUEST_SLOWNESS: u64 = 3;
 
 /// What lies between the ranks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -28,16 +30,29 @@ enum Network {
     Lossy,
     /// They share a host.
     Shm,
+    /// They take turns at the devices of the RDMA guest.
+    Verbs,
+    /// The same, and the link loses packets.
+    #[serde(rename = "lossy-verbs")]
+    LossyVerbs,
 }
 
 impl Network {
     /// The path that the ranks must choose.
     fn path(self) -> &'static str {
-        if self == Self::Shm { "shm" } else { "udp" }
+        match self {
+            Self::Shm => "shm",
+            Self::Udp | Self::Lossy => "udp",
+            Self::Verbs | Self::LossyVerbs => "verbs",
+        }
+    }
+
+    fn is_in_guest(self) -> bool {
+        self.path() == "verbs"
     }
 
     fn check_needs(self) -> Result<(), Missing> {
-        if self != Self::Shm {
+        if self.path() == "udp" {
             namespaces()?;
             program("ip")?;
             program("nft")?;
@@ -48,7 +63,11 @@ impl Network {
 
 impl fmt::Display for Network {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Lossy { "lossy" } else { self.path() })
+        formatter.write_str(match self {
+            Self::Lossy => "lossy",
+            Self::LossyVerbs => "lossy-verbs",
+            _ => self.path(),
+        })
     }
 }
 
@@ -65,11 +84,12 @@ struct Scenario {
     may_warn: Option<String>,
 }
 
-pub(crate) fn trials(program: &Program) -> Result<Vec<Trial>> {
+/// Those that need the RDMA guest, or all the others.
+pub fn trials(program: &Program, in_guest: bool) -> Result<Vec<Trial>> {
     let mut trials = Vec::new();
     for line in program.job("--list").run()?.success()?.stdout.lines() {
         let scenario: Scenario = serde_json::from_str(line)?;
-        for &network in &scenario.networks {
+        for &network in scenario.networks.iter().filter(|network| network.is_in_guest() == in_guest) {
             let cores =
                 if scenario.heavy || network != Network::Shm { &[Core::Debian][..] } else { &Core::ALL };
             for &core in cores {
@@ -103,7 +123,9 @@ impl Scenario {
         if let Some(dir) = &copy {
             job = job.env("FI_PROVIDER_PATH", dir.path());
         }
-        let finished = job.timeout(Duration::from_secs(self.seconds) + WATCHDOG_MARGIN).run()?;
+        let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
+        let job = if network.is_in_guest() { job.in_guest() } else { job };
+        let finished = job.timeout(Duration::from_secs(self.seconds * slowness) + WATCHDOG_MARGIN).run()?;
         if finished.status.code() == Some(EXIT_SKIP) {
             return Err(Missing(finished.stderr.trim().to_owned()).into());
         }

@@ -1,11 +1,11 @@
-//! Runs the byte-checking program in `c/`.
+//! Runs the byte-checking program in `tests/mpi/c`.
 
+use crate::{Job, compile_c, repo};
 use anyhow::{Context, Result, ensure};
-use rsfab_tests::{Job, compile_c, repo};
 
-use crate::layout::Layout;
-use crate::mpis::Mpi;
-use crate::traffic::{Traffic, judged};
+use super::layout::Layout;
+use super::mpis::Mpi;
+use super::traffic::{Traffic, judged};
 
 fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
     match mpi {
@@ -23,8 +23,8 @@ fn checker(mpi: Mpi, layout: Layout) -> Result<Job> {
     Ok(mpi.launcher(layout)?.arg(program))
 }
 
-/// Every rank must pass, and must have had from rsfab at least the bytes that it verified.
-fn run(mpi: Mpi, layout: Layout, arguments: &[&str]) -> Result<()> {
+/// Every rank must pass, and must have had from rsfab at least the bytes that it verified. Returns their sum.
+fn run(mpi: Mpi, layout: Layout, arguments: &[&str]) -> Result<u64> {
     judged(checker(mpi, layout)?.args(arguments).run()?, |job| {
         let reports: Vec<_> =
             job.stdout.lines().filter_map(|line| line.strip_prefix("passed pid=")).collect();
@@ -39,21 +39,21 @@ fn run(mpi: Mpi, layout: Layout, arguments: &[&str]) -> Result<()> {
             traffic.expect_received(pid.parse()?, bytes)?;
             total += bytes;
         }
-        traffic.expect_total(total)
+        traffic.expect_total(total).map(|()| total)
     })
 }
 
-pub(crate) fn all(mpi: Mpi, layout: Layout) -> Result<()> {
+pub fn all(mpi: Mpi, layout: Layout) -> Result<u64> {
     let without = sections_left_out(mpi).iter().flat_map(|section| ["--without", section]);
     run(mpi, layout, &without.collect::<Vec<_>>())
 }
 
-pub(crate) fn threads(mpi: Mpi) -> Result<()> {
-    run(mpi, Layout::OneHost { ranks: 2 }, &["threads"])
+pub fn threads(mpi: Mpi) -> Result<()> {
+    run(mpi, Layout::OneHost { ranks: 2 }, &["threads"]).map(drop)
 }
 
 /// The recipes must leave an MPI no other transport to fall back on.
-pub(crate) fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
+pub fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
     let empty = tempfile::tempdir()?;
     let job = checker(mpi, Layout::OneHost { ranks: 2 })?
         .arg("blocking")

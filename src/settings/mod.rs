@@ -1,10 +1,13 @@
 //! The `FI_RSFAB_*` settings: one table gives their names, help, defaults and parsers.
 
-use std::net::IpAddr;
+mod parse;
+
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ipnet::IpNet;
+
+use parse::*;
 
 pub const PREFIX: &str = "FI_RSFAB_";
 
@@ -13,6 +16,54 @@ bitflags::bitflags! {
     pub struct Paths: u8 {
         const SHM = 1;
         const UDP = 2;
+        const VERBS = 4;
+    }
+}
+
+impl Paths {
+    pub const NETWORK: Self = Self::UDP.union(Self::VERBS);
+}
+
+/// Whether `pattern`, which may end in a `*`, names `name`.
+pub fn is_named_by(name: &str, pattern: &str) -> bool {
+    let (name, pattern) = (name.to_lowercase(), pattern.to_lowercase());
+    pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceChoice {
+    pattern: String,
+    port: Option<u8>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum GidChoice {
+    #[default]
+    Auto,
+    Index(u8),
+    Subnet(IpNet),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct VerbsSettings {
+    /// Empty for any.
+    pub devices: Vec<DeviceChoice>,
+    pub gid: GidChoice,
+    pub partition: Option<u16>,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub rc_limit: usize,
+    pub rdma_threshold: usize,
+}
+
+impl VerbsSettings {
+    /// Without a port, whether any of the device's may be used.
+    pub fn allows(&self, device: &str, port: Option<u8>) -> bool {
+        let names = |choice: &DeviceChoice| {
+            is_named_by(device, &choice.pattern)
+                && choice.port.zip(port).is_none_or(|(one, other)| one == other)
+        };
+        self.devices.is_empty() || self.devices.iter().any(names)
     }
 }
 
@@ -33,6 +84,7 @@ pub struct Settings {
     pub peer_timeout: Duration,
     pub stats: bool,
     pub unexpected_limit: usize,
+    pub verbs: VerbsSettings,
 }
 
 #[derive(Debug)]
@@ -51,6 +103,20 @@ const TIME: &str = "a time above zero such as 90 (seconds), 500ms, 90s, 10m or 2
 
 pub const TABLE: &[Setting] = &[
     Setting {
+        name: "DEVICE",
+        help: "The RDMA ports that verbs may use; each process takes the nearest",
+        accepts: "any, or a comma-separated list such as mlx5_0, mlx5_1:2 or hfi*",
+        default: "any",
+        apply: |settings, text| devices(text).map(|value| settings.verbs.devices = value),
+    },
+    Setting {
+        name: "GID",
+        help: "The GID that verbs uses",
+        accepts: "auto, an index from 0 to 255, or a subnet such as 10.1.0.0/16",
+        default: "auto",
+        apply: |settings, text| gid(text).map(|value| settings.verbs.gid = value),
+    },
+    Setting {
         name: "IFACE",
         help: "The network interfaces that UDP may use, best first",
         accepts: "any, or a comma-separated list of names and subnets such as eth0, ib* or 10.1.0.0/16",
@@ -60,7 +126,7 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "PATHS",
         help: "The paths that may carry traffic",
-        accepts: "all, or a comma-separated list of: shm, udp",
+        accepts: "all, or a comma-separated list of: shm, verbs, udp",
         default: "all",
         apply: |settings, text| paths(text).map(|value| settings.paths = value),
     },
@@ -72,6 +138,13 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, text| time(text).map(|value| settings.peer_timeout = value),
     },
     Setting {
+        name: "PKEY",
+        help: "The InfiniBand partition that verbs uses",
+        accepts: "auto, or a partition key such as 0x8012",
+        default: "auto",
+        apply: |settings, text| partition(text).map(|value| settings.verbs.partition = value),
+    },
+    Setting {
         name: "PORTS",
         help: "The UDP ports that endpoints may take, one each",
         accepts: "any, a port such as 5000, or a range such as 5000-5100",
@@ -79,11 +152,41 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, text| ports(text).map(|value| settings.ports = value),
     },
     Setting {
+        name: "RC_LIMIT",
+        help: "How many peers of an endpoint may get an RC queue pair for RDMA; 0 keeps to UD",
+        accepts: "a whole number",
+        default: "64",
+        apply: |settings, text| number(text).map(|value| settings.verbs.rc_limit = value),
+    },
+    Setting {
+        name: "RDMA_THRESHOLD",
+        help: "The length from which a transfer over verbs goes by RDMA",
+        accepts: SIZE,
+        default: "256KiB",
+        apply: |settings, text| size(text).map(|value| settings.verbs.rdma_threshold = value),
+    },
+    Setting {
+        name: "SERVICE_LEVEL",
+        help: "The InfiniBand service level",
+        accepts: "a number from 0 to 15",
+        default: "0",
+        apply: |settings, text| {
+            number(text).filter(|&level| level < 16).map(|value| settings.verbs.service_level = value)
+        },
+    },
+    Setting {
         name: "STATS",
         help: "Print messages and bytes per path on standard error when an endpoint closes",
         accepts: SWITCH,
         default: "no",
         apply: |settings, text| switch(text).map(|value| settings.stats = value),
+    },
+    Setting {
+        name: "TRAFFIC_CLASS",
+        help: "The traffic class of routed verbs packets; on RoCE, four times the DSCP plus the ECN bits",
+        accepts: "a number from 0 to 255",
+        default: "0",
+        apply: |settings, text| number(text).map(|value| settings.verbs.traffic_class = value),
     },
     Setting {
         name: "UNEXPECTED_LIMIT",
@@ -125,53 +228,6 @@ impl Settings {
     }
 }
 
-fn switch(text: &str) -> Option<bool> {
-    match text.to_lowercase().as_str() {
-        "1" | "y" | "yes" | "on" | "true" => Some(true),
-        "0" | "n" | "no" | "off" | "false" => Some(false),
-        _ => None,
-    }
-}
-
-fn size(text: &str) -> Option<usize> {
-    parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()
-}
-
-fn time(text: &str) -> Option<Duration> {
-    let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
-    humantime::parse_duration(&(text.to_lowercase() + unit)).ok().filter(|time| !time.is_zero())
-}
-
-fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ' ', '\t']).filter(|item| !item.is_empty())
-}
-
-fn paths(text: &str) -> Option<Paths> {
-    let named = |name| if name == "ALL" { Some(Paths::all()) } else { Paths::from_name(name) };
-    list(&text.to_uppercase()).map(named).collect::<Option<Paths>>().filter(|paths| !paths.is_empty())
-}
-
-fn interfaces(text: &str) -> Option<Vec<InterfaceChoice>> {
-    let choice = |item: &str| match item.parse().or(item.parse::<IpAddr>().map(IpNet::from)) {
-        Ok(subnet) => Some(InterfaceChoice::Subnet(subnet)),
-        Err(_) if item.contains('/') || item.trim_end_matches('*').contains('*') => None,
-        Err(_) => Some(InterfaceChoice::Name(item.to_owned())),
-    };
-    if text.eq_ignore_ascii_case("any") {
-        return Some(Vec::new());
-    }
-    list(text).map(choice).collect::<Option<Vec<_>>>().filter(|choices| !choices.is_empty())
-}
-
-fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
-    if text.eq_ignore_ascii_case("any") {
-        return Some(None);
-    }
-    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
-    let ports = first.trim().parse().ok()?..=last.trim().parse().ok()?;
-    (*ports.start() > 0 && !ports.is_empty()).then_some(Some(ports))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -201,6 +257,10 @@ mod tests {
     fn a_bad_value_is_named_with_the_accepted_forms() {
         let cases = [
             ("STATS", "2"),
+            ("DEVICE", "mlx5_0:0"),
+            ("GID", "256"),
+            ("PKEY", "0x8000"),
+            ("SERVICE_LEVEL", "16"),
             ("PORTS", "9-8"),
             ("PORTS", "70000"),
             ("IFACE", "10.0.0.0/33"),

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use crate::{Job, Missing, program, repo, tool};
 use anyhow::Result;
-use rsfab_tests::{Job, Missing, program, repo, tool};
 
-use crate::layout::Layout;
+use super::layout::Layout;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mpi {
+pub enum Mpi {
     Open4,
     Open5,
     Intel,
@@ -18,26 +18,26 @@ pub(crate) enum Mpi {
 }
 
 impl Mpi {
-    pub(crate) const ALL: [Self; 5] = [Self::Open4, Self::Open5, Self::Intel, Self::Mpich, Self::Mvapich];
+    pub const ALL: [Self; 5] = [Self::Open4, Self::Open5, Self::Intel, Self::Mpich, Self::Mvapich];
 
     /// Programs built for one of these run on the others.
-    pub(crate) fn has_mpich_abi(self) -> bool {
+    pub fn has_mpich_abi(self) -> bool {
         matches!(self, Self::Intel | Self::Mpich | Self::Mvapich)
     }
 
     /// A file of an MPI that is installed in the tools folder.
-    pub(crate) fn file(self, relative: &str) -> Result<PathBuf, Missing> {
+    pub fn file(self, relative: &str) -> Result<PathBuf, Missing> {
         tool(format!("{self}/{relative}"))
     }
 
     /// The C compiler, awaiting its arguments.
-    pub(crate) fn compiler(self) -> Result<Job, Missing> {
+    pub fn compiler(self) -> Result<Job, Missing> {
         self.installed()?;
         Ok(Job::new(repo().join("scripts/mpi")).arg("cc").arg(self.to_string()))
     }
 
     /// The launcher, awaiting a program.
-    pub(crate) fn launcher(self, layout: Layout) -> Result<Job> {
+    pub fn launcher(self, layout: Layout) -> Result<Job> {
         self.installed()?;
         layout.launcher(&self.to_string())?.over_rsfab()
     }

@@ -1,0 +1,205 @@
+//! The paths between hosts: a clock, a socket and a UD queue pair around the datagram protocol.
+
+mod hosts;
+mod queries;
+mod reading;
+mod wires;
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+
+use crate::error::{Doing, Result};
+use crate::helper::Watch;
+use crate::settings::{Paths, Settings};
+use crate::sys::process::host_name;
+use crate::sys::span::Span;
+use crate::sys::verbs::{Costs, DatagramReceiver};
+
+use super::datagram::packet::Introduction;
+use super::datagram::{ByCarrier, Carrier, Config, Engine, MILLISECOND, Time};
+use super::directory::Directory;
+use super::frame::{Mark, Peer};
+use super::name::Name;
+use super::secret::Secret;
+use super::udp::{self, Interfaces};
+use super::verbs::{Link, Verbs};
+use hosts::Host;
+pub use queries::Found;
+use queries::Query;
+use reading::Pace;
+use wires::{Address, Wires};
+
+/// Later timers are left to the helper's tick.
+const HURRY_HORIZON: Time = 16 * MILLISECOND;
+
+pub struct Network {
+    pub engine: Engine<Wires>,
+    wires: Wires,
+    ud_receiver: Option<DatagramReceiver>,
+    interfaces: Interfaces,
+    hosts: HashMap<u32, Host>,
+    queries: HashMap<Peer, Query>,
+    pub found: Vec<Found>,
+    buffer: Box<[u8]>,
+    start: Instant,
+    pace: Pace,
+    watch: Arc<Watch>,
+}
+
+impl Network {
+    /// Opens what the settings allow and the host has, and completes `name` with it. The socket is at `address` if
+    /// the application has chosen one.
+    pub fn open(
+        name: Name,
+        address: Option<SocketAddr>,
+        secret: Secret,
+        settings: &Settings,
+        watch: Arc<Watch>,
+    ) -> Result<Self> {
+        let interfaces = Interfaces::survey(&settings.interfaces)?;
+        let open_verbs = || Verbs::open(&settings.verbs, interfaces.networks(), &watch);
+        let (verbs, ud_receiver) = settings.paths.contains(Paths::VERBS).then(open_verbs).flatten().unzip();
+        let name = verbs.as_ref().map_or(name, |verbs| name.with_queue(verbs.address()));
+        // A socket address needs the socket for its queries, even if that may carry nothing else.
+        let needs_socket = settings.paths.contains(Paths::UDP) || address.is_some();
+        let (udp, listening) =
+            needs_socket.then(|| udp::open(name, address, &interfaces, settings)).transpose()?.unzip();
+        let mut receive_capacity = ByCarrier([0, verbs.as_ref().map_or(0, |verbs| verbs.receive_capacity)]);
+        if let Some(udp) = &udp {
+            // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
+            receive_capacity[Carrier::Udp] =
+                udp.socket.receive_buffer().doing("read a socket's buffer size")? / 2;
+            watch.observe_once(&udp.socket, true)?;
+        }
+        let config = Config {
+            introduction: Introduction::new(
+                listening.unwrap_or(name),
+                &secret,
+                std::process::id(),
+                &host_name(),
+            ),
+            secret,
+            receive_capacity,
+            checked: settings.verify,
+            first_position: |random| random.u64(..),
+        };
+        Ok(Self {
+            engine: Engine::new(config, name.id()),
+            wires: Wires { udp, verbs, news: Vec::new() },
+            ud_receiver,
+            interfaces,
+            hosts: HashMap::new(),
+            queries: HashMap::new(),
+            found: Vec::new(),
+            buffer: vec![0; 64 << 10].into(),
+            start: Instant::now(),
+            pace: Pace::default(),
+            watch,
+        })
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.engine.config.introduction.name
+    }
+
+    fn now(&self) -> Time {
+        self.start.elapsed().as_nanos() as Time
+    }
+
+    pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+        let pushed = self.engine.push(peer, kind, words, payload);
+        if pushed {
+            self.settle(peer, kind);
+        }
+        pushed
+    }
+
+    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
+        let len = self.engine.push_part(peer, kind, words, payload)?;
+        if self.engine.has_burst(peer) {
+            let now = self.start_sending(peer);
+            self.engine.flush_bursts(&mut self.wires, now, peer);
+        }
+        Some(len)
+    }
+
+    pub fn settle(&mut self, peer: Peer, kind: u16) {
+        if self.engine.settle(peer, kind) {
+            self.flush(peer);
+        }
+        self.watch.hurry();
+    }
+
+    pub fn flush(&mut self, peer: Peer) {
+        let now = self.start_sending(peer);
+        self.engine.flush(&mut self.wires, now, peer);
+        self.watch.hurry();
+    }
+
+    /// Returns the time.
+    fn start_sending(&mut self, peer: Peer) -> Time {
+        let now = self.now();
+        if let Some(Address::Udp(_)) = self.engine.address(peer) {
+            self.pace.last_traffic = now;
+        }
+        now
+    }
+
+    /// Without peers it is left to the helper.
+    #[inline(always)]
+    pub fn is_in_use(&self) -> bool {
+        self.engine.has_peers() || !self.queries.is_empty()
+    }
+
+    #[inline]
+    fn uses(&self, carrier: Carrier) -> bool {
+        self.engine.uses(carrier) || !self.queries.is_empty()
+    }
+
+    fn advance(&mut self, now: Time, directory: &mut Directory) {
+        self.engine.advance(&mut self.wires, now, directory);
+        if !self.wires.news.is_empty() {
+            self.take_news(directory);
+        }
+        let deadline = if self.queries.is_empty() {
+            self.engine.deadline()
+        } else {
+            self.engine.deadline().min(self.ask(now))
+        };
+        if deadline < now + HURRY_HORIZON {
+            self.watch.hurry();
+        }
+    }
+
+    pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
+        self.engine.tick(self.now(), elapsed, directory);
+        self.check_queries(elapsed, directory);
+    }
+
+    /// As [`Engine::part`], sending the goodbyes at once.
+    pub fn part(&mut self, all: bool, directory: &mut Directory) {
+        let now = self.now();
+        self.engine.part(now, all);
+        self.advance(now, directory);
+    }
+
+    /// As [`Engine::remove`].
+    pub fn remove(&mut self, peer: Peer) -> Option<Mark> {
+        self.queries.remove(&peer);
+        self.engine.remove(peer)
+    }
+
+    /// As [`Link::open`]. `None` too if the peer is not on verbs.
+    pub fn open_link<T>(&self, peer: Peer, described: impl Display) -> Option<Link<T>> {
+        let Address::Ud(address) = self.engine.address(peer)? else { return None };
+        Link::open(&self.wires.verbs.as_ref()?.place, address, described)
+    }
+
+    pub fn verbs_costs(&self) -> Option<&Costs> {
+        self.wires.verbs.as_ref().map(|verbs| &verbs.place.adapter.costs)
+    }
+}

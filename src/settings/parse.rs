@@ -1,0 +1,102 @@
+//! Values as people type them. Each parser is given trimmed text.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths};
+
+pub fn switch(text: &str) -> Option<bool> {
+    match text.to_lowercase().as_str() {
+        "1" | "y" | "yes" | "on" | "true" => Some(true),
+        "0" | "n" | "no" | "off" | "false" => Some(false),
+        _ => None,
+    }
+}
+
+pub fn size(text: &str) -> Option<usize> {
+    parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()
+}
+
+pub fn time(text: &str) -> Option<Duration> {
+    let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
+    humantime::parse_duration(&(text.to_lowercase() + unit)).ok().filter(|time| !time.is_zero())
+}
+
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ' ', '\t']).filter(|item| !item.is_empty())
+}
+
+pub fn paths(text: &str) -> Option<Paths> {
+    let named = |name| if name == "ALL" { Some(Paths::all()) } else { Paths::from_name(name) };
+    list(&text.to_uppercase()).map(named).collect::<Option<Paths>>().filter(|paths| !paths.is_empty())
+}
+
+pub fn interfaces(text: &str) -> Option<Vec<InterfaceChoice>> {
+    choices(text, |item| {
+        subnet(item).map(InterfaceChoice::Subnet).or(pattern(item).map(InterfaceChoice::Name))
+    })
+}
+
+pub fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
+    if is_auto(text) {
+        return Some(None);
+    }
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let ports = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    (*ports.start() > 0 && !ports.is_empty()).then_some(Some(ports))
+}
+
+fn is_auto(text: &str) -> bool {
+    ["any", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
+fn subnet(text: &str) -> Option<IpNet> {
+    text.parse().or(text.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
+/// A name, or the start of one and a `*`.
+fn pattern(text: &str) -> Option<String> {
+    (!text.is_empty() && !text.contains('/') && !text.trim_end_matches('*').contains('*'))
+        .then(|| text.to_owned())
+}
+
+/// Empty for any.
+fn choices<T>(text: &str, choice: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    if is_auto(text) {
+        return Some(Vec::new());
+    }
+    list(text).map(choice).collect::<Option<Vec<T>>>().filter(|choices| !choices.is_empty())
+}
+
+/// Decimal, or hexadecimal after `0x`.
+pub fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+    let text = text.to_lowercase();
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+        .ok()?
+        .try_into()
+        .ok()
+}
+
+pub fn devices(text: &str) -> Option<Vec<DeviceChoice>> {
+    choices(text, |item| match item.split_once(':') {
+        Some((name, port)) => {
+            Some(DeviceChoice { pattern: pattern(name)?, port: Some(number(port).filter(|&port| port > 0)?) })
+        }
+        None => Some(DeviceChoice { pattern: pattern(item)?, port: None }),
+    })
+}
+
+pub fn gid(text: &str) -> Option<GidChoice> {
+    is_auto(text)
+        .then_some(GidChoice::Auto)
+        .or(number(text).map(GidChoice::Index))
+        .or(subnet(text).map(GidChoice::Subnet))
+}
+
+pub fn partition(text: &str) -> Option<Option<u16>> {
+    if is_auto(text) { Some(None) } else { number::<u16>(text).filter(|key| key << 1 != 0).map(Some) }
+}

@@ -1,0 +1,186 @@
+//! An open device with a protection domain and a completion channel, and the routes from it.
+
+use std::io;
+use std::mem::zeroed;
+use std::net::Ipv6Addr;
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use rdma_mummy_sys::*;
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::ports::Context;
+use super::{Costs, checked, made};
+
+const HOP_LIMIT: u8 = 64;
+
+pub struct Adapter {
+    pub(super) domain: NonNull<ibv_pd>,
+    pub(super) channel: *mut ibv_comp_channel,
+    pub(super) context: Context,
+    pub(super) limits: ibv_device_attr,
+    pub costs: Costs,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for Adapter {}
+// SAFETY: as above.
+unsafe impl Sync for Adapter {}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    PortDown(u8),
+    PortUp(u8),
+    NewLid(u8),
+    DeviceFailed,
+    Other,
+}
+
+impl Adapter {
+    pub fn open(device: &str) -> io::Result<Arc<Self>> {
+        let context = Context::open(device)?;
+        let limits = context.attributes()?;
+        // SAFETY: the context is open.
+        let domain = made(unsafe { ibv_alloc_pd(context.0.as_ptr()) })?;
+        let mut adapter = Self { domain, channel: null_mut(), context, limits, costs: Costs::default() };
+        // SAFETY: as above.
+        adapter.channel = made(unsafe { ibv_create_comp_channel(adapter.context.0.as_ptr()) })?.as_ptr();
+        fcntl_setfl(adapter.notifications(), OFlags::NONBLOCK)?;
+        fcntl_setfl(adapter.events(), OFlags::NONBLOCK)?;
+        Ok(Arc::new(adapter))
+    }
+
+    /// The most entries that a queue pair's queue and its completion queue can both have.
+    pub fn deepest_queue(&self) -> usize {
+        self.limits.max_qp_wr.min(self.limits.max_cqe) as usize
+    }
+
+    /// By index; 0 marks an entry that is not in use.
+    pub fn partition_keys(&self, port: u8) -> io::Result<Vec<u16>> {
+        let read = |index| {
+            let mut key = 0;
+            // SAFETY: the context is open and the key writable.
+            checked(unsafe { ibv_query_pkey(self.context.0.as_ptr(), port, index, &mut key) })?;
+            Ok(u16::from_be(key))
+        };
+        (0..self.context.port(port)?.pkey_tbl_len.into()).map(read).collect()
+    }
+
+    /// Readable once a completion queue that was armed has a new entry.
+    pub fn notifications(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+    }
+
+    pub fn clear_notifications(&self) {
+        let (mut queue, mut context) = (null_mut(), null_mut());
+        // SAFETY: a queue cannot be destroyed between the two calls, since that waits for the second.
+        unsafe {
+            while ibv_get_cq_event(self.channel, &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+
+    pub fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.context.0.as_ref().async_fd) }
+    }
+
+    pub fn next_event(&self) -> Option<Event> {
+        use ibv_event_type::*;
+        let mut event = std::mem::MaybeUninit::<ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the call fills the event. Its type is read as a number, since a newer kernel may know more.
+        let (kind, port) = unsafe {
+            checked(ibv_get_async_event(self.context.0.as_ptr(), event)).ok()?;
+            let read =
+                ((&raw const (*event).event_type).cast::<u32>().read(), (*event).element.port_num as u8);
+            ibv_ack_async_event(event);
+            read
+        };
+        let known = [
+            (IBV_EVENT_PORT_ERR, Event::PortDown(port)),
+            (IBV_EVENT_PORT_ACTIVE, Event::PortUp(port)),
+            (IBV_EVENT_LID_CHANGE, Event::NewLid(port)),
+            (IBV_EVENT_DEVICE_FATAL, Event::DeviceFailed),
+        ];
+        Some(
+            known
+                .into_iter()
+                .find(|(theirs, _)| *theirs as u32 == kind)
+                .map_or(Event::Other, |(_, ours)| ours),
+        )
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the domain or on the channel holds this adapter, and so is gone.
+        unsafe {
+            if !self.channel.is_null() {
+                ibv_destroy_comp_channel(self.channel);
+            }
+            ibv_dealloc_pd(self.domain.as_ptr());
+        }
+    }
+}
+
+/// The way from one of our ports to one of a peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub port: u8,
+    pub own_gid_index: u8,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub lid: u16,
+    /// Unspecified where the LID is enough.
+    pub gid: Ipv6Addr,
+}
+
+impl Route {
+    pub(super) fn attributes(&self) -> ibv_ah_attr {
+        let grh = ibv_global_route {
+            dgid: ibv_gid { raw: self.gid.octets() },
+            flow_label: 0,
+            sgid_index: self.own_gid_index,
+            hop_limit: HOP_LIMIT,
+            traffic_class: self.traffic_class,
+        };
+        ibv_ah_attr {
+            // SAFETY: the header is plain data.
+            grh: if self.gid.is_unspecified() { unsafe { zeroed() } } else { grh },
+            dlid: self.lid,
+            sl: self.service_level,
+            src_path_bits: 0,
+            static_rate: 0,
+            is_global: u8::from(!self.gid.is_unspecified()),
+            port_num: self.port,
+        }
+    }
+}
+
+pub struct AddressHandle {
+    pub(super) handle: NonNull<ibv_ah>,
+    _adapter: Arc<Adapter>,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for AddressHandle {}
+
+impl AddressHandle {
+    /// On Ethernet this blocks until the peer's MAC address is known, or for a second or more.
+    pub fn new(adapter: Arc<Adapter>, route: Route) -> io::Result<Self> {
+        // SAFETY: the domain is there.
+        let handle = made(unsafe { ibv_create_ah(adapter.domain.as_ptr(), &mut route.attributes()) })?;
+        Ok(Self { handle, _adapter: adapter })
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: it is ours. A send that still names it fails, and no worse.
+        unsafe { ibv_destroy_ah(self.handle.as_ptr()) };
+    }
+}

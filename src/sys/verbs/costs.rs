@@ -1,0 +1,71 @@
+//! What an endpoint has asked of its adapter. These counts hold on any hardware, as timings under emulation do not.
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Only the holder of the domain's lock changes it, so it needs no locked instruction.
+#[derive(Debug, Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
+    }
+}
+
+macro_rules! costs {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        #[derive(Debug, Default)]
+        pub struct Costs {
+            $($(#[$doc])* pub $name: Count,)*
+            pinned_bytes: Count,
+        }
+
+        impl fmt::Display for Costs {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&[$(format!("{}={}", stringify!($name), self.$name.get())),*].join(" "))
+            }
+        }
+    };
+}
+
+costs! {
+    /// Calls of `ibv_post_send`.
+    send_posts,
+    /// Calls of `ibv_post_recv`.
+    receive_posts,
+    /// Calls of `ibv_poll_cq` that found something.
+    fruitful_polls,
+    /// Sends and RDMA operations.
+    work_requests,
+    inline_requests,
+    signalled_requests,
+    /// Headers included.
+    datagram_bytes,
+    rdma_sent_bytes,
+    rdma_received_bytes,
+    registrations,
+    peak_pinned_bytes,
+    /// RC queue pairs connected.
+    connections,
+}
+
+impl Costs {
+    pub(super) fn pin(&self, len: usize) {
+        self.registrations.add(1);
+        self.pinned_bytes.add(len);
+        self.peak_pinned_bytes
+            .add(self.pinned_bytes.get().saturating_sub(self.peak_pinned_bytes.get()) as usize);
+    }
+
+    pub(super) fn unpin(&self, len: usize) {
+        self.pinned_bytes.add(len.wrapping_neg());
+    }
+}

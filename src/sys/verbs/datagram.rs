@@ -1,0 +1,233 @@
+//! A UD queue pair with its buffers, in two halves, so that a datagram can be answered while it is being read.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use rdma_mummy_sys::*;
+
+use super::memory::Slots;
+use super::queue::QueuePair;
+use super::{Adapter, AddressHandle, Membership};
+
+/// Every receive starts with room for a global route header.
+pub const GRH_LEN: usize = 40;
+/// Puts the datagram after it on a cache line.
+const GRH_OFFSET: usize = 64 - GRH_LEN;
+/// The top bit would make it a privileged one.
+const QUEUE_KEY: u32 = u32::from_be_bytes(*b"rsfb");
+const MOST_CHAINED: usize = 64;
+const POLL_BATCH: usize = 16;
+const REPOST_BATCH: usize = 16;
+const LONGEST_SIGNAL_PERIOD: usize = 64;
+
+struct Shared {
+    /// First, so that the adapter lets go of the slots before they are unmapped.
+    pair: QueuePair,
+    outgoing: Slots,
+    incoming: Slots,
+    membership: Membership,
+    mtu: usize,
+}
+
+pub struct DatagramSender {
+    shared: Arc<Shared>,
+    depth: usize,
+    /// Request `n` uses slot `n % depth`. Both are powers of two, as is this.
+    signal_period: usize,
+    posted: usize,
+    completed: usize,
+    /// An error has stopped the queue pair until [`restart_datagrams`].
+    pub has_failed: bool,
+}
+
+pub struct DatagramReceiver {
+    shared: Arc<Shared>,
+    depth: usize,
+    /// The slots that the adapter does not have.
+    spent: Vec<usize>,
+    is_ipv4: bool,
+    pub has_failed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    /// Unspecified without a global route header.
+    pub gid: Ipv6Addr,
+    pub lid: u16,
+    pub queue: u32,
+}
+
+/// `is_ipv4` says that peers will address a RoCE v2 GID that stands for an IPv4 address.
+pub fn open_datagrams(
+    adapter: &Arc<Adapter>,
+    membership: Membership,
+    (mtu, is_ipv4): (usize, bool),
+    (sends, receives): (usize, usize),
+) -> io::Result<(DatagramSender, DatagramReceiver)> {
+    let sends = 1 << sends.ilog2();
+    let outgoing = Slots::new(adapter, sends, mtu)?;
+    let incoming = Slots::new(adapter, receives, GRH_OFFSET + GRH_LEN + mtu)?;
+    let pair = QueuePair::new(adapter, ibv_qp_type::IBV_QPT_UD, sends, receives)?;
+    let shared = Arc::new(Shared { pair, outgoing, incoming, membership, mtu });
+    let signal_period = (sends / 4).clamp(1, LONGEST_SIGNAL_PERIOD);
+    let mut sender = DatagramSender {
+        shared: shared.clone(),
+        depth: sends,
+        signal_period,
+        posted: 0,
+        completed: 0,
+        has_failed: false,
+    };
+    let mut receiver =
+        DatagramReceiver { shared, depth: receives, spent: Vec::new(), is_ipv4, has_failed: false };
+    restart_datagrams(&mut sender, &mut receiver)?;
+    Ok((sender, receiver))
+}
+
+/// Takes the queue pair from any state to a working one. It keeps its number, so peers notice only the loss.
+pub fn restart_datagrams(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Result<()> {
+    use ibv_qp_attr_mask as Mask;
+    let Shared { pair, membership, .. } = &*sender.shared;
+    pair.enter(ibv_qp_state::IBV_QPS_RESET, Mask(0), |_| {})?;
+    let mut space = [MaybeUninit::uninit(); POLL_BATCH];
+    while !(pair.sent.poll(&mut space).is_empty() && pair.received.poll(&mut space).is_empty()) {}
+    pair.enter(
+        ibv_qp_state::IBV_QPS_INIT,
+        Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,
+        |to| {
+            (to.pkey_index, to.port_num, to.qkey) = (membership.partition_index, membership.port, QUEUE_KEY);
+        },
+    )?;
+    receiver.spent = (0..receiver.depth).collect();
+    receiver.repost()?;
+    pair.enter(ibv_qp_state::IBV_QPS_RTR, Mask(0), |_| {})?;
+    pair.enter(ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})?;
+    (sender.posted, sender.completed, sender.has_failed, receiver.has_failed) = (0, 0, false, false);
+    Ok(())
+}
+
+impl DatagramSender {
+    pub fn queue_number(&self) -> u32 {
+        self.shared.pair.number()
+    }
+
+    /// Sends each datagram, which is given in two parts, with one call. False if there is no room for them all.
+    #[inline]
+    pub fn send<'a>(
+        &mut self,
+        (handle, queue): (&AddressHandle, u32),
+        datagrams: impl ExactSizeIterator<Item = [&'a [u8]; 2]>,
+    ) -> bool {
+        // Requests after the last signalled one hold their slots, so a burst could otherwise never fit.
+        let count = datagrams.len().min(MOST_CHAINED).min(self.depth + 1 - self.signal_period);
+        if self.posted + count > self.completed + self.depth {
+            self.reap();
+            if self.posted + count > self.completed + self.depth {
+                return false;
+            }
+        }
+        let Shared { pair, outgoing, .. } = &*self.shared;
+        let mut pieces = ArrayVec::<ibv_sge, MOST_CHAINED>::new();
+        for (sequence, [head, body]) in (self.posted..).zip(datagrams.take(count)) {
+            let (index, len) = (sequence & (self.depth - 1), head.len() + body.len());
+            // SAFETY: the request that last used the slot has completed.
+            let slot = unsafe { outgoing.slot(index) };
+            slot[..head.len()].copy_from_slice(head);
+            slot[head.len()..len].copy_from_slice(body);
+            pieces.push(outgoing.piece(index, 0, len));
+            pair.adapter().costs.datagram_bytes.add(len);
+        }
+        let mut requests = ArrayVec::<ibv_send_wr, MOST_CHAINED>::new();
+        for piece in &mut pieces {
+            self.posted += 1;
+            let mut request =
+                pair.request(ibv_wr_opcode::IBV_WR_SEND, piece, self.posted & (self.signal_period - 1) == 0);
+            request.wr_id = self.posted as u64;
+            request.wr.ud = ud_t { ah: handle.handle.as_ptr(), remote_qpn: queue, remote_qkey: QUEUE_KEY };
+            requests.push(request);
+        }
+        // SAFETY: the slots outlive the queue pair.
+        self.has_failed |= unsafe { pair.post_sends(&mut requests) }.is_err();
+        true
+    }
+
+    /// Frees the slots of completed sends, and notices a failure.
+    pub fn reap(&mut self) {
+        for completion in self.shared.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
+            match completion.status {
+                ibv_wc_status::IBV_WC_SUCCESS => self.completed = completion.wr_id as usize,
+                _ => self.has_failed = true,
+            }
+        }
+    }
+}
+
+impl DatagramReceiver {
+    /// Hands over a batch of datagrams. True if there were any.
+    #[inline]
+    pub fn receive(&mut self, mut take: impl FnMut(Source, &[u8])) -> bool {
+        let Shared { pair, incoming, .. } = &*self.shared;
+        let mut space = [MaybeUninit::uninit(); POLL_BATCH];
+        let completions = pair.received.poll(&mut space);
+        for completion in completions {
+            if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
+                self.has_failed = true;
+                continue;
+            }
+            // SAFETY: the adapter has finished with the slot, until it is posted again.
+            let slot = unsafe { &incoming.slot(completion.wr_id as usize)[GRH_OFFSET..] };
+            if let Some((header, datagram)) =
+                slot.get(..completion.byte_len as usize).and_then(<[u8]>::split_first_chunk)
+            {
+                let has_header = completion.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
+                let gid = if has_header { source_gid(header, self.is_ipv4) } else { Ipv6Addr::UNSPECIFIED };
+                take(Source { gid, lid: completion.slid, queue: completion.src_qp }, datagram);
+            }
+            self.spent.push(completion.wr_id as usize);
+        }
+        // In a poll that finds nothing if possible, so that no message waits for it.
+        let batch = if completions.is_empty() { REPOST_BATCH } else { MOST_CHAINED };
+        if self.spent.len() >= batch.min(self.depth / 4) {
+            self.has_failed |= self.repost().is_err();
+        }
+        !completions.is_empty()
+    }
+
+    fn repost(&mut self) -> io::Result<()> {
+        let Shared { pair, incoming, mtu, .. } = &*self.shared;
+        for indices in self.spent.drain(..).as_slice().chunks(MOST_CHAINED) {
+            let mut pieces: ArrayVec<ibv_sge, MOST_CHAINED> =
+                indices.iter().map(|&index| incoming.piece(index, GRH_OFFSET, GRH_LEN + mtu)).collect();
+            let mut requests: ArrayVec<ibv_recv_wr, MOST_CHAINED> = (indices.iter().zip(&mut pieces))
+                .map(|(&index, piece)| ibv_recv_wr {
+                    wr_id: index as u64,
+                    next: null_mut(),
+                    sg_list: piece,
+                    num_sge: 1,
+                })
+                .collect();
+            // SAFETY: the slots outlive the queue pair, and nothing refers to these.
+            unsafe { pair.post_receives(&mut requests) }?;
+        }
+        Ok(())
+    }
+
+    /// Has the next datagram make [`Adapter::notifications`] readable.
+    pub fn arm(&self) {
+        self.shared.pair.received.arm();
+    }
+}
+
+/// RoCE v2 puts an IPv4 header in the last 20 bytes, and leaves the others undefined.
+#[inline]
+fn source_gid(header: &[u8; GRH_LEN], is_ipv4: bool) -> Ipv6Addr {
+    if is_ipv4 {
+        Ipv4Addr::from(std::array::from_fn::<u8, 4, _>(|index| header[32 + index])).to_ipv6_mapped()
+    } else {
+        Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|index| header[8 + index]))
+    }
+}

@@ -1,0 +1,35 @@
+//! libibverbs, loaded at run time if it is there. Each object keeps its adapter open, and frees itself when dropped.
+
+mod adapter;
+mod costs;
+mod datagram;
+mod memory;
+mod ports;
+mod queue;
+mod reliable;
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+
+pub use adapter::{Adapter, AddressHandle, Event, Route};
+pub use costs::Costs;
+pub use datagram::{DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams};
+pub use memory::{Access, Pin, is_pinning_fork_safe};
+pub use ports::{Gid, Port, device_names, own_numa_node, survey};
+pub use queue::Membership;
+pub use reliable::{BOUNCE_LEN, Direction, Failed, Local, Partner, ReliableQueue};
+
+/// For calls that return an object, or null and set `errno`.
+fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// For calls that return an error number.
+fn checked(status: c_int) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(status)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,162 @@
+//! This host's RDMA ports, as plain data.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::zeroed;
+use std::net::Ipv6Addr;
+use std::ptr::NonNull;
+
+use rdma_mummy_sys::*;
+
+use super::{checked, made};
+
+const LINK_LAYER_ETHERNET: u8 = 2;
+const GID_TYPE_ROCE_V2: u32 = 2;
+const GRH_REQUIRED: u8 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Port {
+    pub device: String,
+    pub number: u8,
+    pub is_active: bool,
+    pub is_ethernet: bool,
+    /// 0 on Ethernet.
+    pub lid: u16,
+    /// Even within a subnet, as for a virtual function.
+    pub needs_gids: bool,
+    pub mtu: usize,
+    pub longest_transfer: usize,
+    pub gigabits: u32,
+    pub numa_node: Option<u32>,
+    pub gids: Vec<Gid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gid {
+    pub index: u8,
+    pub value: Ipv6Addr,
+    pub is_roce_v2: bool,
+}
+
+struct Devices(NonNull<*mut ibv_device>, usize);
+
+impl Devices {
+    fn list() -> io::Result<Self> {
+        let mut count = 0;
+        // SAFETY: the count is writable.
+        let list = made(unsafe { ibv_get_device_list(&mut count) })?;
+        Ok(Self(list, count as usize))
+    }
+
+    /// Without iWARP and usNIC, which have no datagrams of this kind.
+    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
+        // SAFETY: the list holds that many devices, each with a name, until it is dropped.
+        (0..self.1).filter_map(|index| unsafe {
+            let device = *self.0.as_ptr().add(index);
+            let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
+            ((*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB).then_some((name, device))
+        })
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        // SAFETY: a device that was opened outlives the list.
+        unsafe { ibv_free_device_list(self.0.as_ptr()) };
+    }
+}
+
+/// An open device.
+pub(super) struct Context(pub(super) NonNull<ibv_context>);
+
+impl Context {
+    pub(super) fn open(name: &str) -> io::Result<Self> {
+        let devices = Devices::list()?;
+        let (_, device) = devices.iter().find(|(found, _)| found == name).ok_or(io::ErrorKind::NotFound)?;
+        // SAFETY: the list is still there.
+        made(unsafe { ibv_open_device(device) }).map(Self)
+    }
+
+    pub(super) fn attributes(&self) -> io::Result<ibv_device_attr> {
+        // SAFETY: the attributes are plain data.
+        unsafe {
+            let mut attributes = zeroed();
+            checked(ibv_query_device(self.0.as_ptr(), &mut attributes)).map(|()| attributes)
+        }
+    }
+
+    pub(super) fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
+        // SAFETY: the attributes are plain data.
+        unsafe {
+            let mut attributes = zeroed();
+            checked(ibv_query_port(self.0.as_ptr(), number, &mut attributes)).map(|()| attributes)
+        }
+    }
+
+    /// The entries in use, of all ports. `room` is the sum of their tables' sizes.
+    fn gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
+        let mut entries = Vec::with_capacity(room);
+        // SAFETY: the call fills as many entries as it returns, and no more than there is room for.
+        unsafe {
+            let count = ibv_query_gid_table(self.0.as_ptr(), entries.as_mut_ptr(), room, 0);
+            let count = usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?;
+            entries.set_len(count.min(room));
+        }
+        Ok(entries)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the context holds its adapter, and so is gone.
+        unsafe { ibv_close_device(self.0.as_ptr()) };
+    }
+}
+
+/// Fails where libibverbs or the kernel's RDMA support is missing.
+pub fn device_names() -> io::Result<Vec<String>> {
+    Ok(Devices::list()?.iter().map(|(name, _)| name).collect())
+}
+
+pub fn survey(device: &str) -> io::Result<Vec<Port>> {
+    let context = Context::open(device)?;
+    let numbers = 1..=context.attributes()?.phys_port_cnt;
+    let ports = numbers.clone().map(|number| context.port(number)).collect::<io::Result<Vec<_>>>()?;
+    let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
+    let described = numbers.zip(ports).map(|(number, port)| Port {
+        device: device.to_owned(),
+        number,
+        is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
+        is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
+        lid: if port.link_layer == LINK_LAYER_ETHERNET { 0 } else { port.lid },
+        needs_gids: port.link_layer == LINK_LAYER_ETHERNET || port.flags & GRH_REQUIRED != 0,
+        mtu: 128 << port.active_mtu,
+        longest_transfer: port.max_msg_sz as usize,
+        gigabits: sysfs_number(device, &format!("ports/{number}/rate")).unwrap_or(0),
+        numa_node: sysfs_number(device, "device/numa_node"),
+        gids: gids.iter().filter(|entry| entry.port_num == u32::from(number)).filter_map(describe).collect(),
+    });
+    Ok(described.collect())
+}
+
+fn describe(entry: &ibv_gid_entry) -> Option<Gid> {
+    // SAFETY: both members of the union are the same 16 bytes.
+    let value = unsafe { entry.gid.raw }.into();
+    Some(Gid {
+        index: entry.gid_index.try_into().ok()?,
+        value,
+        is_roce_v2: entry.gid_type == GID_TYPE_ROCE_V2,
+    })
+}
+
+/// The whole number that a file starts with, as in `2.5 Gb/sec (1X SDR)`. An unknown NUMA node is -1.
+fn sysfs_number(device: &str, file: &str) -> Option<u32> {
+    let text = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/{file}")).ok()?;
+    text.split([' ', '.', '\n']).next()?.parse().ok()
+}
+
+pub fn own_numa_node() -> Option<u32> {
+    let (mut processor, mut node) = (0u32, 0u32);
+    // SAFETY: the call writes the two numbers, and its third argument is unused.
+    (unsafe { libc::syscall(libc::SYS_getcpu, &mut processor, &mut node, 0usize) } == 0).then_some(node)
+}

@@ -1,0 +1,190 @@
+//! Queue pairs and completion queues, as both transports use them.
+
+use std::io;
+use std::mem::{MaybeUninit, zeroed};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use rdma_mummy_sys::*;
+
+use super::{Adapter, checked, made};
+
+/// No attribute tells how much a device takes inline, so these are tried in turn. More would lengthen every request.
+const INLINE_SIZES: [u32; 5] = [188, 96, 64, 32, 0];
+
+/// Where a queue pair belongs.
+#[derive(Clone, Copy, Debug)]
+pub struct Membership {
+    pub port: u8,
+    pub partition_index: u16,
+}
+
+pub(super) struct Completions {
+    queue: NonNull<ibv_cq>,
+    adapter: Arc<Adapter>,
+}
+
+impl Completions {
+    fn new(adapter: &Arc<Adapter>, depth: usize) -> io::Result<Self> {
+        // SAFETY: the context and the channel are open.
+        let queue =
+            unsafe { ibv_create_cq(adapter.context.0.as_ptr(), depth as _, null_mut(), adapter.channel, 0) };
+        Ok(Self { queue: made(queue)?, adapter: adapter.clone() })
+    }
+
+    #[inline]
+    pub(super) fn poll<'a>(&self, space: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
+        // SAFETY: the call fills as many entries as it returns.
+        unsafe {
+            let count = ibv_poll_cq(self.queue.as_ptr(), space.len() as _, space.as_mut_ptr().cast()).max(0);
+            if count > 0 {
+                self.adapter.costs.fruitful_polls.add(1);
+            }
+            std::slice::from_raw_parts(space.as_ptr().cast(), count as usize)
+        }
+    }
+
+    /// Has the next entry make [`Adapter::notifications`] readable.
+    pub(super) fn arm(&self) {
+        // SAFETY: the queue is there.
+        unsafe { ibv_req_notify_cq(self.queue.as_ptr(), 0) };
+    }
+}
+
+impl Drop for Completions {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair has been destroyed, and each of its events was acknowledged when it was read.
+        unsafe { ibv_destroy_cq(self.queue.as_ptr()) };
+    }
+}
+
+pub(super) struct QueuePair {
+    pair: NonNull<ibv_qp>,
+    pub(super) sent: Completions,
+    pub(super) received: Completions,
+    inline_limit: usize,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for QueuePair {}
+// SAFETY: as above.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    pub(super) fn new(
+        adapter: &Arc<Adapter>,
+        kind: ibv_qp_type::Type,
+        sends: usize,
+        receives: usize,
+    ) -> io::Result<Self> {
+        let (sent, received) = (Completions::new(adapter, sends)?, Completions::new(adapter, receives)?);
+        let create = |max_inline_data| {
+            let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
+            // SAFETY: the attributes are plain data, and the queues outlive the pair.
+            unsafe {
+                let mut wanted = ibv_qp_init_attr {
+                    send_cq: sent.queue.as_ptr(),
+                    recv_cq: received.queue.as_ptr(),
+                    cap: ibv_qp_cap {
+                        max_send_wr,
+                        max_recv_wr,
+                        max_send_sge: 1,
+                        max_recv_sge: 1,
+                        max_inline_data,
+                    },
+                    qp_type: kind,
+                    ..zeroed()
+                };
+                made(ibv_create_qp(adapter.domain.as_ptr(), &mut wanted))
+                    .map(|pair| (pair, wanted.cap.max_inline_data))
+            }
+        };
+        let [first, others @ ..] = INLINE_SIZES;
+        let (pair, inline_limit) =
+            others.into_iter().fold(create(first), |made, size| made.or_else(|_| create(size)))?;
+        Ok(Self { pair, sent, received, inline_limit: inline_limit as usize })
+    }
+
+    #[inline]
+    pub(super) fn adapter(&self) -> &Arc<Adapter> {
+        &self.sent.adapter
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        // SAFETY: the pair is there.
+        unsafe { self.pair.as_ref() }.qp_num
+    }
+
+    /// `set` fills in the attributes that `mask` names.
+    pub(super) fn enter(
+        &self,
+        state: ibv_qp_state::Type,
+        mask: ibv_qp_attr_mask,
+        set: impl FnOnce(&mut ibv_qp_attr),
+    ) -> io::Result<()> {
+        // SAFETY: the attributes are plain data.
+        unsafe {
+            let mut attributes = ibv_qp_attr { qp_state: state, ..zeroed() };
+            set(&mut attributes);
+            checked(ibv_modify_qp(
+                self.pair.as_ptr(),
+                &mut attributes,
+                (mask | ibv_qp_attr_mask::IBV_QP_STATE).0 as _,
+            ))
+        }
+    }
+
+    /// A work request for one piece, counted as posted. A read cannot be inline.
+    #[inline]
+    pub(super) fn request(
+        &self,
+        opcode: ibv_wr_opcode::Type,
+        piece: &mut ibv_sge,
+        is_signalled: bool,
+    ) -> ibv_send_wr {
+        let is_inline =
+            piece.length as usize <= self.inline_limit && opcode != ibv_wr_opcode::IBV_WR_RDMA_READ;
+        let costs = &self.adapter().costs;
+        costs.work_requests.add(1);
+        costs.inline_requests.add(is_inline.into());
+        costs.signalled_requests.add(is_signalled.into());
+        let send_flags = u32::from(is_inline) * ibv_send_flags::IBV_SEND_INLINE.0
+            + u32::from(is_signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0;
+        // SAFETY: a request is plain data.
+        ibv_send_wr { sg_list: piece, num_sge: 1, opcode, send_flags, ..unsafe { zeroed() } }
+    }
+
+    /// Posts them all with one call.
+    ///
+    /// # Safety
+    /// Their pieces are valid now, and what those name until the requests complete.
+    #[inline]
+    pub(super) unsafe fn post_sends(&self, requests: &mut [ibv_send_wr]) -> io::Result<()> {
+        self.adapter().costs.send_posts.add(1);
+        let first = requests.as_mut_ptr();
+        // SAFETY: each link stays inside the slice; the rest is passed on from the caller.
+        unsafe {
+            (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            checked(ibv_post_send(self.pair.as_ptr(), first, &mut null_mut()))
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::post_sends`].
+    pub(super) unsafe fn post_receives(&self, requests: &mut [ibv_recv_wr]) -> io::Result<()> {
+        self.adapter().costs.receive_posts.add(1);
+        let first = requests.as_mut_ptr();
+        // SAFETY: each link stays inside the slice; the rest is passed on from the caller.
+        unsafe {
+            (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            checked(ibv_post_recv(self.pair.as_ptr(), first, &mut null_mut()))
+        }
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: it is ours. Once this returns, the adapter has let go of every request.
+        unsafe { ibv_destroy_qp(self.pair.as_ptr()) };
+    }
+}

@@ -1,0 +1,210 @@
+//! An RC queue pair that does only RDMA, and so needs no receive buffers.
+
+use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use rdma_mummy_sys::*;
+
+use crate::sys::span::{Span, SpanMut};
+
+use super::memory::Slots;
+use super::queue::QueuePair;
+use super::{Adapter, Membership, Pin, Route};
+
+/// Up to here a copy costs less than a registration.
+pub const BOUNCE_LEN: usize = 8 << 10;
+const DEPTH: usize = 32;
+const POLL_BATCH: usize = 16;
+const MOST_READS: i32 = 16;
+/// 4.096 µs × 2^15, or 134 ms, for each of eight tries.
+const TIMEOUT: u8 = 15;
+const RETRIES: u8 = 7;
+const SEQUENCE_MASK: u32 = (1 << 24) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Write,
+    Read,
+}
+
+/// What each end must know of the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Partner {
+    pub queue: u32,
+    pub first_sequence: u32,
+    pub mtu: u32,
+    /// How many reads it serves at once.
+    pub reads: u8,
+}
+
+/// Our side of an operation.
+pub enum Local<'a> {
+    Pinned(Pin),
+    /// At most [`BOUNCE_LEN`] bytes to write, which are copied now. For a read, only their number counts.
+    Bounced(Span<'a>),
+}
+
+/// The status of an operation that has broken the connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Failed(ibv_wc_status::Type);
+
+impl Failed {
+    /// One side had withdrawn its memory, which stops both.
+    pub fn is_refusal(self) -> bool {
+        matches!(self.0, ibv_wc_status::IBV_WC_REM_ACCESS_ERR | ibv_wc_status::IBV_WC_WR_FLUSH_ERR)
+    }
+}
+
+impl fmt::Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // SAFETY: libibverbs is loaded, and has a static text for any status.
+        f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(self.0)) }.to_string_lossy())
+    }
+}
+
+struct Posted<T> {
+    token: T,
+    direction: Direction,
+    len: usize,
+    pin: Option<Pin>,
+}
+
+/// `T` is the caller's note of an operation.
+pub struct ReliableQueue<T> {
+    /// First, so that the adapter lets go of the memory before that is released.
+    pair: QueuePair,
+    posted: VecDeque<Posted<T>>,
+    /// Operation `n` has slot `n % depth`.
+    bounce: Option<Slots>,
+    completed: usize,
+    depth: usize,
+    pub own: Partner,
+}
+
+impl<T> ReliableQueue<T> {
+    pub fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
+        use ibv_qp_attr_mask as Mask;
+        let depth = DEPTH.min(adapter.deepest_queue());
+        let pair = QueuePair::new(adapter, ibv_qp_type::IBV_QPT_RC, depth, 1)?;
+        let access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
+            (to.pkey_index, to.port_num, to.qp_access_flags) =
+                (membership.partition_index, membership.port, access.0);
+        })?;
+        let own = Partner {
+            queue: pair.number(),
+            // Random, so that a packet for an earlier pair with this number is not taken for a new one.
+            first_sequence: fastrand::u32(..) & SEQUENCE_MASK,
+            mtu: mtu as u32,
+            reads: adapter.limits.max_qp_rd_atom.min(MOST_READS) as u8,
+        };
+        Ok(Self { pair, posted: VecDeque::new(), bounce: None, completed: 0, depth, own })
+    }
+
+    pub fn connect(&self, route: Route, partner: Partner) -> io::Result<()> {
+        use ibv_qp_attr_mask as Mask;
+        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.pair.enter(ibv_qp_state::IBV_QPS_RTR, mask, |to| {
+            (to.ah_attr, to.path_mtu) =
+                (route.attributes(), (self.own.mtu.min(partner.mtu).max(256) / 128).ilog2());
+            (to.dest_qp_num, to.rq_psn) = (partner.queue, partner.first_sequence & SEQUENCE_MASK);
+            to.max_dest_rd_atomic = self.own.reads;
+        })?;
+        let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        self.pair.enter(
+            ibv_qp_state::IBV_QPS_RTS,
+            mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            |to| {
+                (to.timeout, to.retry_cnt, to.sq_psn) = (TIMEOUT, RETRIES, self.own.first_sequence);
+                to.max_rd_atomic = self.adapter().limits.max_qp_init_rd_atom.min(partner.reads.into()) as u8;
+            },
+        )?;
+        self.adapter().costs.connections.add(1);
+        Ok(())
+    }
+
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        self.pair.adapter()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.posted.len() == self.depth
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.posted.is_empty()
+    }
+
+    pub fn bytes_in_flight(&self) -> usize {
+        self.posted.iter().map(|posted| posted.len).sum()
+    }
+
+    /// The queue must not be full.
+    pub fn post(
+        &mut self,
+        token: T,
+        direction: Direction,
+        local: Local<'_>,
+        (address, key): (u64, u32),
+    ) -> io::Result<()> {
+        assert!(!self.is_full());
+        let (mut piece, pin) = match local {
+            Local::Pinned(pin) => (pin.piece(0, pin.size()), Some(pin)),
+            Local::Bounced(bytes) => {
+                let index = (self.completed + self.posted.len()) % self.depth;
+                let slots = match &mut self.bounce {
+                    Some(slots) => slots,
+                    none => none.insert(Slots::new(self.pair.adapter(), self.depth, BOUNCE_LEN)?),
+                };
+                if direction == Direction::Write {
+                    // SAFETY: the operation that last had the slot has completed.
+                    SpanMut::from(unsafe { slots.slot(index) }).fill(bytes);
+                }
+                (slots.piece(index, 0, bytes.len()), None)
+            }
+        };
+        let (len, opcode) = match direction {
+            Direction::Write => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_WRITE),
+            Direction::Read => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_READ),
+        };
+        let mut request = self.pair.request(opcode, &mut piece, true);
+        request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+        // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.
+        unsafe { self.pair.post_sends(&mut [request]) }?;
+        self.posted.push_back(Posted { token, direction, len, pin });
+        Ok(())
+    }
+
+    /// Reports finished operations in the order of posting, each once its memory is unpinned. A bounced read comes
+    /// with its bytes. After a failure the queue is of no more use.
+    pub fn poll(&mut self, mut finished: impl FnMut(T, Span<'_>)) -> Result<(), Failed> {
+        for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
+            if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
+                return Err(Failed(completion.status));
+            }
+            let Some(Posted { token, direction, len, pin }) = self.posted.pop_front() else { break };
+            let costs = &self.pair.adapter().costs;
+            if direction == Direction::Write { &costs.rdma_sent_bytes } else { &costs.rdma_received_bytes }
+                .add(len);
+            let slots = self.bounce.as_ref().filter(|_| pin.is_none() && direction == Direction::Read);
+            drop(pin);
+            // SAFETY: the operation that had the slot has just completed.
+            let bytes = slots.map_or(Span::EMPTY, |slots| {
+                unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
+            });
+            self.completed += 1;
+            finished(token, bytes);
+        }
+        Ok(())
+    }
+
+    /// Has the next completion make [`Adapter::notifications`] readable.
+    pub fn arm(&self) {
+        self.pair.sent.arm();
+    }
+}

@@ -1,0 +1,31 @@
+#include <sched.h>
+
+#include "scenario.h"
+
+void use_own_device(void) {
+    OK(setenv("FI_RSFAB_PATHS", "verbs,udp", false));
+    OK(setenv("FI_RSFAB_DEVICE", rank % 2 ? "rxe1" : "rxe0", false));
+}
+
+void configure_link(const char *commands) {
+    // Otherwise this would be a real machine's network.
+    CHECK(access("/run/job/main", F_OK) == 0);
+    char script[512];
+    snprintf(script, sizeof script, "set -e; touch \"$TMPDIR/link-changed\"; %s", commands);
+    if (system(script) != 0)
+        fail("this failed: %s", script);
+}
+
+void lose_on_link(int percent) {
+    char commands[128];
+    snprintf(commands, sizeof commands, "for i in 0 1; do tc qdisc replace dev veth$i root netem limit 100000 loss %d%%; done", percent);
+    configure_link(commands);
+}
+
+void hide_devices(void) {
+    OK(unsetenv("FI_RSFAB_DEVICE"));
+    if (access("/dev/infiniband", F_OK) == 0) {
+        enter_namespaces(CLONE_NEWNS);
+        cover_with_tmpfs("/dev/infiniband");
+    }
+}

@@ -1,0 +1,160 @@
+// When verbs or RDMA cannot be had, the data still arrives, and one warning says why it is slower.
+#include <arpa/inet.h>
+#include <netinet/ip.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+
+#include "../harness/scenario.h"
+
+#define NO_VERBS_THERE "^rsfab: peer .* does not offer verbs.*UDP.*RDMA device"
+
+static void hide_library(void) {
+    hide_devices();
+    enter_namespaces(CLONE_NEWNS);
+    // Intel's core has not loaded it yet; for the others only the devices are missing.
+    OK(system("PATH=$PATH:/sbin; for library in $(ldconfig -p | grep -o '/.*/libibverbs.so.1$'); do "
+              "mount --bind /dev/null \"$library\"; done"));
+}
+
+SCENARIO(are_only_logged_on_a_host_without_rdma, .ranks = 1, .path = "self", .place = hide_library,
+         .setting = "FI_LOG_LEVEL=info", .may_warn = ".?") {
+    load_provider();
+    capture_stderr();
+    struct node *node = JOIN();
+    const char *said = captured_stderr();
+    check_contains(said, "no verbs path: ");
+    CHECK(strncmp(said, "rsfab: ", strlen("rsfab: ")) != 0 && !strstr(said, "\nrsfab: "));
+    converse(node, 0);
+    node_leave(node);
+}
+
+static void move_with_limit(int limited_rank, size_t limit, size_t size) {
+    if (rank == limited_rank) {
+        OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit, limit}));
+        give_up_unlimited_pinning();
+    }
+    struct node *node = JOIN();
+    RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = size);
+    converse(node, 1 - rank);
+    node_leave(node);
+}
+
+SCENARIO(with_no_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
+         .warns = "^rsfab: .*cannot use verbs.*limit is 0 KiB.*ulimit -l") {
+    move_with_limit(1, 0, 256 * MIB);
+}
+
+SCENARIO(with_64_kib_of_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
+         .warns = "^rsfab: .*cannot use verbs.*limit is 64 KiB.*ulimit -l") {
+    move_with_limit(0, 64 * KIB, 256 * MIB);
+}
+
+SCENARIO(with_8_mib_of_locked_memory, ON_VERBS, .heavy = true,
+         .warns = "^rsfab: .*copies large transfers.*limit is 8192 KiB.*ulimit -l") {
+    move_with_limit(1, 8 * MIB, 256 * MIB);
+}
+
+SCENARIO(with_1_mib_of_locked_memory_at_the_sender, ON_VERBS,
+         .warns = "^rsfab: .*copies large transfers.*limit is 1024 KiB.*ulimit -l") {
+    move_with_limit(0, MIB, 4 * MIB);
+}
+
+static void talk_to_all(size_t connections) {
+    struct node *node = JOIN();
+    for (int other = 1; other < ranks; other++) {
+        for (int round = 0; round < 2 && (rank == 0 || rank == other); round++)
+            converse(node, other - rank);
+        barrier(node);
+    }
+    const char *stats = node_leave_with_stats(node);
+    if (rank == 0) {
+        CHECK_EQ(stat_of(stats, "verbs", "connections"), connections);
+        CHECK_EQ(stat_of(stats, "verbs", "rdma_received_bytes"), connections * 2 * LARGE);
+    }
+}
+
+SCENARIO(with_rc_queue_pairs_exhausted, .ranks = 4, .placement = RDMA_DEVICES, .setting = "FI_RSFAB_RC_LIMIT=1",
+         .warns = "^rsfab: all 1 RC queue pairs.*FI_RSFAB_RC_LIMIT") {
+    talk_to_all(1);
+}
+
+SCENARIO(are_quiet_when_ud_only_is_asked_for, ON_VERBS) {
+    if (rank == 0)
+        OK(setenv("FI_RSFAB_RC_LIMIT", "0", true));
+    talk_to_all(0);
+}
+
+SCENARIO(with_one_rank_without_a_device, .ranks = 3, .placement = RDMA_DEVICES, .path = "any",
+         .warns = NO_VERBS_THERE) {
+    if (rank == 2)
+        hide_devices();
+    struct node *node = JOIN();
+    for (int other = 1; other < ranks; other++)
+        if (rank == 0 || rank == other)
+            converse(node, other - rank);
+    const char *stats = node_leave_with_stats(node);
+    CHECK_EQ(stat_of(stats, "verbs", "sent_messages"), rank == 2 ? 0 : PROTOCOLS);
+    CHECK_EQ(stat_of(stats, "udp", "sent_messages"), rank == 1 ? 0 : PROTOCOLS);
+}
+
+static void shrink_one_mtu(void) {
+    configure_link("ip link set veth1 mtu 1500");
+}
+
+SCENARIO(with_different_mtus, ON_VERBS, .prepare = shrink_one_mtu,
+         .warns = "^rsfab: peer .* MTU of 1024 and rxe0:1 one of 4096.*same MTU") {
+    talk_to_all(1);
+}
+
+static void cut_link(void) {
+    lose_on_link(100);
+}
+
+// Each side says so.
+SCENARIO(with_devices_that_do_not_reach_each_other, ON_VERBS, .prepare = cut_link, .path = "udp",
+         .warns = "^rsfab: verbs on rxe0:1 does not reach peer .*FI_RSFAB_GID", .may_warn = "verbs on rxe1:1 does not reach") {
+    meet_and_converse((struct options){0});
+}
+
+static void ask_for_another_partition(void) {
+    if (rank == 0)
+        OK(setenv("FI_RSFAB_PKEY", "0x8012", true));
+}
+
+SCENARIO(with_an_unknown_partition, ON_VERBS, .place = ask_for_another_partition, .path = "udp",
+         .warns = "^rsfab: .*cannot use verbs.*FI_RSFAB_PKEY is not among its partitions .ffff.", .may_warn = NO_VERBS_THERE) {
+    meet_and_converse((struct options){0});
+}
+
+SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAFFIC_CLASS=104") {
+    OK(setenv("FI_RSFAB_PKEY", "0xFFFF", true) | setenv("FI_RSFAB_GID", "192.0.2.0/24", true));
+    OK(setenv("FI_RSFAB_SERVICE_LEVEL", "3", true) | setenv("FI_RSFAB_PATHS", "verbs", true));
+    int tap = socket(AF_INET, SOCK_RAW | SOCK_NONBLOCK, IPPROTO_UDP);
+    meet_and_converse((struct options){0});
+    size_t packets = 0;
+    for (struct iphdr header; recv(tap, &header, sizeof header, 0) > 0; packets++)
+        CHECK_EQ(header.tos, 104);
+    CHECK(packets > 0);
+}
+
+// The outage outlasts the retries of RC. Taking an interface down also drops its routes.
+SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
+         .may_warn = "^rsfab: (RDMA port rxe1:1 is down|RDMA with peer .* has failed)") {
+    struct node *node = JOIN();
+    converse(node, 1 - rank);
+    struct transfer *transfers[8];
+    for (size_t i = 0; i < COUNT(transfers); i++)
+        transfers[i] = POST(node, i % 2 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i / 2, .size = i < 2 ? SMALL : 4 * MIB);
+    await(node, transfers[2]);
+    if (rank == 0) {
+        configure_link("ip link set veth0 down");
+        progress_for(node, 3);
+        configure_link("ip link set veth0 up; ip route replace 192.0.2.2 dev veth0 table 10");
+    }
+    barrier(node);
+    for (size_t i = 0; i < COUNT(transfers); i++)
+        finish(node, transfers[i]);
+    converse(node, 1 - rank);
+    node_leave(node);
+}

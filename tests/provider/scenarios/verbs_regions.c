@@ -1,0 +1,90 @@
+// RMA by RDMA. Rank 0 initiates, and rank 1 has the region.
+#include "../harness/scenario.h"
+
+enum { KEY = 7, SIZE = MIB + 5 };
+#define BOTH_WAYS (FI_REMOTE_READ | FI_REMOTE_WRITE)
+
+static struct node *join_with_fixed_pages(void) {
+    struct node *node = JOIN(.mr_mode = FI_MR_ALLOCATED);
+    CHECK_EQ(node->info->domain_attr->mr_mode, FI_MR_ALLOCATED);
+    return node;
+}
+
+static void write_and_read(struct node *node, size_t size, uint64_t seed) {
+    for (enum verb verb = WRITE; rank == 0 && verb <= READ; verb++)
+        RUN(node, verb, .form = seed % 2 ? VECTOR : PLAIN, .peer = 1, .key = KEY, .seed = seed, .size = size);
+}
+
+// The first access earns a lease, which is there by the time that a large one has ended.
+static struct region open_and_use(struct node *node, uint64_t seed) {
+    struct region region = region_open(node, SIZE, BOTH_WAYS, KEY);
+    barrier(node);
+    write_and_read(node, SIZE, seed);
+    barrier(node);
+    if (rank == 1)
+        pattern_check(region.bytes, SIZE, payload_seed((struct op){.seed = seed}), 0);
+    barrier(node);
+    return region;
+}
+
+SCENARIO(a_stopped_target_serves_an_allocated_region, ON_VERBS) {
+    struct node *node = join_with_fixed_pages();
+    struct region region = open_and_use(node, 0);
+    if (rank == 0) {
+        stop_rank(1);
+        for (size_t i = 1; i < edge_size_count; i++)
+            write_and_read(node, edge_sizes[i], i);
+        write_and_read(node, SIZE, 99);
+        resume_rank(1);
+    }
+    barrier(node);
+    if (rank == 1)
+        pattern_check(region.bytes, SIZE, payload_seed((struct op){.seed = 99}), 0);
+    region_close(region);
+    node_leave(node);
+}
+
+// Rank 0 does not poll in between, so it may still hold the old lease.
+SCENARIO(a_closed_region_is_out_of_reach, ON_VERBS) {
+    struct node *node = join_with_fixed_pages();
+    struct region region = open_and_use(node, 0);
+    OK(fi_close(&region.mr->fid));
+    buffer_blank(&region.buffer);
+    barrier(NULL);
+    if (rank == 0)
+        finish_with_error(node, POST(node, WRITE, .peer = 1, .key = KEY, .size = SMALL), FI_ENOKEY);
+    barrier(node);
+    region_close(open_and_use(node, 2));
+    blank_check(region.bytes, SIZE);
+    buffer_free(&region.buffer);
+    const char *stats = node_leave_with_stats(node);
+    CHECK(rank == 1 || stat_of(stats, "verbs", "rdma_sent_bytes") == 2 * (size_t)SIZE);
+}
+
+SCENARIO(a_lease_keeps_to_the_bounds_and_the_access, ON_VERBS) {
+    struct node *node = join_with_fixed_pages();
+    struct region region = region_open(node, SIZE, FI_REMOTE_WRITE, KEY);
+    barrier(node);
+    if (rank == 0) {
+        RUN(node, WRITE, .peer = 1, .key = KEY, .size = SIZE);
+        finish_with_error(node, POST(node, READ, .peer = 1, .key = KEY, .size = SIZE), FI_EACCES);
+        finish_with_error(node, POST(node, WRITE, .peer = 1, .key = KEY, .offset = 1, .size = SIZE), FI_EACCES);
+    }
+    barrier(node);
+    if (rank == 1)
+        pattern_check(region.bytes, SIZE, payload_seed((struct op){0}), 0);
+    region_close(region);
+    node_leave(node);
+}
+
+SCENARIO(other_regions_are_pinned_only_for_a_transfer, ON_VERBS) {
+    struct node *node = JOIN();
+    size_t pinned = proc_number("/proc/self/status", "VmPin", 10);
+    struct region region = open_and_use(node, 0);
+    catch_up(node, 0, 1);
+    CHECK(rank == 0 || proc_number("/proc/self/status", "VmPin", 10) == pinned);
+    region_close(region);
+    const char *stats = node_leave_with_stats(node);
+    CHECK_EQ(stat_of(stats, "verbs", "rdma_sent_bytes"), SIZE);
+    CHECK_EQ(stat_of(stats, "verbs", "rdma_received_bytes"), SIZE);
+}

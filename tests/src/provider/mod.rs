@@ -1,0 +1,6 @@
+//! Running the scenarios of the C program in `tests/provider`.
+
+mod program;
+pub mod scenarios;
+
+pub use program::Program;

@@ -1,0 +1,42 @@
+//! The verbs path on a real stack: the provider's scenarios and MPI jobs, between soft-RoCE devices in one guest.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::Arguments;
+use rsfab_tests::mpi::{Layout, Mpi, checker};
+use rsfab_tests::provider::{Program, scenarios};
+use rsfab_tests::{Job, guest, trial};
+
+/// The most that soft-RoCE puts in a packet.
+const MTU: u64 = 4096;
+
+fn packets_received() -> Result<Vec<u64>> {
+    let counters = ["rxe0", "rxe1"]
+        .map(|device| format!("/sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"));
+    let finished = Job::new("cat").args(counters).in_guest().run()?.success()?;
+    finished.stdout.lines().map(|line| line.parse().context("a counter is not a number")).collect()
+}
+
+/// The devices' own counters must bear out rsfab's.
+fn check_mpi(mpi: Mpi) -> Result<()> {
+    let before = packets_received()?;
+    let bytes = checker::all(mpi, Layout::RdmaGuest)?;
+    let packets: Vec<u64> =
+        packets_received()?.iter().zip(before).map(|(after, before)| after - before).collect();
+    let is_enough = packets.iter().all(|&count| count > 0) && packets.iter().sum::<u64>() * MTU >= bytes;
+    ensure!(is_enough, "the job verified {bytes} bytes, but the devices received {packets:?} packets");
+    Ok(())
+}
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(1);
+    let mut trials = scenarios::trials(&Program::build()?, true)?;
+    trials.extend(
+        [Mpi::Open4, Mpi::Intel].map(|mpi| trial(format!("{mpi}::checker_on_verbs"), move || check_mpi(mpi))),
+    );
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    guest::stop()?;
+    Ok(conclusion.exit_code())
+}
