@@ -35,6 +35,11 @@ _NETWORK_COLUMNS = tuple(
     for column in _SPEED_COLUMNS
     if column.name in _NETWORK_TARGETS
 )
+_VERBS_COLUMNS = tuple(
+    replace(column, name=f"verbs-{column.name}", target=None)
+    for column in _SPEED_COLUMNS
+    if column.name in _NETWORK_TARGETS
+)
 _LOSS_COLUMNS = (
     Column("loss-latency", "Mean 8 B at 1%", MICROSECONDS, "latency --lossy", Ratio(1.5), loss_percent=1),
     Column("loss-1", "Mixed stream at 1%", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=1),
@@ -52,10 +57,15 @@ def _provider(name: str, core: Path, plugin: Path | None = None, **settings: str
     return Contender(name, Role.PEER, environment=environment, needs=tuple(needs))
 
 
-def _rsfab(plugin_folder: Path, path: str) -> Contender:
+def _rsfab(plugin_folder: Path, path: str, **settings: str) -> Contender:
     plugin = plugin_folder / "librsfab_fi.so"
-    provider = _provider("rsfab", _STOCK_CORE, plugin, FI_RSFAB_STATS="1")
+    provider = _provider("rsfab", _STOCK_CORE, plugin, FI_RSFAB_STATS="1", **settings)
     return replace(provider, role=Role.SUBJECT, stats_path=path)
+
+
+def _has_rdma_adapter() -> bool:
+    """Software devices such as soft-RoCE have no PCI function, and their timings mean nothing."""
+    return any(Path("/sys/class/infiniband").glob("*/device/vendor"))
 
 
 def _touched(columns: Iterable[Column]) -> tuple[Column, ...]:
@@ -91,6 +101,11 @@ def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
         _provider("tcp", _STOCK_CORE, FI_TCP_IFACE=INTERFACE),
         _provider("udp;ofi_rxd", _STOCK_CORE, FI_UDP_IFACE=INTERFACE),
     )
+    over_verbs = (
+        _rsfab(plugin_folder, "verbs", FI_RSFAB_PATHS="verbs"),
+        _provider("verbs;ofi_rxm", _STOCK_CORE),
+        _provider("psm3", _INTEL_CORE, _INTEL_CORE / "libpsm3-fi.so", PSM3_DEVICES="self,nic", PSM3_HAL="verbs"),
+    )
     touched = _touched(column for column in _SPEED_COLUMNS if column.name in ("4k", "64k", "1m"))
     return (
         Suite("speed", "One host", with_floor, _SPEED_COLUMNS, by_default=True),
@@ -99,6 +114,7 @@ def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
         Suite(
             "loss", "The same link, with loss", networked, _LOSS_COLUMNS, 5, by_default=True, time_factor=10
         ),
+        Suite("verbs", "Through an RDMA adapter", over_verbs, _VERBS_COLUMNS, by_default=_has_rdma_adapter()),
         Suite("touched", "One host, every byte written and read", with_floor, touched),
         *(
             Suite(queue, f"Time per message, by {queue} queue length", providers, _queue_columns(queue), 3)
