@@ -21,6 +21,8 @@ const ADDRESS_BYTES: usize = 42;
 const QUEUE_BYTES: usize = 16 + 2 + 3;
 /// In `flags`, beside the [`Paths`]: the application knows the endpoint by its one address and port.
 const BY_SOCKET: u8 = 1 << 7;
+/// Its port takes only packets that carry a GID.
+const NEEDS_GIDS: u8 = 1 << 6;
 
 /// Random, and never 0. Knowing it is what entitles a peer to talk to the endpoint.
 pub type EndpointId = u64;
@@ -82,10 +84,14 @@ impl Name {
     }
 
     /// Offers verbs. It leaves less room for IP addresses, so it comes before [`Self::listening`].
-    pub fn with_queue(mut self, UdAddress { gid, lid, queue }: UdAddress) -> Self {
+    pub fn with_queue(mut self, UdAddress { gid, lid, queue }: UdAddress, needs_gids: bool) -> Self {
         let bytes = [&gid.octets()[..], &lid.to_le_bytes(), &queue.to_le_bytes()[..3]].concat();
         self.addresses[ADDRESS_BYTES - QUEUE_BYTES..].copy_from_slice(&bytes);
-        Self { flags: self.flags | Paths::VERBS.bits(), ..self }
+        Self { flags: self.flags | Paths::VERBS.bits() | if needs_gids { NEEDS_GIDS } else { 0 }, ..self }
+    }
+
+    pub fn needs_gids(&self) -> bool {
+        self.flags & NEEDS_GIDS != 0
     }
 
     pub fn queue(&self) -> Option<UdAddress> {

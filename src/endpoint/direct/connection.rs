@@ -7,6 +7,9 @@ use crate::sys::verbs::Partner;
 use super::transfers::Piece;
 use super::{OUT_OF_TURN, Step};
 
+/// Each costs a second of retries, so a fabric that carries only UD is not tried for every message.
+const MOST_FAILURES: u8 = 3;
+
 pub type Link = crate::path::Link<Piece>;
 
 #[derive(Default)]
@@ -22,11 +25,17 @@ enum State {
 pub struct Connection {
     state: State,
     partner: Option<Partner>,
+    /// Since a link last worked.
+    pub failures: u8,
 }
 
 impl Connection {
     pub fn is_possible(&self) -> bool {
         !matches!(self.state, State::Impossible)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self.state, State::Absent)
     }
 
     pub fn link(&self) -> Option<&Link> {
@@ -39,7 +48,10 @@ impl Connection {
 
     pub fn advance(&mut self, is_wanted: bool, open: impl FnOnce() -> Option<Link>, traffic: &mut Traffic) {
         if matches!(self.state, State::Absent) && (is_wanted || self.partner.is_some()) {
-            self.state = open().map_or(State::Impossible, State::Offered);
+            self.state = (self.failures < MOST_FAILURES)
+                .then(open)
+                .flatten()
+                .map_or(State::Impossible, State::Offered);
             match &self.state {
                 State::Offered(link) => {
                     let Partner { queue, first_sequence, mtu, reads } = link.queue.own;
@@ -51,14 +63,14 @@ impl Connection {
         if let (State::Offered(_), Some(partner)) = (&self.state, self.partner)
             && let State::Offered(link) = std::mem::replace(&mut self.state, State::Impossible)
         {
-            match link.connect(partner) {
-                Ok(()) => self.state = State::Ready(link),
-                Err(error) => {
-                    crate::warn_once!(
-                        "cannot connect an RC queue pair ({error}), so large transfers are copied. FI_RSFAB_RC_LIMIT=0 stops trying"
-                    );
-                    Step::NoLink.say(traffic, &[]);
-                }
+            let connected = link.connect(partner);
+            self.state = State::Ready(link);
+            if let Err(error) = connected {
+                crate::warn_once!(
+                    "cannot connect an RC queue pair ({error}), so large transfers may be copied. Check the link"
+                );
+                self.failures += 1;
+                self.tear_down(traffic);
             }
         }
     }
@@ -86,7 +98,8 @@ impl Connection {
 
     /// After a failure. The next transfer makes a new link.
     pub fn tear_down(&mut self, traffic: &mut Traffic) {
-        if let State::Ready(link) = std::mem::take(self).state {
+        self.partner = None;
+        if let State::Ready(link) = std::mem::take(&mut self.state) {
             Step::Break.say(traffic, &[link.queue.own.queue.into()]);
         }
     }

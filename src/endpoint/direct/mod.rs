@@ -157,7 +157,9 @@ impl Direct {
 
     /// Whether polls must advance it though no frame comes.
     pub fn needs_polling(&self) -> bool {
-        self.transfers.has_windows() || self.connection.link().is_some_and(|link| !link.queue.is_idle())
+        self.transfers.has_windows()
+            || (self.is_busy() && self.connection.is_absent())
+            || self.connection.link().is_some_and(|link| !link.queue.is_idle())
     }
 
     /// Has the next completion wake the helper.
@@ -181,9 +183,15 @@ impl Direct {
             self.loans.lend(link, regions, traffic);
             self.leases.grant(link, regions, traffic);
             match self.transfers.advance(link, reports, traffic) {
-                Ok(advanced) => any = advanced,
+                Ok(advanced) => {
+                    any = advanced;
+                    if link.queue.has_worked() {
+                        self.connection.failures = 0;
+                    }
+                }
                 Err(failed) => {
                     if !failed.is_refusal() {
+                        self.connection.failures += 1;
                         let peer = transport.describe(peer);
                         crate::warn_once!(
                             "RDMA with {peer} has failed ({failed}), so the transfer is copied. Check the link"
@@ -221,6 +229,15 @@ impl Arrivals<'_> {
         let step = Step::of(frame.kind).ok_or(OUT_OF_TURN)?;
         let words: [u64; 5] = std::array::from_fn(|index| frame.words.word(index));
         if self.closing {
+            // The peer then asks again in frames, and is told why that fails.
+            if matches!(step, Step::Connect | Step::Invite | Step::AskToWrite | Step::AskToRead) {
+                let traffic = self.outlet.sessions.activate(from.peer);
+                if step == Step::Invite {
+                    Step::GiveUp.say(traffic, &[words[0]])
+                } else {
+                    Step::NoLink.say(traffic, &[])
+                }
+            }
             return Ok(());
         }
         let asked = matches!(step, Step::AskToWrite | Step::AskToRead)

@@ -99,7 +99,9 @@ impl Transfers {
 
     pub fn add_window(&mut self, [number, len, address, key, _]: [u64; 5]) -> Result<(), Violation> {
         // It may have crossed our giving up.
-        let Some(transfer) = self.all.get_mut(&number) else { return Ok(()) };
+        let Some(transfer) = self.all.get_mut(&number).filter(|transfer| !transfer.is_abandoned) else {
+            return Ok(());
+        };
         let (offset, len) = (transfer.granted, len as usize);
         if !(1..=transfer.len - offset).contains(&len) {
             return Err(OUT_OF_TURN);

@@ -18,7 +18,7 @@ use super::packet::{Header, Introduction, Kind, Packet, Position, Reason, Receiv
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::session::Session;
-use super::{Carrier, Engine, MILLISECOND, News, Time, Wire};
+use super::{ByCarrier, Carrier, Engine, MILLISECOND, News, Time, Wire};
 
 /// The best address has this head start, and it is the first of the doubling intervals between rounds.
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
@@ -34,7 +34,7 @@ pub struct Opening<A> {
     addresses: Vec<(A, bool)>,
     first: Position,
     /// The header and MTU of the peer's hello.
-    theirs: Option<(Header, u16)>,
+    theirs: ByCarrier<Option<(Header, u16)>>,
     rounds: u8,
     has_answered_by_udp: bool,
     /// The last hello by verbs could not leave, most likely because its route is still being found.
@@ -75,7 +75,7 @@ impl<W: Wire> Engine<W> {
             Opening {
                 addresses,
                 first,
-                theirs: None,
+                theirs: ByCarrier::default(),
                 rounds: 0,
                 has_answered_by_udp: false,
                 awaits_route: false,
@@ -154,7 +154,7 @@ impl<W: Wire> Engine<W> {
             (Some(opening), _) if opening.awaits_route && W::carrier(&from) == Carrier::Udp => return true,
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
-                opening.theirs = Some((*header, theirs.mtu.get()));
+                opening.theirs[W::carrier(&from)] = Some((*header, theirs.mtu.get()));
                 opening.first
             }
             (Some(opening), _) => {
@@ -204,7 +204,7 @@ impl<W: Wire> Engine<W> {
         directory: &mut Directory,
     ) {
         let opening = self.openings.get(&peer).filter(|opening| opening.first == header.acknowledged);
-        if let Some(theirs) = opening.and_then(|opening| opening.theirs) {
+        if let Some(theirs) = opening.and_then(|opening| opening.theirs[W::carrier(&from)]) {
             self.open(wire, now, peer, from, theirs, directory);
         }
     }

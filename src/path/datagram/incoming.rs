@@ -115,6 +115,7 @@ impl<W: Wire> Engine<W> {
         {
             return false;
         }
+        self.has_crossed_carriers |= W::carrier(&from) != W::carrier(&session.address);
         (session.silence, session.idle_milliseconds, session.expects_answer) = Default::default();
         if session.sender.is_shrunk() && !was_shrunk && !std::mem::replace(&mut self.warned_of_mtu, true) {
             log::warn!(
@@ -127,7 +128,8 @@ impl<W: Wire> Engine<W> {
         }
         match kind {
             Kind::Data => {
-                self.shares.note(now, &mut session.bulk_period, len);
+                let is_bulk = len >= session.sender.segment_len().min(packet::SAFE_MTU) / 2;
+                self.shares.note(now, &mut session.bulk_period, is_bulk);
                 let (origin, received) =
                     (directory.origin(peer), &mut self.counts[W::carrier(&from)].carried.received);
                 let handled = session.receiver.receive(now, header, body, &mut |frame: Frame<'_>| {

@@ -88,6 +88,8 @@ pub struct Engine<W: Wire> {
     deadline: Time,
     polls: u32,
     shares: Shares,
+    /// Some peer sends by another carrier than it is sent to by.
+    has_crossed_carriers: bool,
     closing: bool,
     warned_of_mismatch: bool,
     warned_of_mtu: bool,
@@ -108,6 +110,7 @@ impl<W: Wire> Engine<W> {
             deadline: NEVER,
             polls: 0,
             shares: Shares::default(),
+            has_crossed_carriers: false,
             closing: false,
             warned_of_mismatch: false,
             warned_of_mtu: false,
@@ -147,7 +150,7 @@ impl<W: Wire> Engine<W> {
     /// Whether a datagram is to be expected by `carrier`, other than a first hello.
     #[inline(always)]
     pub fn uses(&self, carrier: Carrier) -> bool {
-        self.open_sessions[carrier] > 0 || !self.openings.is_empty()
+        self.open_sessions[carrier] > 0 || self.has_crossed_carriers || !self.openings.is_empty()
     }
 
     #[inline]

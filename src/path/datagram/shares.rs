@@ -4,8 +4,6 @@ use super::packet::WINDOW_UNIT;
 use super::{MILLISECOND, Time};
 
 const PERIOD: Time = 16 * MILLISECOND;
-/// Shorter datagrams are messages, not bulk.
-const BULK: usize = 1024;
 
 #[derive(Debug, Default)]
 pub struct Shares {
@@ -15,15 +13,15 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// Notes a datagram of `len` bytes from a peer that last sent bulk in `last_period`.
+    /// Notes a datagram from a peer that last sent bulk in `last_period`.
     #[inline]
-    pub fn note(&mut self, now: Time, last_period: &mut u32, len: usize) {
+    pub fn note(&mut self, now: Time, last_period: &mut u32, is_bulk: bool) {
         let period = (now / PERIOD + 1) as u32;
         if period != self.period {
             self.senders = [0, if period == self.period.wrapping_add(1) { self.senders[0] } else { 0 }];
             self.period = period;
         }
-        if len >= BULK && std::mem::replace(last_period, period) != period {
+        if is_bulk && std::mem::replace(last_period, period) != period {
             self.senders[0] += 1;
         }
     }

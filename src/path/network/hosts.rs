@@ -47,7 +47,8 @@ impl Network {
         let name = &directory[peer].name;
         let answered = answered.filter(|_| (name.paths() & self.name().paths()).contains(Paths::UDP));
         let sockets = answered.map_or_else(|| self.sockets_of(name), |address| vec![address]);
-        let queue = self.wires.verbs.as_ref().and_then(|verbs| verbs.place.reach(name.queue()?));
+        let queue =
+            self.wires.verbs.as_ref().and_then(|verbs| verbs.place.reach(name.queue()?, name.needs_gids()));
         let queue = queue.filter(|_| sockets.is_empty() || !self.host(name).is_beyond_verbs);
         let candidates: Vec<Address> =
             queue.map(Address::Ud).into_iter().chain(sockets.into_iter().map(Address::Udp)).collect();
@@ -73,16 +74,14 @@ impl Network {
             let host = self.hosts.entry(record.name.host()).or_default();
             match news {
                 News::Opened { peer, address: Address::Ud(_), their_mtu } => {
-                    let (ours, is_known) = (place.port.mtu, host.answered_at.is_some());
+                    let ours = place.port.mtu;
                     if ours > their_mtu {
                         warn_once!(
                             "{record} has an RDMA MTU of {their_mtu} and {place} one of {ours}, so the smaller is used. \
                              Give all ports the same MTU"
                         );
                     }
-                    for socket in self.sockets_of(&record.name).into_iter().filter(|_| !is_known) {
-                        self.engine.knock(&mut self.wires, peer, Address::Udp(socket));
-                    }
+                    self.seek_witness(peer, &record.name);
                 }
                 News::Opened { .. } if record.name.queue().is_none() => warn_once!(
                     "{record} does not offer verbs, so it is reached by UDP, which is slower. Check its host's RDMA \
@@ -101,6 +100,14 @@ impl Network {
         }
     }
 
+    fn seek_witness(&mut self, peer: Peer, name: &Name) {
+        if self.host(name).answered_at.is_none() {
+            self.sockets_of(name)
+                .into_iter()
+                .for_each(|socket| self.engine.knock(&mut self.wires, peer, Address::Udp(socket)));
+        }
+    }
+
     /// For a peer on verbs, a socket address where a refusal would mean its end.
     fn witness(&self, peer: Peer, directory: &Directory) -> Option<SocketAddr> {
         let name =
@@ -115,6 +122,8 @@ impl Network {
         let silence = waited.or_else(|| self.engine.probe(self.now(), peer, patience))?;
         if let Some(socket) = (silence >= KNOCK_SILENCE).then(|| self.witness(peer, directory)).flatten() {
             self.engine.knock(&mut self.wires, peer, Address::Udp(socket));
+        } else if directory[peer].path == Paths::VERBS {
+            self.seek_witness(peer, &directory[peer].name);
         }
         Some(silence)
     }

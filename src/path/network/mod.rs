@@ -63,7 +63,9 @@ impl Network {
         let interfaces = Interfaces::survey(&settings.interfaces)?;
         let open_verbs = || Verbs::open(&settings.verbs, interfaces.networks(), &watch);
         let (verbs, ud_receiver) = settings.paths.contains(Paths::VERBS).then(open_verbs).flatten().unzip();
-        let name = verbs.as_ref().map_or(name, |verbs| name.with_queue(verbs.address()));
+        let name = verbs
+            .as_ref()
+            .map_or(name, |verbs| name.with_queue(verbs.address(), verbs.place.port.needs_gids));
         // A socket address needs the socket for its queries, even if that may carry nothing else.
         let needs_socket = settings.paths.contains(Paths::UDP) || address.is_some();
         let (udp, listening) =

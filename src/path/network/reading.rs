@@ -5,6 +5,8 @@ use std::io::ErrorKind;
 use crate::path::datagram::{Carrier, MICROSECOND, Time, packet};
 use crate::path::directory::Directory;
 use crate::path::frame::Sink;
+use crate::path::name::UdAddress;
+use crate::sys::verbs::Source;
 
 use super::{Address, Network};
 
@@ -80,10 +82,8 @@ impl Network {
     fn read_queue(&mut self, now: Time, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let Self { ud_receiver: Some(receiver), engine, wires, .. } = self else { return false };
         let mut batch = || {
-            receiver.receive(|source, bytes| {
-                let Some(from) = wires.verbs.as_ref().map(|verbs| verbs.place.sender_of(source)) else {
-                    return;
-                };
+            receiver.receive(|Source { gid, lid, queue }, bytes| {
+                let from = UdAddress { gid, lid, queue };
                 let query = engine.receive(wires, now, (Address::Ud(from), bytes), directory, sink);
                 engine.counts[Carrier::Verbs].dropped_packets += u64::from(query.is_some());
             })

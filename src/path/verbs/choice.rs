@@ -91,6 +91,8 @@ pub fn choose<'a>(
             "no GID of {} fits; check FI_RSFAB_GID, and that the port has an address",
             listed(&active)
         )),
+        // A launcher that maps by socket leaves only every second number on this one.
+        count if count.is_multiple_of(2) => Ok(equals[(seat.number + seat.number / count) % count]),
         count => Ok(equals[seat.number % count]),
     }
 }
@@ -174,6 +176,17 @@ mod tests {
     }
 
     #[test]
+    fn ranks_that_are_mapped_by_socket_spread_too() {
+        let (ports, settings) = (ten_adapters(), settings(&[]));
+        for (numa_node, adapters) in [(0, 3), (1, 4)] {
+            let seats = (0..adapters)
+                .map(|index| Seat { numa_node: Some(numa_node), number: 2 * index + numa_node as usize });
+            let devices = seats.map(|seat| &choose(&ports, &[], &settings, seat).unwrap().port.device);
+            assert_eq!(devices.collect::<std::collections::HashSet<_>>().len(), adapters);
+        }
+    }
+
+    #[test]
     fn a_far_adapter_on_the_right_fabric_beats_a_near_one_on_another() {
         let mut other_subnet = infiniband(2, 0, 200);
         other_subnet.gids[0].value = Ipv6Addr::new(0xfec0, 0, 0, 1, 0, 0, 0, 3);
@@ -185,7 +198,7 @@ mod tests {
     fn roce_takes_version_two_and_one_subnet_unless_devices_are_named() {
         let ports = [roce(0, 0, "10.2.0.5"), roce(1, 0, "10.1.0.5"), roce(2, 0, "10.1.0.6")];
         let networks = ["10.2.0.5/16", "10.1.0.5/16", "10.1.0.6/16"];
-        assert_eq!(chosen(&ports, &networks, &[], None), ["mlx5_1/3", "mlx5_2/3", "mlx5_1/3", "mlx5_2/3"]);
+        assert_eq!(chosen(&ports, &networks, &[], None), ["mlx5_1/3", "mlx5_2/3", "mlx5_2/3", "mlx5_1/3"]);
         assert_eq!(
             chosen(&ports, &networks, &[("DEVICE", "MLX5*")], None)[..3],
             ["mlx5_0/3", "mlx5_1/3", "mlx5_2/3"]

@@ -31,7 +31,7 @@ impl<T> Link<T> {
             ),
             _ if !is_pinning_fork_safe() => warn_once!(
                 "on this kernel a fork would corrupt RDMA, so large transfers {INSTEAD}. Set RDMAV_FORK_SAFE=1, or use \
-                 Linux 5.12 or later"
+                 Linux 5.12 or later; either needs rdma-core 35"
             ),
             _ => match ReliableQueue::open(&place.adapter, place.membership, place.port.mtu) {
                 Ok(queue) => return Some(Self { queue, place: place.clone(), to }),

@@ -7,11 +7,13 @@ mod routes;
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::helper::Watch;
 use crate::settings::VerbsSettings;
 use crate::sys::verbs::{
-    Adapter, DatagramReceiver, DatagramSender, Event, Gid, Membership, Port, Route, Source, restart_datagrams,
+    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Port, Route, restart_datagrams, survey,
 };
 
 use super::datagram::packet::Packet;
@@ -33,7 +35,8 @@ pub struct Verbs {
 pub struct Place {
     pub adapter: Arc<Adapter>,
     pub port: Port,
-    gid: Gid,
+    gid: Ipv6Addr,
+    gid_index: AtomicU8,
     membership: Membership,
     pub settings: VerbsSettings,
 }
@@ -48,7 +51,7 @@ impl Place {
     fn route(&self, to: UdAddress) -> Route {
         Route {
             port: self.port.number,
-            own_gid_index: self.gid.index,
+            own_gid_index: self.gid_index.load(Relaxed),
             service_level: self.settings.service_level,
             traffic_class: self.settings.traffic_class,
             lid: to.lid,
@@ -57,25 +60,29 @@ impl Place {
     }
 
     /// How to address a peer that has this in its name. `None` if it is on another kind of fabric.
-    pub fn reach(&self, theirs: UdAddress) -> Option<UdAddress> {
+    pub fn reach(&self, theirs: UdAddress, needs_gids: bool) -> Option<UdAddress> {
         let kind = |lid: u16, gid: Ipv6Addr| (lid == 0, gid.to_ipv4_mapped().is_some());
         let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
-        let by_lid = !self.port.needs_gids && subnet(theirs.gid) == subnet(self.gid.value);
+        let by_lid = !self.port.needs_gids && !needs_gids && subnet(theirs.gid) == subnet(self.gid);
         let gid = if by_lid { Ipv6Addr::UNSPECIFIED } else { theirs.gid };
-        (kind(theirs.lid, theirs.gid) == kind(self.port.lid, self.gid.value))
-            .then_some(UdAddress { gid, ..theirs })
+        (kind(theirs.lid, theirs.gid) == kind(self.port.lid, self.gid)).then_some(UdAddress { gid, ..theirs })
     }
 
-    /// On Ethernet a completion's LID holds something else.
-    #[inline]
-    pub fn sender_of(&self, Source { gid, lid, queue }: Source) -> UdAddress {
-        UdAddress { gid, lid: if self.port.is_ethernet { 0 } else { lid }, queue }
+    /// An address that comes back after an outage may have another index.
+    fn find_gid_again(&self) {
+        let ports = survey(&self.port.device).unwrap_or_default();
+        let was_v2 = self.port.gids.iter().any(|gid| gid.value == self.gid && gid.is_roce_v2);
+        let mut gids =
+            ports.iter().filter(|port| port.number == self.port.number).flat_map(|port| &port.gids);
+        if let Some(gid) = gids.find(|gid| gid.value == self.gid && gid.is_roce_v2 == was_v2) {
+            self.gid_index.store(gid.index, Relaxed);
+        }
     }
 }
 
 impl Verbs {
     pub fn address(&self) -> UdAddress {
-        UdAddress { gid: self.place.gid.value, lid: self.place.port.lid, queue: self.sender.queue_number() }
+        UdAddress { gid: self.place.gid, lid: self.place.port.lid, queue: self.sender.queue_number() }
     }
 
     /// As [`Wire::send`](super::datagram::Wire::send).
@@ -106,6 +113,10 @@ impl Verbs {
                     );
                 }
                 Event::PortUp(port) if port == own => self.is_port_down = false,
+                Event::NewGids(port) if port == own => {
+                    place.find_gid_again();
+                    self.handles = Handles::default();
+                }
                 Event::NewLid(port) if port == own => {
                     log::warn!(
                         "RDMA port {place} has been given a new LID, which cuts it off from its peers. Check the subnet manager"
@@ -119,8 +130,12 @@ impl Verbs {
         }
         self.sender.reap();
         if (self.sender.has_failed || receiver.has_failed) && !self.is_port_down {
-            let restarted = restart_datagrams(&mut self.sender, receiver);
-            log::info!("restarting the datagram queue of {place} after an error: {restarted:?}");
+            match restart_datagrams(&mut self.sender, receiver) {
+                Ok(()) => log::info!("restarted the datagram queue of {place} after an error"),
+                Err(error) => crate::warn_once!(
+                    "the datagram queue of {place} has failed, and cannot be restarted: {error}"
+                ),
+            }
         }
     }
 

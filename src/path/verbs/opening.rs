@@ -90,7 +90,9 @@ impl Verbs {
             match verbs::survey(name) {
                 Ok(found) => ports.extend(found),
                 Err(error) => {
-                    fault = Some(format!("cannot open {name}: {error}; check access to /dev/infiniband"))
+                    fault = Some(format!(
+                        "cannot open {name}: {error}; check access to /dev/infiniband, and that rdma-core is 35 or later"
+                    ))
                 }
             }
         }
@@ -137,7 +139,7 @@ impl Verbs {
             let keys: Vec<u16> = keys.into_iter().filter(|&key| key << 1 != 0).collect();
             io::Error::other(format!("FI_RSFAB_PKEY is not among its partitions {keys:04x?}"))
         })?;
-        let membership = Membership { port: port.number, partition_index };
+        let membership = Membership { port: port.number, is_ethernet: port.is_ethernet, partition_index };
         let (slots, deepest) = (budget / (port.mtu + GRH_LEN.next_power_of_two()), adapter.deepest_queue());
         let sends = (slots / 3).min(MOST_SENDS).min(deepest);
         let receives = (slots - sends).min(MOST_RECEIVES).min(deepest);
@@ -149,8 +151,14 @@ impl Verbs {
             .and(watch.observe_once(adapter.notifications(), true))
             .map_err(io::Error::other)?;
         receiver.arm();
-        let place =
-            Arc::new(Place { adapter, port: port.clone(), gid, membership, settings: settings.clone() });
+        let place = Arc::new(Place {
+            adapter,
+            port: port.clone(),
+            gid: gid.value,
+            gid_index: gid.index.into(),
+            membership,
+            settings: settings.clone(),
+        });
         log::info!(
             "verbs on {place}, GID {} ({}), MTU {}, {receives} receives",
             gid.index,

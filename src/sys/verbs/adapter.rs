@@ -33,6 +33,7 @@ pub enum Event {
     PortDown(u8),
     PortUp(u8),
     NewLid(u8),
+    NewGids(u8),
     DeviceFailed,
     Other,
 }
@@ -104,6 +105,7 @@ impl Adapter {
             (IBV_EVENT_PORT_ERR, Event::PortDown(port)),
             (IBV_EVENT_PORT_ACTIVE, Event::PortUp(port)),
             (IBV_EVENT_LID_CHANGE, Event::NewLid(port)),
+            (IBV_EVENT_GID_CHANGE, Event::NewGids(port)),
             (IBV_EVENT_DEVICE_FATAL, Event::DeviceFailed),
         ];
         Some(

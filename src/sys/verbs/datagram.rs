@@ -57,6 +57,7 @@ pub struct DatagramReceiver {
 pub struct Source {
     /// Unspecified without a global route header.
     pub gid: Ipv6Addr,
+    /// 0 on Ethernet.
     pub lid: u16,
     pub queue: u32,
 }
@@ -84,17 +85,23 @@ pub fn open_datagrams(
     };
     let mut receiver =
         DatagramReceiver { shared, depth: receives, spent: Vec::new(), is_ipv4, has_failed: false };
-    restart_datagrams(&mut sender, &mut receiver)?;
+    start(&mut sender, &mut receiver)?;
     Ok((sender, receiver))
 }
 
 /// Takes the queue pair from any state to a working one. It keeps its number, so peers notice only the loss.
 pub fn restart_datagrams(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Result<()> {
-    use ibv_qp_attr_mask as Mask;
-    let Shared { pair, membership, .. } = &*sender.shared;
-    pair.enter(ibv_qp_state::IBV_QPS_RESET, Mask(0), |_| {})?;
+    let pair = &sender.shared.pair;
+    pair.enter(ibv_qp_state::IBV_QPS_RESET, ibv_qp_attr_mask(0), |_| {})?;
     let mut space = [MaybeUninit::uninit(); POLL_BATCH];
     while !(pair.sent.poll(&mut space).is_empty() && pair.received.poll(&mut space).is_empty()) {}
+    start(sender, receiver)
+}
+
+/// A new queue pair is not reset first: on Intel's adapters that would be its end.
+fn start(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Result<()> {
+    use ibv_qp_attr_mask as Mask;
+    let Shared { pair, membership, .. } = &*sender.shared;
     pair.enter(
         ibv_qp_state::IBV_QPS_INIT,
         Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,
@@ -170,7 +177,7 @@ impl DatagramReceiver {
     /// Hands over a batch of datagrams. True if there were any.
     #[inline]
     pub fn receive(&mut self, mut take: impl FnMut(Source, &[u8])) -> bool {
-        let Shared { pair, incoming, .. } = &*self.shared;
+        let Shared { pair, incoming, membership, .. } = &*self.shared;
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
         let completions = pair.received.poll(&mut space);
         for completion in completions {
@@ -185,7 +192,14 @@ impl DatagramReceiver {
             {
                 let has_header = completion.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
                 let gid = if has_header { source_gid(header, self.is_ipv4) } else { Ipv6Addr::UNSPECIFIED };
-                take(Source { gid, lid: completion.slid, queue: completion.src_qp }, datagram);
+                take(
+                    Source {
+                        gid,
+                        lid: if membership.is_ethernet { 0 } else { completion.slid },
+                        queue: completion.src_qp,
+                    },
+                    datagram,
+                );
             }
             self.spent.push(completion.wr_id as usize);
         }

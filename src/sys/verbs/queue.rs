@@ -16,6 +16,7 @@ const INLINE_SIZES: [u32; 5] = [188, 96, 64, 32, 0];
 #[derive(Clone, Copy, Debug)]
 pub struct Membership {
     pub port: u8,
+    pub is_ethernet: bool,
     pub partition_index: u16,
 }
 
@@ -34,7 +35,7 @@ impl Completions {
 
     #[inline]
     pub(super) fn poll<'a>(&self, space: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
-        // SAFETY: the call fills as many entries as it returns.
+        // SAFETY: the call fills as many entries as it returns, in every field that is read.
         unsafe {
             let count = ibv_poll_cq(self.queue.as_ptr(), space.len() as _, space.as_mut_ptr().cast()).max(0);
             if count > 0 {

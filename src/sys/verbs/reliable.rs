@@ -140,6 +140,10 @@ impl<T> ReliableQueue<T> {
         self.posted.is_empty()
     }
 
+    pub fn has_worked(&self) -> bool {
+        self.completed > 0
+    }
+
     pub fn bytes_in_flight(&self) -> usize {
         self.posted.iter().map(|posted| posted.len).sum()
     }

@@ -64,8 +64,11 @@ static int run(struct scenario *scenario, const char *network) {
     scenario->lossy = strcmp(network, "lossy") == 0;
     if (on_verbs)
         scenario->placement = RDMA_DEVICES;
-    if (strcmp(network, "lossy-verbs") == 0)
+    // RC waits out a timeout for most losses, so it has one short scenario of its own.
+    if (strcmp(network, "lossy-verbs") == 0) {
+        OK(setenv("FI_RSFAB_RC_LIMIT", "0", false));
         lose_on_link(LOSS_PERCENT);
+    }
     bool offload = scenario->placement != OWN_HOSTS && !scenario->lossy;
     if (scenario->lossy || strcmp(network, "udp") == 0)
         scenario->placement = OWN_HOSTS;

@@ -33,7 +33,7 @@ struct scenario {
     const char *path;
     // Slow or huge, so run over one libfabric core only.
     bool heavy;
-    // Too slow for an emulated guest, or it measures time. A heavy scenario that could run anywhere is so too.
+    // Too slow for the emulated guest, or it measures time or memory. A heavy scenario that could run anywhere is so too.
     bool needs_real_speed;
     // Runs after become_ordinary_user().
     bool unprivileged;

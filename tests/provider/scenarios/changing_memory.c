@@ -79,7 +79,7 @@ SCENARIO(sent_from_read_only_pages, .ranks = 2) {
 }
 
 // The steps are those of RDMA: its threshold, the second and third window, and a last window that is copied.
-SCENARIO(at_every_alignment_around_each_step, .ranks = 2, .lossy = true) {
+SCENARIO(at_every_alignment_around_each_step, .ranks = 2) {
     const size_t steps[] = {256 * KIB, 264 * KIB, 512 * KIB, MIB};
     struct node *node = JOIN();
     char *bytes = aligned_alloc(4 * KIB, MIB + 12 * KIB);

@@ -161,7 +161,7 @@ SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace,
     node_leave(node);
 }
 
-SCENARIO(one_active_peer_costs_under_four_mebibytes, .ranks = 2) {
+SCENARIO(one_active_peer_costs_under_four_mebibytes, .needs_real_speed = true, .ranks = 2) {
     load_provider();
     size_t before = resident_bytes();
     struct node *node = JOIN();

@@ -89,7 +89,7 @@ SCENARIO(read_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn
     outlive_victims(READ);
 }
 
-SCENARIO(before_first_contact, .ranks = 3, .may_warn = NAMES_A_PEER) {
+SCENARIO(before_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();
     if (rank == FIRST_VICTIM)
         pause();
@@ -104,7 +104,7 @@ SCENARIO(before_first_contact, .ranks = 3, .may_warn = NAMES_A_PEER) {
     node_leave(node);
 }
 
-SCENARIO(during_first_contact, .ranks = 3, .may_warn = NAMES_A_PEER) {
+SCENARIO(during_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();
     if (rank == FIRST_VICTIM)
         for (;;)

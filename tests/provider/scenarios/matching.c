@@ -142,7 +142,7 @@ static void finish_matched(struct node *node) {
         finish(node, take(&matched, 0).transfer);
 }
 
-SCENARIO(random_traffic_follows_the_model, .ranks = 1 + SENDERS, .lossy = true) {
+SCENARIO(random_traffic_follows_the_model, .needs_real_speed = true, .ranks = 1 + SENDERS, .lossy = true) {
     struct node *node = JOIN();
     for (int step = 0; step < STEPS; step++) {
         note("step %d", step);

@@ -42,7 +42,7 @@ static void *exchange_messages(void *argument) {
     return NULL;
 }
 
-SCENARIO(share_an_endpoint_and_its_queue, .ranks = 2) {
+SCENARIO(share_an_endpoint_and_its_queue, .ranks = 2, .needs_real_speed = true) {
     struct node *node = JOIN(.threading = FI_THREAD_SAFE, .cq_size = 4, .counters = true);
     run_workers(node, exchange_messages);
     CHECK_EQ(fi_cntr_read(node->counters[SENDS]), THREADS * ROUNDS * WINDOW);
@@ -73,7 +73,7 @@ static void *make_control_calls(void *argument) {
 }
 
 // The application serialises only its data calls; control calls are thread safe at every level.
-SCENARIO(control_calls_beside_a_thread_domain, .ranks = 2) {
+SCENARIO(control_calls_beside_a_thread_domain, .ranks = 2, .needs_real_speed = true) {
     struct node *node = JOIN(.threading = FI_THREAD_DOMAIN);
     pthread_t controller;
     OK(pthread_create(&controller, NULL, make_control_calls, node));

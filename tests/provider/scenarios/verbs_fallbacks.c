@@ -60,6 +60,12 @@ SCENARIO(with_1_mib_of_locked_memory_at_the_sender, ON_VERBS,
     move_with_limit(0, MIB, 4 * MIB);
 }
 
+// The first windows fit, so the rest are refused while those are in flight.
+SCENARIO(with_8_mib_of_locked_memory_at_the_sender, ON_VERBS,
+         .warns = "^rsfab: .*copies large transfers.*limit is 8192 KiB.*ulimit -l") {
+    move_with_limit(0, 8 * MIB, 24 * MIB);
+}
+
 static void talk_to_all(size_t connections) {
     struct node *node = JOIN();
     for (int other = 1; other < ranks; other++) {
@@ -107,6 +113,23 @@ SCENARIO(with_different_mtus, ON_VERBS, .prepare = shrink_one_mtu,
     talk_to_all(1);
 }
 
+static void spoil_link(void) {
+    lose_on_link(LOSS_PERCENT);
+}
+
+SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .may_warn = "^rsfab: RDMA with peer .* has failed") {
+    struct node *node = JOIN();
+    struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, 0);
+    for (uint64_t round = 0; round < 3; round++) {
+        converse(node, 1 - rank);
+        for (enum verb verb = WRITE; verb <= READ; verb++)
+            RUN(node, verb, .peer = 1 - rank, .seed = round, .size = LARGE);
+    }
+    barrier(node);
+    region_close(region);
+    CHECK(stat_of(node_leave_with_stats(node), "verbs", "rdma_sent_bytes") >= LARGE);
+}
+
 static void cut_link(void) {
     lose_on_link(100);
 }
@@ -138,7 +161,7 @@ SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAF
     CHECK(packets > 0);
 }
 
-// The outage outlasts the retries of RC. Taking an interface down also drops its routes.
+// The outage outlasts the retries of RC. The address comes back at another index, as a network manager would have it.
 SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
          .may_warn = "^rsfab: (RDMA port rxe1:1 is down|RDMA with peer .* has failed)") {
     struct node *node = JOIN();
@@ -148,9 +171,10 @@ SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rx
         transfers[i] = POST(node, i % 2 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i / 2, .size = i < 2 ? SMALL : 4 * MIB);
     await(node, transfers[2]);
     if (rank == 0) {
-        configure_link("ip link set veth0 down");
+        configure_link("ip link set veth0 down; ip address flush veth0");
         progress_for(node, 3);
-        configure_link("ip link set veth0 up; ip route replace 192.0.2.2 dev veth0 table 10");
+        configure_link("ip link set veth0 up; ip address add 198.51.100.1/32 dev veth0; sleep 0.2;"
+ "ip address add 192.0.2.1/24 dev veth0; ip route replace 192.0.2.2 dev veth0 table 10");
     }
     barrier(node);
     for (size_t i = 0; i < COUNT(transfers); i++)

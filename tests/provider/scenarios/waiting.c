@@ -21,7 +21,7 @@ static void check_sleeps(struct node *node, bool on_counter) {
 }
 
 // Each has a live peer and a posted receive, as a waiting MPI rank does. The helper thread counts too.
-SCENARIO(idle_waits_use_under_one_percent, .ranks = 6) {
+SCENARIO(idle_waits_use_under_one_percent, .ranks = 6, .needs_real_speed = true) {
     const enum fi_wait_obj objects[] = {FI_WAIT_UNSPEC, FI_WAIT_FD, FI_WAIT_YIELD};
     struct node *node = JOIN(.wait_obj = objects[rank / 2], .counters = true);
     converse(node, rank ^ 1);

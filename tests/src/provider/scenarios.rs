@@ -90,8 +90,12 @@ pub fn trials(program: &Program, in_guest: bool) -> Result<Vec<Trial>> {
     for line in program.job("--list").run()?.success()?.stdout.lines() {
         let scenario: Scenario = serde_json::from_str(line)?;
         for &network in scenario.networks.iter().filter(|network| network.is_in_guest() == in_guest) {
-            let cores =
-                if scenario.heavy || network != Network::Shm { &[Core::Debian][..] } else { &Core::ALL };
+            let cores = match network {
+                Network::Shm if !scenario.heavy => &Core::ALL[..],
+                // Debian's takes a second longer to start there.
+                _ if in_guest => &[Core::Conda],
+                _ => &[Core::Debian],
+            };
             for &core in cores {
                 let (scenario, program) = (scenario.clone(), program.clone());
                 let name = format!("{}::{network}::{core}", scenario.name);
