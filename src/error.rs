@@ -42,6 +42,9 @@ pub enum Fault {
     PeerClosed,
     PeerSilent,
     Corrupt,
+    UnknownSender,
+    /// The members of a group made different calls.
+    Mismatch,
 }
 
 #[derive(Clone, Debug)]

@@ -1,8 +1,9 @@
 //! The rsfab engine: reliable, ordered, matched messaging and RMA between processes.
 //!
-//! Each layer uses only those after it: [`domain`], [`endpoint`], [`completion`], [`path`], [`helper`], [`sys`].
+//! Each layer uses only those after it: [`domain`], [`endpoint`], [`arithmetic`], [`completion`], [`path`], [`helper`], [`sys`].
 //! `docs/architecture.md` gives the reasons for the shape.
 
+pub mod arithmetic;
 pub mod completion;
 pub mod domain;
 pub mod endpoint;

@@ -27,6 +27,11 @@ impl Counter {
     }
 
     #[inline]
+    pub(crate) fn add_one(&self, failures: bool) {
+        self.change(failures, |count| count.wrapping_add(1));
+    }
+
+    #[inline]
     pub(crate) fn change(&self, failures: bool, change: impl FnOnce(u64) -> u64) {
         let count = &self.counts[usize::from(failures)];
         count.store(change(count.load(Relaxed)), Release);

@@ -16,6 +16,8 @@ bitflags::bitflags! {
         const MESSAGE = 1 << 1;
         const RMA = 1 << 2;
         const TAGGED = 1 << 3;
+        const ATOMIC = 1 << 4;
+        const COLLECTIVE = 1 << 6;
         const READ = 1 << 8;
         const WRITE = 1 << 9;
         const RECEIVE = 1 << 10;
@@ -27,6 +29,11 @@ bitflags::bitflags! {
         /// The operation carries a word of data for the peer's completion.
         const DATA = 1 << 17;
         const MORE = 1 << 18;
+        /// Not even a failure is reported.
+        const SILENT = 1 << 19;
+        /// The completion does not go the default way. It shares the bit of `FI_TRIGGER`, so that one test keeps both
+        /// off the fast path.
+        const ROUTED = 1 << 20;
         const FENCE = 1 << 21;
         /// On a receive, that the payload is dropped.
         const DISCARD = 1 << 22;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::Failure;
+use crate::path::name::Name;
 use crate::sys::signal::Signal;
 
 use super::ring::GrowingRing;
@@ -17,6 +18,14 @@ pub struct Failed {
     /// Bytes that did not fit the receive.
     pub overflow: u64,
     pub failure: Failure,
+    /// With [`Fault::UnknownSender`](crate::error::Fault::UnknownSender).
+    pub sender: Option<Box<Name>>,
+}
+
+impl Failed {
+    pub fn new(completion: Completion, failure: Failure) -> Self {
+        Self { completion, overflow: 0, failure, sender: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,11 +1,13 @@
 //! A domain: endpoints and what they share, under one lock. Any poll advances all of them.
 
 mod state;
+mod triggers;
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 pub use state::State;
+pub use triggers::{Action, Trigger};
 
 use crate::endpoint::{Endpoint, Options, Resources};
 use crate::error::{Error, Result};
@@ -191,6 +193,7 @@ impl Domain {
     /// Stops all access to the application's buffers, and then takes up to ten seconds to deliver injects.
     pub fn close_endpoint(&self, index: usize) -> Result<()> {
         self.control(|state| {
+            state.triggers.forget_endpoint(index);
             state.endpoints[index].begin_close();
             Ok(())
         })?;

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::completion::{Address, Counter};
-use crate::endpoint::{Endpoint, Resources};
+use crate::endpoint::{Endpoint, Resources, Sharers};
 use crate::error::Result;
 use crate::helper::{Attended, TICK, Watch};
 use crate::sys::signal::Signal;
+
+use super::triggers::Triggers;
 
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 /// How long the helper keeps the lock at a time, and so how long a returning application can wait for it.
@@ -20,6 +22,7 @@ const HELPER_LINGER: Duration = Duration::from_micros(10);
 pub struct State {
     pub endpoints: Slab<Endpoint>,
     pub resources: Resources,
+    pub triggers: Triggers,
     watch: Arc<Watch>,
     /// Those that threads may be asleep on.
     signals: Vec<Arc<Signal>>,
@@ -33,6 +36,7 @@ impl State {
         Self {
             endpoints: Slab::new(),
             resources: Resources::default(),
+            triggers: Triggers::default(),
             watch,
             signals: Vec::new(),
             automatic_progress,
@@ -53,6 +57,15 @@ impl State {
         Ok(())
     }
 
+    pub fn count_writes(&mut self, key: u64, counter: Arc<Counter>) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.withdraw_region(key));
+        self.resources.regions.attach(key, counter);
+    }
+
+    pub fn sharers(&mut self, index: usize) -> Sharers<'_> {
+        Sharers { endpoints: &mut self.endpoints, resources: &mut self.resources, index }
+    }
+
     pub fn remove_region(&mut self, key: u64) {
         self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.withdraw_region(key));
         self.resources.regions.remove(key);
@@ -61,6 +74,7 @@ impl State {
     /// Changes a counter's count of successes, or of failures.
     pub fn change_counter(&mut self, counter: &Counter, failures: bool, change: impl FnOnce(u64) -> u64) {
         counter.change(failures, change);
+        self.run_triggered();
     }
 
     /// The application's poll. True if anything happened.
@@ -78,7 +92,7 @@ impl State {
         for (_, endpoint) in &mut self.endpoints {
             any |= endpoint.progress(&mut self.resources);
         }
-        any
+        any | (!self.triggers.is_empty() && self.run_triggered())
     }
 
     #[cold]

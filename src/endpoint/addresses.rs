@@ -16,6 +16,8 @@ pub struct AddressVector {
     vacant: BinaryHeap<Reverse<usize>>,
     by_key: HashTable<u32>,
     hasher: DefaultHashBuilder,
+    /// The high bits of an address that name a receive context.
+    pub context_bits: u32,
 }
 
 impl AddressVector {
@@ -48,6 +50,10 @@ impl AddressVector {
     #[inline(always)]
     pub fn get(&self, address: Address) -> Option<&Name> {
         self.names.get(address as usize)?.as_ref()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        (0..self.names.len() as Address).filter(|&address| self.get(address).is_some())
     }
 
     /// The lowest address of the endpoint `key`.

@@ -1,15 +1,18 @@
 //! What an endpoint does with each frame, and with a peer's end.
 
-use crate::completion::{Completion, Flags, NO_ADDRESS};
+use crate::completion::{Completion, Flags};
 use crate::error::Failure;
 use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
 use crate::sys::span::Span;
 
-use super::inbox::{Body, Envelope, Held, Inbox, Outlet};
+use super::collective::{Collectives, Heading};
+use super::inbox::{Body, Envelope, Held, Inbox, Receive};
 use super::matching::Label;
+use super::outlet::{Outlet, Sources};
 use super::regions::{Regions, Remote};
 use super::session::{Answer, Arriving, Awaiting, Expected, Filling};
+use super::shared_receives::SharedReceives;
 use super::wire::{self, Refusal};
 use super::{LONG_LIMIT, Ledger, Resources};
 
@@ -24,11 +27,12 @@ impl Sink for Intake<'_> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let Frame { kind, words, payload } = frame;
-        if kind & wire::OPCODE == wire::SHORT
+        if kind & (wire::OPCODE | wire::LANE) == wire::SHORT
+            && self.0.sources == Sources::Hidden
             && self.0.inbox.deliver_to_front(
                 envelope(from, &frame, payload.len() as u64),
                 payload,
-                &self.0.reports,
+                &self.0.reports.first,
             )
         {
             return Ok(());
@@ -56,6 +60,8 @@ impl Intake<'_> {
 pub struct Arrivals<'a> {
     pub inbox: &'a mut Inbox,
     pub outlet: Outlet<'a>,
+    pub shared: Option<&'a mut SharedReceives>,
+    pub collectives: &'a mut Collectives,
     pub regions: &'a mut Regions,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`], as far as the endpoint serves them.
     pub remote_access: Flags,
@@ -65,7 +71,13 @@ pub struct Arrivals<'a> {
 #[inline(always)]
 fn envelope(from: Origin<'_>, frame: &Frame<'_>, len: u64) -> Envelope {
     let label = Label { source: from.key, tag: frame.words.word(0) };
-    Envelope { label, data: frame.words.word(1), len, flags: wire::message_flags(frame.kind) }
+    Envelope {
+        label,
+        data: frame.words.word(1),
+        len,
+        flags: wire::message_flags(frame.kind),
+        lane: wire::lane(frame.kind),
+    }
 }
 
 impl<'a> Arrivals<'a> {
@@ -80,7 +92,12 @@ impl<'a> Arrivals<'a> {
                 sessions: &mut ledger.sessions,
                 addresses,
                 routes: &mut ledger.routes,
+                shares: &resources.shares,
+                sources: ledger.sources,
+                forced: ledger.sharing.map_or(Flags::empty(), |sharing| sharing.forced),
             },
+            shared: ledger.sharing.and_then(|sharing| resources.shared_receives.get_mut(sharing.index)),
+            collectives: &mut ledger.collectives,
             regions: &mut resources.regions,
             remote_access: ledger.remote_access,
             closing: ledger.closing,
@@ -91,6 +108,10 @@ impl<'a> Arrivals<'a> {
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let word = |index| frame.words.word(index);
         let remote = || Remote { key: word(0), address: word(1) };
+        let lane = wire::lane(frame.kind);
+        if self.outlet.sources == Sources::Required {
+            self.outlet.routes.strangers.entry(from.key).or_insert_with(|| from.name());
+        }
         match frame.kind & wire::OPCODE {
             wire::SHORT => {
                 let envelope = envelope(from, &frame, frame.payload.len() as u64);
@@ -107,15 +128,18 @@ impl<'a> Arrivals<'a> {
                 let (remote, len, data) =
                     (remote(), word(2), (frame.kind & wire::DATA != 0).then(|| word(3)));
                 self.consider_lease(from, remote.key);
-                self.start(from, Arriving::Write { remote, len, data, refusal: None }, frame.payload)
+                self.start(from, Arriving::Write { remote, len, data, lane, refusal: None }, frame.payload)
             }
             wire::READ => {
                 let (remote, len) = (remote(), word(2) as usize);
                 self.consider_lease(from, remote.key);
                 self.answer(
                     from,
-                    self.admit(Flags::REMOTE_READ)
-                        .map_or_else(Answer::Refused, |()| Answer::Region { remote, len }),
+                    self.admit(Flags::REMOTE_READ).map_or_else(Answer::Refused, |()| Answer::Region {
+                        remote,
+                        len,
+                        lane,
+                    }),
                 );
                 Ok(())
             }
@@ -128,7 +152,7 @@ impl<'a> Arrivals<'a> {
                     Arriving::Matched(filling) => {
                         self.refused(from, Awaiting::Message(filling), Refusal::Closing)
                     }
-                    Arriving::Unmatched(..) => {}
+                    Arriving::Unmatched(..) | Arriving::Collective(..) => {}
                     Arriving::Write { .. } => self.answer(from, Answer::Refused(Refusal::Closing)),
                 }
                 Ok(())
@@ -152,17 +176,27 @@ impl<'a> Arrivals<'a> {
                 self.refused(from, expected.awaiting, refusal);
                 Ok(())
             }
+            wire::ATOMIC => self.execute_atomic(from, frame),
+            wire::COLLECTIVE => {
+                let heading = Heading::of(std::array::from_fn(word));
+                self.start(from, Arriving::Collective(heading, word(4), Vec::new()), frame.payload)
+            }
             wire::DIRECT | wire::DIRECT_REQUEST => self.direct_step(from, frame),
             _ => Err(Violation(&"a frame of unknown kind")),
         }
     }
 
     #[inline(always)]
+    fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        self.inbox.take_receive(envelope, self.shared.as_deref_mut(), self.outlet.shares)
+    }
+
+    #[inline(always)]
     fn short_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) {
-        match self.inbox.take_receive(&envelope) {
+        match self.take_receive(&envelope) {
             Some(mut receive) => {
                 receive.buffer.write(0, payload);
-                self.inbox.complete(receive, &envelope, &self.outlet);
+                self.outlet.complete(receive, &envelope);
             }
             None => self.inbox.hold(
                 from.peer,
@@ -173,8 +207,8 @@ impl<'a> Arrivals<'a> {
     }
 
     fn match_or_hold(&mut self, from: Origin<'_>, held: Held) {
-        match self.inbox.take_receive(&held.envelope) {
-            Some(receive) => self.inbox.deliver(receive, held, &mut self.outlet),
+        match self.take_receive(&held.envelope) {
+            Some(receive) => held.deliver(receive, &mut self.outlet),
             None => self.inbox.hold(from.peer, held, self.outlet.sessions),
         }
     }
@@ -183,7 +217,7 @@ impl<'a> Arrivals<'a> {
         if envelope.len > LONG_LIMIT as u64 || self.outlet.sessions.traffic(from.peer).arriving.is_some() {
             return Err(Violation(&"a message that is too long or out of turn"));
         }
-        let arriving = match self.inbox.take_receive(&envelope) {
+        let arriving = match self.take_receive(&envelope) {
             Some(receive) => Arriving::Matched(Filling { receive, envelope }),
             None => Arriving::Unmatched(envelope, Vec::with_capacity(envelope.len as usize)),
         };
@@ -215,7 +249,7 @@ impl<'a> Arrivals<'a> {
     ) -> Handled {
         let len = match &arriving {
             Arriving::Matched(Filling { envelope, .. }) | Arriving::Unmatched(envelope, _) => envelope.len,
-            Arriving::Write { len, .. } => *len,
+            Arriving::Write { len, .. } | Arriving::Collective(_, len, _) => *len,
         };
         if payload.len() as u64 > len - received {
             self.outlet.sessions.traffic(from.peer).arriving = Some((arriving, received));
@@ -223,7 +257,7 @@ impl<'a> Arrivals<'a> {
         }
         match &mut arriving {
             Arriving::Matched(filling) => filling.receive.buffer.write(received as usize, payload),
-            Arriving::Unmatched(_, bytes) => payload.append_to(bytes),
+            Arriving::Unmatched(_, bytes) | Arriving::Collective(_, _, bytes) => payload.append_to(bytes),
             Arriving::Write { refusal: Some(_), .. } => {}
             Arriving::Write { remote, refusal, .. } => {
                 match self
@@ -246,32 +280,47 @@ impl<'a> Arrivals<'a> {
 
     fn finish(&mut self, from: Origin<'_>, arrived: Arriving) {
         match arrived {
-            Arriving::Matched(Filling { receive, envelope }) => {
-                self.inbox.complete(receive, &envelope, &self.outlet)
-            }
+            Arriving::Matched(Filling { receive, envelope }) => self.outlet.complete(receive, &envelope),
             Arriving::Unmatched(envelope, bytes) => {
                 self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) })
             }
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
-            Arriving::Write { len, data, .. } => {
-                self.report_write(from, len, data);
+            Arriving::Write { remote, len, data, lane, .. } => {
+                self.report_access(
+                    from,
+                    (Flags::RMA | Flags::REMOTE_WRITE, lane),
+                    Some(remote.key),
+                    (len, data),
+                );
                 self.answer(from, Answer::Done(1));
+            }
+            Arriving::Collective(heading, _, bytes) => {
+                self.collectives.hear(from, heading, bytes);
+                self.outlet.sessions.want_attention();
             }
         }
     }
 
-    pub fn report_write(&mut self, from: Origin<'_>, len: u64, data: Option<u64>) {
+    /// Tells the application of a peer's RMA or atomic. `changed` is the key of the region, if that was written.
+    pub fn report_access(
+        &mut self,
+        from: Origin<'_>,
+        (event, lane): (Flags, u8),
+        changed: Option<u64>,
+        (len, data): (u64, Option<u64>),
+    ) {
+        let bindings = self.outlet.reports.lane(lane);
         if let Some(data) = data {
-            let source = self.inbox.reports_source.then(|| self.outlet.address_of(from.key)).flatten();
-            let bare = Completion::bare(0, Flags::RMA | Flags::REMOTE_WRITE | Flags::DATA);
-            self.outlet.reports.queue_received(Completion {
+            let source = self.outlet.source(from.key);
+            bindings.queue_received(Completion {
                 len,
                 data,
-                source: source.unwrap_or(NO_ADDRESS),
-                ..bare
+                source,
+                ..Completion::bare(0, event | Flags::DATA)
             });
         }
-        self.outlet.reports.count(Flags::REMOTE_WRITE, false);
+        bindings.count(event, false);
+        changed.into_iter().for_each(|key| self.regions.count_change(key));
     }
 
     pub fn admit(&self, access: Flags) -> Result<(), Refusal> {
@@ -282,7 +331,7 @@ impl<'a> Arrivals<'a> {
         }
     }
 
-    fn answer(&mut self, to: Origin<'_>, answer: Answer) {
+    pub fn answer(&mut self, to: Origin<'_>, answer: Answer) {
         let answers = &mut self.outlet.sessions.activate(to.peer).answers.items;
         match (answers.back_mut(), answer) {
             (Some(Answer::Done(count)), Answer::Done(more)) => *count += more,
@@ -327,9 +376,7 @@ impl<'a> Arrivals<'a> {
 
     fn first_answered(&mut self, from: Origin<'_>) {
         match self.outlet.sessions.traffic(from.peer).expected.finish_first().map(|first| first.awaiting) {
-            Some(Awaiting::Message(filling)) => {
-                self.inbox.complete(filling.receive, &filling.envelope, &self.outlet)
-            }
+            Some(Awaiting::Message(filling)) => self.outlet.complete(filling.receive, &filling.envelope),
             Some(Awaiting::Read(ticket, _) | Awaiting::Write(ticket)) => {
                 self.outlet.reports.transmitted(ticket)
             }
@@ -345,7 +392,7 @@ impl<'a> Arrivals<'a> {
     pub fn fail(&mut self, awaiting: Awaiting, failure: &Failure) {
         match awaiting {
             Awaiting::Message(Filling { receive, envelope }) => {
-                self.inbox.fail(receive, Some(&envelope), failure.clone(), &self.outlet);
+                self.outlet.fail(receive, &envelope, failure.clone());
             }
             Awaiting::Read(ticket, _) | Awaiting::Write(ticket) => {
                 self.outlet.reports.transmit_failed(ticket, failure)

@@ -14,7 +14,8 @@ impl Endpoint {
     pub(crate) fn begin_close(&mut self) {
         self.ledger.closing = true;
         self.ledger.reports = Reports::default();
-        self.ledger.inbox.queues.iter_mut().for_each(|queues| queues.posted = Default::default());
+        self.ledger.inbox.all_posted().for_each(|(_, posted)| *posted = Default::default());
+        (self.ledger.sharing, self.ledger.collectives) = Default::default();
         self.ledger.sessions.iter_mut().for_each(|(_, session)| session.direct = None);
         let busy = self
             .ledger
@@ -24,6 +25,14 @@ impl Endpoint {
         for peer in busy.collect::<Vec<Peer>>() {
             release_application_memory(self.ledger.sessions.activate(peer));
         }
+    }
+
+    /// Closes one context of a scalable endpoint. Transfers that have begun go on, unreported.
+    pub fn close_context(&mut self, lane: u8, direction: Flags) {
+        self.ledger.reports.lane_mut(lane).unbind(direction);
+        let own =
+            self.ledger.inbox.all_posted().filter(|(other, _)| *other == lane && direction == Flags::RECEIVE);
+        own.for_each(|(_, posted)| *posted = Default::default());
     }
 
     /// For each peer that is still owed something, the number of injects among that.
@@ -71,7 +80,7 @@ fn release_application_memory(traffic: &mut Traffic) {
         match answer {
             Answer::Payload { offer: Offer { buffer, .. }, .. } if buffer.is_owned() => {}
             Answer::Payload { .. } | Answer::Region { .. } => *answer = Answer::Refused(Refusal::Closing),
-            Answer::Done(_) | Answer::Refused(_) => {}
+            Answer::Fetched(_) | Answer::Done(_) | Answer::Refused(_) => {}
         }
     }
     let landings = traffic.expected.items.iter_mut().filter_map(|expected| expected.awaiting.buffer());

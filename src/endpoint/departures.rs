@@ -153,7 +153,7 @@ impl Turn<'_> {
             }
             match target {
                 Target::Tag(_) if offered => _ = traffic.offers.insert(Some(Offer { ticket, buffer })),
-                Target::Tag(_) => self.left(ticket, traffic),
+                Target::Tag(_) | Target::Member(_) => self.left(ticket, traffic),
                 Target::Region(_) if ticket.flags.contains(Flags::READ) => {
                     let len = buffer.len();
                     traffic
@@ -171,11 +171,19 @@ impl Turn<'_> {
 
     /// Sends the rest of a request. True if it went as an offer, with the number `offer`.
     fn request(&mut self, operation: &Operation, progress: &mut Option<usize>, offer: u64) -> Sent<bool> {
-        let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer } = *operation;
-        let (len, kind) = (buffer.len(), |opcode| wire::kind(opcode, flags));
+        let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer, lane, ref atomic } =
+            *operation;
+        let (len, kind) =
+            (buffer.len(), |opcode| wire::kind(opcode, flags) | u16::from(lane) << wire::LANE_SHIFT);
         let is_offer = len > LONG_LIMIT
             || flags.contains(Flags::MATCH_COMPLETE)
             || (self.throttled && len > FREE_PAYLOAD);
+        if let (Some(atomic), Target::Region(remote)) = (atomic, target) {
+            let words = [remote.key, remote.address, atomic.terms(len), data];
+            return atomic
+                .with_payload(buffer, |payload| self.send(kind(wire::ATOMIC), &words, payload))
+                .map(|()| false);
+        }
         let mut sent = match (*progress, target) {
             (Some(sent), _) => sent,
             (None, Target::Tag(tag)) if is_offer => {
@@ -189,9 +197,12 @@ impl Turn<'_> {
                 }
                 _ => self.stream(kind(wire::LONG), &[tag, data, len as u64], buffer.run_at(0))?,
             },
-            (None, Target::Region(remote)) if flags.contains(Flags::READ) => {
-                self.send(wire::READ, &[remote.key, remote.address, len as u64], Span::EMPTY).map(|()| len)?
+            (None, Target::Member(heading)) => {
+                self.stream(wire::COLLECTIVE, &heading.words(len), buffer.run_at(0))?
             }
+            (None, Target::Region(remote)) if flags.contains(Flags::READ) => self
+                .send(kind(wire::READ), &[remote.key, remote.address, len as u64], Span::EMPTY)
+                .map(|()| len)?,
             (None, Target::Region(remote)) => self.stream(
                 kind(wire::WRITE),
                 &[remote.key, remote.address, len as u64, data],
@@ -213,7 +224,7 @@ impl Turn<'_> {
                     let kind = wire::kind(wire::PART, offer.ticket.flags);
                     (self.stream(kind, &[], offer.buffer.run_at(sent).take(len - sent))?, len)
                 }
-                Answer::Region { remote, len } => {
+                Answer::Region { remote, len, .. } => {
                     match regions.open(remote, len as u64, Flags::REMOTE_READ) {
                         Ok((region, offset)) => (
                             self.stream(
@@ -229,6 +240,9 @@ impl Turn<'_> {
                         }
                     }
                 }
+                Answer::Fetched(ref fetched) => {
+                    self.send(wire::PART, &[], fetched.span()).map(|()| (0, 0))?
+                }
                 Answer::Done(count) => self.send(wire::DONE, &[count], Span::EMPTY).map(|()| (0, 0))?,
                 Answer::Refused(refusal) => {
                     self.send(wire::REFUSED, &[refusal as u64], Span::EMPTY).map(|()| (0, 0))?
@@ -240,7 +254,7 @@ impl Turn<'_> {
             }
             match traffic.answers.finish_first() {
                 Some(Answer::Payload { offer, .. }) => self.left(offer.ticket, traffic),
-                Some(Answer::Region { .. }) => self.reports.count(Flags::REMOTE_READ, false),
+                Some(Answer::Region { lane, .. }) => self.reports.lane(lane).count(Flags::REMOTE_READ, false),
                 _ => {}
             }
         }

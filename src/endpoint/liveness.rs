@@ -8,11 +8,12 @@ use crate::path::frame::{Mark, Peer};
 use crate::path::name::PeerKey;
 
 use super::arrivals::Arrivals;
-use super::inbox::Body;
-use super::matching::{ANY_SOURCE, Pattern};
+use super::inbox::{Body, Receive};
+use super::matching::{ANY_SOURCE, Pattern, Posted};
+use super::outlet::Outlet;
 use super::routes::Departure;
 use super::session::{Answer, Arriving, Awaiting, Notice, Traffic};
-use super::{Endpoint, Resources};
+use super::{Endpoint, Ledger, Resources};
 
 impl Arrivals<'_> {
     /// Fails all that needed the peer.
@@ -59,6 +60,8 @@ impl Arrivals<'_> {
             self.outlet.reports.transmit_failed(ticket, departure.blame());
         }
         self.fail_receives_from(key, &mut departure);
+        self.collectives.has_news = true;
+        self.outlet.sessions.want_attention();
         if self.outlet.address_of(key).is_some() {
             self.outlet.routes.departed.insert(key, departure);
         }
@@ -78,31 +81,46 @@ impl Arrivals<'_> {
         if alias != key && self.outlet.addresses.find(alias).is_some() {
             self.outlet.routes.aliases.insert(alias, key);
             // All are posted again, to keep their order.
-            for (pattern, receive) in self
-                .inbox
-                .queues
-                .each_mut()
-                .map(|queues| queues.posted.extract(|_| true))
-                .into_iter()
-                .flatten()
-            {
-                let source = if pattern.source == alias { key } else { pattern.source };
-                self.inbox.repost(Pattern { source, ..pattern }, receive, &mut self.outlet);
+            let rename = |pattern: Pattern| Pattern {
+                source: if pattern.source == alias { key } else { pattern.source },
+                ..pattern
+            };
+            let all: Vec<_> =
+                self.inbox.all_posted().map(|(lane, posted)| (lane, posted.extract(|_| true))).collect();
+            for (lane, receives) in all {
+                receives.into_iter().for_each(|(pattern, receive)| {
+                    self.inbox.post(lane, rename(pattern), receive, &mut self.outlet)
+                });
+            }
+            for posted in self.shared.iter_mut().flat_map(|shared| &mut shared.posted) {
+                posted
+                    .extract(|_| true)
+                    .into_iter()
+                    .for_each(|(pattern, receive)| posted.push(rename(pattern), receive));
             }
         }
     }
 
     fn fail_receives_from(&mut self, key: PeerKey, departure: &mut Departure) {
         if departure.is_failure() {
-            let doomed = self
-                .inbox
-                .queues
-                .each_mut()
-                .map(|queues| queues.posted.extract(|wanted| wanted.source == key));
-            for (_, receive) in doomed.into_iter().flatten() {
-                self.inbox.fail(receive, None, departure.blame().clone(), &self.outlet);
+            let (posted, outlet) = self.all_posted();
+            for (lane, posted) in posted {
+                for (_, receive) in posted.extract(|wanted| wanted.source == key) {
+                    outlet.fail_unmatched(receive, lane, departure.blame().clone());
+                }
             }
         }
+    }
+
+    /// The shared receives too.
+    fn all_posted(&mut self) -> (impl Iterator<Item = (u8, &mut Posted<Receive>)>, &Outlet<'_>) {
+        let shared = self
+            .shared
+            .as_deref_mut()
+            .into_iter()
+            .flat_map(|shared| &mut shared.posted)
+            .map(|posted| (0, posted));
+        (self.inbox.all_posted().chain(shared), &self.outlet)
     }
 }
 
@@ -115,7 +133,11 @@ impl Endpoint {
             session.traffic.take_if(|traffic| traffic.is_idle() && !is_direct_busy);
             awaited.extend(session.traffic.is_some().then_some(peer));
         }
-        let patterns = self.ledger.inbox.queues.iter().flat_map(|queues| queues.posted.patterns());
+        awaited
+            .extend(self.ledger.collectives.awaited().filter_map(|address| self.ledger.routes.get(address)));
+        self.forget_strangers();
+        let (_, mut arrivals) = self.split(resources);
+        let patterns = arrivals.all_posted().0.flat_map(|(_, posted)| posted.patterns());
         let mut previous = ANY_SOURCE;
         let sources = patterns
             .map(|pattern| pattern.source)
@@ -139,5 +161,14 @@ impl Endpoint {
             }
         }
         self.transport.review(awaited);
+    }
+
+    /// A name is needed for as long as a message from it may yet complete.
+    fn forget_strangers(&mut self) {
+        let Self { transport, ledger: Ledger { routes, inbox, .. }, .. } = self;
+        if routes.strangers.keys().any(|&key| transport.find(key).is_none()) {
+            let waiting: HashSet<PeerKey> = inbox.held_mut().map(|held| held.envelope.label.source).collect();
+            routes.strangers.retain(|key, _| waiting.contains(key) || transport.find(*key).is_some());
+        }
     }
 }

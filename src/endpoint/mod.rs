@@ -2,18 +2,22 @@
 
 mod addresses;
 mod arrivals;
+mod atomics;
 mod budget;
 mod closing;
+mod collective;
 mod departures;
 mod direct;
 mod inbox;
 mod liveness;
 mod matching;
+mod outlet;
 mod receive;
 mod regions;
 mod reports;
 mod routes;
 mod session;
+mod shared_receives;
 mod transmit;
 mod wire;
 
@@ -23,11 +27,16 @@ use hashbrown::HashSet;
 use slab::Slab;
 
 pub use addresses::AddressVector;
+pub use atomics::{ATOMIC_LIMIT, Atomic};
+pub use collective::{Collective, Joined, Pattern};
 pub use inbox::Receive;
+pub use outlet::Sources;
 pub use receive::Filter;
 pub use regions::{Region, Regions, Remote};
-pub use reports::{COUNTED_EVENTS, Reports, Ticket};
+pub use reports::{Bindings, COUNTED_EVENTS, Reports, Route, Ticket};
 pub use session::{Operation, Target};
+pub use shared_receives::{Sharers, Sharing};
+pub use wire::LANES;
 
 use crate::completion::{Address, Flags};
 use crate::path::frame::Peer;
@@ -37,10 +46,13 @@ use crate::settings::Settings;
 
 use arrivals::{Arrivals, Intake};
 use budget::InjectPacer;
+use collective::Collectives;
 use direct::Direct;
 use inbox::Inbox;
+use outlet::Shares;
 use routes::Routes;
 use session::Sessions;
+use shared_receives::SharedReceives;
 
 pub const INJECT_LIMIT: usize = 4 << 10;
 /// Longer messages are offered, and move only once they are matched.
@@ -51,6 +63,8 @@ const LONG_LIMIT: usize = 32 << 10;
 pub struct Resources {
     pub address_vectors: Slab<AddressVector>,
     pub regions: Regions,
+    pub shared_receives: Slab<SharedReceives>,
+    shares: Shares,
     /// Stands in for the address vector of an endpoint that has none yet.
     no_addresses: AddressVector,
 }
@@ -58,8 +72,7 @@ pub struct Resources {
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub identity: Identity,
-    /// Completions name the sender's address, which costs a lookup.
-    pub reports_source: bool,
+    pub sources: Sources,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`].
     pub remote_access: Flags,
 }
@@ -72,6 +85,9 @@ pub struct Ledger {
     pub reports: Reports,
     /// An index into [`Resources::address_vectors`].
     pub address_vector: Option<usize>,
+    pub sharing: Option<Sharing>,
+    collectives: Collectives,
+    sources: Sources,
     remote_access: Flags,
     closing: bool,
 }
@@ -93,7 +109,10 @@ impl Endpoint {
             ledger: Ledger {
                 routes: Routes::default(),
                 sessions: Sessions::default(),
-                inbox: Inbox::new(settings.unexpected_limit, options.reports_source),
+                inbox: Inbox::new(settings.unexpected_limit),
+                sharing: None,
+                collectives: Collectives::default(),
+                sources: options.sources,
                 reports: Reports::default(),
                 address_vector: None,
                 remote_access: options.remote_access,
@@ -159,6 +178,9 @@ impl Endpoint {
                 true,
             );
         });
+        if self.ledger.collectives.has_news {
+            self.advance_collectives(resources);
+        }
         any
     }
 

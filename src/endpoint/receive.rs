@@ -1,11 +1,13 @@
 //! Posting, peeking, claiming and cancelling receives.
 
-use crate::completion::{Address, Completion, Flags, NO_ADDRESS};
+use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Error, Failure, Fault, Result};
 
 use super::addresses::unknown;
 use super::inbox::Receive;
-use super::matching::{ANY_SOURCE, Pattern};
+use super::matching::{ANY_SOURCE, Pattern, Posted};
+use super::outlet::Outlet;
+use super::reports::{Route, Ticket};
 use super::{Endpoint, Resources};
 
 /// Which messages a receive or a peek is for.
@@ -15,11 +17,13 @@ pub struct Filter {
     pub from: Address,
     pub tag: u64,
     pub ignore: u64,
+    /// The receive context of a scalable endpoint.
+    pub lane: u8,
 }
 
 impl Endpoint {
     #[inline(always)]
-    fn pattern(&self, resources: &Resources, Filter { from, tag, ignore }: Filter) -> Option<Pattern> {
+    fn pattern(&self, resources: &Resources, Filter { from, tag, ignore, .. }: Filter) -> Option<Pattern> {
         let source = if from == NO_ADDRESS {
             ANY_SOURCE
         } else {
@@ -28,7 +32,13 @@ impl Endpoint {
         Some(Pattern { source, tag, ignore })
     }
 
-    /// The usual case of [`Self::receive`], in which no message waits. False if it is not that, and nothing was done.
+    pub(super) fn checked_pattern(&self, resources: &Resources, filter: Filter) -> Result<Pattern> {
+        let from =
+            if filter.from == NO_ADDRESS { NO_ADDRESS } else { self.split_address(resources, filter.from).0 };
+        self.pattern(resources, Filter { from, ..filter }).ok_or_else(|| unknown(from))
+    }
+
+    /// The usual case of [`Self::receive_by`], in which no message waits. False if it is not that, and nothing was done.
     #[inline(always)]
     pub fn receive_at_once(
         &mut self,
@@ -38,16 +48,28 @@ impl Endpoint {
         receive: impl FnOnce() -> Receive,
     ) -> bool {
         let Some(pattern) = self.pattern(resources, filter) else { return false };
-        let queues = self.ledger.inbox.queues(flags);
+        let queues = self.ledger.inbox.queues(0, flags);
         queues.unexpected.is_empty()
-            && !flags.contains(Flags::MULTI_RECEIVE)
+            && !flags.intersects(Flags::MULTI_RECEIVE | Flags::ROUTED)
             && queues.posted.push_if_room(pattern, receive)
     }
 
-    pub fn receive(&mut self, resources: &mut Resources, filter: Filter, receive: Receive) -> Result<()> {
-        let pattern = self.pattern(resources, filter).ok_or_else(|| unknown(filter.from))?;
+    pub fn receive_by(
+        &mut self,
+        resources: &mut Resources,
+        filter: Filter,
+        mut receive: Receive,
+        route: Route,
+    ) -> Result<()> {
+        let pattern = self.checked_pattern(resources, filter)?;
+        if route.is_deferred {
+            let Ticket { context, flags } =
+                self.ledger.reports.enrol(Ticket { context: receive.context, flags: receive.flags }, route);
+            (receive.context, receive.flags) = (context, flags);
+        }
+        resources.shares.enter(&mut receive);
         let (_, mut arrivals) = self.split(resources);
-        arrivals.inbox.post(pattern, receive, &mut arrivals.outlet);
+        arrivals.inbox.post(filter.lane, pattern, receive, &mut arrivals.outlet);
         // A pull should not wait for the next poll.
         self.advance_active(resources);
         Ok(())
@@ -62,13 +84,13 @@ impl Endpoint {
         receive: Receive,
         claim: bool,
     ) -> Result<()> {
-        let pattern = self.pattern(resources, filter).ok_or_else(|| unknown(filter.from))?;
+        let pattern = self.checked_pattern(resources, filter)?;
         if claim && self.ledger.inbox.claimed.contains_key(&receive.context) {
             return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
         }
         self.progress(resources);
         let (transport, mut arrivals) = self.split(resources);
-        let unexpected = &mut arrivals.inbox.queues(receive.flags).unexpected;
+        let unexpected = &mut arrivals.inbox.queues(filter.lane, receive.flags).unexpected;
         let Some(place) = unexpected.find(&pattern) else {
             let departure = arrivals
                 .outlet
@@ -79,11 +101,8 @@ impl Endpoint {
             let none = || Failure::new(Fault::NoMessage, "no message matches");
             let failure = departure.map_or_else(none, |departure| departure.blame().clone());
             let completion = Completion::bare(receive.context, Flags::TAGGED | Flags::RECEIVE);
-            arrivals.outlet.reports.queue_receive_failure(
-                Completion { tag: filter.tag, ..completion },
-                0,
-                failure,
-            );
+            let failed = Failed::new(Completion { tag: filter.tag, ..completion }, failure);
+            arrivals.outlet.reports.lane(filter.lane).queue_receive_failure(failed);
             return Ok(());
         };
         let envelope = unexpected.get(place).envelope;
@@ -97,11 +116,11 @@ impl Endpoint {
             let held = unexpected.remove(place);
             arrivals.inbox.claimed.insert(receive.context, held);
         }
-        arrivals.outlet.reports.queue_received(arrivals.inbox.completion(
-            &receive,
-            &envelope,
-            &arrivals.outlet,
-        ));
+        arrivals
+            .outlet
+            .reports
+            .lane(filter.lane)
+            .queue_received(arrivals.outlet.completion(&receive, &envelope));
         Ok(())
     }
 
@@ -114,14 +133,35 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Whether a peek would find a message, without polling.
+    pub fn holds(&mut self, resources: &Resources, filter: Filter) -> bool {
+        let pattern = self.checked_pattern(resources, filter).ok();
+        pattern
+            .and_then(|pattern| {
+                self.ledger.inbox.queues(filter.lane, Flags::TAGGED).unexpected.find(&pattern)
+            })
+            .is_some()
+    }
+
+    pub fn has_claimed(&self, context: u64) -> bool {
+        self.ledger.inbox.claimed.contains_key(&context)
+    }
+
     /// Cancels one receive with this context that no message has matched, if there is one.
     pub fn cancel(&mut self, resources: &mut Resources, context: u64) {
         let (_, arrivals) = self.split(resources);
-        let mut queues = arrivals.inbox.queues.iter_mut();
-        if let Some(receive) =
-            queues.find_map(|q| q.posted.find_context(context).map(|place| q.posted.remove(place)))
-        {
-            arrivals.inbox.fail(receive, None, Failure::new(Fault::Canceled, "cancelled"), &arrivals.outlet);
-        }
+        cancel_among(arrivals.inbox.all_posted(), context, &arrivals.outlet);
+    }
+}
+
+pub(super) fn cancel_among<'a>(
+    mut queues: impl Iterator<Item = (u8, &'a mut Posted<Receive>)>,
+    context: u64,
+    outlet: &Outlet<'_>,
+) {
+    let found = queues
+        .find_map(|(lane, posted)| posted.find_context(context).map(|place| (lane, posted.remove(place))));
+    if let Some((lane, receive)) = found {
+        outlet.fail_unmatched(receive, lane, Failure::new(Fault::Canceled, "cancelled"));
     }
 }

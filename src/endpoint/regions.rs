@@ -1,10 +1,10 @@
 //! Registered memory: all that a peer's RMA can touch.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
-use crate::completion::Flags;
+use crate::completion::{Counter, Flags};
 use crate::error::{Error, Result};
 use crate::sys::buffer::Buffer;
 use crate::sys::verbs::Pin;
@@ -18,6 +18,7 @@ pub struct Region {
     pub base: u64,
     /// [`Flags::REMOTE_READ`] and [`Flags::REMOTE_WRITE`].
     pub access: Flags,
+    counter: Option<Arc<Counter>>,
     pub(super) may_stay_pinned: bool,
     pub(super) pins: Vec<Weak<Pin>>,
 }
@@ -26,7 +27,7 @@ impl Region {
     /// `keeps_its_pages` says that the application leaves the memory mapped as it is until it closes the region.
     pub fn new(memory: Buffer, base: u64, access: Flags, keeps_its_pages: bool) -> Self {
         let may_stay_pinned = keeps_its_pages && memory.whole().is_some_and(|whole| !whole.is_empty());
-        Self { memory, base, access, may_stay_pinned, pins: Vec::new() }
+        Self { memory, base, access, counter: None, may_stay_pinned, pins: Vec::new() }
     }
 }
 
@@ -48,6 +49,19 @@ impl Regions {
     /// Transfers under way look their region up for every frame, so none touches it afterwards.
     pub(crate) fn remove(&mut self, key: u64) {
         self.0.remove(&key);
+    }
+
+    /// Has each write counted, which the target can do only if it hears of them all.
+    pub(crate) fn attach(&mut self, key: u64, counter: Arc<Counter>) {
+        if let Some(region) = self.0.get_mut(&key) {
+            (region.counter, region.may_stay_pinned) = (Some(counter), false);
+        }
+    }
+
+    pub(super) fn count_change(&self, key: u64) {
+        if let Some(Region { counter: Some(counter), .. }) = self.0.get(&key) {
+            counter.add_one(false);
+        }
     }
 
     pub(super) fn get_mut(&mut self, key: u64) -> Option<&mut Region> {

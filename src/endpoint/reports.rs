@@ -1,6 +1,9 @@
 //! The queues and counters that an endpoint is bound to.
 
+use std::cell::RefCell;
 use std::sync::Arc;
+
+use slab::Slab;
 
 use crate::completion::{Completion, CompletionQueue, Counter, Failed, Flags};
 use crate::error::Failure;
@@ -12,6 +15,7 @@ pub const COUNTED_EVENTS: [Flags; 6] =
 /// An operation that this endpoint initiated, for as long as it has not completed.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
+    /// With [`Flags::ROUTED`], an index among the routed operations.
     pub context: u64,
     pub flags: Flags,
 }
@@ -20,7 +24,10 @@ impl Ticket {
     const SHOWN: Flags = Flags::MESSAGE
         .union(Flags::TAGGED)
         .union(Flags::RMA)
+        .union(Flags::ATOMIC)
+        .union(Flags::COLLECTIVE)
         .union(Flags::SEND)
+        .union(Flags::RECEIVE)
         .union(Flags::READ)
         .union(Flags::WRITE);
 
@@ -30,49 +37,57 @@ impl Ticket {
     }
 }
 
+/// Where an operation's completion goes. Only the few that do not go the default way pay for this.
+#[derive(Clone, Debug, Default)]
+pub struct Route {
+    /// The context of a scalable endpoint that posted it.
+    pub lane: u8,
+    /// Deferred work counts on the endpoint only if it asked for a completion.
+    pub is_deferred: bool,
+    pub counter: Option<Arc<Counter>>,
+}
+
+impl Route {
+    pub fn is_default(&self) -> bool {
+        self.lane == 0 && !self.is_deferred
+    }
+}
+
+/// What one context is bound to.
 #[derive(Default)]
-pub struct Reports {
+pub struct Bindings {
     pub transmit_queue: Option<Arc<CompletionQueue>>,
     pub receive_queue: Option<Arc<CompletionQueue>>,
     /// In the order of [`COUNTED_EVENTS`].
     pub counters: [Option<Arc<Counter>>; 6],
 }
 
-impl Reports {
+impl Bindings {
+    const NONE: &Self = &Self { transmit_queue: None, receive_queue: None, counters: [const { None }; 6] };
+
+    pub fn is_empty(&self) -> bool {
+        self.transmit_queue.is_none()
+            && self.receive_queue.is_none()
+            && self.counters.iter().all(Option::is_none)
+    }
+
+    /// Lets go of what reports on [`Flags::SEND`] or on [`Flags::RECEIVE`], each with the RMA that goes with it.
+    pub(super) fn unbind(&mut self, direction: Flags) {
+        let transmits = |event: Flags| event.intersects(Flags::SEND | Flags::READ | Flags::WRITE);
+        *(if transmits(direction) { &mut self.transmit_queue } else { &mut self.receive_queue }) = None;
+        let slots = COUNTED_EVENTS.into_iter().zip(&mut self.counters);
+        slots
+            .filter(|(event, _)| transmits(*event) == transmits(direction))
+            .for_each(|(_, slot)| *slot = None);
+    }
+
     /// `event` holds one of [`COUNTED_EVENTS`], whose bits are adjacent.
     #[inline(always)]
     pub(super) fn count(&self, event: Flags, failed: bool) {
         let index = (event.bits() / Flags::READ.bits()).trailing_zeros() as usize;
         if let Some(Some(counter)) = self.counters.get(index) {
-            counter.change(failed, |count| count.wrapping_add(1));
+            counter.add_one(failed);
         }
-    }
-
-    pub(super) fn counts_remote_access(&self) -> bool {
-        matches!(self.counters, [.., Some(_), _] | [.., Some(_)])
-    }
-
-    // Each entry is queued before it is counted: whoever sees the count may look for the entry at once.
-
-    #[inline(always)]
-    pub(super) fn transmitted(&self, ticket: Ticket) {
-        if ticket.flags.contains(Flags::REPORT)
-            && let Some(queue) = &self.transmit_queue
-        {
-            queue.push(ticket.completion());
-        }
-        self.count(ticket.flags, false);
-    }
-
-    pub(super) fn transmit_failed(&self, ticket: Ticket, failure: &Failure) {
-        if let Some(queue) = &self.transmit_queue {
-            queue.push_failure(Failed {
-                completion: ticket.completion(),
-                overflow: 0,
-                failure: failure.clone(),
-            });
-        }
-        self.count(ticket.flags, true);
     }
 
     #[inline(always)]
@@ -82,9 +97,105 @@ impl Reports {
         }
     }
 
-    pub(super) fn queue_receive_failure(&self, completion: Completion, overflow: u64, failure: Failure) {
+    pub(super) fn queue_receive_failure(&self, failed: Failed) {
         if let Some(queue) = &self.receive_queue {
-            queue.push_failure(Failed { completion, overflow, failure });
+            queue.push_failure(failed);
         }
+    }
+}
+
+/// Each entry is queued before it is counted: whoever sees the count may look for the entry at once.
+#[derive(Default)]
+pub struct Reports {
+    pub(super) first: Bindings,
+    /// The further contexts of a scalable endpoint.
+    others: Vec<Bindings>,
+    /// With their real contexts.
+    routed: RefCell<Slab<(u64, Route)>>,
+}
+
+impl Reports {
+    #[inline(always)]
+    pub(super) fn lane(&self, lane: u8) -> &Bindings {
+        lane.checked_sub(1)
+            .map_or(&self.first, |other| self.others.get(usize::from(other)).unwrap_or(Bindings::NONE))
+    }
+
+    pub fn lane_mut(&mut self, lane: u8) -> &mut Bindings {
+        if self.others.len() < lane.into() {
+            self.others.resize_with(lane.into(), Bindings::default);
+        }
+        lane.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[usize::from(other)])
+    }
+
+    pub(super) fn counts_remote_access(&self) -> bool {
+        matches!(self.first.counters, [.., Some(_), _] | [.., Some(_)])
+    }
+
+    /// Returns what stands for `ticket` until it is settled.
+    pub(super) fn enrol(&self, Ticket { context, flags }: Ticket, route: Route) -> Ticket {
+        Ticket {
+            context: self.routed.borrow_mut().insert((context, route)) as u64,
+            flags: flags | Flags::ROUTED,
+        }
+    }
+
+    /// The real context and the route. Unless `is_over`, more completions will follow.
+    pub(super) fn resolve(&self, Ticket { context, flags }: Ticket, is_over: bool) -> (u64, Route) {
+        let mut routed = self.routed.borrow_mut();
+        match flags.contains(Flags::ROUTED) {
+            true if is_over => routed.try_remove(context as usize).unwrap_or_default(),
+            true => routed.get(context as usize).cloned().unwrap_or_default(),
+            false => (context, Route::default()),
+        }
+    }
+
+    pub(super) fn count_by(&self, flags: Flags, route: &Route, failed: bool) {
+        if !route.is_deferred || flags.contains(Flags::REPORT) {
+            self.lane(route.lane).count(flags, failed);
+        }
+        route.counter.iter().for_each(|counter| counter.add_one(failed));
+    }
+
+    #[inline(always)]
+    pub(super) fn transmitted(&self, ticket: Ticket) {
+        if ticket.flags.contains(Flags::ROUTED) {
+            return self.transmitted_by_route(ticket);
+        }
+        if ticket.flags.contains(Flags::REPORT)
+            && let Some(queue) = &self.first.transmit_queue
+        {
+            queue.push(ticket.completion());
+        }
+        self.first.count(ticket.flags, false);
+    }
+
+    #[cold]
+    fn transmitted_by_route(&self, ticket: Ticket) {
+        let (context, route) = self.resolve(ticket, true);
+        if let Some(queue) =
+            self.lane(route.lane).transmit_queue.as_ref().filter(|_| ticket.flags.contains(Flags::REPORT))
+        {
+            queue.push(Ticket { context, ..ticket }.completion());
+        }
+        self.count_by(ticket.flags, &route, false);
+    }
+
+    pub(super) fn transmit_failed(&self, ticket: Ticket, failure: &Failure) {
+        if !ticket.flags.contains(Flags::SILENT) {
+            let (context, route) = self.resolve(ticket, true);
+            self.fail_by(Ticket { context, ..ticket }, route, failure);
+        }
+    }
+
+    /// For a ticket with its real context.
+    pub(crate) fn fail_by(&self, ticket: Ticket, route: Route, failure: &Failure) {
+        let Bindings { transmit_queue, receive_queue, .. } = self.lane(route.lane);
+        if let Some(queue) =
+            if ticket.flags.contains(Flags::RECEIVE) { receive_queue } else { transmit_queue }
+        {
+            queue.push_failure(Failed::new(ticket.completion(), failure.clone()));
+        }
+        self.count_by(ticket.flags, &route, true);
     }
 }

@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use crate::completion::Address;
 use crate::error::{Failure, Fault};
 use crate::path::frame::Peer;
-use crate::path::name::PeerKey;
+use crate::path::name::{Name, PeerKey};
 
 use super::addresses::AddressVector;
 
@@ -19,6 +19,8 @@ pub struct Routes {
     /// Why each ended session ended, for as long as the address vector names its peer. Messages may have been lost
     /// with it, so no new session may follow as if nothing had happened.
     pub departed: HashMap<PeerKey, Departure>,
+    /// The names of senders, where a completion may have to give one.
+    pub strangers: HashMap<PeerKey, Name>,
 }
 
 #[derive(Debug)]

@@ -9,6 +9,8 @@ use crate::completion::Flags;
 use crate::path::frame::{MAX_WORDS, Mark, Peer};
 use crate::sys::buffer::Buffer;
 
+use super::atomics::{Atomic, Fetched};
+use super::collective::Heading;
 use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
 use super::regions::Remote;
@@ -22,12 +24,23 @@ pub struct Operation {
     pub data: u64,
     pub target: Target,
     pub buffer: Buffer,
+    /// The peer's receive context.
+    pub(super) lane: u8,
+    /// Makes an operation on a region an atomic one.
+    pub atomic: Option<Atomic>,
+}
+
+impl Operation {
+    pub fn new(ticket: Ticket, target: Target, buffer: Buffer) -> Self {
+        Self { ticket, data: 0, target, buffer, lane: 0, atomic: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     Tag(u64),
     Region(Remote),
+    Member(Heading),
 }
 
 /// A send whose envelope has left, and whose payload waits to be pulled.
@@ -72,7 +85,8 @@ pub enum Notice {
 #[derive(Debug)]
 pub enum Answer {
     Payload { offer: Offer, len: usize },
-    Region { remote: Remote, len: usize },
+    Region { remote: Remote, len: usize, lane: u8 },
+    Fetched(Fetched),
     Done(u64),
     Refused(Refusal),
 }
@@ -113,8 +127,11 @@ pub enum Arriving {
         remote: Remote,
         len: u64,
         data: Option<u64>,
+        lane: u8,
         refusal: Option<Refusal>,
     },
+    /// With its whole length.
+    Collective(Heading, u64, Vec<u8>),
 }
 
 /// A queue whose first item can be partly done.
@@ -211,6 +228,9 @@ pub struct Sessions {
     active: Vec<Peer>,
 }
 
+/// Stands in `Sessions::active` for work that is no one peer's, so that a poll needs no further test for it.
+const NOBODY: Peer = Peer::MAX;
+
 impl Sessions {
     #[inline(always)]
     pub fn get(&mut self, peer: Peer) -> &mut Session {
@@ -245,6 +265,13 @@ impl Sessions {
         self.traffic(peer)
     }
 
+    /// Makes [`Self::any_active`] true until the next [`Self::advance_active`].
+    pub fn want_attention(&mut self) {
+        if self.active.last() != Some(&NOBODY) {
+            self.active.push(NOBODY);
+        }
+    }
+
     pub fn activate_direct(&mut self, peer: Peer) -> (&mut Direct, &mut Traffic) {
         self.activate(peer);
         let Session { direct, traffic, .. } = &mut self.all[peer];
@@ -252,7 +279,7 @@ impl Sessions {
     }
 
     pub fn active_direct(&self) -> impl Iterator<Item = &Direct> {
-        self.active.iter().filter_map(|&peer| self.all[peer].direct.as_deref())
+        self.active.iter().filter_map(|&peer| self.all.get(peer)?.direct.as_deref())
     }
 
     pub fn direct_peers(&self) -> Vec<Peer> {
@@ -267,7 +294,7 @@ impl Sessions {
     /// Calls `advance` for each active peer, and keeps those that still have something to send or to confirm.
     pub fn advance_active(&mut self, mut advance: impl FnMut(Peer, &mut Session)) {
         self.active.retain(|&peer| {
-            let session = &mut self.all[peer];
+            let Some(session) = self.all.get_mut(peer) else { return false };
             advance(peer, session);
             session.listed = session.needs_polling();
             session.listed

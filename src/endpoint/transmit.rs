@@ -1,14 +1,14 @@
 //! Posting sends, writes and reads.
 
 use crate::completion::{Address, Flags};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::addresses::unknown;
 use super::budget::{BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD};
-use super::reports::Ticket;
+use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
 use super::wire::AWAITS_DELIVERY;
 use super::{Endpoint, INJECT_LIMIT, Ledger, Resources, wire};
@@ -19,12 +19,12 @@ impl Ticket {
     #[inline(always)]
     pub fn leaves_at_once(self, len: usize) -> bool {
         let limit = if self.flags.contains(Flags::INJECT) { INJECT_LIMIT } else { MAX_PAYLOAD };
-        len <= limit && !self.flags.intersects(Flags::FENCE | Flags::MATCH_COMPLETE)
+        len <= limit && !self.flags.intersects(Flags::FENCE | Flags::MATCH_COMPLETE | Flags::ROUTED)
     }
 }
 
 impl Endpoint {
-    /// The usual case of [`Self::transmit`]: a message that leaves as one frame. False if it is not that, and nothing
+    /// The usual case of [`Self::transmit_by`]: a message that leaves as one frame. False if it is not that, and nothing
     /// was done. Everything here fits in registers, because a store to the stack waits behind the ring's.
     #[inline(always)]
     pub fn send_at_once(
@@ -55,13 +55,40 @@ impl Endpoint {
     }
 
     /// Only an inject can be told to try again; anything else queues.
-    pub fn transmit(&mut self, resources: &mut Resources, to: Address, operation: Operation) -> Result<()> {
-        if let (Target::Tag(tag), Some(payload)) = (operation.target, operation.buffer.whole())
+    pub fn transmit_by(
+        &mut self,
+        resources: &mut Resources,
+        to: Address,
+        mut operation: Operation,
+        route: Route,
+    ) -> Result<()> {
+        if let (Target::Tag(tag), Some(payload), true) =
+            (operation.target, operation.buffer.whole(), route.is_default())
             && self.send_at_once(resources, to, operation.ticket, [tag, operation.data], payload)
         {
             return Ok(());
         }
-        self.queue(resources, to, operation)
+        let (to, lane) = self.split_address(resources, to);
+        if !route.is_default() {
+            operation.ticket = self.ledger.reports.enrol(operation.ticket, route);
+        }
+        let ticket = operation.ticket;
+        self.queue(resources, to, Operation { lane, ..operation })
+            .inspect_err(|_| _ = self.ledger.reports.resolve(ticket, true))
+    }
+
+    /// The address in the address vector, and the receive context that its high bits name.
+    pub(super) fn split_address(&self, resources: &Resources, address: Address) -> (Address, u8) {
+        let bits =
+            self.ledger.address_vector.map_or(0, |index| resources.address_vectors[index].context_bits);
+        match address.checked_shr(64 - bits).filter(|&lane| lane < wire::LANES as u64) {
+            Some(lane) => (address & u64::MAX >> bits, lane as u8),
+            None => (address, 0),
+        }
+    }
+
+    pub fn check_address(&self, resources: &Resources, to: Address) -> Result<()> {
+        self.name_at(resources, self.split_address(resources, to).0).map(drop).ok_or_else(|| unknown(to))
     }
 
     #[inline]
@@ -78,30 +105,47 @@ impl Endpoint {
         self.progress(resources);
     }
 
-    fn queue(&mut self, resources: &mut Resources, to: Address, mut operation: Operation) -> Result<()> {
+    pub(super) fn queue(
+        &mut self,
+        resources: &mut Resources,
+        to: Address,
+        mut operation: Operation,
+    ) -> Result<()> {
         let (is_inject, len) = (operation.ticket.flags.contains(Flags::INJECT), operation.buffer.len());
         if is_inject && len > INJECT_LIMIT {
             return Err(Error::Invalid(format!(
                 "an inject of {len} bytes is over the limit of {INJECT_LIMIT}"
             )));
         }
-        let Some(peer) = self.route(resources, to, &operation)? else { return Ok(()) };
+        let peer = match self.session_for(resources, to)? {
+            Ok(peer) => peer,
+            Err(failure) => {
+                self.ledger.reports.transmit_failed(operation.ticket, &failure);
+                return Ok(());
+            }
+        };
         if is_inject {
             if !self.admits_inject(peer, len) {
                 self.poll_while_posting(resources);
                 return Err(Error::Again);
             }
             operation.buffer = Buffer::owned(operation.buffer.to_vec());
+        }
+        let (is_owned, is_internal) =
+            (operation.buffer.is_owned(), operation.ticket.flags.contains(Flags::SILENT));
+        if is_owned {
             self.ledger.sessions.traffic(peer).injects_queued += len + INJECT_OVERHEAD;
         }
         self.ledger.sessions.activate(peer).requests.items.push_back(operation);
         self.ledger.sessions.get(peer).backlogged = true;
         self.advance_peer(resources, peer);
-        if is_inject && self.ledger.sessions.get(peer).backlogged {
+        if is_owned && self.ledger.sessions.get(peer).backlogged {
             // The application owes an inject no poll.
             self.transport.watch().hurry();
         }
-        self.listen_for_throttle(resources, len.min(super::LONG_LIMIT));
+        if !is_internal {
+            self.listen_for_throttle(resources, len.min(super::LONG_LIMIT));
+        }
         Ok(())
     }
 
@@ -111,10 +155,14 @@ impl Endpoint {
             && (!is_paced || self.pacer.admits())
     }
 
-    /// The session for an operation. `None` if that has ended, and the operation has been failed.
-    fn route(&mut self, resources: &Resources, to: Address, operation: &Operation) -> Result<Option<Peer>> {
+    /// The session with a peer, or why it has ended.
+    pub(super) fn session_for(
+        &mut self,
+        resources: &Resources,
+        to: Address,
+    ) -> Result<std::result::Result<Peer, Failure>> {
         if let Some(peer) = self.ledger.routes.get(to) {
-            return Ok(Some(peer));
+            return Ok(Ok(peer));
         }
         let name = self.name_at(resources, to).ok_or_else(|| unknown(to))?;
         let key = self.ledger.routes.canonical(name.key());
@@ -123,12 +171,9 @@ impl Endpoint {
             (Some(peer), _) if name.socket().is_some() => peer,
             (_, None) => self.transport.connect(name, Purpose::Send),
             (_, Some(_)) if name.socket().is_some() => self.transport.connect(name, Purpose::SendAgain),
-            (_, Some(departure)) => {
-                self.ledger.reports.transmit_failed(operation.ticket, departure.blame());
-                return Ok(None);
-            }
+            (_, Some(departure)) => return Ok(Err(departure.blame().clone())),
         };
         self.ledger.routes.set(to, peer);
-        Ok(Some(peer))
+        Ok(Ok(peer))
     }
 }

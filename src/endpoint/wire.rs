@@ -41,6 +41,20 @@ pub const REFUSED: u16 = 11;
 /// A step of a transfer by RDMA, which the high bits name. It is counted if it starts an RMA operation.
 pub const DIRECT: u16 = 12;
 pub const DIRECT_REQUEST: u16 = DIRECT | COUNTED;
+/// Answered as a `WRITE`, or as a `READ` if it fetches. Words: key, address, terms, data.
+pub const ATOMIC: u16 = 13 | COUNTED;
+/// The start of a message between members of a group. Words: its heading, and the length.
+pub const COLLECTIVE: u16 = 14 | COUNTED;
+
+/// The high bits of a request's kind name the receive context of a scalable endpoint.
+pub const LANE_SHIFT: u32 = 10;
+pub const LANES: usize = 32;
+pub const LANE: u16 = (LANES as u16 - 1) << LANE_SHIFT;
+
+#[inline(always)]
+pub fn lane(kind: u16) -> u8 {
+    ((kind & LANE) >> LANE_SHIFT) as u8
+}
 
 #[inline(always)]
 pub fn kind(opcode: u16, flags: Flags) -> u16 {

@@ -32,6 +32,10 @@ pub struct Origin<'a> {
 }
 
 impl Origin<'_> {
+    pub fn name(&self) -> super::name::Name {
+        self.directory[self.peer].name
+    }
+
     pub fn is_on_verbs(&self) -> bool {
         self.directory[self.peer].path == crate::settings::Paths::VERBS
     }

@@ -145,6 +145,11 @@ impl Name {
         }
     }
 
+    /// Takes back any name's [`Self::bytes`], a bare socket address's too.
+    pub fn restore(bytes: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(bytes).ok().filter(|name| name.magic == MAGIC && name.version == WIRE_VERSION)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         self.as_bytes()
     }

@@ -1,6 +1,13 @@
 //! The memory of one operation: lent by the application, in one piece or several, or a private copy.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::{Mutex, PoisonError};
+
 use super::span::{Span, SpanMut};
+
+/// A complex long double.
+pub const WIDEST_ELEMENT: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 struct Piece {
@@ -148,6 +155,46 @@ impl Buffer {
             source = source.skip(unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill(source));
             offset = offset.saturating_sub(piece.len);
         }
+    }
+
+    /// Changes the `size` bytes at `offset` in one step, and returns what they were. Up to eight aligned bytes are
+    /// changed by the processor's atomic instructions. Others are safe only from the updates of this process.
+    #[inline]
+    pub fn update(&mut self, offset: usize, size: usize, change: impl Fn(&mut [u8])) -> [u8; WIDEST_ELEMENT] {
+        static WIDE: Mutex<()> = Mutex::new(());
+        let (run, mut old) = (self.run_at(offset).take(size), [0; WIDEST_ELEMENT]);
+        macro_rules! exchange {
+            ($atomic:ty, $integer:ty) => {{
+                // SAFETY: a region's lent memory is writable, and these bytes are aligned.
+                let cell = unsafe { <$atomic>::from_ptr(run.start().cast_mut().cast()) };
+                let (Ok(was) | Err(was)) = cell.fetch_update(SeqCst, SeqCst, |was| {
+                    let mut bytes = was.to_ne_bytes();
+                    change(&mut bytes);
+                    // A read must not write: its region may be mapped read-only.
+                    Some(<$integer>::from_ne_bytes(bytes)).filter(|&new| new != was)
+                });
+                old[..size_of::<$integer>()].copy_from_slice(&was.to_ne_bytes());
+            }};
+        }
+        let is_plain = !self.is_owned() && run.len() == size && run.start().addr().is_multiple_of(size);
+        match size {
+            1 if is_plain => exchange!(AtomicU8, u8),
+            2 if is_plain => exchange!(AtomicU16, u16),
+            4 if is_plain => exchange!(AtomicU32, u32),
+            8 if is_plain => exchange!(AtomicU64, u64),
+            _ => {
+                let (_alone, mut done) = (WIDE.lock().unwrap_or_else(PoisonError::into_inner), 0);
+                while let count @ 1.. = SpanMut::from(&mut old[done..size]).fill(self.run_at(offset + done)) {
+                    done += count;
+                }
+                let mut new = old;
+                change(&mut new[..size]);
+                if new != old {
+                    self.write(offset, new[..size].into());
+                }
+            }
+        }
+        old
     }
 
     /// Splits off up to `count` leading bytes of lent memory in one piece; other buffers yield nothing.

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 
 pub(crate) use generated::*;
+use rsfab::arithmetic::{Datatype, Op};
 use rsfab::completion::Flags;
 use rsfab::sys::span::{Span, SpanMut};
 use static_assertions::{const_assert, const_assert_eq};
@@ -21,6 +22,8 @@ pub(crate) const fn version(major: u32, minor: u32) -> u32 {
 /// The memory registration modes from before 1.5, which later headers hide behind a warning.
 pub(crate) const MR_BASIC: c_int = 1;
 pub(crate) const MR_SCALABLE: c_int = 2;
+
+pub(crate) const SHARED_CONTEXT: usize = usize::MAX;
 
 /// `fi_cq_err_entry` as of API 1.20.
 #[repr(C)]
@@ -49,8 +52,13 @@ same_flags! {
     SEND = FI_SEND, REMOTE_READ = FI_REMOTE_READ, REMOTE_WRITE = FI_REMOTE_WRITE, MULTI_RECEIVE = FI_MULTI_RECV,
     DATA = FI_REMOTE_CQ_DATA, MORE = FI_MORE, FENCE = FI_FENCE, REPORT = FI_COMPLETION, INJECT = FI_INJECT,
     TRANSMIT_COMPLETE = FI_TRANSMIT_COMPLETE, DELIVERY_COMPLETE = FI_DELIVERY_COMPLETE,
-    MATCH_COMPLETE = FI_MATCH_COMPLETE,
+    MATCH_COMPLETE = FI_MATCH_COMPLETE, ATOMIC = FI_ATOMIC, COLLECTIVE = FI_COLLECTIVE, ROUTED = FI_TRIGGER,
 }
+
+const_assert!(
+    Datatype::LongDoubleComplex as u32 == FI_LONG_DOUBLE_COMPLEX && Datatype::Uint128 as u32 == FI_UINT128
+);
+const_assert!(Op::Read as u32 == FI_ATOMIC_READ && Op::SwapMasked as u32 == FI_MSWAP);
 
 /// The engine's view of those of `flags` that are in `mask`, which holds only flags named above.
 #[inline(always)]

@@ -2,21 +2,22 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+
+use rsfab::domain::Trigger;
 
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Wait};
+use crate::wait::{self, Seen, Source, Wait, Watched};
 
 pub(crate) struct Counter {
     pub(crate) domain: Handle<Domain>,
     pub(crate) counts: Arc<rsfab::completion::Counter>,
-    wait: Wait,
+    pub(crate) wait: Wait,
     /// The successes and failures that the application last read.
-    seen: [AtomicU64; 2],
+    seen: Seen,
 }
 
 impl Kind for Counter {
@@ -27,19 +28,14 @@ impl Kind for Counter {
         Some(&self.domain.engine)
     }
 
+    fn close(&self) -> Status {
+        let waits_for_it = |trigger: &Trigger, _: &_| Arc::ptr_eq(&trigger.counter, &self.counts);
+        Ok(self.domain.engine.control(|state| Ok(drop(state.triggers.withdraw(waits_for_it))))?)
+    }
+
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
         // SAFETY: passed on from the caller.
         unsafe { self.wait.control(command, argument) }
-    }
-}
-
-impl Counter {
-    /// False, once, if the counter has changed since it was read.
-    pub(crate) fn prepare_sleep(&self) -> Status<bool> {
-        self.wait.signal.arm_descriptor();
-        let is_idle = self.domain.engine.prepare_sleep(&self.wait.signal)?;
-        let now = [self.counts.successes(), self.counts.failures()];
-        Ok([0, 1].map(|index| self.seen[index].swap(now[index], Relaxed)) == now && is_idle)
     }
 }
 
@@ -60,9 +56,14 @@ pub(crate) unsafe extern "C" fn open(
         if attr.events != FI_CNTR_EVENTS_COMP || attr.flags != 0 {
             return Err(UNSUPPORTED);
         }
-        let wait = Wait::new(attr.wait_obj)?;
+        let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
         let counts = Arc::new(rsfab::completion::Counter::new(wait.signal.clone()));
-        let counter = Counter { domain: share(domain), counts, wait, seen: Default::default() };
+        let (domain, seen) = (share::<Domain>(domain), Seen::default());
+        wait.watch(Watched {
+            engine: Some(domain.engine.clone()),
+            source: Source::Counter(counts.clone(), seen.clone()),
+        });
+        let counter = Counter { domain, counts, wait, seen };
         publish(counter, fid_cntr { fid: header::<Counter>(context), ops: table_pointer(&OPS) }, out)
     })
 }

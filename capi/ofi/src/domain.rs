@@ -6,12 +6,13 @@ use std::sync::Arc;
 use rsfab::sys::lock::Serialized;
 
 use crate::abi::*;
+use crate::endpoint::{atomic, collective, deferred, opening};
 use crate::event_queue::EventQueue;
 use crate::fabric::Fabric;
 use crate::info::offer::Attributes;
 use crate::object::*;
 use crate::status::*;
-use crate::{address_vector, counter, endpoint, provider, queue, region};
+use crate::{address_vector, counter, poll_set, provider, queue, region};
 
 pub(crate) struct Domain {
     pub(crate) engine: Arc<rsfab::domain::Domain>,
@@ -37,12 +38,27 @@ impl Kind for Domain {
             .ok_or_else(|| INVALID.because("a domain binds only to an rsfab event queue"))?;
         if flags == 0 { Ok(()) } else { Err(UNSUPPORTED) }
     }
+
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
+        // SAFETY: each command is given what it takes.
+        unsafe {
+            match command {
+                FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
+                    deferred::control_work(self, command, argument)
+                }
+                FI_MAP_RAW_MR => region::map_raw_key(required(argument.cast(), "map")?),
+                FI_UNMAP_KEY => Ok(()),
+                _ => Err(UNSUPPORTED),
+            }
+        }
+    }
 }
 
 static OPS: fi_ops_domain = table!(fi_ops_domain {
-    av_open: address_vector::open, cq_open: queue::open, endpoint: endpoint::open, scalable_ep: unsupported4,
-    cntr_open: counter::open, poll_open: unsupported3, stx_ctx: unsupported4, srx_ctx: unsupported4,
-    query_atomic: unsupported5, query_collective: unsupported4
+    av_open: address_vector::open, cq_open: queue::open, endpoint: opening::open::<false>,
+    scalable_ep: opening::open::<true>, cntr_open: counter::open, poll_open: poll_set::open,
+    stx_ctx: opening::open_shared_transmit, srx_ctx: opening::open_shared_receive, query_atomic: atomic::query,
+    query_collective: collective::query
 } up to query_collective);
 
 pub(crate) unsafe extern "C" fn open(

@@ -2,20 +2,62 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use rsfab::sys::signal::Signal;
+
 use crate::abi::*;
+use crate::error_data::{ErrorData, explain};
 use crate::fabric::Fabric;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Wait};
+use crate::wait::{self, Source, Wait, Watched};
+
+/// The fields of an `fi_eq_entry`: the object, the context and the data.
+pub(crate) type Subject = [usize; 3];
+
+static_assertions::assert_eq_size!(fi_eq_entry, Subject);
+
+enum Event {
+    Plain(u32, Vec<u8>),
+    Failed(Subject, Errno, String),
+}
+
+pub(crate) struct Events {
+    queue: Mutex<VecDeque<Event>>,
+    signal: Arc<Signal>,
+}
+
+impl Events {
+    fn queue(&self) -> MutexGuard<'_, VecDeque<Event>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue().is_empty()
+    }
+
+    fn push(&self, event: Event) {
+        self.queue().push_back(event);
+        self.signal.wake();
+    }
+
+    pub(crate) fn report(&self, kind: u32, subject: Subject) {
+        self.push(Event::Plain(kind, subject.map(usize::to_ne_bytes).concat()));
+    }
+
+    pub(crate) fn report_failure(&self, subject: Subject, code: Errno, text: impl ToString) {
+        self.push(Event::Failed(subject, code, text.to_string()));
+    }
+}
 
 pub(crate) struct EventQueue {
-    _fabric: Handle<Fabric>,
-    events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    wait: Wait,
+    fabric: Handle<Fabric>,
+    pub(crate) events: Arc<Events>,
+    pub(crate) wait: Wait,
     writable: bool,
+    error_data: ErrorData,
 }
 
 impl Kind for EventQueue {
@@ -32,19 +74,8 @@ impl Kind for EventQueue {
     }
 }
 
-impl EventQueue {
-    fn events(&self) -> MutexGuard<'_, VecDeque<(u32, Vec<u8>)>> {
-        self.events.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn prepare_sleep(&self) -> bool {
-        self.wait.signal.arm_descriptor();
-        self.events().is_empty()
-    }
-}
-
 static OPS: fi_ops_eq = table!(fi_ops_eq {
-    read: read, readerr: read_error, write: write, sread: read_blocking, strerror: crate::queue::explain
+    read: read, readerr: read_error, write: write, sread: read_blocking, strerror: explain
 } up to strerror);
 
 pub(crate) unsafe extern "C" fn open(
@@ -56,8 +87,11 @@ pub(crate) unsafe extern "C" fn open(
     // SAFETY: the fabric is open, `attr` valid and `out` writable.
     fence(|| unsafe {
         let attr = required(attr, "attr")?;
-        let (wait, writable) = (Wait::new(attr.wait_obj)?, attr.flags & FI_WRITE != 0);
-        let queue = EventQueue { _fabric: share(fabric), events: Mutex::default(), wait, writable };
+        let (wait, writable) = (Wait::new(attr.wait_obj, attr.wait_set)?, attr.flags & FI_WRITE != 0);
+        let events = Arc::new(Events { queue: Mutex::default(), signal: wait.signal.clone() });
+        wait.watch(Watched { engine: None, source: Source::Events(events.clone()) });
+        let queue =
+            EventQueue { fabric: share(fabric), events, wait, writable, error_data: ErrorData::default() };
         publish(queue, fid_eq { fid: header::<EventQueue>(context), ops: table_pointer(&OPS) }, out)
     })
 }
@@ -71,8 +105,8 @@ unsafe extern "C" fn read(
 ) -> isize {
     fence_count(|| {
         // SAFETY: the handle is open.
-        let mut events = unsafe { body::<EventQueue>(eq) }.events();
-        let (event, bytes) = events.front().ok_or(AGAIN)?;
+        let mut queue = unsafe { body::<EventQueue>(eq) }.events.queue();
+        let Event::Plain(event, bytes) = queue.front().ok_or(AGAIN)? else { return Err(FAILURE_AVAILABLE) };
         if bytes.len() > room {
             return Err(TOO_SMALL);
         }
@@ -82,7 +116,7 @@ unsafe extern "C" fn read(
             copy_out(bytes, out, room)
         };
         if flags & FI_PEEK == 0 {
-            events.pop_front();
+            queue.pop_front();
         }
         Ok(len)
     })
@@ -114,8 +148,22 @@ unsafe extern "C" fn read_blocking(
     })
 }
 
-extern "C" fn read_error(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
-    -(AGAIN.0 as isize)
+unsafe extern "C" fn read_error(eq: *mut fid_eq, out: *mut fi_eq_err_entry, _flags: u64) -> isize {
+    // SAFETY: the handle is open, and `out` is an entry of the caller's API version.
+    fence_count(|| unsafe {
+        let queue = body::<EventQueue>(eq);
+        let failure = queue.events.queue().pop_front_if(|event| matches!(event, Event::Failed(..)));
+        let Some(Event::Failed(subject, Errno(code), text)) = failure else { return Err(AGAIN) };
+        out.cast::<Subject>().write(subject);
+        ((*out).err, (*out).prov_errno) = (code, code);
+        queue.error_data.give(
+            queue.fabric.api,
+            &text,
+            None,
+            (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
+        );
+        Ok(size_of::<fi_eq_err_entry>())
+    })
 }
 
 unsafe extern "C" fn write(
@@ -131,8 +179,7 @@ unsafe extern "C" fn write(
         if !queue.writable {
             return Err(INVALID.because("fi_eq_write needs an event queue opened with FI_WRITE"));
         }
-        queue.events().push_back((kind, bytes.to_vec()));
-        queue.wait.signal.wake();
+        queue.events.push(Event::Plain(kind, bytes.to_vec()));
         Ok(len)
     })
 }

@@ -22,7 +22,7 @@ impl Kind for Fabric {
 }
 
 static OPS: fi_ops_fabric = table!(fi_ops_fabric {
-    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: unsupported3,
+    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: wait::open_set,
     trywait: wait::try_wait
 } up to trywait);
 

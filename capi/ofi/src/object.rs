@@ -14,6 +14,7 @@ pub(crate) trait Kind: Sized + Send + Sync + 'static {
     /// The public structure, which starts with a `fid`.
     type Fid;
     const CLASS: u32;
+    const OTHER_CLASSES: &[u32] = &[];
     const OPS: fi_ops = table!(fi_ops {
         close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: unsupported5
     } up to ops_open);
@@ -90,6 +91,24 @@ pub(crate) unsafe fn share<T: Kind>(fid: *mut T::Fid) -> Handle<T> {
     Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) }))
 }
 
+/// # Safety
+/// `body` is that of an open object.
+pub(crate) unsafe fn fid_of<T: Kind>(body: &T) -> *mut T::Fid {
+    // The handle has been given to C, so its address can be made a pointer again.
+    std::ptr::with_exposed_provenance_mut(
+        std::ptr::from_ref(body).addr() - std::mem::offset_of!(Object<T>, body),
+    )
+}
+
+/// Takes back an object that the application has not seen.
+///
+/// # Safety
+/// `fid` came from [`publish`], and is not used again.
+pub(crate) unsafe fn discard<T: Kind>(fid: *mut T::Fid) {
+    // SAFETY: passed on from the caller.
+    drop(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
+}
+
 /// An open object of a class yet to be checked, perhaps another provider's.
 #[derive(Clone, Copy)]
 pub(crate) struct AnyHandle(*mut fid);
@@ -105,8 +124,10 @@ impl AnyHandle {
         // SAFETY: an open object starts with a `fid`, whose table is one of `fi_ops`.
         let (fid, ops) = unsafe { self.0.as_ref().and_then(|fid| Some((fid, fid.ops.as_ref()?))) }?;
         let is_ours = ops.ops_open.map(|open| open as usize) == T::OPS.ops_open.map(|open| open as usize);
+        let is_of_kind =
+            T::OTHER_CLASSES.iter().chain([&T::CLASS]).any(|&class| class as usize == fid.fclass);
         // SAFETY: it is this provider's, and of this class.
-        (is_ours && fid.fclass == T::CLASS as usize).then(|| unsafe { share(self.0.cast()) })
+        (is_ours && is_of_kind).then(|| unsafe { share(self.0.cast()) })
     }
 }
 

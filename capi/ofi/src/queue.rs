@@ -1,24 +1,24 @@
 //! `fid_cq`.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use rsfab::completion::{Completion, CompletionQueue, Failed, Read};
 
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::info::offer::ERROR_TEXT_LIMIT;
+use crate::error_data::{ErrorData, explain};
+use crate::naming;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Wait};
+use crate::wait::{self, Source, Wait, Watched};
 
 pub(crate) struct Queue {
     engine: Arc<rsfab::domain::Domain>,
     pub(crate) entries: Arc<CompletionQueue>,
     pub(crate) domain: Handle<Domain>,
-    wait: Wait,
-    /// The text of the last failure read. It never moves, since the application is given its address.
-    error_text: Mutex<[c_char; ERROR_TEXT_LIMIT]>,
+    pub(crate) wait: Wait,
+    error_data: ErrorData,
 }
 
 impl Kind for Queue {
@@ -36,11 +36,6 @@ impl Kind for Queue {
 }
 
 impl Queue {
-    pub(crate) fn prepare_sleep(&self) -> Status<bool> {
-        self.wait.signal.arm_descriptor();
-        Ok(self.engine.prepare_sleep(&self.wait.signal)? && self.entries.waiting() == 0)
-    }
-
     /// # Safety
     /// As for [`Self::take`].
     #[inline(always)]
@@ -122,9 +117,11 @@ pub(crate) unsafe extern "C" fn open(
         if attr.flags & !FI_AFFINITY != 0 {
             return Err(BAD_FLAGS);
         }
-        let (engine, wait) = (domain.engine.clone(), Wait::new(attr.wait_obj)?);
+        // SAFETY: a wait set that is named is open.
+        let (engine, wait) = (domain.engine.clone(), unsafe { Wait::new(attr.wait_obj, attr.wait_set) }?);
         let entries = Arc::new(CompletionQueue::new(engine.is_thread_safe(), wait.signal.clone()));
-        let queue = Queue { engine, entries, domain, wait, error_text: [0; _].into() };
+        wait.watch(Watched { engine: Some(engine.clone()), source: Source::Queue(entries.clone()) });
+        let queue = Queue { engine, entries, domain, wait, error_data: ErrorData::default() };
         // SAFETY: `out` is writable.
         unsafe { publish(queue, fid_cq { fid: header::<Queue>(context), ops: table_pointer(ops) }, out) }
     })
@@ -184,27 +181,20 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
     fence_count(|| {
         // SAFETY: the handle is open.
         let queue = unsafe { body::<Queue>(cq) };
-        let Failed { completion, overflow, failure } = queue.entries.read_failure().ok_or(AGAIN)?;
+        let Failed { completion, overflow, failure, sender } = queue.entries.read_failure().ok_or(AGAIN)?;
         let Completion { context, flags, len, buffer, data, tag, source } = completion;
-        let (api, code, text) =
-            (queue.domain.fabric.api, Errno::from(failure.fault).0, failure.text.as_bytes());
+        let (api, code) = (queue.domain.fabric.api, Errno::from(failure.fault).0);
         // SAFETY: `out` has the fields of the caller's API version, and its `err_data` the room that it states.
         unsafe {
             out.cast::<[u64; 7]>().write([context, flags.bits().into(), len, buffer, data, tag, overflow]);
             ((*out).err, (*out).prov_errno) = (code, code);
-            let has_size = api == 0 || api >= version(1, 5);
-            let mut kept = queue.error_text.lock().unwrap_or_else(PoisonError::into_inner);
-            // Callers reuse an entry without clearing it, so the buffer may be our own from last time.
-            let is_callers = !(*out).err_data.is_null() && (*out).err_data != kept.as_mut_ptr().cast();
-            if has_size && (*out).err_data_size > 0 && is_callers {
-                (*out).err_data_size = copy_text_out(text, (*out).err_data.cast(), (*out).err_data_size);
-            } else {
-                let size = copy_text_out(text, kept.as_mut_ptr(), kept.len());
-                (*out).err_data = kept.as_mut_ptr().cast();
-                if has_size {
-                    (*out).err_data_size = size;
-                }
-            }
+            let name = sender.map(|name| naming::bytes_of(&name));
+            queue.error_data.give(
+                api,
+                &failure.text,
+                name,
+                (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
+            );
             if api >= version(1, 20) {
                 (*out.cast::<ErrorEntryWithSource>()).src_addr = source;
             }
@@ -218,21 +208,5 @@ unsafe extern "C" fn interrupt(cq: *mut fid_cq) -> c_int {
         // SAFETY: the handle is open.
         unsafe { body::<Queue>(cq) }.entries.interrupt();
         Ok(())
-    })
-}
-
-/// An entry's `err_data` is its text.
-pub(crate) unsafe extern "C" fn explain<Fid>(
-    _: *mut Fid,
-    code: c_int,
-    error_data: *const c_void,
-    out: *mut c_char,
-    room: usize,
-) -> *const c_char {
-    // SAFETY: the data is null or a text of ours, and `out` is null or has that room.
-    fence_or(c"internal error".as_ptr(), || unsafe {
-        let text = if error_data.is_null() { libc::strerror(code).cast_const() } else { error_data.cast() };
-        let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);
-        if copied > 0 { out.cast_const() } else { text }
     })
 }

@@ -1,12 +1,14 @@
 //! `fid_mr`. Registering pins nothing: a region only says what peers may touch.
 
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::sys::buffer::Buffer;
 
 use crate::abi::*;
+use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::{Endpoint, lend};
 use crate::object::*;
@@ -16,6 +18,8 @@ pub(crate) struct Region {
     domain: Handle<Domain>,
     /// `None` without remote access, so that such regions need no distinct keys.
     key: Option<u64>,
+    base: u64,
+    counter: OnceLock<Handle<Counter>>,
 }
 
 impl Kind for Region {
@@ -35,13 +39,54 @@ impl Kind for Region {
     }
 
     /// A region serves every endpoint of its domain from the start.
-    fn bind(&self, other: AnyHandle, _flags: u64) -> Status {
-        other.get::<Endpoint>().map(drop).ok_or(UNSUPPORTED)
+    fn bind(&self, other: AnyHandle, flags: u64) -> Status {
+        let Some(counter) =
+            other.get::<Counter>().filter(|counter| Handle::ptr_eq(&counter.domain, &self.domain))
+        else {
+            let known = other.get::<Endpoint>().map(drop);
+            return known.ok_or_else(|| {
+                INVALID.because("a region binds only to an endpoint, or to a counter of its domain")
+            });
+        };
+        if flags != FI_REMOTE_WRITE {
+            return Err(BAD_FLAGS.because("a region's counter counts only FI_REMOTE_WRITE"));
+        }
+        self.counter.set(counter.clone()).map_err(|_| INVALID.because("the region has a counter already"))?;
+        Ok(self.domain.engine.control(|state| {
+            Ok(self.key.into_iter().for_each(|key| state.count_writes(key, counter.counts.clone())))
+        })?)
     }
 
-    unsafe fn control(&self, command: u32, _argument: *mut c_void) -> Status {
-        if matches!(command, FI_ENABLE | FI_REFRESH) { Ok(()) } else { Err(UNSUPPORTED) }
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
+        match command {
+            FI_ENABLE | FI_REFRESH => Ok(()),
+            // SAFETY: the command takes that structure, whose pointers are valid.
+            FI_GET_RAW_MR => unsafe {
+                let raw = required(argument.cast::<fi_mr_raw_attr>(), "attr")?;
+                let key = (*fid_of(self)).key.to_le_bytes();
+                if raw.key_size.replace(key.len()) < key.len() {
+                    return Err(TOO_SMALL);
+                }
+                copy_out(&key, raw.raw_key.cast(), key.len());
+                raw.base_addr.write(self.base);
+                Ok(())
+            },
+            _ => Err(UNSUPPORTED),
+        }
     }
+}
+
+/// # Safety
+/// The structure's pointers are valid.
+pub(crate) unsafe fn map_raw_key(map: &fi_mr_map_raw) -> Status {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let key = items(map.raw_key, map.key_size)
+            .try_into()
+            .map_err(|_| INVALID.because("a raw key has eight bytes"))?;
+        map.key.write(u64::from_le_bytes(key));
+    }
+    Ok(())
 }
 
 pub(crate) static OPS: fi_ops_mr =
@@ -116,6 +161,12 @@ unsafe extern "C" fn register_vector(
         }
         let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };
         // SAFETY: `out` is writable.
-        unsafe { publish(Region { domain, key: (!access.is_empty()).then_some(key) }, fid, out) }
+        unsafe {
+            publish(
+                Region { domain, key: (!access.is_empty()).then_some(key), base, counter: OnceLock::new() },
+                fid,
+                out,
+            )
+        }
     })
 }

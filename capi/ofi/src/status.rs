@@ -57,6 +57,8 @@ impl From<Fault> for Errno {
             Fault::PeerClosed => FI_ESHUTDOWN,
             Fault::PeerSilent => FI_ETIMEDOUT,
             Fault::Corrupt => FI_EIO,
+            Fault::UnknownSender => FI_EADDRNOTAVAIL,
+            Fault::Mismatch => FI_EINVAL,
         })
     }
 }
@@ -105,23 +107,20 @@ pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Status<&'
 
 /// Stand-ins for the table entries of what is not offered, one for each number of arguments.
 macro_rules! unsupported {
-    ($($name:ident($($argument:ident),*);)*) => {$(
-        pub(crate) extern "C" fn $name<R: From<c_int>, $($argument),*>($(_: $argument),*) -> R {
-            (-UNSUPPORTED.0).into()
+    ($($name:ident($($argument:ident),*) -> $result:ty;)*) => {$(
+        pub(crate) extern "C" fn $name<$($argument),*>($(_: $argument),*) -> $result {
+            -UNSUPPORTED.0 as $result
         }
     )*};
 }
 
 unsupported! {
-    unsupported1(A);
-    unsupported2(A, B);
-    unsupported3(A, B, C);
-    unsupported4(A, B, C, D);
-    unsupported5(A, B, C, D, E);
-    unsupported8(A, B, C, D, E, F, G, H);
-}
-
-/// An `ssize_t` that can be made from an `int`.
-pub(crate) extern "C" fn unsupported_size<A>(_: A) -> isize {
-    -(UNSUPPORTED.0 as isize)
+    unsupported1(A) -> c_int;
+    unsupported2(A, B) -> c_int;
+    unsupported3(A, B, C) -> c_int;
+    unsupported4(A, B, C, D) -> c_int;
+    unsupported5(A, B, C, D, E) -> c_int;
+    unsupported_transfer2(A, B) -> isize;
+    unsupported_transfer10(A, B, C, D, E, F, G, H, I, J) -> isize;
+    unsupported_transfer11(A, B, C, D, E, F, G, H, I, J, K) -> isize;
 }

@@ -176,11 +176,11 @@ impl Arrivals<'_> {
 
     pub(super) fn finish_loan(&mut self, from: Origin<'_>, loan: Loan) {
         match loan.memory {
-            Memory::Receive(Filling { receive, envelope }) => {
-                self.inbox.complete(receive, &envelope, &self.outlet)
+            Memory::Receive(Filling { receive, envelope }) => self.outlet.complete(receive, &envelope),
+            Memory::Region(remote, access, data) => {
+                let changed = (access == Flags::REMOTE_WRITE).then_some(remote.key);
+                self.report_access(from, (Flags::RMA | access, 0), changed, (loan.len as u64, data));
             }
-            Memory::Region(_, Flags::REMOTE_READ, _) => self.outlet.reports.count(Flags::REMOTE_READ, false),
-            Memory::Region(_, _, data) => self.report_write(from, loan.len as u64, data),
         }
     }
 }

@@ -127,8 +127,14 @@ impl Diversion<'_> {
     /// True if it has taken the first request, which has not been started.
     #[inline]
     pub fn take_request(&mut self, traffic: &mut Traffic) -> bool {
-        let Some(&Operation { ticket, target: Target::Region(remote), ref buffer, .. }) =
-            traffic.requests.items.front()
+        let Some(&Operation {
+            ticket,
+            target: Target::Region(remote),
+            ref buffer,
+            lane: 0,
+            atomic: None,
+            ..
+        }) = traffic.requests.items.front()
         else {
             return false;
         };

@@ -83,7 +83,7 @@ impl Transfers {
                 let kind = wire::kind(step.kind() | COUNTED, flags & Flags::DATA);
                 say(traffic, kind, &[number, remote.key, remote.address, len as u64, operation.data], None);
             }
-            (None, Target::Tag(_)) => unreachable!("messages are invited"),
+            (None, _) => unreachable!("messages are invited"),
         }
         self.insert(number, operation, len, leased.is_some());
     }
@@ -93,7 +93,7 @@ impl Transfers {
         let fits = |offer: &mut Offer| (1..=offer.buffer.len()).contains(&len) && !offer.buffer.is_owned();
         let offer = traffic.offers.get_mut(number as usize).and_then(|slot| slot.take_if(fits));
         let Offer { ticket, buffer } = offer.ok_or(OUT_OF_TURN)?;
-        self.insert(number, Operation { ticket, data: 0, target: Target::Tag(0), buffer }, len, false);
+        self.insert(number, Operation::new(ticket, Target::Tag(0), buffer), len, false);
         Ok(())
     }
 

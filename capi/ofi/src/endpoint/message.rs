@@ -20,6 +20,18 @@ fn untagged(form: Form, local: Local, to: fi_addr_t, data: Option<u64>, context:
     Transmit { class: Flags::MESSAGE | Flags::SEND, form, local, to, target: Target::Tag(0), data, context }
 }
 
+#[inline(always)]
+pub(super) fn receipt(message: &fi_msg, flags: u64) -> Receipt {
+    let fi_msg { msg_iov, iov_count, addr, context, .. } = *message;
+    Receipt { form: Flagged(flags), local: Vector(msg_iov, iov_count), from: addr, tag: None, context }
+}
+
+#[inline(always)]
+pub(super) fn transmit(message: &fi_msg, flags: u64) -> Transmit {
+    let fi_msg { msg_iov, iov_count, addr, context, data, .. } = *message;
+    untagged(Flagged(flags), Vector(msg_iov, iov_count), addr, Some(data), context)
+}
+
 entry_points! {
     fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, context: Context) {
         Receipt { form: Defaults, local: Plain(start, len), from, tag: None, context }
@@ -28,8 +40,7 @@ entry_points! {
         Receipt { form: Defaults, local: Vector(pieces, count), from, tag: None, context }
     }
     fn recvmsg(message: *const fi_msg, flags: u64) {
-        let fi_msg { msg_iov, iov_count, addr, context, .. } = *message;
-        Receipt { form: Flagged(flags), local: Vector(msg_iov, iov_count), from: addr, tag: None, context }
+        receipt(&*message, flags)
     }
     fn send(start: *const c_void, len: usize, _desc: Descriptor, to: fi_addr_t, context: Context) {
         untagged(Defaults, Plain(start, len), to, None, context)
@@ -38,8 +49,7 @@ entry_points! {
         untagged(Defaults, Vector(pieces, count), to, None, context)
     }
     fn sendmsg(message: *const fi_msg, flags: u64) {
-        let fi_msg { msg_iov, iov_count, addr, context, data, .. } = *message;
-        untagged(Flagged(flags), Vector(msg_iov, iov_count), addr, Some(data), context)
+        transmit(&*message, flags)
     }
     fn inject(start: *const c_void, len: usize, to: fi_addr_t) {
         untagged(Inject, Plain(start, len), to, None, NO_CONTEXT)

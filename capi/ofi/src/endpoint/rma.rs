@@ -66,29 +66,36 @@ entry_points! {
     }
 }
 
+/// # Safety
+/// The message is valid.
+pub(super) unsafe fn transmit(message: &fi_msg_rma, flags: u64, writes: bool) -> Status<Transmit> {
+    let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
+    // SAFETY: passed on from the caller.
+    let (local, remote) = unsafe { (items(msg_iov, iov_count), items(rma_iov, rma_iov_count)) };
+    let remote = match remote {
+        [remote]
+            if remote.len >= local.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len)) =>
+        {
+            remote
+        }
+        _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
+    };
+    let (direction, data) = if writes { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
+    Ok(rma(
+        direction,
+        Flagged(flags),
+        Vector(msg_iov, iov_count),
+        (addr, remote.addr, remote.key),
+        data,
+        context,
+    ))
+}
+
 unsafe extern "C" fn by_message<const WRITES: bool>(
     ep: *mut fid_ep,
     message: *const fi_msg_rma,
     flags: u64,
 ) -> isize {
     // SAFETY: the handle is open, the message valid, and the application lends the local memory.
-    fence_transfer(|| unsafe {
-        let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
-        let len =
-            items(msg_iov, iov_count).iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.iov_len));
-        let remote = match items(rma_iov, rma_iov_count) {
-            [remote] if remote.len >= len => remote,
-            _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
-        };
-        let (direction, data) = if WRITES { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
-        rma(
-            direction,
-            Flagged(flags),
-            Vector(msg_iov, iov_count),
-            (addr, remote.addr, remote.key),
-            data,
-            context,
-        )
-        .post(crate::object::body(ep))
-    })
+    fence_transfer(|| unsafe { transmit(&*message, flags, WRITES)?.post(crate::object::body(ep)) })
 }

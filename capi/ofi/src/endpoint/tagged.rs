@@ -27,6 +27,24 @@ fn tagged(
     Transmit { class: Flags::TAGGED | Flags::SEND, form, local, to, target: Target::Tag(tag), data, context }
 }
 
+#[inline(always)]
+pub(super) fn receipt(message: &fi_msg_tagged, flags: u64) -> Receipt {
+    let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
+    Receipt {
+        form: Flagged(flags),
+        local: Vector(msg_iov, iov_count),
+        from: addr,
+        tag: Some((tag, ignore)),
+        context,
+    }
+}
+
+#[inline(always)]
+pub(super) fn transmit(message: &fi_msg_tagged, flags: u64) -> Transmit {
+    let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
+    tagged(Flagged(flags), Vector(msg_iov, iov_count), addr, tag, Some(data), context)
+}
+
 entry_points! {
     fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, tag: u64, ignore: u64, context: Context) {
         Receipt { form: Defaults, local: Plain(start, len), from, tag: Some((tag, ignore)), context }
@@ -36,8 +54,7 @@ entry_points! {
         Receipt { form: Defaults, local: Vector(pieces, count), from, tag: Some((tag, ignore)), context }
     }
     fn recvmsg(message: *const fi_msg_tagged, flags: u64) {
-        let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
-        Receipt { form: Flagged(flags), local: Vector(msg_iov, iov_count), from: addr, tag: Some((tag, ignore)), context }
+        receipt(&*message, flags)
     }
     fn send(start: *const c_void, len: usize, _desc: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Plain(start, len), to, tag, None, context)
@@ -46,8 +63,7 @@ entry_points! {
         tagged(Defaults, Vector(pieces, count), to, tag, None, context)
     }
     fn sendmsg(message: *const fi_msg_tagged, flags: u64) {
-        let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
-        tagged(Flagged(flags), Vector(msg_iov, iov_count), addr, tag, Some(data), context)
+        transmit(&*message, flags)
     }
     fn inject(start: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
         tagged(Inject, Plain(start, len), to, tag, None, NO_CONTEXT)

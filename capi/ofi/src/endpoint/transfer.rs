@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::completion::{Flags, NO_ADDRESS};
-use rsfab::endpoint::{Filter, Operation, Receive, Resources, Target, Ticket};
+use rsfab::domain::Action;
+use rsfab::endpoint::{Filter, Operation, Receive, Route, Target, Ticket};
 use rsfab::sys::buffer::Buffer;
 use rsfab::sys::span::Span;
 
@@ -18,6 +19,7 @@ const TRANSMIT_FLAGS: u64 = FI_COMPLETION
     | FI_REMOTE_CQ_DATA
     | FI_MORE
     | FI_FENCE
+    | FI_TRIGGER
     | COMPLETION_LEVELS & !FI_INJECT_COMPLETE;
 
 /// Where a call's flags come from.
@@ -31,7 +33,7 @@ pub(super) enum Form {
 
 impl Direction {
     #[inline(always)]
-    fn flags(&self, form: Form) -> u64 {
+    pub(super) fn flags(&self, form: Form) -> u64 {
         match form {
             Form::Defaults => self.defaults.load(Relaxed) | self.forced.load(Relaxed),
             Form::Flagged(flags) => flags | self.forced.load(Relaxed),
@@ -47,15 +49,20 @@ pub(super) enum Local {
     Vector(*const iovec, usize),
 }
 
-/// # Safety
-/// There are `count` pieces, and their memory is lent as [`Buffer::lent`] requires.
-#[inline(always)]
-pub(crate) unsafe fn lend(pieces: *const iovec, count: usize) -> Status<Buffer> {
+pub(super) fn check_pieces(count: usize) -> Status<usize> {
     if count > IOV_LIMIT {
         return Err(
             INVALID.because(format_args!("a vector of {count} pieces is over the limit of {IOV_LIMIT}"))
         );
     }
+    Ok(count)
+}
+
+/// # Safety
+/// There are `count` pieces, and their memory is lent as [`Buffer::lent`] requires.
+#[inline(always)]
+pub(crate) unsafe fn lend(pieces: *const iovec, count: usize) -> Status<Buffer> {
+    check_pieces(count)?;
     // SAFETY: passed on from the caller.
     Ok(unsafe {
         Buffer::lent_pieces(items(pieces, count).iter().map(|piece| (piece.iov_base.cast(), piece.iov_len)))
@@ -100,28 +107,11 @@ pub(super) struct Transmit {
     pub(super) local: Local,
     pub(super) to: fi_addr_t,
     pub(super) target: Target,
-    /// In a flagged call, it counts only with `FI_REMOTE_CQ_DATA`.
     pub(super) data: Option<u64>,
     pub(super) context: *mut c_void,
 }
 
 impl Transmit {
-    /// The ticket, and the data for the peer's completion.
-    #[inline(always)]
-    fn terms(&self, endpoint: &Endpoint) -> (Ticket, u64) {
-        let mut flags = self.class | engine_flags(endpoint.transmit.flags(self.form), TRANSMIT_FLAGS);
-        if !matches!(self.form, Form::Flagged(_)) {
-            flags.set(Flags::DATA, self.data.is_some());
-        }
-        if self.class.contains(Flags::READ) {
-            flags -= Flags::INJECT;
-        }
-        (
-            Ticket { context: self.context as u64, flags },
-            self.data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0),
-        )
-    }
-
     /// # Safety
     /// As for [`Self::post`].
     #[inline(always)]
@@ -131,10 +121,13 @@ impl Transmit {
             return false;
         };
         // SAFETY: as above.
-        let ((ticket, data), payload) = (self.terms(endpoint), unsafe { Span::new(start, len) });
+        let ((ticket, data), payload) =
+            (endpoint.terms(self.class, self.form, self.data, self.context), unsafe {
+                Span::new(start, len)
+            });
         ticket.leaves_at_once(len)
             && endpoint.engine.try_at_once(
-                endpoint.enabled_index.load(Relaxed),
+                endpoint.fast_index.load(Relaxed),
                 #[inline(always)]
                 move |ours, resources| ours.send_at_once(resources, self.to, ticket, [tag, data], payload),
             )
@@ -144,9 +137,17 @@ impl Transmit {
     /// The local memory is lent until the operation completes.
     pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
         // SAFETY: passed on from the caller.
-        let ((ticket, data), buffer) = (self.terms(endpoint), unsafe { self.local.lend() }?);
-        let operation = Operation { ticket, data, target: self.target, buffer };
-        endpoint.transfer(|ours, resources| ours.transmit(resources, self.to, operation))
+        unsafe { endpoint.launch(self.action(endpoint.ready()?)?) }
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    pub(super) unsafe fn action(self, endpoint: &Endpoint) -> Status<Action> {
+        let (ticket, data) = endpoint.terms(self.class, self.form, self.data, self.context);
+        // SAFETY: passed on from the caller.
+        let mut operation = Operation::new(ticket, self.target, unsafe { self.local.lend() }?);
+        operation.data = data;
+        endpoint.transmission(self.to, operation)
     }
 }
 
@@ -176,8 +177,8 @@ impl Receipt {
     fn terms(&self, endpoint: &Endpoint) -> (Filter, Flags) {
         let asked = endpoint.receive.flags(self.form);
         let flags = match self.tag {
-            Some(_) => Flags::TAGGED | engine_flags(asked, FI_COMPLETION),
-            None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV),
+            Some(_) => Flags::TAGGED | engine_flags(asked, FI_COMPLETION | FI_TRIGGER),
+            None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV | FI_TRIGGER),
         };
         let (tag, ignore) = self.tag.unwrap_or_default();
         (
@@ -185,6 +186,7 @@ impl Receipt {
                 from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS },
                 tag,
                 ignore,
+                lane: endpoint.lane,
             },
             flags,
         )
@@ -200,7 +202,7 @@ impl Receipt {
         };
         let ((filter, flags), context) = (self.terms(endpoint), self.context as u64);
         endpoint.engine.try_at_once(
-            endpoint.enabled_index.load(Relaxed),
+            endpoint.fast_index.load(Relaxed),
             #[inline(always)]
             move |ours, resources| {
                 // SAFETY: as above.
@@ -213,6 +215,48 @@ impl Receipt {
     /// # Safety
     /// The local memory is lent until the operation completes.
     pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
+        let search = self.search();
+        // SAFETY: passed on from the caller.
+        let (filter, receive) = unsafe {
+            if search == 0 && !endpoint.is_shared_receive() {
+                return endpoint.launch(self.action(endpoint.ready()?)?);
+            }
+            self.lend(endpoint.ready()?)?
+        };
+        if receive.flags.contains(Flags::ROUTED) {
+            return Err(BAD_FLAGS.because("a peek, a claim or a shared receive cannot be triggered"));
+        }
+        let (index, peeks) = (endpoint.index, search & FI_PEEK != 0);
+        Ok(endpoint.engine.enter(|state| {
+            let mut sharers = state.sharers(index);
+            let (ours, resources) = match search {
+                0 => return sharers.receive(filter, receive),
+                _ if !endpoint.is_shared_receive() => (&mut state.endpoints[index], &mut state.resources),
+                _ if peeks => sharers.member(|member, resources| member.holds(resources, filter))?,
+                _ => sharers.member(|member, _| member.has_claimed(receive.context))?,
+            };
+            if peeks {
+                ours.peek(resources, filter, receive, search & FI_CLAIM != 0)
+            } else {
+                ours.receive_claimed(resources, receive)
+            }
+        })?)
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    pub(super) unsafe fn action(self, endpoint: &Endpoint) -> Status<Action> {
+        if self.search() != 0 || endpoint.is_shared_receive() {
+            return Err(UNSUPPORTED);
+        }
+        // SAFETY: passed on from the caller.
+        let (filter, receive) = unsafe { self.lend(endpoint) }?;
+        Ok(Action::Receive { endpoint: endpoint.index, filter, receive, route: endpoint.route() })
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    unsafe fn lend(self, endpoint: &Endpoint) -> Status<(Filter, Receive)> {
         let ((filter, mut flags), search) = (self.terms(endpoint), self.search());
         flags.set(Flags::DISCARD, search & FI_DISCARD != 0);
         let has_buffer = search & (FI_PEEK | FI_DISCARD) == 0;
@@ -221,22 +265,39 @@ impl Receipt {
         if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }
-        let receive = Receive::new(buffer, self.context as u64, flags);
-        endpoint.transfer(|ours, resources| match search {
-            0 => ours.receive(resources, filter, receive),
-            _ if search & FI_PEEK != 0 => ours.peek(resources, filter, receive, search & FI_CLAIM != 0),
-            _ => ours.receive_claimed(resources, receive),
-        })
+        Ok((filter, Receive::new(buffer, self.context as u64, flags)))
     }
 }
 
 impl Endpoint {
+    /// The ticket, and the data for the peer's completion. In a flagged call that counts only with `FI_REMOTE_CQ_DATA`.
     #[inline(always)]
-    fn transfer(
+    pub(super) fn terms(
         &self,
-        work: impl FnOnce(&mut rsfab::endpoint::Endpoint, &mut Resources) -> rsfab::error::Result<()>,
-    ) -> Status {
-        Ok(self.engine.with_endpoint(self.enabled_index.load(Relaxed), work)?)
+        class: Flags,
+        form: Form,
+        data: Option<u64>,
+        context: Context,
+    ) -> (Ticket, u64) {
+        let mut flags = class | engine_flags(self.transmit.flags(form), TRANSMIT_FLAGS);
+        if !matches!(form, Form::Flagged(_)) {
+            flags.set(Flags::DATA, data.is_some());
+        }
+        if class.contains(Flags::READ) {
+            flags -= Flags::INJECT;
+        }
+        (Ticket { context: context as u64, flags }, data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0))
+    }
+
+    fn route(&self) -> Route {
+        Route { lane: self.lane, ..Route::default() }
+    }
+
+    pub(super) fn transmission(&self, to: fi_addr_t, operation: Operation) -> Status<Action> {
+        if self.is_shared_receive() {
+            return Err(UNSUPPORTED);
+        }
+        Ok(Action::Transmit { endpoint: self.index, to, operation, route: self.route() })
     }
 }
 

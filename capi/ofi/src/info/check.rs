@@ -72,6 +72,14 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Met<Attributes> {
     domain.control_progress = asked_or(hints.domain.control_progress, domain.control_progress);
     domain.set_data_progress(asked_or(hints.domain.data_progress(), domain.data_progress()));
     domain.av_type = asked_or(hints.domain.av_type, domain.av_type);
+    (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) =
+        (hints.endpoint.tx_ctx_cnt.max(1), hints.endpoint.rx_ctx_cnt.max(1));
+    // Open MPI takes scalable endpoints wherever it sees them, and they are no faster here.
+    let counts =
+        [endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
+    if caps & FI_NAMED_RX_CTX == 0 && counts.iter().all(|&count| count <= 1 || count == SHARED_CONTEXT) {
+        (domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) = (1, 1);
+    }
     if hints.endpoint.mem_tag_format != 0 {
         endpoint.mem_tag_format = hints.endpoint.mem_tag_format;
     }
@@ -110,7 +118,13 @@ fn check(hints: &Attributes, offer: &Attributes) -> Met {
     limits!(hints, offer, transmit as "tx_attr": inject_size, iov_limit, rma_iov_limit);
     limits!(hints, offer, receive as "rx_attr": iov_limit);
     limits!(hints, offer, endpoint as "ep_attr": max_msg_size, max_order_raw_size, max_order_war_size,
-        max_order_waw_size, tx_ctx_cnt, rx_ctx_cnt);
+        max_order_waw_size);
+    let own = |count: usize| if count == SHARED_CONTEXT { 0 } else { count };
+    at_most("ep_attr.tx_ctx_cnt", own(endpoint.tx_ctx_cnt), offer.endpoint.tx_ctx_cnt)?;
+    at_most("ep_attr.rx_ctx_cnt", own(endpoint.rx_ctx_cnt), offer.endpoint.rx_ctx_cnt)?;
+    if info.caps & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR {
+        return unmet("caps", "FI_SOURCE_ERR alone", "it with FI_SOURCE");
+    }
     limits!(hints, offer, domain as "domain_attr": mr_key_size, cq_data_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt,
         max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt, mr_iov_limit);
     at_most("ep_attr.auth_key_size", endpoint.auth_key_size, KEY_LIMIT)?;
@@ -120,8 +134,8 @@ fn check(hints: &Attributes, offer: &Attributes) -> Met {
 
 /// The primary capabilities asked for, with the directions and the free secondary ones that go with them.
 pub(crate) fn capabilities(asked: u64) -> u64 {
-    let mut caps = asked | DOMAIN_CAPS | FI_FENCE;
-    if asked & (MESSAGE_CAPS | MEMORY_CAPS) == 0 {
+    let mut caps = asked | DOMAIN_CAPS & !CAPS_ON_REQUEST | FI_FENCE;
+    if asked & (MESSAGE_CAPS | MEMORY_CAPS | FI_COLLECTIVE) == 0 {
         caps |= ALL_CAPS & !(CAPS_ON_REQUEST | MESSAGE_DIRECTIONS | MEMORY_DIRECTIONS);
     }
     for (classes, directions) in [(MESSAGE_CAPS, MESSAGE_DIRECTIONS), (MEMORY_CAPS, MEMORY_DIRECTIONS)] {

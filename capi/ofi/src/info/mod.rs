@@ -6,6 +6,9 @@ pub(crate) mod offer;
 
 use std::ffi::{c_char, c_int, c_void};
 
+use rsfab::path::name::Name;
+use rsfab::settings::Paths;
+
 use crate::abi::*;
 use crate::status::*;
 use crate::{libfabric, naming, provider};
@@ -47,9 +50,12 @@ pub(crate) unsafe extern "C" fn get(
 /// In memory from `malloc`, since `fi_freeinfo` frees each part.
 fn export(offer: Attributes) -> *mut fi_info {
     let Attributes { mut info, transmit, receive, mut endpoint, mut domain, mut fabric, .. } = offer;
-    let socket = |address: Option<_>| export_sized(&address.map(naming::socket_bytes).unwrap_or_default());
-    (info.src_addr, info.src_addrlen) = socket(offer.source);
-    (info.dest_addr, info.dest_addrlen) = socket(offer.destination);
+    // An endpoint's own name is drawn when it opens, so until then one without an id stands for it.
+    (info.src_addr, info.src_addrlen) = export_sized(
+        &offer.source.map_or_else(|| Name::new(0, Paths::empty()).bytes().to_vec(), naming::socket_bytes),
+    );
+    (info.dest_addr, info.dest_addrlen) =
+        export_sized(&offer.destination.map(naming::socket_bytes).unwrap_or_default());
     (endpoint.auth_key, endpoint.auth_key_size) = export_sized(&offer.endpoint_key);
     (domain.auth_key, domain.auth_key_size) = export_sized(&offer.domain_key);
     domain.name = export_bytes(provider::NAME.as_bytes()).cast();

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::net::SocketAddr;
 
-use rsfab::endpoint::INJECT_LIMIT;
+use rsfab::endpoint::{INJECT_LIMIT, LANES};
 use rsfab::path::name::WIRE_VERSION;
 
 use crate::abi::*;
@@ -13,16 +13,26 @@ pub(crate) const IOV_LIMIT: usize = 8;
 pub(crate) const KEY_LIMIT: usize = 4096;
 pub(crate) const ERROR_TEXT_LIMIT: usize = 512;
 /// Stands for "no limit but memory" where callers may size arrays by the answer.
-const PLENTY: usize = 1 << 16;
+pub(crate) const PLENTY: usize = 1 << 16;
+/// Not `SIZE_MAX`, which callers that keep it in a signed variable read as -1.
+pub(crate) const LONGEST_MESSAGE: usize = isize::MAX as usize;
 /// The upper bit marks a protocol as one provider's own.
 const PROTOCOL: u32 = 1 << 31 | u32::from_be_bytes(*b"\0rsf");
 
 pub(crate) const MESSAGE_CAPS: u64 = FI_MSG | FI_TAGGED;
-pub(crate) const MEMORY_CAPS: u64 = FI_RMA;
+pub(crate) const MEMORY_CAPS: u64 = FI_RMA | FI_ATOMIC;
 pub(crate) const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
 pub(crate) const MEMORY_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-pub(crate) const DOMAIN_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-pub(crate) const TRANSMIT_CAPS: u64 = MESSAGE_CAPS | MEMORY_CAPS | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
+pub(crate) const DOMAIN_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM | FI_SHARED_AV;
+pub(crate) const TRANSMIT_CAPS: u64 = MESSAGE_CAPS
+    | MEMORY_CAPS
+    | FI_SEND
+    | FI_READ
+    | FI_WRITE
+    | FI_FENCE
+    | FI_COLLECTIVE
+    | FI_TRIGGER
+    | FI_NAMED_RX_CTX;
 pub(crate) const RECEIVE_CAPS: u64 = MESSAGE_CAPS
     | MEMORY_CAPS
     | FI_RECV
@@ -30,15 +40,20 @@ pub(crate) const RECEIVE_CAPS: u64 = MESSAGE_CAPS
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
-    | FI_SOURCE;
+    | FI_SOURCE
+    | FI_SOURCE_ERR
+    | FI_RMA_EVENT
+    | FI_COLLECTIVE
+    | FI_TRIGGER;
 pub(crate) const ALL_CAPS: u64 = TRANSMIT_CAPS | RECEIVE_CAPS | DOMAIN_CAPS;
-/// These cost time, and MPICH turns on whatever is listed unasked.
-pub(crate) const CAPS_ON_REQUEST: u64 = FI_SOURCE;
+/// These cost time or change behaviour, and MPICH turns on whatever is listed unasked.
+pub(crate) const CAPS_ON_REQUEST: u64 =
+    FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT | FI_COLLECTIVE | FI_TRIGGER | FI_NAMED_RX_CTX | FI_SHARED_AV;
 
 pub(crate) const COMPLETION_LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-pub(crate) const TRANSMIT_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | COMPLETION_LEVELS;
-pub(crate) const RECEIVE_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+pub(crate) const TRANSMIT_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | FI_TRIGGER | COMPLETION_LEVELS;
+pub(crate) const RECEIVE_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV | FI_TRIGGER;
 
 const ORDER: u64 =
     FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
@@ -108,21 +123,21 @@ impl Attributes {
         (receive.size, receive.iov_limit) = (PLENTY, IOV_LIMIT);
         (endpoint.type_, endpoint.protocol, endpoint.protocol_version) =
             (FI_EP_RDM, PROTOCOL, WIRE_VERSION.into());
-        // Not `SIZE_MAX`, which callers that keep it in a signed variable read as -1.
-        endpoint.max_msg_size = isize::MAX as usize;
+        endpoint.max_msg_size = LONGEST_MESSAGE;
         endpoint.max_order_raw_size = endpoint.max_msg_size;
         endpoint.max_order_war_size = endpoint.max_msg_size;
         endpoint.max_order_waw_size = endpoint.max_msg_size;
         // Alternating bits mean one field for each bit: any ignore mask works.
         endpoint.mem_tag_format = 0xaaaa_aaaa_aaaa_aaaa;
-        (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (1, 1);
+        (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (LANES, LANES);
         (domain.threading, domain.control_progress) = (FI_THREAD_SAFE, FI_PROGRESS_AUTO);
         domain.set_data_progress(FI_PROGRESS_MANUAL);
         (domain.resource_mgmt, domain.av_type, domain.caps) = (FI_RM_ENABLED, FI_AV_TABLE, DOMAIN_CAPS);
         (domain.mr_key_size, domain.cq_data_size) = (size_of::<u64>(), size_of::<u64>());
         (domain.cq_cnt, domain.ep_cnt, domain.cntr_cnt, domain.mr_cnt) = (PLENTY, PLENTY, PLENTY, PLENTY);
         (domain.tx_ctx_cnt, domain.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) =
-            (PLENTY, PLENTY, 1, 1);
+            (PLENTY, PLENTY, LANES, LANES);
+        (domain.max_ep_stx_ctx, domain.max_ep_srx_ctx) = (PLENTY, PLENTY);
         (domain.mr_iov_limit, domain.max_err_data) = (IOV_LIMIT, ERROR_TEXT_LIMIT);
         best
     }

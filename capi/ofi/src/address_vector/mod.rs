@@ -1,0 +1,198 @@
+//! `fid_av`. A map is a table too: its addresses are indices.
+
+mod insert;
+mod journal;
+mod set;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rsfab::completion::Address;
+use rsfab::error::Error;
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::event_queue::EventQueue;
+use crate::naming;
+use crate::object::*;
+use crate::status::*;
+use journal::{Change, Journal};
+pub(crate) use set::AddressSet;
+
+/// The entries at `map_addr`, if the application expects no more.
+const LEAST_MAPPED: usize = 1024;
+const MOST_MAPPED: usize = 1 << 24;
+
+pub(crate) struct AddressVector {
+    pub(crate) domain: Handle<Domain>,
+    pub(crate) index: usize,
+    journal: Option<Mutex<Journal>>,
+    /// What `map_addr` points to: the address of each entry, in the order of insertion.
+    _mapped: Box<[Address]>,
+    is_read_only: bool,
+    is_asynchronous: bool,
+    events: OnceLock<Handle<EventQueue>>,
+}
+
+impl Kind for AddressVector {
+    type Fid = fid_av;
+    const CLASS: u32 = FI_CLASS_AV;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.domain.engine)
+    }
+
+    fn close(&self) -> Status {
+        self.domain.engine.control(|state| Ok(state.resources.address_vectors.remove(self.index)))?;
+        Ok(())
+    }
+
+    fn bind(&self, other: AnyHandle, _flags: u64) -> Status {
+        let bound = other.get::<EventQueue>().and_then(|events| self.events.set(events).ok());
+        bound.ok_or_else(|| INVALID.because("an address vector binds to one event queue"))
+    }
+}
+
+fn journal_failure(source: std::io::Error) -> Errno {
+    Error::System { action: "use a named address vector's file in /dev/shm".into(), source }.into()
+}
+
+impl AddressVector {
+    pub(crate) fn is_named(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    fn journal(&self) -> Option<MutexGuard<'_, Journal>> {
+        Some(self.journal.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Each gives the address that it has inserted or removed.
+    fn apply(&self, changes: &[Change]) -> Status<Vec<Result<Address, Error>>> {
+        if changes.is_empty() {
+            return Ok(Vec::new());
+        }
+        Ok(self.domain.engine.control(|state| {
+            let each = changes.iter().map(|&change| match change {
+                Change::Insert(name) => Ok(state.resources.address_vectors[self.index].insert(name)),
+                Change::Remove(address) => state.remove_address(self.index, address).map(|()| address),
+            });
+            Ok(each.collect())
+        })?)
+    }
+
+    fn replay(&self, journal: &mut Journal) -> Status<Vec<Result<Address, Error>>> {
+        self.apply(&journal.replay().map_err(journal_failure)?)
+    }
+
+    /// Takes in what other processes have changed.
+    #[inline]
+    pub(crate) fn catch_up(&self) -> Status {
+        self.journal().map_or(Ok(()), |mut journal| self.replay(&mut journal).map(drop))
+    }
+
+    /// As [`Self::apply`], for all who share it.
+    fn change(&self, changes: &[Change]) -> Status<Vec<Result<Address, Error>>> {
+        let Some(mut journal) = self.journal() else { return self.apply(changes) };
+        if self.is_read_only {
+            return Err(Errno(FI_EACCES).because("the address vector was opened with FI_READ"));
+        }
+        journal.begin_changes().map_err(journal_failure)?;
+        let appended =
+            self.replay(&mut journal).and_then(|_| journal.append(changes).map_err(journal_failure));
+        let outcomes = appended.and_then(|()| self.replay(&mut journal));
+        journal.end_changes().map_err(journal_failure).and(outcomes)
+    }
+
+    fn inspect<R>(&self, look: impl FnOnce(&rsfab::endpoint::AddressVector) -> R) -> Status<R> {
+        self.catch_up()?;
+        Ok(self.domain.engine.control(|state| Ok(look(&state.resources.address_vectors[self.index])))?)
+    }
+}
+
+static OPS: fi_ops_av = table!(fi_ops_av {
+    insert: insert::names, insertsvc: insert::service, insertsym: insert::symmetric, remove: remove, lookup: lookup,
+    straddr: describe, av_set: set::open
+} up to av_set);
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_av_attr,
+    out: *mut *mut fid_av,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the domain is open, `attr` is valid and writable, and so is `out`.
+    fence(|| unsafe {
+        let (domain, asked) = (share::<Domain>(domain), *required(attr, "attr")?);
+        let (is_read_only, name) =
+            (asked.flags & FI_READ != 0, asked.name.as_ref().map(|name| CStr::from_ptr(name)));
+        if asked.flags & !(FI_SYMMETRIC | FI_EVENT | FI_READ) != 0 {
+            return Err(UNSUPPORTED);
+        } else if is_read_only && name.is_none() || !(0..32).contains(&asked.rx_ctx_bits) {
+            return Err(
+                INVALID.because("an address vector needs a name for FI_READ, and fewer than 32 rx_ctx_bits")
+            );
+        }
+        let journal = name
+            .map(|name| Journal::open(name.to_bytes(), is_read_only))
+            .transpose()
+            .map_err(journal_failure)?;
+        let maps = journal.is_some() && asked.map_addr.is_null();
+        let mut mapped: Box<[Address]> =
+            (0..if maps { asked.count.clamp(LEAST_MAPPED, MOST_MAPPED) as Address } else { 0 }).collect();
+        let mut table = rsfab::endpoint::AddressVector::default();
+        table.context_bits = asked.rx_ctx_bits as u32;
+        let index = domain.engine.control(|state| Ok(state.resources.address_vectors.insert(table)))?;
+        if maps {
+            (*attr).map_addr = mapped.as_mut_ptr().cast();
+        }
+        if asked.type_ == FI_AV_UNSPEC {
+            (*attr).type_ = FI_AV_TABLE;
+        }
+        let (journal, is_asynchronous, events) =
+            (journal.map(Mutex::new), asked.flags & FI_EVENT != 0, OnceLock::new());
+        let vector =
+            AddressVector { domain, index, journal, _mapped: mapped, is_read_only, is_asynchronous, events };
+        publish(vector, fid_av { fid: header::<AddressVector>(context), ops: table_pointer(&OPS) }, out)
+    })
+}
+
+unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, _flags: u64) -> c_int {
+    fence(|| {
+        // SAFETY: the handle is open, and there are `count` addresses.
+        let (av, addresses) = unsafe { (body::<AddressVector>(av), items(addresses, count)) };
+        // One bad address does not keep the others in. The largest of all stands for none in a journal.
+        let changes: Vec<Change> =
+            addresses.iter().map(|&address| Change::Remove(address.min(Address::MAX - 1))).collect();
+        Ok(av.change(&changes)?.into_iter().try_for_each(|outcome| outcome.map(drop))?)
+    })
+}
+
+unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the handle is open, and `out` has room for `*len` bytes.
+    fence(|| unsafe {
+        let name = body::<AddressVector>(av)
+            .inspect(|table| table.get(address & Address::MAX >> table.context_bits).copied())?;
+        // Asking is how callers find out whether an address is in use, so a miss is not printed.
+        let name = naming::bytes_of(&name.ok_or(INVALID)?);
+        copy_out(&name, out, len.replace(name.len()));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn describe(
+    av: *mut fid_av,
+    name: *const c_void,
+    out: *mut c_char,
+    len: *mut usize,
+) -> *const c_char {
+    fence_or(std::ptr::null(), || {
+        // SAFETY: `name` is a whole name, and `out` has room for `*len` bytes.
+        unsafe {
+            let text = naming::read_name(name, body::<AddressVector>(av).domain.address_format)
+                .0
+                .map_or("rsfab://invalid".to_owned(), |name| name.to_string());
+            copy_text_out(text.as_bytes(), out, len.replace(text.len() + 1));
+        }
+        out
+    })
+}

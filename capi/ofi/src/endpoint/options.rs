@@ -1,0 +1,113 @@
+//! An endpoint's name and options, and cancelling.
+
+use std::ffi::{c_int, c_void};
+
+use rsfab::endpoint::{ATOMIC_LIMIT, INJECT_LIMIT};
+
+use super::Endpoint;
+use crate::abi::*;
+use crate::info::offer::{LONGEST_MESSAGE, PLENTY};
+use crate::naming;
+use crate::object::*;
+use crate::status::*;
+
+/// From `FI_OPT_MAX_MSG_SIZE`, which API 1.21 has added: the longest message, tagged message, RMA and atomic, and then
+/// the longest inject of each.
+const FIRST_LIMIT: usize = 12;
+const LIMITS: [usize; 8] = [
+    LONGEST_MESSAGE,
+    LONGEST_MESSAGE,
+    LONGEST_MESSAGE,
+    ATOMIC_LIMIT,
+    INJECT_LIMIT,
+    INJECT_LIMIT,
+    INJECT_LIMIT,
+    ATOMIC_LIMIT,
+];
+
+pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the handle is open, and `out` has room for `*len` bytes.
+    fence(|| unsafe {
+        let name = body::<Endpoint>(ep.cast()).inspect(|ours| Ok(naming::bytes_of(ours.name())))?;
+        let copied = copy_out(&name, out, len.replace(name.len()));
+        if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
+    })
+}
+
+pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
+    fence_transfer(|| {
+        // SAFETY: the handle is open.
+        let (endpoint, context) = (unsafe { body::<Endpoint>(ep.cast()) }, context as u64);
+        Ok(endpoint.engine.enter(|state| {
+            if endpoint.is_shared_receive() {
+                return state.sharers(endpoint.index).cancel(context);
+            }
+            state.cancel_triggered(endpoint.index, context);
+            state.endpoints[endpoint.index].cancel(&mut state.resources, context);
+            Ok(())
+        })?)
+    })
+}
+
+/// Queues grow.
+pub(super) extern "C" fn room_left(_: *mut fid_ep) -> isize {
+    PLENTY as isize
+}
+
+/// The fixed limit that an option names, or `None` for `FI_OPT_MIN_MULTI_RECV`.
+fn limit(level: c_int, name: c_int, len: usize) -> Status<Option<usize>> {
+    let limit = (name as usize).checked_sub(FIRST_LIMIT).and_then(|index| LIMITS.get(index));
+    if level as u32 != FI_OPT_ENDPOINT || limit.is_none() && name as u32 != FI_OPT_MIN_MULTI_RECV {
+        return Err(Errno(FI_ENOPROTOOPT));
+    }
+    if len < size_of::<usize>() { Err(TOO_SMALL) } else { Ok(limit.copied()) }
+}
+
+impl Endpoint {
+    /// Reads the room at which a multi-receive buffer is released, after setting it to `new`.
+    fn least_multi_receive(&self, new: Option<usize>) -> Status<usize> {
+        Ok(self.engine.control(|state| {
+            let least = match self.is_shared_receive() {
+                true => &mut state.resources.shared_receives[self.index].least_multi_receive,
+                false => state.endpoints[self.index].least_multi_receive(),
+            };
+            *least = new.unwrap_or(*least);
+            Ok(*least)
+        })?)
+    }
+}
+
+pub(super) unsafe extern "C" fn get(
+    ep: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the handle is open, and `value` has room for `*len` bytes.
+    fence(|| unsafe {
+        *value.cast() = limit(level, name, *len)?
+            .map_or_else(|| body::<Endpoint>(ep.cast()).least_multi_receive(None), Ok)?;
+        *len = size_of::<usize>();
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn set(
+    ep: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the handle is open, and `value` holds `len` bytes.
+    fence(|| unsafe {
+        match (limit(level, name, len)?, *value.cast::<usize>()) {
+            (None, least) => body::<Endpoint>(ep.cast()).least_multi_receive(Some(least)).map(drop),
+            (Some(limit), asked) if asked <= limit => Ok(()),
+            (Some(limit), asked) => {
+                Err(INVALID.because(format_args!("option {name} can be {limit} at most, not {asked}")))
+            }
+        }
+    })
+}

@@ -1,0 +1,100 @@
+//! `fid_poll`, for callers of the 1.x API.
+
+use std::any::Any;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::abi::*;
+use crate::counter::Counter;
+use crate::domain::Domain;
+use crate::object::*;
+use crate::queue::Queue;
+use crate::status::*;
+use crate::wait::{Source, Watched};
+
+struct Member {
+    /// The address of its `fid`, which `_handle` keeps open.
+    fid: usize,
+    _handle: Arc<dyn Any + Send + Sync>,
+    watched: Watched,
+}
+
+pub(crate) struct PollSet {
+    domain: Handle<Domain>,
+    members: Mutex<Vec<Member>>,
+}
+
+impl Kind for PollSet {
+    type Fid = fid_poll;
+    const CLASS: u32 = FI_CLASS_POLL;
+
+    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+        Some(&self.domain.engine)
+    }
+
+    fn close(&self) -> Status {
+        if self.members().is_empty() { Ok(()) } else { Err(Errno(FI_EBUSY)) }
+    }
+}
+
+impl PollSet {
+    fn members(&self) -> MutexGuard<'_, Vec<Member>> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+static OPS: fi_ops_poll = table!(fi_ops_poll { poll: poll, poll_add: add, poll_del: remove } up to poll_del);
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    _attr: *mut fi_poll_attr,
+    out: *mut *mut fid_poll,
+) -> c_int {
+    let fid = fid_poll { fid: header::<PollSet>(std::ptr::null_mut()), ops: table_pointer(&OPS) };
+    // SAFETY: the domain is open and `out` writable.
+    fence(|| unsafe { publish(PollSet { domain: share(domain), members: Mutex::default() }, fid, out) })
+}
+
+unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_int {
+    fence(|| {
+        // SAFETY: both handles are open.
+        let (set, other) = unsafe { (body::<PollSet>(set), AnyHandle::new(fid)) };
+        let member = |domain: &Handle<Domain>, source, handle: Arc<dyn Any + Send + Sync>| {
+            let watched = Watched { engine: None, source };
+            Arc::ptr_eq(domain, &set.domain).then_some(Member { fid: fid.addr(), _handle: handle, watched })
+        };
+        let queue = other
+            .get::<Queue>()
+            .and_then(|queue| member(&queue.domain, Source::Queue(queue.entries.clone()), queue.clone()));
+        let counter = other.get::<Counter>().and_then(|counter| {
+            member(&counter.domain, Source::Counter(counter.counts.clone(), Arc::default()), counter.clone())
+        });
+        let member = queue
+            .or(counter)
+            .ok_or_else(|| INVALID.because("a poll set takes the queues and counters of its own domain"))?;
+        set.members().push(member);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn remove(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_int {
+    fence(|| {
+        // SAFETY: the handle is open.
+        unsafe { body::<PollSet>(set) }.members().retain(|member| member.fid != fid.addr());
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, room: c_int) -> c_int {
+    // SAFETY: the handle is open, each member is, and there is that room.
+    fence_count(|| unsafe {
+        let set = body::<PollSet>(set);
+        set.domain.engine.poll()?;
+        let members = set.members();
+        let ready = members.iter().filter(|member| member.watched.has_news()).take(room.max(0) as usize);
+        Ok(ready
+            .enumerate()
+            .map(|(index, member)| contexts.add(index).write((*(member.fid as *const fid)).context))
+            .count())
+    }) as c_int
+}
