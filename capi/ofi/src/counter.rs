@@ -30,7 +30,8 @@ impl Kind for Counter {
 
     fn close(&self) -> Status {
         let waits_for_it = |trigger: &Trigger, _: &_| Arc::ptr_eq(&trigger.counter, &self.counts);
-        Ok(self.domain.engine.control(|state| Ok(drop(state.triggers.withdraw(waits_for_it))))?)
+        self.domain.engine.control(|state| Ok(state.triggers.withdraw(waits_for_it)))?;
+        Ok(())
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {

@@ -53,7 +53,10 @@ impl Kind for Region {
         }
         self.counter.set(counter.clone()).map_err(|_| INVALID.because("the region has a counter already"))?;
         Ok(self.domain.engine.control(|state| {
-            Ok(self.key.into_iter().for_each(|key| state.count_writes(key, counter.counts.clone())))
+            if let Some(key) = self.key {
+                state.count_writes(key, counter.counts.clone());
+            }
+            Ok(())
         })?)
     }
 

@@ -194,9 +194,10 @@ impl Transfers {
         if transfer.is_abandoned {
             return;
         } else if transfer.passed < transfer.len {
-            return (ends_window && !is_leased)
-                .then(|| Step::Passed.say(traffic, &[number]))
-                .unwrap_or_default();
+            if ends_window && !is_leased {
+                Step::Passed.say(traffic, &[number]);
+            }
+            return;
         }
         self.all.remove(&number);
         if number & RMA == 0 {

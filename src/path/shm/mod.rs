@@ -101,11 +101,10 @@ impl Shm {
         let by_lane = |shm: &mut Self| {
             shm.lane(peer).is_some_and(|lane| shm.push(peer, Area::Lane(lane), kind, words, payload))
         };
-        if payload.len() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer) {
-            by_lane(self) || self.push(peer, Area::Own, kind, words, payload)
-        } else {
-            self.push(peer, Area::Own, kind, words, payload) || by_lane(self)
-        }
+        let is_in_run = payload.len() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer);
+        is_in_run && by_lane(self)
+            || self.push(peer, Area::Own, kind, words, payload)
+            || !is_in_run && by_lane(self)
     }
 
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {

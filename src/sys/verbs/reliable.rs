@@ -197,8 +197,8 @@ impl<T> ReliableQueue<T> {
                 .add(len);
             let slots = self.bounce.as_ref().filter(|_| pin.is_none() && direction == Direction::Read);
             drop(pin);
-            // SAFETY: the operation that had the slot has just completed.
             let bytes = slots.map_or(Span::EMPTY, |slots| {
+                // SAFETY: the operation that had the slot has just completed.
                 unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
             });
             self.completed += 1;

@@ -153,8 +153,8 @@ impl Call {
             code.because(format_args!("this call has no atomic operation {op} on datatype {datatype}"))
         })?;
         let size = arithmetic.datatype.size();
-        // SAFETY: passed on from the caller.
         let lend = |elements: Option<Elements>| {
+            // SAFETY: passed on from the caller.
             elements.map_or(Ok(Buffer::EMPTY), |elements| unsafe { elements.lend(size) })
         };
         let mut inputs =
@@ -214,34 +214,34 @@ calls! {
     fn inject(start: *const c_void, count: usize, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op) {
         Call::new(Inject, Plain(start, count), (peer, at, key), (datatype, op), NO_CONTEXT)
     }
-    fn fetch(start: *const c_void, count: usize, _desc: Descriptor, results: *mut c_void, _results: Descriptor,
+    fn fetch(start: *const c_void, count: usize, _desc: Descriptor, results: *mut c_void, _results_desc: Descriptor,
              peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
         Call::new(Defaults, Plain(start, count), (peer, at, key), (datatype, op), context).fetching(Plain(results, count))
     }
-    fn fetchv(pieces: *const fi_ioc, _desc: Descriptors, count: usize, results: *mut fi_ioc, _results: Descriptors,
+    fn fetchv(pieces: *const fi_ioc, _desc: Descriptors, count: usize, results: *mut fi_ioc, _results_desc: Descriptors,
               result_count: usize, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
         Call::new(Defaults, Vector(pieces, count), (peer, at, key), (datatype, op), context)
             .fetching(Vector(results, result_count))
     }
-    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _results: Descriptors, result_count: usize, flags: u64) {
+    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, flags: u64) {
         Call::of(&*message, flags)?.fetching(Vector(results, result_count))
     }
-    fn compare(start: *const c_void, count: usize, _desc: Descriptor, compared: *const c_void, _compared: Descriptor,
-               results: *mut c_void, _results: Descriptor, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype,
+    fn compare(start: *const c_void, count: usize, _desc: Descriptor, compared: *const c_void, _compared_desc: Descriptor,
+               results: *mut c_void, _results_desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype,
                op: fi_op, context: Context) {
         Call::new(Defaults, Plain(start, count), (peer, at, key), (datatype, op), context)
             .comparing(Plain(compared, count))
             .fetching(Plain(results, count))
     }
-    fn comparev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, compared: *const fi_ioc, _compared: Descriptors,
-                compared_count: usize, results: *mut fi_ioc, _results: Descriptors, result_count: usize, peer: fi_addr_t,
+    fn comparev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, compared: *const fi_ioc, _compared_desc: Descriptors,
+                compared_count: usize, results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, peer: fi_addr_t,
                 at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
         Call::new(Defaults, Vector(pieces, count), (peer, at, key), (datatype, op), context)
             .comparing(Vector(compared, compared_count))
             .fetching(Vector(results, result_count))
     }
-    fn comparemsg(message: *const fi_msg_atomic, compared: *const fi_ioc, _compared: Descriptors, compared_count: usize,
-                  results: *mut fi_ioc, _results: Descriptors, result_count: usize, flags: u64) {
+    fn comparemsg(message: *const fi_msg_atomic, compared: *const fi_ioc, _compared_desc: Descriptors, compared_count: usize,
+                  results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, flags: u64) {
         Call::of(&*message, flags)?.comparing(Vector(compared, compared_count)).fetching(Vector(results, result_count))
     }
 }

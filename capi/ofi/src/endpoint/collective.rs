@@ -237,27 +237,27 @@ calls! {
                  datatype: fi_datatype, flags: u64, context: Context) {
         Call::new(FI_BROADCAST, group, flags & !(FI_SEND | FI_RECV), context).on(both, both, count, datatype).at(root)
     }
-    fn allreduce(given: *const c_void, count: usize, _given: Descriptor, got: *mut c_void, _got: Descriptor,
+    fn allreduce(given: *const c_void, count: usize, _given_desc: Descriptor, got: *mut c_void, _got_desc: Descriptor,
                  group: fi_addr_t, datatype: fi_datatype, op: fi_op, flags: u64, context: Context) {
         Call::new(FI_ALLREDUCE, group, flags, context).on(given, got, count, datatype).by(op)
     }
-    fn allgather(given: *const c_void, count: usize, _given: Descriptor, got: *mut c_void, _got: Descriptor,
+    fn allgather(given: *const c_void, count: usize, _given_desc: Descriptor, got: *mut c_void, _got_desc: Descriptor,
                  group: fi_addr_t, datatype: fi_datatype, flags: u64, context: Context) {
         Call::new(FI_ALLGATHER, group, flags, context).on(given, got, count, datatype)
     }
-    fn reduce(given: *const c_void, count: usize, _given: Descriptor, got: *mut c_void, _got: Descriptor,
+    fn reduce(given: *const c_void, count: usize, _given_desc: Descriptor, got: *mut c_void, _got_desc: Descriptor,
               group: fi_addr_t, root: fi_addr_t, datatype: fi_datatype, op: fi_op, flags: u64, context: Context) {
         Call::new(FI_REDUCE, group, flags, context).on(given, got, count, datatype).by(op).at(root)
     }
-    fn scatter(given: *const c_void, count: usize, _given: Descriptor, got: *mut c_void, _got: Descriptor,
+    fn scatter(given: *const c_void, count: usize, _given_desc: Descriptor, got: *mut c_void, _got_desc: Descriptor,
                group: fi_addr_t, root: fi_addr_t, datatype: fi_datatype, flags: u64, context: Context) {
         Call::new(FI_SCATTER, group, flags, context).on(given, got, count, datatype).at(root)
     }
-    fn gather(given: *const c_void, count: usize, _given: Descriptor, got: *mut c_void, _got: Descriptor,
+    fn gather(given: *const c_void, count: usize, _given_desc: Descriptor, got: *mut c_void, _got_desc: Descriptor,
               group: fi_addr_t, root: fi_addr_t, datatype: fi_datatype, flags: u64, context: Context) {
         Call::new(FI_GATHER, group, flags, context).on(given, got, count, datatype).at(root)
     }
-    fn by_message(message: *const fi_msg_collective, results: *mut fi_ioc, _results: *mut Descriptor,
+    fn by_message(message: *const fi_msg_collective, results: *mut fi_ioc, _results_desc: *mut Descriptor,
                   result_count: usize, flags: u64) {
         let fi_msg_collective { msg_iov, iov_count, coll_addr, root_addr, coll, datatype, op, context, .. } = *message;
         let got = if coll == FI_BROADCAST { (msg_iov, iov_count) } else { (results.cast_const(), result_count) };

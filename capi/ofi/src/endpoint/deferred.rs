@@ -154,7 +154,8 @@ pub(crate) unsafe fn control_work(domain: &Domain, command: u32, argument: *mut 
                 trigger.counts_failures
                     && only.as_ref().is_none_or(|only| Arc::ptr_eq(only, &trigger.counter))
             };
-            return Ok(domain.engine.enter(|state| Ok(drop(state.triggers.withdraw(is_doomed))))?);
+            domain.engine.enter(|state| Ok(state.triggers.withdraw(is_doomed)))?;
+            return Ok(());
         }
         let work = required(work, "work")?;
         let (mut action, asked) = action_of(domain, work)?;

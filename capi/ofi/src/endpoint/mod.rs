@@ -83,9 +83,10 @@ impl Kind for Endpoint {
                 ours.close_context(self.lane, engine_flags(direction, FI_SEND | FI_RECV));
                 Ok(())
             }),
-            Role::SharedReceive => Ok(self
-                .engine
-                .control(|state| Ok(drop(state.resources.shared_receives.remove(self.index))))?),
+            Role::SharedReceive => Ok(self.engine.control(|state| {
+                state.resources.shared_receives.remove(self.index);
+                Ok(())
+            })?),
         }
     }
 
