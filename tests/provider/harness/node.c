@@ -11,7 +11,9 @@ static void set_key(uint8_t **key, size_t *size, const char *text) {
 struct fi_info *hints_for(struct options options) {
     struct fi_info *hints = fi_allocinfo();
     CHECK(hints);
-    hints->caps = USUAL_CAPS & ~options.without_caps;
+    hints->caps = (USUAL_CAPS | options.with_caps) & ~options.without_caps;
+    hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = options.contexts;
+    hints->domain_attr->data_progress = options.progress;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->threading = options.threading ? options.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->av_type = options.av_type ? options.av_type : FI_AV_TABLE;
@@ -30,7 +32,7 @@ static void bind_queue(struct node *node, uint64_t direction) {
     OK(fi_ep_bind(node->ep, &node->cq->fid, direction | selective));
 }
 
-static void open_endpoint(struct node *node) {
+void node_add_endpoint(struct node *node) {
     static const uint64_t counted[] = {
         [SENDS] = FI_SEND, [RECEIVES] = FI_RECV, [WRITES] = FI_WRITE, [READS] = FI_READ};
     OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
@@ -39,10 +41,16 @@ static void open_endpoint(struct node *node) {
     bind_queue(node, FI_RECV);
     for (int kind = 0; node->options.counters && kind < COUNTED_KINDS; kind++)
         OK(fi_ep_bind(node->ep, &node->counters[kind]->fid, counted[kind]));
+    if (node->eq)
+        OK(fi_ep_bind(node->ep, &node->eq->fid, 0));
+}
+
+static void open_endpoint(struct node *node) {
+    node_add_endpoint(node);
     OK(fi_enable(node->ep));
 }
 
-static struct node *open_all_but_the_endpoint(struct options options) {
+struct node *node_open_bare(struct options options) {
     struct node *node = allocate(1, sizeof *node);
     node->options = options;
     struct fi_info *hints = hints_for(options);
@@ -50,7 +58,11 @@ static struct node *open_all_but_the_endpoint(struct options options) {
                   &node->info));
     fi_freeinfo(hints);
 
-    struct fi_av_attr av = {.type = node->info->domain_attr->av_type};
+    struct fi_av_attr av = {.type = node->info->domain_attr->av_type,
+                            .rx_ctx_bits = options.rx_ctx_bits,
+                            .name = options.av_name,
+                            .flags = options.av_flags};
+    struct fi_eq_attr eq = {.wait_obj = options.wait_obj};
     struct fi_cq_attr cq = {.size = options.cq_size,
                             .format = options.cq_format ? options.cq_format : FI_CQ_FORMAT_TAGGED,
                             .wait_obj = options.wait_obj};
@@ -59,19 +71,21 @@ static struct node *open_all_but_the_endpoint(struct options options) {
     OK(fi_domain(node->fabric, node->info, &node->domain, NULL));
     OK(fi_av_open(node->domain, &av, &node->av, NULL));
     OK(fi_cq_open(node->domain, &cq, &node->cq, NULL));
+    if (options.events)
+        OK(fi_eq_open(node->fabric, &eq, &node->eq, NULL));
     for (int kind = 0; options.counters && kind < COUNTED_KINDS; kind++)
         OK(fi_cntr_open(node->domain, &counter, &node->counters[kind], NULL));
     return node;
 }
 
 struct node *node_open(struct options options) {
-    struct node *node = open_all_but_the_endpoint(options);
+    struct node *node = node_open_bare(options);
     open_endpoint(node);
     return node;
 }
 
 void check_no_endpoint_opens(struct options options, const char *part) {
-    struct node *node = open_all_but_the_endpoint(options);
+    struct node *node = node_open_bare(options);
     struct fid_ep *ep;
     capture_stderr();
     int result = fi_endpoint(node->domain, node->info, &ep, NULL);
@@ -96,19 +110,29 @@ void node_close(struct node *node) {
         OK(fi_close(&node->counters[kind]->fid));
     OK(fi_close(&node->av->fid));
     OK(fi_close(&node->cq->fid));
+    if (node->eq) {
+        uint32_t kind;
+        struct fi_eq_entry event;
+        CHECK_EQ(fi_eq_read(node->eq, &kind, &event, sizeof event, 0), -FI_EAGAIN);
+        OK(fi_close(&node->eq->fid));
+    }
     OK(fi_close(&node->domain->fid));
     OK(fi_close(&node->fabric->fid));
     fi_freeinfo(node->info);
     free(node);
 }
 
-struct node *node_join(struct options options) {
-    struct node *node = node_open(options);
+void node_meet(struct node *node) {
     publish_name(node, rank);
     barrier(NULL);
     for (int other = 0; other < ranks; other++)
         CHECK_EQ(insert_name(node, other), other);
     barrier(NULL);
+}
+
+struct node *node_join(struct options options) {
+    struct node *node = node_open(options);
+    node_meet(node);
     return node;
 }
 
@@ -208,4 +232,28 @@ struct entry next_entry(struct node *node) {
     else if (!read_entry(node, &entry, true))
         fail("fi_cq_sreadfrom gave no entry");
     return entry;
+}
+
+struct fi_eq_entry next_event(struct node *node, uint32_t kind) {
+    uint32_t found;
+    struct fi_eq_entry event;
+    ssize_t result;
+    WHILE_WAITING ((result = fi_eq_read(node->eq, &found, &event, sizeof event, 0)) == -FI_EAGAIN)
+        progress(node);
+    CHECK_EQ(result, sizeof event);
+    CHECK_EQ(found, kind);
+    return event;
+}
+
+struct fid_cntr *counter_open(struct node *node) {
+    struct fid_cntr *counter;
+    struct fi_cntr_attr attributes = {.wait_obj = FI_WAIT_UNSPEC};
+    OK(fi_cntr_open(node->domain, &attributes, &counter, NULL));
+    return counter;
+}
+
+void await_count(struct fid_cntr *counter, uint64_t count) {
+    WHILE_WAITING (fi_cntr_read(counter) < count)
+        continue;
+    CHECK_EQ(fi_cntr_read(counter), count);
 }

@@ -15,9 +15,15 @@ enum counted { SENDS, RECEIVES, WRITES, READS, COUNTED_KINDS };
 
 // Zero picks what most scenarios want: FI_THREAD_DOMAIN, a table, and a tagged queue that is polled.
 struct options {
-    uint64_t without_caps;
+    uint64_t with_caps, without_caps;
+    enum fi_progress progress;
     enum fi_threading threading;
     enum fi_av_type av_type;
+    const char *av_name;
+    uint64_t av_flags;
+    int rx_ctx_bits;
+    // A number for a scalable endpoint, or FI_SHARED_CONTEXT. The same both ways.
+    size_t contexts;
     enum fi_cq_format cq_format;
     size_t cq_size;
     // With a wait object, next_entry() sleeps instead of polling.
@@ -25,7 +31,7 @@ struct options {
     // FI_TRANSMIT, FI_RECV or both: the directions bound with FI_SELECTIVE_COMPLETION.
     uint64_t selective;
     uint64_t tx_op_flags, rx_op_flags;
-    bool counters;
+    bool counters, events;
     // For fi_getinfo(). These name the endpoint itself if it `listens`, and otherwise its server.
     const char *host, *port;
     bool listens;
@@ -41,6 +47,7 @@ struct node {
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_cq *cq;
+    struct fid_eq *eq;
     struct fid_cntr *counters[COUNTED_KINDS];
     struct fid_ep *ep;
     // Successes without a context that collect() has passed over. It must be zero again at close.
@@ -59,11 +66,17 @@ struct fi_info *hints_for(struct options options);
 
 #define OPEN(...) node_open((struct options){__VA_ARGS__})
 struct node *node_open(struct options options);
+// node_open() in steps, for binding more: all but the endpoint, then an endpoint that is not yet enabled.
+#define OPEN_BARE(...) node_open_bare((struct options){__VA_ARGS__})
+struct node *node_open_bare(struct options options);
+void node_add_endpoint(struct node *node);
 // Fails if the queue holds an entry that the scenario did not read.
 void node_close(struct node *node);
 // Opens a node on every rank and inserts all names, so that in a table an address is a rank.
 #define JOIN(...) node_join((struct options){__VA_ARGS__})
 struct node *node_join(struct options options);
+// The second half of node_join().
+void node_meet(struct node *node);
 // Closes once every rank is ready to.
 void node_leave(struct node *node);
 // Leaves, and returns the endpoint's stats lines.
@@ -86,3 +99,10 @@ void progress(struct node *node);
 void progress_for(struct node *node, double seconds);
 bool poll_entry(struct node *node, struct entry *entry);
 struct entry next_entry(struct node *node);
+// Waits for the next event, which must be of this kind.
+struct fi_eq_entry next_event(struct node *node, uint32_t kind);
+
+// The caller closes it.
+struct fid_cntr *counter_open(struct node *node);
+// Only the counter is polled, and it must not run ahead: MPICH aborts if it does.
+void await_count(struct fid_cntr *counter, uint64_t count);

@@ -1,6 +1,7 @@
 // How a scenario declares itself. Include this header alone to get the whole harness.
 #pragma once
 
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>

@@ -163,6 +163,16 @@ void finish_with_error(struct node *node, struct transfer *transfer, int error) 
     release(transfer);
 }
 
+struct transfer *new_call(void) {
+    return prepare((struct op){0});
+}
+
+void finish_call(struct node *node, struct transfer *call, uint64_t flags, int error) {
+    check_error(await(node, call), error);
+    CHECK_EQ(call->entry.cq.flags, flags);
+    release(call);
+}
+
 void finish_with_lost_peer(struct node *node, struct transfer *transfer, int error) {
     const struct entry *entry = await(node, transfer);
     check_error(entry, error);

@@ -1,6 +1,8 @@
 // Data transfers that check themselves: the completion's fields, every byte, and the guards.
 #pragma once
 
+#include <rdma/fi_trigger.h>
+
 #include "buffer.h"
 #include "check.h"
 #include "node.h"
@@ -38,7 +40,10 @@ struct op {
 
 // A transfer's address is the context of its operation.
 struct transfer {
-    struct fi_context2 context;
+    union {
+        struct fi_context2 context;
+        struct fi_triggered_context2 triggered;
+    };
     struct op op;
     struct buffer buffer;
     struct entry entry;
@@ -70,6 +75,10 @@ void finish_with_error(struct node *node, struct transfer *transfer, int error);
 void finish_with_lost_peer(struct node *node, struct transfer *transfer, int error);
 // Frees a transfer that gets no completion.
 void release(struct transfer *transfer);
+
+// The context for a call that the scenario makes itself. finish_call() wants exactly these flags.
+struct transfer *new_call(void);
+void finish_call(struct node *node, struct transfer *call, uint64_t flags, int error);
 
 #define RUN(node, ...) finish(node, POST(node, __VA_ARGS__))
 

@@ -19,13 +19,6 @@ SCENARIO(arithmetic_and_waiting, .ranks = 1, .path = "none") {
     node_close(node);
 }
 
-// Only the counter is polled, and MPICH aborts if it ever runs ahead.
-static void await_count(struct fid_cntr *counter, uint64_t count) {
-    WHILE_WAITING (fi_cntr_read(counter) < count)
-        continue;
-    CHECK_EQ(fi_cntr_read(counter), count);
-}
-
 SCENARIO(each_operation_counts_once, .ranks = 2) {
     struct node *node = JOIN(.counters = true);
     struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, 0);
