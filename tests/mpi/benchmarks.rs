@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use rsfab_tests::Finished;
 use rsfab_tests::mpi::{Layout, Mpi, Traffic, judged};
 
-const PAIR: Layout = Layout::OneHost { ranks: 2 };
+pub(crate) const PAIR: Layout = Layout::OneHost { ranks: 2 };
 const LONGEST: u64 = 1 << 20;
 const ITERATIONS: u64 = 4;
 
 /// Runs a program on `mpi`, whichever MPI of the same ABI it was linked with.
-fn run_on(mpi: Mpi, program: &Path, arguments: &str) -> Result<Finished> {
+fn run_on(mpi: Mpi, layout: Layout, program: &Path, arguments: &str) -> Result<Finished> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     for soname in ["libmpi.so.0", "libmpi.so.12"] {
         symlink(mpi.file("lib/libmpi.so")?, folder.path().join(soname))?;
@@ -22,19 +22,37 @@ fn run_on(mpi: Mpi, program: &Path, arguments: &str) -> Result<Finished> {
     let copy = folder.path().join("benchmark");
     fs::copy(program, &copy)?;
     let libraries = env::join_paths([folder.path(), &mpi.file("lib")?])?;
-    mpi.launcher(PAIR)?.env("LD_LIBRARY_PATH", libraries).arg(copy).args(arguments.split(' ')).run()
+    mpi.launcher(layout)?.env("LD_LIBRARY_PATH", libraries).arg(copy).args(arguments.split(' ')).run()
 }
 
-pub(crate) fn imb(mpi: Mpi) -> Result<()> {
-    const BENCHMARKS: usize = 19;
-    let arguments = format!("-iter {ITERATIONS} -iter_policy off -msglog 0:{}", LONGEST.ilog2());
-    judged(run_on(mpi, &Mpi::Intel.file("bin/IMB-MPI1")?, &arguments)?, |job| {
-        let started = job.stdout.matches("# Benchmarking ").count();
-        ensure!(started == BENCHMARKS, "{started} of {BENCHMARKS} benchmarks ran");
-        ensure!(job.stdout.contains("All processes entering MPI_Finalize"), "it did not finish");
-        // Barrier moves no data, and each of the rest moves the longest message at least once per iteration.
-        Traffic::of(job, PAIR)?.expect_total((BENCHMARKS as u64 - 1) * ITERATIONS * LONGEST)
-    })
+/// One of Intel's benchmark programs.
+#[derive(Clone, Copy)]
+pub(crate) struct Imb {
+    pub(crate) name: &'static str,
+    benchmarks: u64,
+}
+
+pub(crate) const IMB: [Imb; 3] = [
+    Imb { name: "mpi1", benchmarks: 19 },
+    Imb { name: "nbc", benchmarks: 13 },
+    Imb { name: "rma", benchmarks: 26 },
+];
+
+impl Imb {
+    pub(crate) fn run(self, mpi: Mpi, layout: Layout) -> Result<()> {
+        /// Barriers and single-element atomics move next to nothing.
+        const WITHOUT_PAYLOAD: u64 = 4;
+        let Self { name, benchmarks } = self;
+        let program = Mpi::Intel.file(&format!("bin/IMB-{}", name.to_uppercase()))?;
+        let arguments = format!("-iter {ITERATIONS} -iter_policy off -msglog 0:{}", LONGEST.ilog2());
+        judged(run_on(mpi, layout, &program, &arguments)?, |job| {
+            let started = job.stdout.matches("# Benchmarking ").count() as u64;
+            ensure!(started == benchmarks, "{started} of {benchmarks} benchmarks ran");
+            ensure!(job.stdout.contains("All processes entering MPI_Finalize"), "it did not finish");
+            // Each of the rest moves the longest message at least once per iteration.
+            Traffic::of(job, layout)?.expect_total((benchmarks - WITHOUT_PAYLOAD) * ITERATIONS * LONGEST)
+        })
+    }
 }
 
 /// An OSU benchmark that can validate its data.
@@ -80,7 +98,7 @@ impl Osu {
         let Self { folder, name } = self;
         let program = Mpi::Mvapich.file(&format!("libexec/osu-micro-benchmarks/mpi/{folder}/osu_{name}"))?;
         let arguments = format!("--validation -i {ITERATIONS} -x 1 -m 1:{LONGEST}");
-        judged(run_on(mpi, &program, &arguments)?, |job| {
+        judged(run_on(mpi, PAIR, &program, &arguments)?, |job| {
             let rows = job.stdout.lines().filter(|line| line.starts_with(|c: char| c.is_ascii_digit()));
             let rows: Vec<_> = rows.collect();
             ensure!(rows.iter().all(|row| row.ends_with("Pass")), "validation failed");

@@ -1,35 +1,63 @@
 //! Real MPI jobs over the built plugin, with each MPI's own shared memory off.
+//!
+//! `RSFAB_ALL_MPI_JOBS=1`, which `make conformance` sets, adds the slow and the repetitive ones.
 
 mod benchmarks;
 
+use std::env;
 use std::process::ExitCode;
 
+use benchmarks::PAIR;
 use libtest_mimic::{Arguments, Trial};
 use rsfab_tests::mpi::{Layout, Mpi, checker};
 use rsfab_tests::trial;
 
-fn trials(mpi: Mpi) -> Vec<Trial> {
+const DISTANT_PAIR: Layout = Layout::TwoHosts { ranks_on_each: 1, loss_percent: 0 };
+
+fn checker_on(mpi: Mpi, name: &str, layout: Layout) -> Trial {
+    trial(format!("{mpi}::checker_on_{name}"), move || checker::all(mpi, layout).map(drop))
+}
+
+fn section(mpi: Mpi, name: &str, layout: Layout, section: &'static str) -> Trial {
+    trial(format!("{mpi}::{name}"), move || checker::section(mpi, layout, section))
+}
+
+fn benchmarks_on_one_host(mpi: Mpi) -> impl Iterator<Item = Trial> {
+    let imb =
+        benchmarks::IMB.map(|imb| trial(format!("{mpi}::imb_{}", imb.name), move || imb.run(mpi, PAIR)));
+    let osu = benchmarks::OSU.map(|osu| trial(format!("{mpi}::osu_{}", osu.name), move || osu.run(mpi)));
+    imb.into_iter().chain(osu)
+}
+
+fn trials(mpi: Mpi, all: bool) -> Vec<Trial> {
+    let two_hosts = |loss_percent| Layout::TwoHosts { ranks_on_each: 2, loss_percent };
     let mut trials = vec![
-        trial(format!("{mpi}::threads"), move || checker::threads(mpi)),
+        section(mpi, "threads", PAIR, "threads"),
         trial(format!("{mpi}::fails_without_the_plugin"), move || checker::fails_without_the_plugin(mpi)),
+        checker_on(mpi, "2_ranks", PAIR),
+        checker_on(mpi, "two_hosts", two_hosts(0)),
     ];
-    let mut layouts = vec![
-        ("2_ranks", Layout::OneHost { ranks: 2 }),
-        ("8_ranks", Layout::OneHost { ranks: 8 }),
-        ("two_hosts", Layout::TwoHosts { ranks_on_each: 2, loss_percent: 0 }),
-    ];
+    if all || matches!(mpi, Mpi::Open5 | Mpi::Mpich) {
+        trials.push(checker_on(mpi, "8_ranks", Layout::OneHost { ranks: 8 }));
+    }
     // Loss is mended below the MPI, so one is enough. This one runs every section.
     if mpi == Mpi::Mpich {
-        layouts.push(("two_hosts_with_loss", Layout::TwoHosts { ranks_on_each: 2, loss_percent: 1 }));
+        trials.push(checker_on(mpi, "two_hosts_with_loss", two_hosts(1)));
     }
-    for (name, layout) in layouts {
-        trials.push(trial(format!("{mpi}::checker_on_{name}"), move || checker::all(mpi, layout).map(drop)));
+    if mpi == Mpi::Mpich || all && mpi.has_mpich_abi() {
+        trials.extend(benchmarks_on_one_host(mpi));
     }
-    if mpi.has_mpich_abi() {
-        trials.push(trial(format!("{mpi}::imb_mpi1"), move || benchmarks::imb(mpi)));
-        for osu in benchmarks::OSU {
-            trials.push(trial(format!("{mpi}::osu_{}", osu.name), move || osu.run(mpi)));
-        }
+    if all {
+        trials.extend([
+            section(mpi, "threads_on_two_hosts", DISTANT_PAIR, "threads"),
+            section(mpi, "alltoallw", Layout::OneHost { ranks: 4 }, "transposes"),
+            section(mpi, "alltoallw_on_two_hosts", two_hosts(0), "transposes"),
+        ]);
+    }
+    if all && mpi == Mpi::Intel {
+        trials.extend(benchmarks::IMB.map(|imb| {
+            trial(format!("{mpi}::imb_{}_on_two_hosts", imb.name), move || imb.run(mpi, DISTANT_PAIR))
+        }));
     }
     trials
 }
@@ -38,5 +66,7 @@ fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
     arguments.test_threads.get_or_insert(1);
-    libtest_mimic::run(&arguments, Mpi::ALL.into_iter().flat_map(trials).collect()).exit_code()
+    let all = env::var_os("RSFAB_ALL_MPI_JOBS").is_some_and(|value| value == "1");
+    libtest_mimic::run(&arguments, Mpi::ALL.into_iter().flat_map(|mpi| trials(mpi, all)).collect())
+        .exit_code()
 }

@@ -77,4 +77,6 @@ void check_gather_scatter(void);
 void check_reductions(void);
 void check_alltoall(void);
 void check_alltoallw(void);
+void check_transposes(void);
 void check_one_sided(void);
+void check_atomics(void);

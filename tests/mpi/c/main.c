@@ -1,5 +1,5 @@
 /*
- * usage: check [--without SECTION]...   every single-threaded section but those
+ * usage: check [--without SECTION]...   every section but those, threads and transposes
  *        check SECTION                  that section alone
  */
 #include "check.h"
@@ -33,7 +33,9 @@ static const struct section {
     {"reductions", check_reductions},
     {"alltoall", check_alltoall},
     {"alltoallw", check_alltoallw},
+    {"transposes", check_transposes},
     {"one_sided", check_one_sided},
+    {"atomics", check_atomics},
     {"threads", check_threads},
 };
 
@@ -68,7 +70,7 @@ static void choose_sections(int argc, char **argv, bool *chosen) {
         return;
     }
     for (int i = 0; i < LENGTH(sections); i++)
-        chosen[i] = sections[i].check != check_threads;
+        chosen[i] = sections[i].check != check_threads && sections[i].check != check_transposes;
     for (int i = 1; i < argc; i += 2) {
         if (strcmp(argv[i], "--without") != 0 || i + 1 == argc)
             fail("usage: %s SECTION | [--without SECTION]...", argv[0]);

@@ -11,9 +11,7 @@ fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
     match mpi {
         // 4.1.4's pml/cm ignores the offset of a contiguous send type, over any provider.
         Mpi::Open4 => &["alltoallw"],
-        // Its one-sided component needs atomics from the provider.
-        Mpi::Open5 => &["one_sided"],
-        Mpi::Intel | Mpi::Mpich | Mpi::Mvapich => &[],
+        Mpi::Open5 | Mpi::Intel | Mpi::Mpich | Mpi::Mvapich => &[],
     }
 }
 
@@ -48,8 +46,9 @@ pub fn all(mpi: Mpi, layout: Layout) -> Result<u64> {
     run(mpi, layout, &without.collect::<Vec<_>>())
 }
 
-pub fn threads(mpi: Mpi) -> Result<()> {
-    run(mpi, Layout::OneHost { ranks: 2 }, &["threads"]).map(drop)
+/// One section, even if [`all`] leaves it out.
+pub fn section(mpi: Mpi, layout: Layout, name: &str) -> Result<()> {
+    run(mpi, layout, &[name]).map(drop)
 }
 
 /// The recipes must leave an MPI no other transport to fall back on.

@@ -30,6 +30,7 @@ impl Layout {
     pub fn paths(self) -> &'static [&'static str] {
         match self {
             Self::OneHost { .. } => &["shm"],
+            Self::TwoHosts { ranks_on_each: 1, .. } => &["udp"],
             Self::TwoHosts { .. } => &["shm", "udp"],
             Self::RdmaGuest => &["verbs"],
         }
