@@ -1,0 +1,299 @@
+// Scalable endpoints, and contexts that endpoints share.
+#include "../harness/scenario.h"
+
+enum { CONTEXTS = 3, CONTEXT_BITS = 2, KEY = 5 };
+
+static struct node *copy_of(const struct node *node) {
+    return memcpy(allocate(1, sizeof *node), node, sizeof *node);
+}
+
+// A context with a queue and a counter of its own, so that a completion in the wrong place is noticed.
+static struct node *context_open(struct node *scalable, int index, uint64_t direction) {
+    struct node *context = copy_of(scalable);
+    struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED};
+    OK(direction == FI_SEND ? fi_tx_context(scalable->ep, index, NULL, &context->ep, NULL)
+                            : fi_rx_context(scalable->ep, index, NULL, &context->ep, NULL));
+    OK(fi_cq_open(scalable->domain, &queue, &context->cq, NULL));
+    context->counters[0] = counter_open(scalable);
+    OK(fi_ep_bind(context->ep, &context->cq->fid, direction));
+    OK(fi_ep_bind(context->ep, &context->counters[0]->fid, direction));
+    OK(fi_enable(context->ep));
+    return context;
+}
+
+static void context_close(struct node *context, uint64_t messages) {
+    CHECK(!collect(context));
+    CHECK_EQ(fi_cntr_read(context->counters[0]), messages);
+    OK(fi_close(&context->ep->fid));
+    OK(fi_close(&context->counters[0]->fid));
+    OK(fi_close(&context->cq->fid));
+    CHECK_EQ(context->anonymous, 0);
+    free(context);
+}
+
+// Every transmit context sends to every receive context. The tags are alike, so only the address tells them
+// apart.
+static void all_to_all(struct node *node, struct node **tx, struct node **rx, struct op op,
+                       enum timing timing) {
+    enum { PAIRS = CONTEXTS * CONTEXTS };
+    struct transfer *out[PAIRS], *in[PAIRS];
+    for (int step = 0; step < 2; step++) {
+        for (int i = 0; i < PAIRS; i++) {
+            // The receivers take their turns in the opposite order.
+            int from = i / CONTEXTS, to = CONTEXTS - 1 - i % CONTEXTS;
+            op.verb = step == (timing == SENT_FIRST) ? RECEIVE : SEND;
+            to = op.verb == SEND ? to : i % CONTEXTS;
+            op.seed = from * CONTEXTS + to;
+            op.peer = op.verb == SEND ? fi_rx_addr(1 - rank, to, CONTEXT_BITS) : (fi_addr_t)(1 - rank);
+            (op.verb == SEND ? out : in)[op.seed] = post(op.verb == SEND ? tx[from] : rx[to], op);
+        }
+        barrier(node);
+        progress_for(node, 0.002);
+    }
+    for (int i = 0; i < PAIRS; i++)
+        finish(rx[i % CONTEXTS], in[i]);
+    for (int i = 0; i < PAIRS; i++)
+        finish(tx[i / CONTEXTS], out[i]);
+}
+
+SCENARIO(scalable_endpoints_keep_their_contexts_apart, .ranks = 2,
+         .may_warn = "^rsfab: .*context 3 is not among") {
+    struct node *node =
+        OPEN_BARE(.with_caps = FI_NAMED_RX_CTX, .contexts = CONTEXTS, .rx_ctx_bits = CONTEXT_BITS);
+    CHECK(node->info->domain_attr->max_ep_rx_ctx >= CONTEXTS);
+    OK(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
+    OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
+    struct node *tx[CONTEXTS], *rx[CONTEXTS];
+    for (int i = 0; i < CONTEXTS; i++) {
+        tx[i] = context_open(node, i, FI_SEND);
+        rx[i] = context_open(node, i, FI_RECV);
+    }
+    struct fid_ep *extra;
+    CHECK_EQ(fi_rx_context(node->ep, CONTEXTS, NULL, &extra, NULL), -FI_EINVAL);
+    OK(fi_enable(node->ep));
+    struct region region = region_open(node, MEDIUM, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
+    node_meet(node);
+    for (size_t i = 0; i < 2 * PROTOCOLS; i++) {
+        struct op op = {.size = protocol_sizes[i / 2], .untagged = i % 3 == 0};
+        note("%zu bytes, timing %zu", op.size, i % 2);
+        all_to_all(node, tx, rx, op, i % 2 ? SENT_FIRST : POSTED_FIRST);
+    }
+    for (int i = 0; i < CONTEXTS; i++) {
+        int to = (i + 1) % CONTEXTS;
+        struct op op = {WRITE,      .peer = fi_rx_addr(1 - rank, to, CONTEXT_BITS),
+                        .seed = i,  .size = MEDIUM,
+                        .key = KEY, .flags = FI_REMOTE_CQ_DATA};
+        note("RMA from context %d", i);
+        finish(tx[i], post(tx[i], op));
+        CHECK_EQ(next_entry(rx[to]).cq.data, remote_data(op));
+        barrier(node);
+        RUN(tx[i], READ, .peer = op.peer, .seed = i, .size = MEDIUM, .key = KEY);
+        struct transfer *in = POST(rx[i], RECEIVE, .peer = 1 - rank);
+        OK(fi_cancel(&rx[i]->ep->fid, in));
+        finish_with_error(rx[i], in, FI_ECANCELED);
+        barrier(node);
+    }
+    CHECK_EQ(fi_close(&node->ep->fid), -FI_EBUSY);
+    for (int i = 0; i < CONTEXTS; i++) {
+        context_close(tx[i], 2 * PROTOCOLS * CONTEXTS);
+        context_close(rx[i], 2 * PROTOCOLS * CONTEXTS);
+    }
+    region_close(region);
+    node_leave(node);
+}
+
+// A closed context's receives are gone, so their buffers are the application's again. Its siblings work on.
+SCENARIO(closing_a_context_drops_its_receives, .ranks = 1, .path = "self") {
+    struct node *node =
+        OPEN_BARE(.with_caps = FI_NAMED_RX_CTX, .contexts = CONTEXTS, .rx_ctx_bits = CONTEXT_BITS);
+    OK(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
+    OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
+    OK(fi_enable(node->ep));
+    node_meet(node);
+    struct node *tx = context_open(node, 1, FI_SEND);
+    for (int index = 0; index < CONTEXTS; index++) {
+        note("context %d", index);
+        struct node *rx = context_open(node, index, FI_RECV);
+        struct transfer *dropped = POST(rx, RECEIVE, .size = SMALL);
+        context_close(rx, 0);
+        RUN(tx, SEND, .peer = fi_rx_addr(0, index, CONTEXT_BITS), .size = SMALL);
+        rx = context_open(node, index, FI_RECV);
+        RUN(rx, RECEIVE, .size = SMALL);
+        context_close(rx, 1);
+        buffer_check(&dropped->buffer, 0, 0);
+        release(dropped);
+    }
+    context_close(tx, CONTEXTS);
+    node_leave(node);
+}
+
+// Rank 0 has two endpoints on one pair of shared contexts. For rank 1 their addresses are 0 and SECOND.
+enum { SECOND = 2 };
+
+struct sharers {
+    struct node *node, *second;
+    // Posts to the shared receive context.
+    struct node *pool;
+    struct fid_stx *transmit;
+};
+
+static void add_sharer(struct sharers s, struct node *node) {
+    node_add_endpoint(node);
+    OK(fi_ep_bind(node->ep, &s.transmit->fid, 0));
+    OK(fi_ep_bind(node->ep, &s.pool->ep->fid, 0));
+    OK(fi_enable(node->ep));
+}
+
+static struct sharers share(void) {
+    struct sharers s = {.node = rank == 0 ? OPEN_BARE(.contexts = FI_SHARED_CONTEXT) : OPEN()};
+    if (rank == 0) {
+        s.second = copy_of(s.node);
+        s.pool = copy_of(s.node);
+        OK(fi_stx_context(s.node->domain, s.node->info->tx_attr, &s.transmit, NULL));
+        OK(fi_srx_context(s.node->domain, s.node->info->rx_attr, &s.pool->ep, NULL));
+        add_sharer(s, s.node);
+        add_sharer(s, s.second);
+        publish_name(s.second, SECOND);
+    }
+    node_meet(s.node);
+    CHECK_EQ(insert_name(s.node, SECOND), SECOND);
+    return s;
+}
+
+static void stop_sharing(struct sharers s) {
+    barrier(s.node);
+    if (rank == 0) {
+        CHECK_EQ(fi_close(&s.pool->ep->fid), -FI_EBUSY);
+        CHECK_EQ(fi_close(&s.transmit->fid), -FI_EBUSY);
+        sibling_close(s.second);
+        OK(fi_close(&s.node->ep->fid));
+        s.node->ep = NULL;
+        sibling_close(s.pool);
+        OK(fi_close(&s.transmit->fid));
+    }
+    node_close(s.node);
+}
+
+// Returns on rank 0 once all that rank 1 has sent to either endpoint has arrived.
+static void catch_up_with_both(struct sharers s) {
+    for (fi_addr_t to = 0; to <= SECOND; to += SECOND)
+        RUN(rank == 0 ? s.pool : s.node, rank == 0 ? RECEIVE : SEND, .peer = rank == 0 ? 1 : to,
+            .tag = UINT32_MAX + to);
+}
+
+SCENARIO(shared_receives_serve_either_endpoint, .ranks = 2) {
+    struct sharers s = share();
+    for (size_t i = 0; i < 4 * PROTOCOLS; i++) {
+        bool sent_first = i & 1;
+        fi_addr_t to = i & 2 ? SECOND : 0;
+        struct op op = {
+            .untagged = i % 3 == 0, .seed = i, .size = protocol_sizes[i / 4], .any_source = i % 5 < 2};
+        note("case %zu", i);
+        op.verb = rank == 0 ? RECEIVE : SEND;
+        op.peer = rank == 0 ? 1 : to;
+        bool goes_first = sent_first == (rank == 1);
+        struct transfer *transfer = goes_first ? post(rank == 0 ? s.pool : s.node, op) : NULL;
+        catch_up_with_both(s);
+        barrier(s.node);
+        finish(s.node, goes_first ? transfer : post(rank == 0 ? s.pool : s.node, op));
+
+        // The answer comes from the endpoint that was addressed.
+        if (rank == 0)
+            RUN(to ? s.second : s.node, SEND, .peer = 1, .seed = i, .size = SMALL);
+        else
+            RUN(s.node, RECEIVE, .peer = to, .any_source = true, .seed = i, .size = SMALL);
+    }
+    stop_sharing(s);
+}
+
+static void peek_and_claim(struct sharers s, uint64_t tag, size_t size) {
+    struct transfer *in =
+        prepare((struct op){RECEIVE, .peer = 1, .tag = tag, .size = size, .flags = FI_PEEK | FI_CLAIM});
+    start(s.pool, in);
+    OK(await(s.node, in)->cq.err);
+    CHECK_EQ(in->entry.cq.len, size);
+    finish_with_error(s.node, POST(s.pool, RECEIVE, .peer = 1, .tag = tag, .flags = FI_PEEK), FI_ENOMSG);
+    in->done = false;
+    in->op.flags = FI_CLAIM;
+    start(s.pool, in);
+    finish(s.node, in);
+}
+
+// Half of the messages wait at the two endpoints before the buffer is posted, and half come after.
+static void fill_one_buffer(struct sharers s) {
+    enum { MESSAGES = 8, SIZE = MEDIUM };
+    struct transfer *out[MESSAGES];
+    for (int i = 0; i < MESSAGES; i++) {
+        if (i == MESSAGES / 2) {
+            catch_up_with_both(s);
+            if (rank == 1)
+                await_turn(s.node);
+        }
+        if (rank == 1)
+            out[i] = POST(s.node, SEND, .untagged = true, .peer = i % 2 ? SECOND : 0, .seed = i, .size = SIZE,
+                          .flags = FI_REMOTE_CQ_DATA);
+    }
+    if (rank == 1) {
+        for (int i = 0; i < MESSAGES; i++)
+            finish(s.node, out[i]);
+        return;
+    }
+    size_t least = SIZE;
+    OK(fi_setopt(&s.pool->ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof least));
+    struct buffer buffer = buffer_new(MESSAGES * SIZE + 100, 1);
+    char *bytes = buffer.pieces[0].iov_base;
+    OK(fi_recvmsg(s.pool->ep, &(struct fi_msg){buffer.pieces, NULL, 1, FI_ADDR_UNSPEC, &buffer, 0},
+                  FI_MULTI_RECV));
+    give_turn(1);
+    unsigned seen = 0;
+    for (int count = 1; count <= MESSAGES; count++) {
+        struct entry entry = next_entry(s.node);
+        OK(entry.cq.err);
+        CHECK(entry.cq.op_context == &buffer && entry.cq.len == SIZE);
+        CHECK_EQ(!!(entry.cq.flags & FI_MULTI_RECV), count == MESSAGES);
+        struct op op = {0};
+        while (remote_data(op) != entry.cq.data)
+            CHECK(++op.seed < MESSAGES);
+        pattern_check(entry.cq.buf, SIZE, payload_seed(op), 0);
+        seen |= 1 << op.seed;
+    }
+    CHECK_EQ(seen, (1 << MESSAGES) - 1);
+    blank_check(bytes + MESSAGES * SIZE, 100);
+    buffer_free(&buffer);
+}
+
+SCENARIO(shared_receives_peek_cancel_and_take_many, .ranks = 2, .placement = ONE_HOST) {
+    struct sharers s = share();
+    if (rank == 0) {
+        struct transfer *in = POST(s.pool, RECEIVE, .peer = 1, .tag = 1, .size = LARGE);
+        OK(fi_cancel(&s.pool->ep->fid, in));
+        finish_with_error(s.node, in, FI_ECANCELED);
+    }
+    barrier(s.node);
+    struct transfer *out[4];
+    for (size_t i = 0; rank == 1 && i < COUNT(out); i++)
+        out[i] = POST(s.node, SEND, .peer = i & 2 ? SECOND : 0, .tag = i, .size = i & 1 ? LARGE : TINY);
+    catch_up_with_both(s);
+    for (size_t i = COUNT(out); i-- > 0;)
+        if (rank == 0)
+            peek_and_claim(s, i, i & 1 ? LARGE : TINY);
+        else
+            finish(s.node, out[i]);
+    fill_one_buffer(s);
+    stop_sharing(s);
+}
+
+// As on a plain endpoint, a receive that only the dead peer could fill must not wait for ever.
+SCENARIO(a_shared_receive_from_a_dead_peer_fails, .ranks = 2, .placement = ONE_HOST,
+         .may_warn = NAMES_A_PEER) {
+    struct sharers s = share();
+    catch_up_with_both(s);
+    struct transfer *in = rank == 0 ? POST(s.pool, RECEIVE, .peer = 1, .size = TINY) : NULL;
+    barrier(s.node);
+    if (!in) {
+        kill_rank(1);
+        return;
+    }
+    finish_with_lost_peer(s.node, in, FI_ECONNRESET);
+    stop_sharing(s);
+}
