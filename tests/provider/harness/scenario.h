@@ -34,7 +34,8 @@ struct scenario {
     const char *path;
     // Slow or huge, so run over one libfabric core only.
     bool heavy;
-    // Too slow for the emulated guest, or it measures time or memory. A heavy scenario that could run anywhere is so too.
+    // Too slow for the emulated guest, or it measures time or memory. A heavy scenario that could run
+    // anywhere is so too.
     bool needs_real_speed;
     // Runs after become_ordinary_user().
     bool unprivileged;

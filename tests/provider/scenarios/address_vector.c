@@ -1,4 +1,7 @@
 // Address vectors, and senders that are not in them.
+#include <arpa/inet.h>
+#include <sched.h>
+
 #include "../harness/scenario.h"
 
 enum { NAMES = 5 };
@@ -172,4 +175,175 @@ SCENARIO(senders_inserted_late, .ranks = 2) {
             RUN(node, RECEIVE, .peer = 1, .tag = 2 * i + 1, .size = protocol_sizes[i]);
     }
     node_leave(node);
+}
+
+// The first message of each size is an error that brings the sender's name, with its data intact.
+static void learn_name_from_error(uint32_t addr_format) {
+    struct node *node = OPEN(.with_caps = FI_SOURCE_ERR, .addr_format = addr_format);
+    publish_name(node, rank);
+    barrier(NULL);
+    fi_addr_t receiver = rank == 0 ? insert_name(node, 1) : FI_ADDR_NOTAVAIL;
+    for (size_t i = 0; i < PROTOCOLS; i++) {
+        struct op op = {.peer = receiver, .tag = i, .size = protocol_sizes[i]};
+        note("format %u, %zu bytes", addr_format, op.size);
+        if (rank == 0) {
+            finish(node, post(node, op));
+            converse(node, receiver);
+            barrier(node);
+            continue;
+        }
+        struct transfer *in = POST(node, RECEIVE, .any_source = true, .tag = i, .size = op.size);
+        const struct fi_cq_err_entry *error = &await(node, in)->cq;
+        CHECK(error->err == FI_EADDRNOTAVAIL && error->len == op.size && error->tag == i);
+        buffer_check(&in->buffer, payload_seed(op), op.size);
+        CHECK_EQ(error->err_data_size, addr_format ? sizeof(struct sockaddr_in) : NAME_SIZE);
+        OK(memcmp(error->err_data, name_slot(0), error->err_data_size));
+        fi_addr_t sender;
+        CHECK_EQ(fi_av_insert(node->av, error->err_data, 1, &sender, 0, NULL), 1);
+        release(in);
+        converse(node, sender);
+        remove_address(node, sender);
+        barrier(node);
+    }
+    node_leave(node);
+}
+
+SCENARIO(source_errors_name_the_stranger, .ranks = 2) {
+    learn_name_from_error(FI_FORMAT_UNSPEC);
+}
+
+SCENARIO(source_errors_give_a_socket_address, .ranks = 2, .needs_real_speed = true) {
+    learn_name_from_error(FI_SOCKADDR_IN);
+}
+
+SCENARIO(inserts_report_to_an_event_queue, .ranks = 1, .path = "none", .may_warn = "needs an event queue") {
+    enum { BAD = 1 };
+    struct node *node = OPEN(.av_flags = FI_EVENT, .events = true);
+    publish_unused_names(node);
+    char names[NAMES][NAME_SIZE];
+    fi_addr_t addresses[NAMES];
+    for (int slot = 0; slot < NAMES; slot++)
+        memcpy(names[slot], name_slot(slot), NAME_SIZE);
+    memset(names[BAD], 0, NAME_SIZE);
+    CHECK_EQ(fi_av_insert(node->av, names, NAMES, addresses, 0, names), -FI_ENOEQ);
+    OK(fi_av_bind(node->av, &node->eq->fid, 0));
+    OK(fi_av_insert(node->av, names, NAMES, addresses, 0, names));
+
+    uint32_t kind;
+    struct fi_eq_entry event;
+    struct fi_eq_err_entry error = {0};
+    CHECK_EQ(fi_eq_read(node->eq, &kind, &event, sizeof event, 0), -FI_EAVAIL);
+    CHECK_EQ(fi_eq_readerr(node->eq, &error, 0), sizeof error);
+    CHECK(error.fid == &node->av->fid && error.context == names && error.data == BAD &&
+          error.err == FI_EINVAL);
+    event = next_event(node, FI_AV_COMPLETE);
+    CHECK(event.fid == &node->av->fid && event.context == names && event.data == NAMES - 1);
+    for (int slot = 0; slot < NAMES; slot++)
+        if (slot == BAD)
+            CHECK_EQ(addresses[slot], FI_ADDR_NOTAVAIL);
+        else
+            check_lookup(node, addresses[slot], slot);
+    node_close(node);
+}
+
+// Nothing is sent to these, which are addresses for documentation.
+SCENARIO(symmetric_inserts_count_ports_and_then_hosts, .ranks = 1, .path = "none") {
+    enum { HOSTS = 3, PORTS = 2 };
+    struct node *node = OPEN(.addr_format = FI_SOCKADDR_IN);
+    fi_addr_t addresses[HOSTS * PORTS];
+    CHECK_EQ(fi_av_insertsym(node->av, "192.0.2.9", HOSTS, "7000", PORTS, addresses, 0, NULL),
+             COUNT(addresses));
+    for (size_t i = 0; i < COUNT(addresses); i++) {
+        struct sockaddr_in name;
+        size_t length = sizeof name;
+        CHECK_EQ(addresses[i], i);
+        OK(fi_av_lookup(node->av, i, &name, &length));
+        CHECK_EQ(ntohl(name.sin_addr.s_addr), ntohl(inet_addr("192.0.2.9")) + i / PORTS);
+        CHECK_EQ(ntohs(name.sin_port), 7000 + i % PORTS);
+    }
+    node_close(node);
+}
+
+// So that the files there are this scenario's alone.
+static void use_own_dev_shm(void) {
+    enter_namespaces(CLONE_NEWNS);
+    cover_with_tmpfs("/dev/shm");
+}
+
+static struct node *open_named(uint64_t flags) {
+    return OPEN(.with_caps = FI_SHARED_AV, .av_name = "the job's", .av_flags = flags);
+}
+
+static void check_no_named_vector(void) {
+    struct node *node = OPEN(.with_caps = FI_SHARED_AV);
+    struct fid_av *av;
+    CHECK_EQ(fi_av_open(node->domain, &(struct fi_av_attr){.name = "the job's", .flags = FI_READ}, &av, NULL),
+             -FI_ENOENT);
+    node_close(node);
+    CHECK_EQ(count_paths("/dev/shm/*"), 0);
+}
+
+// Rank 0 keeps the vector, and the others only read it.
+SCENARIO(named_vectors_are_shared, .ranks = 3, .placement = ONE_HOST, .prepare = use_own_dev_shm,
+         .may_warn = "^rsfab: .*(FI_READ|named address vector|not in the address vector)") {
+    if (rank > 0)
+        await_turn(NULL);
+    struct node *node = open_named(rank > 0 ? FI_READ : 0);
+    for (int other = 1; rank == 0 && other < ranks; other++)
+        give_turn(other);
+    publish_name(node, rank);
+    // Posted before the sender is known, and yet its completion must name it.
+    struct transfer *early =
+        rank == 1 ? POST(node, RECEIVE, .any_source = true, .peer = 2, .size = TINY) : NULL;
+    barrier(NULL);
+    for (int other = 0; rank == 0 && other < ranks; other++)
+        CHECK_EQ(insert_name(node, other), other);
+    barrier(NULL);
+    if (rank == 2)
+        RUN(node, SEND, .peer = 1, .size = TINY);
+    if (early)
+        finish(node, early);
+    for (int other = 0; other < ranks; other++) {
+        check_lookup(node, other, other);
+        if (other != rank)
+            converse(node, other);
+    }
+    barrier(node);
+    if (rank == 0)
+        remove_address(node, 2);
+    else
+        CHECK_EQ(fi_av_insert(node->av, name_slot(0), 1, NULL, 0, NULL), -FI_EACCES);
+    barrier(node);
+    CHECK_EQ(fi_tinject(node->ep, NULL, 0, 2, 0), -FI_EINVAL);
+    CHECK_EQ(count_paths("/dev/shm/*"), 1);
+    node_leave(node);
+    barrier(NULL);
+    CHECK_EQ(count_paths("/dev/shm/*"), 0);
+    barrier(NULL);
+    check_no_named_vector();
+}
+
+// Then the two others insert at the same time, and must agree on who got which address.
+SCENARIO(a_killed_jobs_named_vector_starts_afresh, .ranks = 3, .placement = ONE_HOST,
+         .prepare = use_own_dev_shm) {
+    enum { VICTIM = 2 };
+    if (rank == VICTIM) {
+        struct node *node = open_named(0);
+        publish_name(node, rank);
+        CHECK_EQ(insert_name(node, rank), 0);
+        kill_rank(VICTIM);
+    }
+    await_end(NULL, VICTIM);
+    CHECK_EQ(count_paths("/dev/shm/*"), 1);
+    struct node *node = open_named(0);
+    publish_name(node, rank);
+    barrier(NULL);
+    fi_addr_t own = insert_name(node, rank);
+    CHECK(own < 2);
+    barrier(NULL);
+    check_lookup(node, 1 - own, 1 - rank);
+    converse(node, 1 - own);
+    node_leave(node);
+    barrier(NULL);
+    CHECK_EQ(count_paths("/dev/shm/*"), 0);
 }

@@ -339,8 +339,7 @@ SCENARIO(agree_with_c_on_self, .ranks = 1, .path = "self") {
     every_type(12);
 }
 
-SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self",
-         .may_warn = "^rsfab: .*(has no atomic operation|over the limit of 4096)") {
+SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self", .may_warn = "^rsfab: .*atomic") {
     int (*const is_valid[])(struct fid_ep *, enum fi_datatype, enum fi_op,
                             size_t *) = {fi_atomicvalid, fi_fetch_atomicvalid, fi_compare_atomicvalid};
     const uint64_t query_flags[] = {0, FI_FETCH_ATOMIC, FI_COMPARE_ATOMIC};
@@ -375,6 +374,9 @@ SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self",
     CHECK_EQ(fi_query_atomic(node->domain, FI_VOID, FI_SUM, &attributes, 0), -FI_EOPNOTSUPP);
     CHECK_EQ(fi_query_atomic(node->domain, FI_INT32, FI_NOOP, &attributes, 0), -FI_EOPNOTSUPP);
     CHECK_EQ(fi_query_atomic(node->domain, FI_INT32, FI_SUM, &attributes, FI_TAGGED), -FI_EOPNOTSUPP);
+    // Or else the tag would be taken for a key.
+    struct atomic tagged = {BASE, MESSAGE, FI_INT32, FI_SUM, 1, in, .key = KEY, .flags = FI_TAGGED};
+    CHECK_EQ(issue(node, tagged, NULL), -FI_EOPNOTSUPP);
     CHECK(fi_query_atomic(node->domain, FI_INT32, FI_SUM, &attributes, FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC) <
           0);
     region_close(region);

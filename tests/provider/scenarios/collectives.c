@@ -391,3 +391,25 @@ SCENARIO(a_death_fails_every_survivor_by_name, .ranks = 5, .needs_real_speed = t
     leave(survivors);
     node_leave(node);
 }
+
+// The members sleep, and a join is driven by nothing but the wait for its event.
+static void join_and_work_asleep(uint32_t addr_format) {
+    struct node *node = JOIN(.with_caps = FI_COLLECTIVE, .events = true, .wait_obj = FI_WAIT_UNSPEC,
+                             .addr_format = addr_format);
+    struct group group = {MEMBERS(0, 1, 2), range(node, 0, 2, 1), NULL};
+    uint32_t kind;
+    struct fi_eq_entry event;
+    sleep_for(0.02 * rank);
+    OK(fi_join_collective(node->ep, FI_ADDR_NOTAVAIL, group.set, 0, &group.mc, NULL));
+    CHECK_EQ(fi_eq_sread(node->eq, &kind, &event, sizeof event, 20000, 0), sizeof event);
+    CHECK_EQ(kind, FI_JOIN_COMPLETE);
+    sleep_for(0.02 * rank);
+    every_kind(node, &group, 1);
+    leave(group);
+    node_leave(node);
+}
+
+SCENARIO(members_may_sleep_and_have_socket_addresses, .ranks = 3, .needs_real_speed = true) {
+    join_and_work_asleep(FI_FORMAT_UNSPEC);
+    join_and_work_asleep(FI_SOCKADDR_IN);
+}

@@ -39,10 +39,9 @@ static void all_to_all(struct node *node, struct node **tx, struct node **rx, st
     struct transfer *out[PAIRS], *in[PAIRS];
     for (int step = 0; step < 2; step++) {
         for (int i = 0; i < PAIRS; i++) {
-            // The receivers take their turns in the opposite order.
-            int from = i / CONTEXTS, to = CONTEXTS - 1 - i % CONTEXTS;
             op.verb = step == (timing == SENT_FIRST) ? RECEIVE : SEND;
-            to = op.verb == SEND ? to : i % CONTEXTS;
+            // In opposite orders, so that one queue for all contexts would match them wrongly.
+            int from = i / CONTEXTS, to = op.verb == SEND ? CONTEXTS - 1 - i % CONTEXTS : i % CONTEXTS;
             op.seed = from * CONTEXTS + to;
             op.peer = op.verb == SEND ? fi_rx_addr(1 - rank, to, CONTEXT_BITS) : (fi_addr_t)(1 - rank);
             (op.verb == SEND ? out : in)[op.seed] = post(op.verb == SEND ? tx[from] : rx[to], op);

@@ -99,6 +99,8 @@ SCENARIO(unmet_hints_are_logged, .ranks = 1, .path = "none", .setting = "FI_LOG_
     REFUSED(ep_attr->type, FI_EP_DGRAM, "ep_attr.type: asked ");
     REFUSED(caps, FI_TAGGED | FI_HMEM, "caps: asked ");
     REFUSED(caps, FI_MSG | FI_MULTICAST, "caps: asked ");
+    REFUSED(caps, FI_MSG | FI_SOURCE_ERR, "caps: asked FI_SOURCE_ERR alone");
+    REFUSED(ep_attr->rx_ctx_cnt, 99999, "ep_attr.rx_ctx_cnt: asked 99999");
 }
 
 SCENARIO(other_domains_and_fabrics_are_refused, .ranks = 1, .path = "none") {
@@ -107,5 +109,31 @@ SCENARIO(other_domains_and_fabrics_are_refused, .ranks = 1, .path = "none") {
         *(i ? &hints->domain_attr->name : &hints->fabric_attr->name) = strdup("another");
         CHECK_EQ(fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &info), -FI_ENODATA);
         fi_freeinfo(hints);
+    }
+}
+
+// They cost time or change behaviour, and MPICH turns on whatever it is offered.
+SCENARIO(some_caps_come_only_on_request, .ranks = 1, .path = "none") {
+    const uint64_t each[] = {FI_COLLECTIVE,
+                             FI_TRIGGER,
+                             FI_RMA_EVENT,
+                             FI_NAMED_RX_CTX,
+                             FI_SHARED_AV,
+                             FI_SOURCE,
+                             FI_SOURCE | FI_SOURCE_ERR};
+    uint64_t all = 0;
+    for (size_t i = 0; i < COUNT(each); i++)
+        all |= each[i];
+    struct fi_info *info = offer_for(NULL, API_VERSION);
+    CHECK_EQ(info->caps & (all | FI_ATOMIC), FI_ATOMIC);
+    CHECK_EQ((info->tx_attr->caps | info->rx_attr->caps | info->domain_attr->caps) & all, 0);
+    fi_freeinfo(info);
+    for (size_t i = 0; i < COUNT(each); i++) {
+        struct fi_info *hints = usual_hints();
+        hints->caps = FI_MSG | FI_RMA | each[i];
+        info = offer_for(hints, API_VERSION);
+        CHECK_EQ(info->caps & (all | FI_ATOMIC), each[i]);
+        CHECK_EQ((info->tx_attr->caps | info->rx_attr->caps | info->domain_attr->caps) & all, each[i]);
+        fi_freeinfo(info);
     }
 }

@@ -201,3 +201,91 @@ SCENARIO(closing_a_region_ends_access_to_it, .ranks = 2, .may_warn = NAMES_A_PEE
     }
     node_leave(node);
 }
+
+// The target polls nothing but a counter, and finds the data in place when that moves. Reads and refusals
+// leave a region's counter alone.
+SCENARIO(targets_count_what_is_done_to_them, .ranks = 2, .may_warn = NAMES_A_PEER) {
+    enum { OTHER_KEY = 1 };
+    struct node *node = OPEN_BARE(.with_caps = FI_RMA_EVENT | FI_ATOMIC);
+    struct fid_cntr *written = counter_open(node), *read = counter_open(node), *changes = counter_open(node);
+    node_add_endpoint(node);
+    OK(fi_ep_bind(node->ep, &written->fid, FI_REMOTE_WRITE));
+    OK(fi_ep_bind(node->ep, &read->fid, FI_REMOTE_READ));
+    OK(fi_enable(node->ep));
+    struct region other = region_open(node, LARGE, BOTH_WAYS, OTHER_KEY),
+                  region = region_open(node, LARGE, BOTH_WAYS, KEY);
+    OK(fi_mr_bind(region.mr, &changes->fid, FI_REMOTE_WRITE));
+    OK(fi_mr_enable(region.mr));
+    node_meet(node);
+    for (size_t i = 0; i < PROTOCOLS; i++) {
+        struct op op = {WRITE, .peer = 1 - rank, .seed = i, .size = protocol_sizes[i], .key = KEY};
+        note("%zu bytes", op.size);
+        struct transfer *out = post(node, op);
+        await_count(changes, i + 1);
+        pattern_check(region.bytes, op.size, payload_seed(op), 0);
+        finish(node, out);
+        RUN(node, READ, .peer = op.peer, .seed = i, .size = op.size, .key = KEY);
+        RUN(node, WRITE, .peer = op.peer, .size = op.size, .key = OTHER_KEY);
+        expect_refusal(node, op, KEY, LARGE, FI_EACCES);
+        await_count(written, 2 * (i + 1));
+        await_count(read, i + 1);
+        barrier(node);
+    }
+    uint8_t byte = 0;
+    struct transfer *call = new_call();
+    OK(fi_fetch_atomic(node->ep, NULL, 1, NULL, &byte, NULL, 1 - rank, 0, KEY, FI_UINT8, FI_ATOMIC_READ,
+                       call));
+    finish_call(node, call, FI_ATOMIC | FI_READ, 0);
+    OK(fi_inject_atomic(node->ep, &byte, 1, 1 - rank, 0, KEY, FI_UINT8, FI_BXOR));
+    await_count(written, 2 * PROTOCOLS + 1);
+    CHECK_EQ(fi_cntr_read(changes), PROTOCOLS + 1);
+    CHECK_EQ(region.bytes[0], 0);
+    barrier(node);
+    CHECK_EQ(fi_close(&changes->fid), -FI_EBUSY);
+    region_close(region);
+    region_close(other);
+    OK(fi_close(&node->ep->fid));
+    node->ep = NULL;
+    OK(fi_close(&changes->fid));
+    OK(fi_close(&written->fid));
+    OK(fi_close(&read->fid));
+    node_close(node);
+}
+
+// Basic regions have the provider's keys and virtual addresses, scalable ones the caller's keys and offsets.
+// A raw key with its base works for both.
+SCENARIO(old_registration_modes_and_raw_keys, .ranks = 1, .path = "self", .may_warn = NAMES_A_PEER) {
+    const int modes[] = {FI_MR_BASIC, FI_MR_SCALABLE};
+    for (size_t i = 0; i < COUNT(modes); i++) {
+        bool basic = modes[i] == FI_MR_BASIC;
+        struct node *node = JOIN(.mr_mode = modes[i]);
+        CHECK_EQ(node->info->domain_attr->mr_mode, modes[i]);
+        struct region region = region_open(node, SMALL, BOTH_WAYS, KEY),
+                      twin = region_open(node, SMALL, BOTH_WAYS, basic ? KEY : KEY + 1);
+        CHECK(fi_mr_key(region.mr) != fi_mr_key(twin.mr));
+        CHECK(basic || fi_mr_key(region.mr) == KEY);
+
+        uint8_t raw[2 * sizeof(uint64_t)];
+        uint64_t base, key;
+        size_t size = 1;
+        CHECK_EQ(fi_mr_raw_attr(region.mr, &base, raw, &size, 0), -FI_ETOOSMALL);
+        CHECK_EQ(size, node->info->domain_attr->mr_key_size);
+        OK(fi_mr_raw_attr(region.mr, &base, raw, &size, 0));
+        CHECK_EQ(base, basic ? (uintptr_t)region.bytes : 0);
+        OK(fi_mr_map_raw(node->domain, base, raw, size, &key, 0));
+        CHECK_EQ(key, fi_mr_key(region.mr));
+
+        struct op op = {WRITE, .size = SMALL - TINY, .key = key, .offset = base + TINY,
+                        .flags = FI_DELIVERY_COMPLETE};
+        finish(node, post(node, op));
+        expect_refusal(node, op, key, base - 1, FI_EACCES);
+        expect_refusal(node, op, key, basic ? 0 : (uintptr_t)region.bytes, FI_EACCES);
+        blank_check(region.bytes, TINY);
+        pattern_check(region.bytes + TINY, op.size, payload_seed(op), 0);
+        blank_check(twin.bytes, SMALL);
+        OK(fi_mr_unmap_key(node->domain, key));
+        region_close(region);
+        region_close(twin);
+        node_leave(node);
+    }
+}
