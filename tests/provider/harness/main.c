@@ -6,7 +6,7 @@
 
 #include "scenario.h"
 
-enum { MAX_SCENARIOS = 256, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3 };
+enum { MAX_SCENARIOS = 512, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3 };
 
 static struct scenario scenarios[MAX_SCENARIOS];
 static size_t scenario_count;

@@ -31,7 +31,7 @@ static long double draw_real(void) {
 static long double complex draw_complex(void) {
     const long double choices[] = {0, 0, 1.5, -7.25};
     long double real = choices[random_below(COUNT(choices))];
-    return CMPLXL(real, choices[random_below(COUNT(choices))]);
+    return real + choices[random_below(COUNT(choices))] * I;
 }
 
 // The definitions in fi_atomic(3): `t` is the target, `b` the operand and `c` the compared value.

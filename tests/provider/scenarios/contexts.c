@@ -131,7 +131,7 @@ enum { SECOND = 2 };
 
 struct sharers {
     struct node *node, *second;
-    // Posts to the shared receive context.
+    // Posts to the shared receive context. On rank 1 all three are the same.
     struct node *pool;
     struct fid_stx *transmit;
 };
@@ -145,6 +145,7 @@ static void add_sharer(struct sharers s, struct node *node) {
 
 static struct sharers share(void) {
     struct sharers s = {.node = rank == 0 ? OPEN_BARE(.contexts = FI_SHARED_CONTEXT) : OPEN()};
+    s.second = s.pool = s.node;
     if (rank == 0) {
         s.second = copy_of(s.node);
         s.pool = copy_of(s.node);
@@ -161,7 +162,7 @@ static struct sharers share(void) {
 
 static void stop_sharing(struct sharers s) {
     barrier(s.node);
-    if (rank == 0) {
+    if (s.transmit) {
         CHECK_EQ(fi_close(&s.pool->ep->fid), -FI_EBUSY);
         CHECK_EQ(fi_close(&s.transmit->fid), -FI_EBUSY);
         sibling_close(s.second);
@@ -176,8 +177,7 @@ static void stop_sharing(struct sharers s) {
 // Returns on rank 0 once all that rank 1 has sent to either endpoint has arrived.
 static void catch_up_with_both(struct sharers s) {
     for (fi_addr_t to = 0; to <= SECOND; to += SECOND)
-        RUN(rank == 0 ? s.pool : s.node, rank == 0 ? RECEIVE : SEND, .peer = rank == 0 ? 1 : to,
-            .tag = UINT32_MAX + to);
+        RUN(s.pool, rank == 0 ? RECEIVE : SEND, .peer = rank == 0 ? 1 : to, .tag = UINT32_MAX + to);
 }
 
 SCENARIO(shared_receives_serve_either_endpoint, .ranks = 2) {
@@ -191,10 +191,10 @@ SCENARIO(shared_receives_serve_either_endpoint, .ranks = 2) {
         op.verb = rank == 0 ? RECEIVE : SEND;
         op.peer = rank == 0 ? 1 : to;
         bool goes_first = sent_first == (rank == 1);
-        struct transfer *transfer = goes_first ? post(rank == 0 ? s.pool : s.node, op) : NULL;
+        struct transfer *transfer = goes_first ? post(s.pool, op) : NULL;
         catch_up_with_both(s);
         barrier(s.node);
-        finish(s.node, goes_first ? transfer : post(rank == 0 ? s.pool : s.node, op));
+        finish(s.node, goes_first ? transfer : post(s.pool, op));
 
         // The answer comes from the endpoint that was addressed.
         if (rank == 0)
@@ -269,7 +269,7 @@ SCENARIO(shared_receives_peek_cancel_and_take_many, .ranks = 2, .placement = ONE
         finish_with_error(s.node, in, FI_ECANCELED);
     }
     barrier(s.node);
-    struct transfer *out[4];
+    struct transfer *out[4] = {0};
     for (size_t i = 0; rank == 1 && i < COUNT(out); i++)
         out[i] = POST(s.node, SEND, .peer = i & 2 ? SECOND : 0, .tag = i, .size = i & 1 ? LARGE : TINY);
     catch_up_with_both(s);
