@@ -1,13 +1,14 @@
-# make           build the plugin into target/release
-# make demo      run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
-# make test      run every test
-# make bench     compare rsfab with other providers
-# make simulate  run a congested 1,504-rank job on a simulated network
-# make lint      check formatting and run the linters
+# make              build the plugin into target/release
+# make demo         run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
+# make test         run rsfab's own tests, and a short part of the conformance suites
+# make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
+# make bench        compare rsfab with other providers
+# make simulate     run a congested 1,504-rank job on a simulated network
+# make lint         check formatting and run the linters
 #
 # All but the first install what they lack: see scripts/setup.
 
-.PHONY: build demo test bench simulate lint clean
+.PHONY: build demo test conformance bench simulate lint clean
 
 build:
 	@scripts/check-build-needs
@@ -23,6 +24,12 @@ test:
 	@$(MAKE) --no-print-directory build
 	cargo test --workspace --no-fail-fast
 	RUSTFLAGS="--cfg loom" cargo test --release --lib --target-dir target/loom -p rsfab models
+	conformance/run --suite unit multinode alltoallw --path shm
+
+conformance:
+	@scripts/setup conformance
+	@$(MAKE) --no-print-directory build
+	conformance/run $(if $(SUITES),--suite $(SUITES)) $(if $(PATHS),--path $(PATHS))
 
 bench:
 	@scripts/setup bench

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import rust_tests, worker
 from .model import Route, Suite, Unusable
-from .places import PLUGIN_DIR
+from .places import IN_CI, PLUGIN_DIR
 from .report import Report
 from .suites import RUST_SUITES, SUITES
 
@@ -47,6 +47,15 @@ def has_its_fabtests(suite: Suite) -> bool:
     return True
 
 
+def is_available(route: Route) -> bool:
+    obstacle = worker.obstacle(route)
+    if obstacle and IN_CI:
+        raise Unusable(f"cannot run on {route.value}: {obstacle}")
+    if obstacle:
+        print(f"SKIPPED everything on {route.value}: {obstacle}")
+    return obstacle is None
+
+
 def announce_skipped(suites: Sequence[Suite]) -> None:
     for variable in sorted({str(suite.prefix_variable) for suite in suites}):
         names = ", ".join(suite.name for suite in suites if suite.prefix_variable == variable)
@@ -59,6 +68,7 @@ def conform(suites: Sequence[Suite], routes: Sequence[Route], only: re.Pattern[s
     suites = [suite for suite in suites if set(suite.routes) & set(routes)]
     if not suites:
         raise Unusable("none of these suites runs on any of these paths")
+    routes = [route for route in routes if is_available(route)]
     skipped = [suite for suite in suites if not has_its_fabtests(suite)]
     plan = [
         (suite, route)

@@ -34,7 +34,11 @@ class Failed(Exception):
 
 
 class NotRun(Exception):
-    """An entry declined to run, or needs something that is not installed."""
+    """An entry found that the provider lacks what it needs."""
+
+
+class Missing(Exception):
+    """An entry needs something that is not installed."""
 
 
 class Unusable(Exception):
@@ -60,5 +64,6 @@ class Result:
     route: Route
     entry: str
     verdict: Verdict
-    detail: str = ""
-    seconds: float = 0
+    detail: str
+    seconds: float
+    lacked_a_tool: bool

@@ -1,6 +1,7 @@
 """Child processes that end in bounded time."""
 
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -18,7 +19,8 @@ Command = Sequence[str | Path]
 # Whatever a command leaves behind ends with its PID namespace.
 CONTAINED = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 OVER_RSFAB = {"FI_PROVIDER_PATH": str(PLUGIN_DIR), "FI_RSFAB_STATS": "1"}
-SHOWN_LINES = 25
+SHOWN_LINES = 40
+IDLE_PATH = re.compile(r"rsfab: stats .* sent_messages=0 sent_bytes=0 received_messages=0 ")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Finished:
 
     def __str__(self) -> str:
         ending = "was killed" if self.status is None else f"exited with {self.status}"
-        return "\n".join([f"$ {self.command}", *self.output.splitlines()[-SHOWN_LINES:], f"({ending})"])
+        lines = [line for line in self.output.splitlines() if line and not IDLE_PATH.search(line)]
+        return "\n".join([f"$ {self.command}", *lines[-SHOWN_LINES:], f"({ending})"])
 
     def require(self, condition: bool, complaint: str) -> None:
         if not condition:

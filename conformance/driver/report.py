@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .expected import expectations
 from .model import Result, Route, Suite, Verdict
+from .places import IN_CI
 
 
 class Report:
@@ -25,6 +26,9 @@ class Report:
         self._counts[result.suite, result.route][result.verdict] += 1
         expected = self._awaited.pop((result.suite, result.route, result.entry), None)
         line = f"{result.suite} on {result.route.value}: {result.entry}: {result.verdict.value}"
+        if result.lacked_a_tool and not IN_CI:
+            print(f"SKIPPED {line}", textwrap.indent(result.detail, "    "), sep="\n", flush=True)
+            return
         changed = result.verdict is not expected
         if changed:
             line += f", expected {expected.value}" if expected else ", but it is not listed"

@@ -6,7 +6,7 @@ import re
 import subprocess
 from functools import partial
 
-from .model import Entries, NotRun, Route, Unusable
+from .model import Entries, Missing, Route, Unusable
 from .places import REPO
 from .process import run
 
@@ -40,7 +40,7 @@ def build() -> str:
 def run_one(name: str) -> None:
     job = run([os.environ[PROGRAM_VARIABLE], "--exact", name], EVERY_JOB, seconds=600).success()
     if " 1 passed;" not in job.output:
-        raise NotRun(str(job))
+        raise Missing(str(job))
 
 
 def entries(jobs: str, route: Route) -> Entries:
