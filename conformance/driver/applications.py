@@ -13,6 +13,7 @@ from .traffic import require_traffic
 
 MPI = "openmpi4"
 INPUTS = HERE / "inputs"
+WATER_CELL = Path("/usr/share/gromacs/top/spc216.gro")
 # Its grid of 2 x 2 ranks is cut to 1 x 2.
 HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 
@@ -36,7 +37,7 @@ def hpcc(route: Route) -> None:
 
 def prepare_water_box(folder: Path) -> None:
     gmx = program("gmx")
-    run([gmx, "genconf", "-f", "spc216.gro", "-nbox", "2", "2", "2", "-o", "conf.gro"], {}, folder).success()
+    run([gmx, "genconf", "-f", installed(WATER_CELL), "-nbox", "2", "2", "2", "-o", "conf.gro"], {}, folder).success()
     run([gmx, "grompp", "-f", INPUTS / "water.mdp", "-p", INPUTS / "water.top"], {}, folder).success()
 
 
