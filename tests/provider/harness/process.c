@@ -61,21 +61,22 @@ size_t open_descriptors(void) {
     return count_paths("/proc/self/fd/*");
 }
 
-void visit_rings(void (*visit)(struct iovec ring, uint64_t argument), uint64_t argument) {
+void visit_segments(const char *name, void (*visit)(struct iovec segment, uint64_t argument),
+                    uint64_t argument) {
     FILE *maps = fopen("/proc/self/maps", "re");
     CHECK(maps);
-    int rings = 0;
+    int found = 0;
     for (char line[1024]; fgets(line, sizeof line, maps);) {
         void *start, *end;
         char access[5];
         CHECK_EQ(sscanf(line, "%p-%p %4s", &start, &end, access), 3);
-        if (!strstr(line, "/memfd:rsfab-ring") || access[1] != 'w')
+        if (!strstr(line, "/memfd:") || !strstr(line, name) || access[1] != 'w')
             continue;
-        rings++;
+        found++;
         visit((struct iovec){start, (char *)end - (char *)start}, argument);
     }
     OK(fclose(maps));
-    CHECK(rings > 0);
+    CHECK(found > 0);
 }
 
 void load_provider(void) {

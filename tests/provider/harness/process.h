@@ -15,8 +15,9 @@ double processor_seconds(void);
 size_t count_paths(const char *pattern);
 size_t count_lines(const char *path, const char *containing);
 size_t open_descriptors(void);
-// Calls `visit` with each of the provider's rings that this process can write to. Fails if there is none.
-void visit_rings(void (*visit)(struct iovec ring, uint64_t argument), uint64_t argument);
+// Calls `visit` with each writable segment of shared memory whose name has `name`. Fails if there is none.
+void visit_segments(const char *name, void (*visit)(struct iovec segment, uint64_t argument),
+                    uint64_t argument);
 // Lets the core load the plugin, so that what follows is the endpoint's doing.
 void load_provider(void);
 

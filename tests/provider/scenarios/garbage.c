@@ -22,7 +22,7 @@ static _Noreturn void vandalise(struct node *node) {
         POST(node, verbs[i % 3], .peer = 0, .size = i < 40 ? i : protocol_sizes[i % PROTOCOLS], .key = KEY);
     }
     seed_random(random_below(UINT32_MAX) + rank);
-    visit_rings(scribble, 1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
+    visit_segments("rsfab-ring", scribble, 1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
     resume_rank(0);
     stop_rank(rank);
     fail("resumed");

@@ -37,17 +37,17 @@ SCENARIO(damaged_datagrams_are_resent, ON_TWO_HOSTS, VERIFYING, .warns = "^rsfab
 
 static int flipped_bits;
 
-static void flip_a_bit_of_payload(struct iovec ring, uint64_t seed) {
+static void flip_a_bit_of_payload(struct iovec segment, uint64_t seed) {
     uint8_t wanted[TINY];
     pattern_fill(wanted, sizeof wanted, seed, 0);
-    uint8_t *found = memmem(ring.iov_base, ring.iov_len, wanted, sizeof wanted);
+    uint8_t *found = memmem(segment.iov_base, segment.iov_len, wanted, sizeof wanted);
     if (found) {
         *found ^= 1;
         flipped_bits++;
     }
 }
 
-// Rank 1 damages its message in the ring while rank 0 is stopped.
+// Rank 1 damages its message in its ring or its lane while rank 0 is stopped.
 static void damage_in_shared_memory(size_t size) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
@@ -60,7 +60,7 @@ static void damage_in_shared_memory(size_t size) {
     } else {
         stop_rank(0);
         finish(node, post(node, op));
-        visit_rings(flip_a_bit_of_payload, payload_seed(op));
+        visit_segments("rsfab-", flip_a_bit_of_payload, payload_seed(op));
         CHECK_EQ(flipped_bits, 1);
         resume_rank(0);
     }
