@@ -30,8 +30,10 @@ static void print_field(const char *key, const char *value) {
 }
 
 static void print_networks(const struct scenario *scenario) {
-    enum placement placement = scenario->placement == ANYWHERE && scenario->ranks == 1 ? ONE_HOST : scenario->placement;
-    const char *first[] = {[ANYWHERE] = "shm", [ONE_HOST] = "shm", [OWN_HOSTS] = "udp", [RDMA_DEVICES] = "verbs"};
+    enum placement placement =
+        scenario->placement == ANYWHERE && scenario->ranks == 1 ? ONE_HOST : scenario->placement;
+    const char *first[] = {
+        [ANYWHERE] = "shm", [ONE_HOST] = "shm", [OWN_HOSTS] = "udp", [RDMA_DEVICES] = "verbs"};
     printf(", \"networks\": [\"%s\"", first[placement]);
     if (placement == ANYWHERE)
         printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
@@ -93,6 +95,7 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < scenario_count; i++)
         if (strcmp(request, scenarios[i].name) == 0)
             return run(&scenarios[i], network);
-    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | verbs | lossy-verbs]\n", argv[0]);
+    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | verbs | lossy-verbs]\n",
+            argv[0]);
     return EXIT_FAILURE;
 }
