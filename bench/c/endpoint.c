@@ -5,22 +5,37 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-#define TRY(call) require_fabric(call, #call)
+enum { COMPLETION_QUEUE_SIZE = 1024, COMPLETIONS_PER_READ = 16 };
 
-enum { MAX_NAME = 256, COMPLETION_QUEUE_SIZE = 1024 };
+static const uint64_t family_capabilities[] = {
+    [RMA] = FI_RMA, [ATOMICS] = FI_ATOMIC, [COLLECTIVES] = FI_COLLECTIVE};
 
 void require_fabric(ssize_t result, const char *call) {
     if (result < 0)
         quit(STATUS_FAILED, "%s: %s", call, fi_strerror((int)-result));
 }
 
-struct fi_info *endpoint_find(const char *provider) {
+static bool is_one_sided(enum family family) {
+    return family == RMA || family == ATOMICS;
+}
+
+struct fi_info *endpoint_find(enum family family) {
+    const char *listed = getenv("FI_PROVIDER");
+    if (!listed || !*listed)
+        quit(STATUS_USAGE, "set FI_PROVIDER to the provider to measure");
+    char provider[64];
+    (void)snprintf(provider, sizeof provider, "%.*s", (int)strcspn(listed, ","), listed);
+
     struct fi_info *hints = fi_allocinfo();
     if (!hints)
         quit(STATUS_FAILED, "fi_allocinfo: out of memory");
-    hints->caps = FI_TAGGED | FI_DIRECTED_RECV;
+    hints->caps = FI_TAGGED | FI_DIRECTED_RECV | family_capabilities[family];
+    if (is_one_sided(family))
+        hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->tx_attr->msg_order = FI_ORDER_SAS;
@@ -34,33 +49,52 @@ struct fi_info *endpoint_find(const char *provider) {
     struct fi_info *info = NULL;
     int result = fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info);
     fi_freeinfo(hints);
+    /* Asked for what it lacks, a provider may come back under a utility provider, which is another contender.
+     */
+    if (family != MESSAGES &&
+        (result == -FI_ENODATA || (result == 0 && strcmp(info->fabric_attr->prov_name, provider) != 0)))
+        quit(STATUS_UNSUPPORTED, "fi_getinfo finds no provider \"%s\" with this operation", provider);
     if (result < 0)
         quit(STATUS_FAILED, "fi_getinfo for provider \"%s\": %s", provider, fi_strerror(-result));
     return info;
 }
 
-static void register_memory(struct endpoint *endpoint, int mr_mode, void *memory, size_t bytes) {
-    TRY(fi_mr_reg(endpoint->domain, memory, bytes, FI_SEND | FI_RECV, 0, 0, 0, &endpoint->region, NULL));
+static void register_memory(struct endpoint *endpoint, int mr_mode, enum family family, void *memory,
+                            size_t bytes) {
+    uint64_t access = FI_SEND | FI_RECV;
+    if (is_one_sided(family))
+        access |= FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    TRY(fi_mr_reg(endpoint->domain, memory, bytes, access, 0, 0, 0, &endpoint->region, NULL));
     if (mr_mode & FI_MR_ENDPOINT) {
         TRY(fi_mr_bind(endpoint->region, &endpoint->ep->fid, 0));
         TRY(fi_mr_enable(endpoint->region));
     }
     endpoint->descriptor = fi_mr_desc(endpoint->region);
+    endpoint->exposed.start = mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0;
+    endpoint->exposed.key = fi_mr_key(endpoint->region);
 }
 
-static void meet_peer(struct endpoint *endpoint, const struct pair *pair) {
-    char mine[MAX_NAME] = {0};
-    char theirs[MAX_NAME];
-    size_t length = sizeof mine;
-    TRY(fi_getname(&endpoint->ep->fid, mine, &length));
-    pair_exchange(pair, mine, theirs, sizeof mine);
-    if (fi_av_insert(endpoint->av, theirs, 1, &endpoint->peer, 0, NULL) != 1)
-        quit(STATUS_FAILED, "fi_av_insert refused the other process's name");
+fi_addr_t endpoint_insert(const struct endpoint *endpoint, const struct name *name) {
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    if (fi_av_insert(endpoint->av, name, 1, &address, 0, NULL) != 1)
+        quit(STATUS_FAILED, "fi_av_insert refused another process's name");
+    return address;
+}
+
+void endpoint_meet(struct endpoint *endpoint, const struct pair *pair) {
+    pair_exchange(pair, &endpoint->name, &endpoint->peer_name, sizeof endpoint->name);
+    pair_exchange(pair, &endpoint->exposed, &endpoint->peer_memory, sizeof endpoint->exposed);
+    /* A collective group needs every member's name, in the same order everywhere. */
+    for (enum rank rank = LEADER; rank <= FOLLOWER; rank++)
+        if (rank != pair->rank)
+            endpoint->peer = endpoint_insert(endpoint, &endpoint->peer_name);
+        else if (endpoint->eq)
+            endpoint_insert(endpoint, &endpoint->name);
     /* A directed receive need not match what arrived before its sender was inserted. */
     pair_barrier(pair);
 }
 
-struct endpoint endpoint_open(struct fi_info *info, const struct pair *pair, void *memory, size_t bytes) {
+struct endpoint endpoint_open(struct fi_info *info, enum family family, void *memory, size_t bytes) {
     struct endpoint endpoint = {0};
     struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = 2};
     struct fi_cq_attr cq_attr = {.format = FI_CQ_FORMAT_TAGGED, .size = COMPLETION_QUEUE_SIZE};
@@ -71,19 +105,36 @@ struct endpoint endpoint_open(struct fi_info *info, const struct pair *pair, voi
     TRY(fi_endpoint(endpoint.domain, info, &endpoint.ep, NULL));
     TRY(fi_ep_bind(endpoint.ep, &endpoint.av->fid, 0));
     TRY(fi_ep_bind(endpoint.ep, &endpoint.cq->fid, FI_TRANSMIT | FI_RECV));
+    if (family == COLLECTIVES) {
+        TRY(fi_eq_open(endpoint.fabric, &(struct fi_eq_attr){0}, &endpoint.eq, NULL));
+        TRY(fi_ep_bind(endpoint.ep, &endpoint.eq->fid, 0));
+    }
     TRY(fi_enable(endpoint.ep));
-    if (info->domain_attr->mr_mode & FI_MR_LOCAL)
-        register_memory(&endpoint, info->domain_attr->mr_mode, memory, bytes);
-    meet_peer(&endpoint, pair);
+    if (is_one_sided(family) || info->domain_attr->mr_mode & FI_MR_LOCAL)
+        register_memory(&endpoint, info->domain_attr->mr_mode, family, memory, bytes);
+    endpoint.name_length = sizeof endpoint.name;
+    TRY(fi_getname(&endpoint.ep->fid, &endpoint.name, &endpoint.name_length));
     return endpoint;
 }
 
-void endpoint_report_error(const struct endpoint *endpoint) {
+static _Noreturn void report_error(const struct endpoint *endpoint) {
     struct fi_cq_err_entry error = {0};
     char text[256] = {0};
     TRY(fi_cq_readerr(endpoint->cq, &error, 0));
     quit(STATUS_FAILED, "an operation failed: %s (%s)", fi_strerror(error.err),
          fi_cq_strerror(endpoint->cq, error.prov_errno, error.err_data, text, sizeof text));
+}
+
+size_t endpoint_poll(const struct endpoint *endpoint) {
+    struct fi_cq_tagged_entry entries[COMPLETIONS_PER_READ];
+    ssize_t count = fi_cq_read(endpoint->cq, entries, COMPLETIONS_PER_READ);
+    if (count > 0)
+        return (size_t)count;
+    if (count == -FI_EAVAIL)
+        report_error(endpoint);
+    if (count != -FI_EAGAIN)
+        require_fabric(count, "fi_cq_read");
+    return 0;
 }
 
 void endpoint_close(const struct endpoint *endpoint) {
@@ -93,5 +144,7 @@ void endpoint_close(const struct endpoint *endpoint) {
     TRY(fi_close(&endpoint->cq->fid));
     TRY(fi_close(&endpoint->av->fid));
     TRY(fi_close(&endpoint->domain->fid));
+    if (endpoint->eq)
+        TRY(fi_close(&endpoint->eq->fid));
     TRY(fi_close(&endpoint->fabric->fid));
 }

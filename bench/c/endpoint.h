@@ -5,26 +5,51 @@
 
 #include <rdma/fi_domain.h>
 
+#define TRY(call) require_fabric(call, #call)
+
+struct name {
+    char bytes[256];
+};
+
+/* How a peer addresses registered memory. */
+struct remote_memory {
+    uint64_t start;
+    uint64_t key;
+};
+
 struct endpoint {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_cq *cq;
     struct fid_ep *ep;
-    /* Both NULL unless the provider needs local buffers registered. */
+    /* NULL unless it is opened for collectives. */
+    struct fid_eq *eq;
+    /* Both NULL unless the provider or the peer needs the buffers registered. */
     struct fid_mr *region;
     void *descriptor;
+    struct remote_memory exposed;
+    struct name name;
+    size_t name_length;
+    /* These three come from endpoint_meet. */
     fi_addr_t peer;
+    struct name peer_name;
+    struct remote_memory peer_memory;
 };
 
 /* Fails with libfabric's text if `result` is negative. */
 void require_fabric(ssize_t result, const char *call);
 
-struct fi_info *endpoint_find(const char *provider);
+/* Of the first provider that FI_PROVIDER lists. Any others are there for that one to use. */
+struct fi_info *endpoint_find(enum family family);
 
-struct endpoint endpoint_open(struct fi_info *info, const struct pair *pair, void *memory, size_t bytes);
+struct endpoint endpoint_open(struct fi_info *info, enum family family, void *memory, size_t bytes);
 
-/* Fails with the error entry at the head of the completion queue. */
-_Noreturn void endpoint_report_error(const struct endpoint *endpoint);
+fi_addr_t endpoint_insert(const struct endpoint *endpoint, const struct name *name);
+
+void endpoint_meet(struct endpoint *endpoint, const struct pair *pair);
+
+/* Makes progress, and returns how many operations completed. Fails if one has failed. */
+size_t endpoint_poll(const struct endpoint *endpoint);
 
 void endpoint_close(const struct endpoint *endpoint);

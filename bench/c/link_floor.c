@@ -47,8 +47,8 @@ struct link {
 };
 
 struct link *link_create(const struct options *options) {
-    if (options->posted || options->unexpected || options->measurement == MATCHING ||
-        options->measurement == MEMORY)
+    if (options->posted || options->unexpected || options->idle_peers || options->measurement == MATCHING ||
+        options->measurement == MEMORY || options->measurement == STARTUP)
         quit(STATUS_UNSUPPORTED, "the floor has no matching and no endpoint");
     struct link *link = allocate(sizeof *link);
     link->channels = allocate_shared(2 * sizeof *link->channels);
@@ -59,6 +59,12 @@ void link_connect(struct link *link, const struct pair *pair, void *memory, size
     (void)memory, (void)bytes;
     link->out = &link->channels[pair->rank];
     link->in = &link->channels[!pair->rank];
+}
+
+void link_adapt(struct link *link, const struct options *options) {
+    (void)link;
+    if (options->both_ways)
+        quit(STATUS_UNSUPPORTED, "the floor cannot receive while it sends");
 }
 
 void link_describe(const struct link *link) {
@@ -127,27 +133,4 @@ void link_wait(struct link *link) {
             receive_chunks(link, buffer, size);
     }
     link->receive_count = 0;
-}
-
-/* With no library and no queues, the rest has nothing to do. */
-
-void link_load(struct link *link) {
-    (void)link;
-}
-
-void link_progress(struct link *link) {
-    (void)link;
-}
-
-void link_close(struct link *link) {
-    (void)link;
-}
-
-bool link_park_receive(struct link *link, uint64_t tag) {
-    (void)link, (void)tag;
-    return false;
-}
-
-bool link_park_message(struct link *link, uint64_t tag) {
-    return link_park_receive(link, tag);
 }

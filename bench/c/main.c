@@ -1,4 +1,4 @@
-/* Takes one measurement between two processes, and prints it as one line of key=value fields. */
+/* Takes measurements between two processes, and prints each as one line of key=value fields. */
 #include "deadline.h"
 #include "support.h"
 #include "timing.h"
@@ -14,16 +14,35 @@ struct figure {
 
 /* Streams both ways at sizes from the largest down, to touch whatever a provider keeps for each of its
  * protocols. Reports the process that grew more. */
-static struct figure measure_memory(struct traffic *traffic, struct probe *probe, double resident_before) {
+static struct figure measure_memory(struct traffic *traffic, struct probe *probe, double seconds,
+                                    double resident_before) {
     enum { SIZE_STEP = 16 };
     for (; traffic->size > 0; traffic->size /= SIZE_STEP)
         for (enum rank sender = LEADER; sender <= FOLLOWER; sender++) {
             traffic->sender = sender;
-            time_messages(traffic, probe, traffic->options->seconds / 8);
+            time_messages(traffic, probe, seconds / 8);
         }
     double mine = resident_bytes() - resident_before;
     double theirs = pair_exchange_number(traffic->pair, mine);
     return (struct figure){(mine > theirs ? mine : theirs) / (1 << 20), "MiB"};
+}
+
+static void make_round_trip(struct traffic *traffic) {
+    traffic_renew(traffic);
+    traffic_run(traffic, 1);
+    traffic_check(traffic);
+}
+
+/* For each address. The first round trip keeps the cost of the real peer out of the figure. */
+static struct figure measure_insertion(struct traffic *traffic) {
+    const double count = (double)traffic->options->addresses;
+    make_round_trip(traffic);
+    double before = resident_bytes();
+    double seconds = link_insert_addresses(traffic->link, traffic->options->addresses);
+    make_round_trip(traffic);
+    if (traffic->options->measurement == INSERT_TIME)
+        return (struct figure){seconds * 1e9 / count, "ns"};
+    return (struct figure){(resident_bytes() - before) / count, "B"};
 }
 
 static struct figure speed(const struct traffic *traffic, double seconds_per_message) {
@@ -61,17 +80,31 @@ static void report(const struct traffic *traffic, struct figure figure, struct t
     finish_report(traffic, figure);
 }
 
-static void measure(struct traffic *traffic, struct probe *probe, struct deadline *deadline,
-                    double resident_before) {
+/* What the measurements share, beside the traffic. */
+struct bench {
+    struct probe *probe;
+    struct deadline *deadline;
+    double seconds;
+    /* Just before the link was loaded, and just before it was connected. */
+    double start;
+    double resident_before;
+};
+
+static void measure(struct traffic *traffic, const struct bench *bench) {
     const struct options *options = traffic->options;
     struct timing timing = {0};
     struct figure figure;
     if (options->measurement == MEMORY) {
-        figure = measure_memory(traffic, probe, resident_before);
+        figure = measure_memory(traffic, bench->probe, bench->seconds, bench->resident_before);
+    } else if (options->measurement == INSERT_TIME || options->measurement == INSERT_MEMORY) {
+        figure = measure_insertion(traffic);
+    } else if (options->measurement == STARTUP) {
+        make_round_trip(traffic);
+        figure = (struct figure){(seconds_now() - bench->start) * 1e3, "ms"};
     } else if (options->lossy) {
-        figure = speed(traffic, deadline_time_messages(deadline, traffic, options->seconds));
+        figure = speed(traffic, deadline_time_messages(bench->deadline, traffic, bench->seconds));
     } else {
-        timing = time_messages(traffic, probe, options->seconds);
+        timing = time_messages(traffic, bench->probe, bench->seconds);
         figure = speed(traffic, timing.seconds_per_message);
     }
     if (traffic->pair->rank == LEADER)
@@ -83,22 +116,27 @@ static void keep_progressing(void *link) {
 }
 
 int main(int argc, char **argv) {
-    const struct options options = options_parse(argc, argv);
-    struct link *link = link_create(&options);
-    struct probe *probe = probe_create();
-    struct deadline *deadline = deadline_create(report_stall);
-    struct pair pair = pair_start(&options);
-    struct traffic traffic = traffic_create(link, &pair, &options);
+    const struct plan plan = options_parse(argc, argv);
+    struct link *link = link_create(plan.measurements);
+    struct bench bench = {.deadline = deadline_create(report_stall), .seconds = plan.seconds};
+    struct pair pair = pair_start(&plan);
+    struct traffic traffic = traffic_create(link, &pair, &plan);
+    bench.probe = probe_create(&pair);
 
+    bench.start = seconds_now();
     link_load(link);
-    double resident_before = options.measurement == MEMORY ? resident_bytes() : 0;
+    bench.resident_before = plan.measurements->measurement == MEMORY ? resident_bytes() : 0;
     link_connect(link, &pair, traffic.memory, traffic.memory_bytes);
     pair.idle = keep_progressing;
     pair.idle_context = link;
 
-    bool parked = traffic_park(&traffic);
-    if (parked) {
-        measure(&traffic, probe, deadline, resident_before);
+    bool parked = true;
+    for (size_t index = 0; index < plan.count; index++) {
+        traffic_adapt(&traffic, &plan.measurements[index]);
+        parked = traffic_park(&traffic);
+        if (!parked)
+            break;
+        measure(&traffic, &bench);
         traffic_unpark(&traffic);
     }
 
@@ -108,6 +146,7 @@ int main(int argc, char **argv) {
     pair_barrier(&pair);
     link_close(link);
     pair_barrier(&pair);
+    pair_finish();
     if (!parked && pair.rank == LEADER)
         quit(STATUS_UNSUPPORTED, "the provider cannot queue that many entries");
     return 0;

@@ -3,14 +3,16 @@
 
 #include "support.h"
 
+#include <errno.h>
 #include <getopt.h>
 #include <sched.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 static const char usage[] =
-    "usage: [FI_PROVIDER=NAME] %s MEASUREMENT [OPTION...]\n"
+    "usage: [FI_PROVIDER=NAME] %s MEASUREMENT [OPTION...] [+ MEASUREMENT [OPTION...]]...\n"
     "\n"
     "  latency     half a round trip, us (8 B)\n"
     "  rate        million messages a second (8 B, window 64)\n"
@@ -18,38 +20,76 @@ static const char usage[] =
     "  mixed       MB/s, over 16 sizes that are each half of another (256 KiB down to 8 B, window 32)\n"
     "  matching    ns a message, each with a new tag (8 B, window 64)\n"
     "  memory      MiB resident that an endpoint adds, after traffic both ways (to 1 MiB, window 16)\n"
+    "  startup     ms from fi_getinfo to the end of the first round trip\n"
+    "  insert-time, insert-memory       ns, or resident bytes, for each inserted address\n"
+    "  write-latency, read-latency      us until an RMA operation has taken effect (8 B)\n"
+    "  write-bandwidth, read-bandwidth  GB/s (1 MiB, window 16)\n"
+    "  fetch-add-latency, add-rate      us, or millions a second (window 64), of 64-bit atomics\n"
+    "  barrier, allreduce, alltoall     us for each (8 B from a member, or to each member)\n"
     "\n"
     "  --size BYTES     of a message; K and M multiply by 1024 and 1024 * 1024\n"
     "  --window N       messages in flight, each with its own buffer\n"
-    "  --seconds S      timed after the warm-up (0.1)\n"
     "  --touch          write every byte before each send, and read it after each receive\n"
+    "  --both-ways      both processes stream at once, and the figure is their sum\n"
+    "  --addresses N    how many to insert (10000)\n"
+    "  --idle-peers N   first exchange a message with each of N more processes, which then sleep\n"
     "  --posted N       first post N receives that never match\n"
     "  --unexpected N   first send N messages that are never received; a window then arrives\n"
     "                   before its receives are posted\n"
     "  --ignore-bits    every receive ignores part of the tag\n"
     "  --any-source     receives name no sender\n"
     "  --lossy          read the clock after every window, and give up a second late with status 4\n"
+    "\n"
+    "These hold for every measurement of the command:\n"
+    "  --seconds S      timed after the warm-up (0.1)\n"
     "  --netns A,B      the network namespaces of the two processes, as ip-netns names them\n"
     "  --cpus A,B       where the two processes run (the first two allowed)\n";
 
-enum { MIB = 1 << 20, MAX_SIZE = 1 << 30, MAX_QUEUED = 10 * 1000 * 1000 };
+enum { MIB = 1 << 20, MAX_SIZE = 1 << 30, MAX_QUEUED = 10 * 1000 * 1000, MAX_IDLE_PEERS = 1000 };
 
 static const struct {
     const char *name;
+    enum measurement measurement;
+    enum operation operation;
     size_t size;
     size_t window;
-} measurements[MEASUREMENT_COUNT] = {
-    [LATENCY] = {"latency", 8, 1},    [RATE] = {"rate", 8, 64},       [BANDWIDTH] = {"bandwidth", MIB, 16},
-    [MATCHING] = {"matching", 8, 64}, [MEMORY] = {"memory", MIB, 16}, [MIXED] = {"mixed", MIB / 4, 32},
+} measurements[] = {
+    {"latency", LATENCY, ROUND_TRIP, 8, 1},
+    {"rate", RATE, STREAM, 8, 64},
+    {"bandwidth", BANDWIDTH, STREAM, MIB, 16},
+    {"mixed", MIXED, STREAM, MIB / 4, 32},
+    {"matching", MATCHING, STREAM, 8, 64},
+    {"memory", MEMORY, STREAM, MIB, 16},
+    {"startup", STARTUP, ROUND_TRIP, 8, 1},
+    {"insert-time", INSERT_TIME, ROUND_TRIP, 8, 1},
+    {"insert-memory", INSERT_MEMORY, ROUND_TRIP, 8, 1},
+    {"write-latency", LATENCY, WRITE, 8, 1},
+    {"read-latency", LATENCY, READ, 8, 1},
+    {"write-bandwidth", BANDWIDTH, WRITE, MIB, 16},
+    {"read-bandwidth", BANDWIDTH, READ, MIB, 16},
+    {"fetch-add-latency", LATENCY, FETCH_ADD, 8, 1},
+    {"add-rate", RATE, ADD, 8, 64},
+    {"barrier", LATENCY, BARRIER, 0, 1},
+    {"allreduce", LATENCY, ALLREDUCE, 8, 1},
+    {"alltoall", LATENCY, ALLTOALL, 8, 1},
 };
 
 static const struct option flags[] = {
-    {"size", required_argument, NULL, 's'},    {"window", required_argument, NULL, 'w'},
-    {"seconds", required_argument, NULL, 'd'}, {"touch", no_argument, NULL, 't'},
-    {"posted", required_argument, NULL, 'p'},  {"unexpected", required_argument, NULL, 'u'},
-    {"ignore-bits", no_argument, NULL, 'i'},   {"any-source", no_argument, NULL, 'a'},
-    {"cpus", required_argument, NULL, 'c'},    {"netns", required_argument, NULL, 'n'},
-    {"lossy", no_argument, NULL, 'l'},         {0},
+    {"size", required_argument, NULL, 's'},
+    {"window", required_argument, NULL, 'w'},
+    {"seconds", required_argument, NULL, 'd'},
+    {"touch", no_argument, NULL, 't'},
+    {"posted", required_argument, NULL, 'p'},
+    {"unexpected", required_argument, NULL, 'u'},
+    {"ignore-bits", no_argument, NULL, 'i'},
+    {"any-source", no_argument, NULL, 'a'},
+    {"cpus", required_argument, NULL, 'c'},
+    {"netns", required_argument, NULL, 'n'},
+    {"lossy", no_argument, NULL, 'l'},
+    {"both-ways", no_argument, NULL, 'b'},
+    {"addresses", required_argument, NULL, 'A'},
+    {"idle-peers", required_argument, NULL, 'I'},
+    {0},
 };
 
 static size_t parse_count(const char *flag, const char *text, size_t least, size_t most) {
@@ -87,34 +127,90 @@ static void parse_cpus(char *text, int cpus[2]) {
         quit(STATUS_USAGE, "--cpus: both processes spin, so each needs its own");
 }
 
-static _Noreturn void show_usage(const char *program) {
-    (void)fprintf(stderr, usage, program);
+static _Noreturn void show_usage(void) {
+    (void)fprintf(stderr, usage, program_invocation_name);
     exit(STATUS_USAGE);
 }
 
-static struct options defaults_for(const char *program, const char *name) {
-    for (enum measurement each = 0; each < MEASUREMENT_COUNT; each++)
+static struct options defaults_for(const char *name) {
+    for (size_t each = 0; each < sizeof measurements / sizeof *measurements; each++)
         if (strcmp(name, measurements[each].name) == 0)
-            return (struct options){.measurement = each,
+            return (struct options){.measurement = measurements[each].measurement,
+                                    .operation = measurements[each].operation,
                                     .size = measurements[each].size,
                                     .window = measurements[each].window,
-                                    .seconds = 0.1,
-                                    .cpus = {ANY_CPU, ANY_CPU}};
-    show_usage(program);
+                                    .addresses = 10000};
+    show_usage();
 }
 
-struct options options_parse(int argc, char **argv) {
-    struct options options = defaults_for(argv[0], argc > 1 ? argv[1] : "");
-    optind = 2;
+enum family options_family(const struct options *options) {
+    switch (options->operation) {
+    case ROUND_TRIP:
+    case STREAM:
+        return MESSAGES;
+    case WRITE:
+    case READ:
+        return RMA;
+    case FETCH_ADD:
+    case ADD:
+        return ATOMICS;
+    default:
+        return COLLECTIVES;
+    }
+}
+
+static bool is_speed(const struct options *options) {
+    enum measurement measurement = options->measurement;
+    return measurement == LATENCY || measurement == RATE || measurement == BANDWIDTH || measurement == MIXED;
+}
+
+bool options_are_plain(const struct options *options) {
+    return is_speed(options) && !options->posted && !options->unexpected && !options->idle_peers &&
+           !options->ignore_bits && !options->any_source && !options->lossy;
+}
+
+static void refuse_if(bool contradictory, const char *reason) {
+    if (contradictory)
+        quit(STATUS_USAGE, "%s", reason);
+}
+
+static void validate(const struct options *options) {
+    const enum family family = options_family(options);
+    refuse_if((options->measurement == LATENCY || options->operation == ROUND_TRIP) && options->window != 1,
+              "one operation is in flight at a time, so there is no --window");
+    refuse_if(!is_speed(options) && options->measurement != MATCHING &&
+                  (options->posted || options->unexpected || options->lossy),
+              "memory, start-up and insertion are measured with empty queues and no loss");
+    refuse_if(family != MESSAGES && (!options_are_plain(options) || options->touch),
+              "RMA, atomics and collectives take only --size and --window");
+    refuse_if(family == ATOMICS && options->size != sizeof(uint64_t), "an atomic operation is on 8 bytes");
+    refuse_if(options->operation == ALLREDUCE && options->size % sizeof(uint64_t) != 0,
+              "allreduce adds words, so its --size is a multiple of 8");
+    refuse_if(options->both_ways && (options->operation != STREAM || !options_are_plain(options) ||
+                                     options->window > MAX_WINDOW / 2),
+              "--both-ways is for a plain stream of messages, with at most half the largest window");
+}
+
+/* The measurement's name is in argv[0]. */
+static struct options parse_measurement(int argc, char **argv, struct plan *plan) {
+    struct options options = defaults_for(argc > 0 ? argv[0] : "");
+    /* Makes getopt start afresh. */
+    optind = 0;
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
         if (flag == 's')
             options.size = parse_count("--size", optarg, 0, MAX_SIZE);
         else if (flag == 'w')
             options.window = parse_count("--window", optarg, 1, MAX_WINDOW);
         else if (flag == 'd')
-            options.seconds = parse_seconds(optarg);
+            plan->seconds = parse_seconds(optarg);
         else if (flag == 't')
             options.touch = true;
+        else if (flag == 'b')
+            options.both_ways = true;
+        else if (flag == 'A')
+            options.addresses = parse_count("--addresses", optarg, 1, MAX_QUEUED);
+        else if (flag == 'I')
+            options.idle_peers = parse_count("--idle-peers", optarg, 0, MAX_IDLE_PEERS);
         else if (flag == 'p')
             options.posted = parse_count("--posted", optarg, 0, MAX_QUEUED);
         else if (flag == 'u')
@@ -126,17 +222,31 @@ struct options options_parse(int argc, char **argv) {
         else if (flag == 'l')
             options.lossy = true;
         else if (flag == 'n')
-            parse_two("--netns", optarg, options.namespaces);
+            parse_two("--netns", optarg, plan->namespaces);
         else if (flag == 'c')
-            parse_cpus(optarg, options.cpus);
+            parse_cpus(optarg, plan->cpus);
         else
-            show_usage(argv[0]);
+            show_usage();
     }
     if (optind != argc)
-        show_usage(argv[0]);
-    if (options.measurement == LATENCY && options.window != 1)
-        quit(STATUS_USAGE, "latency has one message in flight, so it takes no --window");
-    if (options.measurement == MEMORY && (options.posted || options.unexpected || options.lossy))
-        quit(STATUS_USAGE, "memory is measured with empty queues and no loss");
+        show_usage();
+    validate(&options);
     return options;
+}
+
+struct plan options_parse(int argc, char **argv) {
+    struct plan plan = {.seconds = 0.1, .cpus = {ANY_CPU, ANY_CPU}};
+    for (int start = 1, end = 1; end <= argc; end++) {
+        if (end < argc && strcmp(argv[end], "+") != 0)
+            continue;
+        refuse_if(plan.count == MAX_MEASUREMENTS, "too many measurements for one command");
+        plan.measurements[plan.count++] = parse_measurement(end - start, argv + start, &plan);
+        start = end + 1;
+    }
+    for (size_t index = 0; plan.count > 1 && index < plan.count; index++) {
+        const struct options *each = &plan.measurements[index];
+        refuse_if(!options_are_plain(each) || options_family(each) != options_family(plan.measurements),
+                  "+ joins only plain speeds of one family: messages, RMA, atomics or collectives");
+    }
+    return plan;
 }

@@ -1,4 +1,5 @@
-/* Two pinned processes, and a socket between them for everything that is not measured. */
+/* Two pinned processes, and a way between them for everything that is not measured. A program is built with
+ * pair_forked.c or pair_mpi.c. Under MPI there may be several followers, for collectives. */
 #pragma once
 
 #include "options.h"
@@ -10,14 +11,19 @@ enum rank { LEADER, FOLLOWER };
 
 struct pair {
     enum rank rank;
+    /* This process's number, from 0, and how many there are. */
+    size_t member;
+    size_t members;
     int socket;
     /* If set, called while an exchange waits: the other process may need this one's progress to get there. */
     void (*idle)(void *context);
     void *idle_context;
 };
 
-/* Returns in both of two new processes. The caller stays behind, and exits when they have. */
-struct pair pair_start(const struct options *options);
+/* Returns in each process that takes part. */
+struct pair pair_start(const struct plan *plan);
+
+void pair_finish(void);
 
 /* Swaps `bytes` with the other process, which makes it a barrier too. */
 void pair_exchange(const struct pair *pair, const void *mine, void *theirs, size_t bytes);
@@ -25,3 +31,6 @@ void pair_exchange(const struct pair *pair, const void *mine, void *theirs, size
 double pair_exchange_number(const struct pair *pair, double mine);
 
 void pair_barrier(const struct pair *pair);
+
+/* Zeroed memory that both see, even from two pretend hosts. */
+void *pair_share(const struct pair *pair, size_t bytes);

@@ -13,6 +13,10 @@ static uint64_t first_word(uint64_t seed) {
     return spread ^ (spread >> 32);
 }
 
+uint64_t payload_word(uint64_t seed, size_t index) {
+    return first_word(seed) + index * step;
+}
+
 void payload_write(char *buffer, size_t size, uint64_t seed) {
     uint64_t word = first_word(seed);
     for (size_t index = 0; index < size / WORD; index++, word += step)

@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+uint64_t payload_word(uint64_t seed, size_t index);
+
 void payload_write(char *buffer, size_t size, uint64_t seed);
 
 /* Reads every byte, and fails unless payload_write made them from the same seed. */

@@ -20,9 +20,9 @@ struct probe {
     uint64_t hops;
 };
 
-struct probe *probe_create(void) {
+struct probe *probe_create(const struct pair *pair) {
     struct probe *probe = allocate(sizeof *probe);
-    probe->lines = allocate_shared(BATCHES * sizeof *probe->lines);
+    probe->lines = pair_share(pair, BATCHES * sizeof *probe->lines);
     return probe;
 }
 
@@ -45,6 +45,8 @@ static int ascending(const void *left, const void *right) {
 }
 
 double probe_take(struct probe *probe, const struct pair *pair) {
+    if (pair->members > 2)
+        return 0;
     double times[BATCHES];
     pair_barrier(pair);
     for (int batch = 0; batch < BATCHES; batch++, probe->hops += HOPS)

@@ -6,8 +6,7 @@
 
 struct probe;
 
-/* Before the fork. */
-struct probe *probe_create(void);
+struct probe *probe_create(const struct pair *pair);
 
-/* Returns the seconds that one cache line takes one way. Both processes call it. */
+/* Returns the seconds that one cache line takes one way, or 0 among more than two processes. Both call it. */
 double probe_take(struct probe *probe, const struct pair *pair);

@@ -44,6 +44,10 @@ void *allocate_shared(size_t bytes) {
     return map(bytes, MAP_SHARED);
 }
 
+void release(void *memory, size_t bytes) {
+    require(munmap(memory, bytes) == 0, "munmap");
+}
+
 /* smaps_rollup walks the page tables; statm reads counters that may lag by many pages. */
 double resident_bytes(void) {
     static const char path[] = "/proc/self/smaps_rollup";

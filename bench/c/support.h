@@ -20,4 +20,6 @@ void *allocate(size_t bytes);
 /* Like allocate, and shared with the processes forked later. */
 void *allocate_shared(size_t bytes);
 
+void release(void *memory, size_t bytes);
+
 double resident_bytes(void);

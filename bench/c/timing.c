@@ -1,5 +1,7 @@
 #include "timing.h"
 
+#include "access.h"
+#include "collective.h"
 #include "support.h"
 
 /* Of the time asked for. */
@@ -8,11 +10,17 @@ static const double warm_up_share = 0.2;
 /* Few enough that the pauses between them do not show, and enough to end close to the time asked for. */
 static const double batches_per_phase = 8;
 
+static const struct workload *const workloads[] = {[MESSAGES] = &message_workload,
+                                                   [RMA] = &rma_workload,
+                                                   [ATOMICS] = &atomic_workload,
+                                                   [COLLECTIVES] = &collective_workload};
+
 /* Runs batches until `seconds` have passed inside them, and returns the time they took. The leader sizes
  * each from the one before, in `*pace` iterations a second. */
 static double run_phase(struct traffic *traffic, double seconds, double *pace) {
     double spent = 0;
-    traffic_renew(traffic);
+    const struct workload *workload = workloads[options_family(traffic->options)];
+    workload->renew(traffic);
     for (;;) {
         double wanted = spent < seconds ? 1 + *pace * seconds / batches_per_phase : 0;
         double leaders = pair_exchange_number(traffic->pair, wanted);
@@ -20,12 +28,12 @@ static double run_phase(struct traffic *traffic, double seconds, double *pace) {
         if (count == 0)
             break;
         double start = seconds_now();
-        traffic_run(traffic, count);
+        workload->run(traffic, count);
         double took = seconds_now() - start;
         spent += took;
         *pace = (double)count / took;
     }
-    traffic_check(traffic);
+    workload->check(traffic);
     return spent;
 }
 

@@ -15,33 +15,48 @@ static const double parking_patience_seconds = 0.5;
 
 /* From the low end: the ignorable byte, a sequence number, the kind. */
 static uint64_t make_tag(enum tag_kind kind, uint32_t sequence) {
-    return (uint64_t)kind << 40 | (uint64_t)sequence << 8;
+    return (uint64_t)kind << TAG_KIND_SHIFT | (uint64_t)sequence << 8;
 }
 
-struct traffic traffic_create(struct link *link, const struct pair *pair, const struct options *options) {
-    size_t lines = options->size ? (options->size + CACHE_LINE - 1) / CACHE_LINE : 1;
-    size_t bytes = 2 * options->window * lines * CACHE_LINE;
-    return (struct traffic){.link = link,
-                            .pair = pair,
-                            .options = options,
-                            .memory = allocate(bytes),
-                            .memory_bytes = bytes,
-                            .stride = lines * CACHE_LINE,
-                            .size = options->size,
-                            .sender = LEADER,
-                            .size_step = options->measurement == MIXED ? MIXED_STEP : 0};
+static size_t stride_for(const struct options *options) {
+    return options->size ? (options->size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE : CACHE_LINE;
+}
+
+struct traffic traffic_create(struct link *link, const struct pair *pair, const struct plan *plan) {
+    size_t most = 0;
+    for (const struct options *each = plan->measurements; each < plan->measurements + plan->count; each++) {
+        size_t slots = each->operation == ALLTOALL ? pair->members : each->window;
+        size_t bytes = 2 * slots * stride_for(each);
+        most = bytes > most ? bytes : most;
+    }
+    return (struct traffic){.link = link, .pair = pair, .memory = allocate(most), .memory_bytes = most};
+}
+
+/* The generation runs on, so that what an earlier measurement left in a buffer passes no check. */
+void traffic_adapt(struct traffic *traffic, const struct options *options) {
+    traffic->options = options;
+    traffic->stride = stride_for(options);
+    traffic->size = options->size;
+    traffic->sender = options->operation == READ ? FOLLOWER : LEADER;
+    traffic->size_step = options->measurement == MIXED ? MIXED_STEP : 0;
+    traffic->messages = 0;
+    link_adapt(traffic->link, options);
 }
 
 static bool is_round_trip(const struct traffic *traffic) {
-    return traffic->options->measurement == LATENCY;
+    return traffic->options->operation == ROUND_TRIP;
+}
+
+static bool goes_both_ways(const struct traffic *traffic) {
+    return is_round_trip(traffic) || traffic->options->both_ways;
 }
 
 static bool sends(const struct traffic *traffic) {
-    return is_round_trip(traffic) || traffic->pair->rank == traffic->sender;
+    return goes_both_ways(traffic) || traffic->pair->rank == traffic->sender;
 }
 
 static bool receives(const struct traffic *traffic) {
-    return is_round_trip(traffic) || traffic->pair->rank != traffic->sender;
+    return goes_both_ways(traffic) || traffic->pair->rank != traffic->sender;
 }
 
 static size_t size_of(const struct traffic *traffic, size_t slot) {
@@ -49,7 +64,7 @@ static size_t size_of(const struct traffic *traffic, size_t slot) {
 }
 
 uint64_t traffic_messages_per_window(const struct traffic *traffic) {
-    return is_round_trip(traffic) ? 2 : traffic->options->window;
+    return (goes_both_ways(traffic) ? 2 : 1) * traffic->options->window;
 }
 
 double traffic_mean_size(const struct traffic *traffic) {
@@ -59,12 +74,12 @@ double traffic_mean_size(const struct traffic *traffic) {
     return (double)bytes / (double)traffic->options->window;
 }
 
-static char *outgoing(const struct traffic *traffic, size_t slot) {
+char *traffic_outgoing(const struct traffic *traffic, size_t slot) {
     return traffic->memory + slot * traffic->stride;
 }
 
-static char *incoming(const struct traffic *traffic, size_t slot) {
-    return outgoing(traffic, traffic->options->window + slot);
+char *traffic_incoming(const struct traffic *traffic, size_t slot) {
+    return traffic_outgoing(traffic, traffic->options->window + slot);
 }
 
 static uint64_t seed(const struct traffic *traffic, size_t slot, bool from_leader) {
@@ -72,7 +87,7 @@ static uint64_t seed(const struct traffic *traffic, size_t slot, bool from_leade
 }
 
 static void write_slot(const struct traffic *traffic, size_t slot) {
-    payload_write(outgoing(traffic, slot), size_of(traffic, slot),
+    payload_write(traffic_outgoing(traffic, slot), size_of(traffic, slot),
                   seed(traffic, slot, traffic->pair->rank == LEADER));
 }
 
@@ -85,7 +100,8 @@ void traffic_renew(struct traffic *traffic) {
 void traffic_check(const struct traffic *traffic) {
     bool from_leader = traffic->pair->rank != LEADER;
     for (size_t slot = 0; receives(traffic) && slot < traffic->options->window; slot++)
-        payload_check(incoming(traffic, slot), size_of(traffic, slot), seed(traffic, slot, from_leader));
+        payload_check(traffic_incoming(traffic, slot), size_of(traffic, slot),
+                      seed(traffic, slot, from_leader));
 }
 
 /* Matching gives each message a new tag, so that a hash table is not measured on one hot bucket. */
@@ -101,28 +117,36 @@ static inline void send_window(struct traffic *traffic) {
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step) {
         if (touch)
             write_slot(traffic, slot);
-        link_send(link, outgoing(traffic, slot), size_of(traffic, slot),
+        link_send(link, traffic_outgoing(traffic, slot), size_of(traffic, slot),
                   make_tag(TAG_DATA, traffic->tag_sequence));
     }
 }
 
-static inline void receive_window(struct traffic *traffic) {
+static inline void post_window(struct traffic *traffic) {
     struct link *link = traffic->link;
     const size_t window = traffic->options->window;
     const uint32_t step = tag_step(traffic);
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step)
-        link_receive(link, incoming(traffic, slot), size_of(traffic, slot),
+        link_receive(link, traffic_incoming(traffic, slot), size_of(traffic, slot),
                      make_tag(TAG_DATA, traffic->tag_sequence));
-    link_wait(link);
+}
+
+static inline void await_window(const struct traffic *traffic) {
+    link_wait(traffic->link);
     if (traffic->options->touch)
         traffic_check(traffic);
 }
 
-static inline void send_signal(const struct traffic *traffic) {
+static inline void receive_window(struct traffic *traffic) {
+    post_window(traffic);
+    await_window(traffic);
+}
+
+void traffic_send_signal(const struct traffic *traffic) {
     link_send(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
 }
 
-static inline void await_signal(const struct traffic *traffic) {
+void traffic_await_signal(const struct traffic *traffic) {
     link_receive(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
     link_wait(traffic->link);
 }
@@ -144,15 +168,22 @@ static inline void pong(struct traffic *traffic) {
 static inline void produce(struct traffic *traffic) {
     send_window(traffic);
     if (traffic->options->unexpected)
-        send_signal(traffic);
-    await_signal(traffic);
+        traffic_send_signal(traffic);
+    traffic_await_signal(traffic);
 }
 
 static inline void consume(struct traffic *traffic) {
     if (traffic->options->unexpected)
-        await_signal(traffic);
+        traffic_await_signal(traffic);
     receive_window(traffic);
-    send_signal(traffic);
+    traffic_send_signal(traffic);
+}
+
+/* Each side's window also tells the other that the one before has arrived. */
+static inline void swap(struct traffic *traffic) {
+    post_window(traffic);
+    send_window(traffic);
+    await_window(traffic);
 }
 
 static inline void repeat(struct traffic *traffic, uint64_t count, void (*step)(struct traffic *)) {
@@ -170,12 +201,16 @@ __attribute__((flatten)) void traffic_run(struct traffic *traffic, uint64_t coun
         repeat(traffic, count, ping);
     else if (is_round_trip(traffic))
         repeat(traffic, count, pong);
+    else if (traffic->options->both_ways)
+        repeat(traffic, count, swap);
     else if (first)
         repeat(traffic, count, produce);
     else
         repeat(traffic, count, consume);
     traffic->messages += count * traffic_messages_per_window(traffic);
 }
+
+const struct workload message_workload = {traffic_renew, traffic_run, traffic_check};
 
 static bool park(struct link *link, bool (*park_one)(struct link *, uint64_t), enum tag_kind kind,
                  size_t count) {

@@ -19,11 +19,32 @@ struct traffic {
     /* Which contents the buffers hold. */
     uint64_t generation;
     uint32_t tag_sequence;
-    /* Those that carried a payload, in both directions. */
+    /* Those that carried a payload, in both directions, since traffic_adapt. */
     uint64_t messages;
 };
 
-struct traffic traffic_create(struct link *link, const struct pair *pair, const struct options *options);
+/* A timed loop. `renew` comes before a phase of several runs, and `check` after it. */
+struct workload {
+    void (*renew)(struct traffic *traffic);
+    void (*run)(struct traffic *traffic, uint64_t count);
+    void (*check)(const struct traffic *traffic);
+};
+
+/* Of traffic_renew, traffic_run and traffic_check. */
+extern const struct workload message_workload;
+
+/* With memory enough for each of the plan's measurements. */
+struct traffic traffic_create(struct link *link, const struct pair *pair, const struct plan *plan);
+
+/* Before each measurement. */
+void traffic_adapt(struct traffic *traffic, const struct options *options);
+
+char *traffic_outgoing(const struct traffic *traffic, size_t slot);
+char *traffic_incoming(const struct traffic *traffic, size_t slot);
+
+/* An empty message, which says that something has ended. */
+void traffic_send_signal(const struct traffic *traffic);
+void traffic_await_signal(const struct traffic *traffic);
 
 /* Fills the queues as --posted and --unexpected ask. False, in both processes, if they did not fit. */
 bool traffic_park(struct traffic *traffic);

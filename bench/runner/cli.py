@@ -1,7 +1,8 @@
-"""Compares rsfab with other libfabric providers, in interleaved rounds between two pinned processes.
+"""Compares rsfab with other libfabric providers and with the MPIs' own transports, in interleaved rounds.
 
 The exit status is 1 if a run failed or a suite measured nothing, or if something was skipped and CI=true.
-A missed target shows only in the table. For one measurement at any size, see target/bench/fabric --help.
+A missed target shows only in the table. For one measurement at any size, see target/bench/fabric --help;
+-v prints the command behind each figure. A leading part of a name, such as sweep/udp, selects all its suites.
 """
 
 import argparse
@@ -14,22 +15,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import hosts, report
+from . import hosts, plots, report
 from .model import Suite
 from .placement import Wanted
-from .places import PLUGIN_FOLDER
-from .rounds import Method, run_suite
-from .sample import Failure
+from .places import PLUGIN_FOLDER, PROGRAMS
+from .rounds import Method, Results, run_suite
 from .suites import all_suites
 
 
 def _names_from(known: Iterable[str]) -> Callable[[str], list[str]]:
-    choices = dict.fromkeys(known)
+    choices = set(known)
 
     def names(text: str) -> list[str]:
         for name in text.split(","):
             if name not in choices:
-                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(choices)}")
+                raise argparse.ArgumentTypeError(f"{name!r} is not among those that --help lists")
         return text.split(",")
 
     return names
@@ -49,7 +49,8 @@ def _placement(text: str) -> Wanted | None:
 
 def _describe(suite: Suite) -> str:
     contenders = " ".join(contender.name for contender in suite.contenders)
-    columns = " ".join(column.name for column in suite.columns)
+    names = [column.name for column in suite.columns]
+    columns = " ".join([*names[:2], "...", names[-1]] if suite.is_sweep else names)
     return (
         f"  {suite.name}{' (default)' if suite.by_default else ''}: {suite.title}\n"
         f"    rounds: {suite.rounds}\n    contenders: {contenders}\n    columns: {columns}"
@@ -64,7 +65,7 @@ def _parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     for short, noun, known in (
-        ("-s", "suites", [suite.name for suite in suites]),
+        ("-s", "suites", [name for suite in suites for name in suite.selectors]),
         ("-p", "contenders", [each.name for suite in suites for each in suite.contenders]),
         ("-c", "columns", [each.name for suite in suites for each in suite.columns]),
     ):
@@ -74,7 +75,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--seconds",
         type=float,
         default=0.1,
-        help="timed in each run (%(default)s); ten times that under loss",
+        help="timed in each run (%(default)s); ten times that under loss, and a fifth in a sweep",
     )
     parser.add_argument("--cpus", metavar="A,B", help="where the two processes run (the first two allowed)")
     parser.add_argument(
@@ -86,7 +87,12 @@ def _parse_arguments() -> argparse.Namespace:
         "in the run, any, or the one where a cache line takes US microseconds (%(default)s)",
     )
     parser.add_argument("--retakes", type=int, default=6, help="of a sample placed otherwise (%(default)s)")
-    parser.add_argument("--plugin-folder", type=Path, default=PLUGIN_FOLDER, help="holds librsfab_fi.so")
+    parser.add_argument(
+        "--plugin-folder", type=Path, default=PLUGIN_FOLDER, help="holds librsfab_fi.so and libuct_rsfab.so.0"
+    )
+    parser.add_argument(
+        "--plot-folder", type=Path, default=PROGRAMS, help="gets an SVG file for each sweep (target/bench)"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="list every sample and command")
     arguments = parser.parse_args()
     if (arguments.rounds is not None and arguments.rounds < 1) or not 0 < arguments.seconds <= 3600:
@@ -110,10 +116,20 @@ def _select(arguments: argparse.Namespace) -> list[Suite]:
             rounds=arguments.rounds or suite.rounds,
         )
         for suite in all_suites(arguments.plugin_folder.resolve())
-        if allows(arguments.suites, suite.name)
+        if any(allows(arguments.suites, name) for name in suite.selectors)
         and (suite.by_default or arguments.suites or arguments.columns)
     ]
     return [suite for suite in narrowed if suite.contenders and suite.columns]
+
+
+def _plot(results: Results, folder: Path) -> str:
+    """Returns a note on it."""
+    if not plots.PYTHON.exists():
+        return f"SKIPPED the plot: there is no {plots.PYTHON}"
+    try:
+        return f"Plot: {plots.draw(results, folder)}"
+    except (subprocess.CalledProcessError, OSError) as error:
+        return f"FAILED to draw the plot: {error}"
 
 
 def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
@@ -132,12 +148,14 @@ def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
 
     notes = [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]
     notes += report.notes(results, arguments.verbose)
+    measured = any(cell.samples for cell in results.cells)
+    if measured and suite.is_sweep and len(suite.columns) > 1:
+        notes.append(_plot(results, arguments.plot_folder))
     blocks = [f"### {suite.title}", report.table(results), "\n".join(f"- {note}" for note in notes)]
     print(*filter(None, blocks), sep="\n\n", end="\n\n", flush=True)
 
-    measured = any(cell.samples for cell in results.cells)
-    failed = any(isinstance(cell.problem, Failure) for cell in results.cells)
-    return measured and not failed and (may_skip or not missing)
+    fatal = ("FAILED",) if may_skip else ("FAILED", "SKIPPED")
+    return measured and not any(note.startswith(fatal) for note in notes)
 
 
 def main() -> int:

@@ -3,19 +3,25 @@
 import subprocess
 from functools import cache
 
-from .places import REPOSITORY
+from .places import SCRIPTS
 
 INTERFACE = "eth0"
-_NAMESPACES = "host-a,host-b"
+NAMES = ("host-a", "host-b")
 
 
 def _rig(loss_percent: float) -> list[str]:
-    return [str(REPOSITORY / "scripts" / "two-hosts"), "--loss", f"{loss_percent:g}"]
+    return [str(SCRIPTS / "two-hosts"), "--loss", f"{loss_percent:g}"]
 
 
 def across(loss_percent: float, command: list[str]) -> list[str]:
     """Makes a benchmark's command run with one process on each host."""
-    return [*_rig(loss_percent), *command, "--netns", _NAMESPACES]
+    return [*_rig(loss_percent), *command, "--netns", ",".join(NAMES)]
+
+
+def on_first(loss_percent: float, command: list[str]) -> list[str]:
+    """Makes an MPI launcher run on the first host and under its name, as in a batch job."""
+    renamed = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', NAMES[0]]
+    return [*_rig(loss_percent), "ip", "netns", "exec", NAMES[0], *renamed, *command]
 
 
 @cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from .mpi import IntelMpi, OpenMpi
 from .programs import FABRIC, Program
 
 
@@ -13,6 +14,8 @@ class Role(Enum):
     PEER = auto()
     # Shown for scale, and never the one to beat.
     FLOOR = auto()
+    # Of interest, but neither judged nor the one to beat.
+    BYSTANDER = auto()
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Contender:
     needs: tuple[Path, ...] = ()
     # The path on which rsfab's stats lines must account for every message.
     stats_path: str | None = None
+    # What starts the program, unless it starts its own processes.
+    mpi: OpenMpi | IntelMpi | None = None
 
 
 @dataclass(frozen=True)
@@ -52,23 +57,47 @@ class Ceiling:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """A target: at most this many times the subject's own figure in another column."""
+
+    base: "Column"
+    most: float
+
+
+@dataclass(frozen=True)
 class Column:
     name: str
     title: str
     unit: Unit
     arguments: str
-    target: Ratio | Ceiling | None = None
+    target: Ratio | Ceiling | Growth | None = None
     # Of the packets between two hosts. None keeps both processes on one.
     loss_percent: float | None = None
+    # Only MPI runs more than two.
+    ranks: int = 2
+    # In bytes, for a column that is one step of a sweep.
+    size: int | None = None
 
 
 @dataclass(frozen=True)
 class Suite:
+    # Like a path: any leading part of it selects the suite too.
     name: str
     title: str
     contenders: tuple[Contender, ...]
     columns: tuple[Column, ...]
     rounds: int = 9
-    by_default: bool = False
+    by_default: bool = True
     # Multiplies the time that each run is given.
     time_factor: float = 1
+    # Whether one launch takes all of a contender's columns, where start-up would outlast the measurements.
+    together: bool = False
+
+    @property
+    def selectors(self) -> list[str]:
+        parts = self.name.split("/")
+        return ["/".join(parts[: count + 1]) for count in range(len(parts))]
+
+    @property
+    def is_sweep(self) -> bool:
+        return all(column.size for column in self.columns)

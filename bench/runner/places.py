@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+SCRIPTS = REPOSITORY / "scripts"
 SOURCES = REPOSITORY / "bench" / "c"
 PROGRAMS = REPOSITORY / "target" / "bench"
 PLUGIN_FOLDER = REPOSITORY / "target" / "release"

@@ -6,16 +6,20 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from .places import PROGRAMS, SOURCES
+from .places import PROGRAMS, SCRIPTS, SOURCES
 
-_FLAGS = ("-std=gnu11", "-O3", "-flto", "-g", "-pthread", "-Wall", "-Wextra", "-Werror")
+_FLAGS = ("-std=gnu11", "-O3", "-flto=auto", "-g", "-pthread", "-Wall", "-Wextra", "-Werror")
 _SHARED_SOURCES = (
+    "access.c",
+    "collective.c",
     "deadline.c",
+    "link_defaults.c",
     "main.c",
     "options.c",
     "pair.c",
-    "probe.c",
     "payload.c",
+    "probe.c",
+    "process.c",
     "support.c",
     "timing.c",
     "traffic.c",
@@ -27,6 +31,8 @@ class Program:
     name: str
     sources: tuple[str, ...]
     libraries: tuple[str, ...] = ()
+    # The MPI whose compiler builds it, as scripts/mpi names it.
+    mpi: str | None = None
 
     @property
     def path(self) -> Path:
@@ -39,10 +45,18 @@ class Program:
             return
         PROGRAMS.mkdir(parents=True, exist_ok=True)
         compiler = shlex.split(os.environ.get("CC") or "cc")
+        if self.mpi:
+            compiler = [str(SCRIPTS / "mpi"), "cc", self.mpi]
         sources = [str(SOURCES / name) for name in _SHARED_SOURCES + self.sources]
         subprocess.run([*compiler, *_FLAGS, *sources, *self.libraries, "-o", str(self.path)], check=True)
 
 
 # Linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
-FABRIC = Program("fabric", ("link_fabric.c", "endpoint.c"), ("-lfabric",))
-FLOOR = Program("floor", ("link_floor.c",))
+FABRIC = Program(
+    "fabric",
+    ("addresses.c", "crowd.c", "endpoint.c", "group.c", "link_fabric.c", "pair_forked.c"),
+    ("-lfabric",),
+)
+FLOOR = Program("floor", ("link_floor.c", "pair_forked.c"))
+OPEN_MPI = Program("openmpi5", ("link_mpi.c", "pair_mpi.c"), mpi="openmpi5")
+INTEL_MPI = Program("impi", ("link_mpi.c", "pair_mpi.c"), mpi="impi")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from .model import Ceiling, Column, Contender, Ratio, Role
+from .model import Ceiling, Column, Contender, Growth, Ratio, Role
 from .placement import TOLERANCE
 from .rounds import Cell, Results
 from .sample import Failure
@@ -32,6 +32,7 @@ class _Comparison:
         measured = [(cell.median, cell) for cell in results.column(column) if cell.median is not None]
         subjects = [entry for entry in measured if entry[1].run.contender.role is Role.SUBJECT]
         peers = [entry for entry in measured if entry[1].run.contender.role is Role.PEER]
+        self._results = results
         self._target = column.target
         self._ours = subjects[0][0] if subjects else None
         self._ratio: float | None = None
@@ -56,6 +57,11 @@ class _Comparison:
                 goal, met = f"{least:g}x", None if self._ratio is None else self._ratio >= least
             case Ceiling(limit):
                 goal, met = f"under {limit:g}", None if self._ours is None else self._ours < limit
+            case Growth(base, most):
+                theirs = _Comparison(self._results, base)._ours
+                growth = self._ours / theirs if self._ours and theirs else None
+                goal, met = f'at most {most:g}x "{base.title}"', None if growth is None else growth <= most
+                goal += f" (is {growth:.2f}x)" if growth else ""
             case None:
                 return ""
         return f"{goal}: {'not judged' if met is None else 'met' if met else 'MISSED'}"
@@ -64,7 +70,10 @@ class _Comparison:
 def _rows(results: Results) -> Iterator[list[str]]:
     suite = results.suite
     heading = f"Median of {suite.rounds} rounds" if suite.rounds > 1 else "One round"
-    yield [heading, *(f"{column.title}, {column.unit.symbol}" for column in suite.columns)]
+    if suite.is_sweep:
+        yield [f"{heading}, {suite.columns[0].unit.symbol}", *(column.title for column in suite.columns)]
+    else:
+        yield [heading, *(f"{column.title}, {column.unit.symbol}" for column in suite.columns)]
     for contender in suite.contenders:
         yield [_label(results, contender), *map(_cell_text, results.row(contender))]
     comparisons = [_Comparison(results, column) for column in suite.columns]
@@ -78,6 +87,8 @@ def _rows(results: Results) -> Iterator[list[str]]:
 
 def table(results: Results) -> str:
     rows = list(_rows(results))
+    if results.suite.is_sweep:
+        rows = [list(texts) for texts in zip(*rows, strict=True)]
     widths = [max(map(len, texts)) for texts in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -108,8 +119,10 @@ def _sample_notes(cell: Cell, rounds: int) -> Iterator[str]:
 def notes(results: Results, verbose: bool) -> Iterator[str]:
     """Which samples count, why a cell has no figure and, if `verbose`, each cell's samples and command."""
     yield from _placement_notes(results)
+    for run, failure in results.failed_runs:
+        yield f"FAILED {run.contender.name}, in one run of several columns: {failure.reason}. To repeat: `{run.as_shell()}`"
     for cell in results.cells:
-        place = f"{cell.run.contender.name}, {cell.run.column.name}"
+        place = f"{cell.run.contender.name}, {cell.column.name}"
         command = f"`{cell.run.as_shell()}`"
         if isinstance(cell.problem, Failure):
             yield f"FAILED {place}: {cell.problem.reason}. To repeat: {command}"

@@ -1,7 +1,7 @@
 """Interleaved rounds. A machine's speed drifts, so the runs to be compared follow each other closely."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from . import placement
@@ -31,6 +31,10 @@ class Cell:
     problem: Unsupported | Failure | None = None
 
     @property
+    def column(self) -> Column:
+        return self.run.columns[0]
+
+    @property
     def median(self) -> float | None:
         if self.problem or not self.samples:
             return None
@@ -38,8 +42,8 @@ class Cell:
 
     def attempt(self, number: int) -> None:
         outcome = self.run.take()
-        if isinstance(outcome, Sample):
-            self.attempts.setdefault(number, []).append(outcome)
+        if isinstance(outcome, list):
+            self.attempts.setdefault(number, []).extend(outcome)
         else:
             self.problem = outcome
 
@@ -57,9 +61,11 @@ class Results:
     suite: Suite
     cells: list[Cell]
     placement: Placement | None = None
+    # Runs of several columns that failed, whether or not any column then failed alone.
+    failed_runs: list[tuple[Run, Failure]] = field(default_factory=list)
 
     def column(self, column: Column) -> list[Cell]:
-        return [cell for cell in self.cells if cell.run.column is column]
+        return [cell for cell in self.cells if cell.column is column]
 
     def row(self, contender: Contender) -> list[Cell]:
         return [cell for cell in self.cells if cell.run.contender is contender]
@@ -79,18 +85,41 @@ def _show_progress(text: str) -> None:
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
 
 
+def _attempt_together(results: Results, cells: list[Cell], number: int) -> None:
+    """Falls back on a run for each cell, which finds the one at fault."""
+    if len(cells) > 1:
+        run = replace(cells[0].run, columns=tuple(cell.column for cell in cells))
+        outcome = run.take()
+        if isinstance(outcome, list):
+            for cell, sample in zip(cells, outcome, strict=True):
+                cell.attempts.setdefault(number, []).append(sample)
+            return
+        if isinstance(outcome, Failure):
+            results.failed_runs.append((run, outcome))
+    for cell in cells:
+        cell.attempt(number)
+
+
 def _fill_round(results: Results, number: int) -> None:
-    for column in results.suite.columns:
-        # A cell that went wrong is not tried again: a hang would cost its timeout in every round.
-        cells = [cell for cell in results.column(column) if not cell.problem and number not in cell.samples]
-        # The order rotates, so that nobody always goes first.
-        for offset in range(len(cells)):
-            cells[(number + offset) % len(cells)].attempt(number)
+    suite = results.suite
+    # The order rotates, so that nobody always goes first.
+    first = number % max(1, len(suite.contenders))
+    for columns in [suite.columns] if suite.together else [(column,) for column in suite.columns]:
+        for contender in suite.contenders[first:] + suite.contenders[:first]:
+            # A cell that went wrong is not tried again: a hang would cost its timeout in every round.
+            cells = [
+                cell
+                for cell in results.row(contender)
+                if cell.column in columns and not cell.problem and number not in cell.samples
+            ]
+            _attempt_together(results, cells, number)
 
 
 def run_suite(suite: Suite, method: Method) -> Results:
     seconds = method.seconds * suite.time_factor
-    runs = [Run(each, column, seconds, method.cpus) for column in suite.columns for each in suite.contenders]
+    runs = [
+        Run(each, (column,), seconds, method.cpus) for column in suite.columns for each in suite.contenders
+    ]
     results = Results(suite, [Cell(run) for run in runs])
     # Retakes wait for the end of a sweep: a placement lasts a while, and only many probes show what is usual.
     for sweep in range(1 + method.retakes):

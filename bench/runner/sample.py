@@ -1,11 +1,12 @@
-"""One run of one contender in one column."""
+"""One run of one contender in one column, or in several after each other."""
 
 import os
 import shlex
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 
-from . import hosts
+from . import hosts, mpi
 from .model import Column, Contender
 
 # As in support.h.
@@ -13,6 +14,11 @@ _STATUS_UNSUPPORTED = 3
 _STATUS_STALLED = 4
 _STATS_PREFIX = "rsfab: stats "
 _TIMEOUT_SECONDS = 20
+# For each further column of a run. A slow provider needs this for a few messages of 64 MiB.
+_COLUMN_TIMEOUT_SECONDS = 2
+_GRACE_SECONDS = 5
+# An inherited folder could swap a peer for another build of the same name.
+_NOT_INHERITED = ("FI_PROVIDER", "FI_PROVIDER_PATH", "UCX_PLUGIN_PATH")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Failure:
     reason: str
 
 
-Outcome = Sample | Unsupported | Failure
+Outcome = list[Sample] | Unsupported | Failure
 
 
 def _fields(line: str) -> dict[str, str]:
@@ -51,57 +57,97 @@ def _unproven(stderr: str, path: str, messages: int) -> str | None:
     return None
 
 
+def _execute(
+    command: list[str], environment: dict[str, str], timeout: float
+) -> subprocess.CompletedProcess[str] | None:
+    """Returns None if it ran out of time."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+            return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            # Killed outright, an MPI launcher would leave its ranks spinning.
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            process.kill()
+
+
+def _reason(done: subprocess.CompletedProcess[str]) -> str:
+    """An MPI launcher adds paragraphs of its own after the line that says what went wrong."""
+    lines = [
+        line for line in done.stderr.splitlines() if line.strip("- ") and not line.startswith(_STATS_PREFIX)
+    ]
+    telling = lines if len(lines) <= 4 else lines[:2] + lines[-2:]
+    return "; ".join(dict.fromkeys(telling)) or f"exit status {done.returncode}"
+
+
+def _sample(result: dict[str, str], stalled: bool) -> Sample:
+    probes = tuple(float(each) for each in result.get("probes_us", "").split(",") if each)
+    return Sample(float(result["value"]), result.get("libfabric"), probes, stalled)
+
+
 @dataclass(frozen=True)
 class Run:
     contender: Contender
-    column: Column
+    # They agree in their hosts and ranks.
+    columns: tuple[Column, ...]
     seconds: float
     cpus: str | None
 
     @property
+    def _program(self) -> list[str]:
+        arguments = shlex.split(" + ".join(column.arguments for column in self.columns))
+        # A launcher may have narrowed a rank's CPUs, so that the program cannot choose as the others do.
+        cpus = self.cpus or ",".join(map(str, sorted(os.sched_getaffinity(0))[: mpi.CPUS]))
+        pinning = ["--cpus", cpus] if self.cpus or self.contender.mpi else []
+        return [str(self.contender.program.path), *arguments, "--seconds", f"{self.seconds:g}", *pinning]
+
+    @property
     def _command(self) -> list[str]:
-        pinning = ["--cpus", self.cpus] if self.cpus else []
-        arguments = shlex.split(self.column.arguments)
-        command = [str(self.contender.program.path), *arguments, "--seconds", f"{self.seconds:g}", *pinning]
-        loss = self.column.loss_percent
-        return command if loss is None else hosts.across(loss, command)
+        loss, ranks = self.columns[0].loss_percent, self.columns[0].ranks
+        if not self.contender.mpi:
+            return self._program if loss is None else hosts.across(loss, self._program)
+        job = [
+            *self.contender.mpi.launcher(ranks, loss is not None, self.contender.environment),
+            *self._program,
+        ]
+        return job if loss is None else hosts.on_first(loss, job)
 
     def as_shell(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.contender.environment.items()]
         return " ".join([*settings, shlex.join(self._command)])
 
     def take(self) -> Outcome:
-        # An inherited folder could swap a peer for another build of the same name.
-        inherited = {name: value for name, value in os.environ.items() if name != "FI_PROVIDER_PATH"}
-        timeout = _TIMEOUT_SECONDS + 3 * self.seconds
-        try:
-            # The timeout kills only the program's first process, but its two children die with it.
-            done = subprocess.run(
-                self._command,
-                env={**inherited, **self.contender.environment},
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=timeout,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return Failure(f"still running after {timeout:.0f} s")
-        return self._judge(done)
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        count = len(self.columns)
+        timeout = _TIMEOUT_SECONDS + _COLUMN_TIMEOUT_SECONDS * (count - 1) + 3 * self.seconds * count
+        done = _execute(self._command, {**inherited, **self.contender.environment}, timeout)
+        return self._judge(done) if done else Failure(f"still running after {timeout:.0f} s")
 
     def _judge(self, done: subprocess.CompletedProcess[str]) -> Outcome:
         stalled = done.returncode == _STATUS_STALLED
         if done.returncode != 0 and not stalled:
-            lines = [line for line in done.stderr.splitlines() if not line.startswith(_STATS_PREFIX)]
-            reason = "; ".join(dict.fromkeys(lines[-4:])) or f"exit status {done.returncode}"
-            return Unsupported(reason) if done.returncode == _STATUS_UNSUPPORTED else Failure(reason)
-        result = _fields(done.stdout)
-        if (result.get("provider"), result.get("unit")) != (self.contender.name, self.column.unit.symbol):
+            return (Unsupported if done.returncode == _STATUS_UNSUPPORTED else Failure)(_reason(done))
+        results = [fields for fields in map(_fields, done.stdout.splitlines()) if "value" in fields]
+        provider = "mpi" if self.contender.mpi else self.contender.name
+        expected = [(provider, column.unit.symbol) for column in self.columns]
+        if [(each.get("provider"), each.get("unit")) for each in results] != expected:
             return Failure(f"measured something else: {done.stdout.strip()}")
-        path = self.contender.stats_path
-        if path and stalled:
-            return Failure("stalled, so there are no stats lines to prove the path")
-        if path and (shortfall := _unproven(done.stderr, path, int(result["messages"]))):
-            return Failure(shortfall)
-        probes = tuple(float(each) for each in result.get("probes_us", "").split(",") if each)
-        return Sample(float(result["value"]), result.get("libfabric"), probes, stalled)
+        if path := self.contender.stats_path:
+            if stalled:
+                return Failure("stalled, so there are no stats lines to prove the path")
+            if shortfall := _unproven(done.stderr, path, sum(int(each["messages"]) for each in results)):
+                return Failure(shortfall)
+        return [_sample(each, stalled) for each in results]

@@ -1,66 +1,82 @@
-"""Who is measured, on what, and against which targets."""
+"""What is measured, and against which targets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from .hosts import INTERFACE
-from .model import Ceiling, Column, Contender, Ratio, Role, Suite, Unit
-from .places import TOOLS
-from .programs import FLOOR
+from . import contenders as who
+from .contenders import Lineup, Rsfab
+from .model import Ceiling, Column, Growth, Ratio, Suite, Unit
 
+MILLISECONDS = Unit("ms", more_is_better=False)
 MICROSECONDS = Unit("us", more_is_better=False)
 NANOSECONDS = Unit("ns", more_is_better=False)
 MESSAGE_RATE = Unit("M/s", more_is_better=True)
 BANDWIDTH = Unit("GB/s", more_is_better=True)
 GOODPUT = Unit("MB/s", more_is_better=True)
 MEMORY = Unit("MiB", more_is_better=False)
+BYTES = Unit("B", more_is_better=False)
 
-_STOCK_CORE = TOOLS / "libfabric" / "lib"
-_INTEL_CORE = TOOLS / "impi" / "lib"
+Columns = tuple[Column, ...]
 
-_SPEED_COLUMNS = (
+_KIB = 1 << 10
+_MIB = 1 << 20
+_EQUAL = Ratio(1)
+
+_USUAL_COLUMNS = (
     Column("latency", "8 B", MICROSECONDS, "latency", Ratio(1.5)),
     Column("rate", "8 B", MESSAGE_RATE, "rate", Ratio(2)),
     Column("4k", "4 KiB", MICROSECONDS, "latency --size 4K", Ratio(1.1)),
     Column("64k", "64 KiB", BANDWIDTH, "bandwidth --size 64K", Ratio(2.5)),
     Column("1m", "1 MiB", BANDWIDTH, "bandwidth --size 1M", Ratio(1.5)),
-    Column("deep", "8 B behind 1,000 receives", MICROSECONDS, "latency --posted 1000", Ratio(1.5)),
 )
-_NETWORK_TARGETS = {"latency": 1.15, "rate": 3, "4k": 1, "64k": 1, "1m": 1}
-_NETWORK_COLUMNS = tuple(
-    replace(
-        column, name=f"network-{column.name}", target=Ratio(_NETWORK_TARGETS[column.name]), loss_percent=0
-    )
-    for column in _SPEED_COLUMNS
-    if column.name in _NETWORK_TARGETS
-)
-_VERBS_COLUMNS = tuple(
-    replace(column, name=f"verbs-{column.name}", target=None)
-    for column in _SPEED_COLUMNS
-    if column.name in _NETWORK_TARGETS
-)
+_DEEP_COLUMN = Column("deep", "8 B behind 1,000 receives", MICROSECONDS, "latency --posted 1000", Ratio(1.5))
+_NETWORK_TARGETS = {"latency": Ratio(1.15), "rate": Ratio(3)}
 _LOSS_COLUMNS = (
     Column("loss-latency", "Mean 8 B at 1%", MICROSECONDS, "latency --lossy", Ratio(1.5), loss_percent=1),
     Column("loss-1", "Mixed stream at 1%", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=1),
     Column("loss-5", "Mixed stream at 5%", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=5),
 )
 _MEMORY_COLUMNS = (Column("resident", "Resident", MEMORY, "memory", Ceiling(4)),)
+_STARTUP_COLUMNS = (Column("startup", "fi_getinfo to the first reply", MILLISECONDS, "startup"),)
+_RMA_COLUMNS = (
+    Column("write", "Write 8 B", MICROSECONDS, "write-latency", _EQUAL),
+    Column("write-64k", "Write 64 KiB", BANDWIDTH, "write-bandwidth --size 64K", _EQUAL),
+    Column("write-1m", "Write 1 MiB", BANDWIDTH, "write-bandwidth --size 1M", _EQUAL),
+    Column("read", "Read 8 B", MICROSECONDS, "read-latency", _EQUAL),
+    Column("read-64k", "Read 64 KiB", BANDWIDTH, "read-bandwidth --size 64K", _EQUAL),
+    Column("read-1m", "Read 1 MiB", BANDWIDTH, "read-bandwidth --size 1M", _EQUAL),
+)
+_ATOMIC_COLUMNS = (
+    Column("fetch-add", "Fetch and add", MICROSECONDS, "fetch-add-latency", _EQUAL),
+    Column("add", "Add", MESSAGE_RATE, "add-rate", _EQUAL),
+)
 
 
-def _provider(name: str, core: Path, plugin: Path | None = None, **settings: str) -> Contender:
-    environment = {"FI_PROVIDER": name, "LD_LIBRARY_PATH": str(core), **settings}
-    needs = [core / "libfabric.so.1"]
-    if plugin:
-        environment["FI_PROVIDER_PATH"] = str(plugin.parent)
-        needs.append(plugin)
-    return Contender(name, Role.PEER, environment=environment, needs=tuple(needs))
+def _size_title(size: int) -> str:
+    unit, symbol = next(each for each in ((_MIB, "MiB"), (_KIB, "KiB"), (1, "B")) if size >= each[0])
+    return f"{size // unit} {symbol}"
 
 
-def _rsfab(plugin_folder: Path, path: str, **settings: str) -> Contender:
-    plugin = plugin_folder / "librsfab_fi.so"
-    provider = _provider("rsfab", _STOCK_CORE, plugin, FI_RSFAB_STATS="1", **settings)
-    return replace(provider, role=Role.SUBJECT, stats_path=path)
+def _size_name(size: int) -> str:
+    return _size_title(size).replace(" ", "").removesuffix("iB").lower()
+
+
+def _usual(prefix: str, target: Ratio | None, exceptions: Mapping[str, Ratio] | None = None) -> Columns:
+    return tuple(
+        replace(each, name=f"{prefix}{each.name}", target=(exceptions or {}).get(each.name, target))
+        for each in _USUAL_COLUMNS
+    )
+
+
+def _between_hosts(columns: Iterable[Column]) -> Columns:
+    return tuple(replace(each, name=f"network-{each.name}", loss_percent=0) for each in columns)
+
+
+def _touched(columns: Iterable[Column]) -> Columns:
+    return tuple(
+        replace(each, name=f"touched-{each.name}", arguments=f"{each.arguments} --touch") for each in columns
+    )
 
 
 def _has_rdma_adapter() -> bool:
@@ -68,14 +84,7 @@ def _has_rdma_adapter() -> bool:
     return any(Path("/sys/class/infiniband").glob("*/device/vendor"))
 
 
-def _touched(columns: Iterable[Column]) -> tuple[Column, ...]:
-    return tuple(
-        replace(column, name=f"touched-{column.name}", arguments=f"{column.arguments} --touch", target=None)
-        for column in columns
-    )
-
-
-def _queue_columns(queue: str) -> tuple[Column, ...]:
+def _queue_columns(queue: str) -> Columns:
     return tuple(
         Column(
             f"{queue}-{entries}{'-ignore' if ignore else ''}",
@@ -88,36 +97,160 @@ def _queue_columns(queue: str) -> tuple[Column, ...]:
     )
 
 
+def _message_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    local = (rsfab.alone("shm"), *who.LOCAL_PEERS)
+    with_floor = (*local, who.BARE_HARDWARE)
+    networked = (rsfab.alone("udp"), *who.NETWORK_PEERS)
+    over_verbs = (rsfab.alone("verbs", FI_RSFAB_PATHS="verbs"), *who.VERBS_PEERS)
+    network_columns = _between_hosts(_usual("", _EQUAL, _NETWORK_TARGETS))
+    touched = _touched(_usual("", None)[2:])
+    yield Suite("speed", "One host", with_floor, (*_USUAL_COLUMNS, _DEEP_COLUMN))
+    yield Suite("memory", "An endpoint with one peer", local, _MEMORY_COLUMNS, rounds=1)
+    yield Suite("network", "Two hosts: veth, MTU 1500", networked, network_columns)
+    yield Suite("loss", "The same link, with loss", networked, _LOSS_COLUMNS, rounds=5, time_factor=10)
+    yield Suite(
+        "verbs", "Through an RDMA adapter", over_verbs, _usual("verbs-", None), by_default=_has_rdma_adapter()
+    )
+    yield Suite("touched", "One host, every byte written and read", with_floor, touched, by_default=False)
+    for queue in ("posted", "unexpected"):
+        title = f"Time per message, by {queue} queue length"
+        yield Suite(queue, title, local, _queue_columns(queue), rounds=3, by_default=False)
+
+
+def _collective_column(operation: str, size: int) -> Column:
+    title = f"{operation.capitalize()} {_size_title(size)}"
+    return Column(f"{operation}-{_size_name(size)}", title, MICROSECONDS, f"{operation} --size {size}")
+
+
+def _on_one_host_and_two(
+    name: str, title: str, local: Lineup, networked: Lineup, columns: Columns
+) -> Iterator[Suite]:
+    yield Suite(f"{name}/shm", f"{title}, one host", local, columns, together=True)
+    yield Suite(f"{name}/udp", f"{title}, two hosts", networked, _between_hosts(columns), together=True)
+
+
+def _operation_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    shm, udp = rsfab.alone("shm"), rsfab.alone("udp")
+    collectives = (
+        Column("barrier", "Barrier", MICROSECONDS, "barrier"),
+        *(_collective_column("allreduce", size) for size in (8, 256, 4 * _KIB)),
+    )
+    yield from _on_one_host_and_two(
+        "collectives", "Collectives of two members", (shm, who.LOOPBACK_RXM), (udp, who.RXM), collectives
+    )
+    yield from _on_one_host_and_two(
+        "rma/copies", "RMA, complete on delivery", (shm, who.SHM), (udp, who.TCP), _RMA_COLUMNS
+    )
+    yield from _on_one_host_and_two(
+        "rma/atomics", "Atomics, complete on delivery", (shm, who.SHM), (udp, who.RXM), _ATOMIC_COLUMNS
+    )
+
+
+def _mpi_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    ours = rsfab.under_open_mpi("shm")
+    local = (ours, who.OPEN_MPI_SM, who.UCX_SM, who.INTEL_MPI_SHM, rsfab.under_intel_mpi("shm"))
+    networked = (rsfab.under_open_mpi("udp"), who.OPEN_MPI_TCP, who.UCX_TCP, who.OPEN_MPI_LIBFABRIC_TCP)
+    columns = _usual("mpi-", _EQUAL)
+    yield Suite("mpi", "MPI, one host", local, columns, together=True)
+    title = "MPI, one host, every byte written and read"
+    yield Suite("mpi-touched", title, local, _touched(columns[2:]), by_default=False, together=True)
+    columns = _between_hosts(_usual("mpi-", _EQUAL, _NETWORK_TARGETS))
+    yield Suite("mpi-network", "MPI, two hosts", networked, columns, together=True)
+
+    operations = (("allreduce", 8), ("allreduce", 64 * _KIB), ("alltoall", 8), ("alltoall", 16 * _KIB))
+    columns = tuple(
+        replace(column, name=f"oversubscribed-{column.name}", target=_EQUAL, ranks=8)
+        for column in (_collective_column(*each) for each in operations)
+    )
+    yield Suite("oversubscribed", "MPI, 8 ranks on 2 CPUs", (ours, who.OPEN_MPI_SM), columns, together=True)
+
+
+def _ucx_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    local, networked = (rsfab.under_ucx("shm"), who.UCX_SM), (rsfab.under_ucx("udp"), who.UCX_TCP)
+    yield Suite("ucx", "Open MPI over UCX, one host", local, _usual("ucx-", Ratio(0.9)), together=True)
+    columns = _between_hosts(_usual("ucx-", _EQUAL))
+    yield Suite("ucx-network", "Open MPI over UCX, two hosts", networked, columns, together=True)
+
+
+def _window(size: int) -> int:
+    """As in the usual columns up to 1 MiB, and from there no more than 16 MiB or one message."""
+    return 64 if size <= 4 * _KIB else max(1, min(16, 16 * _MIB // size))
+
+
+def _sweep_columns(kind: str, unit: Unit, arguments: str) -> Columns:
+    return tuple(
+        Column(
+            f"{kind}-{_size_name(size)}",
+            _size_title(size),
+            unit,
+            f"{arguments} --size {size}{f' --window {_window(size)}' if unit is BANDWIDTH else ''}",
+            Ratio(0.9),
+            size=size,
+        )
+        for size in (4**power for power in range(14))
+    )
+
+
+def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    kinds = (
+        ("latency", "Latency", MICROSECONDS, "latency"),
+        ("one-way", "Bandwidth one way", BANDWIDTH, "bandwidth"),
+        ("both-ways", "Bandwidth both ways", BANDWIDTH, "bandwidth --both-ways"),
+    )
+    for path, hosts, peers in (("shm", "one host", who.LOCAL_PEERS), ("udp", "two hosts", who.NETWORK_PEERS)):
+        for kind, title, unit, arguments in kinds:
+            plain = _sweep_columns(f"sweep-{kind}", unit, arguments)
+            for variant, remark, columns in (
+                ("plain", "", plain),
+                ("touched", ", every byte written and read", _touched(plain)),
+            ):
+                yield Suite(
+                    f"sweep/{path}/{variant}/{kind}",
+                    f"{title}, {hosts}{remark}",
+                    (rsfab.alone(path), *peers),
+                    _between_hosts(columns) if path == "udp" else columns,
+                    rounds=3,
+                    time_factor=0.2,
+                    together=True,
+                )
+
+
+def _address_columns() -> Iterator[Column]:
+    few = Column("insert-10000", "Time at 10,000", NANOSECONDS, "insert-time --addresses 10000")
+    yield few
+    # Quadratic time would show as ten times; the larger table misses the cache, which may double it.
+    yield Column("insert-100000", "At 100,000", NANOSECONDS, "insert-time --addresses 100000", Growth(few, 2))
+    for count, title in ((10_000, "Resident at 10,000"), (100_000, "At 100,000")):
+        yield Column(f"resident-{count}", title, BYTES, f"insert-memory --addresses {count}", Ceiling(128))
+
+
+def _crowd_columns() -> Iterator[Column]:
+    alone = Column("idle-0", "No idle peer", MICROSECONDS, "latency")
+    yield alone
+    for count in (30, 300):
+        arguments = f"latency --idle-peers {count}"
+        yield Column(f"idle-{count}", f"{count} idle peers", MICROSECONDS, arguments, Growth(alone, 1.2))
+
+
+def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    shm, udp = rsfab.alone("shm"), rsfab.alone("udp")
+    addresses, crowds = tuple(_address_columns()), tuple(_crowd_columns())
+    meetings = tuple(
+        Column(f"startup-{count}", f"With {count} more peers", MILLISECONDS, f"startup --idle-peers {count}")
+        for count in (10, 100)
+    )
+    yield Suite("scale/addresses", "Each inserted address", (shm, who.LOOPBACK_TCP), addresses, rounds=3)
+    yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), crowds, rounds=5)
+    yield Suite(
+        "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_PEERS), _STARTUP_COLUMNS, rounds=5
+    )
+    title = "Start-up, while further local peers start one after another and are greeted"
+    # The sizes are ones that shm can hold: it stops at 256 peers.
+    yield Suite("scale/startup/crowd", title, (shm, who.SHM), meetings, rounds=3)
+    columns = _between_hosts(_STARTUP_COLUMNS)
+    yield Suite("scale/startup/udp", "Start-up, two hosts", (udp, *who.NETWORK_PEERS), columns, rounds=5)
+
+
 def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
-    providers = (
-        _rsfab(plugin_folder, "shm"),
-        _provider("shm", _STOCK_CORE),
-        _provider("sm2", _STOCK_CORE),
-        _provider("psm3", _INTEL_CORE, _INTEL_CORE / "libpsm3-fi.so", PSM3_DEVICES="self,shm"),
-    )
-    with_floor = (*providers, Contender("floor", Role.FLOOR, FLOOR))
-    networked = (
-        _rsfab(plugin_folder, "udp"),
-        _provider("tcp", _STOCK_CORE, FI_TCP_IFACE=INTERFACE),
-        _provider("udp;ofi_rxd", _STOCK_CORE, FI_UDP_IFACE=INTERFACE),
-    )
-    over_verbs = (
-        _rsfab(plugin_folder, "verbs", FI_RSFAB_PATHS="verbs"),
-        _provider("verbs;ofi_rxm", _STOCK_CORE),
-        _provider("psm3", _INTEL_CORE, _INTEL_CORE / "libpsm3-fi.so", PSM3_DEVICES="self,nic", PSM3_HAL="verbs"),
-    )
-    touched = _touched(column for column in _SPEED_COLUMNS if column.name in ("4k", "64k", "1m"))
-    return (
-        Suite("speed", "One host", with_floor, _SPEED_COLUMNS, by_default=True),
-        Suite("memory", "An endpoint with one peer", providers, _MEMORY_COLUMNS, rounds=1, by_default=True),
-        Suite("network", "Two hosts: veth, MTU 1500", networked, _NETWORK_COLUMNS, by_default=True),
-        Suite(
-            "loss", "The same link, with loss", networked, _LOSS_COLUMNS, 5, by_default=True, time_factor=10
-        ),
-        Suite("verbs", "Through an RDMA adapter", over_verbs, _VERBS_COLUMNS, by_default=_has_rdma_adapter()),
-        Suite("touched", "One host, every byte written and read", with_floor, touched),
-        *(
-            Suite(queue, f"Time per message, by {queue} queue length", providers, _queue_columns(queue), 3)
-            for queue in ("posted", "unexpected")
-        ),
-    )
+    makers = (_message_suites, _operation_suites, _mpi_suites, _ucx_suites, _sweep_suites, _scale_suites)
+    return tuple(suite for make in makers for suite in make(Rsfab(plugin_folder)))

@@ -1,0 +1,104 @@
+"""Who is measured: each program with the settings that confine it to one transport."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .hosts import INTERFACE
+from .model import Contender, Role
+from .mpi import IntelMpi, OpenMpi
+from .places import TOOLS
+from .programs import FLOOR, INTEL_MPI, OPEN_MPI
+
+Lineup = tuple[Contender, ...]
+
+_STOCK_CORE = TOOLS / "libfabric" / "lib"
+_INTEL = TOOLS / "impi"
+_OVER_LIBFABRIC = "--mca pml cm --mca mtl ofi --mca btl self"
+# Open MPI otherwise refuses UCX on a host with no RDMA adapter.
+_OVER_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self"
+
+
+def _provider(name: str, core: Path = _STOCK_CORE, **settings: str) -> Contender:
+    environment = {"FI_PROVIDER": name, "LD_LIBRARY_PATH": str(core), **settings}
+    return Contender(name, Role.PEER, environment=environment, needs=(core / "libfabric.so.1",))
+
+
+def _with_plugin(contender: Contender, plugin: Path, **settings: str) -> Contender:
+    return replace(
+        contender, environment={**contender.environment, **settings}, needs=(*contender.needs, plugin)
+    )
+
+
+def _psm3(**settings: str) -> Contender:
+    core = _INTEL / "lib"
+    return _with_plugin(
+        _provider("psm3", core, **settings), core / "libpsm3-fi.so", FI_PROVIDER_PATH=str(core)
+    )
+
+
+def _open_mpi(name: str, transport: str, **settings: str) -> Contender:
+    needs = (TOOLS / "openmpi5" / "bin" / "mpiexec",)
+    return Contender(f"openmpi5/{name}", Role.PEER, OPEN_MPI, settings, needs, mpi=OpenMpi(transport))
+
+
+def _intel_mpi(name: str, **settings: str) -> Contender:
+    environment = {"I_MPI_ROOT": str(_INTEL), "LD_LIBRARY_PATH": str(_INTEL / "lib"), **settings}
+    needs = (_INTEL / "bin" / "mpiexec.hydra",)
+    return Contender(f"impi/{name}", Role.PEER, INTEL_MPI, environment, needs, mpi=IntelMpi())
+
+
+def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> Contender:
+    return replace(
+        _with_plugin(contender, plugin, FI_RSFAB_STATS="1", **settings), role=Role.SUBJECT, stats_path=path
+    )
+
+
+BARE_HARDWARE = Contender("floor", Role.FLOOR, FLOOR)
+SHM = _provider("shm")
+LOCAL_PEERS = (SHM, _provider("sm2"), _psm3(PSM3_DEVICES="self,shm"))
+TCP = _provider("tcp", FI_TCP_IFACE=INTERFACE)
+NETWORK_PEERS = (TCP, _provider("udp;ofi_rxd", FI_UDP_IFACE=INTERFACE))
+VERBS_PEERS = (_provider("verbs;ofi_rxm"), _psm3(PSM3_DEVICES="self,nic", PSM3_HAL="verbs"))
+# It adds atomics to tcp, and is the one stock provider that offers collectives without an adapter.
+# Those come from off_coll, which FI_PROVIDER must list too.
+_RXM_SETTINGS = {"FI_PROVIDER": "tcp;ofi_rxm,off_coll"}
+RXM = _provider("tcp;ofi_rxm", _STOCK_CORE, FI_TCP_IFACE=INTERFACE, **_RXM_SETTINGS)
+LOOPBACK_RXM = _provider("tcp;ofi_rxm", _STOCK_CORE, FI_TCP_IFACE="lo", **_RXM_SETTINGS)
+LOOPBACK_TCP = _provider("tcp", FI_TCP_IFACE="lo")
+
+OPEN_MPI_SM = _open_mpi("sm", "--mca pml ob1 --mca btl self,sm")
+OPEN_MPI_TCP = _open_mpi("tcp", f"--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include {INTERFACE}")
+OPEN_MPI_LIBFABRIC_TCP = _open_mpi(
+    "libfabric-tcp",
+    f"{_OVER_LIBFABRIC} --mca opal_common_ofi_provider_include tcp",
+    FI_PROVIDER="tcp",
+    FI_TCP_IFACE=INTERFACE,
+)
+UCX_SM = _open_mpi("ucx-sm", _OVER_UCX, UCX_TLS="sm,self")
+UCX_TCP = _open_mpi("ucx-tcp", _OVER_UCX, UCX_TLS="tcp,self", UCX_NET_DEVICES=INTERFACE)
+INTEL_MPI_SHM = _intel_mpi("shm", I_MPI_FABRICS="shm")
+
+
+@dataclass(frozen=True)
+class Rsfab:
+    """Each way to run over rsfab. `path` is the one that must carry the traffic."""
+
+    plugin_folder: Path
+
+    def _under(self, contender: Contender, path: str) -> Contender:
+        plugin = self.plugin_folder / "librsfab_fi.so"
+        return _subject(contender, plugin, path, FI_PROVIDER="rsfab", FI_PROVIDER_PATH=str(plugin.parent))
+
+    def alone(self, path: str, **settings: str) -> Contender:
+        return self._under(_provider("rsfab", _STOCK_CORE, **settings), path)
+
+    def under_open_mpi(self, path: str) -> Contender:
+        return self._under(_open_mpi("rsfab", _OVER_LIBFABRIC), path)
+
+    def under_intel_mpi(self, path: str) -> Contender:
+        return replace(self._under(_intel_mpi("rsfab", I_MPI_FABRICS="ofi"), path), role=Role.BYSTANDER)
+
+    def under_ucx(self, path: str) -> Contender:
+        plugin = self.plugin_folder / "libuct_rsfab.so.0"
+        contender = _open_mpi("ucx-rsfab", _OVER_UCX, UCX_TLS="rsfab,self")
+        return _subject(contender, plugin, path, UCX_PLUGIN_PATH=str(plugin.parent))

@@ -1,0 +1,37 @@
+"""Starts an MPI job. scripts/mpi does that only over rsfab, and a comparison needs the MPIs' own transports."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from . import hosts
+from .places import SCRIPTS, TOOLS
+
+# Each rank pins itself to one of this many.
+CPUS = 2
+
+
+@dataclass(frozen=True)
+class OpenMpi:
+    transport: str
+
+    def launcher(self, ranks: int, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
+        command = [str(TOOLS / "openmpi5" / "bin" / "mpiexec"), "-n", str(ranks)]
+        command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        command += ["--mca", "mpi_yield_when_idle", str(int(ranks > CPUS)), *shlex.split(self.transport)]
+        if spans_hosts:
+            command += ["-H", ",".join(f"{name}:{ranks // 2}" for name in hosts.NAMES)]
+            command += ["--prtemca", "plm_ssh_agent", str(SCRIPTS / "on-host")]
+            command += [word for name in exported for word in ("-x", name)]
+        return command
+
+
+@dataclass(frozen=True)
+class IntelMpi:
+    """Its transport is chosen in the environment."""
+
+    def launcher(self, ranks: int, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
+        if spans_hosts:
+            raise NotImplementedError("no suite runs Intel MPI on two hosts")
+        local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+        return [str(TOOLS / "impi" / "bin" / "mpiexec.hydra"), *local, "-n", str(ranks)]
