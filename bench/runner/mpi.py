@@ -1,5 +1,6 @@
-"""Starts an MPI job. scripts/mpi does that only over rsfab, and a comparison needs the MPIs' own transports."""
+"""Starts an MPI job over any transport, where scripts/mpi knows only rsfab."""
 
+import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ class OpenMpi:
         if spans_hosts:
             command += ["-H", ",".join(f"{name}:{ranks // 2}" for name in hosts.NAMES)]
             command += ["--prtemca", "plm_ssh_agent", str(SCRIPTS / "on-host")]
-            command += [word for name in exported for word in ("-x", name)]
+            # A setting tried from the shell must reach the second host too.
+            inherited = [name for name in os.environ if name.startswith("FI_RSFAB_")]
+            command += [word for name in dict.fromkeys([*exported, *inherited]) for word in ("-x", name)]
         return command
 
 

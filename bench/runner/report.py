@@ -120,7 +120,8 @@ def notes(results: Results, verbose: bool) -> Iterator[str]:
     """Which samples count, why a cell has no figure and, if `verbose`, each cell's samples and command."""
     yield from _placement_notes(results)
     for run, failure in results.failed_runs:
-        yield f"FAILED {run.contender.name}, in one run of several columns: {failure.reason}. To repeat: `{run.as_shell()}`"
+        place = f"{run.contender.name}, in one run of several columns"
+        yield f"FAILED {place}: {failure.reason}. To repeat: `{run.as_shell()}`"
     for cell in results.cells:
         place = f"{cell.run.contender.name}, {cell.column.name}"
         command = f"`{cell.run.as_shell()}`"
