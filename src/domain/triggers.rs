@@ -1,8 +1,10 @@
 //! Work that waits for a counter to reach a threshold.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::OccupiedEntry;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::completion::{Address, Counter, Flags};
 use crate::endpoint::{Filter, Operation, Receive, Route, Ticket};
@@ -11,9 +13,26 @@ use crate::error::{Error, Failure, Fault, Result};
 use super::State;
 
 pub enum Action {
-    Transmit { endpoint: usize, to: Address, operation: Operation, route: Route },
-    Receive { endpoint: usize, filter: Filter, receive: Receive, route: Route },
-    Count { counter: Arc<Counter>, adds: bool, value: u64 },
+    Transmit {
+        endpoint: usize,
+        to: Address,
+        operation: Operation,
+        route: Route,
+    },
+    Receive {
+        endpoint: usize,
+        filter: Filter,
+        receive: Receive,
+        route: Route,
+    },
+    /// `rewinds` counts the changes that lower the counter. After one, a count that equals an earlier one may be news.
+    Count {
+        counter: Arc<Counter>,
+        rewinds: Arc<AtomicU64>,
+        failures: bool,
+        adds: bool,
+        value: u64,
+    },
 }
 
 impl Action {
@@ -57,12 +76,17 @@ impl Triggers {
         self.queues.is_empty()
     }
 
-    fn next_due(&mut self) -> Option<Action> {
+    /// Moves all that is due to the end of `ready`, by threshold and then in the order of submission.
+    fn take_due(&mut self, ready: &mut VecDeque<Action>) {
         let is_due = |first: &OccupiedEntry<'_, _, (Trigger, Action)>| first.get().0.is_due();
-        let (_, action) =
-            self.queues.iter_mut().find_map(|queue| queue.first_entry().filter(is_due))?.remove();
-        self.queues.retain(|queue| !queue.is_empty());
-        Some(action)
+        let mut due = Queue::new();
+        for queue in &mut self.queues {
+            due.extend(std::iter::from_fn(|| Some(queue.first_entry().filter(is_due)?.remove_entry())));
+        }
+        if !due.is_empty() {
+            self.queues.retain(|queue| !queue.is_empty());
+            ready.extend(due.into_values().map(|(_, action)| action));
+        }
     }
 
     pub fn withdraw(&mut self, is_doomed: impl Fn(&Trigger, &Action) -> bool) -> Vec<Action> {
@@ -73,6 +97,19 @@ impl Triggers {
         let withdrawn = doomed.map(|(_, (_, action))| action).collect();
         self.queues.retain(|queue| !queue.is_empty());
         withdrawn
+    }
+
+    /// Drops the work of one context of a scalable endpoint. `direction` is [`Flags::SEND`] or [`Flags::RECEIVE`].
+    pub fn forget_context(&mut self, index: usize, lane: u8, direction: Flags) {
+        self.withdraw(|_, action| match action {
+            Action::Transmit { endpoint, route, .. } => {
+                (*endpoint, route.lane, Flags::SEND) == (index, lane, direction)
+            }
+            Action::Receive { endpoint, route, .. } => {
+                (*endpoint, route.lane, Flags::RECEIVE) == (index, lane, direction)
+            }
+            Action::Count { .. } => false,
+        });
     }
 
     pub(super) fn forget_endpoint(&mut self, index: usize) {
@@ -100,16 +137,27 @@ impl State {
         Ok(())
     }
 
-    /// True if anything was due.
+    /// Starts an [`Action::Count`], with the work that is due before and after it.
+    pub fn edit_counter(&mut self, edit: Action) -> Result<()> {
+        // A send that completes as it is posted may have reached a threshold since the last poll.
+        self.run_triggered();
+        self.start(edit)?;
+        self.run_triggered();
+        Ok(())
+    }
+
+    /// True if anything was due. What has once been due runs, even if earlier work lowers its counter.
     #[cold]
     pub(super) fn run_triggered(&mut self) -> bool {
-        let mut any = false;
-        while let Some(action) = self.triggers.next_due() {
-            any = true;
+        let mut ready = VecDeque::new();
+        self.triggers.take_due(&mut ready);
+        let any = !ready.is_empty();
+        while let Some(action) = ready.pop_front() {
             let failing = failing(&action);
             if let (Err(error), Some(failing)) = (self.start(action), failing) {
                 self.fail(failing, &Failure::new(Fault::Unreachable, error.to_string()));
             }
+            self.triggers.take_due(&mut ready);
         }
         any
     }
@@ -128,8 +176,14 @@ impl State {
                 .get_mut(endpoint)
                 .ok_or_else(not_enabled)?
                 .receive_by(&mut self.resources, filter, receive, route),
-            Action::Count { counter, adds, value } => {
-                counter.change(false, |count| if adds { count.wrapping_add(value) } else { value });
+            Action::Count { counter, rewinds, failures, adds, value } => {
+                counter.change(failures, |old| {
+                    let new = if adds { old.wrapping_add(value) } else { value };
+                    if new < old {
+                        rewinds.fetch_add(1, Relaxed);
+                    }
+                    new
+                });
                 Ok(())
             }
         }

@@ -6,7 +6,7 @@ use slab::Slab;
 
 use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Failure, Fault};
-use crate::path::name::PeerKey;
+use crate::path::name::{Name, PeerKey};
 
 use super::addresses::AddressVector;
 use super::inbox::{Envelope, Receive};
@@ -59,6 +59,32 @@ impl Shares {
     }
 }
 
+type Changes = Box<dyn FnMut() -> Vec<(Option<Name>, Address)> + Send>;
+
+/// A copy of a shared address vector, which unlike the original can catch up while a frame is handled. It stays empty
+/// until a sender is missed.
+pub struct Mirror {
+    addresses: AddressVector,
+    changes: Changes,
+}
+
+impl Mirror {
+    pub fn new(changes: Changes) -> Self {
+        Self { addresses: AddressVector::default(), changes }
+    }
+
+    #[cold]
+    fn latest(&mut self) -> &AddressVector {
+        for change in (self.changes)() {
+            match change {
+                (Some(name), _) => _ = self.addresses.insert(name),
+                (None, address) => _ = self.addresses.remove(address),
+            }
+        }
+        &self.addresses
+    }
+}
+
 /// What completing a receive needs.
 pub struct Outlet<'a> {
     pub reports: &'a Reports,
@@ -78,7 +104,12 @@ impl Outlet<'_> {
 
     /// The address that a completion shows.
     pub fn source(&self, key: PeerKey) -> Address {
-        (self.sources != Sources::Hidden).then(|| self.address_of(key)).flatten().unwrap_or(NO_ADDRESS)
+        if self.sources == Sources::Hidden {
+            return NO_ADDRESS;
+        }
+        let inserted_elsewhere =
+            || self.routes.address_of(key, self.reports.mirror.as_ref()?.borrow_mut().latest());
+        self.address_of(key).or_else(inserted_elsewhere).unwrap_or(NO_ADDRESS)
     }
 
     pub fn completion(&self, receive: &Receive, envelope: &Envelope) -> Completion {

@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::completion::{Completion, CompletionQueue, Counter, Failed, Flags};
+use crate::completion::{Address, Completion, CompletionQueue, Counter, Failed, Flags};
 use crate::error::Failure;
+use crate::path::name::Name;
+
+use super::outlet::Mirror;
 
 /// What each of an endpoint's counters counts.
 pub const COUNTED_EVENTS: [Flags; 6] =
@@ -112,9 +115,19 @@ pub struct Reports {
     others: Vec<Bindings>,
     /// With their real contexts.
     routed: RefCell<Slab<(u64, Route)>>,
+    pub(super) mirror: Option<Box<RefCell<Mirror>>>,
 }
 
 impl Reports {
+    /// For an address vector that other processes change. Each call of `changes` gives the next of all its changes:
+    /// a name that was inserted, or else an address that was removed.
+    pub fn follow_addresses(
+        &mut self,
+        changes: impl FnMut() -> Vec<(Option<Name>, Address)> + Send + 'static,
+    ) {
+        self.mirror = Some(Box::new(Mirror::new(Box::new(changes)).into()));
+    }
+
     #[inline(always)]
     pub(super) fn lane(&self, lane: u8) -> &Bindings {
         lane.checked_sub(1)
@@ -129,7 +142,8 @@ impl Reports {
     }
 
     pub(super) fn counts_remote_access(&self) -> bool {
-        matches!(self.first.counters, [.., Some(_), _] | [.., Some(_)])
+        let mut all = std::iter::once(&self.first).chain(&self.others);
+        all.any(|bindings| matches!(bindings.counters, [.., Some(_), _] | [.., Some(_)]))
     }
 
     /// Returns what stands for `ticket` until it is settled.

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::domain::Trigger;
+use rsfab::domain::{Action, Trigger};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -16,8 +17,19 @@ pub(crate) struct Counter {
     pub(crate) domain: Handle<Domain>,
     pub(crate) counts: Arc<rsfab::completion::Counter>,
     pub(crate) wait: Wait,
-    /// The successes and failures that the application last read.
+    rewinds: Arc<AtomicU64>,
+    /// As the application last read it.
     seen: Seen,
+}
+
+impl Counter {
+    pub(crate) fn edit(&self, failures: bool, adds: bool, value: u64) -> Action {
+        Action::Count { counter: self.counts.clone(), rewinds: self.rewinds.clone(), failures, adds, value }
+    }
+
+    pub(crate) fn source(&self, seen: Seen) -> Source {
+        Source::Counter { counts: self.counts.clone(), rewinds: self.rewinds.clone(), seen }
+    }
 }
 
 impl Kind for Counter {
@@ -41,8 +53,8 @@ impl Kind for Counter {
 }
 
 static OPS: fi_ops_cntr = table!(fi_ops_cntr {
-    read: read::<false>, readerr: read::<true>, add: add::<false>, set: set::<false>, wait: wait_for,
-    adderr: add::<true>, seterr: set::<true>
+    read: read::<false>, readerr: read::<true>, add: change::<false, true>, set: change::<false, false>,
+    wait: wait_for, adderr: change::<true, true>, seterr: change::<true, false>
 } up to seterr);
 
 pub(crate) unsafe extern "C" fn open(
@@ -59,12 +71,10 @@ pub(crate) unsafe extern "C" fn open(
         }
         let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
         let counts = Arc::new(rsfab::completion::Counter::new(wait.signal.clone()));
-        let (domain, seen) = (share::<Domain>(domain), Seen::default());
-        wait.watch(Watched {
-            engine: Some(domain.engine.clone()),
-            source: Source::Counter(counts.clone(), seen.clone()),
-        });
-        let counter = Counter { domain, counts, wait, seen };
+        let counter =
+            Counter { domain: share(domain), counts, wait, rewinds: Arc::default(), seen: Seen::default() };
+        let (engine, source) = (Some(counter.domain.engine.clone()), counter.source(counter.seen.clone()));
+        counter.wait.watch(Watched { engine, source });
         publish(counter, fid_cntr { fid: header::<Counter>(context), ops: table_pointer(&OPS) }, out)
     })
 }
@@ -81,28 +91,16 @@ unsafe extern "C" fn read<const FAILURES: bool>(counter: *mut fid_cntr) -> u64 {
     })
 }
 
-/// # Safety
-/// The handle is open.
-unsafe fn change(counter: *mut fid_cntr, failures: bool, change: impl FnOnce(u64) -> u64) -> c_int {
+unsafe extern "C" fn change<const FAILURES: bool, const ADDS: bool>(
+    counter: *mut fid_cntr,
+    value: u64,
+) -> c_int {
     fence(|| {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the handle is open.
         let counter = unsafe { body::<Counter>(counter) };
         // The slow way in, because a counter is how one thread wakes another at any threading level.
-        Ok(counter.domain.engine.control(|state| {
-            state.change_counter(&counter.counts, failures, change);
-            Ok(())
-        })?)
+        Ok(counter.domain.engine.control(|state| state.edit_counter(counter.edit(FAILURES, ADDS, value)))?)
     })
-}
-
-unsafe extern "C" fn add<const FAILURES: bool>(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the handle is open.
-    unsafe { change(counter, FAILURES, |count| count.wrapping_add(value)) }
-}
-
-unsafe extern "C" fn set<const FAILURES: bool>(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the handle is open.
-    unsafe { change(counter, FAILURES, |_| value) }
 }
 
 unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {

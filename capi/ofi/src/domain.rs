@@ -1,13 +1,13 @@
 //! `fid_domain`.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rsfab::sys::lock::Serialized;
 
 use crate::abi::*;
 use crate::endpoint::{atomic, collective, deferred, opening};
-use crate::event_queue::EventQueue;
+use crate::event_queue::{EventQueue, Events};
 use crate::fabric::Fabric;
 use crate::info::offer::Attributes;
 use crate::object::*;
@@ -21,6 +21,8 @@ pub(crate) struct Domain {
     pub(crate) address_format: u32,
     /// For endpoints without an `auth_key` of their own.
     pub(crate) key: Vec<u8>,
+    /// For endpoints without an event queue of their own. Not a handle: applications close the two in either order.
+    pub(crate) events: OnceLock<Arc<Events>>,
 }
 
 impl Kind for Domain {
@@ -31,12 +33,12 @@ impl Kind for Domain {
         Some(&self.engine)
     }
 
-    /// A domain has no events of its own to report, so the queue is not kept.
     fn bind(&self, other: AnyHandle, flags: u64) -> Status {
-        other
-            .get::<EventQueue>()
-            .ok_or_else(|| INVALID.because("a domain binds only to an rsfab event queue"))?;
-        if flags == 0 { Ok(()) } else { Err(UNSUPPORTED) }
+        if flags != 0 {
+            return Err(UNSUPPORTED);
+        }
+        let bound = other.get::<EventQueue>().and_then(|queue| self.events.set(queue.events.clone()).ok());
+        bound.ok_or_else(|| INVALID.because("a domain binds to one event queue"))
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -83,7 +85,14 @@ pub(crate) unsafe extern "C" fn open(
         // SAFETY: `out` is writable.
         unsafe {
             publish(
-                Domain { engine, fabric, mr_mode: attr.mr_mode, address_format: info.addr_format, key },
+                Domain {
+                    engine,
+                    fabric,
+                    mr_mode: attr.mr_mode,
+                    address_format: info.addr_format,
+                    key,
+                    events: OnceLock::new(),
+                },
                 fid,
                 out,
             )

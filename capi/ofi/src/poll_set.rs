@@ -66,9 +66,9 @@ unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_in
         let queue = other
             .get::<Queue>()
             .and_then(|queue| member(&queue.domain, Source::Queue(queue.entries.clone()), queue.clone()));
-        let counter = other.get::<Counter>().and_then(|counter| {
-            member(&counter.domain, Source::Counter(counter.counts.clone(), Arc::default()), counter.clone())
-        });
+        let counter = other
+            .get::<Counter>()
+            .and_then(|counter| member(&counter.domain, counter.source(Arc::default()), counter.clone()));
         let member = queue
             .or(counter)
             .ok_or_else(|| INVALID.because("a poll set takes the queues and counters of its own domain"))?;

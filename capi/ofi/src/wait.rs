@@ -18,13 +18,13 @@ use crate::object::*;
 use crate::queue::Queue;
 use crate::status::*;
 
-/// A counter's successes and failures as someone last saw them.
-pub(crate) type Seen = Arc<[AtomicU64; 2]>;
+/// A counter's successes, failures and rewinds as someone last saw them.
+pub(crate) type Seen = Arc<[AtomicU64; 3]>;
 
 #[derive(Clone)]
 pub(crate) enum Source {
     Queue(Arc<CompletionQueue>),
-    Counter(Arc<rsfab::completion::Counter>, Seen),
+    Counter { counts: Arc<rsfab::completion::Counter>, rewinds: Arc<AtomicU64>, seen: Seen },
     Events(Arc<Events>),
 }
 
@@ -41,15 +41,16 @@ impl Watched {
         match &self.source {
             Source::Queue(entries) => entries.waiting() > 0,
             Source::Events(events) => !events.is_empty(),
-            Source::Counter(counts, seen) => {
-                let now = [counts.successes(), counts.failures()];
-                [0, 1].map(|index| seen[index].swap(now[index], Relaxed)) != now
+            Source::Counter { counts, rewinds, seen } => {
+                let now = [counts.successes(), counts.failures(), rewinds.load(Relaxed)];
+                [0, 1, 2].map(|index| seen[index].swap(now[index], Relaxed)) != now
             }
         }
     }
 }
 
 pub(crate) struct Wait {
+    /// For a member of a set, that of the set.
     kind: fi_wait_obj,
     pub(crate) signal: Arc<Signal>,
     set: Option<Handle<WaitSet>>,
@@ -71,6 +72,7 @@ impl Wait {
             }
             _ => return Err(UNSUPPORTED),
         };
+        let kind = set.as_ref().map_or(kind, |set| set.wait.kind);
         Ok(Self { kind, signal, set, watched: OnceLock::new() })
     }
 
@@ -114,7 +116,7 @@ impl Wait {
                     });
                 }
                 FI_GETWAIT => *argument.cast() = descriptor()?,
-                FI_GETWAITOBJ => *argument.cast() = self.set.as_ref().map_or(self.kind, |set| set.wait.kind),
+                FI_GETWAITOBJ => *argument.cast() = self.kind,
                 _ => return Err(UNSUPPORTED),
             }
         }

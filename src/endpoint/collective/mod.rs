@@ -167,8 +167,13 @@ impl Post for Courier<'_> {
 }
 
 impl Endpoint {
-    /// Returns the group's number. `joined` is called once all of `members` have joined too.
-    pub fn join(&mut self, resources: &mut Resources, members: &[Address], joined: Joined) -> Result<usize> {
+    /// The number that the next [`Self::join`] gives its group.
+    pub fn next_group(&self) -> usize {
+        self.ledger.collectives.groups.vacant_key()
+    }
+
+    /// `joined` is called once all of `members` have joined too.
+    pub fn join(&mut self, resources: &mut Resources, members: &[Address], joined: Joined) -> Result<()> {
         let names =
             members.iter().map(|&address| self.name_at(resources, address).ok_or_else(|| unknown(address)));
         let names = names.collect::<Result<Vec<_>>>()?;
@@ -178,7 +183,8 @@ impl Endpoint {
         }
         let Some(own) = keys.iter().position(|&key| key == self.name().key()) else {
             joined(Ok(()));
-            return Ok(self.ledger.collectives.groups.insert(None));
+            self.ledger.collectives.groups.insert(None);
+            return Ok(());
         };
         let tree =
             Tree::new(names.iter().map(|name| (name.host(), name.socket().map(|socket| socket.ip()))), own);
@@ -200,7 +206,9 @@ impl Endpoint {
             rounds: vec![(0, barrier, Ending::Join(joined))],
         }));
         self.advance_group(resources, number);
-        Ok(number)
+        // The application may wait on its event queue alone, which does not poll.
+        self.transport.watch().hurry();
+        Ok(())
     }
 
     /// Cancels what the group has under way.

@@ -285,7 +285,7 @@ static void check_no_named_vector(void) {
 
 // Rank 0 keeps the vector, and the others only read it.
 SCENARIO(named_vectors_are_shared, .ranks = 3, .placement = ONE_HOST, .prepare = use_own_dev_shm,
-         .may_warn = "^rsfab: .*(FI_READ|named address vector|not in the address vector)") {
+         .may_warn = "^rsfab: .*(FI_READ|not in the address vector)") {
     if (rank > 0)
         await_turn(NULL);
     struct node *node = open_named(rank > 0 ? FI_READ : 0);

@@ -1,7 +1,9 @@
 // Address-vector sets, groups, and the operations on them.
 #include "../harness/scenario.h"
 
+#include <fcntl.h>
 #include <rdma/fi_collective.h>
+#include <sched.h>
 
 #define JOIN_FOR_COLLECTIVES() JOIN(.with_caps = FI_COLLECTIVE, .events = true)
 #define MEMBERS(...)                                                                                         \
@@ -412,4 +414,35 @@ static void join_and_work_asleep(uint32_t addr_format) {
 SCENARIO(members_may_sleep_and_have_socket_addresses, .ranks = 3, .needs_real_speed = true) {
     join_and_work_asleep(FI_FORMAT_UNSPEC);
     join_and_work_asleep(FI_SOCKADDR_IN);
+}
+
+// The hosts have three members, two and one, and no two neighbours in the group's order share one.
+SCENARIO(on_hosts_with_several_members, .ranks = 6, .placement = OWN_HOSTS, .path = "any") {
+    const int host_of[] = {0, 1, 0, 3, 0, 1};
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/ns/net", pid_of(host_of[rank]));
+    int network = open(path, O_RDONLY | O_CLOEXEC);
+    OK(setns(network, CLONE_NEWNET));
+    OK(close(network));
+    struct node *node = JOIN_FOR_COLLECTIVES();
+    every_root(node, MEMBERS(0, 1, 2, 3, 4, 5));
+
+    // Each host combines first, so only its first member uses the network.
+    const char *stats = node_leave_with_stats(node);
+    CHECK_EQ(stat_of(stats, "udp", "sent_messages") > 0, host_of[rank] == rank);
+    CHECK_EQ(stat_of(stats, "shm", "sent_messages") > 0, rank != 3);
+}
+
+SCENARIO(of_a_megabyte_and_of_nothing, .ranks = 3, .needs_real_speed = true) {
+    const enum fi_collective_op kinds[] = {FI_BROADCAST, FI_ALLREDUCE, FI_ALLGATHER,
+                                           FI_REDUCE,    FI_SCATTER,   FI_GATHER};
+    struct node *node = JOIN_FOR_COLLECTIVES();
+    struct group group = join(node, MEMBERS(2, 0, 1));
+    for (size_t i = 0; i < 2 * COUNT(kinds); i++)
+        end(node,
+            BEGIN(node, &group, kinds[i / 2], .root = i % 3, .count = i % 2 ? 0 : MIB / 4 + 1,
+                  .seed = 10 * i),
+            0);
+    leave(group);
+    node_leave(node);
 }

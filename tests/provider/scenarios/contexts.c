@@ -296,3 +296,40 @@ SCENARIO(a_shared_receive_from_a_dead_peer_fails, .ranks = 2, .placement = ONE_H
     finish_with_lost_peer(s.node, in, FI_ECONNRESET);
     stop_sharing(s);
 }
+
+SCENARIO(closing_a_context_drops_its_triggered_work, .ranks = 1, .path = "self") {
+    struct node *node = OPEN_BARE(.with_caps = FI_NAMED_RX_CTX | FI_TRIGGER, .contexts = CONTEXTS,
+                                  .rx_ctx_bits = CONTEXT_BITS);
+    OK(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
+    OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
+    OK(fi_enable(node->ep));
+    node_meet(node);
+    struct fid_cntr *gate = counter_open(node);
+    // The first two are closed. Were their work to run, it would be matched before that of the others.
+    const struct {
+        int index;
+        uint64_t direction;
+    } plan[] = {{0, FI_SEND}, {0, FI_RECV}, {1, FI_SEND}, {0, FI_RECV}};
+    struct node *contexts[COUNT(plan)];
+    struct transfer *transfers[COUNT(plan)];
+    for (size_t i = 0; i < COUNT(plan); i++) {
+        contexts[i] = context_open(node, plan[i].index, plan[i].direction);
+        transfers[i] = prepare((struct op){plan[i].direction == FI_SEND ? SEND : RECEIVE, .seed = i / 2,
+                                           .size = SMALL, .flags = FI_TRIGGER});
+        transfers[i]->triggered = (struct fi_triggered_context2){.event_type = FI_TRIGGER_THRESHOLD,
+                                                                 .trigger.threshold = {gate, 1}};
+        start(contexts[i], transfers[i]);
+        if (i < 2)
+            context_close(contexts[i], 0);
+    }
+    OK(fi_cntr_add(gate, 1));
+    for (size_t i = 2; i < COUNT(plan); i++)
+        finish(contexts[i], transfers[i]);
+    buffer_check(&transfers[1]->buffer, 0, 0);
+    for (size_t i = 0; i < 2; i++) {
+        release(transfers[i]);
+        context_close(contexts[2 + i], 1);
+    }
+    OK(fi_close(&gate->fid));
+    node_leave(node);
+}

@@ -1,4 +1,5 @@
 // Waiting in the application's own loop, on sets, and not at all.
+#include <poll.h>
 #include <sys/epoll.h>
 
 #include "../harness/scenario.h"
@@ -208,4 +209,32 @@ SCENARIO(automatic_progress_serves_a_target_that_computes, .ranks = 2) {
     OK(fi_close(&gate->fid));
     region_close(region);
     node_leave(node);
+}
+
+SCENARIO(a_member_gives_the_descriptor_list_of_its_set, .ranks = 1, .path = "none") {
+    struct node *node = OPEN_BARE();
+    struct fid_wait *set;
+    struct fid_cntr *counter;
+    OK(fi_wait_open(node->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_POLLFD}, &set));
+    OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_SET, .wait_set = set}, &counter,
+                    NULL));
+    struct fid *both[] = {&set->fid, &counter->fid};
+    for (size_t i = 0; i < COUNT(both); i++) {
+        enum fi_wait_obj kind;
+        struct pollfd descriptor = {.fd = -1};
+        struct fi_wait_pollfd list = {.fd = &descriptor};
+        OK(fi_control(both[i], FI_GETWAITOBJ, &kind));
+        CHECK_EQ(kind, FI_WAIT_POLLFD);
+        CHECK_EQ(fi_control(both[i], FI_GETWAIT, &list), -FI_ETOOSMALL);
+        CHECK_EQ(list.nfds, 1);
+        OK(fi_control(both[i], FI_GETWAIT, &list));
+        WHILE_WAITING (fi_trywait(node->fabric, &both[i], 1) != 0)
+            continue;
+        CHECK_EQ(poll(&descriptor, 1, 0), 0);
+        OK(fi_cntr_add(counter, 1));
+        CHECK_EQ(poll(&descriptor, 1, 0), 1);
+    }
+    OK(fi_close(&counter->fid));
+    OK(fi_close(&set->fid));
+    node_close(node);
 }

@@ -137,3 +137,16 @@ SCENARIO(some_caps_come_only_on_request, .ranks = 1, .path = "none") {
         fi_freeinfo(info);
     }
 }
+
+// fabtests takes a table to mean that every peer has address 0, and gives up if its prefix is turned down.
+SCENARIO(open_choices_stay_open, .ranks = 1, .path = "none") {
+    struct fi_info *hints = usual_hints();
+    hints->domain_attr->av_type = FI_AV_UNSPEC;
+    hints->mode = FI_MSG_PREFIX | FI_CONTEXT;
+    struct fi_info *info = offer_for(hints, API_VERSION);
+    CHECK_EQ(info->domain_attr->av_type, FI_AV_UNSPEC);
+    CHECK_EQ(info->mode, FI_MSG_PREFIX);
+    CHECK_EQ(info->tx_attr->mode & info->rx_attr->mode, FI_MSG_PREFIX);
+    CHECK_EQ(info->ep_attr->msg_prefix_size, 0);
+    fi_freeinfo(info);
+}

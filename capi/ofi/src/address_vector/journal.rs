@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use rsfab::completion::{Address, NO_ADDRESS};
@@ -26,7 +27,7 @@ pub(super) enum Change {
 }
 
 pub(super) struct Journal {
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
     replayed: u64,
 }
@@ -51,7 +52,7 @@ impl Journal {
             if file.metadata()?.nlink() == 0 {
                 continue;
             }
-            let journal = Self { file, path: path.clone(), replayed: 0 };
+            let journal = Self { file: file.into(), path: path.clone(), replayed: 0 };
             if journal.is_alone() {
                 if must_exist {
                     return Err(io::ErrorKind::NotFound.into());
@@ -78,18 +79,13 @@ impl Journal {
 
     /// The changes since the last call.
     pub(super) fn replay(&mut self) -> io::Result<Vec<Change>> {
-        let mut bytes =
-            vec![0; self.file.metadata()?.len().saturating_sub(self.replayed) as usize / RECORD * RECORD];
-        self.file.read_exact_at(&mut bytes, self.replayed)?;
-        self.replayed += bytes.len() as u64;
-        let change = |record: &[u8]| match record
-            .split_first_chunk()
-            .map(|(address, name)| (Address::from_le_bytes(*address), name))?
-        {
-            (NO_ADDRESS, name) => Name::restore(name).map(Change::Insert),
-            (address, _) => Some(Change::Remove(address)),
-        };
-        bytes.chunks(RECORD).map(change).collect::<Option<_>>().ok_or(io::ErrorKind::InvalidData.into())
+        read_changes(&self.file, &mut self.replayed)
+    }
+
+    /// Replays from the start, apart from [`Self::replay`] and without its lock. What it cannot read, that reports.
+    pub(super) fn follower(&self) -> impl FnMut() -> Vec<Change> + Send + use<> {
+        let (file, mut replayed) = (self.file.clone(), 0);
+        move || read_changes(&file, &mut replayed).unwrap_or_default()
     }
 
     /// Records all of them or none. This process's table gets them at the next replay, like any other's.
@@ -99,7 +95,7 @@ impl Journal {
             Change::Remove(address) => [&address.to_le_bytes()[..], &[0; Name::LEN]].concat(),
         };
         let bytes: Vec<u8> = changes.iter().flat_map(record).collect();
-        self.file.write_all(&bytes).inspect_err(|_| _ = self.file.set_len(self.replayed))
+        (&*self.file).write_all(&bytes).inspect_err(|_| _ = self.file.set_len(self.replayed))
     }
 }
 
@@ -111,6 +107,20 @@ impl Drop for Journal {
         // A forked child may keep the descriptor, and with it the locks.
         _ = lock(&self.file, PRESENT, libc::F_UNLCK, true).and(self.end_changes());
     }
+}
+
+fn read_changes(file: &File, replayed: &mut u64) -> io::Result<Vec<Change>> {
+    let mut bytes = vec![0; file.metadata()?.len().saturating_sub(*replayed) as usize / RECORD * RECORD];
+    file.read_exact_at(&mut bytes, *replayed)?;
+    *replayed += bytes.len() as u64;
+    let change = |record: &[u8]| match record
+        .split_first_chunk()
+        .map(|(address, name)| (Address::from_le_bytes(*address), name))?
+    {
+        (NO_ADDRESS, name) => Name::restore(name).map(Change::Insert),
+        (address, _) => Some(Change::Remove(address)),
+    };
+    bytes.chunks(RECORD).map(change).collect::<Option<_>>().ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// The lock belongs to the descriptor, so that two vectors of one process exclude each other too.

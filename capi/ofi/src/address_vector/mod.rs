@@ -7,8 +7,9 @@ mod set;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use rsfab::completion::Address;
+use rsfab::completion::{Address, NO_ADDRESS};
 use rsfab::error::Error;
+use rsfab::path::name::Name;
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -90,6 +91,16 @@ impl AddressVector {
         self.journal().map_or(Ok(()), |mut journal| self.replay(&mut journal).map(drop))
     }
 
+    /// What lets an endpoint name a sender that another process has inserted since the last [`Self::catch_up`].
+    pub(crate) fn follower(&self) -> Option<impl FnMut() -> Vec<(Option<Name>, Address)> + Send + use<>> {
+        let mut changes = self.journal()?.follower();
+        let parts = |change| match change {
+            Change::Insert(name) => (Some(name), NO_ADDRESS),
+            Change::Remove(address) => (None, address),
+        };
+        Some(move || changes().into_iter().map(parts).collect())
+    }
+
     /// As [`Self::apply`], for all who share it.
     fn change(&self, changes: &[Change]) -> Status<Vec<Result<Address, Error>>> {
         let Some(mut journal) = self.journal() else { return self.apply(changes) };
@@ -132,10 +143,13 @@ pub(crate) unsafe extern "C" fn open(
                 INVALID.because("an address vector needs a name for FI_READ, and fewer than 32 rx_ctx_bits")
             );
         }
-        let journal = name
-            .map(|name| Journal::open(name.to_bytes(), is_read_only))
-            .transpose()
-            .map_err(journal_failure)?;
+        let journal = match name.map(|name| Journal::open(name.to_bytes(), is_read_only)).transpose() {
+            // Opening is how MVAPICH finds out whether there is one, so a miss is not printed.
+            Err(error) if is_read_only && error.kind() == std::io::ErrorKind::NotFound => {
+                return Err(Errno(FI_ENOENT));
+            }
+            opened => opened.map_err(journal_failure)?,
+        };
         let maps = journal.is_some() && asked.map_addr.is_null();
         let mut mapped: Box<[Address]> =
             (0..if maps { asked.count.clamp(LEAST_MAPPED, MOST_MAPPED) as Address } else { 0 }).collect();

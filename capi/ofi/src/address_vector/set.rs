@@ -126,7 +126,7 @@ unsafe extern "C" fn remove(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
     })
 }
 
-/// A join needs no parent group, so this only has to be something that a collective call can refuse.
+/// A join needs no parent group, so this only has to differ from every group's address.
 unsafe extern "C" fn address(set: *mut fid_av_set, out: *mut fi_addr_t) -> c_int {
     // SAFETY: `out` is writable.
     unsafe { out.write(set as fi_addr_t) };

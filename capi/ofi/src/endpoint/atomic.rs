@@ -124,6 +124,9 @@ impl Call {
     /// # Safety
     /// The message is valid.
     pub(super) unsafe fn of(message: &fi_msg_atomic, flags: u64) -> Status<Self> {
+        if flags & FI_TAGGED != 0 {
+            return Err(Errno(FI_EOPNOTSUPP).because("this call has no atomic operation on a tagged buffer"));
+        }
         // SAFETY: passed on from the caller.
         let [remote] = (unsafe { items(message.rma_iov, message.rma_iov_count) }) else {
             return Err(INVALID.because("an atomic takes one remote range"));

@@ -45,7 +45,14 @@ impl Endpoint {
             _ => {}
         }
         let bound: Arc<dyn Any + Send + Sync> = if let Some(addresses) = other.get::<AddressVector>() {
-            self.configure(&addresses.domain, |ours| fill(&mut ours.ledger.address_vector, addresses.index))?;
+            let follower = addresses.follower();
+            self.configure(&addresses.domain, |ours| {
+                fill(&mut ours.ledger.address_vector, addresses.index)?;
+                if let Some(changes) = follower {
+                    ours.ledger.reports.follow_addresses(changes);
+                }
+                Ok(())
+            })?;
             return self.owner().addresses.set(addresses).map_err(|_| taken());
         } else if let Some(events) = other.get::<EventQueue>() {
             return self.events.set(events).map_err(|_| taken());
@@ -64,9 +71,11 @@ impl Endpoint {
             self.configure(&shared.domain, |ours| fill(&mut ours.ledger.sharing, sharing))?;
             shared
         } else {
-            other
-                .get::<SharedTransmit>()
-                .ok_or_else(|| INVALID.because("an endpoint cannot be bound to this object"))?
+            let shared = other.get::<SharedTransmit>();
+            let shared =
+                shared.ok_or_else(|| INVALID.because("an endpoint cannot be bound to this object"))?;
+            self.configure(&shared.0, |_| Ok(()))?;
+            shared
         };
         self.bound.lock().unwrap_or_else(PoisonError::into_inner).push(bound);
         Ok(())

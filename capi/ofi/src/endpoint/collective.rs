@@ -1,12 +1,11 @@
-//! `fi_collective`, and the `fid_mc` of a group. A group's address is that of its `fid`.
+//! `fi_collective`, and the `fid_mc` of a group.
 
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
 
 use rsfab::arithmetic::{Arithmetic, Datatype};
 use rsfab::completion::Flags;
 use rsfab::endpoint::{Collective, Pattern};
-use rsfab::error::Error;
+use rsfab::error::{Error, Failure};
 use rsfab::sys::buffer::Buffer;
 
 use super::Endpoint;
@@ -26,7 +25,13 @@ pub(super) static OPS: fi_ops_collective = table!(fi_ops_collective {
 
 struct Group {
     endpoint: Handle<Endpoint>,
-    number: OnceLock<usize>,
+    number: usize,
+}
+
+/// A group's address is this plus its number. The top bit sets it apart from a peer's, and the index from the
+/// groups of other endpoints.
+fn first_address(endpoint: &Endpoint) -> fi_addr_t {
+    1 << 63 | (endpoint.index as u64) << u32::BITS
 }
 
 impl Kind for Group {
@@ -39,7 +44,7 @@ impl Kind for Group {
 
     fn close(&self) -> Status {
         self.endpoint.inspect(|ours| {
-            self.number.get().into_iter().for_each(|&number| ours.leave(number));
+            ours.leave(self.number);
             Ok(())
         })
     }
@@ -67,30 +72,26 @@ pub(super) unsafe extern "C" fn join(
             .ok_or_else(|| INVALID.because("a join needs a set of the endpoint's own address vector"))?
             .members()
             .clone();
-        let events = endpoint.owner().events.get().map(|queue| queue.events.clone());
-        let events = events.ok_or_else(|| {
-            Errno(FI_ENOEQ as c_int).because("a join needs an event queue bound to the endpoint")
+        let events = endpoint.events().ok_or_else(|| {
+            Errno(FI_ENOEQ as c_int)
+                .because("a join needs an event queue bound to the endpoint or its domain")
         })?;
-
-        let mut fid = std::ptr::null_mut();
-        publish(
-            Group { endpoint, number: OnceLock::new() },
-            fid_mc { fid: header::<Group>(context), fi_addr: 0 },
-            &mut fid,
-        )?;
-        (*fid).fi_addr = fid as fi_addr_t;
-        let (Group { endpoint, number }, subject) = (body::<Group>(fid), [fid.addr(), context.addr(), 0]);
-        out.write(fid);
-        let joined = endpoint.engine.control(|state| {
-            let report = Box::new(move |outcome: Result<(), rsfab::error::Failure>| match outcome {
-                Ok(()) => events.report(FI_JOIN_COMPLETE, subject),
-                Err(failure) => events.report_failure(subject, failure.fault.into(), failure),
-            });
-            state.endpoints[endpoint.index]
-                .join(&mut state.resources, &members, report)
-                .map(|joined| _ = number.set(joined))
-        });
-        Ok(joined.inspect_err(|_| discard::<Group>(out.replace(std::ptr::null_mut())))?)
+        endpoint.engine.control(|state| {
+            let ours = &mut state.endpoints[endpoint.index];
+            // The handle is whole before the join begins, since another thread may read the event at once.
+            let number = ours.next_group();
+            let fid =
+                fid_mc { fid: header::<Group>(context), fi_addr: first_address(&endpoint) + number as u64 };
+            Ok(publish(Group { endpoint: endpoint.clone(), number }, fid, out).and_then(|()| {
+                let subject = [out.read().addr(), context.addr(), 0];
+                let report = Box::new(move |outcome: Result<(), Failure>| match outcome {
+                    Ok(()) => events.report(FI_JOIN_COMPLETE, subject),
+                    Err(failure) => events.report_failure(subject, failure.fault.into(), failure),
+                });
+                let joined = ours.join(&mut state.resources, &members, report);
+                Ok(joined.inspect_err(|_| discard::<Group>(out.replace(std::ptr::null_mut())))?)
+            }))
+        })?
     })
 }
 
@@ -168,17 +169,13 @@ impl Call {
     }
 
     /// # Safety
-    /// The handle is open, the address is null or a group's or a set's, and the memory is lent until it completes.
+    /// The handle is open, and the memory is lent until it completes.
     unsafe fn post(self, ep: *mut fid_ep) -> isize {
         // SAFETY: passed on from the caller.
         fence_transfer(|| unsafe {
             let (endpoint, (datatype, op)) = (body::<Endpoint>(ep).ready()?, self.terms);
-            let group = (self.group != u64::MAX)
-                .then(|| AnyHandle::new(self.group as *mut fid).get::<Group>())
-                .flatten();
-            let number = group
-                .filter(|group| std::ptr::eq(group.endpoint.owner(), endpoint.owner()))
-                .and_then(|group| group.number.get().copied());
+            let number =
+                u32::try_from(self.group ^ first_address(endpoint)).ok().map(|number| number as usize);
             let number = number.ok_or_else(|| {
                 INVALID.because("a collective needs the fi_mc_addr of a group that its endpoint has joined")
             })?;

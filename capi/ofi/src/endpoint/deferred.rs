@@ -19,12 +19,19 @@ use crate::status::*;
 
 /// # Safety
 /// `fid` is null or open.
-unsafe fn counts_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Arc<rsfab::completion::Counter>> {
+unsafe fn counter_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Handle<Counter>> {
     // SAFETY: passed on from the caller.
     let counter = unsafe { AnyHandle::new(fid.cast()) }
         .get::<Counter>()
         .filter(|counter| std::ptr::eq(&**counter.domain, domain));
-    Ok(counter.ok_or_else(|| INVALID.because("a trigger needs counters of its own domain"))?.counts.clone())
+    counter.ok_or_else(|| INVALID.because("a trigger needs counters of its own domain"))
+}
+
+/// # Safety
+/// As for [`counter_of`].
+unsafe fn counts_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Arc<rsfab::completion::Counter>> {
+    // SAFETY: passed on from the caller.
+    Ok(unsafe { counter_of(domain, fid) }?.counts.clone())
 }
 
 fn flags_and_context(action: &mut Action) -> Option<(&mut Flags, u64)> {
@@ -121,14 +128,7 @@ unsafe fn action_of(domain: &Domain, work: &fi_deferred_work) -> Status<(Action,
             }
             FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
                 let &fi_op_cntr { cntr, value } = required(work.op.cntr, "op")?;
-                (
-                    Action::Count {
-                        counter: counts_of(domain, cntr)?,
-                        adds: work.op_type == FI_OP_CNTR_ADD,
-                        value,
-                    },
-                    0,
-                )
+                (counter_of(domain, cntr)?.edit(false, work.op_type == FI_OP_CNTR_ADD, value), 0)
             }
             _ => return Err(UNSUPPORTED),
         })

@@ -22,7 +22,7 @@ pub(crate) use transfer::lend;
 use crate::abi::*;
 use crate::address_vector::AddressVector;
 use crate::domain::Domain;
-use crate::event_queue::EventQueue;
+use crate::event_queue::{EventQueue, Events};
 use crate::info::offer::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::object::*;
 use crate::status::*;
@@ -79,10 +79,12 @@ impl Kind for Endpoint {
         match self.role {
             Role::Plain | Role::Scalable(_) => Ok(self.engine.close_endpoint(self.index)?),
             Role::Alias(_) => Ok(()),
-            Role::Context(_, direction) => self.inspect(|ours| {
-                ours.close_context(self.lane, engine_flags(direction, FI_SEND | FI_RECV));
+            Role::Context(_, direction) => Ok(self.engine.control(|state| {
+                let direction = engine_flags(direction, FI_SEND | FI_RECV);
+                state.triggers.forget_context(self.index, self.lane, direction);
+                state.endpoints[self.index].close_context(self.lane, direction);
                 Ok(())
-            }),
+            })?),
             Role::SharedReceive => Ok(self.engine.control(|state| {
                 state.resources.shared_receives.remove(self.index);
                 Ok(())
@@ -126,6 +128,15 @@ impl Endpoint {
         match &self.role {
             Role::Alias(parent) | Role::Context(parent, _) => parent.owner(),
             _ => self,
+        }
+    }
+
+    /// Where its events go: to the nearest queue that is bound.
+    fn events(&self) -> Option<Arc<Events>> {
+        match (self.events.get(), &self.role) {
+            (Some(queue), _) => Some(queue.events.clone()),
+            (None, Role::Alias(parent) | Role::Context(parent, _)) => parent.events(),
+            (None, _) => self.domain.events.get().cloned(),
         }
     }
 

@@ -198,7 +198,7 @@ pub(crate) unsafe extern "C" fn open_shared_receive(
 }
 
 /// An endpoint's queue to transmit costs nothing until it is used, so there is nothing to share.
-pub(super) struct SharedTransmit(Handle<Domain>);
+pub(super) struct SharedTransmit(pub(super) Handle<Domain>);
 
 impl Kind for SharedTransmit {
     type Fid = fid_stx;

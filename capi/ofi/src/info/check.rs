@@ -60,6 +60,11 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Met<Attributes> {
     offer.transmit.op_flags = hints.transmit.op_flags;
     offer.receive.op_flags = hints.receive.op_flags & RECEIVE_DEFAULTS;
     offer.domain.mr_mode = registration_mode(api, hints.domain.mr_mode);
+    // Some callers insist on the prefix that they offer. One of no bytes costs nothing.
+    let prefix = hints.info.mode & FI_MSG_PREFIX;
+    let echoed = |mode: u64| if mode == 0 { prefix } else { mode & prefix };
+    (offer.info.mode, offer.transmit.mode, offer.receive.mode) =
+        (prefix, echoed(hints.transmit.mode), echoed(hints.receive.mode));
 
     let Attributes { transmit, receive, endpoint, domain, .. } = &mut offer;
     // Queues and tables grow, so any size can be had.

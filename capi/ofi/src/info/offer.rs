@@ -132,7 +132,7 @@ impl Attributes {
         (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (LANES, LANES);
         (domain.threading, domain.control_progress) = (FI_THREAD_SAFE, FI_PROGRESS_AUTO);
         domain.set_data_progress(FI_PROGRESS_MANUAL);
-        (domain.resource_mgmt, domain.av_type, domain.caps) = (FI_RM_ENABLED, FI_AV_TABLE, DOMAIN_CAPS);
+        (domain.resource_mgmt, domain.av_type, domain.caps) = (FI_RM_ENABLED, FI_AV_UNSPEC, DOMAIN_CAPS);
         (domain.mr_key_size, domain.cq_data_size) = (size_of::<u64>(), size_of::<u64>());
         (domain.cq_cnt, domain.ep_cnt, domain.cntr_cnt, domain.mr_cnt) = (PLENTY, PLENTY, PLENTY, PLENTY);
         (domain.tx_ctx_cnt, domain.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) =
