@@ -18,7 +18,8 @@ void configure_link(const char *commands) {
 
 void lose_on_link(int percent) {
     char commands[128];
-    snprintf(commands, sizeof commands, "for i in 0 1; do tc qdisc replace dev veth$i root netem limit 100000 loss %d%%; done", percent);
+    snprintf(commands, sizeof commands,
+             "for i in 0 1; do tc qdisc replace dev veth$i root netem limit 100000 loss %d%%; done", percent);
     configure_link(commands);
 }
 

@@ -69,7 +69,8 @@ SCENARIO(reallocated, .ranks = 2) {
 
 SCENARIO(sent_from_read_only_pages, .ranks = 2) {
     struct node *node = JOIN();
-    struct transfer *transfer = prepare((struct op){rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = SIZE});
+    struct transfer *transfer =
+        prepare((struct op){rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = SIZE});
     int file = memfd_create("payload", MFD_CLOEXEC);
     CHECK_EQ(write(file, transfer->buffer.pieces[0].iov_base, SIZE), SIZE);
     char *bytes = mmap(NULL, SIZE, PROT_READ, MAP_SHARED, file, 0);

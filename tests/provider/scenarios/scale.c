@@ -146,7 +146,8 @@ SCENARIO(three_hundred_endpoints_in_one_process, .ranks = 2, .heavy = true, .unp
     node_leave(node);
 }
 
-SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .placement = ONE_HOST, .heavy = true, .unprivileged = true) {
+SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .placement = ONE_HOST, .heavy = true,
+         .unprivileged = true) {
     struct node *node = JOIN();
     if (rank == 0) {
         serve_all(node);

@@ -80,8 +80,8 @@ static void talk_to_all(size_t connections) {
     }
 }
 
-SCENARIO(with_rc_queue_pairs_exhausted, .ranks = 4, .placement = RDMA_DEVICES, .setting = "FI_RSFAB_RC_LIMIT=1",
-         .warns = "^rsfab: all 1 RC queue pairs.*FI_RSFAB_RC_LIMIT") {
+SCENARIO(with_rc_queue_pairs_exhausted, .ranks = 4, .placement = RDMA_DEVICES,
+         .setting = "FI_RSFAB_RC_LIMIT=1", .warns = "^rsfab: all 1 RC queue pairs.*FI_RSFAB_RC_LIMIT") {
     talk_to_all(1);
 }
 
@@ -117,7 +117,8 @@ static void spoil_link(void) {
     lose_on_link(LOSS_PERCENT);
 }
 
-SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .may_warn = "^rsfab: RDMA with peer .* has failed") {
+SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link,
+         .may_warn = "^rsfab: RDMA with peer .* has failed") {
     struct node *node = JOIN();
     struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, 0);
     for (uint64_t round = 0; round < 3; round++) {
@@ -136,7 +137,8 @@ static void cut_link(void) {
 
 // Each side says so.
 SCENARIO(with_devices_that_do_not_reach_each_other, ON_VERBS, .prepare = cut_link, .path = "udp",
-         .warns = "^rsfab: verbs on rxe0:1 does not reach peer .*FI_RSFAB_GID", .may_warn = "verbs on rxe1:1 does not reach") {
+         .warns = "^rsfab: verbs on rxe0:1 does not reach peer .*FI_RSFAB_GID",
+         .may_warn = "verbs on rxe1:1 does not reach") {
     meet_and_converse((struct options){0});
 }
 
@@ -146,7 +148,8 @@ static void ask_for_another_partition(void) {
 }
 
 SCENARIO(with_an_unknown_partition, ON_VERBS, .place = ask_for_another_partition, .path = "udp",
-         .warns = "^rsfab: .*cannot use verbs.*FI_RSFAB_PKEY is not among its partitions .ffff.", .may_warn = NO_VERBS_THERE) {
+         .warns = "^rsfab: .*cannot use verbs.*FI_RSFAB_PKEY is not among its partitions .ffff.",
+         .may_warn = NO_VERBS_THERE) {
     meet_and_converse((struct options){0});
 }
 
@@ -161,20 +164,23 @@ SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAF
     CHECK(packets > 0);
 }
 
-// The outage outlasts the retries of RC. The address comes back at another index, as a network manager would have it.
+// The outage outlasts the retries of RC. The address comes back at another index, as a network manager would
+// have it.
 SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
          .may_warn = "^rsfab: (RDMA port rxe1:1 is down|RDMA with peer .* has failed)") {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     struct transfer *transfers[8];
     for (size_t i = 0; i < COUNT(transfers); i++)
-        transfers[i] = POST(node, i % 2 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i / 2, .size = i < 2 ? SMALL : 4 * MIB);
+        transfers[i] = POST(node, i % 2 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i / 2,
+                            .size = i < 2 ? SMALL : 4 * MIB);
     await(node, transfers[2]);
     if (rank == 0) {
         configure_link("ip link set veth0 down; ip address flush veth0");
         progress_for(node, 3);
-        configure_link("ip link set veth0 up; ip address add 198.51.100.1/32 dev veth0; sleep 0.2;"
- "ip address add 192.0.2.1/24 dev veth0; ip route replace 192.0.2.2 dev veth0 table 10");
+        configure_link(
+            "ip link set veth0 up; ip address add 198.51.100.1/32 dev veth0; sleep 0.2;"
+            "ip address add 192.0.2.1/24 dev veth0; ip route replace 192.0.2.2 dev veth0 table 10");
     }
     barrier(node);
     for (size_t i = 0; i < COUNT(transfers); i++)

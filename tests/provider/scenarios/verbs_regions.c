@@ -68,7 +68,8 @@ SCENARIO(a_lease_keeps_to_the_bounds_and_the_access, ON_VERBS) {
     if (rank == 0) {
         RUN(node, WRITE, .peer = 1, .key = KEY, .size = SIZE);
         finish_with_error(node, POST(node, READ, .peer = 1, .key = KEY, .size = SIZE), FI_EACCES);
-        finish_with_error(node, POST(node, WRITE, .peer = 1, .key = KEY, .offset = 1, .size = SIZE), FI_EACCES);
+        finish_with_error(node, POST(node, WRITE, .peer = 1, .key = KEY, .offset = 1, .size = SIZE),
+                          FI_EACCES);
     }
     barrier(node);
     if (rank == 1)
