@@ -22,7 +22,7 @@ def run_tests(mpi: str, route: Route, transport: str, selection: list[str]) -> F
     library = installed(TOOLS / mpi / "lib/libmpi.so")
     python = ("env", f"MPI4PY_LIBMPI={library}", home / "bin/python", "-B")
     with tempfile.TemporaryDirectory() as folder:
-        job = launch(mpi, route, [*python, home / "test/main.py", "-q", *selection], Path(folder), transport)
+        job = launch(mpi, route, [*python, home / "test/main.py", "-v", *selection], Path(folder), transport)
     job.require(len(tests_run(job)) == RANKS, f"not every rank finished over {transport}")
     return job
 

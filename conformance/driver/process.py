@@ -16,8 +16,8 @@ from .places import PLUGIN_DIR
 
 Command = Sequence[str | Path]
 
-# Whatever a command leaves behind ends with its PID namespace.
-CONTAINED = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
+# A command ends with its parent, and whatever it leaves behind ends with its PID namespace.
+CONTAINED = ("setpriv", "--pdeathsig", "KILL", "unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 OVER_RSFAB = {"FI_PROVIDER_PATH": str(PLUGIN_DIR), "FI_RSFAB_STATS": "1"}
 SHOWN_LINES = 40
 IDLE_PATH = re.compile(r"rsfab: stats .* sent_messages=0 sent_bytes=0 received_messages=0 ")
