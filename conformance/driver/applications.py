@@ -37,7 +37,9 @@ def hpcc(route: Route) -> None:
 
 def prepare_water_box(folder: Path) -> None:
     gmx = program("gmx")
-    run([gmx, "genconf", "-f", installed(WATER_CELL), "-nbox", "2", "2", "2", "-o", "conf.gro"], {}, folder).success()
+    run(
+        [gmx, "genconf", "-f", installed(WATER_CELL), "-nbox", "2", "2", "2", "-o", "conf.gro"], {}, folder
+    ).success()
     run([gmx, "grompp", "-f", INPUTS / "water.mdp", "-p", INPUTS / "water.top"], {}, folder).success()
 
 

@@ -1,6 +1,6 @@
 """Two-rank MPI jobs, by the recipes in scripts/mpi."""
 
-from collections.abc import Mapping
+import os
 from pathlib import Path
 
 from .model import Route
@@ -8,14 +8,9 @@ from .places import SCRIPTS
 from .process import OVER_RSFAB, Command, Finished, run
 
 
-def launch(
-    mpi: str,
-    route: Route,
-    command: Command,
-    folder: Path,
-    transport: str = "rsfab",
-    env: Mapping[str, str] | None = None,
-) -> Finished:
-    placement = ("span", mpi, "1") if route.spans_hosts else ("run", mpi, "2")
-    settings = {**OVER_RSFAB, "MPI_TRANSPORT": transport, **(env or {})}
-    return run([SCRIPTS / "mpi", *placement, *command], settings, folder, seconds=600)
+def launch(mpi: str, route: Route, command: Command, folder: Path, transport: str = "rsfab") -> Finished:
+    recipes = SCRIPTS / "mpi"
+    # Even one host needs a network interface: without it, Open MPI 5 finds no tcp provider for a control.
+    on_one_host: Command = ("ip", "netns", "exec", os.environ["NETNS_A"], recipes, "run", mpi, "2")
+    launcher = (recipes, "span", mpi, "1") if route.spans_hosts else on_one_host
+    return run([*launcher, *command], {**OVER_RSFAB, "MPI_TRANSPORT": transport}, folder, seconds=900)

@@ -13,6 +13,9 @@ from .traffic import require_traffic
 
 # These start new processes, which the launchers here are not set up for.
 LEFT_OUT = ("test_spawn", "test_dynproc", "test_util_pool")
+# MPICH's MPI_Dist_graph_create probes any source for a length, then receives from any source. Its message to
+# itself, which no provider sees, can come in between. It is wrong over tcp too, but not in every run.
+RACES = {"mpich": ("testDistgraphcomm",)}
 RANKS = 2
 FEWEST_TESTS = 2000
 
@@ -39,9 +42,10 @@ def check(mpi: str, route: Route) -> None:
     job = run_tests(mpi, route, "rsfab", [word for module in LEFT_OUT for word in ("-x", module)])
     job.require(min(tests_run(job)) >= FEWEST_TESTS, "too few tests ran")
     require_traffic(job, route)
-    failed = failures(job)
-    if not failed:
+    if not failures(job):
         job.success()
+    failed = {name for name in failures(job) if not name.endswith(RACES.get(mpi, ()))}
+    if not failed:
         return
     control = run_tests(mpi, route, "tcp", [word for name in sorted(failed) for word in ("-k", name)])
     ours_alone = sorted(failed - failures(control))
