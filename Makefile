@@ -1,4 +1,4 @@
-# make              build the plugin into target/release
+# make              build the plugins into target/release
 # make demo         run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
 # make test         run rsfab's own tests, and a short part of the conformance suites
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
@@ -13,6 +13,7 @@
 build:
 	@scripts/check-build-needs
 	cargo build --release
+	ln -sf libuct_rsfab.so target/release/libuct_rsfab.so.0
 
 demo:
 	@scripts/setup demo

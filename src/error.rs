@@ -1,6 +1,7 @@
 //! Why a call was refused ([`Error`]), and why an accepted operation failed ([`Failure`]).
 
 use std::borrow::Cow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, io};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -74,4 +75,11 @@ macro_rules! warn_once {
         let was_said = SAID.swap(true, std::sync::atomic::Ordering::Relaxed);
         log::log!(if was_said { log::Level::Info } else { log::Level::Warn }, $($message)*)
     }};
+}
+
+/// The body of every C entry point that does more than return a constant. A panic has printed its message already, and
+/// has poisoned any lock that it held.
+#[inline(always)]
+pub fn fence_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }

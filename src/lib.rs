@@ -1,14 +1,17 @@
 //! The rsfab engine: reliable, ordered, matched messaging and RMA between processes.
 //!
-//! Each layer uses only those after it: [`domain`], [`endpoint`], [`arithmetic`], [`completion`], [`path`], [`helper`], [`sys`].
+//! Each layer uses only those after it: [`domain`], [`endpoint`], [`arithmetic`], [`completion`], [`active`],
+//! [`path`], [`helper`], [`sys`].
 //! `docs/architecture.md` gives the reasons for the shape.
 
+pub mod active;
 pub mod arithmetic;
 pub mod completion;
 pub mod domain;
 pub mod endpoint;
 pub mod error;
 pub mod helper;
+pub mod logging;
 pub mod path;
 pub mod settings;
 pub mod sys;

@@ -11,7 +11,7 @@ pub use triggers::{Action, Trigger};
 
 use crate::endpoint::{Endpoint, Options, Resources};
 use crate::error::{Error, Result};
-use crate::helper::{self, Attended, Client, Watch};
+use crate::helper::{self, Attended, Client, Closing, Tended, Watch};
 use crate::path::Transport;
 use crate::settings::Settings;
 use crate::sys::lock::{Lock, Refusal, Serialized};
@@ -20,8 +20,6 @@ use crate::sys::signal::Signal;
 /// How long a blocking call polls after the last sign of life. Sleeping and waking costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: usize = 16;
-const FLUSH_LIMIT: Duration = Duration::from_secs(10);
-const FLUSH_NAP: Duration = Duration::from_micros(200);
 
 pub struct Domain {
     state: Lock<State>,
@@ -57,19 +55,11 @@ impl Domain {
         self.watch.is_in_own_process()
     }
 
-    #[inline(always)]
-    fn check_process(&self) -> Result<()> {
-        if self.is_in_own_process() {
-            return Ok(());
-        }
-        Err(Error::BadState("a forked child cannot use its parent's endpoints; it may open its own"))
-    }
-
     /// For data transfers.
     #[inline(always)]
     pub fn enter<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        self.check_process()?;
-        self.state.enter(work).unwrap_or_else(|_| Err(poisoned()))
+        self.watch.check_process()?;
+        self.state.enter(work)?
     }
 
     /// As [`Self::enter`], for one endpoint.
@@ -107,8 +97,8 @@ impl Domain {
 
     /// For calls that are thread safe at every level.
     pub fn control<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        self.check_process()?;
-        self.state.visit(work).unwrap_or_else(|_| Err(poisoned()))
+        self.watch.check_process()?;
+        self.state.visit(work)?
     }
 
     /// Advances every endpoint, unless another thread is in the domain. True if anything happened.
@@ -127,14 +117,14 @@ impl Domain {
 
     #[inline(never)]
     fn poll_with_lock(&self) -> Result<bool> {
-        self.check_process()?;
+        self.watch.check_process()?;
         match self.state.try_enter(
             #[inline(always)]
             |state| state.poll(),
         ) {
             Ok(any) => Ok(any),
             Err(Refusal::Busy) => Ok(false),
-            Err(Refusal::Poisoned) => Err(poisoned()),
+            Err(poisoned) => Err(poisoned.into()),
         }
     }
 
@@ -197,38 +187,23 @@ impl Domain {
             state.endpoints[index].begin_close();
             Ok(())
         })?;
-        let start = Instant::now();
-        loop {
-            let (closed, worked) = self.control(|state| {
+        helper::linger(|is_overdue| {
+            self.control(|state| {
                 state.service();
-                let worked = state.progress();
-                let closed = state.endpoints[index].continue_close(start.elapsed() >= FLUSH_LIMIT);
-                if closed {
+                let has_worked = state.progress();
+                let is_done = state.endpoints[index].continue_close(is_overdue);
+                if is_done {
                     state.endpoints.remove(index);
                 }
-                Ok((closed, worked))
-            })?;
-            if closed {
-                return Ok(());
-            } else if !worked {
-                std::thread::sleep(FLUSH_NAP);
-            }
-        }
+                Ok(Closing { is_done, has_worked })
+            })
+        })
     }
-}
-
-#[cold]
-fn poisoned() -> Error {
-    Error::BadState("an internal error, printed earlier, has made this domain unusable")
 }
 
 impl Client for Domain {
     fn attend(&self, away: bool) -> Attended {
-        match self.state.try_visit(|state| state.attend(away)) {
-            Ok(attended) => attended,
-            Err(Refusal::Busy) => Attended::Busy,
-            Err(Refusal::Poisoned) => Attended::Done,
-        }
+        self.state.try_visit(|state| state.attend(away)).into()
     }
 
     fn barrier_ready(&self) {

@@ -1,34 +1,21 @@
 //! All that a domain's lock covers.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use crate::completion::{Address, Counter};
 use crate::endpoint::{Endpoint, Resources, Sharers};
 use crate::error::Result;
-use crate::helper::{Attended, TICK, Watch};
-use crate::sys::signal::Signal;
+use crate::helper::{Due, Shifts, Tended, Watch};
 
 use super::triggers::Triggers;
-
-const REVIEW_PERIOD: Duration = Duration::from_secs(1);
-/// How long the helper keeps the lock at a time, and so how long a returning application can wait for it.
-const HELPER_SLICE: Duration = Duration::from_micros(200);
-/// How long the helper polls after work, since more is likely and a wake-up costs the peer a system call.
-const HELPER_LINGER: Duration = Duration::from_micros(10);
 
 pub struct State {
     pub endpoints: Slab<Endpoint>,
     pub resources: Resources,
     pub triggers: Triggers,
-    watch: Arc<Watch>,
-    /// Those that threads may be asleep on.
-    signals: Vec<Arc<Signal>>,
-    automatic_progress: bool,
-    last_tick: Instant,
-    since_review: Duration,
+    shifts: Shifts,
 }
 
 impl State {
@@ -37,11 +24,7 @@ impl State {
             endpoints: Slab::new(),
             resources: Resources::default(),
             triggers: Triggers::default(),
-            watch,
-            signals: Vec::new(),
-            automatic_progress,
-            last_tick: Instant::now(),
-            since_review: Duration::ZERO,
+            shifts: Shifts::new(watch, automatic_progress),
         }
     }
 
@@ -71,23 +54,22 @@ impl State {
         self.resources.regions.remove(key);
     }
 
-    /// Changes a counter's count of successes, or of failures.
-    pub fn change_counter(&mut self, counter: &Counter, failures: bool, change: impl FnOnce(u64) -> u64) {
-        counter.change(failures, change);
-        self.run_triggered();
-    }
-
     /// The application's poll. True if anything happened.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
-        if self.watch.is_nudged() {
-            self.answer_nudge();
-        }
+        self.report_for_duty();
         self.progress()
+    }
+}
+
+impl Tended for State {
+    #[inline(always)]
+    fn shifts(&mut self) -> &mut Shifts {
+        &mut self.shifts
     }
 
     #[inline(always)]
-    pub(super) fn progress(&mut self) -> bool {
+    fn progress(&mut self) -> bool {
         let mut any = false;
         for (_, endpoint) in &mut self.endpoints {
             any |= endpoint.progress(&mut self.resources);
@@ -95,32 +77,7 @@ impl State {
         any | (!self.triggers.is_empty() && self.run_triggered())
     }
 
-    #[cold]
-    fn answer_nudge(&mut self) {
-        self.watch.set_nudged(false);
-        self.service();
-        if self.has_sleepers() {
-            self.doze();
-            return;
-        }
-        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.rouse());
-        if self.automatic_progress {
-            self.watch.hurry();
-        }
-    }
-
-    pub(super) fn service(&mut self) {
-        let now = Instant::now();
-        // A longer gap means that this process was stopped, most likely with its whole job. Peers are not blamed.
-        let elapsed = (now - self.last_tick >= TICK / 2).then(|| (now - self.last_tick).min(3 * TICK));
-        if let Some(elapsed) = elapsed {
-            self.last_tick = now;
-            self.since_review += elapsed;
-        }
-        let review = self.since_review >= REVIEW_PERIOD;
-        if review {
-            self.since_review = Duration::ZERO;
-        }
+    fn upkeep(&mut self, Due { elapsed, review }: Due) {
         for (_, endpoint) in &mut self.endpoints {
             endpoint.service(&mut self.resources, elapsed);
             if review {
@@ -129,46 +86,11 @@ impl State {
         }
     }
 
-    fn has_sleepers(&mut self) -> bool {
-        self.signals.retain(|signal| signal.is_armed());
-        !self.signals.is_empty()
-    }
-
-    /// Hands progress to the helper. False if something happened meanwhile, and the hand-over may be incomplete.
-    fn doze(&mut self) -> bool {
+    fn doze(&mut self) {
         self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.doze(&mut self.resources));
-        !self.progress()
     }
 
-    pub(super) fn prepare_sleep(&mut self, signal: &Arc<Signal>) -> bool {
-        if !self.signals.iter().any(|known| Arc::ptr_eq(known, signal)) {
-            self.signals.push(signal.clone());
-        }
-        if self.watch.is_nudged() {
-            self.service();
-        }
-        self.watch.set_nudged(true);
-        self.doze()
-    }
-
-    /// The helper's turn.
-    pub(super) fn attend(&mut self, away: bool) -> Attended {
-        self.service();
-        let start = Instant::now();
-        let mut last_work = None;
-        loop {
-            let worked = self.progress();
-            if !away && !self.has_sleepers() {
-                return Attended::Done;
-            }
-            let now = Instant::now();
-            if now - start >= HELPER_SLICE {
-                return Attended::More;
-            } else if worked {
-                last_work = Some(now);
-            } else if last_work.is_none_or(|last| now - last >= HELPER_LINGER) && self.doze() {
-                return Attended::Done;
-            }
-        }
+    fn rouse(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.rouse());
     }
 }

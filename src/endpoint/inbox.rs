@@ -9,7 +9,7 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::{Span, SpanMut};
 
 use super::budget::{FREE_PAYLOAD, UnexpectedBudget};
-use super::matching::{Contextual, Label, Pattern, Posted, Unexpected};
+use super::matching::{Context, Contextual, Label, Pattern, Posted, Unexpected};
 use super::outlet::{Outlet, Shares, plain_completion};
 use super::reports::Bindings;
 use super::session::{Filling, Notice, Sessions};
@@ -51,8 +51,8 @@ impl Receive {
 }
 
 impl Contextual for Receive {
-    fn context(&self) -> u64 {
-        self.context
+    fn context(&self) -> Context {
+        (self.context, self.flags.contains(Flags::ROUTED))
     }
 }
 

@@ -159,8 +159,11 @@ pub(super) fn cancel_among<'a>(
     context: u64,
     outlet: &Outlet<'_>,
 ) {
-    let found = queues
-        .find_map(|(lane, posted)| posted.find_context(context).map(|place| (lane, posted.remove(place))));
+    let routed = outlet.reports.routed_with(context).into_iter().map(|index| (index, true));
+    let keys: Vec<_> = routed.chain([(context, false)]).collect();
+    let found = queues.find_map(|(lane, posted)| {
+        keys.iter().find_map(|&key| posted.find_context(key)).map(|place| (lane, posted.remove(place)))
+    });
     if let Some((lane, receive)) = found {
         outlet.fail_unmatched(receive, lane, Failure::new(Fault::Canceled, "cancelled"));
     }

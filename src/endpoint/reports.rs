@@ -154,6 +154,16 @@ impl Reports {
         }
     }
 
+    /// What stands for `context` in routed operations.
+    pub(super) fn routed_with(&self, context: u64) -> Vec<u64> {
+        self.routed
+            .borrow()
+            .iter()
+            .filter(|(_, (real, _))| *real == context)
+            .map(|(index, _)| index as u64)
+            .collect()
+    }
+
     /// The real context and the route. Unless `is_over`, more completions will follow.
     pub(super) fn resolve(&self, Ticket { context, flags }: Ticket, is_over: bool) -> (u64, Route) {
         let mut routed = self.routed.borrow_mut();

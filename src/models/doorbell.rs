@@ -108,7 +108,7 @@ impl Receiver {
     fn spawn_sender(&self, peer: Peer) -> JoinHandle<Told> {
         spawn(&self.inbound.memory, move |memory| {
             let ring = &memory.rings[peer];
-            Producer::default().push_in_slot(ring, 0, &[], Span::from(PAYLOAD));
+            Producer::default().push_in_slot(ring, 0, &[], &mut Span::from(PAYLOAD));
             match Interest::Frames.is_covered_by(ring).then(|| memory.doorbell.ring(peer)) {
                 None => Told::Nothing,
                 Some(false) => Told::Rang,

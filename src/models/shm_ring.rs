@@ -32,8 +32,10 @@ fn send(producer: &mut Producer, (ring, lanes): (&Ring, &Lanes), serial: u16, (a
     assert_eq!(Producer::fits_slot(1, payload), area.is_none());
     spin_until(|| producer.has_slot(ring));
     match area {
-        None => producer.push_in_slot(ring, serial, &[word], payload),
-        Some(area) => spin_until(|| producer.push_in_area((ring, lanes), area, serial, &[word], payload)),
+        None => _ = producer.push_in_slot(ring, serial, &[word], &mut { payload }),
+        Some(area) => spin_until(|| {
+            producer.push_in_area((ring, lanes), area, serial, &[word], &mut { payload }).is_some()
+        }),
     }
 }
 

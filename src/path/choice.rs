@@ -38,19 +38,16 @@ impl Transport {
 
     fn dial(&mut self, peer: Peer, address: Option<SocketAddr>) {
         let name = self.directory[peer].name;
-        let (shared, is_local) = (
-            name.paths() & self.name.paths(),
-            name.shares_host_with(&self.name) && name.shares_user_with(&self.name),
-        );
+        let path = self.name.paths_to(&name);
         match &mut self.network {
-            _ if name.id() == self.name.id() || is_local && shared.contains(Paths::SHM) => {
-                self.shm.dial(peer, &mut self.directory, &self.watch);
-            }
-            Some(network) if shared.intersects(Paths::NETWORK) => {
-                network.dial(peer, address, &mut self.directory)
-            }
+            _ if path == Paths::SHM => self.shm.dial(peer, &mut self.directory, &self.watch),
+            Some(network) if !path.is_empty() => network.dial(peer, address, &mut self.directory),
             _ => {
-                let place = if is_local { "" } else { "is on another host or has another user, and " };
+                let place = if self.name.is_neighbour_of(&name) {
+                    ""
+                } else {
+                    "is on another host or has another user, and "
+                };
                 let cause = format_args!(
                     "{place}shares no usable path with this endpoint; check FI_RSFAB_PATHS and the RDMA devices on both"
                 );

@@ -1,7 +1,7 @@
 //! What a path carries, and how it hands it over.
 
 use crate::error::Failure;
-use crate::sys::span::Span;
+use crate::sys::span::{Span, SpanMut};
 
 use super::directory::Directory;
 use super::name::PeerKey;
@@ -55,6 +55,40 @@ impl Mark {
     #[inline(always)]
     pub fn has_reached(self, other: Self) -> bool {
         self.0.wrapping_sub(other.0) as i32 >= 0
+    }
+}
+
+/// The payload of a frame to be sent. It is written at most once, and only when there is room for it.
+pub trait Payload {
+    fn most(&self) -> usize;
+    /// Returns the length.
+    fn write(&mut self, room: SpanMut<'_>) -> usize;
+}
+
+impl Payload for Span<'_> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn write(&mut self, mut room: SpanMut<'_>) -> usize {
+        room.fill(*self)
+    }
+}
+
+/// At most so many bytes, which a function writes in place.
+pub struct Packed<F>(pub usize, pub F);
+
+impl<F: FnMut(SpanMut<'_>) -> usize> Payload for Packed<F> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.0
+    }
+
+    #[inline(always)]
+    fn write(&mut self, room: SpanMut<'_>) -> usize {
+        self.1(room).min(self.0)
     }
 }
 

@@ -28,7 +28,7 @@ use crate::sys::verbs::Costs;
 pub use choice::Purpose;
 use datagram::Carrier;
 use directory::Directory;
-use frame::{MAX_PAYLOAD, Mark, Peer, Sink};
+use frame::{MAX_PAYLOAD, Mark, Payload, Peer, Sink};
 use name::{Name, PeerKey};
 use network::Network;
 use secret::Secret;
@@ -86,6 +86,11 @@ impl Transport {
         })
     }
 
+    /// Lets a sink overwrite the frames that it is handed. Due before the first contact.
+    pub fn make_frames_writable(&mut self) {
+        self.shm.has_writable_frames = true;
+    }
+
     pub fn name(&self) -> &Name {
         &self.name
     }
@@ -101,8 +106,20 @@ impl Transport {
     /// Sends a frame with fewer than [`frame::MAX_WORDS`] and at most [`MAX_PAYLOAD`]. False if there is no room yet.
     #[inline(always)]
     pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        !self.verifies && self.shm.send(peer, kind, words, payload)
+        self.send_in_place(peer, kind, words, &mut { payload }).is_some()
             || self.send_otherwise(peer, kind, words, payload)
+    }
+
+    /// As [`Self::send`] where the payload can be written straight into the path's memory. Returns its length.
+    #[inline(always)]
+    pub fn send_in_place(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        if self.verifies { None } else { self.shm.send(peer, kind, words, payload) }
     }
 
     #[inline(never)]
@@ -111,7 +128,7 @@ impl Transport {
             return self.network.as_mut().is_some_and(|network| network.send(peer, kind, words, payload));
         }
         let (kind, words) = verify::seal(kind, words, payload);
-        self.shm.send(peer, kind, &words, payload)
+        self.shm.send(peer, kind, &words, &mut { payload }).is_some()
             || self.network.as_mut().is_some_and(|network| network.send(peer, kind, &words, payload))
     }
 
@@ -147,6 +164,20 @@ impl Transport {
     #[inline(always)]
     pub fn consumed(&mut self, peer: Peer) -> Mark {
         self.shm.consumed(peer).or_else(|| self.network.as_ref()?.engine.consumed(peer)).unwrap_or_default()
+    }
+
+    /// Whether frames sent to `peer` would be lost with this process. Those in a ring outlive it.
+    pub fn is_resending_to(&mut self, peer: Peer) -> bool {
+        self.directory[peer].is_on_network() && self.consumed(peer) != self.sent(peer)
+    }
+
+    pub fn is_resending(&self) -> bool {
+        self.network.as_ref().is_some_and(|network| network.engine.unflushed().next().is_some())
+    }
+
+    /// The speed of the RDMA port in use.
+    pub fn verbs_gigabits(&self) -> Option<u32> {
+        self.network.as_ref()?.verbs_gigabits()
     }
 
     /// Says that something has begun to wait for `peer` to consume frames, which must wake a dozing endpoint.

@@ -206,8 +206,18 @@ impl Name {
         self.host == other.host
     }
 
-    pub fn shares_user_with(&self, other: &Self) -> bool {
-        self.user == other.user
+    /// Whether shared memory could reach `other`.
+    pub fn is_neighbour_of(&self, other: &Self) -> bool {
+        self.shares_host_with(other) && self.user == other.user
+    }
+
+    /// Shared memory alone, or the network paths to try, or none.
+    pub fn paths_to(&self, other: &Self) -> Paths {
+        let shared = self.paths() & other.paths();
+        if self.id == other.id || self.is_neighbour_of(other) && shared.contains(Paths::SHM) {
+            return Paths::SHM;
+        }
+        shared & Paths::NETWORK
     }
 }
 

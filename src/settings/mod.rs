@@ -212,7 +212,16 @@ pub struct BadSetting {
     pub accepts: &'static str,
 }
 
+/// The text of the setting `name`, which lacks [`PREFIX`].
+pub fn in_environment(name: &str) -> Option<String> {
+    std::env::var_os(format!("{PREFIX}{name}")).map(|value| value.to_string_lossy().into_owned())
+}
+
 impl Settings {
+    pub fn from_environment() -> Result<Self, Vec<BadSetting>> {
+        Self::read(in_environment)
+    }
+
     /// Reads each setting through `lookup`, which is given its name. A blank value means the default.
     pub fn read(mut lookup: impl FnMut(&str) -> Option<String>) -> Result<Self, Vec<BadSetting>> {
         let mut settings = Self::default();

@@ -5,6 +5,8 @@
 
 use std::sync::TryLockError;
 
+use crate::error::Error;
+
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{
     AtomicBool, AtomicU32, Mutex, Site, UnsafeCell, fence, heavy_barrier, is_weakened, light_barrier,
@@ -22,6 +24,14 @@ const POISONED: u32 = 4;
 pub enum Refusal {
     Busy,
     Poisoned,
+}
+
+/// For the ways in that wait, which only poison refuses.
+impl From<Refusal> for Error {
+    #[cold]
+    fn from(_: Refusal) -> Self {
+        Self::BadState("an internal error, printed earlier, has made this domain unusable")
+    }
 }
 
 /// The promise that calls of [`Lock::enter`] and [`Lock::try_enter`] never overlap.

@@ -34,7 +34,8 @@ impl<'a> Span<'a> {
         self.len == 0
     }
 
-    pub(super) fn start(self) -> *const u8 {
+    #[inline(always)]
+    pub fn start(self) -> *const u8 {
         self.start
     }
 
@@ -97,6 +98,16 @@ impl<'a> SpanMut<'a> {
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         Self(self.0.skip(count))
+    }
+
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> SpanMut<'_> {
+        SpanMut(self.0)
+    }
+
+    #[inline(always)]
+    pub fn into_span(self) -> Span<'a> {
+        self.0
     }
 
     /// Copies as much of `source` as fits, and returns how much that was.

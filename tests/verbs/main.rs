@@ -34,7 +34,8 @@ fn main() -> Result<ExitCode> {
     arguments.test_threads.get_or_insert(1);
     let mut trials = scenarios::trials(&Program::build()?, true)?;
     trials.extend(
-        [Mpi::Open4, Mpi::Intel].map(|mpi| trial(format!("{mpi}::checker_on_verbs"), move || check_mpi(mpi))),
+        [("openmpi4", Mpi::Open4), ("impi", Mpi::Intel), ("ucx", Mpi::Open4OnUcx)]
+            .map(|(name, mpi)| trial(format!("{name}::checker_on_verbs"), move || check_mpi(mpi))),
     );
     let conclusion = libtest_mimic::run(&arguments, trials);
     guest::stop()?;

@@ -1,12 +1,12 @@
 //! The services of the libfabric core that loaded us, found at run time so that we link none.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::io::Write;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::sync::Lazy;
-use rsfab::settings::{PREFIX, Setting};
+use rsfab::logging::Logger;
+use rsfab::settings::{Setting, in_environment};
 
 use crate::abi::*;
 use crate::provider;
@@ -68,9 +68,8 @@ fn core() -> Option<&'static Core> {
 
 pub(crate) fn attach() {
     ATTACHED.store(true, Relaxed);
-    if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(log::LevelFilter::Info);
-    }
+    static LOGGER: Logger = Logger(|message| log(FI_LOG_INFO, message));
+    LOGGER.install();
 }
 
 pub(crate) fn detach() {
@@ -107,9 +106,7 @@ pub(crate) fn define(setting: &Setting) {
 
 /// A setting's text, through the core so that `libfabric.conf` counts.
 pub(crate) fn setting(name: &str) -> Option<String> {
-    let Some(core) = core() else {
-        return std::env::var_os(format!("{PREFIX}{name}")).map(|value| value.to_string_lossy().into_owned());
-    };
+    let Some(core) = core() else { return in_environment(name) };
     let mut value: *const c_char = std::ptr::null();
     // SAFETY: the setting was defined as a string, so the core stores a pointer to one or leaves the null.
     unsafe {
@@ -147,23 +144,4 @@ pub(crate) fn log(level: fi_log_level, message: std::fmt::Arguments<'_>) {
             );
         }
     }
-}
-
-/// Warnings go to standard error whatever `FI_LOG_LEVEL` says: the user who needs them has not set it.
-struct Logger;
-
-impl log::Log for Logger {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        if record.level() <= log::Level::Warn {
-            _ = std::io::stderr().write_all(format!("rsfab: {}\n", record.args()).as_bytes());
-        } else {
-            log(FI_LOG_INFO, *record.args());
-        }
-    }
-
-    fn flush(&self) {}
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub(crate) use rsfab::error::fence_or;
 use rsfab::error::{Error, Fault};
 
 use crate::abi::*;
@@ -61,13 +61,6 @@ impl From<Fault> for Errno {
             Fault::Mismatch => FI_EINVAL,
         })
     }
-}
-
-/// The body of every entry point that does more than return a constant. A panic has printed its message already, and
-/// has poisoned the domain if it held its lock.
-#[inline(always)]
-pub(crate) fn fence_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }
 
 /// For entry points that return a count.

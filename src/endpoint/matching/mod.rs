@@ -9,7 +9,7 @@ mod fifo;
 mod posted;
 mod unexpected;
 
-pub use posted::{Contextual, Posted};
+pub use posted::{Context, Contextual, Posted};
 pub use unexpected::Unexpected;
 
 use crate::path::name::PeerKey;
@@ -84,7 +84,7 @@ mod tests {
                 let context = |serial: usize| serial as u64 % 50;
                 if action == 10 {
                     let expected = posted_list.iter().position(|(_, serial)| context(*serial) == tag);
-                    let found = posted.find_context(tag).map(|place| posted.remove(place));
+                    let found = posted.find_context((tag, false)).map(|place| posted.remove(place));
                     prop_assert_eq!(found, expected.map(|at| posted_list.remove(at).1));
                 } else if (action < bias) == (serial / 300 % 2 == 0) {
                     let pattern = Pattern { source, tag, ignore: ignore % masks };
@@ -110,8 +110,8 @@ mod tests {
     }
 
     impl Contextual for usize {
-        fn context(&self) -> u64 {
-            *self as u64 % 50
+        fn context(&self) -> Context {
+            (*self as u64 % 50, false)
         }
     }
 }

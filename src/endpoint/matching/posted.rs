@@ -6,9 +6,11 @@ use super::chains::Chains;
 use super::fifo::Fifo;
 use super::{Label, Pattern, SCAN_LIMIT, Shape};
 
-/// What a receive is cancelled by.
+/// What a receive is cancelled by: the application's context, or with `true` an index among the routed operations.
+pub type Context = (u64, bool);
+
 pub trait Contextual {
-    fn context(&self) -> u64;
+    fn context(&self) -> Context;
 }
 
 /// Valid until the queue next changes.
@@ -34,7 +36,7 @@ pub struct Posted<T> {
     shapes: Vec<(Shape, usize)>,
     hashed: Slab<Hashed<T>>,
     by_key: Chains<(Label, u64)>,
-    by_context: Chains<u64>,
+    by_context: Chains<Context>,
     next_serial: u64,
     /// Receives passed over since some were last hashed. It catches a few that are passed again and again.
     scanned: usize,
@@ -88,7 +90,7 @@ impl<T: Contextual> Posted<T> {
         self.find_hashed(label).map(Place::Hashed).or_else(|| self.scan(|pattern, _| pattern.matches(label)))
     }
 
-    pub fn find_context(&mut self, context: u64) -> Option<Place> {
+    pub fn find_context(&mut self, context: Context) -> Option<Place> {
         let hashed = self.by_context.first(&context).map(Place::Hashed);
         hashed.or_else(|| self.scan(|_, receive| receive.context() == context))
     }

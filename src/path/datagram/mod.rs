@@ -209,10 +209,11 @@ impl<W: Wire> Engine<W> {
         if std::mem::replace(&mut session.poll, polls) != polls {
             session.sends = 0;
         }
-        let is_prompt = session.sends < PROMPT_SENDS && kind & FOLLOWED == 0;
+        let is_followed = kind & FOLLOWED != 0;
+        let is_prompt = session.sends < PROMPT_SENDS && !is_followed;
         session.sends += u8::from(is_prompt);
         // Short of a full datagram by less than another small record, so that none spills into a second.
-        let leaves = is_prompt || session.unsent() + 64 > session.sender.segment_len();
+        let leaves = is_prompt || !is_followed && session.unsent() + 64 > session.sender.segment_len();
         if !leaves {
             self.enlist(peer, 0);
         }

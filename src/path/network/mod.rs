@@ -22,7 +22,7 @@ use crate::sys::verbs::{Costs, DatagramReceiver};
 use super::datagram::packet::Introduction;
 use super::datagram::{ByCarrier, Carrier, Config, Engine, MILLISECOND, Time};
 use super::directory::Directory;
-use super::frame::{Mark, Peer};
+use super::frame::{FOLLOWED, Mark, Peer};
 use super::name::Name;
 use super::secret::Secret;
 use super::udp::{self, Interfaces};
@@ -122,16 +122,22 @@ impl Network {
 
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
         let len = self.engine.push_part(peer, kind, words, payload)?;
+        self.flush_bursts(peer);
+        Some(len)
+    }
+
+    fn flush_bursts(&mut self, peer: Peer) {
         if self.engine.has_burst(peer) {
             let now = self.start_sending(peer);
             self.engine.flush_bursts(&mut self.wires, now, peer);
         }
-        Some(len)
     }
 
     pub fn settle(&mut self, peer: Peer, kind: u16) {
         if self.engine.settle(peer, kind) {
             self.flush(peer);
+        } else if kind & FOLLOWED != 0 {
+            self.flush_bursts(peer);
         }
         self.watch.hurry();
     }
@@ -199,6 +205,10 @@ impl Network {
     pub fn open_link<T>(&self, peer: Peer, described: impl Display) -> Option<Link<T>> {
         let Address::Ud(address) = self.engine.address(peer)? else { return None };
         Link::open(&self.wires.verbs.as_ref()?.place, address, described)
+    }
+
+    pub fn verbs_gigabits(&self) -> Option<u32> {
+        self.wires.verbs.as_ref().map(|verbs| verbs.place.port.gigabits)
     }
 
     pub fn verbs_costs(&self) -> Option<&Costs> {

@@ -52,7 +52,11 @@ impl Shm {
         }
         directory[peer].process = Some((std::process::id(), host_name().into()));
         let looped = create_ring().and_then(|(segment, outbound)| {
-            let theirs = Offered::map([segment.as_fd(), self.pool.segment(), watch.life()], peer)?;
+            let theirs = Offered::map(
+                [segment.as_fd(), self.pool.segment(), watch.life()],
+                peer,
+                self.has_writable_frames,
+            )?;
             Ok(Link::new(&self.name, outbound, theirs))
         });
         match looped {
@@ -126,9 +130,11 @@ impl Shm {
             REFUSAL => return refused(peer, greeting, directory),
             OFFER => {
                 let theirs = match descriptors {
-                    [ring, pool, life] => {
-                        Offered::map([ring, pool, life].map(AsFd::as_fd), greeting.detail.get() as Peer)
-                    }
+                    [ring, pool, life] => Offered::map(
+                        [ring, pool, life].map(AsFd::as_fd),
+                        greeting.detail.get() as Peer,
+                        self.has_writable_frames,
+                    ),
                     _ => Err(Errno::MFILE.into()),
                 };
                 match theirs {

@@ -35,9 +35,9 @@ pub struct Offered {
 }
 
 impl Offered {
-    pub fn map([ring, pool, life]: [BorrowedFd<'_>; 3], ringer: Peer) -> io::Result<Self> {
+    pub fn map([ring, pool, life]: [BorrowedFd<'_>; 3], ringer: Peer, is_writable: bool) -> io::Result<Self> {
         let (ring, life) = (Mapping::writable(ring, 0)?, Mapping::read_only(life, 0)?);
-        Ok(Self { ring, pool: PoolView::of_peer(pool)?, life, ringer })
+        Ok(Self { ring, pool: PoolView::map(pool, is_writable)?, life, ringer })
     }
 }
 

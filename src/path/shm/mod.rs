@@ -18,7 +18,7 @@ use crate::sys::local_socket::LocalSocket;
 use crate::sys::span::Span;
 
 use super::directory::Directory;
-use super::frame::{MAX_PAYLOAD, Mark, Origin, Peer, Sink};
+use super::frame::{MAX_PAYLOAD, Mark, Origin, Payload, Peer, Sink};
 use super::name::Name;
 use super::secret::Secret;
 use super::stats::Carried;
@@ -47,6 +47,8 @@ pub struct Shm {
     pool: Pool,
     /// Who got the last payload over [`RUN_PAYLOAD`].
     last_in_run: Option<Peer>,
+    /// Peers' lanes are otherwise mapped read-only, so that a stray write cannot reach a third party's data.
+    pub has_writable_frames: bool,
     socket: LocalSocket,
     name: Name,
     secret: Secret,
@@ -64,6 +66,7 @@ impl Shm {
             poll_set: PollSet::default(),
             pool: Pool::create().doing("create shared memory")?,
             last_in_run: None,
+            has_writable_frames: false,
             socket,
             name,
             secret,
@@ -82,57 +85,76 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        let Some(link) = link_of(&mut self.links, peer) else { return false };
+    pub fn send(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let link = link_of(&mut self.links, peer)?;
         if !link.producer.has_slot(&link.outbound) {
-            return false;
+            return None;
         }
-        if !Producer::fits_slot(words.len(), payload) {
+        if !Producer::fits_slot(words.len(), payload.most()) {
             return self.send_in_area(peer, kind, words, payload);
         }
-        link.producer.push_in_slot(&link.outbound, kind, words, payload);
-        link.carried.sent.count(kind, payload.len());
+        let len = link.producer.push_in_slot(&link.outbound, kind, words, payload);
+        link.carried.sent.count(kind, len);
         link.tell(Interest::Frames, &self.socket);
-        true
+        Some(len)
     }
 
     #[inline(never)]
-    fn send_in_area(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        let by_lane = |shm: &mut Self| {
-            shm.lane(peer).is_some_and(|lane| shm.push(peer, Area::Lane(lane), kind, words, payload))
-        };
-        let is_in_run = payload.len() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer);
-        is_in_run && by_lane(self)
-            || self.push(peer, Area::Own, kind, words, payload)
-            || !is_in_run && by_lane(self)
+    fn send_in_area(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let is_in_run = payload.most() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer);
+        [is_in_run, !is_in_run].into_iter().find_map(|by_lane| {
+            let area = if by_lane { Area::Lane(self.lane(peer)?) } else { Area::Own };
+            self.push(peer, area, kind, words, payload)
+        })
     }
 
-    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
+    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], mut payload: Span<'_>) -> Option<usize> {
         if payload.len() <= TRICKLE {
-            return self.send(peer, kind, words, payload).then_some(payload.len());
+            return self.send(peer, kind, words, &mut payload);
         }
         let link = link_of(&mut self.links, peer)?;
         if !link.producer.has_slot(&link.outbound) {
             return None;
         }
         let (area, limit) = self.lane(peer).map_or((Area::Own, TRICKLE), |lane| (Area::Lane(lane), CHUNK));
-        let part = payload.take(limit);
-        self.push(peer, area, kind, words, part).then_some(part.len())
+        self.push(peer, area, kind, words, &mut payload.take(limit))
     }
 
     #[inline(always)]
-    fn push(&mut self, peer: Peer, area: Area, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        let Some(link) = link_of(&mut self.links, peer) else { return false };
-        let pushed =
-            link.producer.push_in_area((&link.outbound, &self.pool.view.lanes), area, kind, words, payload);
-        if pushed {
-            link.carried.sent.count(kind, payload.len());
-            link.tell(Interest::Frames, &self.socket);
-            if let Area::Own = area {
-                link.producer.prepare_own_area(&link.outbound, payload.len());
-            }
+    fn push(
+        &mut self,
+        peer: Peer,
+        area: Area,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let link = link_of(&mut self.links, peer)?;
+        let len = link.producer.push_in_area(
+            (&link.outbound, &self.pool.view.lanes),
+            area,
+            kind,
+            words,
+            payload,
+        )?;
+        link.carried.sent.count(kind, len);
+        link.tell(Interest::Frames, &self.socket);
+        if let Area::Own = area {
+            link.producer.prepare_own_area(&link.outbound, len);
         }
-        pushed
+        Some(len)
     }
 
     fn lane(&mut self, peer: Peer) -> Option<usize> {

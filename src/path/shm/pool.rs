@@ -18,8 +18,9 @@ pub struct PoolView {
 }
 
 impl PoolView {
-    pub fn of_peer(segment: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self { doorbell: Mapping::writable(segment, 0)?, lanes: Mapping::read_only(segment, ALIGNMENT)? })
+    pub fn map(segment: BorrowedFd<'_>, is_writable: bool) -> io::Result<Self> {
+        let map = if is_writable { Mapping::writable } else { Mapping::read_only };
+        Ok(Self { doorbell: Mapping::writable(segment, 0)?, lanes: map(segment, ALIGNMENT)? })
     }
 }
 
@@ -40,10 +41,7 @@ pub enum Borrower {
 impl Pool {
     pub fn create() -> io::Result<Self> {
         let segment = segment::create("rsfab-pool", ALIGNMENT + size_of::<Lanes>())?;
-        let view = PoolView {
-            doorbell: Mapping::writable(&segment, 0)?,
-            lanes: Mapping::writable(&segment, ALIGNMENT)?,
-        };
+        let view = PoolView::map(segment.as_fd(), true)?;
         Ok(Self { view, segment, borrowers: [Borrower::Nobody; LANES] })
     }
 

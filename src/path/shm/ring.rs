@@ -10,9 +10,8 @@
 //! Payload never lands on a control word, so old bytes cannot pass for a new frame and nothing needs zeroing.
 #![allow(unsafe_code)]
 
-use crate::path::frame::{Frame, MAX_PAYLOAD, MAX_WORDS, Mark, Violation};
+use crate::path::frame::{Frame, MAX_PAYLOAD, MAX_WORDS, Mark, Payload, Violation};
 use crate::sys::segment::Shareable;
-use crate::sys::span::Span;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated, SharedBytes, Site};
 
@@ -119,9 +118,9 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Finds `len` contiguous bytes that start on a cache line.
+    /// Finds the position of `len` free contiguous bytes that start on a cache line.
     #[inline(always)]
-    fn reserve(&mut self, len: usize, capacity: usize, echo: &AtomicU32) -> Option<usize> {
+    fn find(&mut self, len: usize, capacity: usize, echo: &AtomicU32) -> Option<u32> {
         let (len, capacity) = (len.next_multiple_of(64) as u32, capacity as u32);
         let to_edge = capacity - self.end % capacity;
         let start = if len > to_edge { self.end.wrapping_add(to_edge) } else { self.end };
@@ -132,8 +131,7 @@ impl Cursor {
                 return None;
             }
         }
-        self.end = end;
-        Some((start % capacity) as usize)
+        Some(start)
     }
 }
 
@@ -147,8 +145,8 @@ pub struct Producer {
 
 impl Producer {
     #[inline(always)]
-    pub fn fits_slot(words: usize, payload: Span<'_>) -> bool {
-        payload.len() <= BODY - 8 * words
+    pub fn fits_slot(words: usize, len: usize) -> bool {
+        len <= BODY - 8 * words
     }
 
     #[inline(always)]
@@ -156,14 +154,21 @@ impl Producer {
         self.sent.wrapping_sub(self.freed) < SLOTS || self.sent.wrapping_sub(self.consumed(ring).0) < SLOTS
     }
 
-    /// Needs [`Self::has_slot`] and [`Self::fits_slot`].
+    /// Needs [`Self::has_slot`] and [`Self::fits_slot`]. Returns the payload's length.
     #[inline(always)]
-    pub fn push_in_slot(&mut self, ring: &Ring, kind: u16, words: &[u64], payload: Span<'_>) {
-        ring.slot(self.sent).body.write(8 * words.len(), BODY).fill(payload);
-        self.publish(ring, kind, words, payload.len(), IN_SLOT);
+    pub fn push_in_slot(
+        &mut self,
+        ring: &Ring,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> usize {
+        let len = payload.write(ring.slot(self.sent).body.write(8 * words.len(), BODY));
+        self.publish(ring, kind, words, len, IN_SLOT);
+        len
     }
 
-    /// Needs [`Self::has_slot`]. False if the area has no room.
+    /// Needs [`Self::has_slot`]. Returns the payload's length, or `None` if the area has no room.
     #[inline(always)]
     pub fn push_in_area(
         &mut self,
@@ -171,35 +176,38 @@ impl Producer {
         area: Area,
         kind: u16,
         words: &[u64],
-        payload: Span<'_>,
-    ) -> bool {
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
         let (place, capacity, base) = match area {
             Area::Own => (IN_OWN, OWN_BYTES, 0),
             Area::Lane(lane) => (IN_LANE, LANE_BYTES, lane * LANE_BYTES),
         };
-        let cursor = &mut self.areas[place];
-        let Some(start) = cursor.reserve(payload.len(), capacity, &ring.consumed.0.area_ends[place]) else {
-            return false;
+        let (cursor, most) = (&mut self.areas[place], payload.most());
+        let start = cursor.find(most, capacity, &ring.consumed.0.area_ends[place])?;
+        let offset = base + start as usize % capacity;
+        let mut room = match area {
+            Area::Own => ring.bytes.write(offset, most),
+            Area::Lane(_) => lanes.0.write(offset, most),
         };
-        match area {
-            Area::Own => ring.bytes.write(start, payload.len()).fill(payload),
-            Area::Lane(_) => lanes.0.write(base + start, payload.len()).fill(payload),
-        };
-        let locator = (base + start) as u64 | u64::from(cursor.end) << 32;
+        let len = payload.write(room.reborrow());
+        if len < most && Self::fits_slot(words.len(), len) {
+            // It turned out short, and this saves the consumer a cache miss.
+            return Some(self.push_in_slot(ring, kind, words, &mut room.into_span().take(len)));
+        }
+        cursor.end = start.wrapping_add(len.next_multiple_of(64) as u32);
+        let locator = offset as u64 | u64::from(cursor.end) << 32;
         ring.slot(self.sent).body.write(0, BODY).set_word(LOCATOR_WORD, locator);
-        self.publish(ring, kind, words, payload.len(), place);
-        true
+        self.publish(ring, kind, words, len, place);
+        Some(len)
     }
 
     /// Takes the cache lines for another payload of `len` bytes from the consumer, if it is done with them. The next
     /// message tends to be like the last, and this moves part of its latency into the wait for the reply.
     #[inline]
     pub fn prepare_own_area(&mut self, ring: &Ring, len: usize) {
-        let (cursor, mut trial) = (self.areas[IN_OWN], self.areas[IN_OWN]);
-        if let Some(start) = trial.reserve(len, OWN_BYTES, &ring.consumed.0.area_ends[IN_OWN]) {
-            ring.bytes.prefetch_for_write(start, len);
+        if let Some(start) = self.areas[IN_OWN].find(len, OWN_BYTES, &ring.consumed.0.area_ends[IN_OWN]) {
+            ring.bytes.prefetch_for_write(start as usize % OWN_BYTES, len);
         }
-        self.areas[IN_OWN] = Cursor { freed: trial.freed, ..cursor };
     }
 
     #[inline(always)]
@@ -315,7 +323,9 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::path::frame::Packed;
     use crate::sys::segment::{self, Mapping};
+    use crate::sys::span::{Span, SpanMut};
 
     fn mapped<T: Shareable>() -> (std::fs::File, Mapping<T>) {
         let segment = segment::create("test", size_of::<T>()).unwrap();
@@ -341,13 +351,13 @@ mod tests {
             for (serial, (words, len, choice)) in steps.into_iter().enumerate() {
                 let words: Vec<u64> = (0..words as u64).map(|word| word + serial as u64).collect();
                 let bytes: Vec<u8> = (0..len).map(|index| (index * 7 + serial) as u8).collect();
-                let (kind, payload) = (serial as u16, Span::from(&bytes[..]));
+                let most = if choice % 3 == 0 { MAX_PAYLOAD } else { len };
+                let (kind, payload) = (serial as u16, &mut Packed(most, |mut room: SpanMut<'_>| room.fill(Span::from(&bytes[..]))));
                 let area = if choice % 2 == 0 { Area::Own } else { Area::Lane(3) };
-                let sent = producer.has_slot(&ring) && if Producer::fits_slot(words.len(), payload) {
-                    producer.push_in_slot(&ring, kind, &words, payload);
-                    true
+                let sent = producer.has_slot(&ring) && if Producer::fits_slot(words.len(), most) {
+                    producer.push_in_slot(&ring, kind, &words, payload) == len
                 } else {
-                    producer.push_in_area((&ring, &lanes), area, kind, &words, payload)
+                    producer.push_in_area((&ring, &lanes), area, kind, &words, payload) == Some(len)
                 };
                 prop_assert!(sent || !in_flight.is_empty());
                 if sent {

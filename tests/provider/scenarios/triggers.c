@@ -225,3 +225,20 @@ SCENARIO(deferred_work_is_cancelled_flushed_and_fails, .ranks = 1, .path = "self
     OK(fi_close(&total->fid));
     node_leave(node);
 }
+
+SCENARIO(a_deferred_receive_is_cancelled_by_its_own_context_alone, .ranks = 1, .path = "none") {
+    struct node *node = JOIN(.with_caps = FI_TRIGGER);
+    struct fid_cntr *gate = counter_open(node);
+    struct transfer *call = new_call();
+    struct fi_deferred_work work = {
+        .triggering_cntr = gate,
+        .op_type = FI_OP_RECV,
+        .op.msg = &(struct fi_op_msg){node->ep, {.addr = FI_ADDR_UNSPEC, .context = call}, FI_COMPLETION}};
+    OK(control(node, FI_QUEUE_WORK, &work));
+    OK(fi_cancel(&node->ep->fid, NULL));
+    CHECK(stays_pending(node, call));
+    OK(fi_cancel(&node->ep->fid, call));
+    finish_call(node, call, FI_MSG | FI_RECV, FI_ECANCELED);
+    OK(fi_close(&gate->fid));
+    node_leave(node);
+}

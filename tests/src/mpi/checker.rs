@@ -11,7 +11,7 @@ fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
     match mpi {
         // 4.1.4's pml/cm ignores the offset of a contiguous send type, over any provider.
         Mpi::Open4 => &["alltoallw"],
-        Mpi::Open5 | Mpi::Intel | Mpi::Mpich | Mpi::Mvapich => &[],
+        _ => &[],
     }
 }
 

@@ -15,9 +15,13 @@ pub enum Mpi {
     Intel,
     Mpich,
     Mvapich,
+    /// These two reach rsfab through UCX.
+    Open4OnUcx,
+    Open5OnUcx,
 }
 
 impl Mpi {
+    /// Those that use libfabric.
     pub const ALL: [Self; 5] = [Self::Open4, Self::Open5, Self::Intel, Self::Mpich, Self::Mvapich];
 
     /// Programs built for one of these run on the others.
@@ -39,12 +43,13 @@ impl Mpi {
     /// The launcher, awaiting a program.
     pub fn launcher(self, layout: Layout) -> Result<Job> {
         self.installed()?;
-        layout.launcher(&self.to_string())?.over_rsfab()
+        let transport = if matches!(self, Self::Open4OnUcx | Self::Open5OnUcx) { "ucx" } else { "rsfab" };
+        layout.launcher(&self.to_string())?.env("MPI_TRANSPORT", transport).over_rsfab()
     }
 
     fn installed(self) -> Result<PathBuf, Missing> {
         match self {
-            Self::Open4 => program("mpicc.openmpi"),
+            Self::Open4 | Self::Open4OnUcx => program("mpicc.openmpi"),
             _ => self.file("bin/mpicc"),
         }
     }
@@ -54,8 +59,8 @@ impl Mpi {
 impl fmt::Display for Mpi {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
-            Self::Open4 => "openmpi4",
-            Self::Open5 => "openmpi5",
+            Self::Open4 | Self::Open4OnUcx => "openmpi4",
+            Self::Open5 | Self::Open5OnUcx => "openmpi5",
             Self::Intel => "impi",
             Self::Mpich => "mpich",
             Self::Mvapich => "mvapich",

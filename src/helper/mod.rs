@@ -5,6 +5,8 @@
 //! there at the next visit means that the application is away, and only then does the helper take the client's lock.
 //! So an application that polls is never interrupted by a `membarrier`, and never reads the clock in between.
 
+mod shifts;
+
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,9 +20,12 @@ use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Error, Result};
 use crate::sys::life::OwnLife;
+use crate::sys::lock::Refusal;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
+
+pub use shifts::{Closing, Due, Shifts, Tended, linger};
 
 /// How often every client is visited.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -39,6 +44,12 @@ pub enum Attended {
     Done,
     /// Work was still coming when the helper had to let go of the lock.
     More,
+}
+
+impl From<std::result::Result<Self, Refusal>> for Attended {
+    fn from(visit: std::result::Result<Self, Refusal>) -> Self {
+        visit.unwrap_or_else(|refusal| if refusal == Refusal::Busy { Self::Busy } else { Self::Done })
+    }
 }
 
 pub trait Client: Send + Sync {
@@ -99,6 +110,14 @@ impl Watch {
     #[inline(always)]
     pub fn is_in_own_process(&self) -> bool {
         self.process.is_current()
+    }
+
+    #[inline(always)]
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_in_own_process() {
+            return Ok(());
+        }
+        Err(Error::BadState("a forked child cannot use its parent's endpoints; it may open its own"))
     }
 
     #[inline(always)]

@@ -1,0 +1,113 @@
+//! The two devices, and their addresses. UCP takes one estimate of speed for each, so shared memory and the network
+//! are kept apart; and on one host the network is then never polled.
+
+use std::ffi::c_uint;
+
+use rsfab::active::Description;
+use rsfab::path::name::Name;
+use rsfab::settings::{Paths, Settings};
+
+use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
+
+/// A name is a byte too long for UCP's interface addresses, so its magic and version go in the device address.
+const NAME_IN_DEVICE: usize = 4;
+pub const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
+pub const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Memory,
+    Network,
+}
+
+/// In seconds, and bytes a second.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub overhead: f64,
+    pub latency: f64,
+    pub bandwidth: f64,
+}
+
+impl Device {
+    pub fn all_of(settings: &Settings) -> impl Iterator<Item = Self> {
+        [Self::Memory, Self::Network].into_iter().filter(|device| settings.paths.intersects(device.paths()))
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Memory { "memory" } else { "network" }
+    }
+
+    pub fn kind(self) -> c_uint {
+        if self == Self::Memory { DEVICE_TYPE_SHM } else { DEVICE_TYPE_NET }
+    }
+
+    pub fn paths(self) -> Paths {
+        if self == Self::Memory { Paths::SHM } else { Paths::NETWORK }
+    }
+
+    /// Shared memory and UDP are as `make bench` finds them, where a message costs two overheads and the latency.
+    /// Verbs has not been timed: it gets a usual latency for UD, and the port's rate up to what the copies allow.
+    pub fn estimate(self, description: &Description) -> Estimate {
+        match (self, description.verbs_gigabits) {
+            (Self::Memory, _) => Estimate { overhead: 10e-9, latency: 75e-9, bandwidth: 16e9 },
+            (Self::Network, None) => Estimate { overhead: 1.5e-6, latency: 3e-6, bandwidth: 2e9 },
+            (Self::Network, Some(gigabits)) => Estimate {
+                overhead: 150e-9,
+                latency: 1e-6,
+                bandwidth: (f64::from(gigabits.max(1)) * 1e9 / 8.).min(8e9),
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    pub name: Name,
+    /// Its process has the memory device too.
+    pub has_memory: bool,
+}
+
+impl Address {
+    pub fn device_part(&self) -> Vec<u8> {
+        [&self.name.bytes()[..NAME_IN_DEVICE], &[self.has_memory.into()]].concat()
+    }
+
+    pub fn interface_part(&self) -> &[u8] {
+        &self.name.bytes()[NAME_IN_DEVICE..]
+    }
+
+    /// # Safety
+    /// Each is null, or came from an interface of this transport.
+    pub unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
+        if device.is_null() || interface.is_null() {
+            return Err("an rsfab address needs both its parts".into());
+        }
+        // SAFETY: both lengths are part of the wire format.
+        let (device, interface) = unsafe {
+            (
+                device.cast::<[u8; DEVICE_ADDRESS_LEN]>().read(),
+                interface.cast::<[u8; INTERFACE_ADDRESS_LEN]>().read(),
+            )
+        };
+        let name = Name::parse(&[&device[..NAME_IN_DEVICE], &interface].concat());
+        let name =
+            name.inspect_err(|error| rsfab::warn_once!("{error}")).map_err(|error| error.to_string())?;
+        Ok(Self { name, has_memory: device[NAME_IN_DEVICE] != 0 })
+    }
+
+    /// Gives the reason if not.
+    pub fn reaches(&self, device: Device, peer: &Self) -> Result<(), String> {
+        if device == Device::Network
+            && self.has_memory
+            && peer.has_memory
+            && self.name.is_neighbour_of(&peer.name)
+        {
+            // Or UCP would spread long messages over both.
+            Err("the memory device reaches this peer".into())
+        } else if self.name.paths_to(&peer.name).is_empty() {
+            Err("no path in common".into())
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! All of a port that a frame can change.
+
+use std::collections::VecDeque;
+
+use hashbrown::{HashMap, HashSet};
+
+use crate::error::Failure;
+use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
+use crate::path::name::PeerKey;
+use crate::sys::span::Span;
+
+use super::{Event, HANDLERS};
+
+/// The bits of a frame's kind that are not the paths'. Below [`HANDLERS`] they name one.
+const PURPOSE: u16 = 0x3f;
+/// The receiver is away, and keeps as much as it will.
+pub const PAUSE: u16 = HANDLERS as u16;
+pub const RESUME: u16 = PAUSE + 1;
+
+#[derive(Default)]
+pub struct Books {
+    /// Each peer's key while nothing holds up a send to it, and otherwise 0.
+    pub clear: Vec<PeerKey>,
+    /// A frame that the path had no room for. Taking one spares the sender asking first.
+    pub held: HashMap<Peer, (u16, Vec<u8>)>,
+    pub paused_by: HashSet<Peer>,
+    pausing: HashSet<Peer>,
+    /// [`PAUSE`] or [`RESUME`], yet to be sent.
+    pub notes: HashMap<Peer, u16>,
+    pub flushes: Vec<(Peer, Mark, usize)>,
+    pub events: VecDeque<Event>,
+    /// Among the events.
+    pub downs: usize,
+    kept_bytes: usize,
+    pub limit: usize,
+    /// There is something to wake a sleeper for.
+    pub has_news: bool,
+}
+
+impl Books {
+    pub fn block(&mut self, peer: Peer) {
+        self.clear.get_mut(peer).into_iter().for_each(|key| *key = 0);
+    }
+
+    pub fn report(&mut self, event: Event) {
+        self.events.push_back(event);
+        self.has_news = true;
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.events.pop_front();
+        match &event {
+            Some(Event::Message { bytes, .. }) => self.kept_bytes -= size_of::<Event>() + bytes.len(),
+            Some(Event::Down { .. }) => self.downs -= 1,
+            Some(Event::Flushed { .. }) => {}
+            None => self.notes.extend(self.pausing.drain().map(|peer| (peer, RESUME))),
+        }
+        event
+    }
+
+    fn keep(&mut self, from: Peer, handler: u8, payload: Span<'_>) {
+        self.kept_bytes += size_of::<Event>() + payload.len();
+        if self.kept_bytes > self.limit && self.pausing.insert(from) {
+            self.notes.insert(from, PAUSE);
+        }
+        self.report(Event::Message { handler, bytes: payload.to_vec() });
+    }
+
+    #[cold]
+    fn take_note(&mut self, from: Peer, note: u16) -> Result<(), Violation> {
+        match note {
+            PAUSE => _ = self.paused_by.insert(from),
+            RESUME => self.has_news |= self.paused_by.remove(&from),
+            _ => return Err(Violation(&"a frame is of no known kind")),
+        }
+        self.block(from);
+        Ok(())
+    }
+}
+
+/// What becomes of a message.
+pub trait Handle {
+    fn handle(&mut self, books: &mut Books, from: Peer, handler: u8, payload: Span<'_>);
+}
+
+/// Keeps it for later.
+pub struct Keep;
+
+impl Handle for Keep {
+    fn handle(&mut self, books: &mut Books, from: Peer, handler: u8, payload: Span<'_>) {
+        books.keep(from, handler, payload);
+    }
+}
+
+impl<F: FnMut(u8, Span<'_>)> Handle for F {
+    #[inline(always)]
+    fn handle(&mut self, _: &mut Books, _: Peer, handler: u8, payload: Span<'_>) {
+        self(handler, payload);
+    }
+}
+
+pub struct Intake<'a, H>(pub &'a mut Books, pub H);
+
+impl<H: Handle> Sink for Intake<'_, H> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+        match frame.kind & PURPOSE {
+            handler @ ..PAUSE => self.1.handle(self.0, from.peer, handler as u8, frame.payload),
+            note => self.0.take_note(from.peer, note)?,
+        }
+        Ok(())
+    }
+
+    fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
+        let books = &mut *self.0;
+        log::info!("{failure}");
+        books.block(peer);
+        books.held.remove(&peer);
+        books.notes.remove(&peer);
+        books.paused_by.remove(&peer);
+        books.pausing.remove(&peer);
+        for (_, mark, token) in books.flushes.extract_if(.., |flush| flush.0 == peer) {
+            let failure = (!consumed.has_reached(mark)).then(|| failure.clone());
+            books.events.push_back(Event::Flushed { token, failure });
+        }
+        books.downs += 1;
+        books.report(Event::Down { key, failure });
+    }
+
+    /// Only socket addresses merge, and a port sends to none.
+    fn merged(&mut self, _: (Peer, PeerKey), _: (Peer, PeerKey)) {}
+}

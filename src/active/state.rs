@@ -1,0 +1,227 @@
+//! All that a port's lock covers.
+
+use std::sync::Arc;
+
+use crate::helper::{Closing, Due, Shifts, Tended, Watch};
+use crate::path::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
+use crate::path::{Purpose, Transport};
+use crate::sys::signal::Signal;
+use crate::sys::span::Span;
+
+use super::books::{Books, Intake, Keep};
+use super::{Destination, Event, Flush, Polled};
+
+/// A payload this long is most likely a piece of a longer message, so the network may wait for the next.
+const FULL: usize = MAX_PAYLOAD - 128;
+
+pub struct State {
+    transport: Transport,
+    books: Books,
+    shifts: Shifts,
+    signal: Arc<Signal>,
+    /// A poll has handed over a message since the last review.
+    was_in_use: bool,
+    /// For payloads that cannot be written in place.
+    scratch: Box<[u8]>,
+}
+
+impl State {
+    pub fn new(transport: Transport, watch: Arc<Watch>, signal: Arc<Signal>, limit: usize) -> Self {
+        let mut books = Books::default();
+        books.limit = limit;
+        Self {
+            transport,
+            books,
+            shifts: Shifts::new(watch, false),
+            signal,
+            was_in_use: false,
+            scratch: vec![0; MAX_PAYLOAD].into(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        to: &Destination,
+        handler: u8,
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let peer = to.peer.get();
+        (*self.books.clear.get(peer)? == to.key).then_some(())?;
+        self.transport.send_in_place(peer, u16::from(handler) | COUNTED, &[], payload)
+    }
+
+    pub fn send(&mut self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
+        let peer = self.clear_session(to)?;
+        if let Some(len) = self.send_at_once(to, handler, payload) {
+            return Some(len);
+        }
+        let len = payload.write((&mut self.scratch[..]).into());
+        let (kind, bytes) =
+            (u16::from(handler) | COUNTED | if len > FULL { FOLLOWED } else { 0 }, &self.scratch[..len]);
+        if !self.transport.send(peer, kind, &[], bytes.into()) {
+            self.books.held.insert(peer, (kind, bytes.to_vec()));
+            self.books.block(peer);
+            self.transport.await_room(peer);
+            // The application owes a message that was taken no poll.
+            self.transport.watch().hurry();
+        }
+        Some(len)
+    }
+
+    /// The session with `to`, started if there is none, unless something holds it up.
+    fn clear_session(&mut self, to: &Destination) -> Option<Peer> {
+        if self.books.clear.get(to.peer.get()) != Some(&to.key) {
+            self.is_clear(to).then_some(())?;
+            let peer = self.transport.connect(&to.name, Purpose::Send);
+            self.books.clear.resize(self.books.clear.len().max(peer + 1), 0);
+            self.books.clear[peer] = to.key;
+            to.peer.set(peer);
+        }
+        Some(to.peer.get())
+    }
+
+    pub fn is_clear(&self, to: &Destination) -> bool {
+        let Books { held, paused_by, downs, .. } = &self.books;
+        let is_blocked = |peer| held.contains_key(&peer) || paused_by.contains(&peer);
+        *downs == 0 && !self.transport.find(to.key).is_some_and(is_blocked)
+    }
+
+    pub fn flush(&mut self, to: &Destination, token: Option<usize>) -> Flush {
+        match self.transport.find(to.key) {
+            peer if self.books.downs > 0 || peer.is_some_and(|peer| self.books.held.contains_key(&peer)) => {
+                Flush::Refused
+            }
+            Some(peer) if self.transport.is_resending_to(peer) => {
+                self.transport.settle(peer, true);
+                self.books.flushes.extend(token.map(|token| (peer, self.transport.sent(peer), token)));
+                Flush::Begun
+            }
+            _ => Flush::Done,
+        }
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.books.held.is_empty() && self.books.flushes.is_empty() && !self.transport.is_resending()
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, mut handle: impl FnMut(u8, Span<'_>)) -> Polled {
+        // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
+        self.signal.notify();
+        self.report_for_duty();
+        let mut messages = 0;
+        if !self.has_events() {
+            self.transport.poll(&mut Intake(
+                &mut self.books,
+                #[inline(always)]
+                |handler, payload: Span<'_>| {
+                    messages += 1;
+                    handle(handler, payload);
+                },
+            ));
+        }
+        self.was_in_use |= messages > 0;
+        self.do_chores();
+        Polled { messages, has_events: self.has_events() }
+    }
+
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        !self.books.events.is_empty()
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.books.next_event();
+        self.was_in_use |= event.is_some();
+        if event.is_none() {
+            self.do_chores();
+        }
+        event
+    }
+
+    /// True if any got done.
+    #[inline(always)]
+    fn do_chores(&mut self) -> bool {
+        let Books { held, notes, flushes, .. } = &self.books;
+        (held.len() | notes.len() | flushes.len()) != 0 && self.catch_up()
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self) -> bool {
+        let Self { transport, books, .. } = self;
+        books.notes.retain(|&peer, &mut note| !transport.send(peer, note, &[], Span::EMPTY));
+        let sent =
+            books.held.extract_if(|&peer, (kind, bytes)| transport.send(peer, *kind, &[], bytes[..].into()));
+        let mut any = sent.count() > 0;
+        for (_, _, token) in
+            books.flushes.extract_if(.., |(peer, mark, _)| transport.consumed(*peer).has_reached(*mark))
+        {
+            books.events.push_back(Event::Flushed { token, failure: None });
+            any = true;
+        }
+        books.has_news |= any;
+        any
+    }
+
+    fn review(&mut self) {
+        let Self { transport, books, .. } = self;
+        let sent_to = (0..books.clear.len()).filter(|&peer| books.clear[peer] != 0);
+        let behind = sent_to.filter(|&peer| transport.consumed(peer) != transport.sent(peer));
+        let awaited = behind.chain(books.held.keys().chain(&books.paused_by).copied()).collect();
+        transport.review(awaited);
+        // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.
+        if std::mem::take(&mut self.was_in_use) {
+            self.signal.notify();
+        }
+    }
+
+    pub fn continue_close(&mut self, is_overdue: bool) -> Closing {
+        self.service();
+        let has_worked = self.progress();
+        while self.books.next_event().is_some() {}
+        for &peer in self.books.held.keys().filter(|_| is_overdue) {
+            log::warn!(
+                "closing an endpoint drops a message that {} has not taken",
+                self.transport.describe(peer)
+            );
+        }
+        Closing {
+            is_done: (self.books.held.is_empty() || is_overdue) && self.transport.part(is_overdue),
+            has_worked,
+        }
+    }
+}
+
+impl Tended for State {
+    #[inline(always)]
+    fn shifts(&mut self) -> &mut Shifts {
+        &mut self.shifts
+    }
+
+    fn progress(&mut self) -> bool {
+        let any = self.transport.poll(&mut Intake(&mut self.books, Keep)) | self.do_chores();
+        if std::mem::take(&mut self.books.has_news) {
+            self.signal.notify();
+        }
+        any
+    }
+
+    fn upkeep(&mut self, Due { elapsed, review }: Due) {
+        self.transport.service(&mut Intake(&mut self.books, Keep));
+        if let Some(elapsed) = elapsed {
+            self.transport.tick(elapsed);
+        }
+        if review {
+            self.review();
+        }
+    }
+
+    fn doze(&mut self) {
+        self.transport.doze(&mut Intake(&mut self.books, Keep));
+    }
+
+    fn rouse(&mut self) {
+        self.transport.rouse();
+    }
+}

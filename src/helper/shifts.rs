@@ -1,0 +1,159 @@
+//! How the application and the helper take turns at one piece of locked state.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::sys::signal::Signal;
+
+use super::{Attended, TICK, Watch};
+
+const REVIEW_PERIOD: Duration = Duration::from_secs(1);
+/// How long the helper keeps the lock at a time, and so how long a returning application can wait for it.
+const HELPER_SLICE: Duration = Duration::from_micros(200);
+/// How long the helper polls after work, since more is likely and a wake-up costs the peer a system call.
+const HELPER_LINGER: Duration = Duration::from_micros(10);
+const FLUSH_LIMIT: Duration = Duration::from_secs(10);
+const FLUSH_NAP: Duration = Duration::from_micros(200);
+
+pub struct Shifts {
+    watch: Arc<Watch>,
+    /// Those that threads may be asleep on.
+    signals: Vec<Arc<Signal>>,
+    automatic_progress: bool,
+    last_tick: Instant,
+    since_review: Duration,
+}
+
+/// The timed work that is due.
+#[derive(Clone, Copy, Debug)]
+pub struct Due {
+    /// Given at a tick. It leaves out time in which this process did not run.
+    pub elapsed: Option<Duration>,
+    pub review: bool,
+}
+
+impl Shifts {
+    pub fn new(watch: Arc<Watch>, automatic_progress: bool) -> Self {
+        let (last_tick, since_review) = (Instant::now(), Duration::ZERO);
+        Self { watch, signals: Vec::new(), automatic_progress, last_tick, since_review }
+    }
+
+    fn due(&mut self) -> Due {
+        let now = Instant::now();
+        // A longer gap means that this process was stopped, most likely with its whole job. Peers are not blamed.
+        let elapsed = (now - self.last_tick >= TICK / 2).then(|| (now - self.last_tick).min(3 * TICK));
+        if let Some(elapsed) = elapsed {
+            self.last_tick = now;
+            self.since_review += elapsed;
+        }
+        let review = self.since_review >= REVIEW_PERIOD;
+        if review {
+            self.since_review = Duration::ZERO;
+        }
+        Due { elapsed, review }
+    }
+
+    fn has_sleepers(&mut self) -> bool {
+        self.signals.retain(|signal| signal.is_armed());
+        !self.signals.is_empty()
+    }
+}
+
+/// State that either side can advance.
+pub trait Tended {
+    fn shifts(&mut self) -> &mut Shifts;
+    /// True if anything happened.
+    fn progress(&mut self) -> bool;
+    /// The work that is too slow for every poll.
+    fn upkeep(&mut self, due: Due);
+    /// Has anything that could advance the state wake the helper.
+    fn doze(&mut self);
+    /// Undoes [`Self::doze`].
+    fn rouse(&mut self);
+
+    fn service(&mut self) {
+        let due = self.shifts().due();
+        self.upkeep(due);
+    }
+
+    /// Due at the start of each of the application's polls.
+    #[inline(always)]
+    fn report_for_duty(&mut self) {
+        if self.shifts().watch.is_nudged() {
+            self.answer_nudge();
+        }
+    }
+
+    #[cold]
+    fn answer_nudge(&mut self) {
+        self.shifts().watch.set_nudged(false);
+        self.service();
+        if self.shifts().has_sleepers() {
+            self.hand_over();
+            return;
+        }
+        self.rouse();
+        if self.shifts().automatic_progress {
+            self.shifts().watch.hurry();
+        }
+    }
+
+    /// Leaves progress to the helper. False if something happened meanwhile, and the hand-over may be incomplete.
+    fn hand_over(&mut self) -> bool {
+        self.doze();
+        !self.progress()
+    }
+
+    /// Has the helper make progress until `signal`, which is armed, fires. False if the caller should poll on.
+    fn prepare_sleep(&mut self, signal: &Arc<Signal>) -> bool {
+        let shifts = self.shifts();
+        if !shifts.signals.iter().any(|known| Arc::ptr_eq(known, signal)) {
+            shifts.signals.push(signal.clone());
+        }
+        if shifts.watch.is_nudged() {
+            self.service();
+        }
+        self.shifts().watch.set_nudged(true);
+        self.hand_over()
+    }
+
+    /// The helper's turn.
+    fn attend(&mut self, away: bool) -> Attended {
+        self.service();
+        let start = Instant::now();
+        let mut last_work = None;
+        loop {
+            let worked = self.progress();
+            if !away && !self.shifts().has_sleepers() {
+                return Attended::Done;
+            }
+            let now = Instant::now();
+            if now - start >= HELPER_SLICE {
+                return Attended::More;
+            } else if worked {
+                last_work = Some(now);
+            } else if last_work.is_none_or(|last| now - last >= HELPER_LINGER) && self.hand_over() {
+                return Attended::Done;
+            }
+        }
+    }
+}
+
+/// How a step of closing went.
+#[derive(Clone, Copy, Debug)]
+pub struct Closing {
+    pub is_done: bool,
+    pub has_worked: bool,
+}
+
+/// Repeats `step` until it is done. It is told when ten seconds are up, and must be done then.
+pub fn linger<E>(mut step: impl FnMut(bool) -> Result<Closing, E>) -> Result<(), E> {
+    let start = Instant::now();
+    loop {
+        match step(start.elapsed() >= FLUSH_LIMIT)? {
+            Closing { is_done: true, .. } => return Ok(()),
+            Closing { has_worked: false, .. } => std::thread::sleep(FLUSH_NAP),
+            Closing { .. } => {}
+        }
+    }
+}

@@ -1,0 +1,42 @@
+/* Two processes, each with a UCP worker and an endpoint to the other. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+#include <ucp/api/ucp.h>
+
+#define REQUIRE(condition) require(condition, #condition, __LINE__)
+
+struct side {
+    /* Zero in the child. */
+    pid_t child;
+    int socket;
+    bool sleeps;
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_ep_h ep;
+    /* What the error handler was given, or UCS_OK. */
+    ucs_status_t failure;
+};
+
+void require(bool holds, const char *condition, int line);
+
+/* Returns in both processes. */
+void pair_start(struct side *side, bool sleeps);
+
+/* Makes progress once, or sleeps until there may be some to make. */
+void pair_step(struct side *side);
+
+ucs_status_t pair_wait(struct side *side, ucs_status_ptr_t request);
+
+ucs_status_ptr_t pair_send(struct side *side, const void *bytes, size_t size);
+
+/* These two move a pattern that depends on `seed`, and check every byte. */
+void pair_send_pattern(struct side *side, size_t size, unsigned seed);
+void pair_receive_pattern(struct side *side, size_t size, unsigned seed);
+
+/* Allocated. */
+unsigned char *pattern(size_t size, unsigned seed);
+
+/* The parent fails unless a child that has not been killed succeeds. */
+void pair_finish(struct side *side);

@@ -1,0 +1,43 @@
+//! The built UCX transport, in each supported UCX and under real programs.
+
+mod layouts;
+mod loading;
+mod perftest;
+mod programs;
+mod versions;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use rsfab_tests::mpi::{Layout, checker};
+use rsfab_tests::trial;
+use versions::Ucx;
+
+fn mpi_jobs(ucx: Ucx) -> [Trial; 3] {
+    let (mpi, pair) = (ucx.open_mpi(), Layout::OneHost { ranks: 2 });
+    let lossy = Layout::TwoHosts { ranks_on_each: 2, loss_percent: 1 };
+    [
+        trial(format!("{ucx}::mpi::checker"), move || checker::all(mpi, pair).map(drop)),
+        trial(format!("{ucx}::mpi::threads"), move || checker::section(mpi, pair, "threads")),
+        trial(format!("{ucx}::mpi::checker_on_two_hosts_with_loss"), move || {
+            checker::all(mpi, lossy).map(drop)
+        }),
+    ]
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // The processes spin, so jobs side by side would starve each other.
+    arguments.test_threads.get_or_insert(1);
+    let mut trials =
+        vec![trial("another_version_is_refused_in_one_line", loading::another_version_is_refused)];
+    for ucx in Ucx::ALL {
+        trials.extend([
+            trial(format!("{ucx}::layouts_match_the_headers"), move || layouts::match_the_headers(ucx)),
+            trial(format!("{ucx}::is_listed"), move || loading::is_listed(ucx)),
+            trial(format!("{ucx}::a_bad_setting_is_named"), move || loading::a_bad_setting_is_named(ucx)),
+        ]);
+        trials.extend(perftest::trials(ucx).chain(programs::trials(ucx)).chain(mpi_jobs(ucx)));
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
