@@ -1,0 +1,86 @@
+//! What every subcommand prints: tables for people, JSON for programs.
+
+use std::fmt::{self, Display};
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// What a subcommand found, which decides the exit status.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Healthy,
+    Faulty,
+}
+
+impl Format {
+    pub fn print(self, report: &(impl Display + Serialize)) -> Result<()> {
+        match self {
+            Self::Text => print(&report.to_string()),
+            Self::Json => print(&(serde_json::to_string_pretty(report)? + "\n")),
+        }
+    }
+}
+
+/// Writes to standard output. A reader that has seen enough, like `head`, is no error.
+pub fn print(text: &str) -> Result<()> {
+    let mut output = io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write the report"),
+    }
+}
+
+/// Escapes control characters, so that text from a peer or the environment cannot steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// A byte count such as `1.5 MiB`.
+pub fn bytes(count: u64) -> String {
+    const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    let power = count.max(1).ilog(1024);
+    let number = format!("{:.1}", count as f64 / 1024f64.powi(power as i32));
+    format!("{} {}", number.trim_end_matches(".0"), UNITS[power as usize])
+}
+
+/// Left-aligned columns. Every cell goes through [`printable`].
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new(headings: impl IntoIterator<Item = impl Display>) -> Self {
+        let mut table = Self::default();
+        table.row(headings);
+        table
+    }
+
+    pub fn row(&mut self, cells: impl IntoIterator<Item = impl Display>) {
+        self.rows.push(cells.into_iter().map(|cell| printable(&cell.to_string())).collect());
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let width_of =
+            |column| self.rows.iter().filter_map(|row| Some(row.get::<usize>(column)?.chars().count())).max();
+        let widths: Vec<usize> = (0..columns).filter_map(width_of).collect();
+        for row in &self.rows {
+            let line: String =
+                row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
+            writeln!(out, "{}", line.trim_end())?;
+        }
+        Ok(())
+    }
+}
