@@ -1,7 +1,7 @@
 //! The rsfab engine: reliable, ordered, matched messaging and RMA between processes.
 //!
 //! Each layer uses only those after it: [`domain`], [`endpoint`], [`arithmetic`], [`completion`], [`active`],
-//! [`path`], [`helper`], [`sys`].
+//! [`path`], [`helper`], [`survey`], [`sys`].
 //! `docs/architecture.md` gives the reasons for the shape.
 
 pub mod active;
@@ -14,6 +14,7 @@ pub mod helper;
 pub mod logging;
 pub mod path;
 pub mod settings;
+pub mod survey;
 pub mod sys;
 
 #[cfg(all(test, loom))]

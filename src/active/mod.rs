@@ -4,6 +4,7 @@
 
 mod books;
 mod state;
+mod survey;
 
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
@@ -15,7 +16,7 @@ use crate::path::frame::{Payload, Peer};
 use crate::path::name::{Name, PeerKey};
 use crate::path::{Identity, Transport};
 use crate::settings::Settings;
-use crate::sys::lock::{Lock, Serialized};
+use crate::sys::lock::{Lock, Refusal, Serialized};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
 
@@ -192,5 +193,9 @@ impl Client for Port {
 
     fn barrier_ready(&self) {
         self.state.drop_fence();
+    }
+
+    fn survey(&self, limit: usize) -> std::result::Result<Vec<crate::survey::Endpoint>, Refusal> {
+        self.state.try_visit(|state| state.iter().map(|state| state.survey(limit)).collect())
     }
 }

@@ -15,8 +15,8 @@ use super::{Destination, Event, Flush, Polled};
 const FULL: usize = MAX_PAYLOAD - 128;
 
 pub struct State {
-    transport: Transport,
-    books: Books,
+    pub(super) transport: Transport,
+    pub(super) books: Books,
     shifts: Shifts,
     signal: Arc<Signal>,
     /// A poll has handed over a message since the last review.

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::helper::{self, Attended, Client, Closing, Tended, Watch};
 use crate::path::Transport;
 use crate::settings::Settings;
+use crate::survey;
 use crate::sys::lock::{Lock, Refusal, Serialized};
 use crate::sys::signal::Signal;
 
@@ -208,5 +209,11 @@ impl Client for Domain {
 
     fn barrier_ready(&self) {
         self.state.drop_fence();
+    }
+
+    fn survey(&self, limit: usize) -> std::result::Result<Vec<survey::Endpoint>, Refusal> {
+        self.state.try_visit(|State { endpoints, resources, .. }| {
+            endpoints.iter().map(|(_, endpoint)| endpoint.survey(resources, limit)).collect()
+        })
     }
 }

@@ -152,7 +152,10 @@ impl Turn<'_> {
                 traffic.injects_queued -= buffer.len() + INJECT_OVERHEAD;
             }
             match target {
-                Target::Tag(_) if offered => _ = traffic.offers.insert(Some(Offer { ticket, buffer })),
+                Target::Tag(tag) if offered => {
+                    traffic.offers_made += 1;
+                    traffic.offers.insert(Some(Offer { ticket, buffer, tag, serial: traffic.offers_made }));
+                }
                 Target::Tag(_) | Target::Member(_) => self.left(ticket, traffic),
                 Target::Region(_) if ticket.flags.contains(Flags::READ) => {
                     let len = buffer.len();

@@ -128,6 +128,10 @@ impl Inbox {
         &mut self.others[lane - 1]
     }
 
+    pub fn all_queues(&self) -> impl Iterator<Item = &Queues> {
+        self.first.iter().chain(self.others.iter().flatten())
+    }
+
     /// Each with its receive context.
     pub fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
         let lanes = (0..).zip(std::iter::once(&mut self.first).chain(&mut self.others));

@@ -18,6 +18,7 @@ mod reports;
 mod routes;
 mod session;
 mod shared_receives;
+mod survey;
 mod transmit;
 mod wire;
 

@@ -48,6 +48,9 @@ pub enum Target {
 pub struct Offer {
     pub ticket: Ticket,
     pub buffer: Buffer,
+    /// These two are for surveys. Serials rise among the offers to one peer.
+    pub tag: u64,
+    pub serial: u64,
 }
 
 /// A matched message whose payload is still to come.
@@ -167,6 +170,7 @@ pub struct Traffic {
     pub unconfirmed: VecDeque<(Mark, Ticket)>,
     /// `None` for an offer withdrawn at close, so that its number is not given out again.
     pub offers: Slab<Option<Offer>>,
+    pub offers_made: u64,
     pub expected: Stream<Expected>,
     /// With the bytes that have come.
     pub arriving: Option<(Arriving, u64)>,
@@ -305,6 +309,10 @@ impl Sessions {
     pub fn end(&mut self, peer: Peer) -> Traffic {
         self.active.retain(|&active| active != peer);
         std::mem::take(self.get(peer)).traffic.map(|traffic| *traffic).unwrap_or_default()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Peer, &Session)> {
+        self.all.iter().enumerate()
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Peer, &mut Session)> {

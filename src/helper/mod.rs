@@ -5,6 +5,7 @@
 //! there at the next visit means that the application is away, and only then does the helper take the client's lock.
 //! So an application that polls is never interrupted by a `membarrier`, and never reads the clock in between.
 
+mod desk;
 mod shifts;
 
 use std::mem::MaybeUninit;
@@ -21,10 +22,12 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 
 use crate::error::{Doing, Error, Result};
+use crate::survey;
 use crate::sys::life::OwnLife;
 use crate::sys::lock::Refusal;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
 
+use desk::Desk;
 pub use shifts::{Closing, Due, Shifts, Tended, linger};
 
 /// How often every client is visited.
@@ -34,6 +37,7 @@ const NAP: Duration = Duration::from_millis(1);
 /// Visits that one call for haste buys: a nudge, a check, and some to spare the next call its system call.
 const NAPS_PER_HURRY: u8 = 4;
 const KICK_TOKEN: u64 = u64::MAX;
+const DESK_TOKEN: u64 = u64::MAX - 1;
 
 static HELPER: PerProcess<OnceCell<Arc<Helper>>> = PerProcess::empty();
 
@@ -57,6 +61,8 @@ pub trait Client: Send + Sync {
     fn attend(&self, away: bool) -> Attended;
     /// Called at each visit once `membarrier` is usable.
     fn barrier_ready(&self);
+    /// Describes the client's endpoints without blocking, with at most `limit` operations in each list.
+    fn survey(&self, limit: usize) -> std::result::Result<Vec<survey::Endpoint>, Refusal>;
 }
 
 #[derive(Default)]
@@ -175,8 +181,9 @@ impl Helper {
         let (started, starting) = mpsc::channel();
         spawn_without_signals("rsfab", move || match Self::new().map(Arc::new) {
             Ok(helper) => {
+                let desk = Desk::open(&helper);
                 _ = started.send(Ok(helper.clone()));
-                helper.run();
+                helper.run(desk);
             }
             Err(error) => _ = started.send(Err(error)),
         })?;
@@ -221,10 +228,11 @@ impl Helper {
         _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
     }
 
-    fn run(&self) -> ! {
+    fn run(&self, mut desk: Option<Desk>) -> ! {
         let mut next_tick = Instant::now();
         let mut next_nap = None;
         let mut due = Vec::new();
+        let mut desk_is_called = false;
         loop {
             let now = Instant::now();
             let tick = now >= next_tick;
@@ -246,15 +254,15 @@ impl Helper {
                     client.upgrade().map(|client| self.visit(&*client, &flags))
                 }));
             }
-            let mut deadline = None;
+            let mut deadline = desk.as_mut().and_then(|desk| desk.serve(self, desk_is_called));
             for (_, (_, flags)) in self.clients().iter() {
                 if flags.naps_left.load(Relaxed) > 0 {
                     next_nap.get_or_insert(now + NAP);
                 }
                 let wanted = if flags.ready.load(Relaxed) { now } else { next_nap.unwrap_or(next_tick) };
-                deadline = Some(wanted.min(deadline.unwrap_or(next_tick)));
+                deadline = Some(wanted.min(deadline.unwrap_or(next_tick)).min(next_tick));
             }
-            self.sleep(deadline);
+            desk_is_called = self.sleep(deadline);
         }
     }
 
@@ -272,7 +280,8 @@ impl Helper {
         }
     }
 
-    fn sleep(&self, deadline: Option<Instant>) {
+    /// True if one of the desk's sockets has news.
+    fn sleep(&self, deadline: Option<Instant>) -> bool {
         let timeout =
             deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
         let mut space = [MaybeUninit::uninit(); 64];
@@ -281,6 +290,8 @@ impl Helper {
             for (_, flags) in events.iter().filter_map(|event| clients.get({ event.data }.u64() as usize)) {
                 flags.ready.store(true, Relaxed);
             }
+            return events.iter().any(|event| { event.data }.u64() == DESK_TOKEN);
         }
+        false
     }
 }

@@ -10,6 +10,7 @@ mod network;
 pub mod secret;
 pub(crate) mod shm;
 pub mod stats;
+mod survey;
 mod udp;
 mod verbs;
 mod verify;
@@ -283,11 +284,9 @@ impl Drop for Transport {
     fn drop(&mut self) {
         if self.settings.stats {
             let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
-            let mut counts = self.network.as_ref().map(|network| network.engine.counts).unwrap_or_default();
+            let counts = self.network_counts();
             let absent = Costs::default();
             let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
-            counts[Carrier::Verbs].carried.sent.bytes += costs.rdma_sent_bytes.get();
-            counts[Carrier::Verbs].carried.received.bytes += costs.rdma_received_bytes.get();
             let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
             let paths: [(&str, &dyn Display); 4] =
                 [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];

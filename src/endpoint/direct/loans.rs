@@ -76,6 +76,13 @@ impl Loans {
         self.all.is_empty()
     }
 
+    pub fn fillings(&self) -> impl Iterator<Item = &Filling> {
+        self.all.iter().filter_map(|loan| match &loan.memory {
+            Memory::Receive(filling) => Some(filling),
+            Memory::Region(..) => None,
+        })
+    }
+
     pub fn invite(&mut self, offer: u64, filling: Filling, traffic: &mut Traffic) {
         let len = filling.wanted();
         Step::Invite.say(traffic, &[offer, len as u64]);

@@ -156,6 +156,13 @@ impl Direct {
         !self.transfers.is_empty()
     }
 
+    /// Our operations, and the matched messages, that RDMA is moving.
+    pub fn under_way(
+        &self,
+    ) -> (impl Iterator<Item = &Operation>, impl Iterator<Item = &super::session::Filling>) {
+        (self.transfers.operations(), self.loans.fillings())
+    }
+
     /// Whether anything waits for the peer.
     pub fn is_busy(&self) -> bool {
         self.holds_fence() || !self.loans.is_empty()

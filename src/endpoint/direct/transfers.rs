@@ -92,8 +92,8 @@ impl Transfers {
     pub fn accept(&mut self, number: u64, len: usize, traffic: &mut Traffic) -> Result<(), Violation> {
         let fits = |offer: &mut Offer| (1..=offer.buffer.len()).contains(&len) && !offer.buffer.is_owned();
         let offer = traffic.offers.get_mut(number as usize).and_then(|slot| slot.take_if(fits));
-        let Offer { ticket, buffer } = offer.ok_or(OUT_OF_TURN)?;
-        self.insert(number, Operation::new(ticket, Target::Tag(0), buffer), len, false);
+        let Offer { ticket, buffer, tag, .. } = offer.ok_or(OUT_OF_TURN)?;
+        self.insert(number, Operation::new(ticket, Target::Tag(tag), buffer), len, false);
         Ok(())
     }
 
@@ -225,6 +225,10 @@ impl Transfers {
             .for_each(|(number, transfer)| give_up(number, transfer, traffic));
     }
 
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.all.values().map(|transfer| &transfer.operation)
+    }
+
     pub fn into_tickets(self) -> VecDeque<Ticket> {
         self.all.into_values().map(|transfer| transfer.operation.ticket).collect()
     }
@@ -234,8 +238,8 @@ fn give_up(number: u64, Transfer { mut operation, is_leased, .. }: Transfer, tra
     if !is_leased {
         Step::GiveUp.say(traffic, &[number]);
     }
-    if number & RMA == 0 {
-        traffic.offers[number as usize] = Some(Offer { ticket: operation.ticket, buffer: operation.buffer });
+    if let Operation { ticket, buffer, target: Target::Tag(tag), .. } = operation {
+        traffic.offers[number as usize] = Some(Offer { ticket, buffer, tag, serial: 0 });
     } else {
         // Ahead of any fence, which was posted after it; its own it has passed already.
         operation.ticket.flags = (operation.ticket.flags - Flags::FENCE) | Flags::COPY;

@@ -106,6 +106,9 @@ mod tests {
                     }
                 }
             }
+            let oldest = posted.oldest(7).map(|(_, serial)| serial);
+            prop_assert!(oldest.eq(posted_list.iter().take(7).map(|(_, serial)| serial)));
+            prop_assert!(unexpected.oldest_first().eq(unexpected_list.iter().map(|(_, serial)| serial)));
         }
     }
 

@@ -155,6 +155,22 @@ impl<T: Contextual> Posted<T> {
         hashed.chain(self.recent.iter().map(|(pattern, _)| pattern))
     }
 
+    pub fn count(&self) -> usize {
+        self.hashed.len() + self.recent.len()
+    }
+
+    /// At most `limit`, oldest first.
+    pub fn oldest(&self, limit: usize) -> impl Iterator<Item = (&Pattern, &T)> {
+        let mut hashed: Vec<_> = self.hashed.iter().map(|(_, entry)| entry).collect();
+        if limit < hashed.len() {
+            hashed.select_nth_unstable_by_key(limit, |entry| entry.serial);
+            hashed.truncate(limit);
+        }
+        hashed.sort_unstable_by_key(|entry| entry.serial);
+        let hashed = hashed.into_iter().map(|entry| (&entry.pattern, &entry.receive));
+        hashed.chain(self.recent.iter().map(|(pattern, receive)| (pattern, receive))).take(limit)
+    }
+
     /// Removes the receives whose pattern is `doomed`, oldest first.
     pub fn extract(&mut self, doomed: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, T)> {
         let hashed = self.hashed.iter().filter(|(_, entry)| doomed(&entry.pattern));

@@ -100,6 +100,14 @@ impl<T> Unexpected<T> {
         message
     }
 
+    pub fn count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn oldest_first(&self) -> impl Iterator<Item = &T> {
+        self.in_order().map(|(_, node)| &node.message)
+    }
+
     /// In no particular order.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         let count = self.nodes.len();

@@ -15,6 +15,7 @@ mod records;
 mod sender;
 mod session;
 mod shares;
+mod survey;
 mod wire;
 
 use std::collections::BTreeMap;

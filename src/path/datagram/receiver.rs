@@ -15,7 +15,7 @@ const MAX_EARLY: usize = 8192;
 #[derive(Debug)]
 pub struct Receiver {
     /// Everything before this has been handed over.
-    next: u64,
+    pub next: u64,
     /// What came after a gap: in order, without overlap, and within [`MAX_WINDOW`] of `next`.
     early: VecDeque<(u64, Box<[u8]>)>,
     splitter: Splitter,

@@ -68,6 +68,8 @@ pub struct Sender {
     in_flight: u32,
     /// Bytes sent since an acknowledgement was last asked for.
     unprompted: u32,
+    /// Datagrams, over the whole session.
+    pub resent: u32,
     lost: u16,
     mtu: u16,
     serial: u16,
@@ -104,6 +106,7 @@ impl Sender {
             granted: u32::from(granted) * WINDOW_UNIT as u32,
             in_flight: 0,
             unprompted: 0,
+            resent: 0,
             lost: 0,
             mtu: mtu as u16,
             serial: 0,
@@ -263,6 +266,7 @@ impl Sender {
         }
         if self.lost > 0 {
             self.resend(now, header, emit, &mut output);
+            self.resent = self.resent.saturating_add(output.resent as u32);
         }
         while !output.blocked && self.send_burst(now, header, emit, &mut output) {}
         if output.packets > 0 {

@@ -3,6 +3,7 @@
 mod hosts;
 mod queries;
 mod reading;
+mod survey;
 mod wires;
 
 use std::fmt::Display;

@@ -7,6 +7,7 @@ mod link;
 pub(crate) mod poll_set;
 mod pool;
 pub(crate) mod ring;
+mod survey;
 
 use std::time::Duration;
 

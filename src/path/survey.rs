@@ -1,0 +1,73 @@
+//! What the paths know of each peer, and what they have carried.
+
+use crate::survey::{self, Counters, Party, Path};
+
+use super::Transport;
+use super::datagram::{ByCarrier, Carrier, Counts};
+use super::frame::Peer;
+use super::network::Network;
+use crate::settings::Paths;
+
+impl Transport {
+    /// The endpoint, with its peers but without addresses or operations.
+    pub fn survey(&self) -> survey::Endpoint {
+        let peers = self.directory.iter().map(|(peer, _)| self.survey_peer(peer)).collect();
+        survey::Endpoint { id: self.name.id(), totals: self.totals().into(), peers, ..Default::default() }
+    }
+
+    pub fn survey_peer(&self, peer: Peer) -> survey::Peer {
+        let record = &self.directory[peer];
+        let measured = self.shm.survey(peer).or_else(|| self.network.as_ref()?.survey(peer));
+        survey::Peer {
+            party: self.party(peer),
+            process: record.process.as_ref().map(|(pid, host)| (*pid, host.to_string())),
+            path: match record.path {
+                Paths::SHM if record.name.id() == self.name.id() => Path::Own,
+                Paths::SHM => Path::Shm,
+                Paths::UDP => Path::Udp,
+                Paths::VERBS => Path::Verbs,
+                _ => Path::Connecting,
+            },
+            ..measured.unwrap_or_default()
+        }
+    }
+
+    pub fn party(&self, peer: Peer) -> Party {
+        Party { key: self.directory[peer].key, address: None }
+    }
+
+    pub fn is_connecting(&self, peer: Peer) -> bool {
+        self.directory[peer].path.is_empty()
+    }
+
+    pub fn totals(&self) -> [(Path, Counters); 4] {
+        let [own, shm] = self.shm.carried().map(|carried| Counts { carried, ..Counts::default() });
+        let ByCarrier([udp, verbs]) = self.network_counts();
+        [(Path::Own, own), (Path::Shm, shm), (Path::Udp, udp), (Path::Verbs, verbs)]
+            .map(|(path, counts)| (path, counts.into()))
+    }
+
+    /// With the bytes that went by RDMA.
+    pub(super) fn network_counts(&self) -> ByCarrier<Counts> {
+        let mut counts = self.network.as_ref().map(|network| network.engine.counts).unwrap_or_default();
+        if let Some(costs) = self.network.as_ref().and_then(Network::verbs_costs) {
+            counts[Carrier::Verbs].carried.sent.bytes += costs.rdma_sent_bytes.get();
+            counts[Carrier::Verbs].carried.received.bytes += costs.rdma_received_bytes.get();
+        }
+        counts
+    }
+}
+
+impl From<Counts> for Counters {
+    fn from(Counts { carried, resent_packets, dropped_packets, corrupt_packets }: Counts) -> Self {
+        Self {
+            sent_messages: carried.sent.messages,
+            sent_bytes: carried.sent.bytes,
+            received_messages: carried.received.messages,
+            received_bytes: carried.received.bytes,
+            resent_packets,
+            dropped_packets,
+            corrupt_packets,
+        }
+    }
+}
