@@ -21,6 +21,8 @@ from .traffic import require_traffic
 CURRENT, OLD = "FABTESTS", "FABTESTS_1_17"
 PROVIDER = ("-p", "rsfab")
 MULTINODE_RANKS = 3
+# Up to 64 threads poll without yielding, so on a small machine each round trip costs many time slices.
+FEW_ROUNDS = "-I 10 -w 1"
 SECONDS = 120
 LONG_SECONDS = 900
 LONG_ARRAYS = ("standard", "threaded")
@@ -132,8 +134,14 @@ class Fabtests:
         client = self.start(self.client, entry, *PROVIDER, "-s", self.client.address, self.server.address)
         self.judge([server, client])
 
+    def threaded(self, entry: str) -> None:
+        self.pair(f"{entry} {FEW_ROUNDS}")
+
     def multinode(self, entry: str) -> None:
-        arguments = ("-n", str(MULTINODE_RANKS), *PROVIDER, "-s", self.server.address)
+        arguments = ["-n", str(MULTINODE_RANKS), *PROVIDER, "-s", self.server.address]
+        # Ranks that share a core spend a time slice on every barrier.
+        if len(os.sched_getaffinity(0)) < MULTINODE_RANKS:
+            arguments += ["-I", "20"]
         server = self.serve(entry, *arguments)
         self.judge(
             [server, *(self.start(self.client, entry, *arguments) for _ in range(MULTINODE_RANKS - 1))]
@@ -154,6 +162,7 @@ def entries(variable: str, arrays: Sequence[str], route: Route) -> Entries:
     starters: dict[str, Callable[[str], None]] = {
         "unit": tests.unit,
         "neg_unit": tests.negative,
+        "threaded": tests.threaded,
         "multinode": tests.multinode,
     }
     return {
