@@ -43,7 +43,7 @@ use crate::completion::{Address, Flags};
 use crate::path::frame::Peer;
 use crate::path::name::{Name, PeerKey};
 use crate::path::{Identity, Transport};
-use crate::settings::Settings;
+use crate::settings::{Paths, Settings};
 
 use arrivals::{Arrivals, Intake};
 use budget::InjectPacer;
@@ -127,6 +127,11 @@ impl Endpoint {
 
     pub fn name(&self) -> &Name {
         self.transport.name()
+    }
+
+    /// Empty until something sent to `address` has made first contact.
+    pub fn path_to(&self, address: Address) -> Paths {
+        self.ledger.routes.get(address).map_or(Paths::empty(), |peer| self.transport.path_to(peer))
     }
 
     /// A multi-receive buffer is released once it has less room than this.

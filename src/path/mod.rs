@@ -100,6 +100,11 @@ impl Transport {
         self.directory.find(key)
     }
 
+    /// Empty until first contact has succeeded.
+    pub fn path_to(&self, peer: Peer) -> Paths {
+        self.directory[peer].path
+    }
+
     pub fn describe(&self, peer: Peer) -> impl Display {
         &self.directory[peer]
     }
