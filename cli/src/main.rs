@@ -1,8 +1,18 @@
-//! The `rsfab` command. Each subcommand is a module with an `Options` and a `run`.
+//! The `rsfab` command. Each subcommand is a module with a `run`.
 
+mod check;
+mod doctor;
+mod exports;
+mod findings;
+mod limits;
 mod manual;
-#[expect(dead_code)]
+mod measure;
+mod mpi;
 mod output;
+mod plugins;
+mod probe;
+mod progress;
+mod sys;
 
 use std::process::ExitCode;
 
@@ -30,18 +40,39 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check this host: software, paths, devices, limits and settings
+    ///
+    /// Loads the plugins into each libfabric, UCX and MPI that PATH and LD_LIBRARY_PATH lead to, and moves verified
+    /// data over each path. Every finding comes with its cure. No other host is contacted.
+    Doctor,
+    /// Test the paths between hosts, and find the host that is unreachable, slow or different
+    ///
+    /// Start it with mpiexec or srun, one process on each host; a second one also tests shared memory. Without a
+    /// launcher, run `rsfab check --server` on one host and `rsfab check HOST` on another.
+    Check(check::Options),
+    /// Print the exports that make an MPI really use rsfab
+    ///
+    /// Use it as: eval "$(rsfab env)". Open MPI 4's mpiexec then refuses -x: add further variables to
+    /// OMPI_MCA_mca_base_env_list instead.
+    Env(exports::Options),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, rsfab(1)
     #[command(hide = true)]
     Man,
+    /// Run one of doctor's experiments
+    #[command(hide = true, subcommand)]
+    Probe(probe::Experiment),
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    #[expect(unused_variables)]
     let format = if arguments.json { Format::Json } else { Format::Text };
     let outcome = match arguments.command {
+        Command::Doctor => doctor::run(format),
+        Command::Check(options) => check::run(options, format),
+        Command::Env(options) => exports::run(options, format),
+        Command::Probe(experiment) => probe::run(experiment),
         Command::Completions { shell } => manual::print_completions(shell),
         Command::Man => manual::print_page(),
     };

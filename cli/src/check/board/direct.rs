@@ -1,0 +1,128 @@
+//! Two processes without a launcher, over one TCP connection. At each fence they swap a line of JSON.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Board, Store};
+
+pub const DEFAULT_PORT: u16 = 7463;
+const GREETING: &str = "rsfab check 1";
+const LONGEST_LINE: u64 = 1 << 20;
+const BETWEEN_CALLS: Duration = Duration::from_millis(100);
+/// The other end may still be waiting out its own timeouts when this one reaches a fence.
+const FENCE_ALLOWANCE: Duration = Duration::from_secs(60);
+
+struct Direct {
+    socket: BufReader<TcpStream>,
+    own: HashMap<String, String>,
+    unsent: Vec<(String, String)>,
+    other: HashMap<String, String>,
+}
+
+/// `place` is a port, an address, or both. Waits for one client, and ignores whatever else connects.
+pub fn serve(place: &str, patience: Duration) -> Result<Board> {
+    let addresses = match place.parse::<u16>() {
+        Ok(port) => vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()],
+        Err(_) => resolve(place)?,
+    };
+    let listener = TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on {place}"))?;
+    let port = listener.local_addr()?.port();
+    let host = rustix::system::uname().nodename().to_string_lossy().escape_debug().to_string();
+    eprintln!("rsfab: waiting for `rsfab check {host}:{port}` on the other host");
+    loop {
+        let (socket, client) = listener.accept()?;
+        match greet(socket, 0, patience) {
+            Ok(board) => return Ok(board),
+            Err(error) => eprintln!("rsfab: ignoring {client}: {error}"),
+        }
+    }
+}
+
+/// Tries again while the connection is refused, as the server may only be starting.
+pub fn call(server: &str, patience: Duration) -> Result<Board> {
+    let (addresses, start) = (resolve(server)?, Instant::now());
+    loop {
+        let mut last_error = io::Error::from(ErrorKind::AddrNotAvailable);
+        for address in &addresses {
+            match TcpStream::connect_timeout(address, patience) {
+                Ok(socket) => return greet(socket, 1, patience).with_context(|| address.to_string()),
+                Err(error) => last_error = error,
+            }
+        }
+        if last_error.kind() != ErrorKind::ConnectionRefused || start.elapsed() >= patience {
+            let port = addresses.first().map_or(DEFAULT_PORT, SocketAddr::port);
+            return Err(anyhow!(
+                "cannot connect to {server}: {last_error}; run `rsfab check --server` there, and let TCP port {port} in"
+            ));
+        }
+        thread::sleep(BETWEEN_CALLS);
+    }
+}
+
+fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
+    let found = match place.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => return Ok(vec![(address, DEFAULT_PORT).into()]),
+        Err(_) if place.contains(':') => place.to_socket_addrs(),
+        Err(_) => (place, DEFAULT_PORT).to_socket_addrs(),
+    };
+    Ok(found.with_context(|| format!("cannot find {place}"))?.collect())
+}
+
+fn greet(socket: TcpStream, rank: usize, patience: Duration) -> Result<Board> {
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(patience))?;
+    let mut direct = Direct {
+        socket: BufReader::new(socket),
+        own: HashMap::new(),
+        unsent: Vec::new(),
+        other: HashMap::new(),
+    };
+    ensure!(direct.swap(GREETING).is_ok_and(|line| line == GREETING), "it is not `rsfab check`");
+    direct
+        .socket
+        .get_ref()
+        .set_read_timeout(Some(patience.saturating_mul(2).saturating_add(FENCE_ALLOWANCE)))?;
+    Ok(Board { store: Box::new(direct), rank, size: 2 })
+}
+
+impl Direct {
+    fn swap(&mut self, line: &str) -> Result<String> {
+        self.socket.get_mut().write_all(format!("{line}\n").as_bytes())?;
+        let mut answer = String::new();
+        self.socket.by_ref().take(LONGEST_LINE).read_line(&mut answer)?;
+        ensure!(answer.pop() == Some('\n'), "the connection ended");
+        Ok(answer)
+    }
+}
+
+impl Store for Direct {
+    fn put(&mut self, key: &str, value: &str) -> Result<()> {
+        self.own.insert(key.into(), value.into());
+        self.unsent.push((key.into(), value.into()));
+        Ok(())
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        let line = serde_json::to_string(&std::mem::take(&mut self.unsent))?;
+        let answer = self.swap(&line).context("lost touch with the other end")?;
+        self.other.extend(serde_json::from_str::<Vec<(String, String)>>(&answer)?);
+        Ok(())
+    }
+
+    fn get(&mut self, _: usize, key: &str) -> Result<String> {
+        self.own
+            .get(key)
+            .or(self.other.get(key))
+            .cloned()
+            .with_context(|| format!("the other end sent no {key}"))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

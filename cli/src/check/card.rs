@@ -1,0 +1,76 @@
+//! What each process tells the others before any data moves.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::{Result, anyhow};
+use rsfab::path::name::Name;
+use rsfab::settings::{PREFIX, Settings, TABLE, in_environment};
+use serde::{Deserialize, Serialize};
+
+use crate::limits::Limits;
+use crate::measure::path_names;
+use crate::sys::endpoint::Endpoint;
+use crate::sys::interfaces;
+
+#[derive(Serialize, Deserialize)]
+pub struct Card {
+    /// Equal for the processes of a host. Names alone may not be unique.
+    pub machine: String,
+    pub host: Host,
+    /// The endpoint's name, if it opened.
+    endpoint: Option<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    /// What should be the same on every host.
+    pub traits: BTreeMap<String, String>,
+    /// Why no endpoint could be opened.
+    pub error: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+pub fn open_endpoint() -> Result<Endpoint> {
+    let listed = |bad: Vec<_>| anyhow!(Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
+    Endpoint::open(Settings::from_environment().map_err(listed)?)
+}
+
+impl Card {
+    pub fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
+        let system = rustix::system::uname();
+        let name = system.nodename().to_string_lossy().into_owned();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+
+        let mut traits = BTreeMap::from([
+            ("rsfab".into(), rsfab::BUILD.into()),
+            ("kernel".into(), system.release().to_string_lossy().into_owned()),
+        ]);
+        traits.extend(Limits::read().described().map(|(name, value)| (name.into(), value)));
+        let settings = TABLE.iter().filter_map(|setting| Some((setting.name, in_environment(setting.name)?)));
+        traits.extend(settings.map(|(name, value)| (format!("{PREFIX}{name}"), value)));
+        if let Ok(Endpoint { name, .. }) = endpoint {
+            traits.insert("paths".into(), path_names(name.paths()));
+            traits.extend(best_mtu(name).map(|mtu| ("MTU".into(), mtu.to_string())));
+        }
+
+        let error = endpoint.as_ref().err().map(|error| format!("{error:#}"));
+        Self {
+            machine: format!("{name} {} {}", boot.trim(), network.display()),
+            host: Host { name, traits, error, warnings },
+            endpoint: endpoint.as_ref().ok().map(|endpoint| hex::encode(endpoint.name.bytes())),
+        }
+    }
+
+    /// `None` if the endpoint did not open.
+    pub fn endpoint(&self) -> Option<Result<Name>> {
+        self.endpoint.as_ref().map(|name| Ok(Name::parse(&hex::decode(name)?)?))
+    }
+}
+
+fn best_mtu(name: &Name) -> Option<u32> {
+    let best = name.addresses().next()?.ip();
+    interfaces::list().ok()?.into_iter().find(|interface| interface.address == best)?.mtu
+}

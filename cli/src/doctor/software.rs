@@ -1,0 +1,207 @@
+//! Each libfabric, UCX and MPI that can be found, and whether it really loads its plugin.
+
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::section;
+use crate::findings::Findings;
+use crate::mpi::{self, Kind, Mpi};
+use crate::probe::{self, Loading, Probe};
+use crate::progress::Progress;
+use crate::{exports, plugins};
+
+#[derive(Serialize)]
+pub struct Software {
+    provider: Option<PathBuf>,
+    ucx_transport: Option<PathBuf>,
+    software: Vec<Entry>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: &'static str,
+    version: String,
+    file: PathBuf,
+    loads_rsfab: bool,
+    /// What had to be added to the environment.
+    needs: Option<&'static str>,
+}
+
+pub fn examine(findings: &mut Findings, progress: &Progress) -> Software {
+    let provider = plugins::provider().and_then(loadable);
+    let provider = provider.map_err(|error| findings.fault(format!("{error:#}"), plugins::CURE)).ok();
+    let ucx_transport = plugins::ucx_transport().and_then(loadable);
+
+    progress.show("looking for MPIs");
+    let mut mpis = Vec::new();
+    for launcher in mpi::launchers() {
+        match Mpi::behind(&launcher) {
+            Ok(mpi) => mpis.push(mpi),
+            Err(error) => findings.warn(
+                format!("{} --version: {error:#}", launcher.display()),
+                "load that MPI's environment, or take it off PATH",
+            ),
+        }
+    }
+
+    let mut survey = Survey { findings, progress, mpis: &mpis, entries: Vec::new() };
+    survey.libfabrics(provider.as_deref());
+    survey.ucxs(&ucx_transport);
+    mpis.iter().for_each(|mpi| survey.mpi(mpi, provider.as_deref()));
+    let software = survey.entries;
+    if software.is_empty() {
+        findings.warn(
+            "there is no libfabric, UCX or MPI here to load rsfab",
+            "load your MPI's module, or put it on PATH, and run this again",
+        );
+    }
+    Software { provider, ucx_transport: ucx_transport.ok(), software }
+}
+
+fn loadable(plugin: PathBuf) -> Result<PathBuf> {
+    Probe::new("plugin", Some(&plugin))
+        .run::<()>()
+        .with_context(|| format!("{} does not load", plugin.display()))?;
+    Ok(plugin)
+}
+
+struct Survey<'a> {
+    findings: &'a mut Findings,
+    progress: &'a Progress,
+    mpis: &'a [Mpi],
+    entries: Vec<Entry>,
+}
+
+impl Survey<'_> {
+    /// Tries the library that the loader finds by itself, those on `LD_LIBRARY_PATH`, and each MPI's own. Gives those
+    /// that did not take the plugin.
+    fn try_each<'a>(
+        &mut self,
+        (name, file_name): (&'static str, &str),
+        load: impl Fn(&Path) -> Result<Loading<'a>>,
+    ) -> Vec<Loading<'a>> {
+        let listed = plugins::folders_in("LD_LIBRARY_PATH").into_iter().map(|folder| folder.join(file_name));
+        let files = listed.chain(self.mpis.iter().filter_map(|mpi| mpi.library(file_name)));
+        let (mut seen, mut refusals) = (HashSet::new(), Vec::new());
+        for file in [file_name.into()].into_iter().chain(files.filter_map(|file| file.canonicalize().ok())) {
+            if !seen.insert(file.clone()) {
+                continue;
+            }
+            self.progress.show(format_args!("loading {}", file.display()));
+            match load(&file) {
+                Ok(loading) => {
+                    let library = &loading.library;
+                    seen.insert(library.file.clone());
+                    self.entries.push(Entry {
+                        name,
+                        version: library.version.clone(),
+                        file: library.file.clone(),
+                        loads_rsfab: library.offers_rsfab,
+                        needs: loading.way.filter(|_| library.offers_rsfab).map(|(variable, _)| variable),
+                    });
+                    refusals.extend((!library.offers_rsfab).then_some(loading));
+                }
+                Err(error) if error.to_string().starts_with(&format!("{file_name}: cannot open")) => {}
+                Err(error) => self.findings.warn(
+                    format!("{} cannot be used: {error:#}", file.display()),
+                    format!("reinstall that {name}, or put what it needs on LD_LIBRARY_PATH"),
+                ),
+            }
+        }
+        refusals
+    }
+
+    fn libfabrics(&mut self, plugin: Option<&Path>) {
+        let ways = [None, plugin.map(|plugin| ("FI_PROVIDER_PATH", plugins::folder_of(plugin)))];
+        let refusals = self.try_each(("libfabric", "libfabric.so.1"), |file| {
+            probe::try_loading(|| Probe::new("libfabric", Some(file)).env("FI_PROVIDER", "rsfab"), &ways)
+        });
+        for Loading { library, output, .. } in refusals.into_iter().filter(|_| plugin.is_some()) {
+            self.findings.fault(
+                format!("{} does not offer rsfab{}", library.file.display(), probe::last_words(&output)),
+                "use libfabric 1.17 or later; `FI_LOG_LEVEL=debug fi_info -p rsfab` gives its reason",
+            );
+        }
+    }
+
+    /// Only warns, since every MPI can take libfabric instead.
+    fn ucxs(&mut self, plugin: &Result<PathBuf>) {
+        let mut ways = vec![None];
+        ways.extend(plugin.iter().flat_map(|plugin| probe::ucx_ways(plugin)));
+        let refusals = self.try_each(("UCX", "libucp.so.0"), |file| {
+            probe::try_loading(|| Probe::new("ucx", Some(file)), &ways)
+        });
+        match plugin {
+            Err(error) if !refusals.is_empty() => self.findings.warn(format!("{error:#}"), plugins::CURE),
+            _ => refusals.iter().for_each(|Loading { library, output, .. }| {
+                self.findings.warn(
+                    format!("{} does not offer rsfab{}", library.file.display(), probe::last_words(output)),
+                    "use UCX 1.13 or 1.22, or go through libfabric: eval \"$(rsfab env)\"",
+                );
+            }),
+        }
+    }
+
+    fn mpi(&mut self, mpi: &Mpi, plugin: Option<&Path>) {
+        let title = format!("{} {}", mpi.kind.title(), mpi.version);
+        self.progress.show(format_args!("starting {title}"));
+        let outcome = plugin.map(|plugin| start_over_rsfab(mpi, plugin));
+        if let Some(Err(error)) = &outcome {
+            self.findings.fault(
+                format!("{title} ({}) does not run over rsfab: {error:#}", mpi.launcher.display()),
+                "use a build of it with libfabric support, or take it off PATH; FI_LOG_LEVEL=warn shows what it asks for",
+            );
+        }
+        if mpi.corrupts_offset_types() {
+            self.findings.warn(
+                format!("{title} can send wrong data over any libfabric provider, for types that start at an offset"),
+                "use Open MPI 4.1.6 or later, or go through UCX: eval \"$(rsfab env --ucx)\"",
+            );
+        }
+        let loads_rsfab = matches!(outcome, Some(Ok(())));
+        self.entries.push(Entry {
+            name: mpi.kind.title(),
+            version: mpi.version.clone(),
+            file: mpi.launcher.clone(),
+            loads_rsfab,
+            needs: loads_rsfab.then_some("rsfab env"),
+        });
+    }
+}
+
+/// Without its launcher, which inside an allocation would go to other hosts.
+fn start_over_rsfab(mpi: &Mpi, plugin: &Path) -> Result<()> {
+    let library = mpi.own_library().context("its library is not in the launcher's prefix")?;
+    let mut probe = Probe::new("mpi", Some(&library)).env("FI_RSFAB_STATS", "1");
+    for (name, value) in exports::through_libfabric(mpi.kind, plugin)? {
+        probe = probe.env(name, value);
+    }
+    if mpi.kind == Kind::Openmpi4 {
+        probe = probe.env("OMPI_MCA_ess_singleton_isolated", "1");
+    }
+    let ((), output) = probe.run()?;
+    ensure!(output.contains("rsfab: stats "), "it started, but opened no rsfab endpoint");
+    Ok(())
+}
+
+impl Display for Software {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let plugins = [("libfabric provider", &self.provider), ("UCX transport", &self.ucx_transport)];
+        let place =
+            |file: &Option<PathBuf>| file.as_ref().map_or("none".into(), |file| file.display().to_string());
+        section(out, ["PLUGIN", "FILE"], plugins.map(|(name, file)| [name.into(), place(file)]))?;
+        let rows = self.software.iter().map(|entry| {
+            let loads = match (entry.loads_rsfab, entry.needs) {
+                (false, _) => "no".into(),
+                (true, None) => "yes".into(),
+                (true, Some(needs)) => format!("with {needs}"),
+            };
+            [entry.name.into(), entry.version.clone(), loads, entry.file.display().to_string()]
+        });
+        section(out, ["SOFTWARE", "VERSION", "LOADS RSFAB", "FILE"], rows)
+    }
+}

@@ -1,0 +1,95 @@
+//! What is wrong, each with its cure.
+
+use std::fmt::{self, Display};
+use std::sync::{Mutex, PoisonError};
+
+use serde::Serialize;
+
+use crate::output::{Verdict, printable};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Fault,
+    Warning,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub severity: Severity,
+    pub problem: String,
+    pub cure: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    pub fn fault(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
+        self.0.push(Finding { severity: Severity::Fault, problem: problem.into(), cure: cure.into() });
+    }
+
+    pub fn warn(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
+        self.0.push(Finding { severity: Severity::Warning, problem: problem.into(), cure: cure.into() });
+    }
+
+    fn with(&self, severity: Severity) -> impl Iterator<Item = &Finding> {
+        self.0.iter().filter(move |finding| finding.severity == severity)
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        if self.with(Severity::Fault).next().is_some() { Verdict::Faulty } else { Verdict::Healthy }
+    }
+}
+
+/// Faults come last, where a long report leaves the eye.
+impl Display for Findings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for (severity, label) in [(Severity::Warning, "warning"), (Severity::Fault, "FAULT")] {
+            for Finding { problem, cure, .. } in self.with(severity) {
+                writeln!(out, "{label:>7}: {}\n   cure: {}\n", printable(problem), printable(cure))?;
+            }
+        }
+        let counted = |severity, noun| match self.with(severity).count() {
+            0 => format!("no {noun}s"),
+            1 => format!("1 {noun}"),
+            count => format!("{count} {noun}s"),
+        };
+        let verdict = if self.verdict() == Verdict::Healthy { "Healthy" } else { "Not healthy" };
+        writeln!(
+            out,
+            "{verdict}: {}, {}.",
+            counted(Severity::Fault, "fault"),
+            counted(Severity::Warning, "warning")
+        )
+    }
+}
+
+/// Keeps the engine's warnings for the report.
+pub struct EngineWarnings(Mutex<Vec<String>>);
+
+impl EngineWarnings {
+    pub fn collect() -> &'static Self {
+        static WARNINGS: EngineWarnings = EngineWarnings(Mutex::new(Vec::new()));
+        if log::set_logger(&WARNINGS).is_ok() {
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        &WARNINGS
+    }
+
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl log::Log for EngineWarnings {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}

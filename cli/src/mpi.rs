@@ -1,0 +1,165 @@
+//! The MPIs on `PATH`, and what each needs to be told.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::{plugins, probe};
+
+/// Debian's have a suffix, so that several can be installed.
+const LAUNCHERS: [&str; 3] = ["mpiexec", "mpiexec.openmpi", "mpiexec.mpich"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Open MPI 4
+    Openmpi4,
+    /// Open MPI 5 or later
+    Openmpi5,
+    /// Intel MPI
+    #[value(alias = "intel", alias = "intelmpi")]
+    Impi,
+    /// MPICH
+    Mpich,
+    /// MVAPICH
+    Mvapich,
+}
+
+impl Kind {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Openmpi4 | Self::Openmpi5 => "Open MPI",
+            Self::Impi => "Intel MPI",
+            Self::Mpich => "MPICH",
+            Self::Mvapich => "MVAPICH",
+        }
+    }
+
+    pub fn is_open_mpi(self) -> bool {
+        matches!(self, Self::Openmpi4 | Self::Openmpi5)
+    }
+
+    /// What makes it give libfabric all its traffic. docs/mpi.md has the reasons.
+    pub fn libfabric_recipe(self) -> &'static [(&'static str, &'static str)] {
+        const CM: (&str, &str) = ("OMPI_MCA_pml", "cm");
+        const OFI: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
+        match self {
+            Self::Openmpi4 => &[CM, OFI, ("OMPI_MCA_btl", "self"), ("OMPI_MCA_osc", "pt2pt")],
+            Self::Openmpi5 => &[CM, OFI, ("OMPI_MCA_btl", "self,ofi"), ("OMPI_MCA_osc", "rdma")],
+            Self::Impi => &[("I_MPI_FABRICS", "ofi"), ("I_MPI_COLL_INTRANODE", "pt2pt")],
+            Self::Mpich | Self::Mvapich => &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")],
+        }
+    }
+}
+
+pub struct Mpi {
+    pub kind: Kind,
+    pub version: String,
+    pub launcher: PathBuf,
+}
+
+/// In the order of `PATH`.
+pub fn launchers() -> Vec<PathBuf> {
+    let mut seen = HashSet::new();
+    let files =
+        plugins::folders_in("PATH").into_iter().flat_map(|folder| LAUNCHERS.map(|name| folder.join(name)));
+    files.filter(|file| file.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
+}
+
+fn identify(banner: &str) -> Option<(Kind, String)> {
+    let after = |mark| Some(banner.split_once(mark)?.1.split_whitespace().next()?.to_owned());
+    if let Some(version) = after("(OpenRTE)") {
+        return Some((Kind::Openmpi4, version));
+    } else if let Some(version) = after("(Open MPI)") {
+        return Some((if numbers(&version) < vec![5] { Kind::Openmpi4 } else { Kind::Openmpi5 }, version));
+    }
+    let marks = [
+        (Kind::Impi, "Intel(R) MPI"),
+        (Kind::Mvapich, "MVAPICH"),
+        (Kind::Mpich, "MPICH Version"),
+        (Kind::Mpich, "HYDRA"),
+    ];
+    let (kind, _) = marks.into_iter().find(|(_, mark)| banner.contains(mark))?;
+    Some((kind, after("Version:").or_else(|| after("Version"))?))
+}
+
+fn numbers(version: &str) -> Vec<u32> {
+    version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok()).collect()
+}
+
+impl Mpi {
+    pub fn behind(launcher: &Path) -> Result<Self> {
+        let mut banner = probe::output_of(Command::new(launcher).arg("--version"))?;
+        let teller = launcher.with_file_name("mpichversion");
+        // MVAPICH's launcher is MPICH's, and gives MPICH's version.
+        if banner.contains("HYDRA") && teller.exists() {
+            banner = probe::output_of(&mut Command::new(teller))?;
+        }
+        let Some((kind, version)) = identify(&banner) else {
+            bail!("it belongs to no MPI that rsfab knows{}", probe::last_words(&banner));
+        };
+        Ok(Self { kind, version, launcher: launcher.into() })
+    }
+
+    /// The one that `mpiexec` would run.
+    pub fn detect() -> Result<Self> {
+        let launcher = launchers().into_iter().next().context("there is no mpiexec on PATH")?;
+        Self::behind(&launcher).with_context(|| launcher.display().to_string())
+    }
+
+    pub fn corrupts_offset_types(&self) -> bool {
+        self.kind.is_open_mpi() && numbers(&self.version) < vec![4, 1, 6]
+    }
+
+    /// A library that was installed with this MPI.
+    pub fn library(&self, name: &str) -> Option<PathBuf> {
+        const INTEL_FOLDERS: [&str; 3] = ["lib/release", "opt/mpi/libfabric/lib", "libfabric/lib"];
+        let launcher = self.launcher.canonicalize().ok()?;
+        let prefix = launcher.parent()?.parent()?;
+        let folders =
+            plugins::library_folders(prefix).into_iter().chain(INTEL_FOLDERS.map(|name| prefix.join(name)));
+        folders.map(|folder| folder.join(name)).find(|file| file.exists())
+    }
+
+    pub fn own_library(&self) -> Option<PathBuf> {
+        let names: &[_] = if self.kind.is_open_mpi() {
+            &["libmpi.so.40"]
+        } else {
+            &["libmpi.so.12", "libmpich.so.12", "libmpi.so.0"]
+        };
+        names.iter().find_map(|name| self.library(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn banners_are_told_apart() {
+        let banners = [
+            ("mpiexec (OpenRTE) 4.1.4\n", Kind::Openmpi4, "4.1.4"),
+            ("mpirun (Open MPI) 4.1.6\n", Kind::Openmpi4, "4.1.6"),
+            ("mpiexec (Open MPI) 5.0.11\n", Kind::Openmpi5, "5.0.11"),
+            ("Intel(R) MPI Library for Linux* OS, Version 2021.18.1 Build 1", Kind::Impi, "2021.18.1"),
+            ("HYDRA build details:\n    Version:    5.0.2\n", Kind::Mpich, "5.0.2"),
+            ("MVAPICH Version:        4.1\n", Kind::Mvapich, "4.1"),
+        ];
+        for (banner, kind, version) in banners {
+            assert_eq!(identify(banner), Some((kind, version.to_owned())));
+        }
+        assert_eq!(identify("mpiexec version 1.2"), None);
+    }
+
+    #[test]
+    fn versions_compare_by_number() {
+        for (version, is_old) in [("4.0.7", true), ("4.1.5rc2", true), ("4.1.6", false), ("4.1.10", false)] {
+            let mpi = Mpi { kind: Kind::Openmpi4, version: version.into(), launcher: PathBuf::new() };
+            assert_eq!(mpi.corrupts_offset_types(), is_old, "{version}");
+        }
+    }
+}

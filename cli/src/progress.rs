@@ -1,0 +1,31 @@
+//! A line on a terminal's standard error that says what is being done.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write, stderr};
+
+use crate::output::printable;
+
+const ERASE_LINE: &str = "\r\x1b[K";
+/// A line that wraps could not be erased.
+const WIDTH: usize = 78;
+
+/// The line goes when this is dropped.
+pub struct Progress;
+
+impl Progress {
+    pub fn show(&self, step: impl Display) {
+        replace_line(&printable(&step.to_string()));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        replace_line("");
+    }
+}
+
+fn replace_line(text: &str) {
+    if stderr().is_terminal() {
+        _ = write!(stderr(), "{ERASE_LINE}{text:.WIDTH$}");
+    }
+}

@@ -1,0 +1,99 @@
+//! Loads the libraries that host the plugins. Any of this can crash or hang, so it runs in a child process.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+
+use anyhow::{Result, ensure};
+use libloading::os::unix::Library;
+use serde::{Deserialize, Serialize};
+
+use super::{load, mapped_file};
+
+#[derive(Serialize, Deserialize)]
+pub struct Loaded {
+    pub file: PathBuf,
+    pub version: String,
+    pub offers_rsfab: bool,
+}
+
+/// Asks for any endpoint, so `FI_PROVIDER` must be `rsfab`.
+pub fn libfabric(file: &Path) -> Result<Loaded> {
+    type GetInfo = unsafe extern "C" fn(
+        u32,
+        *const c_char,
+        *const c_char,
+        u64,
+        *const c_void,
+        *mut *mut c_void,
+    ) -> c_int;
+    let library = load(file)?;
+    // SAFETY: the types are those of fabric.h, and every argument but the last may be null.
+    let (version, status) = unsafe {
+        let version = library.get::<unsafe extern "C" fn() -> u32>(b"fi_version")?();
+        (version, library.get::<GetInfo>(b"fi_getinfo")?(version, null(), null(), 0, null(), &mut null_mut()))
+    };
+    Ok(Loaded {
+        file: mapped_file("self", "libfabric.so").unwrap_or_else(|| file.into()),
+        version: format!("{}.{}", version >> 16, version & 0xffff),
+        offers_rsfab: status == 0,
+    })
+}
+
+/// The start of `uct_component_attr_t`, with room for what later versions add.
+#[repr(C)]
+#[derive(Default)]
+struct ComponentAttributes {
+    field_mask: u64,
+    name: [u8; 16],
+    resource_count: c_uint,
+    rest: [u64; 16],
+}
+
+/// `file` is libucp, which brings libuct with it.
+pub fn ucx(file: &Path) -> Result<Loaded> {
+    const NAME_AND_RESOURCE_COUNT: u64 = 0b11;
+    type List = unsafe extern "C" fn(*mut *mut *mut c_void, *mut c_uint) -> i8;
+    type Query = unsafe extern "C" fn(*mut c_void, *mut ComponentAttributes) -> i8;
+    let library = load(file)?;
+    // SAFETY: the types are those of ucp.h and uct.h. The list holds `count` components, and is never released.
+    unsafe {
+        let version = library.get::<unsafe extern "C" fn() -> *const c_char>(b"ucp_get_version_string")?();
+        let (mut components, mut count) = (null_mut(), 0);
+        // A preloaded plugin takes this function's place, but only in the global scope.
+        let status = Library::this().get::<List>(b"uct_query_components")?(&mut components, &mut count);
+        ensure!(status == 0, "uct_query_components failed with status {status}");
+        let query = library.get::<Query>(b"uct_component_query")?;
+        let offers_rsfab = (0..count as usize).any(|index| {
+            let mut found = ComponentAttributes { field_mask: NAME_AND_RESOURCE_COUNT, ..Default::default() };
+            query(*components.add(index), &mut found) == 0
+                && found.name.starts_with(b"rsfab\0")
+                && found.resource_count > 0
+        });
+        Ok(Loaded {
+            file: mapped_file("self", "libucp.so").unwrap_or_else(|| file.into()),
+            version: CStr::from_ptr(version).to_string_lossy().into_owned(),
+            offers_rsfab,
+        })
+    }
+}
+
+/// Starts and ends a job of one rank.
+pub fn mpi(file: &Path) -> Result<()> {
+    let library = load(file)?;
+    // SAFETY: both functions have these types in every MPI's ABI, and the standard allows null arguments.
+    unsafe {
+        let init = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_void) -> c_int>(b"MPI_Init")?;
+        ensure!(init(null_mut(), null_mut()) == 0, "MPI_Init failed");
+        ensure!(
+            library.get::<unsafe extern "C" fn() -> c_int>(b"MPI_Finalize")?() == 0,
+            "MPI_Finalize failed"
+        );
+    }
+    Ok(())
+}
+
+/// Gives the loader's reason, which libfabric and UCX keep to themselves.
+pub fn plugin(file: &Path) -> Result<()> {
+    load(file).map(drop)
+}

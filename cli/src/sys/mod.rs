@@ -1,0 +1,38 @@
+//! Safe wrappers around C libraries, system calls, and memory lent to the engine.
+#![allow(unsafe_code)]
+
+pub mod endpoint;
+pub mod hosts;
+pub mod interfaces;
+pub mod pmix;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::fd::{FromRawFd, RawFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+/// The library stays loaded, since it may have started threads.
+fn load(library: impl AsRef<OsStr>) -> Result<&'static Library> {
+    // SAFETY: these are the libraries that a job would load, and so have constructors that are safe to run.
+    Ok(Box::leak(Box::new(unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }?)))
+}
+
+/// The file of a library that `process`, a pid or `self`, has loaded.
+fn mapped_file(process: &str, name_start: &str) -> Option<PathBuf> {
+    let maps = fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
+    let mut files = maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])));
+    files.find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(name_start)))
+}
+
+/// A copy of a descriptor that the parent has left open.
+pub fn inherited(descriptor: RawFd) -> Result<fs::File> {
+    // SAFETY: the call checks the descriptor, and gives a new one that nothing else owns.
+    match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) } {
+        -1 => Err(std::io::Error::last_os_error()).with_context(|| format!("descriptor {descriptor}")),
+        // SAFETY: as above.
+        copy => Ok(unsafe { fs::File::from_raw_fd(copy) }),
+    }
+}

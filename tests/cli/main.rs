@@ -1,0 +1,54 @@
+//! The built `rsfab` command: `doctor`, `check` and `env`.
+
+mod check;
+mod doctor;
+mod exports;
+mod rig;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use libtest_mimic::Arguments;
+use rsfab_tests::mpi::Mpi;
+use rsfab_tests::trial;
+
+fn describes_itself() -> Result<()> {
+    for (arguments, expected) in
+        [(&["man"][..], ".SS doctor"), (&["completions", "bash"], "--partners"), (&["--version"], "rsfab 0.")]
+    {
+        let job = rig::rsfab()?.args(arguments).run()?.success()?;
+        ensure!(job.stdout.contains(expected), "no {expected}: {job}");
+    }
+    rig::expect(&rig::rsfab()?.args(["env", "lam"]).run()?, 2, &["mvapich"])
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // The processes spin, so jobs side by side would starve each other.
+    arguments.test_threads.get_or_insert(1);
+    let mut trials = vec![
+        trial("describes_itself", describes_itself),
+        trial("doctor::proves_a_healthy_host", doctor::proves_a_healthy_host),
+        trial("doctor::names_bad_and_misspelt_settings", doctor::names_bad_and_misspelt_settings),
+        trial("doctor::names_a_broken_plugin_and_path", doctor::names_a_broken_plugin_and_path),
+        trial("check::as_server_and_client", check::as_server_and_client),
+        trial("check::says_what_it_lacks", check::says_what_it_lacks),
+        trial("check::names_a_firewalled_host", check::names_a_firewalled_host),
+        trial("check::names_a_slow_host_that_differs", check::names_a_slow_host_that_differs),
+        trial("check::names_a_host_without_an_endpoint", check::names_a_host_without_an_endpoint),
+        trial("env::finds_and_quotes_an_installed_plugin", exports::finds_and_quotes_an_installed_plugin),
+    ];
+    for mpi in Mpi::ALL {
+        trials.extend([
+            trial(format!("doctor::starts_{mpi}"), move || doctor::starts(mpi)),
+            trial(format!("check::under_{mpi}"), move || check::under(mpi)),
+            trial(format!("env::suffices_for_{mpi}"), move || exports::suffice(mpi, "")),
+        ]);
+    }
+    for mpi in [Mpi::Open4, Mpi::Open5] {
+        trials.push(trial(format!("env::suffices_through_ucx_for_{mpi}"), move || {
+            exports::suffice(mpi, "--ucx")
+        }));
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
