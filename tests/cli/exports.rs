@@ -11,12 +11,11 @@ use crate::rig;
 /// The MPI is detected, and gets nothing but the exports. Two ranks share each host, where it would rather use its
 /// own shared memory, and the second host inherits no environment.
 pub fn suffice(mpi: Mpi, options: &str) -> Result<()> {
-    let checker =
-        compile_c(&format!("check-{mpi}"), mpi.compiler()?, &repo().join("tests/mpi/c"), &["-pthread"])?;
+    let program = compile_c(&format!("exchange-{mpi}"), mpi.compiler()?, &repo().join("tests/cli/c"), &[])?;
     let launcher = rig::launcher(mpi, &["host-a", "host-b"], 2);
-    let line = format!(r#"eval "$("$RSFAB" env {options})" && {launcher} "$CHECKER" blocking"#);
+    let line = format!(r#"eval "$("$RSFAB" env {options})" && {launcher} "$PROGRAM""#);
     let job = rig::with_module(rig::on_three_hosts("true", &line)?, mpi)?
-        .env("CHECKER", checker)
+        .env("PROGRAM", program)
         .env("FI_RSFAB_STATS", "1")
         // Only because ranks may outnumber cores.
         .env("OMPI_MCA_mpi_yield_when_idle", "1")

@@ -17,10 +17,11 @@ fn known_names() -> impl Iterator<Item = String> {
 /// The setting that an unknown name was probably meant to be.
 fn meant(name: &str) -> Option<String> {
     let name = name.to_uppercase();
-    let name = if name.starts_with("RSFAB_") { format!("FI_{name}") } else { name };
     let slips = |known: &String| strsim::damerau_levenshtein(&name, known);
     // Other providers' names can be close, as FI_PSM3_GID is, so outside the prefix one slip is the most.
-    let Some(rest) = name.strip_prefix(PREFIX) else { return known_names().find(|known| slips(known) <= 1) };
+    let Some(rest) = name.strip_prefix(PREFIX) else {
+        return known_names().find(|known| slips(known) <= 1 || known.strip_prefix("FI_") == Some(&name));
+    };
     let overlaps = |known: &String| {
         rest.len() > 2 && (known[PREFIX.len()..].contains(rest) || rest.contains(&known[PREFIX.len()..]))
     };
