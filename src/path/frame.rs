@@ -63,6 +63,12 @@ pub trait Payload {
     fn most(&self) -> usize;
     /// Returns the length.
     fn write(&mut self, room: SpanMut<'_>) -> usize;
+
+    /// In place of [`Self::write`]: the bytes, in `scratch` unless they lie ready.
+    fn staged<'a>(&'a mut self, scratch: &'a mut [u8]) -> Span<'a> {
+        let len = self.write((&mut *scratch).into());
+        scratch[..len].into()
+    }
 }
 
 impl Payload for Span<'_> {
@@ -74,6 +80,11 @@ impl Payload for Span<'_> {
     #[inline(always)]
     fn write(&mut self, mut room: SpanMut<'_>) -> usize {
         room.fill(*self)
+    }
+
+    #[inline(always)]
+    fn staged<'a>(&'a mut self, _: &'a mut [u8]) -> Span<'a> {
+        *self
     }
 }
 

@@ -62,6 +62,12 @@ impl<'a> Span<'a> {
         u64::from_le(unsafe { self.start.cast::<u64>().add(index).read_unaligned() })
     }
 
+    /// Starts to fetch all its lines.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        (0..self.len).step_by(64).for_each(|at| prefetch(self.start.wrapping_add(at)));
+    }
+
     pub fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
         // SAFETY: the room was just reserved, and is filled before the length covers it.
@@ -119,6 +125,21 @@ impl<'a> SpanMut<'a> {
         count
     }
 
+    /// As [`Self::fill`], with stores that neither fetch their lines nor leave them in the cache.
+    pub fn fill_past_cache(&mut self, source: Span<'_>) -> usize {
+        let count = self.0.len.min(source.len);
+        let head = self.0.start.align_offset(64).min(count);
+        let (lines, to) = ((count - head) / 64, self.0.start.cast_mut());
+        let tail = head + 64 * lines;
+        // SAFETY: both spans hold `count` bytes, this one is writable, and the lines are aligned in it.
+        unsafe {
+            copy(source.start, to, head);
+            copy(source.start.wrapping_add(tail), to.wrapping_add(tail), count - tail);
+            copy_lines_past_cache(source.start.wrapping_add(head), to.wrapping_add(head), lines);
+        }
+        count
+    }
+
     /// Writes the `index`th little-endian word, unless it lies past the end.
     #[inline(always)]
     pub fn set_word(&mut self, index: usize, word: u64) {
@@ -146,6 +167,38 @@ pub fn prefetch_for_write<T>(value: *const T) {
         std::arch::asm!("prefetchw [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// # Safety
+/// As for [`copy`], with `to` on a cache line.
+unsafe fn copy_lines_past_cache(from: *const u8, to: *mut u8, lines: usize) {
+    // SAFETY: passed on from the caller. The fence orders these stores before later ones, as any others are.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+        for line in 0..lines {
+            let parts = from.cast::<[__m128i; 4]>().add(line).read_unaligned();
+            (0..4).for_each(|part| _mm_stream_si128(to.cast::<__m128i>().add(4 * line + part), parts[part]));
+        }
+        _mm_sfence();
+    }
+    // SAFETY: passed on from the caller.
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        copy(from, to, 64 * lines);
+    }
+}
+
+/// Starts to fetch the cache line of `value`. A hint, which never faults.
+#[inline(always)]
+fn prefetch<T>(value: *const T) {
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) value.cast::<u8>(), options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -237,6 +290,23 @@ mod tests {
                 assert_eq!(target[offset..offset + len], source[3..3 + len]);
                 assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
             }
+        }
+    }
+
+    #[test]
+    fn copies_past_the_cache_are_exact_at_every_alignment() {
+        let source: Vec<u8> = (0..5000u32).map(|index| (index % 251 + 1) as u8).collect();
+        for (len, offset) in [0, 1, 63, 64, 65, 1024, 4159]
+            .into_iter()
+            .flat_map(|len| (0..65).map(move |offset| (len, offset)))
+        {
+            let mut target = vec![0; len + 130];
+            assert_eq!(
+                SpanMut::from(&mut target[offset..]).fill_past_cache(Span::from(&source[3..3 + len])),
+                len
+            );
+            assert_eq!(target[offset..offset + len], source[3..3 + len]);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
         }
     }
 

@@ -60,6 +60,8 @@ impl Interface {
 
     #[inline(always)]
     fn deliver(&self, handler: u8, bytes: Span<'_>) {
+        // UCP copies with the C library, which is slow to start on lines that another core holds.
+        bytes.skip(64).prefetch();
         // SAFETY: UCX keeps a handler in every entry. Without `UCT_CB_PARAM_FLAG_DESC` it lets go of the bytes on return.
         unsafe {
             let AmHandler { callback, argument, .. } =

@@ -13,6 +13,7 @@ use crate::sys::local_socket::LocalSocket;
 use crate::sys::segment::Mapping;
 use crate::sys::sync::Ordering::{Acquire, Release};
 
+use super::distance::Distance;
 use super::doorbell::Interest;
 use super::greeting;
 use super::pool::PoolView;
@@ -45,6 +46,7 @@ pub struct Link {
     pub outbound: Mapping<Ring>,
     pub producer: Producer,
     pub lane: Option<usize>,
+    pub distance: Distance,
     theirs: Offered,
     consumer: Consumer,
     pub key: PeerKey,
@@ -60,6 +62,7 @@ impl Link {
             outbound,
             producer: Producer::default(),
             lane: None,
+            distance: Distance::default(),
             heartbeat: theirs.life.heartbeat(),
             theirs,
             consumer: Consumer::default(),

@@ -1,6 +1,7 @@
 //! The shared-memory path: a ring each way for every pair that talks, made on first use.
 
 mod contact;
+mod distance;
 pub(crate) mod doorbell;
 mod greeting;
 mod link;
@@ -25,6 +26,7 @@ use super::secret::Secret;
 use super::stats::Carried;
 use crate::settings::Paths;
 use contact::Contact;
+use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
 use link::{Ending, Link};
 use poll_set::{PollSet, Rings};
@@ -50,6 +52,8 @@ pub struct Shm {
     last_in_run: Option<Peer>,
     /// Peers' lanes are otherwise mapped read-only, so that a stray write cannot reach a third party's data.
     pub has_writable_frames: bool,
+    /// For a payload that is packed on its way past the cache.
+    scratch: Box<[u8]>,
     socket: LocalSocket,
     name: Name,
     secret: Secret,
@@ -68,6 +72,7 @@ impl Shm {
             pool: Pool::create().doing("create shared memory")?,
             last_in_run: None,
             has_writable_frames: false,
+            scratch: vec![0; MAX_PAYLOAD].into(),
             socket,
             name,
             secret,
@@ -143,16 +148,17 @@ impl Shm {
         payload: &mut impl Payload,
     ) -> Option<usize> {
         let link = link_of(&mut self.links, peer)?;
-        let len = link.producer.push_in_area(
-            (&link.outbound, &self.pool.view.lanes),
-            area,
-            kind,
-            words,
-            payload,
-        )?;
+        let is_far = payload.most() >= LEAST_UNCACHED && link.distance.is_far(&link.outbound);
+        let memory = (&*link.outbound, &*self.pool.view.lanes);
+        let len = if is_far {
+            let payload = &mut Uncached { payload, scratch: &mut self.scratch };
+            link.producer.push_in_area(memory, area, kind, words, payload)
+        } else {
+            link.producer.push_in_area(memory, area, kind, words, payload)
+        }?;
         link.carried.sent.count(kind, len);
         link.tell(Interest::Frames, &self.socket);
-        if let Area::Own = area {
+        if !is_far && matches!(area, Area::Own) {
             link.producer.prepare_own_area(&link.outbound, len);
         }
         Some(len)

@@ -36,6 +36,17 @@ pub enum Area {
     Lane(usize),
 }
 
+impl Area {
+    /// Its number in a slot, its size, and where it starts.
+    #[inline(always)]
+    fn extent(self) -> (usize, usize, usize) {
+        match self {
+            Self::Own => (IN_OWN, OWN_BYTES, 0),
+            Self::Lane(lane) => (IN_LANE, LANE_BYTES, lane * LANE_BYTES),
+        }
+    }
+}
+
 const IN_OWN: usize = 0;
 const IN_LANE: usize = 1;
 const IN_SLOT: usize = 2;
@@ -72,6 +83,8 @@ pub struct Ring {
     /// First, so that a page-sized payload does not straddle two: the hardware prefetches within a page.
     bytes: SharedBytes<OWN_BYTES>,
     consumed: Isolated<Consumed>,
+    /// The consumer writes it after each payload in an area, for the producer to time a read of.
+    beacon: Isolated<AtomicU32>,
     pub notes: Isolated<Notes>,
     slots: [Slot; SLOTS as usize],
 }
@@ -90,6 +103,7 @@ impl Default for Ring {
         let slots = std::array::from_fn(|_| Slot::default());
         Self {
             consumed: Isolated::default(),
+            beacon: Isolated::default(),
             notes: Isolated::default(),
             slots,
             bytes: SharedBytes::default(),
@@ -98,6 +112,11 @@ impl Default for Ring {
 }
 
 impl Ring {
+    #[inline(always)]
+    pub fn beacon(&self) -> u32 {
+        self.beacon.0.load(Relaxed)
+    }
+
     #[inline(always)]
     fn slot(&self, position: u32) -> &Slot {
         &self.slots[(position % SLOTS) as usize]
@@ -122,7 +141,7 @@ impl Cursor {
     #[inline(always)]
     fn find(&mut self, len: usize, capacity: usize, echo: &AtomicU32) -> Option<u32> {
         let (len, capacity) = (len.next_multiple_of(64) as u32, capacity as u32);
-        let to_edge = capacity - self.end % capacity;
+        let to_edge = capacity - (self.end & (capacity - 1));
         let start = if len > to_edge { self.end.wrapping_add(to_edge) } else { self.end };
         let end = start.wrapping_add(len);
         if end.wrapping_sub(self.freed) > capacity {
@@ -178,13 +197,10 @@ impl Producer {
         words: &[u64],
         payload: &mut impl Payload,
     ) -> Option<usize> {
-        let (place, capacity, base) = match area {
-            Area::Own => (IN_OWN, OWN_BYTES, 0),
-            Area::Lane(lane) => (IN_LANE, LANE_BYTES, lane * LANE_BYTES),
-        };
+        let (place, capacity, base) = area.extent();
         let (cursor, most) = (&mut self.areas[place], payload.most());
         let start = cursor.find(most, capacity, &ring.consumed.0.area_ends[place])?;
-        let offset = base + start as usize % capacity;
+        let offset = base + (start as usize & (capacity - 1));
         let mut room = match area {
             Area::Own => ring.bytes.write(offset, most),
             Area::Lane(_) => lanes.0.write(offset, most),
@@ -296,6 +312,8 @@ impl Consumer {
             handle(Frame { kind, words, payload: payload.ok_or(DAMAGED)? })?;
             if let Some(echo) = consumed.area_ends.get(place) {
                 echo.store((locator >> 32) as u32, Site::BytesRelease.order(Release));
+                #[cfg(not(loom))]
+                ring.beacon.0.store(self.next, Relaxed);
             }
             self.next = self.next.wrapping_add(1);
         }
