@@ -6,6 +6,7 @@ use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
 use crate::sys::span::Span;
 
+use super::budget::{Throttle, UDP_LONG_LIMIT};
 use super::collective::{Collectives, Heading};
 use super::inbox::{Body, Envelope, Held, Inbox, Receive};
 use super::matching::Label;
@@ -14,7 +15,7 @@ use super::regions::{Regions, Remote};
 use super::session::{Answer, Arriving, Awaiting, Expected, Filling};
 use super::shared_receives::SharedReceives;
 use super::wire::{self, Refusal};
-use super::{LONG_LIMIT, Ledger, Resources};
+use super::{Ledger, Resources};
 
 type Handled = Result<(), Violation>;
 
@@ -159,7 +160,7 @@ impl<'a> Arrivals<'a> {
             }
             wire::PULL => self.pull(from, word(0) as usize, word(1) as usize),
             wire::THROTTLE => {
-                self.outlet.sessions.get(from.peer).throttled = word(0) != 0;
+                self.outlet.sessions.get(from.peer).throttled = Throttle::from_word(word(0));
                 Ok(())
             }
             wire::PART => self.part(from, frame.payload),
@@ -214,7 +215,8 @@ impl<'a> Arrivals<'a> {
     }
 
     fn start_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) -> Handled {
-        if envelope.len > LONG_LIMIT as u64 || self.outlet.sessions.traffic(from.peer).arriving.is_some() {
+        if envelope.len > UDP_LONG_LIMIT as u64 || self.outlet.sessions.traffic(from.peer).arriving.is_some()
+        {
             return Err(Violation(&"a message that is too long or out of turn"));
         }
         let arriving = match self.take_receive(&envelope) {

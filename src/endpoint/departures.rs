@@ -5,8 +5,7 @@ use crate::path::Transport;
 use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::span::Span;
 
-use super::LONG_LIMIT;
-use super::budget::{FREE_PAYLOAD, INJECT_OVERHEAD};
+use super::budget::{INJECT_OVERHEAD, Throttle};
 use super::direct::{Direct, Diversion};
 use super::regions::Regions;
 use super::reports::{Reports, Ticket};
@@ -56,7 +55,7 @@ struct Turn<'a> {
     transport: &'a mut Transport,
     reports: &'a Reports,
     peer: Peer,
-    throttled: bool,
+    throttled: Throttle,
     direct: &'a mut Option<Box<Direct>>,
     has_diverted: bool,
     /// Frames and payload bytes sent so far.
@@ -114,7 +113,7 @@ impl Turn<'_> {
                 Notice::Pull { offer, filling } => {
                     self.send(wire::PULL, &[*offer, filling.wanted() as u64], Span::EMPTY)?
                 }
-                Notice::Throttle(on) => self.send(wire::THROTTLE, &[u64::from(*on)], Span::EMPTY)?,
+                Notice::Throttle(throttle) => self.send(wire::THROTTLE, &[*throttle as u64], Span::EMPTY)?,
                 Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,
                 Notice::Direct { kind, words, .. } => self.send(*kind, words, Span::EMPTY)?,
             }
@@ -178,9 +177,8 @@ impl Turn<'_> {
             *operation;
         let (len, kind) =
             (buffer.len(), |opcode| wire::kind(opcode, flags) | u16::from(lane) << wire::LANE_SHIFT);
-        let is_offer = len > LONG_LIMIT
-            || flags.contains(Flags::MATCH_COMPLETE)
-            || (self.throttled && len > FREE_PAYLOAD);
+        let is_offer = flags.contains(Flags::MATCH_COMPLETE)
+            || len > self.throttled.eager_limit(self.transport.is_on_udp(self.peer));
         if let (Some(atomic), Target::Region(remote)) = (atomic, target) {
             let words = [remote.key, remote.address, atomic.terms(len), data];
             return atomic

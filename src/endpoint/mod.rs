@@ -56,8 +56,6 @@ use session::Sessions;
 use shared_receives::SharedReceives;
 
 pub const INJECT_LIMIT: usize = 4 << 10;
-/// Longer messages are offered, and move only once they are matched.
-const LONG_LIMIT: usize = 32 << 10;
 
 /// What the endpoints of a domain share.
 #[derive(Debug, Default)]

@@ -10,6 +10,7 @@ use crate::path::frame::{MAX_WORDS, Mark, Peer};
 use crate::sys::buffer::Buffer;
 
 use super::atomics::{Atomic, Fetched};
+use super::budget::Throttle;
 use super::collective::Heading;
 use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
@@ -74,7 +75,7 @@ pub enum Notice {
         offer: u64,
         filling: Filling,
     },
-    Throttle(bool),
+    Throttle(Throttle),
     Abandon,
     /// `completes` is the transfer of which this is the last word.
     Direct {
@@ -209,10 +210,10 @@ impl Traffic {
 pub struct Session {
     /// Requests are queued, which a new one must not overtake.
     pub backlogged: bool,
-    /// The peer has asked for offers instead of payloads.
-    pub throttled: bool,
-    /// We have asked the same of the peer.
-    pub throttling: bool,
+    /// What the peer has asked for.
+    pub throttled: Throttle,
+    /// What we have asked of the peer.
+    pub throttling: Throttle,
     listed: bool,
     pub traffic: Option<Box<Traffic>>,
     pub direct: Option<Box<Direct>>,
@@ -247,7 +248,7 @@ impl Sessions {
     /// Whether a message may leave without queueing.
     #[inline(always)]
     pub fn is_clear(&self, peer: Peer) -> bool {
-        self.all.get(peer).is_some_and(|session| !(session.backlogged | session.throttled))
+        self.all.get(peer).is_some_and(|session| !session.backlogged & (session.throttled != Throttle::All))
     }
 
     #[cold]

@@ -7,7 +7,9 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::addresses::unknown;
-use super::budget::{BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD};
+use super::budget::{
+    BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD, LONG_LIMIT, Throttle, UDP_LONG_LIMIT,
+};
 use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
 use super::wire::AWAITS_DELIVERY;
@@ -144,13 +146,13 @@ impl Endpoint {
             self.transport.watch().hurry();
         }
         if !is_internal {
-            self.listen_for_throttle(resources, len.min(super::LONG_LIMIT));
+            self.listen_for_throttle(resources, if len > UDP_LONG_LIMIT { LONG_LIMIT } else { len });
         }
         Ok(())
     }
 
     fn admits_inject(&mut self, peer: Peer, len: usize) -> bool {
-        let is_paced = self.ledger.sessions.get(peer).throttled && len > FREE_PAYLOAD;
+        let is_paced = self.ledger.sessions.get(peer).throttled == Throttle::All && len > FREE_PAYLOAD;
         self.ledger.sessions.traffic(peer).injects_queued < INJECT_BACKLOG
             && (!is_paced || self.pacer.admits())
     }

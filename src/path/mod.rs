@@ -263,6 +263,11 @@ impl Transport {
         is_overdue || !network.engine.has_open_sessions()
     }
 
+    #[inline]
+    pub fn is_on_udp(&self, peer: Peer) -> bool {
+        self.directory[peer].path == Paths::UDP
+    }
+
     /// Whether a transfer of `len` bytes with `peer` should go by RDMA. Under `FI_RSFAB_VERIFY` all goes in frames,
     /// which have checksums.
     #[inline]

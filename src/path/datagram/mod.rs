@@ -201,7 +201,8 @@ impl<W: Wire> Engine<W> {
         pushed
     }
 
-    /// After pushing an operation of this `kind`: whether to [`Self::flush`] now. If not, it leaves at the next poll.
+    /// After pushing an operation of this `kind`: whether to [`Self::flush`] now. If not, it leaves in a whole
+    /// burst or at the next poll.
     pub fn settle(&mut self, peer: Peer, kind: u16) -> bool {
         let polls = self.polls;
         let Some(session) = self.session_mut(peer).filter(|session| session.unsent() > 0) else {
@@ -210,15 +211,17 @@ impl<W: Wire> Engine<W> {
         if std::mem::replace(&mut session.poll, polls) != polls {
             session.sends = 0;
         }
-        let is_followed = kind & FOLLOWED != 0;
-        let is_prompt = session.sends < PROMPT_SENDS && !is_followed;
-        session.sends += u8::from(is_prompt);
-        // Short of a full datagram by less than another small record, so that none spills into a second.
-        let leaves = is_prompt || !is_followed && session.unsent() + 64 > session.sender.segment_len();
+        let leaves = session.sends < PROMPT_SENDS && kind & FOLLOWED == 0;
+        session.sends += u8::from(leaves);
         if !leaves {
             self.enlist(peer, 0);
         }
         leaves
+    }
+
+    /// The application has paused between sends, so the next may be its last for a while.
+    pub fn note_pause(&mut self) {
+        self.polls = self.polls.wrapping_add(1);
     }
 
     pub fn has_unsent(&self, peer: Peer) -> bool {

@@ -343,9 +343,11 @@ impl Sender {
         }
         let bytes = self.backlog.run(self.next, len);
         let (end, in_flight) = (self.next + bytes.len() as u64, self.in_flight as usize + bytes.len());
+        // After a last burst a reply is likely, which acknowledges for free.
+        let period = allowance / if self.is_corked || end < self.backlog.end { 4 } else { 2 };
         let is_urgent = (self.next < self.awaited && self.awaited <= end)
             || in_flight + full > allowance
-            || 4 * (self.unprompted as usize + bytes.len()) >= allowance && 4 * in_flight >= allowance;
+            || (self.unprompted as usize + bytes.len()).min(in_flight) >= period;
         let mut packets = ArrayVec::<Packet<'_>, MAX_BURST>::new();
         for (index, body) in bytes.chunks(full).enumerate() {
             let (position, serial) =

@@ -21,9 +21,9 @@ use crate::sys::span::Span;
 use crate::sys::verbs::{Costs, DatagramReceiver};
 
 use super::datagram::packet::Introduction;
-use super::datagram::{ByCarrier, Carrier, Config, Engine, MILLISECOND, Time};
+use super::datagram::{ByCarrier, Carrier, Config, Engine, MICROSECOND, MILLISECOND, Time};
 use super::directory::Directory;
-use super::frame::{FOLLOWED, Mark, Peer};
+use super::frame::{Mark, Peer};
 use super::name::Name;
 use super::secret::Secret;
 use super::udp::{self, Interfaces};
@@ -37,6 +37,9 @@ use wires::{Address, Wires};
 /// Later timers are left to the helper's tick.
 const HURRY_HORIZON: Time = 16 * MILLISECOND;
 
+/// Sends that are further apart come from an application that computes between them, and are not held back.
+const PAUSE: Time = 10 * MICROSECOND;
+
 pub struct Network {
     pub engine: Engine<Wires>,
     wires: Wires,
@@ -47,6 +50,8 @@ pub struct Network {
     pub found: Vec<Found>,
     buffer: Box<[u8]>,
     start: Instant,
+    /// When the last send ended.
+    last_send: Time,
     pace: Pace,
     watch: Arc<Watch>,
 }
@@ -100,6 +105,7 @@ impl Network {
             found: Vec::new(),
             buffer: vec![0; 64 << 10].into(),
             start: Instant::now(),
+            last_send: 0,
             pace: Pace::default(),
             watch,
         })
@@ -129,33 +135,41 @@ impl Network {
 
     fn flush_bursts(&mut self, peer: Peer) {
         if self.engine.has_burst(peer) {
-            let now = self.start_sending(peer);
+            let now = self.now();
+            self.note_sending(now, peer);
             self.engine.flush_bursts(&mut self.wires, now, peer);
+            self.last_send = self.now();
         }
     }
 
     pub fn settle(&mut self, peer: Peer, kind: u16) {
+        let now = self.now();
+        if now - std::mem::replace(&mut self.last_send, now) > PAUSE {
+            self.engine.note_pause();
+        }
         if self.engine.settle(peer, kind) {
-            self.flush(peer);
-        } else if kind & FOLLOWED != 0 {
+            self.flush_at(now, peer);
+        } else {
             self.flush_bursts(peer);
         }
         self.watch.hurry();
     }
 
     pub fn flush(&mut self, peer: Peer) {
-        let now = self.start_sending(peer);
-        self.engine.flush(&mut self.wires, now, peer);
+        self.flush_at(self.now(), peer);
         self.watch.hurry();
     }
 
-    /// Returns the time.
-    fn start_sending(&mut self, peer: Peer) -> Time {
-        let now = self.now();
+    fn flush_at(&mut self, now: Time, peer: Peer) {
+        self.note_sending(now, peer);
+        self.engine.flush(&mut self.wires, now, peer);
+        self.last_send = self.now();
+    }
+
+    fn note_sending(&mut self, now: Time, peer: Peer) {
         if let Some(Address::Udp(_)) = self.engine.address(peer) {
             self.pace.last_traffic = now;
         }
-        now
     }
 
     /// Without peers it is left to the helper.
