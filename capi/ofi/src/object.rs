@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::abi::*;
+use crate::endpoint::extension::open_ops;
 use crate::status::*;
 
 pub(crate) trait Kind: Sized + Send + Sync + 'static {
@@ -16,7 +17,7 @@ pub(crate) trait Kind: Sized + Send + Sync + 'static {
     const CLASS: u32;
     const OTHER_CLASSES: &[u32] = &[];
     const OPS: fi_ops = table!(fi_ops {
-        close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: unsupported5
+        close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: open_ops
     } up to ops_open);
 
     /// The engine's domain, if this object belongs to one.

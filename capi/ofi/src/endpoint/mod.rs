@@ -4,6 +4,7 @@ pub(crate) mod atomic;
 mod binding;
 pub(crate) mod collective;
 pub(crate) mod deferred;
+pub(crate) mod extension;
 mod message;
 pub(crate) mod opening;
 mod options;
