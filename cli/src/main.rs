@@ -12,6 +12,7 @@ mod output;
 mod plugins;
 mod probe;
 mod progress;
+mod stat;
 mod sys;
 
 use std::process::ExitCode;
@@ -55,6 +56,8 @@ enum Command {
     /// Use it as: eval "$(rsfab env)". Open MPI 4's mpiexec then refuses -x: add further variables to
     /// OMPI_MCA_mca_base_env_list instead.
     Env(exports::Options),
+    /// Show what a running or stuck job waits for, without stopping it
+    Stat(stat::Options),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, rsfab(1)
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         Command::Check(options) => check::run(options, format),
         Command::Env(options) => exports::run(options, format),
         Command::Probe(experiment) => probe::run(experiment),
+        Command::Stat(options) => stat::run(&options, format),
         Command::Completions { shell } => manual::print_completions(shell),
         Command::Man => manual::print_page(),
     };

@@ -1,0 +1,205 @@
+//! The surveys, with what this host can add to them: ranks, and MPI's reading of the tags. It is what `--json` prints.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rsfab::survey::{self, Counters, Kind, Listing, Path, Wait};
+use serde::Serialize;
+
+use super::ask::Answer;
+use super::mpi::{self, Envelope, Layout};
+use super::process;
+use crate::output::Verdict;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub processes: Vec<Process>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Process {
+    /// `None` if it is outside our PID namespace.
+    pub pid: Option<u32>,
+    /// In its own namespace, as its peers know it.
+    pub own_pid: Option<u32>,
+    pub name: Option<String>,
+    pub host: Option<String>,
+    pub build: Option<String>,
+    pub rank: Option<u32>,
+    pub tag_layout: Option<Layout>,
+    /// Why the report is not whole.
+    pub problem: Option<String>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Serialize)]
+pub struct Endpoint {
+    pub id: String,
+    pub matches_tags: bool,
+    pub totals: BTreeMap<String, Counters>,
+    pub peers: Vec<Peer>,
+    pub receives: Listing<Operation>,
+    pub unexpected: Listing<Operation>,
+    pub sends: Listing<Operation>,
+}
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Party {
+    pub id: String,
+    /// In the address vector. It need not be the rank.
+    pub address: Option<u64>,
+    pub rank: Option<u32>,
+    pub pid: Option<u32>,
+    pub host: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Peer {
+    #[serde(flatten)]
+    pub party: Party,
+    pub path: Path,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub resent_packets: u64,
+    pub round_trip_ns: Option<u64>,
+    pub silence_ms: u64,
+    pub ending: Option<String>,
+}
+
+/// Words of 64 bits are hexadecimal strings, which no JSON reader rounds.
+#[derive(PartialEq, Serialize)]
+pub struct Operation {
+    pub kind: Kind,
+    pub peer: Option<Party>,
+    pub tag: Option<String>,
+    pub ignore: Option<String>,
+    pub data: Option<String>,
+    pub bytes: Option<u64>,
+    pub waits_for: Wait,
+    pub mpi: Option<Envelope>,
+}
+
+/// By endpoint id.
+type Ranks = HashMap<u64, u32>;
+
+impl Report {
+    pub fn new(answers: Vec<Answer>) -> Self {
+        let mut ranks = Ranks::new();
+        for answer in &answers {
+            if let (Some(rank), Ok(survey)) = (answer.pid.and_then(mpi::rank), &answer.survey) {
+                ranks.extend(survey.endpoints.iter().map(|endpoint| (endpoint.id, rank)));
+            }
+        }
+        let mut processes: Vec<_> =
+            answers.into_iter().map(|answer| Process::new(answer, &mut ranks)).collect();
+        processes.sort_by_key(|process| (process.rank, process.pid));
+        Self { processes }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        let is_whole = self.processes.iter().all(|process| process.problem.is_none());
+        if is_whole { Verdict::Healthy } else { Verdict::Faulty }
+    }
+}
+
+impl Process {
+    fn new(Answer { pid, survey }: Answer, ranks: &mut Ranks) -> Self {
+        let known =
+            Self { pid, name: pid.and_then(process::name), rank: pid.and_then(mpi::rank), ..Self::default() };
+        let survey = match survey {
+            Ok(survey) => survey,
+            Err(trouble) => return Self { problem: Some(trouble.to_string()), ..known },
+        };
+        // Neighbours that were not asked, or did not answer. Their PIDs mean something only in our own namespace.
+        let peers = survey.endpoints.iter().flat_map(|endpoint| &endpoint.peers);
+        for peer in peers.filter(|peer| peer.path == Path::Shm && pid == Some(survey.pid)) {
+            if !ranks.contains_key(&peer.party.key) {
+                ranks.extend(
+                    peer.process.as_ref().and_then(|(pid, _)| Some((peer.party.key, mpi::rank(*pid)?))),
+                );
+            }
+        }
+        let receives = || survey.endpoints.iter().flat_map(|endpoint| &endpoint.receives.oldest);
+        let tag_layout = pid.and_then(Layout::of_process).filter(|layout| {
+            survey.endpoints.iter().any(|endpoint| endpoint.matches_tags)
+                && receives().all(|receive| receive.tag.is_none() || layout.fits(receive))
+        });
+        let problem = match (survey.busy, survey.broken) {
+            (0, 0) => None,
+            (busy, 0) => Some(format!(
+                "busy: the application kept the lock of {busy} of its domains or UCX interfaces, so they are left out. \
+                 If that lasts, it is stuck in a call or a UCX callback"
+            )),
+            (_, broken) => {
+                Some(format!("an internal error, printed in its log, has broken {broken} of its domains"))
+            }
+        };
+        Self {
+            endpoints: survey
+                .endpoints
+                .iter()
+                .map(|endpoint| Endpoint::new(endpoint, ranks, tag_layout))
+                .collect(),
+            own_pid: Some(survey.pid),
+            host: Some(survey.host),
+            build: Some(survey.build),
+            tag_layout,
+            problem,
+            ..known
+        }
+    }
+}
+
+impl Endpoint {
+    fn new(survey: &survey::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
+        let processes: HashMap<u64, &(u32, String)> =
+            survey.peers.iter().filter_map(|peer| Some((peer.party.key, peer.process.as_ref()?))).collect();
+        let party = |survey::Party { key, address }| {
+            let (pid, host) = processes.get(&key).map(|&process| process.clone()).unzip();
+            Party { id: format!("{key:016x}"), address, rank: ranks.get(&key).copied(), pid, host }
+        };
+        let hex = |word: u64| format!("{word:#x}");
+        let operation = |operation: &survey::Operation| Operation {
+            kind: operation.kind,
+            peer: operation.peer.map(party),
+            tag: operation.tag.map(hex),
+            ignore: operation
+                .tag
+                .filter(|_| operation.waits_for == Wait::Message)
+                .map(|_| hex(operation.ignore)),
+            data: operation.data.map(hex),
+            bytes: operation.bytes,
+            waits_for: operation.waits_for,
+            mpi: layout.and_then(|layout| layout.decode(operation)),
+        };
+        let list = |list: &Listing<_>| Listing {
+            total: list.total,
+            oldest: list.oldest.iter().map(operation).collect(),
+        };
+        let peer = |peer: &survey::Peer| Peer {
+            party: party(peer.party),
+            path: peer.path,
+            sent_bytes: peer.sent_bytes,
+            received_bytes: peer.received_bytes,
+            resent_packets: peer.resent_packets,
+            round_trip_ns: peer.round_trip_ns,
+            silence_ms: peer.silence_ms,
+            ending: peer.ending.clone(),
+        };
+        let mut peers: Vec<Peer> = survey.peers.iter().map(peer).collect();
+        peers.sort_by_key(|peer| (peer.party.address.is_none(), peer.party.address, peer.party.rank));
+        Self {
+            id: format!("{:016x}", survey.id),
+            matches_tags: survey.matches_tags,
+            totals: survey.totals.iter().map(|(path, counters)| (word(path), *counters)).collect(),
+            peers,
+            receives: list(&survey.receives),
+            unexpected: list(&survey.unexpected),
+            sends: list(&survey.sends),
+        }
+    }
+}
+
+/// What JSON calls a variant.
+pub fn word(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
+}
