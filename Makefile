@@ -1,19 +1,38 @@
-# make              build the plugins into target/release
+# make              build the plugins and the rsfab command into target/release
+# make install      install them under PREFIX=, with a module file; make uninstall removes them
+# make packages     write a deb, an RPM and a source archive to target/packages
 # make demo         run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
 # make test         run rsfab's own tests, and a short part of the conformance suites
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
 # make bench        compare rsfab with other providers
 # make simulate     run a congested 1,504-rank job on a simulated network
+# make test-packages  build both packages from the source archive with no network, and test those
 # make lint         check formatting and run the linters
 #
-# All but the first install what they lack: see scripts/setup.
+# All but the first two install what they lack: see scripts/setup.
 
-.PHONY: build demo test conformance bench simulate lint clean
+.PHONY: build install uninstall packages demo test test-packages conformance bench simulate lint clean
 
 build:
 	@scripts/check-build-needs
 	cargo build --release
 	ln -sf libuct_rsfab.so target/release/libuct_rsfab.so.0
+
+# Paths reach the script through the environment and unexpanded, so spaces, quotes and dollars stay text.
+paths := $(foreach name,PREFIX DESTDIR LIBDIR MODULEFILE ZSHDIR BUILT,$(if $(value $(name)),$(name)))
+$(foreach name,$(paths),$(eval override export $(name) := $$(value $(name))))
+
+# Under sudo there may be no cargo, and then what make has built is installed.
+install: $(if $(BUILT),,$(if $(shell command -v cargo || test -e target/release/rsfab || echo none),build))
+	@packaging/install install
+
+uninstall:
+	@packaging/install uninstall
+
+packages:
+	@scripts/setup packages
+	@$(if $(BUILT),true,$(MAKE) --no-print-directory build)
+	BUILT="$${BUILT:-target/release}" packaging/build target/packages
 
 demo:
 	@scripts/setup demo
@@ -26,6 +45,13 @@ test:
 	cargo test --workspace --no-fail-fast
 	RUSTFLAGS="--cfg loom" cargo test --release --lib --target-dir target/loom -p rsfab models
 	conformance/run --suite unit multinode alltoallw --path shm
+
+test-packages:
+	@scripts/setup test
+	@$(if $(BUILT),true,$(MAKE) --no-print-directory build)
+	unshare --map-root-user --net env --unset BUILT packaging/build target/packages
+	RSFAB_PACKAGES="$$PWD/target/packages" RSFAB_PLUGIN_DIR="$$(realpath "$${BUILT:-target/release}")" \
+		cargo test -p rsfab-tests --test packages
 
 conformance:
 	@scripts/setup conformance
