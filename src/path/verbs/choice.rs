@@ -70,7 +70,8 @@ pub fn choose<'a>(
     // taken to be connected.
     let fabric = |choice: &Choice<'_>| {
         let gid = rank(&choice.gid);
-        (choice.port.is_ethernet, gid.0, gid.1, Reverse(choice.port.gigabits), choice.subnet(networks))
+        let Port { is_ethernet, gigabits, .. } = *choice.port;
+        (is_ethernet, gid.0, is_ethernet && gid.1, Reverse(gigabits), choice.subnet(networks))
     };
     if let Some(best) = equals.iter().map(fabric).min().filter(|_| settings.devices.is_empty()) {
         equals.retain(|choice| fabric(choice) == best);
