@@ -21,6 +21,8 @@ pub const RESUME: u16 = PAUSE + 1;
 pub struct Books {
     /// Each peer's key while nothing holds up a send to it, and otherwise 0.
     pub clear: Vec<PeerKey>,
+    /// Whether each peer has sent anything.
+    heard: Vec<bool>,
     /// A frame that the path had no room for. Taking one spares the sender asking first.
     pub held: HashMap<Peer, (u16, Vec<u8>)>,
     pub paused_by: HashSet<Peer>,
@@ -40,6 +42,17 @@ pub struct Books {
 impl Books {
     pub fn block(&mut self, peer: Peer) {
         self.clear.get_mut(peer).into_iter().for_each(|key| *key = 0);
+    }
+
+    #[inline(always)]
+    pub fn has_heard(&self, peer: Peer) -> bool {
+        self.heard.get(peer) == Some(&true)
+    }
+
+    #[cold]
+    fn hear_first(&mut self, peer: Peer) {
+        self.heard.resize(self.heard.len().max(peer + 1), false);
+        self.heard[peer] = true;
     }
 
     pub fn report(&mut self, event: Event) {
@@ -104,6 +117,9 @@ pub struct Intake<'a, H>(pub &'a mut Books, pub H);
 impl<H: Handle> Sink for Intake<'_, H> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+        if !self.0.has_heard(from.peer) {
+            self.0.hear_first(from.peer);
+        }
         match frame.kind & PURPOSE {
             handler @ ..PAUSE => self.1.handle(self.0, from.peer, handler as u8, frame.payload),
             note => self.0.take_note(from.peer, note)?,
@@ -124,7 +140,8 @@ impl<H: Handle> Sink for Intake<'_, H> {
             books.events.push_back(Event::Flushed { token, failure });
         }
         books.downs += 1;
-        books.report(Event::Down { key, failure });
+        let has_spoken = books.heard.get_mut(peer).is_some_and(std::mem::take);
+        books.report(Event::Down { key, failure, has_spoken });
     }
 
     /// Only socket addresses merge, and a port sends to none.

@@ -57,6 +57,7 @@ pub enum Event {
     Down {
         key: PeerKey,
         failure: Failure,
+        has_spoken: bool,
     },
 }
 

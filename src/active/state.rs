@@ -166,8 +166,10 @@ impl State {
 
     fn review(&mut self) {
         let Self { transport, books, .. } = self;
-        let sent_to = (0..books.clear.len()).filter(|&peer| books.clear[peer] != 0);
-        let behind = sent_to.filter(|&peer| transport.consumed(peer) != transport.sent(peer));
+        let peers = transport.peers().collect::<Vec<Peer>>().into_iter();
+        // Until its first answer, UCP sends a peer no keepalives that would show its death.
+        let behind = peers
+            .filter(|&peer| !books.has_heard(peer) || transport.consumed(peer) != transport.sent(peer));
         let awaited = behind.chain(books.held.keys().chain(&books.paused_by).copied()).collect();
         transport.review(awaited);
         // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.

@@ -266,7 +266,9 @@ impl<'a> Arrivals<'a> {
                     .admit(Flags::REMOTE_WRITE)
                     .and_then(|()| self.regions.open(*remote, len, Flags::REMOTE_WRITE))
                 {
-                    Ok((region, offset)) => region.memory.write(offset + received as usize, payload),
+                    Ok((region, offset)) => {
+                        region.memory.write_part(offset + received as usize, payload, len as usize)
+                    }
                     Err(reason) => *refusal = Some(reason),
                 }
             }
@@ -360,7 +362,7 @@ impl<'a> Arrivals<'a> {
         let received = expected.progress.unwrap_or(0);
         let first = expected.items.front_mut().filter(|first| payload.len() <= first.len - received);
         let Expected { awaiting, len } = first.ok_or(UNEXPECTED_ANSWER)?;
-        awaiting.buffer().ok_or(UNEXPECTED_ANSWER)?.write(received, payload);
+        awaiting.buffer().ok_or(UNEXPECTED_ANSWER)?.write_part(received, payload, *len);
         expected.progress = Some(received + payload.len());
         if received + payload.len() == *len {
             self.first_answered(from);

@@ -87,7 +87,7 @@ impl Transport {
         })
     }
 
-    /// Lets a sink overwrite the frames that it is handed. Due before the first contact.
+    /// Keeps a C handler that overwrites its frame from faulting. Due before the first contact.
     pub fn make_frames_writable(&mut self) {
         self.shm.has_writable_frames = true;
     }
@@ -103,6 +103,10 @@ impl Transport {
     /// Empty until first contact has succeeded.
     pub fn path_to(&self, peer: Peer) -> Paths {
         self.directory[peer].path
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.directory.iter().map(|(peer, _)| peer)
     }
 
     pub fn describe(&self, peer: Peer) -> impl Display {

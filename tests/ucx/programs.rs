@@ -9,7 +9,10 @@ use rsfab_tests::{Job, compile_c, repo, trial};
 use crate::versions::{Ucx, expect_traffic};
 
 /// With the words that each of rsfab's warnings must contain, if there is to be any.
-const SCENARIOS: [(&str, Option<&str>); 5] = [
+const SCENARIOS: [(&str, Option<&str>); 8] = [
+    ("a_peer_dies_before_it_answers", Some("died")),
+    ("a_peer_closes_before_it_answers", None),
+    ("a_goodbye_taken_while_away_fails_no_close", None),
     ("a_killed_peer_reaches_the_error_handler", Some("died")),
     ("a_killed_peer_wakes_a_sleeper", Some("died")),
     ("a_silent_peer_times_out", Some("FI_RSFAB_PEER_TIMEOUT")),
@@ -24,7 +27,7 @@ fn run(ucx: Ucx, scenario: &str, path: &str, warning: Option<&str>) -> Result<()
     let job = ucx
         .load(Job::new(program).arg(scenario))?
         .env("FI_RSFAB_PATHS", path)
-        .timeout(Duration::from_secs(60))
+        .timeout(Duration::from_secs(30))
         .run()?
         .success()?;
     let said = expect_traffic(&job, path, 1)?;

@@ -41,6 +41,7 @@ pub const SYS_DEVICE_ID_UNKNOWN: u8 = u8::MAX;
 pub const EP_PARAM_ADDRESSES: u64 = 1 << 2 | 1 << 3;
 pub const THREAD_MODE_MULTI: c_uint = 2;
 pub const LOG_LEVEL_INFO: c_uint = 4;
+pub const UCP_AM_ID_WIREUP: u8 = 1;
 pub const HOST_MEMORY: u64 = 1;
 
 /// An entry of a table whose signatures differ from slot to slot.

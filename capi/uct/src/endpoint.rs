@@ -20,7 +20,7 @@ pub enum Gate {
     Open,
     /// No send may pass the pending requests.
     Queued,
-    /// The first pending request is running, and may send once. What its completion sends must then queue.
+    /// The first pending request is running, and may send or flush once. What its completion sends must then queue.
     OneSend,
     /// The peer has closed, which is a failure only once something is sent to it.
     PeerClosed,
@@ -34,6 +34,7 @@ pub struct Endpoint {
     /// All of `uct_base_ep_t`.
     interface: *const Interface,
     pub gate: Cell<Gate>,
+    pub last_handler: Cell<u8>,
     pub to: Destination,
     pub pending: RefCell<VecDeque<*mut PendingRequest>>,
     /// It is among [`Interface::waiting`].
@@ -71,6 +72,12 @@ impl Endpoint {
                 Some(NO_RESOURCE)
             }
             _ => Some(NO_RESOURCE),
+        }
+    }
+
+    fn use_turn(&self) {
+        if self.gate.get() == Gate::OneSend {
+            self.gate.set(Gate::Queued);
         }
     }
 
@@ -120,18 +127,13 @@ pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const En
         let endpoint = Rc::new(Endpoint {
             interface: (*params).iface.cast(),
             gate: Cell::new(Gate::Open),
+            last_handler: Cell::new(0),
             to: Destination::new(peer.name),
             pending: RefCell::default(),
             is_waiting: Cell::new(false),
             failure: Cell::new(None),
         });
-        endpoint
-            .interface()
-            .endpoints
-            .borrow_mut()
-            .entry(endpoint.to.key())
-            .or_default()
-            .push(endpoint.clone());
+        endpoint.interface().endpoints().entry(endpoint.to.key()).or_default().push(endpoint.clone());
         created.write(Rc::into_raw(endpoint));
         Ok(OK)
     })
@@ -144,7 +146,7 @@ pub unsafe extern "C" fn destroy(handle: *const Endpoint) {
         let endpoint = unsafe { Rc::from_raw(handle) };
         endpoint.gate.set(Gate::Failed(CANCELED));
         endpoint.pending.take();
-        let mut endpoints = endpoint.interface().endpoints.borrow_mut();
+        let mut endpoints = endpoint.interface().endpoints();
         endpoints.entry(endpoint.to.key()).and_replace_entry_with(|_, mut others| {
             others.retain(|other| !Rc::ptr_eq(other, &endpoint));
             (!others.is_empty()).then_some(others)
@@ -163,9 +165,10 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
     // SAFETY: passed on from the caller.
     let endpoint = unsafe { shared(handle) };
     let interface = endpoint.interface();
+    endpoint.last_handler.set(handler);
     let is_usual = endpoint.gate.get() == Gate::Open && !interface.is_in_port.get();
-    fence_or(
-        IO_ERROR.into(),
+    let sent = fence_or(
+        None,
         #[inline(always)]
         || {
             if is_usual
@@ -176,11 +179,15 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
                     |port| port.send_at_once(&endpoint.to, handler, &mut payload),
                 )
             {
-                return len as isize;
+                return Some(len as isize);
             }
-            send_otherwise(&endpoint, handler, payload)
+            Some(send_otherwise(&endpoint, handler, payload))
         },
-    )
+    );
+    sent.unwrap_or_else(|| {
+        interface.is_in_port.set(false);
+        IO_ERROR.into()
+    })
 }
 
 #[inline(never)]
@@ -193,17 +200,17 @@ fn send_otherwise(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payloa
         );
         return INVALID_PARAM.into();
     }
-    let mut sent = 0;
-    let status = endpoint.refusal().unwrap_or_else(|| {
-        fence(|| {
-            let len = endpoint.interface().in_port(|port| port.send(&endpoint.to, handler, &mut payload))?;
-            Ok(len.map(|len| sent = len).map_or(NO_RESOURCE, |()| OK))
-        })
-    });
-    if status == OK && endpoint.gate.get() == Gate::OneSend {
-        endpoint.gate.set(Gate::Queued);
+    if let Some(status) = endpoint.refusal() {
+        return status.into();
     }
-    if status == OK { sent as isize } else { status.into() }
+    match endpoint.interface().in_port(|port| port.send(&endpoint.to, handler, &mut payload)) {
+        Ok(Some(len)) => {
+            endpoint.use_turn();
+            len as isize
+        }
+        Ok(None) => NO_RESOURCE.into(),
+        Err(error) => fence(|| Err(error)).into(),
+    }
 }
 
 pub unsafe extern "C" fn send_short(
@@ -323,7 +330,11 @@ pub unsafe extern "C" fn flush(
         }
         let mut flushes = endpoint.interface().flushes.borrow_mut();
         let token = (!completion.is_null()).then(|| flushes.vacant_key());
-        Ok(match endpoint.interface().port.flush(&endpoint.to, token)? {
+        let flush = endpoint.interface().port.flush(&endpoint.to, token)?;
+        if flush != Flush::Refused {
+            endpoint.use_turn();
+        }
+        Ok(match flush {
             Flush::Done => OK,
             Flush::Refused => NO_RESOURCE,
             Flush::Begun => {

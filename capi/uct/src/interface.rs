@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hashbrown::HashMap;
 use rsfab::active::Port;
@@ -22,6 +22,8 @@ use crate::endpoint::{self, Endpoint};
 use crate::ucx::{Version, ucx};
 use crate::{attributes, component, progress};
 
+type Endpoints = HashMap<PeerKey, Vec<Rc<Endpoint>>>;
+
 /// UCX's callbacks call back in, so nothing here is borrowed across one.
 #[repr(C)]
 pub struct Interface {
@@ -34,7 +36,8 @@ pub struct Interface {
     pub is_progressing: Cell<bool>,
     /// The endpoints with pending requests or an unreported failure, in turn.
     pub waiting: RefCell<VecDeque<Rc<Endpoint>>>,
-    pub endpoints: RefCell<HashMap<PeerKey, Vec<Rc<Endpoint>>>>,
+    /// Locked, because beside a transport with asynchronous handlers UCP makes endpoints on another thread.
+    endpoints: Mutex<Endpoints>,
     /// By token. The completion is null once it has been cancelled.
     pub flushes: RefCell<Slab<(Rc<Endpoint>, *mut Completion)>>,
     pub device: Device,
@@ -110,13 +113,17 @@ impl Interface {
             is_in_port: Cell::new(false),
             is_progressing: Cell::new(false),
             waiting: RefCell::default(),
-            endpoints: RefCell::default(),
+            endpoints: Mutex::default(),
             flushes: RefCell::default(),
             device,
             address: Address { name: description.name, has_memory: settings.paths.contains(Paths::SHM) },
             estimate: device.estimate(&description),
             internal_ops: internal_operations(),
         })
+    }
+
+    pub fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+        self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs a call of the port that runs UCX's callbacks.

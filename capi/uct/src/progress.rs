@@ -5,9 +5,9 @@ use std::ptr::from_ref;
 use std::rc::Rc;
 
 use rsfab::active::{Event, HANDLERS};
-use rsfab::error::{Failure, Fault, Result, fence_or};
+use rsfab::error::{Error, Failure, Fault, Result, fence_or};
 use rsfab::path::name::PeerKey;
-use rsfab::sys::span::Span;
+use rsfab::sys::span::{Span, SpanMut};
 
 use crate::abi::*;
 use crate::endpoint::{Endpoint, Gate, complete};
@@ -20,14 +20,15 @@ pub extern "C" fn progress(interface: &Interface) -> c_uint {
         return 0;
     }
     let count = fence_or(
-        Ok(0),
+        Err(Error::BadState("an internal error, printed earlier, has made this interface unusable")),
         #[inline(always)]
         || interface.poll(),
     );
     interface.is_progressing.set(false);
+    interface.is_in_port.set(false);
     count.unwrap_or_else(|error| {
         rsfab::warn_once!("{error}");
-        0
+        fence_or(0, || interface.fail_all())
     })
 }
 
@@ -75,14 +76,16 @@ impl Interface {
         let mut count = 0;
         while has_events && let Some(event) = self.port.next_event()? {
             match event {
-                Event::Message { handler, bytes } => self.deliver(handler, bytes[..].into()),
+                Event::Message { handler, mut bytes } => {
+                    self.deliver(handler, SpanMut::from(&mut bytes[..]).into_span())
+                }
                 Event::Flushed { token, failure } => {
                     let (_, completion) = self.flushes.borrow_mut().remove(token);
                     // SAFETY: it was given to a flush, and has just been taken from the table.
                     unsafe { complete(completion, failure.as_ref().map_or(OK, status_of)) };
                 }
-                Event::Down { key, failure } => {
-                    self.lose(key, &failure);
+                Event::Down { key, failure, has_spoken } => {
+                    self.lose(key, &failure, has_spoken);
                     continue;
                 }
             }
@@ -97,11 +100,13 @@ impl Interface {
         Ok(count)
     }
 
-    fn lose(&self, key: PeerKey, failure: &Failure) {
-        for endpoint in self.endpoints.borrow().get(&key).into_iter().flatten() {
+    fn lose(&self, key: PeerKey, failure: &Failure, has_spoken: bool) {
+        for endpoint in self.endpoints().get(&key).into_iter().flatten() {
+            // UCP holds every send back until its greeting is answered, so none would come to fail.
+            let is_stuck = !has_spoken && endpoint.last_handler.get() == UCP_AM_ID_WIREUP;
             match endpoint.gate.get() {
                 Gate::Failing(_) | Gate::Failed(_) | Gate::PeerClosed => continue,
-                Gate::Open if failure.fault == Fault::PeerClosed => endpoint.gate.set(Gate::PeerClosed),
+                _ if failure.fault == Fault::PeerClosed && !is_stuck => endpoint.gate.set(Gate::PeerClosed),
                 _ => {
                     endpoint.gate.set(Gate::Failing(status_of(failure)));
                     endpoint.wait();
@@ -112,13 +117,29 @@ impl Interface {
         }
     }
 
+    /// Once the port is broken, nothing else would end what waits.
+    #[cold]
+    fn fail_all(&self) -> c_uint {
+        for (_, (_, completion)) in self.flushes.take() {
+            // SAFETY: it was given to a flush, and has just been taken from the table.
+            unsafe { complete(completion, IO_ERROR) };
+        }
+        let all: Vec<_> = self.endpoints().values().flatten().cloned().collect();
+        let unaware = all.iter().filter(|endpoint| !matches!(endpoint.gate.get(), Gate::Failed(_)));
+        unaware.inspect(|endpoint| self.report_failure(endpoint, IO_ERROR)).count() as c_uint
+    }
+
+    fn report_failure(&self, endpoint: &Rc<Endpoint>, status: Status) {
+        endpoint.gate.set(Gate::Failed(status));
+        // UCX passes on only the status, so the cause is said here.
+        endpoint.failure.take().inspect(|failure| log::warn!("{failure}"));
+        // SAFETY: both are open.
+        unsafe { (ucx().handle_ep_err)(from_ref(self).cast(), Rc::as_ptr(endpoint).cast(), status) };
+    }
+
     fn advance(&self, endpoint: &Rc<Endpoint>) -> Result<c_uint> {
         if let Gate::Failing(status) = endpoint.gate.get() {
-            endpoint.gate.set(Gate::Failed(status));
-            // UCX passes on only the status, so the cause is said here.
-            endpoint.failure.take().inspect(|failure| log::warn!("{failure}"));
-            // SAFETY: both are open.
-            unsafe { (ucx().handle_ep_err)(from_ref(self).cast(), Rc::as_ptr(endpoint).cast(), status) };
+            self.report_failure(endpoint, status);
             return Ok(1);
         }
         let mut count = 0;

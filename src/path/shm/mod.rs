@@ -17,7 +17,7 @@ use hashbrown::HashMap;
 use crate::error::{Doing, Fault, Result};
 use crate::helper::Watch;
 use crate::sys::local_socket::LocalSocket;
-use crate::sys::span::Span;
+use crate::sys::span::{CAN_PASS_CACHE, Span};
 
 use super::directory::Directory;
 use super::frame::{MAX_PAYLOAD, Mark, Origin, Payload, Peer, Sink};
@@ -119,11 +119,16 @@ impl Shm {
         words: &[u64],
         payload: &mut impl Payload,
     ) -> Option<usize> {
-        let is_in_run = payload.most() > RUN_PAYLOAD && self.last_in_run.replace(peer) == Some(peer);
-        [is_in_run, !is_in_run].into_iter().find_map(|by_lane| {
+        let may_be_long = payload.most() > RUN_PAYLOAD;
+        let is_in_run = may_be_long && self.last_in_run == Some(peer);
+        let len = [is_in_run, !is_in_run].into_iter().find_map(|by_lane| {
             let area = if by_lane { Area::Lane(self.lane(peer)?) } else { Area::Own };
             self.push(peer, area, kind, words, payload)
-        })
+        })?;
+        if may_be_long {
+            self.last_in_run = (len > RUN_PAYLOAD).then_some(peer);
+        }
+        Some(len)
     }
 
     pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], mut payload: Span<'_>) -> Option<usize> {
@@ -148,7 +153,8 @@ impl Shm {
         payload: &mut impl Payload,
     ) -> Option<usize> {
         let link = link_of(&mut self.links, peer)?;
-        let is_far = payload.most() >= LEAST_UNCACHED && link.distance.is_far(&link.outbound);
+        let is_far =
+            CAN_PASS_CACHE && payload.most() >= LEAST_UNCACHED && link.distance.is_far(&link.outbound);
         let memory = (&*link.outbound, &*self.pool.view.lanes);
         let len = if is_far {
             let payload = &mut Uncached { payload, scratch: &mut self.scratch };

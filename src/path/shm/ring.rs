@@ -25,7 +25,7 @@ pub const OWN_BYTES: usize = if cfg!(loom) { 128 } else { 2 * MAX_PAYLOAD };
 pub const LANE_BYTES: usize = if cfg!(loom) { 128 } else { 1 << 20 };
 pub const LANES: usize = if cfg!(loom) { 1 } else { 8 };
 
-/// Where payloads wait for a sender's peers, who map it read-only.
+/// Where payloads wait for a sender's peers.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct Lanes(SharedBytes<{ LANES * LANE_BYTES }>);

@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { TAG = 7, MAX_ADDRESS = 1024 };
+enum { TAG = 7 };
 
 void require(bool holds, const char *condition, int line) {
     if (holds)
@@ -23,23 +23,26 @@ static void note_failure(void *side, ucp_ep_h ep, ucs_status_t status) {
     ((struct side *)side)->failure = status;
 }
 
-static void connect_to_other(struct side *side) {
+static void swap_addresses(struct side *side) {
     ucp_address_t *mine = NULL;
     size_t length = 0;
-    char theirs[MAX_ADDRESS];
-    REQUIRE(ucp_worker_get_address(side->worker, &mine, &length) == UCS_OK && length <= sizeof theirs);
-    REQUIRE(send(side->socket, mine, length, 0) > 0 && recv(side->socket, theirs, sizeof theirs, 0) > 0);
+    REQUIRE(ucp_worker_get_address(side->worker, &mine, &length) == UCS_OK && length <= sizeof side->theirs);
+    REQUIRE(send(side->socket, mine, length, 0) > 0);
+    REQUIRE(recv(side->socket, side->theirs, sizeof side->theirs, 0) > 0);
     ucp_worker_release_address(side->worker, mine);
+}
+
+void pair_connect(struct side *side) {
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                              .address = (ucp_address_t *)theirs,
+                              .address = (ucp_address_t *)side->theirs,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {note_failure, side}};
     REQUIRE(ucp_ep_create(side->worker, &params, &side->ep) == UCS_OK);
 }
 
-void pair_start(struct side *side, bool sleeps) {
+bool pair_open(struct side *side, bool sleeps) {
     int sockets[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0);
     *side = (struct side){.child = fork(), .sleeps = sleeps};
@@ -50,7 +53,20 @@ void pair_start(struct side *side, bool sleeps) {
                            .features = UCP_FEATURE_TAG | (sleeps ? UCP_FEATURE_WAKEUP : 0)};
     REQUIRE(ucp_init(&params, NULL, &side->context) == UCS_OK);
     REQUIRE(ucp_worker_create(side->context, &(ucp_worker_params_t){0}, &side->worker) == UCS_OK);
-    connect_to_other(side);
+    swap_addresses(side);
+    return side->child != 0;
+}
+
+void pair_start(struct side *side, bool sleeps) {
+    pair_open(side, sleeps);
+    pair_connect(side);
+}
+
+void pair_meet(struct side *side) {
+    char byte = 0;
+    REQUIRE(send(side->socket, &byte, 1, 0) == 1);
+    while (recv(side->socket, &byte, 1, MSG_DONTWAIT) != 1)
+        ucp_worker_progress(side->worker);
 }
 
 void pair_step(struct side *side) {
@@ -98,10 +114,7 @@ void pair_finish(struct side *side) {
     bool has_failed = side->failure != UCS_OK;
     if (!has_failed) {
         REQUIRE(pair_wait(side, ucp_ep_flush_nbx(side->ep, &(ucp_request_param_t){0})) == UCS_OK);
-        char byte = 0;
-        REQUIRE(send(side->socket, &byte, 1, 0) == 1);
-        while (recv(side->socket, &byte, 1, MSG_DONTWAIT) != 1)
-            ucp_worker_progress(side->worker);
+        pair_meet(side);
     }
     ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     pair_wait(side, ucp_ep_close_nbx(side->ep, &force));

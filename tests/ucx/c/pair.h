@@ -14,6 +14,7 @@ struct side {
     bool sleeps;
     ucp_context_h context;
     ucp_worker_h worker;
+    char theirs[1024];
     ucp_ep_h ep;
     /* What the error handler was given, or UCS_OK. */
     ucs_status_t failure;
@@ -21,7 +22,14 @@ struct side {
 
 void require(bool holds, const char *condition, int line);
 
-/* Returns in both processes. */
+/* Returns in both processes: true in the parent. */
+bool pair_open(struct side *side, bool sleeps);
+void pair_connect(struct side *side);
+
+/* A barrier over the socket, which makes progress meanwhile. */
+void pair_meet(struct side *side);
+
+/* Opens and connects. */
 void pair_start(struct side *side, bool sleeps);
 
 /* Makes progress once, or sleeps until there may be some to make. */

@@ -45,6 +45,55 @@ static void a_silent_peer_times_out(void) {
     REQUIRE(lose_the_child(true, SIGSTOP) == UCS_ERR_ENDPOINT_TIMEOUT);
 }
 
+/* It never polls, so it never answers UCP's greeting, though its helper thread takes that. */
+static void lose_a_child_that_never_answers(bool closes) {
+    struct side side;
+    if (!pair_open(&side, true)) {
+        REQUIRE(read(side.socket, &(char){0}, 1) == 1);
+        if (closes)
+            ucp_worker_destroy(side.worker);
+        _exit(EXIT_SUCCESS);
+    }
+    pair_connect(&side);
+    unsigned char *bytes = pattern(LONG_MESSAGE, 0);
+    ucs_status_ptr_t request = pair_send(&side, bytes, LONG_MESSAGE);
+    for (int step = 0; step < 500; step++) {
+        ucp_worker_progress(side.worker);
+        usleep(1000);
+    }
+    REQUIRE(write(side.socket, "", 1) == 1);
+    REQUIRE(pair_wait(&side, request) != UCS_OK);
+    while (side.failure == UCS_OK)
+        pair_step(&side);
+    pair_finish(&side);
+    free(bytes);
+}
+
+static void a_peer_dies_before_it_answers(void) {
+    lose_a_child_that_never_answers(false);
+}
+
+static void a_peer_closes_before_it_answers(void) {
+    lose_a_child_that_never_answers(true);
+}
+
+static void a_goodbye_taken_while_away_fails_no_close(void) {
+    struct side side;
+    pair_start(&side, false);
+    pair_send_pattern(&side, 8, 0);
+    pair_receive_pattern(&side, 8, 0);
+    REQUIRE(pair_wait(&side, ucp_ep_flush_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
+    pair_meet(&side);
+    if (side.child != 0) {
+        REQUIRE(read(side.socket, &(char){0}, 1) == 0);
+        usleep(500 * 1000);
+    }
+    REQUIRE(pair_wait(&side, ucp_ep_close_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
+    REQUIRE(side.failure == UCS_OK);
+    ucp_worker_destroy(side.worker);
+    ucp_cleanup(side.context);
+}
+
 static long peak_kilobytes(void) {
     struct rusage usage;
     REQUIRE(getrusage(RUSAGE_SELF, &usage) == 0);
@@ -108,6 +157,9 @@ static const struct {
 } scenarios[] = {
     SCENARIO(a_killed_peer_reaches_the_error_handler),
     SCENARIO(a_killed_peer_wakes_a_sleeper),
+    SCENARIO(a_peer_dies_before_it_answers),
+    SCENARIO(a_peer_closes_before_it_answers),
+    SCENARIO(a_goodbye_taken_while_away_fails_no_close),
     SCENARIO(a_silent_peer_times_out),
     SCENARIO(an_absent_receiver_holds_back_its_sender),
     SCENARIO(sleepers_miss_no_wake_up),
