@@ -6,12 +6,13 @@
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
 # make bench        compare rsfab with other providers
 # make simulate     run a congested 1,504-rank job on a simulated network
+# make soak         run twenty minutes of mixed traffic with loss and dying peers
 # make test-packages  build both packages from the source archive with no network, and test those
 # make lint         check formatting and run the linters
 #
 # All but the first two install what they lack: see scripts/setup.
 
-.PHONY: build install uninstall packages demo test test-packages conformance bench simulate lint clean
+.PHONY: build install uninstall packages demo test test-packages conformance bench simulate soak lint clean
 
 build:
 	@scripts/check-build-needs
@@ -66,6 +67,11 @@ bench:
 simulate:
 	@scripts/check-build-needs
 	cargo run --release -p rsfab-sim --bin gpcnet -- $(SEEDS)
+
+soak:
+	@scripts/setup test
+	@$(MAKE) --no-print-directory build
+	RSFAB_TEST_SECONDS=$${RSFAB_TEST_SECONDS:-1200} cargo test -p rsfab-tests --test provider soak::
 
 lint:
 	@scripts/setup lint

@@ -30,7 +30,8 @@ struct scenario {
     enum placement placement;
     // Also runs between hosts that lose packets.
     bool lossy;
-    // The one path that must carry all the traffic. NULL is the path between ranks; also "none" and "any".
+    // The paths that must carry the traffic, as in "shm,udp". NULL is the path between ranks; also "none" and
+    // "any".
     const char *path;
     // Slow or huge, so run over one libfabric core only.
     bool heavy;

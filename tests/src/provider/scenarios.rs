@@ -1,9 +1,9 @@
 //! Runs each scenario over each core and network, and checks what the provider printed meanwhile.
 
-use std::fmt;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
+use std::{env, fmt};
 
 use crate::{Core, Missing, PathStats, namespaces, plugin, program, split_stats, trial};
 use anyhow::{Context, Result, ensure};
@@ -119,6 +119,12 @@ fn plugin_for_anyone() -> Result<TempDir> {
     Ok(dir)
 }
 
+/// The length asked of `scenarios/soak.c`, which reads the same variable, or 0.
+fn soak_seconds() -> Result<u64> {
+    env::var("RSFAB_TEST_SECONDS")
+        .map_or(Ok(0), |text| text.parse().context("RSFAB_TEST_SECONDS is no count"))
+}
+
 impl Scenario {
     fn run(&self, program: &Program, network: Network, core: Core) -> Result<()> {
         network.check_needs()?;
@@ -129,11 +135,15 @@ impl Scenario {
         }
         let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
         let job = if network.is_in_guest() { job.in_guest() } else { job };
-        let finished = job.timeout(Duration::from_secs(self.seconds * slowness) + WATCHDOG_MARGIN).run()?;
+        let seconds = self.seconds * slowness + soak_seconds()?;
+        let finished = job.timeout(Duration::from_secs(seconds) + WATCHDOG_MARGIN).run()?;
         if finished.status.code() == Some(EXIT_SKIP) {
             return Err(Missing(finished.stderr.trim().to_owned()).into());
         }
         let finished = finished.success()?;
+        if soak_seconds()? > 0 {
+            print!("{}", finished.stdout);
+        }
         let (stats, warnings) = split_stats(&finished.stderr)?;
         self.check_path(network, &stats).and_then(|()| self.check_warnings(warnings)).context(finished)
     }
@@ -144,11 +154,12 @@ impl Scenario {
             .filter(|line| line.sent_messages + line.received_messages > 0)
             .map(|line| line.path.as_str())
             .collect();
+        used.sort_unstable();
         used.dedup();
         let as_expected = match self.path.as_deref().unwrap_or(network.path()) {
             "any" => true,
             "none" => used.is_empty(),
-            path => used == [path],
+            paths => used.join(",") == paths,
         };
         ensure!(as_expected, "the paths that carried traffic were {used:?}");
         let has_resent = stats.iter().any(|line| line.resent_packets > Some(0));
