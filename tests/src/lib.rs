@@ -9,6 +9,7 @@ pub mod provider;
 mod run;
 mod stats;
 mod trial;
+mod wrapper;
 
 pub use compile::compile_c;
 pub use cores::Core;
@@ -16,3 +17,4 @@ pub use places::{plugin, plugin_dir, repo, tool, tools_dir};
 pub use run::{Finished, Job, namespaces};
 pub use stats::{PathStats, split_stats};
 pub use trial::{Missing, program, trial};
+pub use wrapper::wrapped;

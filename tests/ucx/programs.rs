@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
-use rsfab_tests::{Job, compile_c, repo, trial};
+use rsfab_tests::{Job, compile_c, repo, trial, wrapped};
 
 use crate::versions::{Ucx, expect_traffic};
 
@@ -25,7 +25,7 @@ fn run(ucx: Ucx, scenario: &str, path: &str, warning: Option<&str>) -> Result<()
     let flags: Vec<&str> = flags.iter().map(String::as_str).chain(["-lucp", "-lucs"]).collect();
     let program = compile_c(&ucx.to_string(), Job::new("cc"), &repo().join("tests/ucx/c"), &flags)?;
     let job = ucx
-        .load(Job::new(program).arg(scenario))?
+        .load(wrapped(program)?.arg(scenario))?
         .env("FI_RSFAB_PATHS", path)
         .timeout(Duration::from_secs(30))
         .run()?

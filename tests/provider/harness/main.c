@@ -6,7 +6,7 @@
 
 #include "scenario.h"
 
-enum { MAX_SCENARIOS = 512, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3 };
+enum { MAX_SCENARIOS = 512, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3, WRAPPER_SLOWNESS = 10 };
 
 static struct scenario scenarios[MAX_SCENARIOS];
 static size_t scenario_count;
@@ -21,7 +21,8 @@ void register_scenario(struct scenario scenario) {
 }
 
 static int time_allowed(const struct scenario *scenario) {
-    return scenario->heavy ? HEAVY_SECONDS : SECONDS;
+    return (scenario->heavy ? HEAVY_SECONDS : SECONDS) *
+           (getenv("RSFAB_TEST_WRAPPER") ? WRAPPER_SLOWNESS : 1);
 }
 
 static void print_field(const char *key, const char *value) {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Core, Job, compile_c, repo};
+use crate::{Core, Job, compile_c, repo, wrapped};
 use anyhow::Result;
 
 #[derive(Clone)]
@@ -17,11 +17,15 @@ impl Program {
 
     /// The program with one argument, not yet tied to the plugin.
     pub fn job(&self, argument: &str) -> Job {
-        // Debian's libfabric links a PSM library that would catch crashes and write reports into the tree.
-        Job::new(&self.0).arg(argument).env("IPATH_NO_BACKTRACE", "1")
+        without_crash_reports(Job::new(&self.0).arg(argument))
     }
 
     pub fn scenario(&self, name: &str, core: Core) -> Result<Job> {
-        self.job(name).on_core(core)?.over_rsfab()
+        without_crash_reports(wrapped(&self.0)?.arg(name)).on_core(core)?.over_rsfab()
     }
+}
+
+/// Debian's libfabric links a PSM library that would catch crashes and write reports into the tree.
+fn without_crash_reports(job: Job) -> Job {
+    job.env("IPATH_NO_BACKTRACE", "1")
 }
