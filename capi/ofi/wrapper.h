@@ -10,7 +10,7 @@
 #include <rdma/providers/fi_log.h>
 #include <rdma/providers/fi_prov.h>
 
-/* Later headers put these fields in anonymous unions, which changes their names in Rust but not their places. */
+/* Later headers put these fields in anonymous unions, which changes their Rust names but not their places. */
 enum {
     RSFAB_DATA_PROGRESS_OFFSET = offsetof(struct fi_domain_attr, data_progress),
     RSFAB_MR_IOV_OFFSET = offsetof(struct fi_mr_attr, mr_iov),

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use hashbrown::HashSet;
+
 use crate::helper::{Closing, Due, Shifts, Tended, Watch};
 use crate::path::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
 use crate::path::{Purpose, Transport};
@@ -166,11 +168,10 @@ impl State {
 
     fn review(&mut self) {
         let Self { transport, books, .. } = self;
-        let peers = transport.peers().collect::<Vec<Peer>>().into_iter();
+        let mut awaited: HashSet<Peer> = transport.peers().collect();
         // Until its first answer, UCP sends a peer no keepalives that would show its death.
-        let behind = peers
-            .filter(|&peer| !books.has_heard(peer) || transport.consumed(peer) != transport.sent(peer));
-        let awaited = behind.chain(books.held.keys().chain(&books.paused_by).copied()).collect();
+        awaited.retain(|&peer| !books.has_heard(peer) || transport.consumed(peer) != transport.sent(peer));
+        awaited.extend(books.held.keys().chain(&books.paused_by));
         transport.review(awaited);
         // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.
         if std::mem::take(&mut self.was_in_use) {

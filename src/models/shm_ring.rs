@@ -29,7 +29,7 @@ fn contents(serial: u16, len: usize) -> (u64, Vec<u8>) {
 fn send(producer: &mut Producer, (ring, lanes): (&Ring, &Lanes), serial: u16, (area, len): Shape) {
     let (word, bytes) = contents(serial, len);
     let payload = Span::from(&bytes[..]);
-    assert_eq!(Producer::fits_slot(1, payload), area.is_none());
+    assert_eq!(Producer::fits_slot(1, payload.len()), area.is_none());
     spin_until(|| producer.has_slot(ring));
     match area {
         None => _ = producer.push_in_slot(ring, serial, &[word], &mut { payload }),
