@@ -26,17 +26,17 @@ pub fn are_listed(subject: &str) -> Result<()> {
         same(&list["total"], json!(total))?;
         same(&column(&list["oldest"], "tag"), json!(tags))?;
     }
-    let bytes = json!([130 * 100 + 3 * 100_000]);
+    let bytes = json!([130 * 100 + 3 * 300_000]);
     same(&column(&sender["peers"], "sent_bytes"), bytes.clone())?;
     same(&column(&receiver["peers"], "received_bytes"), bytes)?;
     says(
         stat(""),
         0,
         &[
-            r"fi_addr 1 \d+ on \S+ shm 305.7 KiB 0 B",
+            r"fi_addr 1 \d+ on \S+ shm 891.6 KiB 0 B",
             r"Posted receives: 5000 \(the oldest 16",
             "tagged fi_addr 0 100 B 0x10000 0xf00000 a matching send",
-            "tagged fi_addr 1 97.7 KiB 0x304 - a matching receive",
+            "tagged fi_addr 1 293 KiB 0x304 - a matching receive",
         ],
     )
 }
@@ -51,10 +51,10 @@ pub fn a_lossy_peer(subject: &str) -> Result<()> {
     let (peer, totals) = (&sender["peers"][0], &sender["totals"]["udp"]);
     same(&peer["path"], json!("udp"))?;
     same(&peer["resent_packets"], totals["resent_packets"].clone())?;
-    same(&totals["sent_bytes"], json!(313_000))?;
+    same(&totals["sent_bytes"], json!(913_000))?;
     ensure!(peer["resent_packets"].as_u64() > Some(0) && peer["round_trip_ns"].as_u64() > Some(0), "{peer}");
     for bytes in [&peer["sent_bytes"], &receiver["peers"][0]["received_bytes"]] {
-        ensure!((Some(313_000)..Some(330_000)).contains(&bytes.as_u64()), "{bytes} bytes");
+        ensure!((Some(913_000)..Some(940_000)).contains(&bytes.as_u64()), "{bytes} bytes");
     }
     Ok(())
 }

@@ -15,7 +15,7 @@
 #define CHECK(condition) check(condition, #condition)
 #define OK(call) check((call) >= 0, #call)
 
-enum { SHORT_LEN = 100, LONG_LEN = 100000, ROUNDS = 100, RECEIVES = 5000 };
+enum { SHORT_LEN = 100, LONG_LEN = 300000, ROUNDS = 100, RECEIVES = 5000 };
 
 static struct fid_domain *domain;
 static struct fid_cq *cq;
