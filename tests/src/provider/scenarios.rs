@@ -20,6 +20,12 @@ const WATCHDOG_MARGIN: Duration = Duration::from_secs(10);
 /// As in `harness/main.c`.
 const GUEST_SLOWNESS: u64 = 3;
 
+/// These depend on the libfabric core, and run on each. The others take turns, unless `RSFAB_EXHAUSTIVE=1`.
+const CORE_TOPICS: [&str; 5] = ["completion_queue", "endpoint", "event_queue", "footprint", "getinfo"];
+/// These reach code that only verbs runs. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
+const VERBS_TOPICS: [&str; 8] =
+    ["atomics", "changing_memory", "closing", "event_loops", "fork", "killed_peers", "rma", "verbs_"];
+
 /// What lies between the ranks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -87,14 +93,22 @@ struct Scenario {
 /// Those that need the RDMA guest, or all the others.
 pub fn trials(program: &Program, in_guest: bool) -> Result<Vec<Trial>> {
     let mut trials = Vec::new();
-    for line in program.job("--list").run()?.success()?.stdout.lines() {
+    let is_exhaustive = std::env::var_os("RSFAB_EXHAUSTIVE").is_some_and(|value| value == "1");
+    for (index, line) in program.job("--list").run()?.success()?.stdout.lines().enumerate() {
         let scenario: Scenario = serde_json::from_str(line)?;
         for &network in scenario.networks.iter().filter(|network| network.is_in_guest() == in_guest) {
+            let topic = scenario.name.split("::").next().unwrap_or_default();
             let cores = match network {
-                Network::Shm if !scenario.heavy => &Core::ALL[..],
-                // Debian's takes a second longer to start there.
-                _ if in_guest => &[Core::Conda],
-                _ => &[Core::Debian],
+                Network::Shm if scenario.heavy => &[Core::Debian],
+                Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL[..],
+                Network::Shm => &Core::ALL[index % Core::ALL.len()..][..1],
+                Network::Verbs
+                    if !is_exhaustive && !VERBS_TOPICS.iter().any(|start| topic.starts_with(start)) =>
+                {
+                    &[]
+                }
+                // Debian's takes half a second longer to start.
+                _ => &[Core::Conda],
             };
             for &core in cores {
                 let (scenario, program) = (scenario.clone(), program.clone());
