@@ -1,6 +1,7 @@
 //! The shipping protocol engine on a seeded network with virtual time. `docs/simulation.md` describes the model.
 #![forbid(unsafe_code)]
 
+pub mod footprint;
 pub mod gpcnet;
 pub mod mangle;
 mod network;

@@ -124,7 +124,7 @@ impl World {
         }
     }
 
-    pub fn run(mut self, job: &mut impl Job) -> Result<Totals> {
+    pub fn run(&mut self, job: &mut impl Job) -> Result<Totals> {
         self.agenda.add(TICK, Event::Tick);
         (0..self.nodes.len()).for_each(|rank| self.wake(rank, 0));
         while !job.is_done() {
@@ -155,6 +155,10 @@ impl World {
             queue_overflows: self.network.overflows,
             buffer_overflows: self.buffer_overflows,
         })
+    }
+
+    pub fn into_nodes(self) -> Vec<Node> {
+        self.nodes
     }
 
     /// The end of the pause that `rank` is in at `time`.

@@ -334,8 +334,7 @@ static struct footprint measure(unsigned wave) {
     return found;
 }
 
-// The slack is for tables that reach their largest size late, lanes first touched late, and malloc's own
-// mappings.
+// The slack is for lanes that are first touched late, and for malloc's own cache and mappings.
 static void check_flat(struct footprint first, struct footprint last) {
     note("survivor %d", my_seat);
     CHECK(last.allocated < first.allocated + 256 * KIB);
