@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::{HashMap, HashSet};
 
 use crate::error::Failure;
-use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
+use crate::path::frame::{Frame, MAX_PAYLOAD, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
 use crate::sys::span::Span;
 
@@ -117,6 +117,10 @@ pub struct Intake<'a, H>(pub &'a mut Books, pub H);
 impl<H: Handle> Sink for Intake<'_, H> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+        // Handlers copy into buffers of the size that was advertised.
+        if frame.payload.len() > MAX_PAYLOAD {
+            return Err(Violation(&"a message over the longest"));
+        }
         if !self.0.has_heard(from.peer) {
             self.0.hear_first(from.peer);
         }

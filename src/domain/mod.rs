@@ -173,6 +173,11 @@ impl Domain {
         self.enter(|state| Ok(state.prepare_sleep(signal)))
     }
 
+    /// As [`Self::prepare_sleep`], for a wait set. That belongs to no domain, so its thread may overlap the owner.
+    pub fn prepare_visitors_sleep(&self, signal: &Arc<Signal>) -> Result<bool> {
+        self.control(|state| Ok(state.prepare_sleep(signal)))
+    }
+
     /// Returns the endpoint's index in [`State::endpoints`].
     pub fn open_endpoint(&self, options: Options) -> Result<usize> {
         self.control(|state| {

@@ -345,13 +345,14 @@ impl<'a> Arrivals<'a> {
 
     fn pull(&mut self, from: Origin<'_>, offer: usize, len: usize) -> Handled {
         let offers = &mut self.outlet.sessions.traffic(from.peer).offers;
-        let answer = match offers.get_mut(offer).map(|slot| slot.take_if(|offer| len <= offer.buffer.len())) {
-            Some(Some(taken)) => {
+        let answer = match offers.get_mut(offer) {
+            Some(None) => Answer::Refused(Refusal::Closing),
+            slot => {
+                let taken = slot.and_then(|slot| slot.take_if(|offer| len <= offer.buffer.len()));
+                let taken = taken.ok_or(Violation(&"a pull of something never offered"))?;
                 offers.remove(offer);
                 Answer::Payload { offer: taken, len }
             }
-            Some(None) if self.closing => Answer::Refused(Refusal::Closing),
-            _ => return Err(Violation(&"a pull of something never offered")),
         };
         self.answer(from, answer);
         Ok(())

@@ -1,38 +1,54 @@
 //! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
 
-use crate::sys::buffer::Buffer;
-
-use super::Endpoint;
-use super::reports::{Reports, Ticket};
-use super::session::{Answer, Arriving, Awaiting, Expected, Notice, Offer, Traffic};
-use super::wire::Refusal;
 use crate::completion::Flags;
 use crate::path::frame::Peer;
+use crate::sys::buffer::Buffer;
+
+use super::reports::{Reports, Ticket};
+use super::session::{Answer, Awaiting, Expected, Filling, Notice, Offer, Session, Traffic};
+use super::wire::Refusal;
+use super::{Endpoint, Ledger};
 
 impl Endpoint {
     /// After this the endpoint touches no application memory and reports nothing.
     pub(crate) fn begin_close(&mut self) {
-        self.ledger.closing = true;
-        self.ledger.reports = Reports::default();
-        self.ledger.inbox.all_posted().for_each(|(_, posted)| *posted = Default::default());
-        (self.ledger.sharing, self.ledger.collectives) = Default::default();
-        self.ledger.sessions.iter_mut().for_each(|(_, session)| session.direct = None);
-        let busy = self
-            .ledger
-            .sessions
-            .iter_mut()
-            .filter_map(|(peer, session)| session.traffic.is_some().then_some(peer));
-        for peer in busy.collect::<Vec<Peer>>() {
-            release_application_memory(self.ledger.sessions.activate(peer));
+        let Ledger { reports, inbox, sessions, .. } = &mut self.ledger;
+        *reports = Reports::default();
+        inbox.all_posted().for_each(|(_, posted)| *posted = Default::default());
+        sessions.iter_mut().for_each(|(_, session)| session.direct = None);
+        for peer in sessions.busy_peers() {
+            let traffic = sessions.activate(peer);
+            withdraw_operations(traffic, reports, |_| true);
+            traffic.notices.retain(|notice| !matches!(notice, Notice::Pull { .. }));
+            traffic.fillings().for_each(Filling::orphan);
+            let reads =
+                traffic.answers.items.iter_mut().filter(|answer| matches!(answer, Answer::Region { .. }));
+            reads.for_each(|answer| *answer = Answer::Refused(Refusal::Closing));
         }
+        self.ledger.closing = true;
+        (self.ledger.sharing, self.ledger.collectives) = Default::default();
     }
 
-    /// Closes one context of a scalable endpoint. Transfers that have begun go on, unreported.
+    /// As [`Self::begin_close`], for one context of a scalable endpoint.
     pub fn close_context(&mut self, lane: u8, direction: Flags) {
-        self.ledger.reports.lane_mut(lane).unbind(direction);
-        let own =
-            self.ledger.inbox.all_posted().filter(|(other, _)| *other == lane && direction == Flags::RECEIVE);
+        let Ledger { reports, inbox, sessions, .. } = &mut self.ledger;
+        reports.lane_mut(lane).unbind(direction);
+        let own = inbox.all_posted().filter(|(other, _)| *other == lane && direction == Flags::RECEIVE);
         own.for_each(|(_, posted)| *posted = Default::default());
+        for peer in sessions.busy_peers() {
+            sessions.activate(peer);
+            let Session { traffic: Some(traffic), direct, .. } = sessions.get(peer) else { continue };
+            if direction == Flags::RECEIVE {
+                direct.iter_mut().for_each(|direct| direct.orphan_receives(lane, traffic));
+                traffic.fillings().filter(|filling| filling.envelope.lane == lane).for_each(Filling::orphan);
+            } else {
+                let is_own = |ticket| reports.is_from(ticket, lane);
+                direct.iter_mut().for_each(|direct| direct.give_up_if_any(is_own, traffic));
+                withdraw_operations(traffic, reports, is_own);
+                // A context that is opened with the same index must not hear of these.
+                traffic.tickets().filter(|ticket| is_own(**ticket)).for_each(|ticket| reports.orphan(ticket));
+            }
+        }
     }
 
     /// For each peer that is still owed something, the number of injects among that.
@@ -62,30 +78,37 @@ impl Endpoint {
     }
 }
 
-fn release_application_memory(traffic: &mut Traffic) {
+/// Lets go of the memory of the sends, writes and reads that are `chosen`. Injects have their own, and go on.
+fn withdraw_operations(traffic: &mut Traffic, reports: &Reports, chosen: impl Fn(Ticket) -> bool) {
+    let withdraws = |ticket, buffer: &Buffer| {
+        let is_withdrawn = !buffer.is_owned() && chosen(ticket);
+        reports.resolve(ticket, is_withdrawn);
+        is_withdrawn
+    };
     let requests = &mut traffic.requests;
-    if let Some(first) = requests.items.front().filter(|first| !first.buffer.is_owned())
+    if let Some(first) =
+        requests.items.front().filter(|first| !first.buffer.is_owned() && chosen(first.ticket))
         && requests.progress.take().is_some()
     {
         traffic.notices.push_front(Notice::Abandon);
         if first.ticket.flags.contains(Flags::WRITE) {
-            let ticket = Ticket { context: 0, flags: Flags::WRITE };
-            traffic.expected.items.push_back(Expected { awaiting: Awaiting::Write(ticket), len: 0 });
+            traffic.expected.items.push_back(Expected { awaiting: Awaiting::Write(Ticket::SILENT), len: 0 });
         }
     }
-    requests.items.retain(|operation| operation.buffer.is_owned());
-    traffic.notices.retain(|notice| !matches!(notice, Notice::Pull { .. }));
-    traffic.offers.iter_mut().for_each(|(_, offer)| _ = offer.take_if(|offer| !offer.buffer.is_owned()));
+    requests.items.retain(|operation| !withdraws(operation.ticket, &operation.buffer));
+    for (_, offer) in &mut traffic.offers {
+        offer.take_if(|Offer { ticket, buffer, .. }| withdraws(*ticket, buffer));
+    }
     for answer in &mut traffic.answers.items {
-        match answer {
-            Answer::Payload { offer: Offer { buffer, .. }, .. } if buffer.is_owned() => {}
-            Answer::Payload { .. } | Answer::Region { .. } => *answer = Answer::Refused(Refusal::Closing),
-            Answer::Fetched(_) | Answer::Done(_) | Answer::Refused(_) => {}
+        if matches!(answer, Answer::Payload { offer, .. } if withdraws(offer.ticket, &offer.buffer)) {
+            *answer = Answer::Refused(Refusal::Closing);
         }
     }
-    let landings = traffic.expected.items.iter_mut().filter_map(|expected| expected.awaiting.buffer());
-    landings.for_each(|buffer| *buffer = Buffer::EMPTY);
-    if let Some((Arriving::Matched(filling), _)) = &mut traffic.arriving {
-        filling.receive.buffer = Buffer::EMPTY;
+    for expected in &mut traffic.expected.items {
+        if let Awaiting::Read(ticket, buffer) = &mut expected.awaiting
+            && chosen(*ticket)
+        {
+            *buffer = Buffer::EMPTY;
+        }
     }
 }

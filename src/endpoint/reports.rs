@@ -15,6 +15,9 @@ use super::outlet::Mirror;
 pub const COUNTED_EVENTS: [Flags; 6] =
     [Flags::READ, Flags::WRITE, Flags::RECEIVE, Flags::SEND, Flags::REMOTE_READ, Flags::REMOTE_WRITE];
 
+/// A context that nothing is bound to.
+pub(super) const NO_LANE: u8 = u8::MAX;
+
 /// An operation that this endpoint initiated, for as long as it has not completed.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
@@ -24,6 +27,8 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// For a frame that the endpoint sends of its own accord.
+    pub(super) const SILENT: Self = Self { context: 0, flags: Flags::SILENT };
     const SHOWN: Flags = Flags::MESSAGE
         .union(Flags::TAGGED)
         .union(Flags::RMA)
@@ -152,6 +157,17 @@ impl Reports {
             context: self.routed.borrow_mut().insert((context, route)) as u64,
             flags: flags | Flags::ROUTED,
         }
+    }
+
+    /// Whether the application posted it on this context.
+    pub(super) fn is_from(&self, ticket: Ticket, lane: u8) -> bool {
+        !ticket.flags.contains(Flags::SILENT) && self.resolve(ticket, false).1.lane == lane
+    }
+
+    /// Its outcome will be told to nobody.
+    pub(super) fn orphan(&self, ticket: &mut Ticket) {
+        self.resolve(*ticket, true);
+        *ticket = self.enrol(Ticket { context: 0, ..*ticket }, Route { lane: NO_LANE, ..Route::default() });
     }
 
     /// What stands for `context` in routed operations.

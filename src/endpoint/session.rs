@@ -15,7 +15,7 @@ use super::collective::Heading;
 use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
 use super::regions::Remote;
-use super::reports::Ticket;
+use super::reports::{NO_LANE, Ticket};
 use super::wire::Refusal;
 
 /// A send, write or read.
@@ -65,6 +65,11 @@ impl Filling {
     /// How much of the payload has room.
     pub fn wanted(&self) -> usize {
         self.envelope.len.min(self.receive.buffer.len() as u64) as usize
+    }
+
+    /// The rest of the payload is dropped, and nobody is told.
+    pub fn orphan(&mut self) {
+        (self.receive.buffer, self.envelope.lane) = (Buffer::EMPTY, NO_LANE);
     }
 }
 
@@ -192,6 +197,44 @@ impl Traffic {
             && self.arriving.is_none()
     }
 
+    /// The matched messages that come in frames.
+    pub fn fillings(&mut self) -> impl Iterator<Item = &mut Filling> {
+        let to_pull = self.notices.iter_mut().filter_map(|notice| match notice {
+            Notice::Pull { filling, .. } => Some(filling),
+            _ => None,
+        });
+        let pulled = self.expected.items.iter_mut().filter_map(|expected| match &mut expected.awaiting {
+            Awaiting::Message(filling) => Some(filling),
+            _ => None,
+        });
+        let arriving = match &mut self.arriving {
+            Some((Arriving::Matched(filling), _)) => Some(filling),
+            _ => None,
+        };
+        to_pull.chain(pulled).chain(arriving)
+    }
+
+    /// Of our operations that have not completed, but for those that RDMA is moving.
+    pub fn tickets(&mut self) -> impl Iterator<Item = &mut Ticket> {
+        let last_words = self.notices.iter_mut().filter_map(|notice| match notice {
+            Notice::Direct { completes, .. } => completes.as_mut(),
+            _ => None,
+        });
+        let pulled = self.answers.items.iter_mut().filter_map(|answer| match answer {
+            Answer::Payload { offer, .. } => Some(offer),
+            _ => None,
+        });
+        let offered = self.offers.iter_mut().filter_map(|(_, offer)| offer.as_mut());
+        let unanswered = self.expected.items.iter_mut().filter_map(|expected| match &mut expected.awaiting {
+            Awaiting::Read(ticket, _) | Awaiting::Write(ticket) => Some(ticket),
+            Awaiting::Message(_) => None,
+        });
+        (self.requests.items.iter_mut().map(|operation| &mut operation.ticket))
+            .chain(offered.chain(pulled).map(|offer| &mut offer.ticket))
+            .chain(self.unconfirmed.iter_mut().map(|(_, ticket)| ticket))
+            .chain(last_words.chain(unanswered))
+    }
+
     /// Whether an operation that left earlier has yet to complete. An inject counts as complete.
     pub fn holds_fence(&self) -> bool {
         let is_open = |offer: &Offer| !offer.buffer.is_owned() || offer.ticket.flags.contains(Flags::REPORT);
@@ -285,6 +328,10 @@ impl Sessions {
 
     pub fn active_direct(&self) -> impl Iterator<Item = &Direct> {
         self.active.iter().filter_map(|&peer| self.all.get(peer)?.direct.as_deref())
+    }
+
+    pub fn busy_peers(&self) -> Vec<Peer> {
+        self.iter().filter(|(_, session)| session.traffic.is_some()).map(|(peer, _)| peer).collect()
     }
 
     pub fn direct_peers(&self) -> Vec<Peer> {

@@ -35,7 +35,10 @@ impl Life {
         // The futex word is the first of glibc's mutex and the second of musl's.
         let word = self.mutex.get().cast::<AtomicU32>().wrapping_add(cfg!(target_env = "musl").into());
         // SAFETY: the word is aligned, inside the mutex, and only changed atomically.
-        unsafe { &*word }.load(Acquire) & libc::FUTEX_OWNER_DIED != 0
+        let has_ended = unsafe { &*word }.load(Relaxed) & libc::FUTEX_OWNER_DIED != 0;
+        // Only relaxed loads are sure to work on a read-only mapping.
+        std::sync::atomic::fence(Acquire);
+        has_ended
     }
 }
 

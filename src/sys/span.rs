@@ -66,8 +66,10 @@ impl<'a> Span<'a> {
         if index >= self.len / 8 {
             return 0;
         }
-        // SAFETY: the word lies inside the span.
-        u64::from_le(unsafe { self.start.cast::<u64>().add(index).read_unaligned() })
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+        // SAFETY: the word lies inside the span. The read is volatile, so that what is checked is what is used.
+        u64::from_le(unsafe { self.start.cast::<Unaligned>().add(index).read_volatile() }.0)
     }
 
     /// Starts to fetch all its lines.

@@ -30,6 +30,7 @@ struct Core {
 }
 
 /// `None` for a core that is linked into its application. The provider works there too, with less logging.
+/// The handle is kept: this plugin is never unloaded, and a core that was loaded again could lie elsewhere.
 static CORE: Lazy<Option<Core>> = Lazy::new(|| {
     /// # Safety
     /// `F` is the function's type.
@@ -44,22 +45,18 @@ static CORE: Lazy<Option<Core>> = Lazy::new(|| {
         if library.is_null() {
             return None;
         }
-        let core = (|| {
-            Some(Core {
-                version: find(library, c"fi_version")?,
-                log_enabled: find(library, c"fi_log_enabled")?,
-                log: find(library, c"fi_log")?,
-                param_define: find(library, c"fi_param_define")?,
-                param_get: find(library, c"fi_param_get")?,
-                tostr_r: find(library, c"fi_tostr_r")?,
-            })
-        })();
-        libc::dlclose(library);
-        core
+        Some(Core {
+            version: find(library, c"fi_version")?,
+            log_enabled: find(library, c"fi_log_enabled")?,
+            log: find(library, c"fi_log")?,
+            param_define: find(library, c"fi_param_define")?,
+            param_get: find(library, c"fi_param_get")?,
+            tostr_r: find(library, c"fi_tostr_r")?,
+        })
     }
 });
 
-/// False once the core has begun to unload.
+/// False once the core has begun to shut down.
 static ATTACHED: AtomicBool = AtomicBool::new(false);
 
 fn core() -> Option<&'static Core> {

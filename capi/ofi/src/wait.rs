@@ -89,10 +89,13 @@ impl Wait {
     /// False if there is news, or the caller should poll on. The members of a set share a signal, and so are all asked.
     fn prepare_sleep(&self) -> Status<bool> {
         self.signal.arm_descriptor();
-        match &self.set {
-            Some(set) => is_quiet(&set.open_members(), &self.signal),
-            None => is_quiet(self.watched().map_or(&[], std::slice::from_ref), &self.signal),
+        if let Some(set) = &self.set {
+            return Ok(set.prepare_sleep()? == Outlook::Quiet);
         }
+        let Some(watched) = self.watched() else { return Ok(true) };
+        let is_idle =
+            watched.engine.as_ref().map_or(Ok(true), |engine| engine.prepare_sleep(&self.signal))?;
+        Ok(!watched.has_news() && is_idle)
     }
 
     /// # Safety
@@ -124,20 +127,6 @@ impl Wait {
     }
 }
 
-/// Hands progress to the helper, for a `signal` that is armed.
-fn is_quiet(all: &[Arc<Watched>], signal: &Arc<Signal>) -> Status<bool> {
-    let mut is_idle = true;
-    for engine in all.iter().filter_map(|watched| watched.engine.as_ref()) {
-        is_idle &= engine.prepare_sleep(signal)?;
-    }
-    Ok(!any_news(all) && is_idle)
-}
-
-/// Asks them all, so that one call uses up what each has to tell.
-fn any_news(all: &[Arc<Watched>]) -> bool {
-    all.iter().filter(|watched| watched.has_news()).count() > 0
-}
-
 /// A negative number of milliseconds means no limit.
 pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
@@ -156,7 +145,7 @@ pub(crate) unsafe extern "C" fn try_wait(_: *mut fid_fabric, fids: *mut *mut fid
                 events.wait.prepare_sleep()?
             } else if let Some(set) = handle.get::<WaitSet>() {
                 set.wait.signal.arm_descriptor();
-                is_quiet(&set.open_members(), &set.wait.signal)?
+                set.prepare_sleep()? == Outlook::Quiet
             } else {
                 return Err(INVALID.because("fi_trywait takes only rsfab's queues, counters and wait sets"));
             };
@@ -198,6 +187,28 @@ impl WaitSet {
         members.retain(|member| member.strong_count() > 0);
         members.iter().filter_map(Weak::upgrade).collect()
     }
+
+    /// Hands progress to the helper. The signal must be armed.
+    fn prepare_sleep(&self) -> Status<Outlook> {
+        let (members, mut is_idle) = (self.open_members(), true);
+        for engine in members.iter().filter_map(|watched| watched.engine.as_ref()) {
+            is_idle &= engine.prepare_visitors_sleep(&self.wait.signal)?;
+        }
+        // All are asked, so that one call uses up what each has to tell.
+        let has_news = members.iter().filter(|watched| watched.has_news()).count() > 0;
+        Ok(match (has_news, is_idle) {
+            (true, _) => Outlook::News,
+            (false, false) => Outlook::Busy,
+            (false, true) => Outlook::Quiet,
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outlook {
+    News,
+    Busy,
+    Quiet,
 }
 
 static SET_OPS: fi_ops_wait = table!(fi_ops_wait { wait: wait_on_set } up to wait);
@@ -220,17 +231,14 @@ unsafe extern "C" fn wait_on_set(set: *mut fid_wait, milliseconds: c_int) -> c_i
         // SAFETY: the handle is open.
         let (set, start) = (unsafe { body::<WaitSet>(set) }, Instant::now());
         loop {
-            let (members, armed) = (set.open_members(), set.wait.signal.arm());
-            let mut is_idle = true;
-            for engine in members.iter().filter_map(|watched| watched.engine.as_ref()) {
-                is_idle &= engine.prepare_sleep(&set.wait.signal)?;
-            }
+            let armed = set.wait.signal.arm();
+            let outlook = set.prepare_sleep()?;
             let left = timeout(milliseconds).map(|timeout| timeout.saturating_sub(start.elapsed()));
-            if any_news(&members) {
+            if outlook == Outlook::News {
                 return Ok(());
             } else if left.is_some_and(|left| left.is_zero()) {
                 return Err(Errno(FI_ETIMEDOUT));
-            } else if is_idle && set.wait.signal.wait(armed, left) {
+            } else if outlook == Outlook::Quiet && set.wait.signal.wait(armed, left) {
                 return Err(Errno(FI_EINTR));
             }
         }

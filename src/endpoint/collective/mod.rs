@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 
-use crate::completion::{Address, Flags};
+use crate::completion::Address;
 use crate::error::{Error, Failure, Fault, Result};
 use crate::path::frame::{MAX_PAYLOAD, Origin};
 use crate::path::name::PeerKey;
@@ -286,9 +286,4 @@ impl Endpoint {
         }
         self.ledger.collectives.groups[number] = Some(group);
     }
-}
-
-impl Ticket {
-    /// For a frame that the endpoint sends of its own accord.
-    const SILENT: Self = Self { context: 0, flags: Flags::SILENT };
 }

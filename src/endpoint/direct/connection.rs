@@ -96,7 +96,7 @@ impl Connection {
         is_current || step == Step::NoLink
     }
 
-    /// After a failure. The next transfer makes a new link.
+    /// The next transfer makes a new link.
     pub fn tear_down(&mut self, traffic: &mut Traffic) {
         self.partner = None;
         if let State::Ready(link) = std::mem::take(&mut self.state) {

@@ -24,7 +24,7 @@ enum Memory {
 
 pub struct Loan {
     number: u64,
-    /// Oldest first, each with its length. A closed region's have lost their pins.
+    /// Oldest first, each with its length. Those of a closed region or context have lost their pins.
     windows: VecDeque<(usize, Option<Pin>)>,
     memory: Memory,
     len: usize,
@@ -48,6 +48,11 @@ impl Loan {
                 link.pin(&region.memory, offset + self.granted, most, adapter_access(access))
             }
         }
+    }
+
+    fn recall(&mut self, traffic: &mut Traffic) {
+        self.windows.iter_mut().for_each(|(_, pin)| *pin = None);
+        self.decline(traffic);
     }
 
     /// Its windows stay until the peer gives up, since RDMA into a missing one would break the link.
@@ -149,8 +154,18 @@ impl Loans {
             .iter_mut()
             .filter(|loan| matches!(loan.memory, Memory::Region(remote, ..) if remote.key == key))
         {
-            loan.windows.iter_mut().for_each(|(_, pin)| *pin = None);
-            loan.decline(traffic);
+            loan.recall(traffic);
+        }
+    }
+
+    pub fn orphan_receives(&mut self, lane: u8, traffic: &mut Traffic) {
+        for loan in &mut self.all {
+            if let Memory::Receive(filling) = &mut loan.memory
+                && filling.envelope.lane == lane
+            {
+                filling.orphan();
+                loan.recall(traffic);
+            }
         }
     }
 

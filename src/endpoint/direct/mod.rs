@@ -140,7 +140,7 @@ impl Diversion<'_> {
         };
         let leases =
             self.0.as_ref().filter(|direct| direct.connection.is_possible()).map(|direct| &direct.leases);
-        let leased = leases.and_then(|leases| leases.find(remote, buffer.len(), ticket.flags));
+        let leased = leases.filter(|_| !buffer.is_owned()).and_then(|leases| leases.find(remote, buffer.len(), ticket.flags));
         if leased.is_none() && !self.suits(ticket.flags, buffer.len()) {
             return false;
         }
@@ -228,6 +228,21 @@ impl Direct {
     pub fn withdraw(&mut self, key: u64, traffic: &mut Traffic) {
         self.loans.withdraw(key, traffic);
         self.leases.withdraw(key, traffic);
+    }
+
+    /// Ends the adapter's access to the buffers of a receive context that is being closed.
+    pub fn orphan_receives(&mut self, lane: u8, traffic: &mut Traffic) {
+        self.loans.orphan_receives(lane, traffic);
+    }
+
+    /// Hands all our transfers back to `traffic` if one is `chosen`: only the link's end stops what has been posted.
+    pub fn give_up_if_any(&mut self, chosen: impl Fn(Ticket) -> bool, traffic: &mut Traffic) {
+        if self.transfers.operations().any(|operation| chosen(operation.ticket)) {
+            if self.connection.link().is_some() {
+                self.connection.tear_down(traffic);
+            }
+            self.transfers.give_up_all(traffic);
+        }
     }
 
     /// Ends the adapter's access to all memory, and returns what had not completed.

@@ -90,6 +90,11 @@ impl Transfers {
 
     /// The offer's place stays taken, so that its number is not given out again.
     pub fn accept(&mut self, number: u64, len: usize, traffic: &mut Traffic) -> Result<(), Violation> {
+        if let Some(None) = traffic.offers.get(number as usize) {
+            // It was withdrawn. The peer then pulls it, and is told so.
+            Step::GiveUp.say(traffic, &[number]);
+            return Ok(());
+        }
         let fits = |offer: &mut Offer| (1..=offer.buffer.len()).contains(&len) && !offer.buffer.is_owned();
         let offer = traffic.offers.get_mut(number as usize).and_then(|slot| slot.take_if(fits));
         let Offer { ticket, buffer, tag, .. } = offer.ok_or(OUT_OF_TURN)?;

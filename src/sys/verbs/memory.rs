@@ -41,7 +41,7 @@ unsafe impl Sync for Pin {}
 impl Pin {
     /// Pins up to `most` bytes from `offset`, as far as they lie in one piece. The pin uses the buffer's loan, so it
     /// must be dropped before the operation completes or the region is closed.
-    pub fn lent(
+    pub(crate) fn lent(
         adapter: &Arc<Adapter>,
         buffer: &Buffer,
         offset: usize,

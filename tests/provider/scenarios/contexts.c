@@ -1,4 +1,6 @@
 // Scalable endpoints, and contexts that endpoints share.
+#include <sys/mman.h>
+
 #include "../harness/scenario.h"
 
 enum { CONTEXTS = 3, CONTEXT_BITS = 2, KEY = 5 };
@@ -123,6 +125,68 @@ SCENARIO(closing_a_context_drops_its_receives, .ranks = 1, .path = "self") {
         release(dropped);
     }
     context_close(tx, CONTEXTS);
+    node_leave(node);
+}
+
+// Rank 0 closes a context in mid-transfer and locks its buffer away, so that any later access is a crash. The
+// context that takes its index hears nothing of that.
+static void close_context_under_way(struct node *node, int index, enum verb verb, double delay) {
+    const size_t size = 16 * MIB;
+    uint64_t direction = verb == RECEIVE ? FI_RECV : FI_SEND;
+    struct op theirs = {verb == SEND ? RECEIVE : SEND, .size = size,
+                        .peer = verb == SEND ? 0 : fi_rx_addr(0, index, CONTEXT_BITS)};
+    if (rank == 1) {
+        struct transfer *transfer = verb == SEND || verb == RECEIVE ? post(node, theirs) : NULL;
+        barrier(node);
+        if (transfer && await(node, transfer)->cq.err)
+            finish_with_lost_peer(node, transfer, FI_ESHUTDOWN);
+        else if (transfer)
+            finish(node, transfer);
+        barrier(node);
+        RUN(node, verb == RECEIVE ? SEND : RECEIVE, .size = LARGE, .peer = verb == RECEIVE ? theirs.peer : 0);
+        return;
+    }
+    void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(bytes != MAP_FAILED);
+    pattern_fill(bytes, size, payload_seed(theirs), 0);
+    struct node *context = context_open(node, index, direction);
+    barrier(context);
+    progress_for(context, 0.01);
+    OK(verb == SEND      ? fi_tsend(context->ep, bytes, size, NULL, 1, 0, NULL)
+       : verb == RECEIVE ? fi_trecv(context->ep, bytes, size, NULL, 1, 0, 0, NULL)
+       : verb == WRITE   ? fi_write(context->ep, bytes, size, NULL, 1, 0, KEY, NULL)
+                         : fi_read(context->ep, bytes, size, NULL, 1, 0, KEY, NULL));
+    if (delay > 0)
+        progress_for(context, delay);
+    OK(fi_close(&context->ep->fid));
+    OK(mprotect(bytes, size, PROT_NONE));
+    OK(fi_close(&context->counters[0]->fid));
+    OK(fi_close(&context->cq->fid));
+    free(context);
+    context = context_open(node, index, direction);
+    barrier(context);
+    RUN(context, verb == RECEIVE ? RECEIVE : SEND, .peer = 1, .size = LARGE);
+    context_close(context, 1);
+    OK(munmap(bytes, size));
+}
+
+SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER "|RDMA with") {
+    struct options options = {.with_caps = FI_NAMED_RX_CTX, .rx_ctx_bits = CONTEXT_BITS};
+    options.contexts = rank == 0 ? CONTEXTS : 0;
+    struct node *node = rank == 0 ? node_open_bare(options) : node_open(options);
+    if (rank == 0) {
+        OK(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
+        OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
+        OK(fi_enable(node->ep));
+    }
+    struct region region = region_open(node, 16 * MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
+    node_meet(node);
+    for (int i = 0; i < 16; i++) {
+        note("case %d", i);
+        close_context_under_way(node, i / 4 % 2, i % 4, i < 8 ? 0.0005 : 0);
+    }
+    barrier(node);
+    region_close(region);
     node_leave(node);
 }
 

@@ -51,6 +51,33 @@ SCENARIO(share_an_endpoint_and_its_queue, .ranks = 2, .needs_real_speed = true) 
 }
 
 static atomic_bool traffic_is_over;
+
+static void *wait_on_set(void *set) {
+    while (!traffic_is_over)
+        fi_wait(set, 0);
+    return NULL;
+}
+
+// A wait set belongs to the fabric, so FI_THREAD_DOMAIN does not keep its thread apart from the domain's.
+SCENARIO(a_wait_set_may_overlap_a_thread_domain, .ranks = 2, .needs_real_speed = true) {
+    struct node *node = JOIN();
+    struct fid_wait *set;
+    struct fid_cntr *member;
+    pthread_t waiter;
+    OK(fi_wait_open(node->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &set));
+    OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_SET, .wait_set = set}, &member,
+                    NULL));
+    if (rank == 0)
+        OK(pthread_create(&waiter, NULL, wait_on_set, set));
+    exchange_windows(node, 0, ROUNDS);
+    traffic_is_over = true;
+    if (rank == 0)
+        OK(pthread_join(waiter, NULL));
+    OK(fi_close(&member->fid));
+    OK(fi_close(&set->fid));
+    node_leave(node);
+}
+
 static atomic_int control_rounds;
 
 static void *make_control_calls(void *argument) {
