@@ -67,16 +67,6 @@ impl fmt::Display for Failure {
     }
 }
 
-/// Warns the first time that a process comes here, and logs at info level after that.
-#[macro_export]
-macro_rules! warn_once {
-    ($($message:tt)*) => {{
-        static SAID: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
-        let was_said = SAID.swap(true, std::sync::atomic::Ordering::Relaxed);
-        log::log!(if was_said { log::Level::Info } else { log::Level::Warn }, $($message)*)
-    }};
-}
-
 /// The body of every C entry point that does more than return a constant. A panic has printed its message already, and
 /// has poisoned any lock that it held.
 #[inline(always)]

@@ -30,3 +30,13 @@ impl log::Log for Logger {
 
     fn flush(&self) {}
 }
+
+/// Warns the first time that a process comes here, and logs at info level after that.
+#[macro_export]
+macro_rules! warn_once {
+    ($($message:tt)*) => {{
+        static SAID: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        let was_said = SAID.swap(true, std::sync::atomic::Ordering::Relaxed);
+        log::log!(if was_said { log::Level::Info } else { log::Level::Warn }, $($message)*)
+    }};
+}

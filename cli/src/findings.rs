@@ -1,9 +1,11 @@
 //! What is wrong, each with its cure.
 
 use std::fmt::{self, Display};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use serde::Serialize;
+
+use rsfab::sys::locked;
 
 use crate::output::{Verdict, printable};
 
@@ -78,7 +80,7 @@ impl EngineWarnings {
     }
 
     pub fn take(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut locked(&self.0))
     }
 }
 
@@ -88,7 +90,7 @@ impl log::Log for EngineWarnings {
     }
 
     fn log(&self, record: &log::Record) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(record.args().to_string());
+        locked(&self.0).push(record.args().to_string());
     }
 
     fn flush(&self) {}

@@ -15,7 +15,7 @@ use super::{Event, HANDLERS};
 const PURPOSE: u16 = 0x3f;
 /// The receiver is away, and keeps as much as it will.
 pub const PAUSE: u16 = HANDLERS as u16;
-pub const RESUME: u16 = PAUSE + 1;
+const RESUME: u16 = PAUSE + 1;
 
 #[derive(Default)]
 pub struct Books {

@@ -95,7 +95,7 @@ impl State {
                 Flush::Refused
             }
             Some(peer) if self.transport.is_resending_to(peer) => {
-                self.transport.settle(peer, true);
+                self.transport.flush(peer);
                 self.books.flushes.extend(token.map(|token| (peer, self.transport.sent(peer), token)));
                 Flush::Begun
             }

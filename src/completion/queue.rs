@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::error::Failure;
 use crate::path::name::Name;
+use crate::sys::locked;
 use crate::sys::signal::Signal;
 
 use super::ring::GrowingRing;
@@ -122,6 +123,6 @@ impl CompletionQueue {
     }
 
     fn failures(&self) -> MutexGuard<'_, VecDeque<Failed>> {
-        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.failures)
     }
 }

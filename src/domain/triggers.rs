@@ -100,13 +100,13 @@ impl Triggers {
     }
 
     /// Drops the work of one context of a scalable endpoint. `direction` is [`Flags::SEND`] or [`Flags::RECEIVE`].
-    pub fn forget_context(&mut self, index: usize, lane: u8, direction: Flags) {
+    pub fn forget_context(&mut self, index: usize, context_index: u8, direction: Flags) {
         self.withdraw(|_, action| match action {
             Action::Transmit { endpoint, route, .. } => {
-                (*endpoint, route.lane, Flags::SEND) == (index, lane, direction)
+                (*endpoint, route.context_index, Flags::SEND) == (index, context_index, direction)
             }
             Action::Receive { endpoint, route, .. } => {
-                (*endpoint, route.lane, Flags::RECEIVE) == (index, lane, direction)
+                (*endpoint, route.context_index, Flags::RECEIVE) == (index, context_index, direction)
             }
             Action::Count { .. } => false,
         });

@@ -70,3 +70,29 @@ impl AddressVector {
 pub fn unknown(address: Address) -> Error {
     Error::Invalid(format!("address {address} is not in the address vector"))
 }
+
+type Changes = Box<dyn FnMut() -> Vec<(Option<Name>, Address)> + Send>;
+
+/// A copy of a shared address vector, which unlike the original can catch up while a frame is handled. It stays empty
+/// until a sender is missed.
+pub struct Mirror {
+    addresses: AddressVector,
+    changes: Changes,
+}
+
+impl Mirror {
+    pub fn new(changes: Changes) -> Self {
+        Self { addresses: AddressVector::default(), changes }
+    }
+
+    #[cold]
+    pub fn latest(&mut self) -> &AddressVector {
+        for change in (self.changes)() {
+            match change {
+                (Some(name), _) => _ = self.addresses.insert(name),
+                (None, address) => _ = self.addresses.remove(address),
+            }
+        }
+        &self.addresses
+    }
+}

@@ -12,14 +12,12 @@ use super::inbox::{Body, Envelope, Held, Inbox, Receive};
 use super::matching::Label;
 use super::outlet::{Outlet, Sources};
 use super::regions::{Regions, Remote};
-use super::session::{Answer, Arriving, Awaiting, Expected, Filling};
+use super::session::{Answer, Arriving, Awaiting, Filling};
 use super::shared_receives::SharedReceives;
 use super::wire::{self, Refusal};
 use super::{Ledger, Resources};
 
-type Handled = Result<(), Violation>;
-
-const UNEXPECTED_ANSWER: Violation = Violation(&"an answer that fits no request");
+pub type Handled = Result<(), Violation>;
 
 /// Takes the usual frame by the shortest way, and builds [`Arrivals`] only for the others.
 pub struct Intake<'a>(pub &'a mut Ledger, pub &'a mut Resources);
@@ -28,7 +26,7 @@ impl Sink for Intake<'_> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let Frame { kind, words, payload } = frame;
-        if kind & (wire::OPCODE | wire::LANE) == wire::SHORT
+        if kind & (wire::OPCODE | wire::CONTEXT_INDEX) == wire::SHORT
             && self.0.sources == Sources::Hidden
             && self.0.inbox.deliver_to_front(
                 envelope(from, &frame, payload.len() as u64),
@@ -77,7 +75,7 @@ fn envelope(from: Origin<'_>, frame: &Frame<'_>, len: u64) -> Envelope {
         data: frame.words.word(1),
         len,
         flags: wire::message_flags(frame.kind),
-        lane: wire::lane(frame.kind),
+        context_index: wire::context_index(frame.kind),
     }
 }
 
@@ -109,7 +107,7 @@ impl<'a> Arrivals<'a> {
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let word = |index| frame.words.word(index);
         let remote = || Remote { key: word(0), address: word(1) };
-        let lane = wire::lane(frame.kind);
+        let context_index = wire::context_index(frame.kind);
         if self.outlet.sources == Sources::Required {
             self.outlet.routes.strangers.entry(from.key).or_insert_with(|| from.name());
         }
@@ -129,7 +127,11 @@ impl<'a> Arrivals<'a> {
                 let (remote, len, data) =
                     (remote(), word(2), (frame.kind & wire::DATA != 0).then(|| word(3)));
                 self.consider_lease(from, remote.key);
-                self.start(from, Arriving::Write { remote, len, data, lane, refusal: None }, frame.payload)
+                self.start(
+                    from,
+                    Arriving::Write { remote, len, data, context_index, refusal: None },
+                    frame.payload,
+                )
             }
             wire::READ => {
                 let (remote, len) = (remote(), word(2) as usize);
@@ -139,7 +141,7 @@ impl<'a> Arrivals<'a> {
                     self.admit(Flags::REMOTE_READ).map_or_else(Answer::Refused, |()| Answer::Region {
                         remote,
                         len,
-                        lane,
+                        context_index,
                     }),
                 );
                 Ok(())
@@ -165,18 +167,7 @@ impl<'a> Arrivals<'a> {
             }
             wire::PART => self.part(from, frame.payload),
             wire::DONE => (0..word(0)).try_for_each(|_| self.write_done(from)),
-            wire::REFUSED => {
-                let refusal = Refusal::from_word(word(0)).ok_or(UNEXPECTED_ANSWER)?;
-                let expected = self
-                    .outlet
-                    .sessions
-                    .traffic(from.peer)
-                    .expected
-                    .finish_first()
-                    .ok_or(UNEXPECTED_ANSWER)?;
-                self.refused(from, expected.awaiting, refusal);
-                Ok(())
-            }
+            wire::REFUSED => self.first_refused(from, word(0)),
             wire::ATOMIC => self.execute_atomic(from, frame),
             wire::COLLECTIVE => {
                 let heading = Heading::of(std::array::from_fn(word));
@@ -289,10 +280,10 @@ impl<'a> Arrivals<'a> {
                 self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) })
             }
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
-            Arriving::Write { remote, len, data, lane, .. } => {
+            Arriving::Write { remote, len, data, context_index, .. } => {
                 self.report_access(
                     from,
-                    (Flags::RMA | Flags::REMOTE_WRITE, lane),
+                    (Flags::RMA | Flags::REMOTE_WRITE, context_index),
                     Some(remote.key),
                     (len, data),
                 );
@@ -309,11 +300,11 @@ impl<'a> Arrivals<'a> {
     pub fn report_access(
         &mut self,
         from: Origin<'_>,
-        (event, lane): (Flags, u8),
+        (event, context_index): (Flags, u8),
         changed: Option<u64>,
         (len, data): (u64, Option<u64>),
     ) {
-        let bindings = self.outlet.reports.lane(lane);
+        let bindings = self.outlet.reports.bindings(context_index);
         if let Some(data) = data {
             let source = self.outlet.source(from.key);
             bindings.queue_received(Completion {
@@ -356,52 +347,5 @@ impl<'a> Arrivals<'a> {
         };
         self.answer(from, answer);
         Ok(())
-    }
-
-    fn part(&mut self, from: Origin<'_>, payload: Span<'_>) -> Handled {
-        let expected = &mut self.outlet.sessions.traffic(from.peer).expected;
-        let received = expected.progress.unwrap_or(0);
-        let first = expected.items.front_mut().filter(|first| payload.len() <= first.len - received);
-        let Expected { awaiting, len } = first.ok_or(UNEXPECTED_ANSWER)?;
-        awaiting.buffer().ok_or(UNEXPECTED_ANSWER)?.write_part(received, payload, *len);
-        expected.progress = Some(received + payload.len());
-        if received + payload.len() == *len {
-            self.first_answered(from);
-        }
-        Ok(())
-    }
-
-    fn write_done(&mut self, from: Origin<'_>) -> Handled {
-        match self.outlet.sessions.traffic(from.peer).expected.items.front() {
-            Some(Expected { awaiting: Awaiting::Write(_), .. }) => self.first_answered(from),
-            _ => return Err(UNEXPECTED_ANSWER),
-        }
-        Ok(())
-    }
-
-    fn first_answered(&mut self, from: Origin<'_>) {
-        match self.outlet.sessions.traffic(from.peer).expected.finish_first().map(|first| first.awaiting) {
-            Some(Awaiting::Message(filling)) => self.outlet.complete(filling.receive, &filling.envelope),
-            Some(Awaiting::Read(ticket, _) | Awaiting::Write(ticket)) => {
-                self.outlet.reports.transmitted(ticket)
-            }
-            None => {}
-        }
-    }
-
-    fn refused(&mut self, from: Origin<'_>, awaiting: Awaiting, refusal: Refusal) {
-        let (fault, cause) = refusal.explain();
-        self.fail(awaiting, &Failure::new(fault, format!("{from} {cause}")));
-    }
-
-    pub fn fail(&mut self, awaiting: Awaiting, failure: &Failure) {
-        match awaiting {
-            Awaiting::Message(Filling { receive, envelope }) => {
-                self.outlet.fail(receive, &envelope, failure.clone());
-            }
-            Awaiting::Read(ticket, _) | Awaiting::Write(ticket) => {
-                self.outlet.reports.transmit_failed(ticket, failure)
-            }
-        }
     }
 }

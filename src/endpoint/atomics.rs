@@ -111,7 +111,7 @@ impl Arrivals<'_> {
         let data = (kind & wire::DATA != 0).then(|| words.word(3));
         self.report_access(
             from,
-            (event, wire::lane(kind)),
+            (event, wire::context_index(kind)),
             modifies.then_some(remote.key),
             (len as u64, data),
         );

@@ -8,7 +8,7 @@ use super::session::{Notice, Sessions};
 
 /// Payloads up to this size live in the envelope, so holding them costs nothing extra.
 pub const FREE_PAYLOAD: usize = 30;
-/// Longer messages are offered, and move only once they are matched.
+/// Except over UDP, longer messages are offered, and move only once they are matched.
 pub const LONG_LIMIT: usize = 32 << 10;
 /// The same over UDP, where the offer's round trip takes as long as copying 200 KiB.
 pub const UDP_LONG_LIMIT: usize = 256 << 10;

@@ -30,19 +30,23 @@ impl Endpoint {
     }
 
     /// As [`Self::begin_close`], for one context of a scalable endpoint.
-    pub fn close_context(&mut self, lane: u8, direction: Flags) {
+    pub fn close_context(&mut self, context_index: u8, direction: Flags) {
         let Ledger { reports, inbox, sessions, .. } = &mut self.ledger;
-        reports.lane_mut(lane).unbind(direction);
-        let own = inbox.all_posted().filter(|(other, _)| *other == lane && direction == Flags::RECEIVE);
+        reports.bindings_mut(context_index).unbind(direction);
+        let own =
+            inbox.all_posted().filter(|(other, _)| *other == context_index && direction == Flags::RECEIVE);
         own.for_each(|(_, posted)| *posted = Default::default());
         for peer in sessions.busy_peers() {
             sessions.activate(peer);
             let Session { traffic: Some(traffic), direct, .. } = sessions.get(peer) else { continue };
             if direction == Flags::RECEIVE {
-                direct.iter_mut().for_each(|direct| direct.orphan_receives(lane, traffic));
-                traffic.fillings().filter(|filling| filling.envelope.lane == lane).for_each(Filling::orphan);
+                direct.iter_mut().for_each(|direct| direct.orphan_receives(context_index, traffic));
+                traffic
+                    .fillings()
+                    .filter(|filling| filling.envelope.context_index == context_index)
+                    .for_each(Filling::orphan);
             } else {
-                let is_own = |ticket| reports.is_from(ticket, lane);
+                let is_own = |ticket| reports.is_from(ticket, context_index);
                 direct.iter_mut().for_each(|direct| direct.give_up_if_any(is_own, traffic));
                 withdraw_operations(traffic, reports, is_own);
                 // A context that is opened with the same index must not hear of these.

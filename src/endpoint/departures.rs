@@ -32,17 +32,20 @@ pub fn advance(
     };
     let (throttled, direct) = (session.throttled, &mut session.direct);
     let mut advanced = by_rdma(direct, traffic, transport, regions);
+    let mut last_kind = 0;
     // What one turn diverts to RDMA has steps to send in another.
     loop {
-        let mut turn = Turn { transport, reports, peer, throttled, direct, effort: 0, has_diverted: false };
+        let mut turn =
+            Turn { transport, reports, peer, throttled, direct, effort: 0, last_kind, has_diverted: false };
         advanced |= turn.take(traffic, regions);
+        last_kind = turn.last_kind;
         if !turn.has_diverted {
             break;
         }
         by_rdma(direct, traffic, transport, regions);
     }
     if advanced {
-        transport.settle(peer, in_poll);
+        if in_poll { transport.flush(peer) } else { transport.settle(peer, last_kind) }
     }
     if (advanced || !in_poll) && (traffic.has_to_send() || !traffic.unconfirmed.is_empty()) {
         transport.await_room(peer);
@@ -60,6 +63,7 @@ struct Turn<'a> {
     has_diverted: bool,
     /// Frames and payload bytes sent so far.
     effort: usize,
+    last_kind: u16,
 }
 
 /// The path is full, or the turn is over.
@@ -90,7 +94,7 @@ impl Turn<'_> {
     fn send(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent {
         self.transport
             .send(self.peer, kind, words, payload)
-            .then(|| self.effort += 1 + payload.len())
+            .then(|| (self.effort, self.last_kind) = (self.effort + 1 + payload.len(), kind))
             .ok_or(Blocked)
     }
 
@@ -99,7 +103,7 @@ impl Turn<'_> {
             return Err(Blocked);
         }
         let len = self.transport.stream(self.peer, kind, words, payload).ok_or(Blocked)?;
-        self.effort += 1 + len;
+        (self.effort, self.last_kind) = (self.effort + 1 + len, kind);
         Ok(len)
     }
 
@@ -173,10 +177,11 @@ impl Turn<'_> {
 
     /// Sends the rest of a request. True if it went as an offer, with the number `offer`.
     fn request(&mut self, operation: &Operation, progress: &mut Option<usize>, offer: u64) -> Sent<bool> {
-        let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer, lane, ref atomic } =
+        let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer, context_index, ref atomic } =
             *operation;
-        let (len, kind) =
-            (buffer.len(), |opcode| wire::kind(opcode, flags) | u16::from(lane) << wire::LANE_SHIFT);
+        let (len, kind) = (buffer.len(), |opcode| {
+            wire::kind(opcode, flags) | u16::from(context_index) << wire::CONTEXT_SHIFT
+        });
         let is_offer = flags.contains(Flags::MATCH_COMPLETE)
             || len > self.throttled.eager_limit(self.transport.is_on_udp(self.peer));
         if let (Some(atomic), Target::Region(remote)) = (atomic, target) {
@@ -255,7 +260,9 @@ impl Turn<'_> {
             }
             match traffic.answers.finish_first() {
                 Some(Answer::Payload { offer, .. }) => self.left(offer.ticket, traffic),
-                Some(Answer::Region { lane, .. }) => self.reports.lane(lane).count(Flags::REMOTE_READ, false),
+                Some(Answer::Region { context_index, .. }) => {
+                    self.reports.bindings(context_index).count(Flags::REMOTE_READ, false)
+                }
                 _ => {}
             }
         }

@@ -10,7 +10,8 @@ use crate::sys::span::{Span, SpanMut};
 
 use super::budget::{FREE_PAYLOAD, UnexpectedBudget};
 use super::matching::{Context, Contextual, Label, Pattern, Posted, Unexpected};
-use super::outlet::{Outlet, Shares, plain_completion};
+use super::multi_receive::Shares;
+use super::outlet::{Outlet, plain_completion};
 use super::reports::Bindings;
 use super::session::{Filling, Notice, Sessions};
 use super::shared_receives::SharedReceives;
@@ -26,7 +27,7 @@ pub struct Envelope {
     /// As its completion shows them.
     pub flags: Flags,
     /// The receive context that it is for.
-    pub lane: u8,
+    pub context_index: u8,
 }
 
 #[derive(Debug)]
@@ -117,15 +118,15 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn queues(&mut self, lane: u8, flags: Flags) -> &mut Queues {
-        let both = if lane == 0 { &mut self.first } else { self.other(lane.into()) };
+    pub fn queues(&mut self, context_index: u8, flags: Flags) -> &mut Queues {
+        let both = if context_index == 0 { &mut self.first } else { self.other(context_index.into()) };
         &mut both[usize::from(flags.contains(Flags::TAGGED))]
     }
 
     #[cold]
-    fn other(&mut self, lane: usize) -> &mut [Queues; 2] {
-        self.others.resize_with(self.others.len().max(lane), Default::default);
-        &mut self.others[lane - 1]
+    fn other(&mut self, context_index: usize) -> &mut [Queues; 2] {
+        self.others.resize_with(self.others.len().max(context_index), Default::default);
+        &mut self.others[context_index - 1]
     }
 
     pub fn all_queues(&self) -> impl Iterator<Item = &Queues> {
@@ -134,15 +135,17 @@ impl Inbox {
 
     /// Each with its receive context.
     pub fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
-        let lanes = (0..).zip(std::iter::once(&mut self.first).chain(&mut self.others));
-        lanes.flat_map(|(lane, both)| both.iter_mut().map(move |queues| (lane, &mut queues.posted)))
+        let contexts = (0..).zip(std::iter::once(&mut self.first).chain(&mut self.others));
+        contexts.flat_map(|(context_index, both)| {
+            both.iter_mut().map(move |queues| (context_index, &mut queues.posted))
+        })
     }
 
     /// For a receive that has entered the [`Shares`].
     #[inline]
-    pub fn post(&mut self, lane: u8, pattern: Pattern, receive: Receive, outlet: &mut Outlet<'_>) {
-        if let Some(receive) = self.fill_from_unexpected(lane, pattern, receive, outlet) {
-            self.queues(lane, receive.flags).posted.push(pattern, receive);
+    pub fn post(&mut self, context_index: u8, pattern: Pattern, receive: Receive, outlet: &mut Outlet<'_>) {
+        if let Some(receive) = self.fill_from_unexpected(context_index, pattern, receive, outlet) {
+            self.queues(context_index, receive.flags).posted.push(pattern, receive);
         }
     }
 
@@ -150,14 +153,14 @@ impl Inbox {
     #[inline]
     pub fn fill_from_unexpected(
         &mut self,
-        lane: u8,
+        context_index: u8,
         pattern: Pattern,
         mut receive: Receive,
         outlet: &mut Outlet<'_>,
     ) -> Option<Receive> {
         let class = receive.flags;
-        while let Some(place) = self.queues(lane, class).unexpected.find(&pattern) {
-            let held = self.queues(lane, class).unexpected.remove(place);
+        while let Some(place) = self.queues(context_index, class).unexpected.find(&pattern) {
+            let held = self.queues(context_index, class).unexpected.remove(place);
             let Some(part) = outlet.shares.carve(&mut receive, &held.envelope, self.least_multi_receive)
             else {
                 self.deliver_held(receive, held, outlet);
@@ -200,7 +203,7 @@ impl Inbox {
             let place = posted.find(envelope.label)?;
             Some(shares.carve(posted.get_mut(place), envelope, least).unwrap_or_else(|| posted.remove(place)))
         };
-        take(&mut self.queues(envelope.lane, envelope.flags).posted, least).or_else(|| {
+        take(&mut self.queues(envelope.context_index, envelope.flags).posted, least).or_else(|| {
             shared.and_then(|shared| {
                 take(
                     &mut shared.posted[usize::from(envelope.flags.contains(Flags::TAGGED))],
@@ -214,7 +217,9 @@ impl Inbox {
         if let Body::Bytes(bytes) = &held.body {
             self.budget.hold(bytes.len(), sender, sessions);
         }
-        self.queues(held.envelope.lane, held.envelope.flags).unexpected.push(held.envelope.label, held);
+        self.queues(held.envelope.context_index, held.envelope.flags)
+            .unexpected
+            .push(held.envelope.label, held);
     }
 
     /// Delivers a message that has been through [`Self::hold`].

@@ -85,11 +85,14 @@ impl Arrivals<'_> {
                 source: if pattern.source == alias { key } else { pattern.source },
                 ..pattern
             };
-            let all: Vec<_> =
-                self.inbox.all_posted().map(|(lane, posted)| (lane, posted.extract(|_| true))).collect();
-            for (lane, receives) in all {
+            let all: Vec<_> = self
+                .inbox
+                .all_posted()
+                .map(|(context_index, posted)| (context_index, posted.extract(|_| true)))
+                .collect();
+            for (context_index, receives) in all {
                 receives.into_iter().for_each(|(pattern, receive)| {
-                    self.inbox.post(lane, rename(pattern), receive, &mut self.outlet)
+                    self.inbox.post(context_index, rename(pattern), receive, &mut self.outlet)
                 });
             }
             for posted in self.shared.iter_mut().flat_map(|shared| &mut shared.posted) {
@@ -104,9 +107,9 @@ impl Arrivals<'_> {
     fn fail_receives_from(&mut self, key: PeerKey, departure: &mut Departure) {
         if departure.is_failure() {
             let (posted, outlet) = self.all_posted();
-            for (lane, posted) in posted {
+            for (context_index, posted) in posted {
                 for (_, receive) in posted.extract(|wanted| wanted.source == key) {
-                    outlet.fail_unmatched(receive, lane, departure.blame().clone());
+                    outlet.fail_unmatched(receive, context_index, departure.blame().clone());
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! A reliable-datagram endpoint: matched messages and RMA over any path.
 
 mod addresses;
+mod answers;
 mod arrivals;
 mod atomics;
 mod budget;
@@ -11,6 +12,7 @@ mod direct;
 mod inbox;
 mod liveness;
 mod matching;
+mod multi_receive;
 mod outlet;
 mod receive;
 mod regions;
@@ -37,7 +39,7 @@ pub use regions::{Region, Regions, Remote};
 pub use reports::{Bindings, COUNTED_EVENTS, Reports, Route, Ticket};
 pub use session::{Operation, Target};
 pub use shared_receives::{Sharers, Sharing};
-pub use wire::LANES;
+pub use wire::CONTEXTS;
 
 use crate::completion::{Address, Flags};
 use crate::path::frame::Peer;
@@ -50,7 +52,7 @@ use budget::InjectPacer;
 use collective::Collectives;
 use direct::Direct;
 use inbox::Inbox;
-use outlet::Shares;
+use multi_receive::Shares;
 use routes::Routes;
 use session::Sessions;
 use shared_receives::SharedReceives;

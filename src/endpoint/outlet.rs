@@ -1,15 +1,12 @@
 //! Reporting receives.
 
-use std::cell::RefCell;
-
-use slab::Slab;
-
 use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Failure, Fault};
-use crate::path::name::{Name, PeerKey};
+use crate::path::name::PeerKey;
 
 use super::addresses::AddressVector;
 use super::inbox::{Envelope, Receive};
+use super::multi_receive::Shares;
 use super::reports::{Reports, Route, Ticket};
 use super::routes::Routes;
 use super::session::Sessions;
@@ -21,68 +18,6 @@ pub enum Sources {
     Shown,
     /// A sender that is not in the address vector makes the completion an error, with its name.
     Required,
-}
-
-/// For each multi-receive buffer: the transfers into it, plus one while it is posted.
-#[derive(Debug, Default)]
-pub struct Shares(RefCell<Slab<usize>>);
-
-impl Shares {
-    pub fn enter(&self, receive: &mut Receive) {
-        if receive.is_multiple() {
-            receive.share = self.0.borrow_mut().insert(1) as u32;
-        }
-    }
-
-    /// Cuts room for a message off a multi-receive that then stays posted. `None` if the message uses `receive` up.
-    pub fn carve(&self, receive: &mut Receive, envelope: &Envelope, least: usize) -> Option<Receive> {
-        let left = (receive.buffer.len() as u64).saturating_sub(envelope.len);
-        if !receive.is_multiple() || left < least.max(1) as u64 {
-            return None;
-        }
-        self.0.borrow_mut()[receive.share as usize] += 1;
-        Some(Receive { buffer: receive.buffer.split_front(envelope.len as usize), ..*receive })
-    }
-
-    /// [`Flags::MULTI_RECEIVE`] if this was the last use of such a buffer.
-    fn leave(&self, receive: &Receive) -> Flags {
-        if !receive.is_multiple() {
-            return Flags::empty();
-        }
-        let mut shares = self.0.borrow_mut();
-        shares[receive.share as usize] -= 1;
-        if shares[receive.share as usize] > 0 {
-            return Flags::empty();
-        }
-        shares.remove(receive.share as usize);
-        Flags::MULTI_RECEIVE
-    }
-}
-
-type Changes = Box<dyn FnMut() -> Vec<(Option<Name>, Address)> + Send>;
-
-/// A copy of a shared address vector, which unlike the original can catch up while a frame is handled. It stays empty
-/// until a sender is missed.
-pub struct Mirror {
-    addresses: AddressVector,
-    changes: Changes,
-}
-
-impl Mirror {
-    pub fn new(changes: Changes) -> Self {
-        Self { addresses: AddressVector::default(), changes }
-    }
-
-    #[cold]
-    fn latest(&mut self) -> &AddressVector {
-        for change in (self.changes)() {
-            match change {
-                (Some(name), _) => _ = self.addresses.insert(name),
-                (None, address) => _ = self.addresses.remove(address),
-            }
-        }
-        &self.addresses
-    }
 }
 
 /// What completing a receive needs.
@@ -117,19 +52,19 @@ impl Outlet<'_> {
     }
 
     /// Gives a completion its real context and the flag of a released buffer, and returns where it goes.
-    fn settle(&self, receive: &Receive, lane: u8, completion: &mut Completion) -> Route {
+    fn settle(&self, receive: &Receive, context_index: u8, completion: &mut Completion) -> Route {
         let released = self.shares.leave(receive);
         let ticket = Ticket { context: receive.context, flags: receive.flags };
         let (context, route) = self.reports.resolve(ticket, !receive.is_multiple() || !released.is_empty());
         (completion.context, completion.flags) = (context, completion.flags | released);
-        Route { lane, ..route }
+        Route { context_index, ..route }
     }
 
     /// Reports a receive whose buffer has been filled.
     pub fn complete(&self, receive: Receive, envelope: &Envelope) {
         let (mut completion, flags) = (self.completion(&receive, envelope), receive.flags | self.forced);
-        let route = self.settle(&receive, envelope.lane, &mut completion);
-        let (bindings, sender) = (self.reports.lane(route.lane), envelope.label.source);
+        let route = self.settle(&receive, envelope.context_index, &mut completion);
+        let (bindings, sender) = (self.reports.bindings(route.context_index), envelope.label.source);
         let room = if flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };
         let truncated = envelope.len > room;
         if truncated {
@@ -156,20 +91,26 @@ impl Outlet<'_> {
     pub fn fail(&self, receive: Receive, envelope: &Envelope, failure: Failure) {
         self.report_failure(
             &receive,
-            envelope.lane,
+            envelope.context_index,
             Completion { len: 0, ..self.completion(&receive, envelope) },
             failure,
         );
     }
 
-    pub fn fail_unmatched(&self, receive: Receive, lane: u8, failure: Failure) {
+    pub fn fail_unmatched(&self, receive: Receive, context_index: u8, failure: Failure) {
         let class = receive.flags & (Flags::MESSAGE | Flags::TAGGED) | Flags::RECEIVE;
-        self.report_failure(&receive, lane, Completion::bare(receive.context, class), failure);
+        self.report_failure(&receive, context_index, Completion::bare(receive.context, class), failure);
     }
 
-    fn report_failure(&self, receive: &Receive, lane: u8, mut completion: Completion, failure: Failure) {
-        let route = self.settle(receive, lane, &mut completion);
-        self.reports.lane(lane).queue_receive_failure(Failed::new(completion, failure));
+    fn report_failure(
+        &self,
+        receive: &Receive,
+        context_index: u8,
+        mut completion: Completion,
+        failure: Failure,
+    ) {
+        let route = self.settle(receive, context_index, &mut completion);
+        self.reports.bindings(context_index).queue_receive_failure(Failed::new(completion, failure));
         self.reports.count_by(Flags::RECEIVE | receive.flags & Flags::REPORT, &route, true);
     }
 }

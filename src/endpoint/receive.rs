@@ -18,7 +18,7 @@ pub struct Filter {
     pub tag: u64,
     pub ignore: u64,
     /// The receive context of a scalable endpoint.
-    pub lane: u8,
+    pub context_index: u8,
 }
 
 impl Endpoint {
@@ -69,7 +69,7 @@ impl Endpoint {
         }
         resources.shares.enter(&mut receive);
         let (_, mut arrivals) = self.split(resources);
-        arrivals.inbox.post(filter.lane, pattern, receive, &mut arrivals.outlet);
+        arrivals.inbox.post(filter.context_index, pattern, receive, &mut arrivals.outlet);
         // A pull should not wait for the next poll.
         self.advance_active(resources);
         Ok(())
@@ -90,7 +90,7 @@ impl Endpoint {
         }
         self.progress(resources);
         let (transport, mut arrivals) = self.split(resources);
-        let unexpected = &mut arrivals.inbox.queues(filter.lane, receive.flags).unexpected;
+        let unexpected = &mut arrivals.inbox.queues(filter.context_index, receive.flags).unexpected;
         let Some(place) = unexpected.find(&pattern) else {
             let departure = arrivals
                 .outlet
@@ -102,7 +102,7 @@ impl Endpoint {
             let failure = departure.map_or_else(none, |departure| departure.blame().clone());
             let completion = Completion::bare(receive.context, Flags::TAGGED | Flags::RECEIVE);
             let failed = Failed::new(Completion { tag: filter.tag, ..completion }, failure);
-            arrivals.outlet.reports.lane(filter.lane).queue_receive_failure(failed);
+            arrivals.outlet.reports.bindings(filter.context_index).queue_receive_failure(failed);
             return Ok(());
         };
         let envelope = unexpected.get(place).envelope;
@@ -119,7 +119,7 @@ impl Endpoint {
         arrivals
             .outlet
             .reports
-            .lane(filter.lane)
+            .bindings(filter.context_index)
             .queue_received(arrivals.outlet.completion(&receive, &envelope));
         Ok(())
     }
@@ -138,7 +138,7 @@ impl Endpoint {
         let pattern = self.checked_pattern(resources, filter).ok();
         pattern
             .and_then(|pattern| {
-                self.ledger.inbox.queues(filter.lane, Flags::TAGGED).unexpected.find(&pattern)
+                self.ledger.inbox.queues(filter.context_index, Flags::TAGGED).unexpected.find(&pattern)
             })
             .is_some()
     }
@@ -161,10 +161,12 @@ pub(super) fn cancel_among<'a>(
 ) {
     let routed = outlet.reports.routed_with(context).into_iter().map(|index| (index, true));
     let keys: Vec<_> = routed.chain([(context, false)]).collect();
-    let found = queues.find_map(|(lane, posted)| {
-        keys.iter().find_map(|&key| posted.find_context(key)).map(|place| (lane, posted.remove(place)))
+    let found = queues.find_map(|(context_index, posted)| {
+        keys.iter()
+            .find_map(|&key| posted.find_context(key))
+            .map(|place| (context_index, posted.remove(place)))
     });
-    if let Some((lane, receive)) = found {
-        outlet.fail_unmatched(receive, lane, Failure::new(Fault::Canceled, "cancelled"));
+    if let Some((context_index, receive)) = found {
+        outlet.fail_unmatched(receive, context_index, Failure::new(Fault::Canceled, "cancelled"));
     }
 }

@@ -9,14 +9,14 @@ use crate::completion::{Address, Completion, CompletionQueue, Counter, Failed, F
 use crate::error::Failure;
 use crate::path::name::Name;
 
-use super::outlet::Mirror;
+use super::addresses::Mirror;
 
 /// What each of an endpoint's counters counts.
 pub const COUNTED_EVENTS: [Flags; 6] =
     [Flags::READ, Flags::WRITE, Flags::RECEIVE, Flags::SEND, Flags::REMOTE_READ, Flags::REMOTE_WRITE];
 
 /// A context that nothing is bound to.
-pub(super) const NO_LANE: u8 = u8::MAX;
+pub(super) const NO_CONTEXT_INDEX: u8 = u8::MAX;
 
 /// An operation that this endpoint initiated, for as long as it has not completed.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +49,7 @@ impl Ticket {
 #[derive(Clone, Debug, Default)]
 pub struct Route {
     /// The context of a scalable endpoint that posted it.
-    pub lane: u8,
+    pub context_index: u8,
     /// Deferred work counts on the endpoint only if it asked for a completion.
     pub is_deferred: bool,
     pub counter: Option<Arc<Counter>>,
@@ -57,7 +57,7 @@ pub struct Route {
 
 impl Route {
     pub fn is_default(&self) -> bool {
-        self.lane == 0 && !self.is_deferred
+        self.context_index == 0 && !self.is_deferred
     }
 }
 
@@ -134,16 +134,17 @@ impl Reports {
     }
 
     #[inline(always)]
-    pub(super) fn lane(&self, lane: u8) -> &Bindings {
-        lane.checked_sub(1)
+    pub(super) fn bindings(&self, context_index: u8) -> &Bindings {
+        context_index
+            .checked_sub(1)
             .map_or(&self.first, |other| self.others.get(usize::from(other)).unwrap_or(Bindings::NONE))
     }
 
-    pub fn lane_mut(&mut self, lane: u8) -> &mut Bindings {
-        if self.others.len() < lane.into() {
-            self.others.resize_with(lane.into(), Bindings::default);
+    pub fn bindings_mut(&mut self, context_index: u8) -> &mut Bindings {
+        if self.others.len() < context_index.into() {
+            self.others.resize_with(context_index.into(), Bindings::default);
         }
-        lane.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[usize::from(other)])
+        context_index.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[usize::from(other)])
     }
 
     pub(super) fn counts_remote_access(&self) -> bool {
@@ -160,14 +161,17 @@ impl Reports {
     }
 
     /// Whether the application posted it on this context.
-    pub(super) fn is_from(&self, ticket: Ticket, lane: u8) -> bool {
-        !ticket.flags.contains(Flags::SILENT) && self.resolve(ticket, false).1.lane == lane
+    pub(super) fn is_from(&self, ticket: Ticket, context_index: u8) -> bool {
+        !ticket.flags.contains(Flags::SILENT) && self.resolve(ticket, false).1.context_index == context_index
     }
 
     /// Its outcome will be told to nobody.
     pub(super) fn orphan(&self, ticket: &mut Ticket) {
         self.resolve(*ticket, true);
-        *ticket = self.enrol(Ticket { context: 0, ..*ticket }, Route { lane: NO_LANE, ..Route::default() });
+        *ticket = self.enrol(
+            Ticket { context: 0, ..*ticket },
+            Route { context_index: NO_CONTEXT_INDEX, ..Route::default() },
+        );
     }
 
     /// What stands for `context` in routed operations.
@@ -192,7 +196,7 @@ impl Reports {
 
     pub(super) fn count_by(&self, flags: Flags, route: &Route, failed: bool) {
         if !route.is_deferred || flags.contains(Flags::REPORT) {
-            self.lane(route.lane).count(flags, failed);
+            self.bindings(route.context_index).count(flags, failed);
         }
         route.counter.iter().for_each(|counter| counter.add_one(failed));
     }
@@ -213,8 +217,11 @@ impl Reports {
     #[cold]
     fn transmitted_by_route(&self, ticket: Ticket) {
         let (context, route) = self.resolve(ticket, true);
-        if let Some(queue) =
-            self.lane(route.lane).transmit_queue.as_ref().filter(|_| ticket.flags.contains(Flags::REPORT))
+        if let Some(queue) = self
+            .bindings(route.context_index)
+            .transmit_queue
+            .as_ref()
+            .filter(|_| ticket.flags.contains(Flags::REPORT))
         {
             queue.push(Ticket { context, ..ticket }.completion());
         }
@@ -230,7 +237,7 @@ impl Reports {
 
     /// For a ticket with its real context.
     pub(crate) fn fail_by(&self, ticket: Ticket, route: Route, failure: &Failure) {
-        let Bindings { transmit_queue, receive_queue, .. } = self.lane(route.lane);
+        let Bindings { transmit_queue, receive_queue, .. } = self.bindings(route.context_index);
         if let Some(queue) =
             if ticket.flags.contains(Flags::RECEIVE) { receive_queue } else { transmit_queue }
         {

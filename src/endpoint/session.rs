@@ -15,7 +15,7 @@ use super::collective::Heading;
 use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
 use super::regions::Remote;
-use super::reports::{NO_LANE, Ticket};
+use super::reports::{NO_CONTEXT_INDEX, Ticket};
 use super::wire::Refusal;
 
 /// A send, write or read.
@@ -26,14 +26,14 @@ pub struct Operation {
     pub target: Target,
     pub buffer: Buffer,
     /// The peer's receive context.
-    pub(super) lane: u8,
+    pub(super) context_index: u8,
     /// Makes an operation on a region an atomic one.
     pub atomic: Option<Atomic>,
 }
 
 impl Operation {
     pub fn new(ticket: Ticket, target: Target, buffer: Buffer) -> Self {
-        Self { ticket, data: 0, target, buffer, lane: 0, atomic: None }
+        Self { ticket, data: 0, target, buffer, context_index: 0, atomic: None }
     }
 }
 
@@ -69,7 +69,7 @@ impl Filling {
 
     /// The rest of the payload is dropped, and nobody is told.
     pub fn orphan(&mut self) {
-        (self.receive.buffer, self.envelope.lane) = (Buffer::EMPTY, NO_LANE);
+        (self.receive.buffer, self.envelope.context_index) = (Buffer::EMPTY, NO_CONTEXT_INDEX);
     }
 }
 
@@ -94,7 +94,7 @@ pub enum Notice {
 #[derive(Debug)]
 pub enum Answer {
     Payload { offer: Offer, len: usize },
-    Region { remote: Remote, len: usize, lane: u8 },
+    Region { remote: Remote, len: usize, context_index: u8 },
     Fetched(Fetched),
     Done(u64),
     Refused(Refusal),
@@ -136,7 +136,7 @@ pub enum Arriving {
         remote: Remote,
         len: u64,
         data: Option<u64>,
-        lane: u8,
+        context_index: u8,
         refusal: Option<Refusal>,
     },
     /// With its whole length.

@@ -8,7 +8,7 @@ use crate::sys::span::Span;
 
 use super::addresses::unknown;
 use super::budget::{
-    BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD, LONG_LIMIT, Throttle, UDP_LONG_LIMIT,
+    BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD, LONG_LIMIT, Throttle,
 };
 use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
@@ -70,12 +70,12 @@ impl Endpoint {
         {
             return Ok(());
         }
-        let (to, lane) = self.split_address(resources, to);
+        let (to, context_index) = self.split_address(resources, to);
         if !route.is_default() {
             operation.ticket = self.ledger.reports.enrol(operation.ticket, route);
         }
         let ticket = operation.ticket;
-        self.queue(resources, to, Operation { lane, ..operation })
+        self.queue(resources, to, Operation { context_index, ..operation })
             .inspect_err(|_| _ = self.ledger.reports.resolve(ticket, true))
     }
 
@@ -83,8 +83,8 @@ impl Endpoint {
     pub(super) fn split_address(&self, resources: &Resources, address: Address) -> (Address, u8) {
         let bits =
             self.ledger.address_vector.map_or(0, |index| resources.address_vectors[index].context_bits);
-        match address.checked_shr(64 - bits).filter(|&lane| lane < wire::LANES as u64) {
-            Some(lane) => (address & u64::MAX >> bits, lane as u8),
+        match address.checked_shr(64 - bits).filter(|&context_index| context_index < wire::CONTEXTS as u64) {
+            Some(context_index) => (address & u64::MAX >> bits, context_index as u8),
             None => (address, 0),
         }
     }
@@ -146,7 +146,9 @@ impl Endpoint {
             self.transport.watch().hurry();
         }
         if !is_internal {
-            self.listen_for_throttle(resources, if len > UDP_LONG_LIMIT { LONG_LIMIT } else { len });
+            // An offer leaves no payload with the receiver, but a run of them should be answered soon.
+            let eager_limit = Throttle::Off.eager_limit(self.transport.is_on_udp(peer));
+            self.listen_for_throttle(resources, if len > eager_limit { LONG_LIMIT } else { len });
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ pub const OFFER: u16 = 2 | COUNTED;
 pub const WRITE: u16 = 3 | COUNTED;
 /// Words: key, address, length.
 pub const READ: u16 = 4 | COUNTED;
-/// The next part of a `LONG` or a `WRITE`.
+/// The next part of a `LONG`, a `WRITE` or a `COLLECTIVE`.
 pub const MORE: u16 = 5;
 /// The rest of a `LONG` or a `WRITE` will not come, because the sender is closing.
 pub const ABANDON: u16 = 6;
@@ -47,13 +47,13 @@ pub const ATOMIC: u16 = 13 | COUNTED;
 pub const COLLECTIVE: u16 = 14 | COUNTED;
 
 /// The high bits of a request's kind name the receive context of a scalable endpoint.
-pub const LANE_SHIFT: u32 = 10;
-pub const LANES: usize = 32;
-pub const LANE: u16 = (LANES as u16 - 1) << LANE_SHIFT;
+pub const CONTEXT_SHIFT: u32 = 10;
+pub const CONTEXTS: usize = 32;
+pub const CONTEXT_INDEX: u16 = (CONTEXTS as u16 - 1) << CONTEXT_SHIFT;
 
 #[inline(always)]
-pub fn lane(kind: u16) -> u8 {
-    ((kind & LANE) >> LANE_SHIFT) as u8
+pub fn context_index(kind: u16) -> u8 {
+    ((kind & CONTEXT_INDEX) >> CONTEXT_SHIFT) as u8
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
@@ -25,6 +25,7 @@ use crate::error::{Doing, Error, Result};
 use crate::survey;
 use crate::sys::life::OwnLife;
 use crate::sys::lock::Refusal;
+use crate::sys::locked;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
 
 use desk::Desk;
@@ -220,7 +221,7 @@ impl Helper {
     }
 
     fn clients(&self) -> MutexGuard<'_, Clients> {
-        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.clients)
     }
 
     #[cold]

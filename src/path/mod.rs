@@ -16,7 +16,6 @@ mod verbs;
 mod verify;
 
 use std::fmt::Display;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -24,10 +23,8 @@ use crate::error::Result;
 use crate::helper::Watch;
 use crate::settings::{Paths, Settings};
 use crate::sys::span::Span;
-use crate::sys::verbs::Costs;
 
 pub use choice::Purpose;
-use datagram::Carrier;
 use directory::Directory;
 use frame::{MAX_PAYLOAD, Mark, Payload, Peer, Sink};
 use name::{Name, PeerKey};
@@ -37,6 +34,8 @@ use shm::Shm;
 pub use verbs::{Link, has_device as has_verbs_device};
 use verify::Verifying;
 
+const CLOSED: &str = "closed its endpoint";
+const GAVE_UP: &str = "gave up on this endpoint; its log says why";
 const OTHER_KEY: &str = "does not have the same auth_key as this endpoint";
 
 /// What the application has asked of an endpoint's paths.
@@ -155,14 +154,22 @@ impl Transport {
             .or_else(|| self.network.as_mut()?.stream(peer, kind, words, payload))
     }
 
-    /// No more is to be streamed to `peer` for now. Unless `at_once`, a little may wait for the next poll.
+    /// No more is to be sent to `peer` for now. A little may wait for the next poll, as may all after a last `kind`
+    /// that is [`frame::FOLLOWED`].
     #[inline]
-    pub fn settle(&mut self, peer: Peer, at_once: bool) {
-        match self.network.as_mut().filter(|network| network.engine.has_unsent(peer)) {
-            Some(network) if at_once => network.flush(peer),
-            Some(network) => network.settle(peer, 0),
-            None => {}
-        }
+    pub fn settle(&mut self, peer: Peer, kind: u16) {
+        self.network_owing(peer).into_iter().for_each(|network| network.settle(peer, kind));
+    }
+
+    /// As [`Self::settle`], with nothing left to wait.
+    #[inline]
+    pub fn flush(&mut self, peer: Peer) {
+        self.network_owing(peer).into_iter().for_each(|network| network.flush(peer));
+    }
+
+    #[inline]
+    fn network_owing(&mut self, peer: Peer) -> Option<&mut Network> {
+        self.network.as_mut().filter(|network| network.engine.has_unsent(peer))
     }
 
     /// The mark that [`Self::consumed`] reaches once the peer has handled every frame sent so far.
@@ -291,24 +298,5 @@ impl Transport {
     #[inline(always)]
     pub fn watch(&self) -> &Watch {
         &self.watch
-    }
-}
-
-impl Drop for Transport {
-    fn drop(&mut self) {
-        if self.settings.stats {
-            let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
-            let counts = self.network_counts();
-            let absent = Costs::default();
-            let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
-            let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
-            let paths: [(&str, &dyn Display); 4] =
-                [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];
-            let lines = paths.map(|(path, counts)| {
-                format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {counts}\n")
-            });
-            // In one write, so that the ranks of a job do not mix their lines.
-            _ = std::io::stderr().write_all(lines.concat().as_bytes());
-        }
     }
 }

@@ -75,12 +75,10 @@ impl Name {
 
     /// For a new endpoint of this process.
     pub fn generate(paths: Paths) -> Result<Self> {
-        let mut id = [0; 8];
-        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
-            .doing("draw an endpoint id")?;
+        let id = crate::sys::process::random_word().doing("draw an endpoint id")?;
         let uid = rustix::process::getuid().as_raw();
         let (host, user) = (host_identity()?.into(), ((uid ^ uid >> 16) as u16).into());
-        Ok(Self { host, user, ..Self::new(u64::from_le_bytes(id).max(1), paths) })
+        Ok(Self { host, user, ..Self::new(id.max(1), paths) })
     }
 
     /// Offers verbs. It leaves less room for IP addresses, so it comes before [`Self::listening`].

@@ -1,9 +1,15 @@
 //! What each path has carried.
 
 use std::fmt;
+use std::io::Write;
 use std::ops::AddAssign;
 
+use crate::sys::verbs::Costs;
+
+use super::Transport;
+use super::datagram::Carrier;
 use super::frame::COUNTED;
+use super::network::Network;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
@@ -39,5 +45,24 @@ impl fmt::Display for Carried {
         let Self { sent, received } = self;
         write!(f, "sent_messages={} sent_bytes={} ", sent.messages, sent.bytes)?;
         write!(f, "received_messages={} received_bytes={}", received.messages, received.bytes)
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        if self.settings.stats {
+            let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
+            let counts = self.network_counts();
+            let absent = Costs::default();
+            let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
+            let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
+            let paths: [(&str, &dyn fmt::Display); 4] =
+                [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];
+            let lines = paths.map(|(path, counts)| {
+                format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {counts}\n")
+            });
+            // In one write, so that the ranks of a job do not mix their lines.
+            _ = std::io::stderr().write_all(lines.concat().as_bytes());
+        }
     }
 }

@@ -235,6 +235,12 @@ impl Settings {
         }
         if bad.is_empty() { Ok(settings) } else { Err(bad) }
     }
+
+    /// As [`Self::read`], at a plugin's first use. `None` if some are bad, which has then been said.
+    pub fn read_or_warn(lookup: impl FnMut(&str) -> Option<String>) -> Option<Self> {
+        log::info!("rsfab {}", crate::BUILD);
+        Self::read(lookup).inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}"))).ok()
+    }
 }
 
 #[cfg(test)]

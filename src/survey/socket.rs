@@ -28,9 +28,7 @@ pub struct Reply<T = Process> {
 
 /// The random part keeps apart equal PIDs of different namespaces, and keeps others from taking the name first.
 pub(crate) fn new_name() -> io::Result<String> {
-    let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{PREFIX}{}.{:016x}", std::process::id(), u64::from_ne_bytes(random)))
+    Ok(format!("{PREFIX}{}.{:016x}", std::process::id(), crate::sys::process::random_word()?))
 }
 
 /// The PID, in its own namespace, that a socket's name claims. Anyone can take any name: trust only [`other_end`].

@@ -1,9 +1,10 @@
 //! The memory of one operation: lent by the application, in one piece or several, or a private copy.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
-use std::sync::{Mutex, PoisonError};
 
+use super::locked;
 use super::span::{Span, SpanMut};
 
 /// A complex long double.
@@ -195,7 +196,7 @@ impl Buffer {
             4 if is_plain => exchange!(AtomicU32, u32),
             8 if is_plain => exchange!(AtomicU64, u64),
             _ => {
-                let (_alone, mut done) = (WIDE.lock().unwrap_or_else(PoisonError::into_inner), 0);
+                let (_alone, mut done) = (locked(&WIDE), 0);
                 while let count @ 1.. = SpanMut::from(&mut old[done..size]).fill(self.run_at(offset + done)) {
                     done += count;
                 }

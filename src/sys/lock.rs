@@ -30,7 +30,7 @@ pub enum Refusal {
 impl From<Refusal> for Error {
     #[cold]
     fn from(_: Refusal) -> Self {
-        Self::BadState("an internal error, printed earlier, has made this domain unusable")
+        Self::BadState("an internal error, printed earlier, has made this domain or port unusable")
     }
 }
 

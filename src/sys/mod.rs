@@ -12,3 +12,8 @@ pub mod span;
 pub mod sync;
 pub mod udp;
 pub mod verbs;
+
+/// For a mutex whose value is whole after any panic.
+pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -8,6 +8,13 @@ use std::{io, ptr, thread};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+/// From the kernel, so that a forked child draws differently.
+pub fn random_word() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
 /// A static of which each process gets its own, even after a fork. It needs no `pthread_atfork` hook: the pointer
 /// lives in a page that the kernel wipes in the child.
 pub struct PerProcess<T> {

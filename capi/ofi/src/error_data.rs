@@ -1,7 +1,9 @@
 //! The `err_data` of an error entry, in a completion queue or an event queue.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use rsfab::sys::locked;
 
 use crate::abi::*;
 use crate::info::offer::ERROR_TEXT_LIMIT;
@@ -31,7 +33,7 @@ impl ErrorData {
         name: Option<Vec<u8>>,
         (data, size): (*mut *mut c_void, *mut usize),
     ) {
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = locked(&self.0);
         let (own, has_size) = (kept.0.as_mut_ptr().cast(), api == 0 || api >= version(1, 5));
         // SAFETY: passed on from the caller.
         unsafe {

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+use rsfab::sys::locked;
 use rsfab::sys::signal::Signal;
 
 use crate::abi::*;
@@ -31,7 +32,7 @@ pub(crate) struct Events {
 
 impl Events {
     fn queue(&self) -> MutexGuard<'_, VecDeque<Event>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.queue)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

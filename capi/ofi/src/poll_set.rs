@@ -2,7 +2,9 @@
 
 use std::any::Any;
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rsfab::sys::locked;
 
 use crate::abi::*;
 use crate::counter::Counter;
@@ -39,7 +41,7 @@ impl Kind for PollSet {
 
 impl PollSet {
     fn members(&self) -> MutexGuard<'_, Vec<Member>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.members)
     }
 }
 

@@ -36,11 +36,8 @@ pub(crate) fn handle() -> *mut fi_provider {
 
 /// Read at first use, so that a job which does not use rsfab never hears of them.
 pub(crate) fn settings() -> Status<Arc<Settings>> {
-    static SETTINGS: Lazy<Option<Arc<Settings>>> = Lazy::new(|| {
-        log::info!("rsfab {}", rsfab::BUILD);
-        let settings = Settings::read(libfabric::setting);
-        settings.inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}"))).ok().map(Arc::new)
-    });
+    static SETTINGS: Lazy<Option<Arc<Settings>>> =
+        Lazy::new(|| Settings::read_or_warn(libfabric::setting).map(Arc::new));
     SETTINGS.clone().ok_or(INVALID)
 }
 

@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use rsfab::completion::CompletionQueue;
+use rsfab::sys::locked;
 use rsfab::sys::signal::Signal;
 
 use crate::abi::*;
@@ -179,7 +180,7 @@ impl Kind for WaitSet {
 
 impl WaitSet {
     fn members(&self) -> MutexGuard<'_, Vec<Weak<Watched>>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.members)
     }
 
     fn open_members(&self) -> Vec<Arc<Watched>> {

@@ -57,13 +57,7 @@ fn register_once() {
 /// `None` if some are bad, which has been said.
 pub fn settings() -> Option<&'static Settings> {
     static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
-    let read = || {
-        log::info!("rsfab {}", rsfab::BUILD);
-        Settings::from_environment()
-            .inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}")))
-            .ok()
-    };
-    SETTINGS.get_or_init(read).as_ref()
+    SETTINGS.get_or_init(|| Settings::read_or_warn(rsfab::settings::in_environment)).as_ref()
 }
 
 fn padded<const LEN: usize>(text: &str) -> [u8; LEN] {

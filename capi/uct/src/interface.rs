@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use rsfab::active::Port;
@@ -14,6 +14,7 @@ use rsfab::error::{Result, fence_or};
 use rsfab::path::name::PeerKey;
 use rsfab::settings::{Paths, Settings};
 use rsfab::sys::lock::Serialized;
+use rsfab::sys::locked;
 use slab::Slab;
 
 use crate::abi::*;
@@ -123,7 +124,7 @@ impl Interface {
     }
 
     pub fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
-        self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.endpoints)
     }
 
     /// Runs a call of the port that runs UCX's callbacks.

@@ -53,7 +53,7 @@ impl Endpoint {
         let (address_vector, name) = domain.with_endpoint(index, |endpoint, resources| {
             let address_vector = resources.address_vectors.insert(Default::default());
             endpoint.ledger.address_vector = Some(address_vector);
-            let bindings = endpoint.ledger.reports.lane_mut(0);
+            let bindings = endpoint.ledger.reports.bindings_mut(0);
             (bindings.transmit_queue, bindings.receive_queue) = (Some(queue.clone()), Some(queue.clone()));
             Ok((address_vector, *endpoint.name()))
         })?;
@@ -112,7 +112,7 @@ impl Conversation<'_> {
         let buffer = unsafe { Buffer::lent(bytes.as_mut_ptr(), bytes.len()) };
         let receive =
             Receive::new(buffer, self.context(slot), Flags::TAGGED | Flags::RECEIVE | Flags::REPORT);
-        let filter = Filter { from: self.peer, tag: 0, ignore: u64::MAX, lane: 0 };
+        let filter = Filter { from: self.peer, tag: 0, ignore: u64::MAX, context_index: 0 };
         self.endpoint.domain.with_endpoint(self.endpoint.index, |endpoint, resources| {
             endpoint.receive_by(resources, filter, receive, Route::default())
         })?;

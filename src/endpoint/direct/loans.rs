@@ -158,10 +158,10 @@ impl Loans {
         }
     }
 
-    pub fn orphan_receives(&mut self, lane: u8, traffic: &mut Traffic) {
+    pub fn orphan_receives(&mut self, context_index: u8, traffic: &mut Traffic) {
         for loan in &mut self.all {
             if let Memory::Receive(filling) = &mut loan.memory
-                && filling.envelope.lane == lane
+                && filling.envelope.context_index == context_index
             {
                 filling.orphan();
                 loan.recall(traffic);

@@ -131,7 +131,7 @@ impl Diversion<'_> {
             ticket,
             target: Target::Region(remote),
             ref buffer,
-            lane: 0,
+            context_index: 0,
             atomic: None,
             ..
         }) = traffic.requests.items.front()
@@ -140,7 +140,9 @@ impl Diversion<'_> {
         };
         let leases =
             self.0.as_ref().filter(|direct| direct.connection.is_possible()).map(|direct| &direct.leases);
-        let leased = leases.filter(|_| !buffer.is_owned()).and_then(|leases| leases.find(remote, buffer.len(), ticket.flags));
+        let leased = leases
+            .filter(|_| !buffer.is_owned())
+            .and_then(|leases| leases.find(remote, buffer.len(), ticket.flags));
         if leased.is_none() && !self.suits(ticket.flags, buffer.len()) {
             return false;
         }
@@ -231,8 +233,8 @@ impl Direct {
     }
 
     /// Ends the adapter's access to the buffers of a receive context that is being closed.
-    pub fn orphan_receives(&mut self, lane: u8, traffic: &mut Traffic) {
-        self.loans.orphan_receives(lane, traffic);
+    pub fn orphan_receives(&mut self, context_index: u8, traffic: &mut Traffic) {
+        self.loans.orphan_receives(context_index, traffic);
     }
 
     /// Hands all our transfers back to `traffic` if one is `chosen`: only the link's end stops what has been posted.

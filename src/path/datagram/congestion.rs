@@ -2,7 +2,7 @@
 
 use super::{ACK_DELAY, MICROSECOND, MILLISECOND, Time};
 
-pub const FIRST_WINDOW: usize = 64 << 10;
+const FIRST_WINDOW: usize = 64 << 10;
 /// Fills 100 Gbit/s at a round trip of 80 µs.
 pub const MAX_WINDOW: usize = 1 << 20;
 /// However long a peer or a link has been away, traffic resumes within this time of its return.

@@ -6,15 +6,13 @@
 
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
 use crate::error::Fault;
-use crate::path::OTHER_KEY;
 use crate::path::directory::Directory;
 use crate::path::frame::Peer;
+use crate::path::{CLOSED, GAVE_UP, OTHER_KEY};
 
 use super::congestion::MAX_PROBE_INTERVAL;
-use super::packet::{Header, Introduction, Kind, Packet, Position, Reason, Received};
+use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::session::Session;
@@ -175,7 +173,7 @@ impl<W: Wire> Engine<W> {
             (None, Some(session)) if session.firsts[1] == header.position => session.firsts[0],
             // The peer has given this session up, and what it had not acknowledged is lost.
             (None, Some(_)) if kind == Kind::Hello => {
-                directory.fail(peer, Fault::PeerDied, "gave up on this endpoint; its log says why");
+                directory.fail(peer, Fault::PeerDied, GAVE_UP);
                 return true;
             }
             (None, _) => return false,
@@ -263,7 +261,7 @@ impl<W: Wire> Engine<W> {
             .for_each(|(_, refused)| *refused = true);
         match reason {
             Reason::WrongKey => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
-            Reason::NoSession => directory.fail(peer, Fault::PeerClosed, "closed its endpoint"),
+            Reason::NoSession => directory.fail(peer, Fault::PeerClosed, CLOSED),
             Reason::OtherEndpoint if opening.addresses.iter().all(|(_, refused)| *refused) => {
                 let cause = format_args!(
                     "is not there: tried {}. It has closed its endpoint or died, or a firewall rejects UDP",
@@ -309,21 +307,5 @@ impl<W: Wire> Engine<W> {
                 directory.fail(peer, Fault::Unreachable, cause);
             }
         }
-    }
-}
-
-impl super::Config {
-    pub fn introduce<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header) -> bool {
-        let introduction = Introduction { mtu: (wire.mtu(to) as u16).into(), ..self.introduction };
-        self.send(wire, to, header, introduction.as_bytes())
-    }
-
-    pub fn reset<W: Wire>(&self, wire: &mut W, to: W::Address, offender: &Header, reason: Reason) {
-        self.send(wire, to, offender.reply(Kind::Reset), &[reason as u8]);
-    }
-
-    /// For packets that are repeated if lost. False if there was no room.
-    pub fn send<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header, body: &[u8]) -> bool {
-        wire.send(to, &[Packet::new(header, body, self.checked)])
     }
 }

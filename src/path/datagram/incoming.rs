@@ -4,6 +4,7 @@ use crate::error::Fault;
 use crate::path::directory::Directory;
 use crate::path::frame::{Frame, Peer, Sink};
 use crate::path::name::{EndpointId, WIRE_VERSION};
+use crate::path::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Kind, Reason, Received};
 use super::{Engine, Time, Wire};
@@ -24,7 +25,7 @@ impl<W: Wire> Engine<W> {
             Ok(packet) if self.config.checked && !packet.checked => Err(self.unchecked(from, packet)),
             decoded => decoded,
         };
-        let is_welcome = match packet {
+        let is_accepted = match packet {
             Ok(packet) if matches!(packet.kind, Kind::Query | Kind::Identity) => return Some(packet),
             Ok(packet) if packet.header.to != self.id() => {
                 // Tells a peer that its partner has been replaced by another process on the same port.
@@ -39,7 +40,7 @@ impl<W: Wire> Engine<W> {
             Ok(packet) => self.in_session(wire, now, from, packet, directory, sink),
             Err(defect) => self.defective(from, bytes, defect),
         };
-        self.counts[W::carrier(&from)].dropped_packets += u64::from(!is_welcome);
+        self.counts[W::carrier(&from)].dropped_packets += u64::from(!is_accepted);
         None
     }
 
@@ -129,7 +130,7 @@ impl<W: Wire> Engine<W> {
         match kind {
             Kind::Data => {
                 let is_bulk = len >= session.sender.segment_len().min(packet::SAFE_MTU) / 2;
-                self.shares.note(now, &mut session.bulk_period, is_bulk);
+                self.grants.note(now, &mut session.bulk_period, is_bulk);
                 let (origin, received) =
                     (directory.origin(peer), &mut self.counts[W::carrier(&from)].carried.received);
                 let handled = session.receiver.receive(now, header, body, &mut |frame: Frame<'_>| {
@@ -142,7 +143,7 @@ impl<W: Wire> Engine<W> {
             }
             Kind::Goodbye => {
                 self.config.reset(wire, from, header, Reason::NoSession);
-                directory.fail(peer, Fault::PeerClosed, "closed its endpoint");
+                directory.fail(peer, Fault::PeerClosed, CLOSED);
             }
             _ => {}
         }
@@ -178,7 +179,7 @@ impl<W: Wire> Engine<W> {
                     format_args!("died: another endpoint now has {}", session.address),
                 );
             }
-            _ => directory.fail(peer, Fault::PeerDied, "gave up on this endpoint; its log says why"),
+            _ => directory.fail(peer, Fault::PeerDied, GAVE_UP),
         }
         true
     }

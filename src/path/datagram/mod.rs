@@ -6,7 +6,9 @@
 #![forbid(unsafe_code)]
 
 mod backlog;
+mod config;
 mod congestion;
+mod grants;
 mod handshake;
 mod incoming;
 pub mod packet;
@@ -14,7 +16,6 @@ mod receiver;
 mod records;
 mod sender;
 mod session;
-mod shares;
 mod survey;
 mod wire;
 
@@ -28,13 +29,13 @@ use crate::sys::span::Span;
 use super::directory::Directory;
 use super::frame::{FOLLOWED, Mark, Peer};
 use super::name::EndpointId;
-use super::secret::Secret;
 use super::stats::Carried;
+pub use config::Config;
+use grants::Grants;
 use handshake::Opening;
 pub use incoming::vanished_from;
-use packet::{Header, Introduction, Kind, Packet};
+use packet::{Header, Kind, Packet};
 use session::Session;
-use shares::Shares;
 pub use wire::{ByCarrier, Carrier, MAX_BURST, MAX_BURST_BYTES, News, Wire};
 
 /// Nanoseconds since some start.
@@ -50,17 +51,6 @@ const PROMPT_SENDS: u8 = 2;
 /// Goodbyes end with an answer, or after this many, which take two seconds at most.
 const GOODBYES: u8 = 16;
 const MAX_GOODBYE_INTERVAL: Time = 250 * MILLISECOND;
-
-pub struct Config {
-    pub introduction: Introduction,
-    pub secret: Secret,
-    /// The payload that the receive buffer holds.
-    pub receive_capacity: ByCarrier<usize>,
-    /// Every datagram carries a checksum.
-    pub checked: bool,
-    /// Picks where a stream starts, of which 48 bits count.
-    pub first_position: fn(&mut fastrand::Rng) -> u64,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -88,7 +78,7 @@ pub struct Engine<W: Wire> {
     listed: Vec<Peer>,
     deadline: Time,
     polls: u32,
-    shares: Shares,
+    grants: Grants,
     /// Some peer sends by another carrier than it is sent to by.
     has_crossed_carriers: bool,
     closing: bool,
@@ -110,7 +100,7 @@ impl<W: Wire> Engine<W> {
             listed: Vec::new(),
             deadline: NEVER,
             polls: 0,
-            shares: Shares::default(),
+            grants: Grants::default(),
             has_crossed_carriers: false,
             closing: false,
             warned_of_mismatch: false,
@@ -131,7 +121,7 @@ impl<W: Wire> Engine<W> {
             self.config
                 .receive_capacity
                 .0
-                .map(|capacity| Header { window: self.shares.window(capacity).into(), ..header }),
+                .map(|capacity| Header { window: self.grants.window(capacity).into(), ..header }),
         )
     }
 

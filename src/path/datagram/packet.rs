@@ -9,7 +9,7 @@ use crate::path::name::{EndpointId, Name, WIRE_VERSION};
 use crate::path::secret::Secret;
 
 pub const HEADER_LEN: usize = size_of::<Header>();
-pub const CHECKSUM_LEN: usize = 4;
+const CHECKSUM_LEN: usize = 4;
 /// Crosses every IPv6 link, and any IPv4 link that a cluster has.
 pub const SAFE_MTU: usize = 1232;
 pub const MAX_RANGES: usize = 64;

@@ -7,10 +7,10 @@ use crate::path::frame::{Frame, Violation};
 use super::congestion::MAX_WINDOW;
 use super::packet::{self, Header, MAX_RANGES, PARTIAL, Position, URGENT};
 use super::records::Splitter;
+use super::sender::MAX_SEGMENTS;
 use super::{ACK_DELAY, NEVER, Time};
 
-/// Twice what a sender has in flight at most.
-const MAX_EARLY: usize = 8192;
+const MAX_EARLY: usize = 2 * MAX_SEGMENTS;
 
 #[derive(Debug)]
 pub struct Receiver {

@@ -15,13 +15,13 @@ use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
 /// A datagram is lost once one sent this much later has arrived.
 const REORDERING: i16 = 3;
 /// Keeps serials unambiguous.
-const MAX_SEGMENTS: usize = 4096;
+pub const MAX_SEGMENTS: usize = 4096;
 /// Room that the backlog always has: two of the largest records.
 const LEAST_BACKLOG: usize = 40 << 10;
-const PAUSE: Time = 20 * MILLISECOND;
+const IDLE_RESTART: Time = 20 * MILLISECOND;
 /// Rounds in which large datagrams were lost and none arrived, that show a hop with a smaller MTU.
 const BLACK_HOLE_ROUNDS: u8 = 10;
-/// How long until the full MTU is tried again.
+/// How long until the full MTU is tried again, which also waits for a pause.
 const BLACK_HOLE_TIME: Time = 60_000 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -258,7 +258,7 @@ impl Sender {
         emit: &mut impl FnMut(&[Packet<'_>]) -> bool,
     ) -> Output {
         let mut output = Output::default();
-        if self.segments.is_empty() && now.saturating_sub(self.last_sent) >= PAUSE {
+        if self.segments.is_empty() && now.saturating_sub(self.last_sent) >= IDLE_RESTART {
             self.window.restart();
             if now >= self.shrunk_until {
                 self.shrunk_until = 0;
@@ -380,7 +380,7 @@ impl Sender {
 
     /// Gives memory back, if the session has been idle.
     pub fn trim(&mut self, now: Time) {
-        if now.saturating_sub(self.last_sent) >= 10 * PAUSE {
+        if now.saturating_sub(self.last_sent) >= 10 * IDLE_RESTART {
             self.backlog.trim();
             self.segments.shrink_to_fit();
         }

@@ -38,7 +38,7 @@ use wires::{Address, Wires};
 const HURRY_HORIZON: Time = 16 * MILLISECOND;
 
 /// Sends that are further apart come from an application that computes between them, and are not held back.
-const PAUSE: Time = 10 * MICROSECOND;
+const SEND_GAP: Time = 10 * MICROSECOND;
 
 pub struct Network {
     pub engine: Engine<Wires>,
@@ -144,7 +144,7 @@ impl Network {
 
     pub fn settle(&mut self, peer: Peer, kind: u16) {
         let now = self.now();
-        if now - std::mem::replace(&mut self.last_send, now) > PAUSE {
+        if now - std::mem::replace(&mut self.last_send, now) > SEND_GAP {
             self.engine.note_pause();
         }
         if self.engine.settle(peer, kind) {

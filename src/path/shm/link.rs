@@ -8,6 +8,7 @@ use crate::error::Fault;
 use crate::path::frame::{Frame, Mark, Peer, Violation};
 use crate::path::name::{EndpointId, Name, PeerKey};
 use crate::path::stats::Carried;
+use crate::path::{CLOSED, GAVE_UP};
 use crate::sys::life::Life;
 use crate::sys::local_socket::LocalSocket;
 use crate::sys::segment::Mapping;
@@ -151,10 +152,8 @@ impl Link {
             _ if self.has_frame() => return None,
             0 if !died => return None,
             0 => (Fault::PeerDied, "died, or exited without closing its endpoint"),
-            _ if ending == Ending::Goodbye as u32 => (Fault::PeerClosed, "closed its endpoint"),
-            _ if ending == Ending::GaveUp as u32 => {
-                (Fault::PeerDied, "gave up on this endpoint; its log says why")
-            }
+            _ if ending == Ending::Goodbye as u32 => (Fault::PeerClosed, CLOSED),
+            _ if ending == Ending::GaveUp as u32 => (Fault::PeerDied, GAVE_UP),
             _ => return Some((Fault::Corrupt, Violation(&"its ring was overwritten").to_string())),
         };
         Some((fault, cause.to_owned()))

@@ -5,11 +5,12 @@ mod journal;
 mod set;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use rsfab::completion::{Address, NO_ADDRESS};
 use rsfab::error::Error;
 use rsfab::path::name::Name;
+use rsfab::sys::locked;
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -64,7 +65,7 @@ impl AddressVector {
     }
 
     fn journal(&self) -> Option<MutexGuard<'_, Journal>> {
-        Some(self.journal.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+        Some(locked(self.journal.as_ref()?))
     }
 
     /// Each gives the address that it has inserted or removed.

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rsfab::completion::{Address, NO_ADDRESS};
+use rsfab::sys::locked;
 
 use super::AddressVector;
 use crate::abi::*;
@@ -27,7 +28,7 @@ impl Kind for AddressSet {
 
 impl AddressSet {
     pub(crate) fn members(&self) -> MutexGuard<'_, Vec<Address>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.members)
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
 
 use rsfab::endpoint::{COUNTED_EVENTS, Sharing};
+use rsfab::sys::locked;
 
 use super::opening::SharedTransmit;
 use super::{Endpoint, Role};
@@ -61,7 +62,9 @@ impl Endpoint {
             queue
         } else if let Some(counter) = other.get::<Counter>() {
             self.configure(&counter.domain, |ours| {
-                let slots = COUNTED_EVENTS.iter().zip(&mut ours.ledger.reports.lane_mut(self.lane).counters);
+                let slots = COUNTED_EVENTS
+                    .iter()
+                    .zip(&mut ours.ledger.reports.bindings_mut(self.context_index).counters);
                 let mut chosen = slots.filter(|(event, _)| flags & u64::from(event.bits()) != 0);
                 chosen.try_for_each(|(_, slot)| fill(slot, counter.counts.clone()))
             })?;
@@ -77,7 +80,7 @@ impl Endpoint {
             self.configure(&shared.0, |_| Ok(()))?;
             shared
         };
-        self.bound.lock().unwrap_or_else(PoisonError::into_inner).push(bound);
+        locked(&self.bound).push(bound);
         Ok(())
     }
 
@@ -102,7 +105,7 @@ impl Endpoint {
             return Err(BAD_FLAGS.because("a completion queue is bound with FI_TRANSMIT, FI_RECV or both"));
         }
         self.configure(&queue.domain, |ours| {
-            let bindings = ours.ledger.reports.lane_mut(self.lane);
+            let bindings = ours.ledger.reports.bindings_mut(self.context_index);
             let transmit = (FI_SEND, &mut bindings.transmit_queue, &self.transmit);
             let receive = (FI_RECV, &mut bindings.receive_queue, &self.receive);
             for (_, slot, direction) in
@@ -127,7 +130,9 @@ impl Endpoint {
         let addresses = addresses
             .ok_or_else(|| Errno(FI_ENOAV as c_int).because("an endpoint needs an address vector"))?;
         self.inspect(|ours| {
-            if ours.ledger.reports.lane_mut(self.lane).is_empty() && !matches!(self.role, Role::Scalable(_)) {
+            if ours.ledger.reports.bindings_mut(self.context_index).is_empty()
+                && !matches!(self.role, Role::Scalable(_))
+            {
                 return Err(
                     Errno(FI_ENOCQ as c_int).because("an endpoint needs a completion queue or a counter")
                 );
@@ -136,7 +141,7 @@ impl Endpoint {
                 sharing.forced |= engine_flags(self.receive.forced.load(Relaxed), FI_COMPLETION);
             }
             // Another process may change a named address vector, which the fast path would miss.
-            if self.lane == 0 && !addresses.is_named() {
+            if self.context_index == 0 && !addresses.is_named() {
                 self.fast_index.store(self.index, Relaxed);
             }
             self.is_enabled.store(true, Relaxed);

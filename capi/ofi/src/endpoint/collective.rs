@@ -187,7 +187,7 @@ impl Call {
             })?;
             let (mut ticket, _) =
                 endpoint.terms(Flags::COLLECTIVE | Flags::SEND, self.form, None, self.context);
-            if ticket.flags.intersects(Flags::ROUTED | Flags::FENCE) || endpoint.lane != 0 {
+            if ticket.flags.intersects(Flags::ROUTED | Flags::FENCE) || endpoint.context_index != 0 {
                 return Err(BAD_FLAGS.because(
                     "a collective cannot be triggered or fenced, or use any context but the first",
                 ));

@@ -57,7 +57,7 @@ pub(crate) struct Endpoint {
     /// Of the engine's endpoint, or of its shared receives.
     index: usize,
     /// Which context of a scalable endpoint it is.
-    lane: u8,
+    context_index: u8,
     role: Role,
     is_enabled: AtomicBool,
     domain: Handle<Domain>,
@@ -82,8 +82,8 @@ impl Kind for Endpoint {
             Role::Alias(_) => Ok(()),
             Role::Context(_, direction) => Ok(self.engine.control(|state| {
                 let direction = engine_flags(direction, FI_SEND | FI_RECV);
-                state.triggers.forget_context(self.index, self.lane, direction);
-                state.endpoints[self.index].close_context(self.lane, direction);
+                state.triggers.forget_context(self.index, self.context_index, direction);
+                state.endpoints[self.index].close_context(self.context_index, direction);
                 Ok(())
             })?),
             Role::SharedReceive => Ok(self.engine.control(|state| {

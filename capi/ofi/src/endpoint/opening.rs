@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use rsfab::endpoint::{LANES, Options, Sources};
+use rsfab::endpoint::{CONTEXTS, Options, Sources};
 use rsfab::path::Identity;
 use rsfab::path::secret::Secret;
 
@@ -38,7 +38,7 @@ impl Endpoint {
             receive: direction(defaults[1] & RECEIVE_DEFAULTS),
             caps,
             index,
-            lane: 0,
+            context_index: 0,
             is_enabled: matches!(role, Role::SharedReceive).into(),
             role,
             domain,
@@ -51,7 +51,10 @@ impl Endpoint {
     /// One that posts to the same endpoint of the engine.
     fn derive(&self, role: Role) -> Self {
         let defaults = [&self.transmit, &self.receive].map(|direction| direction.defaults.load(Relaxed));
-        Self { lane: self.lane, ..Self::new(self.domain.clone(), role, self.index, self.caps, defaults) }
+        Self {
+            context_index: self.context_index,
+            ..Self::new(self.domain.clone(), role, self.index, self.caps, defaults)
+        }
     }
 
     /// # Safety
@@ -86,9 +89,9 @@ pub(crate) unsafe extern "C" fn open<const IS_SCALABLE: bool>(
         }
         let contexts = [asked.endpoint.tx_ctx_cnt, asked.endpoint.rx_ctx_cnt]
             .map(|count| if count == SHARED_CONTEXT { 0 } else { count.max(1) });
-        if IS_SCALABLE && contexts.iter().any(|&count| count > LANES) {
+        if IS_SCALABLE && contexts.iter().any(|&count| count > CONTEXTS) {
             return Err(
-                INVALID.because(format_args!("a scalable endpoint has at most {LANES} contexts each way"))
+                INVALID.because(format_args!("a scalable endpoint has at most {CONTEXTS} contexts each way"))
             );
         }
         let caps = capabilities(asked.info.caps);
@@ -133,11 +136,12 @@ unsafe fn open_context(
         let Role::Scalable(counts) = parent.role else { return Err(UNSUPPORTED) };
         let (count, class) =
             if direction == FI_SEND { (counts[0], FI_CLASS_TX_CTX) } else { (counts[1], FI_CLASS_RX_CTX) };
-        let lane = u8::try_from(index).ok().filter(|&lane| usize::from(lane) < count);
-        let lane = lane.ok_or_else(|| {
+        let context_index =
+            u8::try_from(index).ok().filter(|&context_index| usize::from(context_index) < count);
+        let context_index = context_index.ok_or_else(|| {
             INVALID.because(format_args!("context {index} is not among the endpoint's {count}"))
         })?;
-        let endpoint = Endpoint { lane, ..parent.derive(Role::Context(parent.clone(), direction)) };
+        let endpoint = Endpoint { context_index, ..parent.derive(Role::Context(parent.clone(), direction)) };
         defaults.map_or(Ok(()), |flags| endpoint.set_defaults(flags & !(FI_SEND | FI_RECV) | direction))?;
         endpoint.publish(class, out, context)
     })

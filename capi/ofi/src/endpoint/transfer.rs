@@ -186,7 +186,7 @@ impl Receipt {
                 from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS },
                 tag,
                 ignore,
-                lane: endpoint.lane,
+                context_index: endpoint.context_index,
             },
             flags,
         )
@@ -290,7 +290,7 @@ impl Endpoint {
     }
 
     fn route(&self) -> Route {
-        Route { lane: self.lane, ..Route::default() }
+        Route { context_index: self.context_index, ..Route::default() }
     }
 
     pub(super) fn transmission(&self, to: fi_addr_t, operation: Operation) -> Status<Action> {

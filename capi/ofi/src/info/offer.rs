@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::net::SocketAddr;
 
-use rsfab::endpoint::{INJECT_LIMIT, LANES};
+use rsfab::endpoint::{CONTEXTS, INJECT_LIMIT};
 use rsfab::path::name::WIRE_VERSION;
 
 use crate::abi::*;
@@ -129,14 +129,14 @@ impl Attributes {
         endpoint.max_order_waw_size = endpoint.max_msg_size;
         // Alternating bits mean one field for each bit: any ignore mask works.
         endpoint.mem_tag_format = 0xaaaa_aaaa_aaaa_aaaa;
-        (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (LANES, LANES);
+        (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
         (domain.threading, domain.control_progress) = (FI_THREAD_SAFE, FI_PROGRESS_AUTO);
         domain.set_data_progress(FI_PROGRESS_MANUAL);
         (domain.resource_mgmt, domain.av_type, domain.caps) = (FI_RM_ENABLED, FI_AV_UNSPEC, DOMAIN_CAPS);
         (domain.mr_key_size, domain.cq_data_size) = (size_of::<u64>(), size_of::<u64>());
         (domain.cq_cnt, domain.ep_cnt, domain.cntr_cnt, domain.mr_cnt) = (PLENTY, PLENTY, PLENTY, PLENTY);
         (domain.tx_ctx_cnt, domain.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) =
-            (PLENTY, PLENTY, LANES, LANES);
+            (PLENTY, PLENTY, CONTEXTS, CONTEXTS);
         (domain.max_ep_stx_ctx, domain.max_ep_srx_ctx) = (PLENTY, PLENTY);
         (domain.mr_iov_limit, domain.max_err_data) = (IOV_LIMIT, ERROR_TEXT_LIMIT);
         best

@@ -6,13 +6,13 @@ use super::{MILLISECOND, Time};
 const PERIOD: Time = 16 * MILLISECOND;
 
 #[derive(Debug, Default)]
-pub struct Shares {
+pub struct Grants {
     period: u32,
     /// In this period and in the one before.
     senders: [usize; 2],
 }
 
-impl Shares {
+impl Grants {
     /// Notes a datagram from a peer that last sent bulk in `last_period`.
     #[inline]
     pub fn note(&mut self, now: Time, last_period: &mut u32, is_bulk: bool) {
