@@ -44,7 +44,7 @@ test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory build
 	cargo test --workspace --no-fail-fast
-	RUSTFLAGS="--cfg loom" cargo test --release --lib --target-dir target/loom -p rsfab models
+	cargo test --lib -p rsfab --features loom models::
 	conformance/run --suite unit multinode alltoallw --path shm
 
 test-packages:
