@@ -99,7 +99,7 @@ impl Turn<'_> {
     }
 
     fn stream(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent<usize> {
-        if self.effort >= BYTES_PER_TURN {
+        if self.effort >= BYTES_PER_TURN && !self.transport.has_unsent(self.peer) {
             return Err(Blocked);
         }
         let len = self.transport.stream(self.peer, kind, words, payload).ok_or(Blocked)?;
@@ -179,6 +179,8 @@ impl Turn<'_> {
     fn request(&mut self, operation: &Operation, progress: &mut Option<usize>, offer: u64) -> Sent<bool> {
         let Operation { ticket: Ticket { flags, .. }, data, target, ref buffer, context_index, ref atomic } =
             *operation;
+        // An answer says that it was delivered, and would only wait behind a prompt acknowledgement.
+        let flags = if matches!(target, Target::Region(_)) { flags - AWAITS_DELIVERY } else { flags };
         let (len, kind) = (buffer.len(), |opcode| {
             wire::kind(opcode, flags) | u16::from(context_index) << wire::CONTEXT_SHIFT
         });

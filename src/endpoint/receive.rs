@@ -71,7 +71,9 @@ impl Endpoint {
         let (_, mut arrivals) = self.split(resources);
         arrivals.inbox.post(filter.context_index, pattern, receive, &mut arrivals.outlet);
         // A pull should not wait for the next poll.
-        self.advance_active(resources);
+        if self.ledger.sessions.any_active() {
+            self.advance_active(resources);
+        }
         Ok(())
     }
 

@@ -51,7 +51,7 @@ impl Endpoint {
             reports.transmitted(ticket);
         }
         if payload.len() > FREE_PAYLOAD {
-            self.listen_for_throttle(resources, payload.len());
+            self.listen_for_throttle(resources, peer, payload.len());
         }
         true
     }
@@ -94,14 +94,20 @@ impl Endpoint {
     }
 
     #[inline]
-    fn listen_for_throttle(&mut self, resources: &mut Resources, sent: usize) {
+    fn listen_for_throttle(&mut self, resources: &mut Resources, peer: Peer, sent: usize) {
         self.bytes_unheard += sent;
         if self.bytes_unheard > BYTES_BETWEEN_POLLS {
-            self.poll_while_posting(resources);
+            self.interrupt_run(resources, peer);
         }
     }
 
     #[inline(never)]
+    fn interrupt_run(&mut self, resources: &mut Resources, peer: Peer) {
+        self.transport.suspend_run(peer);
+        self.poll_while_posting(resources);
+        self.transport.resume_run(peer);
+    }
+
     fn poll_while_posting(&mut self, resources: &mut Resources) {
         self.bytes_unheard = 0;
         self.progress(resources);
@@ -133,8 +139,8 @@ impl Endpoint {
             }
             operation.buffer = Buffer::owned(operation.buffer.to_vec());
         }
-        let (is_owned, is_internal) =
-            (operation.buffer.is_owned(), operation.ticket.flags.contains(Flags::SILENT));
+        let is_owned = operation.buffer.is_owned();
+        let needs_poll = !operation.ticket.flags.intersects(Flags::SILENT | Flags::READ);
         if is_owned {
             self.ledger.sessions.traffic(peer).injects_queued += len + INJECT_OVERHEAD;
         }
@@ -145,10 +151,10 @@ impl Endpoint {
             // The application owes an inject no poll.
             self.transport.watch().hurry();
         }
-        if !is_internal {
+        if needs_poll {
             // An offer leaves no payload with the receiver, but a run of them should be answered soon.
             let eager_limit = Throttle::Off.eager_limit(self.transport.is_on_udp(peer));
-            self.listen_for_throttle(resources, if len > eager_limit { LONG_LIMIT } else { len });
+            self.listen_for_throttle(resources, peer, if len > eager_limit { LONG_LIMIT } else { len });
         }
         Ok(())
     }

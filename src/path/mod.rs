@@ -167,6 +167,21 @@ impl Transport {
         self.network_owing(peer).into_iter().for_each(|network| network.flush(peer));
     }
 
+    /// Whether a turn that ended now would leave part of a burst, which costs a system call of its own.
+    #[inline]
+    pub fn has_unsent(&mut self, peer: Peer) -> bool {
+        self.network_owing(peer).is_some()
+    }
+
+    /// Brackets a poll that interrupts a run of sends to `peer`, so that the run goes on filling bursts.
+    pub fn suspend_run(&mut self, peer: Peer) {
+        self.network.iter_mut().for_each(|network| network.engine.suspend_run(peer));
+    }
+
+    pub fn resume_run(&mut self, peer: Peer) {
+        self.network.iter_mut().for_each(|network| network.resume_run(peer));
+    }
+
     #[inline]
     fn network_owing(&mut self, peer: Peer) -> Option<&mut Network> {
         self.network.as_mut().filter(|network| network.engine.has_unsent(peer))

@@ -138,16 +138,15 @@ impl<'a> SpanMut<'a> {
     /// As [`Self::fill`], for one part of an arriving transfer of `whole` bytes.
     #[inline]
     pub fn fill_part(&mut self, source: Span<'_>, whole: usize) -> usize {
+        if whole < COLD_TRANSFER { self.fill_warm(source) } else { self.fill(source) }
+    }
+
+    /// As [`Self::fill`], for memory that is likely to be in the cache.
+    #[inline]
+    pub fn fill_warm(&mut self, source: Span<'_>) -> usize {
         let count = self.0.len.min(source.len);
         // SAFETY: both spans hold `count` bytes, and this one is writable.
-        unsafe {
-            copy_long(
-                source.start,
-                self.0.start.cast_mut(),
-                count,
-                if whole < COLD_TRANSFER { count } else { VECTOR_LIMIT },
-            )
-        };
+        unsafe { copy_long(source.start, self.0.start.cast_mut(), count, count) };
         count
     }
 

@@ -170,7 +170,8 @@ impl<W: Wire> Engine<W> {
     pub fn push_part(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
         let divisible = words.is_empty() && !payload.is_empty();
         // An undivided record is copied once more if datagrams cut it, so it is kept short.
-        let part = payload.take(if divisible { records::MAX_LEN } else { 1024 });
+        let most = if divisible { self.session(peer)?.rest_of_burst().min(records::MAX_LEN) } else { 1024 };
+        let part = payload.take(most);
         self.push_record(peer, kind, words, part, divisible).then_some(part.len())
     }
 
@@ -225,9 +226,27 @@ impl<W: Wire> Engine<W> {
 
     /// As [`Self::flush`] while more is being pushed: what is left over after whole bursts waits for that.
     pub fn flush_bursts(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        self.session_mut(peer).into_iter().for_each(|session| session.sender.is_corked = true);
+        let was_corked = self.set_corked(peer, true);
         self.flush(wire, now, peer);
-        self.session_mut(peer).into_iter().for_each(|session| session.sender.is_corked = false);
+        self.set_corked(peer, was_corked);
+    }
+
+    /// Until [`Self::resume_run`], polls are not the end of a run of sends to `peer`.
+    pub fn suspend_run(&mut self, peer: Peer) {
+        self.set_corked(peer, true);
+    }
+
+    pub fn resume_run(&mut self, peer: Peer) {
+        let polls = self.polls;
+        if let Some(session) = self.session_mut(peer) {
+            (session.sender.is_corked, session.poll) = (false, polls);
+            self.enlist(peer, 0);
+        }
+    }
+
+    fn set_corked(&mut self, peer: Peer, is_corked: bool) -> bool {
+        self.session_mut(peer)
+            .is_some_and(|session| std::mem::replace(&mut session.sender.is_corked, is_corked))
     }
 
     /// Sends what is queued for `peer`, as far as the windows allow.

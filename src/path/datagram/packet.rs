@@ -61,7 +61,8 @@ pub struct Position([u8; 6]);
 
 impl Position {
     pub fn of(position: u64) -> Self {
-        Self(std::array::from_fn(|index| position.to_le_bytes()[index]))
+        let [low @ .., _, _] = position.to_le_bytes();
+        Self(low)
     }
 
     /// The position with these bits that is nearest to `reference`.
@@ -147,29 +148,46 @@ impl Introduction {
     }
 }
 
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+struct Head(Header, U32);
+
 /// A datagram to send, in two parts.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
-    head: [u8; HEADER_LEN + CHECKSUM_LEN],
+    head: Head,
     checked: bool,
     pub body: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
     #[inline]
-    pub fn new(mut header: Header, body: &'a [u8], checked: bool) -> Self {
-        let mut head = [0; HEADER_LEN + CHECKSUM_LEN];
-        header.len = ((overhead(checked) + body.len()) as u16).into();
-        if checked {
+    pub fn new(header: Header, body: &'a [u8], checked: bool) -> Self {
+        let mut packet = Self::draft(header, body, checked);
+        packet.seal(|_| ());
+        packet
+    }
+
+    /// Needs [`Self::seal`]. A burst's packets are amended where they lie, since copying a header that was just
+    /// written in small parts stalls the processor.
+    #[inline]
+    pub fn draft(header: Header, body: &'a [u8], checked: bool) -> Self {
+        Self { head: Head(header, U32::ZERO), checked, body }
+    }
+
+    #[inline]
+    pub fn seal(&mut self, amend: impl FnOnce(&mut Header)) {
+        let Head(header, sum) = &mut self.head;
+        amend(header);
+        header.len = ((overhead(self.checked) + self.body.len()) as u16).into();
+        if self.checked {
             header.flags |= CHECKED;
-            head[HEADER_LEN..].copy_from_slice(&checksum(&header, body).to_le_bytes());
+            *sum = checksum(header, self.body).into();
         }
-        head[..HEADER_LEN].copy_from_slice(header.as_bytes());
-        Self { head, checked, body }
     }
 
     pub fn head(&self) -> &[u8] {
-        &self.head[..overhead(self.checked)]
+        &self.head.as_bytes()[..overhead(self.checked)]
     }
 }
 

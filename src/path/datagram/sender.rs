@@ -349,29 +349,28 @@ impl Sender {
             || in_flight + full > allowance
             || (self.unprompted as usize + bytes.len()).min(in_flight) >= period;
         let mut packets = ArrayVec::<Packet<'_>, MAX_BURST>::new();
-        for (index, body) in bytes.chunks(full).enumerate() {
-            let (position, serial) =
-                (self.next + (index * full) as u64, self.serial.wrapping_add(1 + index as u16));
-            let mut header = Header { position: Position::of(position), serial: serial.into(), ..header };
-            header.flags |= if is_urgent && position + body.len() as u64 == end { URGENT } else { 0 };
-            packets.push(Packet::new(header, body, self.checked));
+        packets.extend(bytes.chunks(full).map(|body| Packet::draft(header, body, self.checked)));
+        let last = packets.len() - 1;
+        for (index, packet) in packets.iter_mut().enumerate() {
+            packet.seal(|header| {
+                header.position = Position::of(self.next + (index * full) as u64);
+                header.serial = self.serial.wrapping_add(1 + index as u16).into();
+                header.flags |= if is_urgent && index == last { URGENT } else { 0 };
+            });
         }
         if !emit(&packets) {
             output.blocked = true;
             return false;
         }
-        for packet in &packets {
-            self.serial = self.serial.wrapping_add(1);
-            let len = packet.body.len() as u16;
-            self.segments.push_back(Segment {
-                position: self.next,
-                sent_at: now,
-                len,
-                serial: self.serial,
-                fate: Fate::InFlight,
-            });
-            self.next += u64::from(len);
-        }
+        let (first, serial) = (self.next, self.serial);
+        self.segments.extend(packets.iter().enumerate().map(|(index, packet)| Segment {
+            position: first + (index * full) as u64,
+            sent_at: now,
+            len: packet.body.len() as u16,
+            serial: serial.wrapping_add(1 + index as u16),
+            fate: Fate::InFlight,
+        }));
+        (self.next, self.serial) = (end, serial.wrapping_add(packets.len() as u16));
         self.unprompted = if is_urgent { 0 } else { self.unprompted.saturating_add(bytes.len() as u32) };
         self.in_flight = in_flight as u32;
         output.packets += packets.len();

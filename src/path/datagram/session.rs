@@ -60,6 +60,12 @@ impl<A: Copy> Session<A> {
         (self.sender.backlog.end - self.sender.next) as usize
     }
 
+    /// The payload with which one more record would complete a burst, or else the burst after it.
+    pub fn rest_of_burst(&self) -> usize {
+        let burst = self.sender.burst_len();
+        burst - (self.unsent() + PREFIX_LEN) % burst
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.sender.backlog.start == self.sender.backlog.end
     }

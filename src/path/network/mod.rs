@@ -160,6 +160,14 @@ impl Network {
         self.watch.hurry();
     }
 
+    pub fn resume_run(&mut self, peer: Peer) {
+        if self.engine.address(peer).is_some() {
+            self.engine.resume_run(peer);
+            self.last_send = self.now();
+            self.watch.hurry();
+        }
+    }
+
     fn flush_at(&mut self, now: Time, peer: Peer) {
         self.note_sending(now, peer);
         self.engine.flush(&mut self.wires, now, peer);

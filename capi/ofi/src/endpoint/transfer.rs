@@ -217,13 +217,20 @@ impl Receipt {
     pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
         let search = self.search();
         // SAFETY: passed on from the caller.
-        let (filter, receive) = unsafe {
-            if search == 0 && !endpoint.is_shared_receive() {
-                return endpoint.launch(self.action(endpoint.ready()?)?);
+        let (filter, receive) = unsafe { self.lend(endpoint.ready()?) }?;
+        let is_triggered = receive.flags.contains(Flags::ROUTED);
+        if search == 0 && !endpoint.is_shared_receive() {
+            let (index, route) = (endpoint.index, endpoint.route());
+            if is_triggered {
+                // SAFETY: passed on from the caller.
+                return unsafe {
+                    endpoint.launch(Action::Receive { endpoint: index, filter, receive, route })
+                };
             }
-            self.lend(endpoint.ready()?)?
-        };
-        if receive.flags.contains(Flags::ROUTED) {
+            return Ok(endpoint.engine.with_endpoint(index, |ours, resources| {
+                ours.receive_by(resources, filter, receive, route)
+            })?);
+        } else if is_triggered {
             return Err(BAD_FLAGS.because("a peek, a claim or a shared receive cannot be triggered"));
         }
         let (index, peeks) = (endpoint.index, search & FI_PEEK != 0);
