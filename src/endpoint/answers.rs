@@ -16,7 +16,7 @@ impl Arrivals<'_> {
         let received = expected.progress.unwrap_or(0);
         let first = expected.items.front_mut().filter(|first| payload.len() <= first.len - received);
         let Expected { awaiting, len } = first.ok_or(UNEXPECTED_ANSWER)?;
-        awaiting.buffer().ok_or(UNEXPECTED_ANSWER)?.write_part(received, payload, *len);
+        awaiting.buffer().ok_or(UNEXPECTED_ANSWER)?.write(received, payload);
         expected.progress = Some(received + payload.len());
         if received + payload.len() == *len {
             self.first_answered(from);

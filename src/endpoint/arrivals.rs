@@ -257,9 +257,7 @@ impl<'a> Arrivals<'a> {
                     .admit(Flags::REMOTE_WRITE)
                     .and_then(|()| self.regions.open(*remote, len, Flags::REMOTE_WRITE))
                 {
-                    Ok((region, offset)) => {
-                        region.memory.write_part(offset + received as usize, payload, len as usize)
-                    }
+                    Ok((region, offset)) => region.memory.write(offset + received as usize, payload),
                     Err(reason) => *refusal = Some(reason),
                 }
             }

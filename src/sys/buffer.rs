@@ -128,18 +128,6 @@ impl Buffer {
         }
     }
 
-    /// As [`Self::write`], for one part of a transfer of `whole` bytes.
-    #[inline]
-    pub fn write_part(&mut self, offset: usize, source: Span<'_>, whole: usize) {
-        match &self.0 {
-            Memory::Plain(piece) => {
-                // SAFETY: a destination's lent memory is writable.
-                _ = unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill_part(source, whole)
-            }
-            _ => self.scatter(offset, source),
-        }
-    }
-
     /// Copies `source` to the start, if this is lent memory in one piece with room for it.
     #[inline(always)]
     pub fn write_if_plain(&mut self, source: Span<'_>) -> bool {

@@ -52,7 +52,7 @@ impl Backlog {
     #[inline(always)]
     pub fn append(&mut self, source: Span<'_>) {
         let index = self.index(self.end);
-        let before_edge = SpanMut::from(&mut self.bytes[index..]).fill_warm(source);
+        let before_edge = SpanMut::from(&mut self.bytes[index..]).fill(source);
         if before_edge < source.len() {
             SpanMut::from(&mut *self.bytes).fill(source.skip(before_edge));
         }
