@@ -343,8 +343,9 @@ impl Sender {
         }
         let bytes = self.backlog.run(self.next, len);
         let (end, in_flight) = (self.next + bytes.len() as u64, self.in_flight as usize + bytes.len());
-        // After a last burst a reply is likely, which acknowledges for free.
-        let period = allowance / if self.is_corked || end < self.backlog.end { 4 } else { 2 };
+        // After a last burst a reply is likely, which acknowledges for free. A first may have only a tail to follow.
+        let is_in_stream = self.in_flight > 0 && (self.is_corked || end < self.backlog.end);
+        let period = allowance / if is_in_stream { 4 } else { 2 };
         let is_urgent = (self.next < self.awaited && self.awaited <= end)
             || in_flight + full > allowance
             || (self.unprompted as usize + bytes.len()).min(in_flight) >= period;
