@@ -3,15 +3,16 @@
 use arrayvec::ArrayVec;
 
 use crate::arithmetic::{Arithmetic, Op};
-use crate::completion::Flags;
+use crate::completion::{Address, Flags};
 use crate::path::frame::{Frame, MAX_PAYLOAD, Origin, Violation};
 use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
 use crate::sys::span::{Span, SpanMut};
 
 use super::arrivals::Arrivals;
 use super::regions::Remote;
-use super::session::Answer;
-use super::wire;
+use super::reports::Ticket;
+use super::session::{Answer, Awaiting, Expected};
+use super::{Endpoint, Ledger, Resources, wire};
 
 /// The most bytes that one operation changes. A comparing one sends twice that.
 pub const ATOMIC_LIMIT: usize = MAX_PAYLOAD / 2;
@@ -24,12 +25,50 @@ pub struct Atomic {
     pub inputs: Option<Box<[Buffer; 2]>>,
 }
 
+/// The frame's third word.
+#[inline(always)]
+fn terms(Arithmetic { datatype, op }: Arithmetic, fetches: bool, len: usize) -> u64 {
+    datatype as u64 | (op as u64) << 8 | u64::from(fetches) << 16 | (len as u64) << 32
+}
+
+impl Endpoint {
+    /// As [`Self::send_at_once`], for an atomic whose only input is `operands`. One with [`Flags::READ`] fetches into
+    /// `results`, which is as long.
+    #[inline(always)]
+    pub fn update_at_once(
+        &mut self,
+        resources: &mut Resources,
+        (to, remote): (Address, Remote),
+        (ticket, data): (Ticket, u64),
+        (arithmetic, operands): (Arithmetic, Span<'_>),
+        results: impl FnOnce() -> Buffer,
+    ) -> bool {
+        let Ledger { routes, sessions, .. } = &mut self.ledger;
+        let Some(peer) = routes.get(to).filter(|&peer| sessions.is_clear(peer)) else { return false };
+        let (len, fetches) = (operands.len(), ticket.flags.contains(Flags::READ));
+        let kind = wire::kind(wire::ATOMIC, ticket.flags - wire::AWAITS_DELIVERY);
+        let words = [remote.key, remote.address, terms(arithmetic, fetches, len), data];
+        if len > ATOMIC_LIMIT
+            || !ticket.leaves_at_once(len)
+            || !self.transport.send(peer, kind, &words, operands)
+        {
+            return false;
+        }
+        let expected = &mut sessions.traffic(peer).expected.items;
+        if fetches {
+            expected.push_back(Expected { awaiting: Awaiting::Read(ticket, results()), len });
+        } else {
+            expected.push_back(Expected { awaiting: Awaiting::Write(ticket), len: 0 });
+            // An application that only injects would never take the answers.
+            self.listen_for_throttle(resources, peer, len);
+        }
+        true
+    }
+}
+
 impl Atomic {
-    /// The frame's third word.
     pub(super) fn terms(&self, len: usize) -> u64 {
-        let Arithmetic { datatype, op } = self.arithmetic;
-        u64::from_le_bytes([datatype as u8, op as u8, self.inputs.is_some().into(), 0, 0, 0, 0, 0])
-            | (len as u64) << 32
+        terms(self.arithmetic, self.inputs.is_some(), len)
     }
 
     /// Calls `send` with the frame's payload.

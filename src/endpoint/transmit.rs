@@ -94,7 +94,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn listen_for_throttle(&mut self, resources: &mut Resources, peer: Peer, sent: usize) {
+    pub(super) fn listen_for_throttle(&mut self, resources: &mut Resources, peer: Peer, sent: usize) {
         self.bytes_unheard += sent;
         if self.bytes_unheard > BYTES_BETWEEN_POLLS {
             self.interrupt_run(resources, peer);

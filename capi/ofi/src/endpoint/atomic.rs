@@ -1,12 +1,14 @@
 //! `fi_atomic`.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::arithmetic::{Arithmetic, Op};
 use rsfab::completion::Flags;
 use rsfab::domain::Action;
 use rsfab::endpoint::{ATOMIC_LIMIT, Atomic, Operation, Remote, Target};
 use rsfab::sys::buffer::Buffer;
+use rsfab::sys::span::Span;
 
 use super::Endpoint;
 use super::transfer::Form::{Defaults, Flagged, Inject};
@@ -75,6 +77,20 @@ pub(super) enum Elements {
 use Elements::{Plain, Vector};
 
 impl Elements {
+    /// The start and count, unless there are several pieces.
+    ///
+    /// # Safety
+    /// A vector has as many pieces as it says.
+    #[inline(always)]
+    unsafe fn whole(self) -> Option<(*mut u8, usize)> {
+        match self {
+            Plain(start, count) => Some((start.cast_mut().cast(), count)),
+            // SAFETY: passed on from the caller.
+            Vector(pieces, 1) => unsafe { pieces.as_ref() }.map(|piece| (piece.addr.cast(), piece.count)),
+            Vector(..) => None,
+        }
+    }
+
     /// # Safety
     /// As for [`super::lend`].
     pub(super) unsafe fn lend(self, size: usize) -> Status<Buffer> {
@@ -123,6 +139,7 @@ impl Call {
 
     /// # Safety
     /// The message is valid.
+    #[inline(always)]
     pub(super) unsafe fn of(message: &fi_msg_atomic, flags: u64) -> Status<Self> {
         if flags & FI_TAGGED != 0 {
             return Err(Errno(FI_EOPNOTSUPP).because("this call has no atomic operation on a tagged buffer"));
@@ -144,6 +161,35 @@ impl Call {
 
     pub(super) fn comparing(self, compared: Elements) -> Self {
         Self { compared: Some(compared), ..self }
+    }
+
+    /// The usual case, with one array of operands. `None` if it is not that, and nothing was done.
+    ///
+    /// # Safety
+    /// As for [`Self::action`].
+    #[inline(always)]
+    unsafe fn post_at_once(&self, endpoint: &Endpoint) -> Option<()> {
+        let ((datatype, op), (to, address, key)) = (self.terms, self.place);
+        let arithmetic =
+            Arithmetic::new(datatype, op).filter(|it| it.op.inputs() == 1 && self.compared.is_none())?;
+        // SAFETY: passed on from the caller.
+        let ((operands, count), (results, room)) =
+            unsafe { (self.operands.whole()?, self.results.unwrap_or(self.operands).whole()?) };
+        (room == count && self.room.is_none_or(|room| room >= count)).then_some(())?;
+        let len = count.checked_mul(arithmetic.datatype.size())?;
+        let class = Flags::ATOMIC | if self.results.is_some() { Flags::READ } else { Flags::WRITE };
+        let (terms, place) =
+            (endpoint.terms(class, self.form, self.data, self.context), (to, Remote { key, address }));
+        // SAFETY: as above.
+        let (operands, results) = unsafe { (Span::new(operands, len), move || Buffer::lent(results, len)) };
+        let is_done = endpoint.engine.try_at_once(
+            endpoint.fast_index.load(Relaxed),
+            #[inline(always)]
+            move |ours, resources| {
+                ours.update_at_once(resources, place, terms, (arithmetic, operands), results)
+            },
+        );
+        is_done.then_some(())
     }
 
     /// # Safety
@@ -194,7 +240,10 @@ macro_rules! calls {
             // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
             fence_transfer(|| unsafe {
                 let endpoint = body::<Endpoint>(ep).ready()?;
-                endpoint.launch($call.action(endpoint)?)
+                match $call.post_at_once(endpoint) {
+                    Some(()) => Ok(()),
+                    None => endpoint.launch($call.action(endpoint)?),
+                }
             })
         }
     )*};
