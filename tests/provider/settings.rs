@@ -1,9 +1,13 @@
 //! The `FI_RSFAB_*` settings: their documentation, their spellings, and the stats that one of them prints.
 
+use std::collections::BTreeSet;
+use std::fs;
+
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
+use regex::Regex;
 use rsfab_tests::provider::Program;
-use rsfab_tests::{Core, split_stats, trial};
+use rsfab_tests::{Core, repo, split_stats, trial};
 
 use crate::loading::fi_info;
 
@@ -70,6 +74,7 @@ pub(crate) fn trials(program: &Program) -> Vec<Trial> {
     for core in Core::ALL {
         trials.push(trial(format!("settings::are_documented::{core}"), move || are_documented(core)));
     }
+    trials.push(trial("settings::are_in_the_manual", are_in_the_manual));
     for setting in &SETTINGS {
         let name = setting.name;
         trials.push(trial(format!("settings::good_values::{name}"), || good_values_pass(setting)));
@@ -101,6 +106,24 @@ fn are_documented(core: Core) -> Result<()> {
     documented.sort_unstable();
     expected.sort_unstable();
     ensure!(documented == expected, "documented: {documented:?}");
+    Ok(())
+}
+
+/// Each with the default that the provider has.
+fn are_in_the_manual() -> Result<()> {
+    let pairs = |pattern: &str, text: &str| -> Result<BTreeSet<[String; 2]>> {
+        Ok(Regex::new(pattern)?
+            .captures_iter(text)
+            .map(|found| found.extract().1.map(String::from))
+            .collect())
+    };
+    let listing = fi_info(Core::Debian)?.arg("-e").run()?.success()?.stdout;
+    let defined = pairs(r"# (FI_RSFAB_\w+): .*\n# rsfab: .*\(default: (.*)\)", &listing)?;
+    let page = fs::read_to_string(repo().join("docs/settings.md"))?;
+    let listed = pairs(r"(?m)^\| `(FI_RSFAB_\w+)` \| `(.*?)` \|", &page)?;
+    let differences: Vec<_> = defined.symmetric_difference(&listed).collect();
+    ensure!(defined.len() == SETTINGS.len(), "fi_info shows {defined:?}");
+    ensure!(differences.is_empty(), "docs/settings.md and the provider differ in {differences:?}");
     Ok(())
 }
 
