@@ -182,10 +182,13 @@ SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAM
     struct region region = region_open(node, 16 * MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
     node_meet(node);
     // Before first contact a send has not begun, and the peer would never hear of it.
-    struct node *first = rank == 0 ? context_open(node, 0, FI_SEND) : node;
-    RUN(first, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
-    if (rank == 0)
+    if (rank == 0) {
+        struct node *first = context_open(node, 0, FI_SEND);
+        RUN(first, SEND, .peer = 1, .size = LARGE);
         context_close(first, 1);
+    } else {
+        RUN(node, RECEIVE, .peer = 0, .size = LARGE);
+    }
     for (int i = 0; i < 16; i++) {
         note("case %d", i);
         close_context_under_way(node, i / 4 % 2, i % 4, i < 8 ? 0.0005 : 0);

@@ -63,7 +63,7 @@ SCENARIO(a_wait_set_may_overlap_a_thread_domain, .ranks = 2, .needs_real_speed =
     struct node *node = JOIN();
     struct fid_wait *set;
     struct fid_cntr *member;
-    pthread_t waiter;
+    pthread_t waiter = 0;
     OK(fi_wait_open(node->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &set));
     OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_SET, .wait_set = set}, &member,
                     NULL));
