@@ -19,9 +19,10 @@ pub const BOUNCE_LEN: usize = 8 << 10;
 const DEPTH: usize = 32;
 const POLL_BATCH: usize = 16;
 const MOST_READS: i32 = 16;
-/// 4.096 µs × 2^15, or 134 ms, for each of eight tries.
+/// 4.096 µs × 2^15, or 134 ms, for each of seven tries.
 const TIMEOUT: u8 = 15;
-const RETRIES: u8 = 7;
+/// Soft-RoCE takes 7 to mean for ever, and so would never report a partner that has failed.
+const RETRIES: u8 = 6;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

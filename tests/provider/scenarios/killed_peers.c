@@ -128,8 +128,8 @@ SCENARIO(with_messages_queued, .ranks = 2, .may_warn = NAMES_A_PEER) {
     for (size_t i = 0; rank == 1 && i < PROTOCOLS; i++)
         POST(node, SEND, .peer = 0, .tag = i, .size = protocol_sizes[i]);
     catch_up(node, 1, 0);
-    if (rank == 1)
-        progress_for(node, NOTICE_SECONDS);
+    // On verbs a death shows only once the peer's host has answered by UDP, which follows first contact.
+    progress_for(node, rank == 1 ? NOTICE_SECONDS : 1.5);
     struct transfer *anyone = POST(node, RECEIVE, .any_source = true, .tag = PROTOCOLS);
     kill_rank(1);
     finish_with_lost_peer(node, POST(node, RECEIVE, .peer = 1, .tag = PROTOCOLS + 1), FI_ECONNRESET);
