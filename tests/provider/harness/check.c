@@ -14,7 +14,7 @@
 
 #include "ranks.h"
 
-enum { POLLS_BETWEEN_NAPS = 128, STACK_DEPTH = 12 };
+enum { POLLS_BETWEEN_NAPS = 128, POLLS_TO_LONGEST_NAP = 800, STACK_DEPTH = 12 };
 
 static _Thread_local char current_note[200];
 static _Thread_local uint64_t random_state;
@@ -102,7 +102,7 @@ void relax(unsigned polls, const char *condition) {
     if (now() > deadline)
         fail("out of time, and still %s", condition);
     // Naps start short, so that a busy stream stays busy.
-    sleep_for(MIN(longest_nap, 50e-9 * polls));
+    sleep_for(longest_nap * MIN(1, (double)polls / POLLS_TO_LONGEST_NAP));
 }
 
 // The finaliser of SplitMix64.

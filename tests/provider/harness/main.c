@@ -30,6 +30,10 @@ static void print_field(const char *key, const char *value) {
         printf(", \"%s\": \"%s\"", key, value);
 }
 
+static void print_flag(const char *key, bool value) {
+    printf(", \"%s\": %s", key, value ? "true" : "false");
+}
+
 static void print_networks(const struct scenario *scenario) {
     enum placement placement =
         scenario->placement == ANYWHERE && scenario->ranks == 1 ? ONE_HOST : scenario->placement;
@@ -44,8 +48,10 @@ static void print_networks(const struct scenario *scenario) {
 }
 
 static void print_as_json(const struct scenario *scenario) {
-    printf("{\"seconds\": %d, \"heavy\": %s, \"unprivileged\": %s", time_allowed(scenario),
-           scenario->heavy ? "true" : "false", scenario->unprivileged ? "true" : "false");
+    printf("{\"seconds\": %d", time_allowed(scenario));
+    print_flag("heavy", scenario->heavy);
+    print_flag("greedy", scenario->greedy);
+    print_flag("unprivileged", scenario->unprivileged);
     print_networks(scenario);
     print_field("name", scenario->name);
     print_field("path", scenario->path);

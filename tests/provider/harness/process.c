@@ -1,6 +1,7 @@
 #include <glob.h>
 #include <grp.h>
 #include <linux/capability.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -28,6 +29,16 @@ unsigned long long proc_number(const char *path, const char *name, int base) {
 
 size_t resident_bytes(void) {
     return proc_number("/proc/self/smaps_rollup", "Rss", 10) * KIB;
+}
+
+size_t resident_data_bytes(void) {
+    const char *status = "/proc/self/status";
+    return (proc_number(status, "RssAnon", 10) + proc_number(status, "RssShmem", 10)) * KIB;
+}
+
+size_t allocated_bytes(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
 }
 
 size_t peak_resident_bytes(void) {

@@ -35,6 +35,8 @@ struct scenario {
     const char *path;
     // Slow or huge, so run over one libfabric core only.
     bool heavy;
+    // Takes so much of the machine that other scenarios would run out of time, so it runs alone.
+    bool greedy;
     // Too slow for the emulated guest, or it measures time or memory. A heavy scenario that could run
     // anywhere is so too.
     bool needs_real_speed;

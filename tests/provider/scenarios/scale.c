@@ -8,7 +8,8 @@ static void require_memory(void) {
         skip("9 GiB of free memory");
 }
 
-SCENARIO(a_message_over_four_gibibytes, .ranks = 2, .heavy = true, .prepare = require_memory) {
+SCENARIO(a_message_over_four_gibibytes, .ranks = 2, .heavy = true, .greedy = true,
+         .prepare = require_memory) {
     struct node *node = JOIN();
     struct transfer *transfer =
         prepare((struct op){rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = 4 * KIB * MIB + 4097});
@@ -151,8 +152,9 @@ SCENARIO(three_hundred_endpoints_in_one_process, .ranks = 2, .heavy = true, .unp
     node_leave(node);
 }
 
+// libfabric is loaded before the fork, since Debian's reads all of /proc/kallsyms each time.
 SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .placement = ONE_HOST, .heavy = true,
-         .unprivileged = true) {
+         .greedy = true, .unprivileged = true, .prepare = load_provider) {
     struct node *node = JOIN();
     if (rank == 0) {
         serve_all(node);

@@ -160,11 +160,6 @@ static void serve_a_wave(struct node *server) {
     }
 }
 
-static size_t allocated_bytes(void) {
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
-}
-
 static void call_in_waves(void) {
     load_provider();
     for (int wave = 0; wave < WAVES; wave++) {
@@ -188,14 +183,16 @@ SCENARIO(stay_flat_over_five_thousand_clients, .ranks = 1 + CLIENT_HOSTS, .place
         barrier(server);
         serve_a_wave(server);
         progress_for(server, NOTICE_SECONDS);
+        // A server that was short of processor time takes longer to notice.
+        WHILE_WAITING (wave > 0 && allocated_bytes() >= allocated[0] + 64 * CLIENTS_IN_A_WAVE)
+            progress_for(server, 0.1);
         malloc_trim(0);
         allocated[wave] = allocated_bytes();
-        resident[wave] = resident_bytes();
+        resident[wave] = resident_data_bytes();
         descriptors[wave] = open_descriptors();
     }
     note("allocated %zu then %zu, resident %zu then %zu", allocated[0], allocated[1], resident[0],
          resident[1]);
-    CHECK(allocated[1] < allocated[0] + 64 * CLIENTS_IN_A_WAVE);
     CHECK(resident[1] < resident[0] + MIB);
     CHECK_EQ(descriptors[1], descriptors[0]);
     node_close(server);

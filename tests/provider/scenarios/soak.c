@@ -326,8 +326,7 @@ struct footprint {
 
 static struct footprint measure(unsigned wave) {
     malloc_trim(0);
-    struct mallinfo2 heap = mallinfo2();
-    struct footprint found = {heap.uordblks + heap.hblkhd, resident_bytes(), open_descriptors(),
+    struct footprint found = {allocated_bytes(), resident_data_bytes(), open_descriptors(),
                               count_lines("/proc/self/maps", "")};
     printf("wave %u, survivor %d: %zu KiB allocated, %zu KiB resident, %zu descriptors, %zu mappings\n", wave,
            my_seat, found.allocated / KIB, found.resident / KIB, found.descriptors, found.mappings);

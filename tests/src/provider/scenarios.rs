@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::sync::RwLock;
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -26,8 +27,11 @@ const CORE_TOPICS: [&str; 5] = ["completion_queue", "endpoint", "event_queue", "
 const VERBS_TOPICS: [&str; 8] =
     ["changing_memory", "closing", "contexts", "event_loops", "fork", "killed_peers", "rma", "verbs_"];
 
+/// Scenarios share it, and a greedy one has it to itself.
+static MACHINE: RwLock<()> = RwLock::new(());
+
 /// What lies between the ranks.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Network {
     /// Each rank has a host of its own.
@@ -83,6 +87,7 @@ struct Scenario {
     name: String,
     seconds: u64,
     heavy: bool,
+    greedy: bool,
     unprivileged: bool,
     networks: Vec<Network>,
     path: Option<String>,
@@ -113,12 +118,13 @@ pub fn trials(program: &Program, in_guest: bool) -> Result<Vec<Trial>> {
             for &core in cores {
                 let (scenario, program) = (scenario.clone(), program.clone());
                 let name = format!("{}::{network}::{core}", scenario.name);
-                trials.push((network, trial(name, move || scenario.run(&program, network, core))));
+                let place = (scenario.greedy, !scenario.heavy);
+                trials.push((place, trial(name, move || scenario.run(&program, network, core))));
             }
         }
     }
-    // Two runs of one huge scenario must not need their memory at the same time.
-    trials.sort_by_key(|(network, _)| *network);
+    // The slow first and the greedy last, so that few wait with the machine idle.
+    trials.sort_by_key(|(place, _)| *place);
     Ok(trials.into_iter().map(|(_, trial)| trial).collect())
 }
 
@@ -142,6 +148,7 @@ fn soak_seconds() -> Result<u64> {
 impl Scenario {
     fn run(&self, program: &Program, network: Network, core: Core) -> Result<()> {
         network.check_needs()?;
+        let _turn = (self.greedy.then(|| MACHINE.write()), (!self.greedy).then(|| MACHINE.read()));
         let mut job = program.scenario(&self.name, core)?.arg(network.to_string());
         let copy = self.unprivileged.then(plugin_for_anyone).transpose()?;
         if let Some(dir) = &copy {
