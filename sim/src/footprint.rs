@@ -5,8 +5,7 @@ use fastrand::Rng;
 use rsfab::path::datagram::{MICROSECOND, NEVER, Time};
 use rsfab::path::frame::Frame;
 
-use crate::network::{Faults, Topology};
-use crate::node::{Fall, Node, Setup};
+use crate::node::{Fall, Node};
 use crate::world::{Conditions, Job, World};
 use crate::{Rank, SECOND, noise};
 
@@ -52,20 +51,11 @@ struct Exchange {
 
 /// `allocated` tells how many bytes this process has on the heap.
 pub fn run(ranks: usize, allocated: impl Fn() -> usize) -> Result<Outcome> {
-    let topology = Topology {
-        hosts: ranks / RANKS_PER_HOST,
-        ranks_per_host: RANKS_PER_HOST,
-        hosts_per_leaf: 8,
-        spines: 4,
-        gigabits: 25,
-        hop_delay: MICROSECOND,
-        queue: 512 << 10,
-    };
-    let members: Vec<_> = (0..topology.ranks()).map(|rank| Member::new(rank, topology.ranks())).collect();
+    let conditions = Conditions::of_cluster(ranks / RANKS_PER_HOST, RANKS_PER_HOST);
+    let ranks = conditions.topology.ranks();
+    let members: Vec<_> = (0..ranks).map(|rank| Member::new(rank, ranks)).collect();
     let undelivered = members.iter().map(|member| member.owed.len()).sum();
     let mut job = Exchange { members, undelivered, last_delivery: 0, is_quiet: false };
-    let setup = Setup { mtu: 1472, buffer: 416 << 10, checked: false, wraps: false };
-    let conditions = Conditions { topology, faults: Faults::default(), setup, pauses: Vec::new() };
     let mut world = World::new(conditions, &mut Rng::with_seed(1));
     world.run(&mut job)?;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use rsfab::path::datagram::{Carrier, Counts, MILLISECOND, NEVER, Time};
+use rsfab::path::datagram::{Carrier, Counts, MICROSECOND, MILLISECOND, NEVER, Time};
 use rsfab::path::frame::Frame;
 use slab::Slab;
 
@@ -45,6 +45,23 @@ pub struct Conditions {
     pub faults: Faults,
     pub setup: Setup,
     pub pauses: Vec<Pause>,
+}
+
+impl Conditions {
+    /// A sound 25 Gb/s Ethernet with Linux's usual socket buffers.
+    pub fn of_cluster(hosts: usize, ranks_per_host: usize) -> Self {
+        let topology = Topology {
+            hosts,
+            ranks_per_host,
+            hosts_per_leaf: 8,
+            spines: 4,
+            gigabits: 25,
+            hop_delay: MICROSECOND,
+            queue: 512 << 10,
+        };
+        let setup = Setup { mtu: 1472, buffer: 416 << 10, checked: false, wraps: false };
+        Self { topology, faults: Faults::default(), setup, pauses: Vec::new() }
+    }
 }
 
 enum Event {

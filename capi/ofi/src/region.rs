@@ -10,7 +10,8 @@ use rsfab::sys::buffer::Buffer;
 use crate::abi::*;
 use crate::counter::Counter;
 use crate::domain::Domain;
-use crate::endpoint::{Endpoint, lend};
+use crate::endpoint::Endpoint;
+use crate::endpoint::local::Local::Vector;
 use crate::object::*;
 use crate::status::*;
 
@@ -152,8 +153,9 @@ unsafe extern "C" fn register_vector(
     static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
     fence(|| {
         // SAFETY: the domain is open, and the application keeps the memory until it closes the region.
-        let (domain, memory, first): (_, Buffer, _) =
-            unsafe { (share::<Domain>(domain.cast()), lend(pieces, count)?, items(pieces, count).first()) };
+        let (domain, memory, first): (_, Buffer, _) = unsafe {
+            (share::<Domain>(domain.cast()), Vector(pieces, count).lend(1)?, items(pieces, count).first())
+        };
         let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
         let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);

@@ -4,11 +4,10 @@ mod member;
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use rsfab::path::datagram::{MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::path::datagram::{MILLISECOND, NEVER, Time};
 use rsfab::path::frame::Frame;
 
-use crate::network::{Faults, Topology};
-use crate::node::{Fall, Node, Setup};
+use crate::node::{Fall, Node};
 use crate::world::{Conditions, Job, Totals, World};
 use crate::{Rank, SECOND};
 use member::{Member, Transfers};
@@ -23,17 +22,6 @@ const INCAST_LEN: usize = 32 << 10;
 const WARM_UP: Time = 5 * MILLISECOND;
 /// A round that takes longer has stalled.
 const ROUND_LIMIT: Time = 2 * SECOND;
-
-const TOPOLOGY: Topology = Topology {
-    hosts: HOSTS,
-    ranks_per_host: RANKS_PER_HOST,
-    hosts_per_leaf: 8,
-    spines: 4,
-    gigabits: 25,
-    hop_delay: MICROSECOND,
-    queue: 512 << 10,
-};
-const SETUP: Setup = Setup { mtu: 1472, buffer: 416 << 10, checked: false, wraps: false };
 
 /// On each ring, every measuring rank exchanges `len` bytes with both neighbours, `rounds` times. The first round,
 /// which may open sessions, is not timed.
@@ -86,14 +74,12 @@ pub fn run(seed: u64, measurement: Measurement, is_congested: bool) -> Result<Ou
         rings,
         incast: incast.to_vec(),
         all_to_all: all_to_all.to_vec(),
-        members: (0..TOPOLOGY.ranks()).map(|_| Member::new()).collect(),
+        members: (0..HOSTS * RANKS_PER_HOST).map(|_| Member::new()).collect(),
         congesting_rounds: if is_congested { usize::MAX } else { 0 },
         measuring: MEASURING_HOSTS * RANKS_PER_HOST,
         samples: Vec::new(),
     };
-    let conditions =
-        Conditions { topology: TOPOLOGY, faults: Faults::default(), setup: SETUP, pauses: Vec::new() };
-    let totals = World::new(conditions, random).run(&mut job)?;
+    let totals = World::new(Conditions::of_cluster(HOSTS, RANKS_PER_HOST), random).run(&mut job)?;
     let mut samples = job.samples;
     samples.sort_unstable();
     let mean = samples.iter().sum::<Time>() / samples.len() as Time;

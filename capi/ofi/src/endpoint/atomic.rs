@@ -11,8 +11,10 @@ use rsfab::sys::buffer::Buffer;
 use rsfab::sys::span::Span;
 
 use super::Endpoint;
+use super::local::Elements;
+use super::local::Local::{Plain, Vector};
 use super::transfer::Form::{Defaults, Flagged, Inject};
-use super::transfer::{Context, Descriptor, Form, NO_CONTEXT, check_pieces};
+use super::transfer::{Context, Descriptor, Form, NO_CONTEXT};
 use crate::abi::*;
 use crate::object::body;
 use crate::status::*;
@@ -66,47 +68,6 @@ pub(crate) unsafe extern "C" fn query(
             .for_each(|attr| *attr = fi_atomic_attr { count: ATOMIC_LIMIT / size, size });
         Ok(())
     })
-}
-
-/// Local memory, counted in elements.
-#[derive(Clone, Copy)]
-pub(super) enum Elements {
-    Plain(*const c_void, usize),
-    Vector(*const fi_ioc, usize),
-}
-use Elements::{Plain, Vector};
-
-impl Elements {
-    /// The start and count, unless there are several pieces.
-    ///
-    /// # Safety
-    /// A vector has as many pieces as it says.
-    #[inline(always)]
-    unsafe fn whole(self) -> Option<(*mut u8, usize)> {
-        match self {
-            Plain(start, count) => Some((start.cast_mut().cast(), count)),
-            // SAFETY: passed on from the caller.
-            Vector(pieces, 1) => unsafe { pieces.as_ref() }.map(|piece| (piece.addr.cast(), piece.count)),
-            Vector(..) => None,
-        }
-    }
-
-    /// # Safety
-    /// As for [`super::lend`].
-    pub(super) unsafe fn lend(self, size: usize) -> Status<Buffer> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            Ok(match self {
-                Plain(start, count) => Buffer::lent(start.cast_mut().cast(), count.saturating_mul(size)),
-                Vector(pieces, count) => {
-                    let pieces = items(pieces, check_pieces(count)?).iter();
-                    Buffer::lent_pieces(
-                        pieces.map(|piece| (piece.addr.cast(), piece.count.saturating_mul(size))),
-                    )
-                }
-            })
-        }
-    }
 }
 
 /// The peer's address in the address vector, the address in its region, and the key.

@@ -9,7 +9,8 @@ use rsfab::error::{Error, Failure};
 use rsfab::sys::buffer::Buffer;
 
 use super::Endpoint;
-use super::atomic::Elements::{self, Plain, Vector};
+use super::local::Elements;
+use super::local::Local::{Plain, Vector};
 use super::transfer::Form::{self, Defaults, Flagged};
 use super::transfer::{Context, Descriptor};
 use crate::abi::*;
@@ -193,7 +194,7 @@ impl Call {
                 ));
             }
             ticket.flags -= Flags::INJECT;
-            let lend = |elements, len: usize| match elements {
+            let lend = |elements: Elements, len: usize| match elements {
                 _ if len == 0 => Some(Buffer::EMPTY),
                 Plain(start, _) => (!start.is_null()).then(|| Buffer::lent(start.cast_mut().cast(), len)),
                 vector => vector.lend(size).ok().filter(|buffer| buffer.len() == len),

@@ -9,7 +9,7 @@ use rsfab::endpoint::INJECT_LIMIT;
 use rsfab::sys::buffer::Buffer;
 
 use super::atomic::Call;
-use super::atomic::Elements::Vector;
+use super::local::Local::Vector;
 use super::{Endpoint, message, rma, tagged};
 use crate::abi::*;
 use crate::counter::Counter;

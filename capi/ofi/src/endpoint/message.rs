@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use rsfab::completion::Flags;
 use rsfab::endpoint::Target;
 
+use super::local::Bytes;
+use super::local::Local::{Plain, Vector};
 use super::transfer::Form::{Defaults, Flagged, Inject};
-use super::transfer::Local::{Plain, Vector};
 use super::transfer::*;
 use crate::abi::*;
 
@@ -16,7 +17,7 @@ pub(super) static OPS: fi_ops_msg = table!(fi_ops_msg {
 } up to injectdata);
 
 #[inline(always)]
-fn untagged(form: Form, local: Local, to: fi_addr_t, data: Option<u64>, context: Context) -> Transmit {
+fn untagged(form: Form, local: Bytes, to: fi_addr_t, data: Option<u64>, context: Context) -> Transmit {
     Transmit { class: Flags::MESSAGE | Flags::SEND, form, local, to, target: Target::Tag(0), data, context }
 }
 

@@ -5,6 +5,7 @@ mod binding;
 pub(crate) mod collective;
 pub(crate) mod deferred;
 pub(crate) mod extension;
+pub(crate) mod local;
 mod message;
 pub(crate) mod opening;
 mod options;
@@ -17,8 +18,6 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
-
-pub(crate) use transfer::lend;
 
 use crate::abi::*;
 use crate::address_vector::AddressVector;

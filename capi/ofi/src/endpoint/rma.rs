@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use rsfab::completion::Flags;
 use rsfab::endpoint::{Remote, Target};
 
+use super::local::Bytes;
+use super::local::Local::{Plain, Vector};
 use super::transfer::Form::{Defaults, Flagged, Inject};
-use super::transfer::Local::{Plain, Vector};
 use super::transfer::*;
 use crate::abi::*;
 use crate::status::*;
@@ -23,7 +24,7 @@ type Place = (fi_addr_t, u64, u64);
 fn rma(
     direction: Flags,
     form: Form,
-    local: Local,
+    local: Bytes,
     (to, address, key): Place,
     data: Option<u64>,
     context: Context,

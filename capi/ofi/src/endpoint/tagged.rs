@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use rsfab::completion::Flags;
 use rsfab::endpoint::Target;
 
+use super::local::Bytes;
+use super::local::Local::{Plain, Vector};
 use super::transfer::Form::{Defaults, Flagged, Inject};
-use super::transfer::Local::{Plain, Vector};
 use super::transfer::*;
 use crate::abi::*;
 
@@ -18,7 +19,7 @@ pub(super) static OPS: fi_ops_tagged = table!(fi_ops_tagged {
 #[inline(always)]
 fn tagged(
     form: Form,
-    local: Local,
+    local: Bytes,
     to: fi_addr_t,
     tag: u64,
     data: Option<u64>,

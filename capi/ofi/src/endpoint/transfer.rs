@@ -9,9 +9,10 @@ use rsfab::endpoint::{Filter, Operation, Receive, Route, Target, Ticket};
 use rsfab::sys::buffer::Buffer;
 use rsfab::sys::span::Span;
 
+use super::local::Bytes;
 use super::{Direction, Endpoint};
 use crate::abi::*;
-use crate::info::offer::{COMPLETION_LEVELS, IOV_LIMIT};
+use crate::info::offer::COMPLETION_LEVELS;
 use crate::status::*;
 
 const TRANSMIT_FLAGS: u64 = FI_COMPLETION
@@ -42,69 +43,11 @@ impl Direction {
     }
 }
 
-/// A call's local memory.
-#[derive(Clone, Copy)]
-pub(super) enum Local {
-    Plain(*const c_void, usize),
-    Vector(*const iovec, usize),
-}
-
-pub(super) fn check_pieces(count: usize) -> Status<usize> {
-    if count > IOV_LIMIT {
-        return Err(
-            INVALID.because(format_args!("a vector of {count} pieces is over the limit of {IOV_LIMIT}"))
-        );
-    }
-    Ok(count)
-}
-
-/// # Safety
-/// There are `count` pieces, and their memory is lent as [`Buffer::lent`] requires.
-#[inline(always)]
-pub(crate) unsafe fn lend(pieces: *const iovec, count: usize) -> Status<Buffer> {
-    check_pieces(count)?;
-    // SAFETY: passed on from the caller.
-    Ok(unsafe {
-        Buffer::lent_pieces(items(pieces, count).iter().map(|piece| (piece.iov_base.cast(), piece.iov_len)))
-    })
-}
-
-impl Local {
-    /// The start and length, unless there are several pieces.
-    ///
-    /// # Safety
-    /// A vector has as many pieces as it says.
-    #[inline(always)]
-    unsafe fn whole(self) -> Option<(*mut u8, usize)> {
-        match self {
-            Self::Plain(start, len) => Some((start.cast_mut().cast(), len)),
-            Self::Vector(pieces, 1) => {
-                // SAFETY: passed on from the caller.
-                unsafe { pieces.as_ref() }.map(|piece| (piece.iov_base.cast(), piece.iov_len))
-            }
-            Self::Vector(..) => None,
-        }
-    }
-
-    /// # Safety
-    /// As for [`lend`].
-    #[inline(always)]
-    unsafe fn lend(self) -> Status<Buffer> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match self {
-                Self::Plain(start, len) => Ok(Buffer::lent(start.cast_mut().cast(), len)),
-                Self::Vector(pieces, count) => lend(pieces, count),
-            }
-        }
-    }
-}
-
 /// A send, write or read as the application states it.
 pub(super) struct Transmit {
     pub(super) class: Flags,
     pub(super) form: Form,
-    pub(super) local: Local,
+    pub(super) local: Bytes,
     pub(super) to: fi_addr_t,
     pub(super) target: Target,
     pub(super) data: Option<u64>,
@@ -145,7 +88,7 @@ impl Transmit {
     pub(super) unsafe fn action(self, endpoint: &Endpoint) -> Status<Action> {
         let (ticket, data) = endpoint.terms(self.class, self.form, self.data, self.context);
         // SAFETY: passed on from the caller.
-        let mut operation = Operation::new(ticket, self.target, unsafe { self.local.lend() }?);
+        let mut operation = Operation::new(ticket, self.target, unsafe { self.local.lend(1) }?);
         operation.data = data;
         endpoint.transmission(self.to, operation)
     }
@@ -154,7 +97,7 @@ impl Transmit {
 /// A receive as the application states it.
 pub(super) struct Receipt {
     pub(super) form: Form,
-    pub(super) local: Local,
+    pub(super) local: Bytes,
     pub(super) from: fi_addr_t,
     /// The tag and the bits to ignore.
     pub(super) tag: Option<(u64, u64)>,
@@ -268,7 +211,7 @@ impl Receipt {
         flags.set(Flags::DISCARD, search & FI_DISCARD != 0);
         let has_buffer = search & (FI_PEEK | FI_DISCARD) == 0;
         // SAFETY: passed on from the caller.
-        let buffer = if has_buffer { unsafe { self.local.lend() }? } else { Buffer::EMPTY };
+        let buffer = if has_buffer { unsafe { self.local.lend(1) }? } else { Buffer::EMPTY };
         if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }
