@@ -20,39 +20,57 @@ use super::{Ledger, Resources};
 pub type Handled = Result<(), Violation>;
 
 /// Takes the usual frame by the shortest way, and builds [`Arrivals`] only for the others.
-pub struct Intake<'a>(pub &'a mut Ledger, pub &'a mut Resources);
+pub struct Intake<'a> {
+    ledger: &'a mut Ledger,
+    resources: &'a mut Resources,
+    /// The last frame used up the posted receives. The application is likely to post more before it polls again, which
+    /// saves the messages behind it a copy and a stay in the unexpected queue.
+    is_sated: bool,
+}
 
 impl Sink for Intake<'_> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
         let Frame { kind, words, payload } = frame;
         if kind & (wire::OPCODE | wire::CONTEXT_INDEX) == wire::SHORT
-            && self.0.sources == Sources::Hidden
-            && self.0.inbox.deliver_to_front(
+            && self.ledger.sources == Sources::Hidden
+            && let Some(left) = self.ledger.inbox.deliver_to_front(
                 envelope(from, &frame, payload.len() as u64),
                 payload,
-                &self.0.reports.first,
+                &self.ledger.reports.first,
             )
         {
+            self.is_sated = left == 0;
             return Ok(());
         }
+        self.is_sated = false;
         self.any_frame(from, kind, words, payload)
     }
 
+    #[inline(always)]
+    fn is_sated(&mut self) -> bool {
+        self.is_sated
+    }
+
     fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
-        Arrivals::new(self.0, self.1).end_session(peer, key, consumed, failure);
+        Arrivals::new(self.ledger, self.resources).end_session(peer, key, consumed, failure);
     }
 
     fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey)) {
-        Arrivals::new(self.0, self.1).merge(from, into);
+        Arrivals::new(self.ledger, self.resources).merge(from, into);
     }
 }
 
-impl Intake<'_> {
+impl<'a> Intake<'a> {
+    #[inline(always)]
+    pub fn new(ledger: &'a mut Ledger, resources: &'a mut Resources) -> Self {
+        Self { ledger, resources, is_sated: false }
+    }
+
     /// Takes the frame in parts, which stay in registers until this is really called.
     #[inline(never)]
     fn any_frame(&mut self, from: Origin<'_>, kind: u16, words: Span<'_>, payload: Span<'_>) -> Handled {
-        Arrivals::new(self.0, self.1).frame(from, Frame { kind, words, payload })
+        Arrivals::new(self.ledger, self.resources).frame(from, Frame { kind, words, payload })
     }
 }
 

@@ -171,15 +171,21 @@ impl Inbox {
         Some(receive)
     }
 
-    /// The usual case of a whole message: it fits the oldest receive, which is a plain one. False if it is not that.
+    /// The usual case of a whole message: it fits the oldest receive, which is a plain one. Returns how many
+    /// recent receives are left, or `None` if it is not that case.
     #[inline(always)]
-    pub fn deliver_to_front(&mut self, envelope: Envelope, payload: Span<'_>, bindings: &Bindings) -> bool {
+    pub fn deliver_to_front(
+        &mut self,
+        envelope: Envelope,
+        payload: Span<'_>,
+        bindings: &Bindings,
+    ) -> Option<usize> {
         let posted = &mut self.queues(0, envelope.flags).posted;
-        let Some(receive) = posted.front_for(envelope.label) else { return false };
+        let receive = posted.front_for(envelope.label)?;
         if receive.flags.intersects(Flags::MULTI_RECEIVE | Flags::ROUTED)
             || !receive.buffer.write_if_plain(payload)
         {
-            return false;
+            return None;
         }
         if receive.flags.contains(Flags::REPORT) {
             bindings.queue_received(plain_completion(receive, &envelope));
@@ -187,7 +193,7 @@ impl Inbox {
         bindings.count(Flags::RECEIVE, false);
         // A plain buffer owns nothing, which the compiler cannot know here.
         std::mem::forget(posted.pop_front());
-        true
+        Some(posted.recent_count())
     }
 
     /// The receive that a message goes to.

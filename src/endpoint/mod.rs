@@ -168,7 +168,7 @@ impl Endpoint {
     /// True if anything happened.
     #[inline(always)]
     pub(crate) fn progress(&mut self, resources: &mut Resources) -> bool {
-        self.transport.poll(&mut Intake(&mut self.ledger, resources))
+        self.transport.poll(&mut Intake::new(&mut self.ledger, resources))
             | (self.ledger.sessions.any_active() && self.advance_active(resources))
     }
 
@@ -203,7 +203,7 @@ impl Endpoint {
 
     /// The work that is too slow for every poll. `elapsed` is given when a tick is due.
     pub(crate) fn service(&mut self, resources: &mut Resources, elapsed: Option<Duration>) {
-        self.transport.service(&mut Intake(&mut self.ledger, resources));
+        self.transport.service(&mut Intake::new(&mut self.ledger, resources));
         if let Some(elapsed) = elapsed {
             self.transport.tick(elapsed);
         }
@@ -211,7 +211,7 @@ impl Endpoint {
 
     /// Has anything that could advance this endpoint wake the helper. Poll once more afterwards.
     pub(crate) fn doze(&mut self, resources: &mut Resources) {
-        self.transport.doze(&mut Intake(&mut self.ledger, resources));
+        self.transport.doze(&mut Intake::new(&mut self.ledger, resources));
         self.ledger.sessions.active_direct().for_each(Direct::doze);
     }
 

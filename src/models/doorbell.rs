@@ -43,7 +43,7 @@ impl Rings for Inbound {
         let drained = self.consumers[peer].drain((&self.memory.rings[peer], &self.memory.lanes), |frame| {
             assert_eq!(frame.payload.to_vec(), PAYLOAD);
             self.delivered += 1;
-            Ok(())
+            Ok(true)
         });
         assert_eq!(drained, Ok(()));
         self.delivered != before

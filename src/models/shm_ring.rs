@@ -48,7 +48,7 @@ fn spawn_consumer(memory: &Arc<Memory>, shapes: &'static [Shape]) -> JoinHandle<
                 let (_, len) = shapes[usize::from(serial)];
                 assert_eq!((frame.words.word(0), frame.payload.to_vec()), contents(serial, len));
                 serial += 1;
-                Ok(())
+                Ok(true)
             });
             assert_eq!(drained, Ok(()));
             usize::from(serial) == shapes.len()
@@ -112,7 +112,7 @@ fn audits_never_blame_a_sound_ring() {
         });
         let mut consumer = Consumer::default();
         assert_eq!(consumer.audit(&memory.ring), Ok(()));
-        assert_eq!(consumer.drain((&memory.ring, &memory.lanes), |_| Ok(())), Ok(()));
+        assert_eq!(consumer.drain((&memory.ring, &memory.lanes), |_| Ok(true)), Ok(()));
         assert_eq!(consumer.audit(&memory.ring), Ok(()));
         sender.join().unwrap();
     });

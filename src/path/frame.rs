@@ -118,6 +118,11 @@ pub struct Violation(pub &'static &'static str);
 /// The layer above. It never refuses a well-formed frame.
 pub trait Sink {
     fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation>;
+    /// Asked after each frame, where the next can wait in place at no cost. True leaves it for the next poll.
+    #[inline(always)]
+    fn is_sated(&mut self) -> bool {
+        false
+    }
     /// The session is over. The peer had consumed the frames up to `consumed`.
     fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure);
     /// A socket address has turned out to be the second peer, which may be the same one under another key. Nothing

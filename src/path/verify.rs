@@ -51,6 +51,11 @@ impl<S: Sink> Sink for Verifying<'_, S> {
         }
     }
 
+    #[inline(always)]
+    fn is_sated(&mut self) -> bool {
+        self.0.is_sated()
+    }
+
     fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
         self.0.down(peer, key, consumed, failure);
     }

@@ -155,6 +155,11 @@ impl<T: Contextual> Posted<T> {
         hashed.chain(self.recent.iter().map(|(pattern, _)| pattern))
     }
 
+    #[inline(always)]
+    pub fn recent_count(&self) -> usize {
+        self.recent.len()
+    }
+
     pub fn count(&self) -> usize {
         self.hashed.len() + self.recent.len()
     }

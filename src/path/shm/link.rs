@@ -98,7 +98,7 @@ impl Link {
     #[inline(always)]
     pub fn drain(
         &mut self,
-        mut handle: impl FnMut(Frame<'_>) -> Result<(), Violation>,
+        mut handle: impl FnMut(Frame<'_>) -> Result<bool, Violation>,
     ) -> Result<(), Violation> {
         let received = &mut self.carried.received;
         self.consumer.drain(

@@ -305,7 +305,7 @@ impl<S: Sink> Rings for Reader<'_, S> {
         let from = Origin { peer, key: link.key, directory: self.directory };
         let drained = link.drain(
             #[inline(always)]
-            |frame| self.sink.frame(from, frame),
+            |frame| self.sink.frame(from, frame).map(|()| !self.sink.is_sated()),
         );
         if let Err(violation) = drained {
             self.directory.fail(peer, Fault::Corrupt, violation);

@@ -283,12 +283,13 @@ impl Consumer {
         ring.slot(self.next).control.load(Relaxed) as u16 == lap(self.next)
     }
 
-    /// Hands over at most a ring's worth of frames, so that a fast sender cannot hold the poll.
+    /// Hands over frames while `handle` returns true, and at most a ring's worth, so that a fast sender cannot hold the
+    /// poll.
     #[inline(always)]
     pub fn drain(
         &mut self,
         (ring, lanes): (&Ring, &Lanes),
-        mut handle: impl FnMut(Frame<'_>) -> Result<(), Violation>,
+        mut handle: impl FnMut(Frame<'_>) -> Result<bool, Violation>,
     ) -> Result<(), Violation> {
         const DAMAGED: Violation = Violation(&"a frame in its ring is damaged");
         let consumed = &ring.consumed.0;
@@ -309,13 +310,16 @@ impl Consumer {
                 IN_LANE => lanes.0.read(locator as u32 as usize, len),
                 _ => None,
             };
-            handle(Frame { kind, words, payload: payload.ok_or(DAMAGED)? })?;
+            let wants_more = handle(Frame { kind, words, payload: payload.ok_or(DAMAGED)? })?;
             if let Some(echo) = consumed.area_ends.get(place) {
                 echo.store((locator >> 32) as u32, Site::BytesRelease.order(Release));
                 #[cfg(not(loom))]
                 ring.beacon.0.store(self.next, Relaxed);
             }
             self.next = self.next.wrapping_add(1);
+            if !wants_more {
+                break;
+            }
         }
         if self.next != first {
             consumed.frames.store(self.next, Site::RingRelease.order(Release));
@@ -386,7 +390,7 @@ mod tests {
                     consumer.drain((&ring, &lanes), |frame| {
                         let words = (0..frame.words.len() / 8).map(|index| frame.words.word(index)).collect();
                         assert_eq!(in_flight.pop_front(), Some((frame.kind, words, frame.payload.to_vec())));
-                        Ok(())
+                        Ok(true)
                     }).unwrap();
                     prop_assert!(in_flight.is_empty() && producer.is_lane_empty(&ring));
                 }
@@ -401,7 +405,7 @@ mod tests {
             let mut read = None;
             let result = Consumer::default().drain((&ring, &lanes), |frame| {
                 read = Some(frame.payload.to_vec().len());
-                Ok(())
+                Ok(true)
             });
             prop_assert_eq!(result.is_ok(), read.is_some_and(|len| len <= LANES * LANE_BYTES));
         }
