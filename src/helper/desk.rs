@@ -120,7 +120,7 @@ impl Call {
                     let (pid, host, build) = (std::process::id(), host_name(), crate::BUILD.to_owned());
                     self.stage = Stage::Surveying {
                         limit: limit.min(MOST_LISTED),
-                        left: helper.clients().iter().map(|(_, (client, _))| client.clone()).collect(),
+                        left: helper.clients().iter().filter_map(|(_, (client, _))| client.clone()).collect(),
                         survey: Process { pid, host, build, ..Process::default() },
                         until: Instant::now() + LOCK_PATIENCE,
                     };

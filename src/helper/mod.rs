@@ -5,6 +5,7 @@
 //! there at the next visit means that the application is away, and only then does the helper take the client's lock.
 //! So an application that polls is never interrupted by a `membarrier`, and never reads the clock in between.
 
+mod alarm;
 mod desk;
 mod shifts;
 
@@ -28,6 +29,7 @@ use crate::sys::lock::Refusal;
 use crate::sys::locked;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
 
+pub use alarm::Alarm;
 use desk::Desk;
 pub use shifts::{Closing, Due, Shifts, Tended, linger};
 
@@ -39,6 +41,8 @@ const NAP: Duration = Duration::from_millis(1);
 const NAPS_PER_HURRY: u8 = 4;
 const KICK_TOKEN: u64 = u64::MAX;
 const DESK_TOKEN: u64 = u64::MAX - 1;
+/// Added to a client's token for its [`Alarm`].
+const ALARM_TOKEN: u64 = 1 << 32;
 
 static HELPER: PerProcess<OnceCell<Arc<Helper>>> = PerProcess::empty();
 
@@ -72,9 +76,10 @@ struct Flags {
     naps_left: AtomicU8,
     /// One of the client's descriptors is ready, or it had more to do.
     ready: AtomicBool,
+    alarmed: AtomicBool,
 }
 
-type Clients = Slab<(Weak<dyn Client>, Arc<Flags>)>;
+type Clients = Slab<(Option<Weak<dyn Client>>, Arc<Flags>)>;
 
 struct Helper {
     epoll: OwnedFd,
@@ -90,23 +95,26 @@ pub struct Watch {
     process: Instance<OnceCell<Arc<Helper>>>,
     helper: &'static Helper,
     token: usize,
+    pub alarm: Alarm,
 }
 
-/// A running helper, to which a client can be added without fail.
-pub struct Started(Instance<OnceCell<Arc<Helper>>>, &'static Helper);
+/// A running helper, and a place in it that a client can take without fail.
+pub struct Started(Watch);
 
 pub fn start() -> Result<Started> {
     let process = HELPER.get().doing("map the process's state")?;
     let helper = process.value.get_or_try_init(Helper::spawn).doing("start the helper thread")?;
-    Ok(Started(process, helper))
+    let (flags, alarm) = (Arc::<Flags>::default(), Alarm::new().doing("create a timer")?);
+    let token = helper.clients().insert((None, flags.clone()));
+    let watch = Watch { flags, process, helper, token, alarm };
+    watch.observe_as(&watch.alarm, token as u64 + ALARM_TOKEN).doing("watch a timer")?;
+    Ok(Started(watch))
 }
 
 impl Started {
     pub fn watch(self, client: Weak<dyn Client>) -> Watch {
-        let Self(process, helper) = self;
-        let flags = Arc::<Flags>::default();
-        let token = helper.clients().insert((client, flags.clone()));
-        let watch = Watch { flags, process, helper, token };
+        let Self(watch) = self;
+        watch.helper.clients()[watch.token].0 = Some(client);
         watch.hurry();
         watch
     }
@@ -148,9 +156,12 @@ impl Watch {
 
     /// Has the client attended whenever something new arrives on `descriptor`, until that is closed.
     pub fn observe(&self, descriptor: impl AsFd) -> Result<()> {
-        let (token, events) =
-            (epoll::EventData::new_u64(self.token as u64), epoll::EventFlags::IN | epoll::EventFlags::ET);
-        epoll::add(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
+        self.observe_as(descriptor, self.token as u64).doing("watch a socket")
+    }
+
+    fn observe_as(&self, descriptor: impl AsFd, token: u64) -> rustix::io::Result<()> {
+        let events = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&self.helper.epoll, descriptor, epoll::EventData::new_u64(token), events)
     }
 
     /// Has the client attended once, when `descriptor` is next readable.
@@ -245,8 +256,8 @@ impl Helper {
             for (_, (client, flags)) in self.clients().iter() {
                 let napped =
                     nap && flags.naps_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-                if tick || napped || flags.ready.load(Relaxed) {
-                    due.push((client.clone(), flags.clone()));
+                if flags.alarmed.swap(false, Relaxed) || tick || napped || flags.ready.load(Relaxed) {
+                    due.extend(client.clone().map(|client| (client, flags.clone())));
                 }
             }
             for (client, flags) in due.drain(..) {
@@ -288,8 +299,13 @@ impl Helper {
         let mut space = [MaybeUninit::uninit(); 64];
         if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, timeout.as_ref()) {
             let clients = self.clients();
-            for (_, flags) in events.iter().filter_map(|event| clients.get({ event.data }.u64() as usize)) {
-                flags.ready.store(true, Relaxed);
+            for token in events.iter().map(|event| { event.data }.u64()) {
+                if let Some((_, flags)) = clients.get(token as usize) {
+                    flags.ready.store(true, Relaxed);
+                } else if let Some((_, flags)) = clients.get(token.wrapping_sub(ALARM_TOKEN) as usize) {
+                    flags.naps_left.store(NAPS_PER_HURRY, Relaxed);
+                    flags.alarmed.store(true, Relaxed);
+                }
             }
             return events.iter().any(|event| { event.data }.u64() == DESK_TOKEN);
         }

@@ -9,7 +9,7 @@ mod wires;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 
@@ -49,7 +49,6 @@ pub struct Network {
     queries: HashMap<Peer, Query>,
     pub found: Vec<Found>,
     buffer: Box<[u8]>,
-    start: Instant,
     /// When the last send ended.
     last_send: Time,
     pace: Pace,
@@ -104,7 +103,6 @@ impl Network {
             queries: HashMap::new(),
             found: Vec::new(),
             buffer: vec![0; 64 << 10].into(),
-            start: Instant::now(),
             last_send: 0,
             pace: Pace::default(),
             watch,
@@ -116,7 +114,7 @@ impl Network {
     }
 
     fn now(&self) -> Time {
-        self.start.elapsed().as_nanos() as Time
+        self.watch.alarm.now()
     }
 
     pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
@@ -152,19 +150,19 @@ impl Network {
         } else {
             self.flush_bursts(peer);
         }
-        self.watch.hurry();
+        self.watch.alarm.set(self.last_send);
     }
 
     pub fn flush(&mut self, peer: Peer) {
         self.flush_at(self.now(), peer);
-        self.watch.hurry();
+        self.watch.alarm.set(self.last_send);
     }
 
     pub fn resume_run(&mut self, peer: Peer) {
         if self.engine.address(peer).is_some() {
             self.engine.resume_run(peer);
             self.last_send = self.now();
-            self.watch.hurry();
+            self.watch.alarm.set(self.last_send);
         }
     }
 
@@ -202,7 +200,7 @@ impl Network {
             self.engine.deadline().min(self.ask(now))
         };
         if deadline < now + HURRY_HORIZON {
-            self.watch.hurry();
+            self.watch.alarm.put_off(now);
         }
     }
 
