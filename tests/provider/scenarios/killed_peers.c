@@ -122,6 +122,29 @@ SCENARIO(during_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn =
     node_leave(node);
 }
 
+// A poll that uses up the receives leaves the rest in the ring, and the death must wait behind them.
+SCENARIO(with_messages_left_in_the_ring, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+    enum { MESSAGES = 60 };
+    struct node *node = JOIN();
+    converse(node, 1 - rank);
+    barrier(node);
+    if (rank == 1) {
+        for (size_t i = 0; i < MESSAGES; i++)
+            RUN(node, SEND, INJECT, .peer = 0, .seed = i, .size = TINY);
+        give_turn(0);
+        await_turn(NULL);
+    }
+    await_turn(NULL);
+    kill_rank(1);
+    for (size_t i = 0; i < MESSAGES; i++) {
+        RUN(node, RECEIVE, .peer = 1, .seed = i, .size = TINY);
+        // Long enough in all for several checks of the peer.
+        sleep_for(0.01);
+    }
+    finish_with_lost_peer(node, POST(node, RECEIVE, .peer = 1, .size = TINY), FI_ECONNRESET);
+    node_close(node);
+}
+
 // What arrived whole can still be received. A long message was only announced, and fails.
 SCENARIO(with_messages_queued, .ranks = 2, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();

@@ -77,6 +77,28 @@ SCENARIO(a_computing_receiver_still_acknowledges, ON_TWO_HOSTS) {
     transfer_while_computing(1);
 }
 
+// Nothing is lost here, so no timer of the protocol makes up for a send that stays behind.
+SCENARIO(sends_held_for_more_leave_without_a_poll, ON_TWO_HOSTS) {
+    enum { MESSAGES = 5 };
+    struct transfer *transfers[MESSAGES];
+    struct node *node = JOIN();
+    converse(node, 1 - rank);
+    for (size_t round = 0; round < PROTOCOLS - 1; round++) {
+        progress_for(node, 0.05);
+        barrier(node);
+        for (size_t i = 0; i < MESSAGES; i++)
+            transfers[i] = POST(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i,
+                                .size = protocol_sizes[round], .flags = rank == 0 ? FI_MORE : 0);
+        if (rank == 0)
+            await_turn(NULL);
+        for (size_t i = 0; i < MESSAGES; i++)
+            finish(node, transfers[i]);
+        if (rank == 1)
+            give_turn(0);
+    }
+    node_leave(node);
+}
+
 // The kind is in the low half of a datagram's second byte, which follows UDP's eight.
 #define ACKNOWLEDGEMENTS "meta l4proto udp @th,76,4 1"
 
