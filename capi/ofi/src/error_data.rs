@@ -21,6 +21,12 @@ impl Default for ErrorData {
     }
 }
 
+/// These answer the program's own request, and carry no data. Programs read them with an entry that they never cleared,
+/// since other providers write nothing there either.
+fn is_an_answer(code: c_int) -> bool {
+    matches!(code, FI_ENOMSG | FI_ECANCELED)
+}
+
 impl ErrorData {
     /// Gives a text with its closing NUL, or else a sender's name.
     ///
@@ -29,7 +35,7 @@ impl ErrorData {
     pub(crate) unsafe fn give(
         &self,
         api: u32,
-        text: &str,
+        (code, text): (c_int, &str),
         name: Option<Vec<u8>>,
         (data, size): (*mut *mut c_void, *mut usize),
     ) {
@@ -40,11 +46,12 @@ impl ErrorData {
             // Callers reuse an entry without clearing it, so the buffer may be our own from last time.
             let is_callers = has_size && *size > 0 && !(*data).is_null() && *data != own;
             let (target, room) = if is_callers { (*data, *size) } else { (own, ERROR_TEXT_LIMIT) };
-            let len = name.map_or_else(
-                || copy_text_out(text.as_bytes(), target.cast(), room),
-                |name| copy_out(&name, target, room),
-            );
-            *data = target;
+            let len = match name {
+                Some(name) => copy_out(&name, target, room),
+                None if is_an_answer(code) => 0,
+                None => copy_text_out(text.as_bytes(), target.cast(), room),
+            };
+            *data = if is_callers || len > 0 { target } else { std::ptr::null_mut() };
             if has_size {
                 *size = len;
             }
@@ -61,7 +68,7 @@ pub(crate) unsafe extern "C" fn explain<Fid>(
 ) -> *const c_char {
     // SAFETY: the data is null or ours, and `out` is null or has that room.
     fence_or(c"internal error".as_ptr(), || unsafe {
-        let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL;
+        let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL && !is_an_answer(code);
         let text = if is_text { data.cast() } else { libc::strerror(code).cast_const() };
         let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);
         if copied > 0 { out.cast_const() } else { text }

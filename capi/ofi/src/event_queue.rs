@@ -159,7 +159,7 @@ unsafe extern "C" fn read_error(eq: *mut fid_eq, out: *mut fi_eq_err_entry, _fla
         ((*out).err, (*out).prov_errno) = (code, code);
         queue.error_data.give(
             queue.fabric.api,
-            &text,
+            (code, &text),
             None,
             (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
         );

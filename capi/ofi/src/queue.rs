@@ -191,7 +191,7 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
             let name = sender.map(|name| naming::bytes_of(&name));
             queue.error_data.give(
                 api,
-                &failure.text,
+                (code, &failure.text),
                 name,
                 (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
             );

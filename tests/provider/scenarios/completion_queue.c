@@ -102,6 +102,25 @@ SCENARIO(an_error_blocks_reads_until_it_is_taken, .ranks = 1, .path = "none") {
     node_leave(node);
 }
 
+// Programs read these two with an entry that they never cleared, as fabtests does.
+SCENARIO(a_cancel_and_an_empty_peek_write_no_error_data, .ranks = 1, .path = "none") {
+    struct node *node = JOIN();
+    for (int is_peek = 0; is_peek < 2; is_peek++) {
+        struct transfer *in = POST(node, RECEIVE, .any_source = true, .flags = is_peek ? FI_PEEK : 0);
+        if (!is_peek)
+            OK(fi_cancel(&node->ep->fid, in));
+        void *unmapped = (void *)8;
+        struct fi_cq_err_entry error = {.err_data = unmapped, .err_data_size = 64};
+        CHECK_EQ(fi_cq_readerr(node->cq, &error, 0), 1);
+        CHECK_EQ(error.err, is_peek ? FI_ENOMSG : FI_ECANCELED);
+        CHECK(error.err_data == unmapped && error.err_data_size == 0);
+        check_contains(fi_cq_strerror(node->cq, error.prov_errno, error.err_data, NULL, 0),
+                       strerror(error.err));
+        release(in);
+    }
+    node_leave(node);
+}
+
 // MPICH offers 64 bytes.
 SCENARIO(error_data_fits_the_callers_buffer, .ranks = 2, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();
