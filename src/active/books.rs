@@ -151,3 +151,23 @@ impl<H: Handle> Sink for Intake<'_, H> {
     /// Only socket addresses merge, and a port sends to none.
     fn merged(&mut self, _: (Peer, PeerKey), _: (Peer, PeerKey)) {}
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_handler_sees_a_message_over_the_longest() {
+        let (mut books, mut seen) = (Books::default(), Vec::new());
+        let bytes = [0; MAX_PAYLOAD + 1];
+        for len in [MAX_PAYLOAD, MAX_PAYLOAD + 1] {
+            let frame = Frame { kind: 0, words: bytes[..0].into(), payload: bytes[..len].into() };
+            let handler = |_, payload: Span<'_>| seen.push(payload.len());
+            assert_eq!(
+                Intake(&mut books, handler).frame(Origin::nobody(), frame).is_ok(),
+                len == MAX_PAYLOAD
+            );
+        }
+        assert_eq!(seen, [MAX_PAYLOAD]);
+    }
+}

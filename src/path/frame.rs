@@ -41,6 +41,13 @@ impl Origin<'_> {
     }
 }
 
+#[cfg(test)]
+impl Origin<'static> {
+    pub fn nobody() -> Self {
+        Self { peer: 0, key: 1, directory: Box::leak(Box::default()) }
+    }
+}
+
 impl std::fmt::Display for Origin<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.directory[self.peer].fmt(f)

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use rsfab_tests::provider::Program;
-use rsfab_tests::{Core, Job, plugin, program, trial};
+use rsfab_tests::{Core, Job, compile_c, plugin, program, repo, trial};
 
 pub(crate) fn trials(scenarios: &Program) -> Vec<Trial> {
     let mut trials = vec![
@@ -18,6 +18,7 @@ pub(crate) fn trials(scenarios: &Program) -> Vec<Trial> {
             the_chosen_core_is_used(&scenarios, core)
         }));
         trials.push(trial(format!("loading::fi_info_lists_it::{core}"), move || fi_info_lists_it(core)));
+        trials.push(trial(format!("loading::a_core_can_be_reloaded::{core}"), move || reload(core)));
     }
     trials
 }
@@ -72,5 +73,13 @@ fn fi_info_lists_it(core: Core) -> Result<()> {
     ensure!(values_of("provider: ").eq(["rsfab"]), "{finished}");
     ensure!(values_of("type: ").eq(["FI_EP_RDM"]), "{finished}");
     ensure!(finished.stderr.is_empty(), "{finished}");
+    Ok(())
+}
+
+fn reload(core: Core) -> Result<()> {
+    let program = compile_c("reload", Job::new("cc"), &repo().join("tests/reload"), &["-ldl"])?;
+    let job = Job::new(program).env("IPATH_NO_BACKTRACE", "1").on_core(core)?.over_rsfab()?;
+    let finished = job.run()?.success()?;
+    ensure!(finished.stdout == "rsfab\nrsfab\n", "{finished}");
     Ok(())
 }
