@@ -7,7 +7,8 @@
 #include <stdbool.h>
 
 #define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
-#define USUAL_CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_FENCE | FI_SOURCE)
+// Without FI_SOURCE, which would keep every receive off the fast path.
+#define USUAL_CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_FENCE)
 
 enum { INJECT_SIZE = 4096 };
 // In the order of enum verb.

@@ -107,7 +107,7 @@ SCENARIO(bad_names_fail_alone, .ranks = 1, .path = "none", .may_warn = "^rsfab: 
 }
 
 static struct node *open_as_strangers(enum fi_av_type type) {
-    struct node *node = OPEN(.av_type = type);
+    struct node *node = OPEN(.av_type = type, .with_caps = FI_SOURCE);
     publish_name(node, rank);
     barrier(NULL);
     return node;
@@ -125,7 +125,7 @@ SCENARIO(map_addresses_carry_traffic, .ranks = 2) {
 }
 
 SCENARIO(order_survives_removal_and_reinsertion, .ranks = 2, .may_warn = "not in the address vector") {
-    struct node *node = JOIN();
+    struct node *node = JOIN(.with_caps = FI_SOURCE);
     int other = 1 - rank;
     struct transfer *out[PROTOCOLS];
     for (size_t i = 0; i < PROTOCOLS; i++) {
@@ -179,7 +179,7 @@ SCENARIO(senders_inserted_late, .ranks = 2) {
 
 // The first message of each size is an error that brings the sender's name, with its data intact.
 static void learn_name_from_error(uint32_t addr_format) {
-    struct node *node = OPEN(.with_caps = FI_SOURCE_ERR, .addr_format = addr_format);
+    struct node *node = OPEN(.with_caps = FI_SOURCE | FI_SOURCE_ERR, .addr_format = addr_format);
     publish_name(node, rank);
     barrier(NULL);
     fi_addr_t receiver = rank == 0 ? insert_name(node, 1) : FI_ADDR_NOTAVAIL;
@@ -271,7 +271,7 @@ static void use_own_dev_shm(void) {
 }
 
 static struct node *open_named(uint64_t flags) {
-    return OPEN(.with_caps = FI_SHARED_AV, .av_name = "the job's", .av_flags = flags);
+    return OPEN(.with_caps = FI_SHARED_AV | FI_SOURCE, .av_name = "the job's", .av_flags = flags);
 }
 
 static void check_no_named_vector(void) {

@@ -520,7 +520,7 @@ SCENARIO(contend_with_each_other_and_the_target, .ranks = 4, .placement = ONE_HO
 }
 
 SCENARIO(are_counted_and_carry_data, .ranks = 2, .placement = ONE_HOST) {
-    struct node *node = OPEN_BARE(.with_caps = FI_ATOMIC | FI_RMA_EVENT, .counters = true);
+    struct node *node = OPEN_BARE(.with_caps = FI_ATOMIC | FI_RMA_EVENT | FI_SOURCE, .counters = true);
     struct fid_cntr *written = counter_open(node), *read = counter_open(node);
     node_add_endpoint(node);
     OK(fi_ep_bind(node->ep, &written->fid, FI_REMOTE_WRITE));

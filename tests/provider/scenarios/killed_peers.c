@@ -129,11 +129,14 @@ SCENARIO(with_messages_left_in_the_ring, .ranks = 2, .placement = ONE_HOST, .may
     converse(node, 1 - rank);
     barrier(node);
     if (rank == 1) {
+        // Until then the receiver may be polling in the barrier.
+        await_turn(NULL);
         for (size_t i = 0; i < MESSAGES; i++)
             RUN(node, SEND, INJECT, .peer = 0, .seed = i, .size = TINY);
         give_turn(0);
         await_turn(NULL);
     }
+    give_turn(1);
     await_turn(NULL);
     kill_rank(1);
     for (size_t i = 0; i < MESSAGES; i++) {

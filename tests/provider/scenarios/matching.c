@@ -20,7 +20,7 @@ SCENARIO(directed_receives_pick_their_sender, .ranks = 3) {
 }
 
 SCENARIO(the_source_is_ignored_without_directed_receive, .ranks = 2) {
-    struct node *node = JOIN(.without_caps = FI_DIRECTED_RECV | FI_SOURCE);
+    struct node *node = JOIN(.without_caps = FI_DIRECTED_RECV);
     RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1, .size = SMALL);
     node_leave(node);
 }

@@ -23,8 +23,8 @@ static void deliver(struct node *node, struct op send, enum form form, ptrdiff_t
     exchange(node, send, receive, timing);
 }
 
-static void every_form(bool untagged) {
-    struct node *node = JOIN();
+static void every_form(bool untagged, uint64_t caps) {
+    struct node *node = JOIN(.with_caps = caps);
     for (size_t i = 0; i < COUNT(SEND_CALLS) * edge_size_count; i++) {
         struct op send = SEND_CALLS[i / edge_size_count];
         send.untagged = untagged;
@@ -39,19 +39,23 @@ static void every_form(bool untagged) {
 }
 
 SCENARIO(tagged_forms, .ranks = 2, .lossy = true) {
-    every_form(false);
+    every_form(false, 0);
 }
 
 SCENARIO(untagged_forms, .ranks = 2) {
-    every_form(true);
+    every_form(true, 0);
+}
+
+SCENARIO(every_form_tells_its_source, .ranks = 2) {
+    every_form(false, FI_SOURCE);
 }
 
 SCENARIO(tagged_forms_to_self, .ranks = 1, .path = "self") {
-    every_form(false);
+    every_form(false, 0);
 }
 
 SCENARIO(untagged_forms_to_self, .ranks = 1, .path = "self") {
-    every_form(true);
+    every_form(true, FI_SOURCE);
 }
 
 // Headers move each step a little way from its round number.

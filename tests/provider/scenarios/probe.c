@@ -9,7 +9,7 @@ static struct op message_of(size_t size, uint64_t seed) {
 
 // Rank 0 sends two messages with one tag, and rank 1 calls `inspect` once both are queued.
 static void with_two_queued(void (*inspect)(struct node *, struct op first, struct op second)) {
-    struct node *node = JOIN();
+    struct node *node = JOIN(.with_caps = FI_SOURCE);
     for (size_t i = 0; i < PROTOCOLS; i++) {
         note("%zu bytes", protocol_sizes[i]);
         struct op messages[] = {message_of(protocol_sizes[i], 1), message_of(protocol_sizes[i] + 1, 2)};

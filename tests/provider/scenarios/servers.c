@@ -10,7 +10,7 @@
 enum { PORT_NUMBER = 7000, REQUEST_TAG = 1 };
 
 static struct node *open_server(const char *host) {
-    return OPEN(.host = host, .port = PORT, .listens = true, .without_caps = FI_SOURCE);
+    return OPEN(.host = host, .port = PORT, .listens = true);
 }
 
 // The server has address 0.

@@ -274,7 +274,7 @@ static void take_seat(void) {
     struct seat *mine = &board->seats[my_seat];
     my_life = mine->life + 1;
     seed_random(job_seed + identity(my_seat, my_life));
-    node = OPEN(.with_caps = FI_ATOMIC, .wait_obj = FI_WAIT_UNSPEC);
+    node = OPEN(.with_caps = FI_ATOMIC | FI_SOURCE, .wait_obj = FI_WAIT_UNSPEC);
     size_t length = NAME_SIZE;
     OK(fi_getname(&node->ep->fid, mine->names[my_life % 2], &length));
     mine->life = my_life;

@@ -100,7 +100,7 @@ static void *make_control_calls(void *argument) {
 }
 
 // The application serialises only its data calls; control calls are thread safe at every level.
-SCENARIO(control_calls_beside_a_thread_domain, .ranks = 2, .needs_real_speed = true) {
+SCENARIO(control_calls_beside_a_thread_domain, .ranks = 2, .heavy = true, .needs_real_speed = true) {
     struct node *node = JOIN(.threading = FI_THREAD_DOMAIN);
     pthread_t controller;
     OK(pthread_create(&controller, NULL, make_control_calls, node));
