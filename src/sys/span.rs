@@ -243,15 +243,16 @@ unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
     }
 }
 
-/// The C library copies from 2 KiB up with `rep movsb`, which is slow to start on lines that another core holds. A
-/// vector loop takes 15% off the latency of 4 KiB, and adds 30% to the bandwidth of 1 MiB.
+/// The C library copies from 2 KiB up with `rep movsb`, which on AMD is slow to start on lines that another core holds.
+/// There a vector loop takes 15% off the latency of 4 KiB, and adds 30% to the bandwidth of 1 MiB. On Intel it costs a
+/// tenth of the bandwidth. SSE4a tells them apart, since Intel has never had it.
 ///
 /// # Safety
 /// As for [`copy`].
 #[inline(always)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     #[cfg(target_arch = "x86_64")]
-    if count >= 2 << 10 && is_x86_feature_detected!("avx") {
+    if count >= 2 << 10 && is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx") {
         // SAFETY: the processor has AVX, and the count is over one block.
         return unsafe { copy_in_vectors(from, to, count) };
     }
@@ -294,6 +295,14 @@ mod tests {
                 SpanMut::from(&mut target[offset..]).fill(Span::from(&source[3..3 + len]));
                 assert_eq!(target[offset..offset + len], source[3..3 + len]);
                 assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
+                // Not every processor chooses this loop.
+                #[cfg(target_arch = "x86_64")]
+                if is_x86_feature_detected!("avx") {
+                    let mut in_vectors = vec![0; target.len()];
+                    // SAFETY: the processor has AVX, and both slices hold `len` bytes.
+                    unsafe { copy_in_vectors(source[3..].as_ptr(), in_vectors[offset..].as_mut_ptr(), len) };
+                    assert_eq!(in_vectors, target);
+                }
             }
         }
     }
