@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
-use rsfab_tests::provider::Program;
+use rsfab_tests::provider::{Program, without_crash_reports};
 use rsfab_tests::{Core, Job, compile_c, plugin, program, repo, trial};
 
 pub(crate) fn trials(scenarios: &Program) -> Vec<Trial> {
@@ -78,7 +78,7 @@ fn fi_info_lists_it(core: Core) -> Result<()> {
 
 fn reload(core: Core) -> Result<()> {
     let program = compile_c("reload", Job::new("cc"), &repo().join("tests/reload"), &["-ldl"])?;
-    let job = Job::new(program).env("IPATH_NO_BACKTRACE", "1").on_core(core)?.over_rsfab()?;
+    let job = without_crash_reports(Job::new(program)).on_core(core)?.over_rsfab()?;
     let finished = job.run()?.success()?;
     ensure!(finished.stdout == "rsfab\nrsfab\n", "{finished}");
     Ok(())

@@ -1,5 +1,6 @@
 //! Holds the plugin's own declarations to the headers that UCX installs.
 
+// Only the layouts are read here; the plugin uses the rest.
 #[allow(dead_code)]
 #[path = "../../capi/uct/src/abi.rs"]
 mod abi;

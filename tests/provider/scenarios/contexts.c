@@ -59,8 +59,8 @@ static void all_to_all(struct node *node, struct node **tx, struct node **rx, st
 
 SCENARIO(scalable_endpoints_keep_their_contexts_apart, .ranks = 2,
          .may_warn = "^rsfab: .*context 3 is not among") {
-    struct node *node =
-        OPEN_BARE(.with_caps = FI_NAMED_RX_CTX, .contexts = CONTEXTS, .rx_ctx_bits = CONTEXT_BITS);
+    struct node *node = OPEN_BARE(.with_caps = FI_NAMED_RX_CTX | FI_SOURCE, .contexts = CONTEXTS,
+                                  .rx_ctx_bits = CONTEXT_BITS);
     CHECK(node->info->domain_attr->max_ep_rx_ctx >= CONTEXTS);
     OK(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
     OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
@@ -216,7 +216,8 @@ static void add_sharer(struct sharers s, struct node *node) {
 }
 
 static struct sharers share(void) {
-    struct sharers s = {.node = rank == 0 ? OPEN_BARE(.contexts = FI_SHARED_CONTEXT) : OPEN()};
+    struct sharers s = {.node = rank == 0 ? OPEN_BARE(.with_caps = FI_SOURCE, .contexts = FI_SHARED_CONTEXT)
+                                          : OPEN()};
     s.second = s.pool = s.node;
     if (rank == 0) {
         s.second = copy_of(s.node);

@@ -2,7 +2,7 @@
 #include "../harness/scenario.h"
 
 SCENARIO(directed_receives_pick_their_sender, .ranks = 3) {
-    struct node *node = JOIN();
+    struct node *node = JOIN(.with_caps = FI_SOURCE);
     for (size_t i = 0; i < 2 * PROTOCOLS; i++) {
         struct op op = {.untagged = i % 2, .size = protocol_sizes[i / 2], .seed = rank};
         struct transfer *out = rank == 0 ? NULL : post(node, op);
@@ -142,8 +142,8 @@ static void finish_matched(struct node *node) {
         finish(node, take(&matched, 0).transfer);
 }
 
-SCENARIO(random_traffic_follows_the_model, .needs_real_speed = true, .ranks = 1 + SENDERS, .lossy = true) {
-    struct node *node = JOIN();
+static void follow_the_model(uint64_t caps) {
+    struct node *node = JOIN(.with_caps = caps);
     for (int step = 0; step < STEPS; step++) {
         note("step %d", step);
         // The odds swing, so that each queue in turn grows long.
@@ -168,4 +168,12 @@ SCENARIO(random_traffic_follows_the_model, .needs_real_speed = true, .ranks = 1 
         finish_with_error(node, posted.items[i].transfer, FI_ECANCELED);
     }
     node_leave(node);
+}
+
+SCENARIO(random_traffic_follows_the_model, .needs_real_speed = true, .ranks = 1 + SENDERS, .lossy = true) {
+    follow_the_model(0);
+}
+
+SCENARIO(random_traffic_tells_its_sources, .needs_real_speed = true, .ranks = 1 + SENDERS) {
+    follow_the_model(FI_SOURCE);
 }

@@ -3,4 +3,4 @@
 mod program;
 pub mod scenarios;
 
-pub use program::Program;
+pub use program::{Program, without_crash_reports};

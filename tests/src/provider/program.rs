@@ -26,6 +26,6 @@ impl Program {
 }
 
 /// Debian's libfabric links a PSM library that would catch crashes and write reports into the tree.
-fn without_crash_reports(job: Job) -> Job {
+pub fn without_crash_reports(job: Job) -> Job {
     job.env("IPATH_NO_BACKTRACE", "1")
 }
