@@ -132,6 +132,7 @@ impl Endpoint {
     pub(crate) fn review(&mut self, resources: &mut Resources) {
         let mut awaited = HashSet::new();
         for (peer, session) in self.ledger.sessions.iter_mut() {
+            session.direct.iter_mut().for_each(|direct| direct.review());
             let is_direct_busy = session.direct.as_ref().is_some_and(|direct| direct.is_busy());
             session.traffic.take_if(|traffic| traffic.is_idle() && !is_direct_busy);
             awaited.extend(session.traffic.is_some().then_some(peer));

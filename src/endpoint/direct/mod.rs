@@ -182,6 +182,11 @@ impl Direct {
         self.connection.link().into_iter().for_each(|link| link.queue.arm());
     }
 
+    /// Lets [`Self::advance`] notice an adapter that has stalled, which the peer's signs of life would hide.
+    pub fn review(&mut self) {
+        self.connection.ready().into_iter().for_each(|link| link.queue.review());
+    }
+
     /// True if anything happened.
     #[inline(never)]
     pub fn advance(

@@ -23,6 +23,8 @@ const MOST_READS: i32 = 16;
 const TIMEOUT: u8 = 15;
 /// Soft-RoCE takes 7 to mean for ever, and so would never report a partner that has failed.
 const RETRIES: u8 = 6;
+/// Far longer than the retries take, so only an adapter that has forgotten its work stays silent for so long.
+const PATIENCE_SECONDS: u8 = 10;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,21 +50,30 @@ pub enum Local<'a> {
     Bounced(Span<'a>),
 }
 
-/// The status of an operation that has broken the connection.
+/// What has broken the connection.
 #[derive(Clone, Copy, Debug)]
-pub struct Failed(ibv_wc_status::Type);
+pub enum Failed {
+    Operation(ibv_wc_status::Type),
+    Stalled,
+}
 
 impl Failed {
     /// One side had withdrawn its memory, which stops both.
     pub fn is_refusal(self) -> bool {
-        matches!(self.0, ibv_wc_status::IBV_WC_REM_ACCESS_ERR | ibv_wc_status::IBV_WC_WR_FLUSH_ERR)
+        use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
+        matches!(self, Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR))
     }
 }
 
 impl fmt::Display for Failed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // SAFETY: libibverbs is loaded, and has a static text for any status.
-        f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(self.0)) }.to_string_lossy())
+        match *self {
+            Self::Operation(status) => {
+                // SAFETY: libibverbs is loaded, and has a static text for any status.
+                f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy())
+            }
+            Self::Stalled => write!(f, "the adapter has completed nothing for {PATIENCE_SECONDS} s"),
+        }
     }
 }
 
@@ -81,6 +92,8 @@ pub struct ReliableQueue<T> {
     /// Operation `n` has slot `n % depth`.
     bounce: Option<Slots>,
     completed: usize,
+    /// With operations posted, since one last completed.
+    seconds_waited: u8,
     depth: usize,
     pub own: Partner,
 }
@@ -103,7 +116,7 @@ impl<T> ReliableQueue<T> {
             mtu: mtu as u32,
             reads: adapter.limits.max_qp_rd_atom.min(MOST_READS) as u8,
         };
-        Ok(Self { pair, posted: VecDeque::new(), bounce: None, completed: 0, depth, own })
+        Ok(Self { pair, posted: VecDeque::new(), bounce: None, completed: 0, seconds_waited: 0, depth, own })
     }
 
     pub fn connect(&self, route: Route, partner: Partner) -> io::Result<()> {
@@ -190,7 +203,7 @@ impl<T> ReliableQueue<T> {
     pub fn poll(&mut self, mut finished: impl FnMut(T, Span<'_>)) -> Result<(), Failed> {
         for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                return Err(Failed(completion.status));
+                return Err(Failed::Operation(completion.status));
             }
             let Some(Posted { token, direction, len, pin }) = self.posted.pop_front() else { break };
             let costs = &self.pair.adapter().costs;
@@ -202,10 +215,15 @@ impl<T> ReliableQueue<T> {
                 // SAFETY: the operation that had the slot has just completed.
                 unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
             });
-            self.completed += 1;
+            (self.completed, self.seconds_waited) = (self.completed + 1, 0);
             finished(token, bytes);
         }
-        Ok(())
+        if self.seconds_waited > PATIENCE_SECONDS { Err(Failed::Stalled) } else { Ok(()) }
+    }
+
+    /// Due about once a second while the process runs.
+    pub fn review(&mut self) {
+        self.seconds_waited = self.seconds_waited.saturating_add((!self.is_idle()).into());
     }
 
     /// Has the next completion make [`Adapter::notifications`] readable.

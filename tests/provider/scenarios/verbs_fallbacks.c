@@ -131,6 +131,19 @@ SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link,
     CHECK(stat_of(node_leave_with_stats(node), "verbs", "rdma_sent_bytes") >= LARGE);
 }
 
+// UD goes on working, so the peer never seems silent. Both ranks sleep, and nothing comes to wake them.
+SCENARIO(with_an_adapter_that_forgets_its_work, ON_VERBS,
+         .warns = "^rsfab: RDMA with peer .* has failed .the adapter has completed nothing for 10 s") {
+    struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
+    for (uint64_t round = 0; round < 2; round++) {
+        ignore_rdma_requests(round == 0);
+        RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .seed = round, .size = LARGE);
+    }
+    const char *stats = node_leave_with_stats(node);
+    CHECK_EQ(stat_of(stats, "verbs", "connections"), 2);
+    CHECK_EQ(stat_of(stats, "verbs", "rdma_sent_bytes"), rank == 0 ? LARGE : 0);
+}
+
 static void cut_link(void) {
     lose_on_link(100);
 }

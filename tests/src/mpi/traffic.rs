@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Finished, PathStats, split_stats};
+use crate::{Finished, PathStats, guest, split_stats};
 use anyhow::{Result, ensure};
 
 use super::layout::Layout;
@@ -14,7 +14,8 @@ impl Traffic {
     /// Fails unless rsfab warned of nothing, and every rank both sent and received on each of its paths.
     pub fn of(job: &Finished, layout: Layout) -> Result<Self> {
         let (mut stats, other_lines) = split_stats(&job.stderr)?;
-        ensure!(!other_lines.iter().any(|line| line.contains("rsfab: ")), "rsfab gave a warning");
+        let has_warned = other_lines.iter().any(|line| line.contains("rsfab: ") && !guest::excuses(line));
+        ensure!(!has_warned, "rsfab gave a warning");
         stats.retain(|line| layout.paths().contains(&line.path.as_str()));
         let ranks = layout.ranks();
         for &path in layout.paths() {

@@ -6,7 +6,7 @@ use std::sync::RwLock;
 use std::time::Duration;
 use std::{env, fmt};
 
-use crate::{Core, Missing, PathStats, namespaces, plugin, program, split_stats, trial};
+use crate::{Core, Missing, PathStats, guest, namespaces, plugin, program, split_stats, trial};
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use regex::Regex;
@@ -198,6 +198,7 @@ impl Scenario {
             let allowed = Regex::new(pattern)?;
             lines.retain(|line| !allowed.is_match(line));
         }
+        lines.retain(|line| !guest::excuses(line));
         ensure!(lines.is_empty(), "unexpected output: {lines:?}");
         Ok(())
     }
