@@ -22,20 +22,25 @@ pub struct Filter {
 }
 
 impl Endpoint {
+    /// The usual case of [`Self::checked_pattern`], which needs no call and so spills no register.
     #[inline(always)]
-    fn pattern(&self, resources: &Resources, Filter { from, tag, ignore, .. }: Filter) -> Option<Pattern> {
-        let source = if from == NO_ADDRESS {
-            ANY_SOURCE
-        } else {
-            self.ledger.routes.canonical(self.name_at(resources, from)?.key())
+    fn plain_pattern(&self, resources: &Resources, filter: Filter) -> Option<Pattern> {
+        let source = match filter.from {
+            NO_ADDRESS => ANY_SOURCE,
+            _ if !self.ledger.routes.aliases.is_empty() => return None,
+            from => self.name_at(resources, from)?.plain_key()?,
         };
-        Some(Pattern { source, tag, ignore })
+        Some(Pattern { source, tag: filter.tag, ignore: filter.ignore })
     }
 
     pub(super) fn checked_pattern(&self, resources: &Resources, filter: Filter) -> Result<Pattern> {
-        let from =
-            if filter.from == NO_ADDRESS { NO_ADDRESS } else { self.split_address(resources, filter.from).0 };
-        self.pattern(resources, Filter { from, ..filter }).ok_or_else(|| unknown(from))
+        let source = if filter.from == NO_ADDRESS {
+            ANY_SOURCE
+        } else {
+            let (from, _) = self.split_address(resources, filter.from);
+            self.ledger.routes.canonical(self.name_at(resources, from).ok_or_else(|| unknown(from))?.key())
+        };
+        Ok(Pattern { source, tag: filter.tag, ignore: filter.ignore })
     }
 
     /// The usual case of [`Self::receive_by`], in which no message waits. False if it is not that, and nothing was done.
@@ -47,7 +52,7 @@ impl Endpoint {
         flags: Flags,
         receive: impl FnOnce() -> Receive,
     ) -> bool {
-        let Some(pattern) = self.pattern(resources, filter) else { return false };
+        let Some(pattern) = self.plain_pattern(resources, filter) else { return false };
         let queues = self.ledger.inbox.queues(0, flags);
         queues.unexpected.is_empty()
             && !flags.intersects(Flags::MULTI_RECEIVE | Flags::ROUTED)

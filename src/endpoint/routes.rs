@@ -60,13 +60,7 @@ impl Routes {
     }
 
     /// The key that the messages of the peer known as `key` carry.
-    #[inline(always)]
     pub fn canonical(&self, key: PeerKey) -> PeerKey {
-        if self.aliases.is_empty() { key } else { self.follow_alias(key) }
-    }
-
-    #[inline(never)]
-    fn follow_alias(&self, key: PeerKey) -> PeerKey {
         self.aliases.get(&key).copied().unwrap_or(key)
     }
 

@@ -159,7 +159,13 @@ impl Name {
 
     #[inline(always)]
     pub fn key(&self) -> PeerKey {
-        if self.flags & BY_SOCKET == 0 { self.id() } else { self.socket_key() }
+        self.plain_key().unwrap_or_else(|| self.socket_key())
+    }
+
+    /// The key, unless it has to be computed from a socket address.
+    #[inline(always)]
+    pub fn plain_key(&self) -> Option<PeerKey> {
+        (self.flags & BY_SOCKET == 0).then(|| self.id())
     }
 
     #[inline(never)]

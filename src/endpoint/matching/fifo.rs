@@ -30,7 +30,8 @@ impl<T> Fifo<T> {
     #[inline(always)]
     pub fn push_if_room(&mut self, item: impl FnOnce() -> T) -> bool {
         let Some(cell @ None) = self.cell(self.end) else { return false };
-        *cell = Some(item());
+        // An assignment would call the drop code of the `None`.
+        std::mem::forget(cell.replace(item()));
         self.end += 1;
         true
     }
