@@ -22,12 +22,12 @@ pub struct Filter {
 }
 
 impl Endpoint {
-    /// The usual case of [`Self::checked_pattern`], which needs no call and so spills no register.
+    /// The usual case of [`Self::checked_pattern`], which needs no call and so spills no register. Only a socket address
+    /// can have an alias.
     #[inline(always)]
     fn plain_pattern(&self, resources: &Resources, filter: Filter) -> Option<Pattern> {
         let source = match filter.from {
             NO_ADDRESS => ANY_SOURCE,
-            _ if !self.ledger.routes.aliases.is_empty() => return None,
             from => self.name_at(resources, from)?.plain_key()?,
         };
         Some(Pattern { source, tag: filter.tag, ignore: filter.ignore })
