@@ -84,7 +84,8 @@ type Clients = Slab<(Option<Weak<dyn Client>>, Arc<Flags>)>;
 struct Helper {
     epoll: OwnedFd,
     kick: OwnedFd,
-    life: OwnLife,
+    /// `None` where the host refuses shared memory.
+    life: Option<OwnLife>,
     barrier_ready: AtomicBool,
     clients: Mutex<Clients>,
 }
@@ -174,9 +175,9 @@ impl Watch {
         register(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
     }
 
-    /// The segment through which peers see that this process lives.
-    pub fn life(&self) -> BorrowedFd<'_> {
-        self.helper.life.segment()
+    /// The segment through which peers see that this process lives, unless the host has refused it.
+    pub fn life(&self) -> Option<BorrowedFd<'_>> {
+        self.helper.life.as_ref().map(OwnLife::segment)
     }
 }
 
@@ -225,7 +226,7 @@ impl Helper {
         Ok(Self {
             epoll,
             kick,
-            life: OwnLife::hold()?,
+            life: OwnLife::hold().inspect_err(|error| log::info!("no shared memory here: {error}")).ok(),
             barrier_ready: false.into(),
             clients: Mutex::default(),
         })
@@ -250,7 +251,7 @@ impl Helper {
             let tick = now >= next_tick;
             let nap = next_nap.take_if(|nap| now >= *nap).is_some();
             if tick {
-                self.life.beat();
+                self.life.iter().for_each(OwnLife::beat);
                 next_tick = now + TICK;
             }
             for (_, (client, flags)) in self.clients().iter() {

@@ -53,7 +53,7 @@ impl Shm {
         directory[peer].process = Some((std::process::id(), host_name().into()));
         let looped = create_ring().and_then(|(segment, outbound)| {
             let theirs = Offered::map(
-                [segment.as_fd(), self.pool.segment(), watch.life()],
+                [segment.as_fd(), self.pool.segment(), watch.life().ok_or(Errno::NOSYS)?],
                 peer,
                 self.has_writable_frames,
             )?;
@@ -185,7 +185,7 @@ impl Shm {
         };
         if contact.heard && contact.outbound.is_none() {
             let (segment, ring) = create_ring()?;
-            send(OFFER, &[segment.as_fd(), self.pool.segment(), watch.life()])?;
+            send(OFFER, &[segment.as_fd(), self.pool.segment(), watch.life().ok_or(Errno::NOSYS)?])?;
             contact.outbound = Some(ring);
         } else if !contact.heard && !contact.said_hello {
             send(HELLO, &[])?;

@@ -18,6 +18,7 @@
 #include "node.h"
 #include "process.h"
 #include "ranks.h"
+#include "seccomp.h"
 #include "transfer.h"
 
 // Where the ranks run. A scenario that leaves it open runs on every path, or on one host if it has one rank.
