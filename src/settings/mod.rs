@@ -1,6 +1,7 @@
 //! The `FI_RSFAB_*` settings: one table gives their names, help, defaults and parsers.
 
 mod parse;
+mod selection;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use parse::*;
+pub use selection::{DeviceChoice, InterfaceChoice, Pattern, Selection};
 
 pub const PREFIX: &str = "FI_RSFAB_";
 
@@ -24,18 +26,6 @@ impl Paths {
     pub const NETWORK: Self = Self::UDP.union(Self::VERBS);
 }
 
-/// Whether `pattern`, which may end in a `*`, names `name`.
-pub fn is_named_by(name: &str, pattern: &str) -> bool {
-    let (name, pattern) = (name.to_lowercase(), pattern.to_lowercase());
-    pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct DeviceChoice {
-    pattern: String,
-    port: Option<u8>,
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum GidChoice {
     #[default]
@@ -46,8 +36,9 @@ pub enum GidChoice {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VerbsSettings {
-    /// Empty for any.
+    /// Those that were named. Empty for any that is not excluded.
     pub devices: Vec<DeviceChoice>,
+    pub excluded_devices: Vec<DeviceChoice>,
     pub gid: GidChoice,
     pub partition: Option<u16>,
     pub service_level: u8,
@@ -60,24 +51,26 @@ impl VerbsSettings {
     /// Without a port, whether any of the device's may be used.
     pub fn allows(&self, device: &str, port: Option<u8>) -> bool {
         let names = |choice: &DeviceChoice| {
-            is_named_by(device, &choice.pattern)
-                && choice.port.zip(port).is_none_or(|(one, other)| one == other)
+            choice.pattern.matches(device) && choice.port.zip(port).is_none_or(|(one, other)| one == other)
         };
-        self.devices.is_empty() || self.devices.iter().any(names)
+        // Excluding one port leaves the device's others.
+        let excludes = |choice: &DeviceChoice| names(choice) && (choice.port.is_none() || port.is_some());
+        (self.devices.is_empty() || self.devices.iter().any(names))
+            && !self.excluded_devices.iter().any(excludes)
     }
-}
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum InterfaceChoice {
-    /// It may end in a `*`.
-    Name(String),
-    Subnet(IpNet),
+    fn select(&mut self, selection: Selection<DeviceChoice>) {
+        match selection {
+            Selection::Any => {}
+            Selection::Only(named) => self.devices = named,
+            Selection::AllBut(excluded) => self.excluded_devices = excluded,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
-    /// Best first; empty for any.
-    pub interfaces: Vec<InterfaceChoice>,
+    pub interfaces: Selection<InterfaceChoice>,
     pub ports: Option<RangeInclusive<u16>>,
     pub verify: bool,
     pub paths: Paths,
@@ -105,9 +98,9 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "DEVICE",
         help: "The RDMA ports that verbs may use; each process takes the nearest",
-        accepts: "any, or a comma-separated list such as mlx5_0, mlx5_1:2 or hfi*",
+        accepts: "any, or a comma-separated list such as mlx5_0, mlx5_1:2 or hfi*; one ^ at the front excludes the whole list",
         default: "any",
-        apply: |settings, text| devices(text).map(|value| settings.verbs.devices = value),
+        apply: |settings, text| devices(text).map(|value| settings.verbs.select(value)),
     },
     Setting {
         name: "GID",
@@ -119,14 +112,14 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "IFACE",
         help: "The network interfaces that UDP may use, best first",
-        accepts: "any, or a comma-separated list of names and subnets such as eth0, ib* or 10.1.0.0/16",
+        accepts: "any, or a comma-separated list of names and subnets such as eth0, ib* or 10.1.0.0/16; one ^ at the front excludes the whole list",
         default: "any",
         apply: |settings, text| interfaces(text).map(|value| settings.interfaces = value),
     },
     Setting {
         name: "PATHS",
         help: "The paths that may carry traffic",
-        accepts: "all, or a comma-separated list of: shm, verbs, udp",
+        accepts: "all, or a comma-separated list of: shm, verbs, udp; one ^ at the front excludes the whole list",
         default: "all",
         apply: |settings, text| paths(text).map(|value| settings.paths = value),
     },
@@ -260,12 +253,42 @@ mod tests {
             assert_eq!(with("PEER_TIMEOUT", text).unwrap().peer_timeout, Duration::from_secs(90), "{text}");
         }
         assert_eq!(with("PORTS", "5000 - 5100").unwrap().ports, Some(5000..=5100));
-        let chosen =
-            [InterfaceChoice::Name("ib*".into()), InterfaceChoice::Subnet("10.0.0.0/8".parse().unwrap())];
-        assert_eq!(with("IFACE", "ib*, 10.0.0.0/8").unwrap().interfaces, chosen);
         assert!(with("STATS", " On\r").unwrap().stats);
         assert_eq!(with("PATHS", " Shm, ").unwrap().paths, Paths::SHM);
         assert_eq!(with("PEER_TIMEOUT", " ").unwrap().peer_timeout, Duration::from_secs(600));
+    }
+
+    #[test]
+    fn paths_can_be_excluded() {
+        for text in ["^udp", "^ UDP,", "^=udp", "shm,verbs,"] {
+            assert_eq!(with("PATHS", text).unwrap().paths, Paths::SHM | Paths::VERBS, "{text}");
+        }
+        assert_eq!(with("PATHS", "^udp,verbs").unwrap().paths, Paths::SHM);
+        assert_eq!(with("PATHS", "all,").unwrap().paths, Paths::all());
+    }
+
+    #[test]
+    fn devices_can_be_excluded() {
+        let ports = [("mlx5_0", 1), ("mlx5_1", 1), ("mlx5_1", 2), ("mlx5_10", 1), ("hfi1_0", 1)];
+        let cases = [
+            ("^mlx5_0,hfi1_0", "mlx5_1:1 mlx5_1:2 mlx5_10:1"),
+            ("^mlx5", "hfi1_0:1"),
+            ("^=mlx5,hfi1_0", "mlx5_0:1 mlx5_1:1 mlx5_1:2 mlx5_10:1"),
+            ("^mlx5_1", "mlx5_0:1 mlx5_10:1 hfi1_0:1"),
+            ("^mlx5_1*", "mlx5_0:1 hfi1_0:1"),
+            ("^mlx5_1:1,hfi,", "mlx5_0:1 mlx5_1:2 mlx5_10:1"),
+            ("=mlx5_1:2,mlx5_0", "mlx5_0:1 mlx5_1:2"),
+            ("mlx5,hfi*", "hfi1_0:1"),
+        ];
+        for (text, expected) in cases {
+            let verbs = with("DEVICE", text).unwrap().verbs;
+            let allowed: Vec<String> = ports
+                .iter()
+                .filter(|&&(device, port)| verbs.allows(device, None) && verbs.allows(device, Some(port)))
+                .map(|(device, port)| format!("{device}:{port}"))
+                .collect();
+            assert_eq!(allowed.join(" "), expected, "{text}");
+        }
     }
 
     #[test]
@@ -279,6 +302,17 @@ mod tests {
             ("PORTS", "9-8"),
             ("PORTS", "70000"),
             ("IFACE", "10.0.0.0/33"),
+            ("IFACE", "eth0,^lo"),
+            ("IFACE", "^docker0,eth0,^lo"),
+            ("IFACE", "!docker0,lo"),
+            ("IFACE", "=^eth0"),
+            ("IFACE", "eth0,=eth1"),
+            ("IFACE", "any,eth0"),
+            ("IFACE", "^"),
+            ("IFACE", "^any"),
+            ("DEVICE", "mlx5_0,^mlx5_1"),
+            ("PATHS", "shm,^udp"),
+            ("PATHS", "^shm,udp,verbs"),
             ("PATHS", ","),
             ("PATHS", "tcp"),
             ("PEER_TIMEOUT", "0"),

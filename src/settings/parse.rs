@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths};
+use super::selection::Pattern;
+use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
 
 pub fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
@@ -25,18 +26,22 @@ pub fn time(text: &str) -> Option<Duration> {
     humantime::parse_duration(&(text.to_lowercase() + unit)).ok().filter(|time| !time.is_zero())
 }
 
-fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ' ', '\t']).filter(|item| !item.is_empty())
-}
-
 pub fn paths(text: &str) -> Option<Paths> {
-    let named = |name| if name == "ALL" { Some(Paths::all()) } else { Paths::from_name(name) };
-    list(&text.to_uppercase()).map(named).collect::<Option<Paths>>().filter(|paths| !paths.is_empty())
+    let named = |name: &str, _| {
+        if is_auto(name) { Some(Paths::all()) } else { Paths::from_name(&name.to_uppercase()) }
+    };
+    let paths = match Selection::parse(text, named)? {
+        Selection::Any => Paths::all(),
+        Selection::Only(listed) => Paths::from_iter(listed),
+        Selection::AllBut(listed) => Paths::all() - Paths::from_iter(listed),
+    };
+    (!paths.is_empty()).then_some(paths)
 }
 
-pub fn interfaces(text: &str) -> Option<Vec<InterfaceChoice>> {
-    choices(text, |item| {
-        subnet(item).map(InterfaceChoice::Subnet).or(pattern(item).map(InterfaceChoice::Name))
+pub fn interfaces(text: &str) -> Option<Selection<InterfaceChoice>> {
+    Selection::parse(text, |item, reach| match subnet(item) {
+        Some(subnet) => Some(InterfaceChoice::Subnet(subnet)),
+        None => Pattern::parse(item, reach).map(InterfaceChoice::Name),
     })
 }
 
@@ -49,26 +54,12 @@ pub fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
     (*ports.start() > 0 && !ports.is_empty()).then_some(Some(ports))
 }
 
-fn is_auto(text: &str) -> bool {
-    ["any", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word))
+pub fn is_auto(text: &str) -> bool {
+    ["any", "all", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
 fn subnet(text: &str) -> Option<IpNet> {
     text.parse().or(text.parse::<IpAddr>().map(IpNet::from)).ok()
-}
-
-/// A name, or the start of one and a `*`.
-fn pattern(text: &str) -> Option<String> {
-    (!text.is_empty() && !text.contains('/') && !text.trim_end_matches('*').contains('*'))
-        .then(|| text.to_owned())
-}
-
-/// Empty for any.
-fn choices<T>(text: &str, choice: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
-    if is_auto(text) {
-        return Some(Vec::new());
-    }
-    list(text).map(choice).collect::<Option<Vec<T>>>().filter(|choices| !choices.is_empty())
 }
 
 /// Decimal, or hexadecimal after `0x`.
@@ -81,12 +72,13 @@ pub fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
         .ok()
 }
 
-pub fn devices(text: &str) -> Option<Vec<DeviceChoice>> {
-    choices(text, |item| match item.split_once(':') {
-        Some((name, port)) => {
-            Some(DeviceChoice { pattern: pattern(name)?, port: Some(number(port).filter(|&port| port > 0)?) })
-        }
-        None => Some(DeviceChoice { pattern: pattern(item)?, port: None }),
+pub fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
+    Selection::parse(text, |item, reach| {
+        let (name, port) = match item.split_once(':') {
+            Some((name, port)) => (name, Some(number(port).filter(|&port| port > 0)?)),
+            None => (item, None),
+        };
+        Some(DeviceChoice { pattern: Pattern::parse(name, reach)?, port })
     })
 }
 

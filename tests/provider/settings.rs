@@ -20,8 +20,8 @@ struct Setting {
 const SETTINGS: [Setting; 14] = [
     Setting {
         name: "FI_RSFAB_DEVICE",
-        good: &["mlx5_0", "MLX5_0:1, hfi*", "Any"],
-        bad: &[",", "mlx5_0:", "mlx5_0:0", ":1"],
+        good: &["mlx5_0", "MLX5_0:1, hfi*", "Any", "^mlx5_1:2,hfi,"],
+        bad: &["mlx5_0,^mlx5_1", ",", "mlx5_0:", "mlx5_0:0", ":1"],
     },
     Setting {
         name: "FI_RSFAB_GID",
@@ -40,8 +40,8 @@ const SETTINGS: [Setting; 14] = [
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
     Setting {
         name: "FI_RSFAB_PATHS",
-        good: &["shm", " SHM ", "shm, Shm", "udp", "UDP, Verbs, shm"],
-        bad: &["pigeon", "shm,pigeon", ","],
+        good: &["shm", " SHM ", "shm, Shm", "udp", "UDP, Verbs, shm", "^udp,verbs,"],
+        bad: &["pigeon", "shm,pigeon", "shm,^udp", ","],
     },
     Setting {
         name: "FI_RSFAB_PEER_TIMEOUT",
@@ -55,8 +55,17 @@ const SETTINGS: [Setting; 14] = [
     },
     Setting {
         name: "FI_RSFAB_IFACE",
-        good: &["lo", " eth0 , lo ", "l*", "127.0.0.0/8", "2001:db8::/32,lo"],
-        bad: &[",", "127.0.0.0/33", "127.0.0/8", "::1/129"],
+        good: &[
+            "lo",
+            " eth0 , lo ",
+            "l*",
+            "127.0.0.0/8",
+            "2001:db8::/32,lo",
+            "^docker,virbr0,",
+            "^=docker0",
+            "=lo",
+        ],
+        bad: &[",", "127.0.0.0/33", "127.0.0/8", "::1/129", "eth0,^lo", "!docker0,lo", "^"],
     },
     Setting {
         name: "FI_RSFAB_PORTS",

@@ -7,7 +7,7 @@ use nix::net::if_::InterfaceFlags;
 
 use crate::error::{Doing, Error, Result};
 use crate::path::name::Name;
-use crate::settings::{InterfaceChoice, is_named_by};
+use crate::settings::{InterfaceChoice, Selection};
 use crate::sys::udp::socket_address;
 
 /// Bridges and links that stay inside a host, by the names that their makers give them.
@@ -27,10 +27,10 @@ impl Interface {
         self.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING) && !is_link_local
     }
 
-    fn is_chosen_by(&self, choice: &InterfaceChoice) -> bool {
+    fn matches(&self, choice: &InterfaceChoice) -> bool {
         match choice {
             InterfaceChoice::Subnet(subnet) => subnet.contains(&self.network.addr()),
-            InterfaceChoice::Name(pattern) => is_named_by(&self.name, pattern),
+            InterfaceChoice::Name(pattern) => pattern.matches(&self.name),
         }
     }
 
@@ -51,36 +51,46 @@ pub struct Interfaces {
 }
 
 impl Interfaces {
-    pub fn survey(choices: &[InterfaceChoice]) -> Result<Self> {
+    pub fn survey(selection: &Selection<InterfaceChoice>) -> Result<Self> {
         let ip = |address| Some(socket_address(address)?.ip());
         let all = nix::ifaddrs::getifaddrs().doing("list the network interfaces")?.filter_map(|entry| {
             let network = IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok()?;
             Some(Interface { name: entry.interface_name, flags: entry.flags, network })
         });
-        Self::choose(all.collect(), choices)
+        Self::choose(all.collect(), selection)
     }
 
-    fn choose(all: Vec<Interface>, choices: &[InterfaceChoice]) -> Result<Self> {
+    fn choose(all: Vec<Interface>, selection: &Selection<InterfaceChoice>) -> Result<Self> {
         let usable = all.iter().filter(|interface| interface.is_usable());
-        let choice = |interface: &Interface| choices.iter().position(|choice| interface.is_chosen_by(choice));
-        let is_wanted = |interface: &&Interface| match choices {
-            [] => !interface.flags.contains(InterfaceFlags::IFF_LOOPBACK),
-            _ => choice(interface).is_some(),
+        // Lower is better, and `None` rules the interface out.
+        let preference = |interface: &Interface| match selection {
+            Selection::Any => Some(0),
+            Selection::Only(named) => named.iter().position(|choice| interface.matches(choice)),
+            Selection::AllBut(excluded) => {
+                (!excluded.iter().any(|choice| interface.matches(choice))).then_some(0)
+            }
         };
-        let mut chosen: Vec<&Interface> = usable.clone().filter(is_wanted).collect();
-        if chosen.is_empty() && !choices.is_empty() {
+        let is_narrowed = *selection != Selection::Any;
+        let mut chosen: Vec<&Interface> =
+            usable.clone().filter(|interface| preference(interface).is_some()).collect();
+        if chosen.is_empty() && is_narrowed {
+            let verb = if matches!(selection, Selection::Only(_)) { "matches" } else { "leaves" };
             let up: Vec<String> =
                 usable.map(|interface| format!("{} {}", interface.name, interface.network)).collect();
             return Err(Error::Invalid(format!(
-                "FI_RSFAB_IFACE matches no interface that is up; those are: {}",
+                "FI_RSFAB_IFACE {verb} no interface that is up; those are: {}",
                 up.join(", ")
             )));
         }
-        chosen.sort_by_key(|interface| (choice(interface), interface.rank()));
+        // Loopback leads to no other host, so it is offered only when it is named.
+        if !matches!(selection, Selection::Only(_)) {
+            chosen.retain(|interface| !interface.flags.contains(InterfaceFlags::IFF_LOOPBACK));
+        }
+        chosen.sort_by_key(|interface| (preference(interface), interface.rank()));
         Ok(Self {
             chosen: chosen.iter().map(|interface| interface.network).collect(),
             own: all.iter().map(|interface| interface.network).collect(),
-            is_narrowed: !choices.is_empty(),
+            is_narrowed,
         })
     }
 
@@ -110,5 +120,61 @@ impl Interfaces {
         }
         candidates.sort_by_key(|address| !is_neighbour(address));
         candidates
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Settings;
+
+    const HOST: [(&str, &str); 6] = [
+        ("lo", "127.0.0.1/8"),
+        ("docker0", "172.17.0.1/16"),
+        ("eth1", "10.1.0.5/16"),
+        ("eth1.7", "10.7.0.5/16"),
+        ("eth10", "10.10.0.5/16"),
+        ("ib0", "192.168.0.5/24"),
+    ];
+
+    /// The names of the interfaces that `FI_RSFAB_IFACE=text` offers, best first.
+    fn offered(text: &str) -> Result<String> {
+        let settings = Settings::read(|name| (name == "IFACE").then(|| text.to_owned())).unwrap();
+        let all = HOST.map(|(name, network)| {
+            let mut flags = InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING;
+            flags.set(InterfaceFlags::IFF_LOOPBACK, name == "lo");
+            Interface { name: name.to_owned(), flags, network: network.parse().unwrap() }
+        });
+        let name_of =
+            |address| all.iter().find(|known| known.network.addr() == address).unwrap().name.clone();
+        let chosen = Interfaces::choose(all.to_vec(), &settings.interfaces)?;
+        Ok(chosen.addresses().map(name_of).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn lists_choose_or_exclude() {
+        let cases = [
+            ("any,", "ib0 eth1 eth1.7 eth10 docker0"),
+            ("^docker0,lo", "ib0 eth1 eth1.7 eth10"),
+            ("^docker,lo,", "ib0 eth1 eth1.7 eth10"),
+            ("^docker0, ^lo", "ib0 eth1 eth1.7 eth10"),
+            ("^=docker,eth1", "ib0 eth1.7 eth10 docker0"),
+            ("^eth1", "ib0 eth10 docker0"),
+            ("^ETH1*", "ib0 docker0"),
+            ("^10.0.0.0/8,ib", "docker0"),
+            ("^eth,ib,docker", ""),
+            ("eth1,lo,", "eth1 lo"),
+            ("=eth10,ib0", "eth10 ib0"),
+            ("eth,172.17.0.0/16,ib*", "docker0 ib0"),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(offered(text).unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_list_that_leaves_nothing_is_an_error() {
+        assert!(offered("eth").unwrap_err().to_string().contains("FI_RSFAB_IFACE matches no interface"));
+        assert!(offered("^*").unwrap_err().to_string().contains("FI_RSFAB_IFACE leaves no interface"));
     }
 }
