@@ -9,9 +9,10 @@ mod survey;
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use crate::error::{Error, Failure, Result};
-use crate::helper::{self, Attended, Client, Tended, Watch};
+use crate::helper::{self, Attended, Client, Closing, Parting, Tended, Watch};
 use crate::path::frame::{Payload, Peer};
 use crate::path::name::{Name, PeerKey};
 use crate::path::{Identity, Transport};
@@ -179,9 +180,12 @@ impl Port {
         self.signal.notify();
     }
 
-    /// Takes up to ten seconds to deliver what was sent.
+    /// Delivers what was sent.
     pub fn close(&self) -> Result<()> {
-        helper::linger(|is_overdue| self.enter(|state| state.continue_close(is_overdue)))?;
+        let patience = self.enter(State::begin_close)?;
+        helper::linger(patience, |is_overdue| {
+            self.enter(|state| state.continue_close(Parting::Goodbye, is_overdue))
+        })?;
         Ok(self.state.enter(|state| *state = None)?)
     }
 }
@@ -198,5 +202,14 @@ impl Client for Port {
 
     fn survey(&self, limit: usize) -> std::result::Result<Vec<crate::survey::Endpoint>, Refusal> {
         self.state.try_visit(|state| state.iter().map(|state| state.survey(limit)).collect())
+    }
+
+    fn begin_exit(&self) -> std::result::Result<Duration, Refusal> {
+        self.state.try_visit(|state| state.as_mut().map(State::begin_close).unwrap_or_default())
+    }
+
+    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<Closing, Refusal> {
+        let step = |state: &mut State| state.continue_close(Parting::Silence, is_overdue);
+        self.state.try_visit(|state| state.as_mut().map_or(Closing::DONE, step))
     }
 }

@@ -1,10 +1,11 @@
 //! All that a port's lock covers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::helper::{Closing, Due, Shifts, Tended, Watch};
+use crate::helper::{Closing, Due, Parting, Shifts, Tended, Watch};
 use crate::path::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
 use crate::path::{Purpose, Transport};
 use crate::sys::signal::Signal;
@@ -179,7 +180,13 @@ impl State {
         }
     }
 
-    pub fn continue_close(&mut self, is_overdue: bool) -> Closing {
+    /// Returns how long to wait for a peer that takes nothing.
+    pub fn begin_close(&mut self) -> Duration {
+        self.transport.begin_close();
+        self.transport.patience()
+    }
+
+    pub fn continue_close(&mut self, parting: Parting, is_overdue: bool) -> Closing {
         self.service();
         let has_worked = self.progress();
         while self.books.next_event().is_some() {}
@@ -190,8 +197,9 @@ impl State {
             );
         }
         Closing {
-            is_done: (self.books.held.is_empty() || is_overdue) && self.transport.part(is_overdue),
+            is_done: (self.books.held.is_empty() || is_overdue) && self.transport.part(parting, is_overdue),
             has_worked,
+            delivered: self.transport.delivered(),
         }
     }
 }

@@ -24,7 +24,7 @@ enum Family {
 macro_rules! datatypes {
     ($($name:ident: $element:ty,)*) => {
         /// Numbered as in libfabric.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Datatype { $($name,)* }
 
         impl Datatype {
@@ -57,7 +57,7 @@ datatypes! {
 }
 
 /// Numbered as in libfabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Min,
     Max,
@@ -123,7 +123,7 @@ impl Op {
 }
 
 /// An operation with a type on which it is defined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arithmetic {
     pub datatype: Datatype,
     pub op: Op,

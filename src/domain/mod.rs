@@ -3,6 +3,8 @@
 mod state;
 mod triggers;
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,7 +13,7 @@ pub use triggers::{Action, Trigger};
 
 use crate::endpoint::{Endpoint, Options, Resources};
 use crate::error::{Error, Result};
-use crate::helper::{self, Attended, Client, Closing, Tended, Watch};
+use crate::helper::{self, Attended, Client, Closing, Parting, Tended, Watch};
 use crate::path::Transport;
 use crate::settings::Settings;
 use crate::survey;
@@ -21,11 +23,14 @@ use crate::sys::signal::Signal;
 /// How long a blocking call polls after the last sign of life. Sleeping and waking costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: usize = 16;
+/// Of so many polls that find the lock taken, one waits for it. The holder may need the poller's core to go on.
+const BUSY_POLLS_PER_WAIT: u32 = 4096;
 
 pub struct Domain {
     state: Lock<State>,
     watch: Arc<Watch>,
     settings: Arc<Settings>,
+    busy_polls: AtomicU32,
 }
 
 impl Domain {
@@ -42,6 +47,7 @@ impl Domain {
                 state: Lock::new(State::new(watch.clone(), automatic_progress), serialized),
                 watch,
                 settings,
+                busy_polls: 0.into(),
             }
         }))
     }
@@ -124,9 +130,17 @@ impl Domain {
             |state| state.poll(),
         ) {
             Ok(any) => Ok(any),
-            Err(Refusal::Busy) => Ok(false),
+            Err(Refusal::Busy) => self.poll_when_busy(),
             Err(poisoned) => Err(poisoned.into()),
         }
+    }
+
+    #[cold]
+    fn poll_when_busy(&self) -> Result<bool> {
+        if self.busy_polls.fetch_add(1, Relaxed) % BUSY_POLLS_PER_WAIT == BUSY_POLLS_PER_WAIT - 1 {
+            self.state.enter(|_| ())?;
+        }
+        Ok(false)
     }
 
     /// Makes progress until `outcome` gives one, which must fire `signal`, or until the timeout. It is told
@@ -186,22 +200,22 @@ impl Domain {
         })
     }
 
-    /// Stops all access to the application's buffers, and then takes up to ten seconds to deliver injects.
+    /// Stops all access to the application's buffers, and then delivers what was reported complete.
     pub fn close_endpoint(&self, index: usize) -> Result<()> {
         self.control(|state| {
             state.triggers.forget_endpoint(index);
             state.endpoints[index].begin_close();
             Ok(())
         })?;
-        helper::linger(|is_overdue| {
+        helper::linger(self.settings.peer_timeout, |is_overdue| {
             self.control(|state| {
                 state.service();
                 let has_worked = state.progress();
-                let is_done = state.endpoints[index].continue_close(is_overdue);
-                if is_done {
+                let closing = state.endpoints[index].continue_close(Parting::Goodbye, is_overdue);
+                if closing.is_done {
                     state.endpoints.remove(index);
                 }
-                Ok(Closing { is_done, has_worked })
+                Ok(Closing { has_worked, ..closing })
             })
         })
     }
@@ -220,5 +234,13 @@ impl Client for Domain {
         self.state.try_visit(|State { endpoints, resources, .. }| {
             endpoints.iter().map(|(_, endpoint)| endpoint.survey(resources, limit)).collect()
         })
+    }
+
+    fn begin_exit(&self) -> std::result::Result<Duration, Refusal> {
+        self.state.try_visit(State::begin_exit).map(|()| self.settings.peer_timeout)
+    }
+
+    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<Closing, Refusal> {
+        self.state.try_visit(|state| state.continue_exit(is_overdue))
     }
 }

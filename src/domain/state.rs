@@ -7,7 +7,7 @@ use slab::Slab;
 use crate::completion::{Address, Counter};
 use crate::endpoint::{Endpoint, Resources, Sharers};
 use crate::error::Result;
-use crate::helper::{Due, Shifts, Tended, Watch};
+use crate::helper::{Closing, Due, Parting, Shifts, Tended, Watch};
 
 use super::triggers::Triggers;
 
@@ -54,6 +54,25 @@ impl State {
         self.resources.regions.remove(key);
     }
 
+    /// Lets go of the application's memory in every endpoint.
+    pub(super) fn begin_exit(&mut self) {
+        for (index, endpoint) in &mut self.endpoints {
+            self.triggers.forget_endpoint(index);
+            endpoint.begin_close();
+        }
+    }
+
+    pub(super) fn continue_exit(&mut self, is_overdue: bool) -> Closing {
+        self.service();
+        let mut all = Closing { has_worked: self.progress(), ..Closing::DONE };
+        for (_, endpoint) in &mut self.endpoints {
+            let Closing { is_done, delivered, .. } = endpoint.continue_close(Parting::Silence, is_overdue);
+            all.is_done &= is_done;
+            all.delivered = all.delivered.wrapping_add(delivered);
+        }
+        all
+    }
+
     /// The application's poll. True if anything happened.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
@@ -92,5 +111,13 @@ impl Tended for State {
 
     fn rouse(&mut self) {
         self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.rouse());
+    }
+
+    fn has_stopped_senders(&self) -> bool {
+        self.endpoints.iter().any(|(_, endpoint)| endpoint.has_stopped_senders())
+    }
+
+    fn note_presence(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.note_presence());
     }
 }

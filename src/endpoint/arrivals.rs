@@ -6,9 +6,9 @@ use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
 use crate::sys::span::Span;
 
-use super::budget::{Throttle, UDP_LONG_LIMIT};
-use super::collective::{Collectives, Heading};
+use super::collective::{self, Collectives, Heading};
 use super::inbox::{Body, Envelope, Held, Inbox, Receive};
+use super::limits::{Throttle, UDP_LONG_LIMIT, fits_answer_window};
 use super::matching::Label;
 use super::outlet::{Outlet, Sources};
 use super::regions::{Regions, Remote};
@@ -132,18 +132,17 @@ impl<'a> Arrivals<'a> {
         match frame.kind & wire::OPCODE {
             wire::SHORT => {
                 let envelope = envelope(from, &frame, frame.payload.len() as u64);
-                self.short_message(from, envelope, frame.payload);
-                Ok(())
+                self.short_message(from, envelope, frame.payload)
             }
             wire::LONG => self.start_message(from, envelope(from, &frame, word(2)), frame.payload),
             wire::OFFER => {
-                let body = Body::Offered { peer: from.peer, offer: word(3) };
-                self.match_or_hold(from, Held { envelope: envelope(from, &frame, word(2)), body });
-                Ok(())
+                let envelope = envelope(from, &frame, word(2));
+                self.match_or_hold(Held::new(from.peer, envelope, Body::Offered(word(3))))
             }
             wire::WRITE => {
                 let (remote, len, data) =
                     (remote(), word(2), (frame.kind & wire::DATA != 0).then(|| word(3)));
+                self.check_request(from, 0)?;
                 self.consider_lease(from, remote.key);
                 self.start(
                     from,
@@ -153,6 +152,7 @@ impl<'a> Arrivals<'a> {
             }
             wire::READ => {
                 let (remote, len) = (remote(), word(2) as usize);
+                self.check_request(from, 0)?;
                 self.consider_lease(from, remote.key);
                 self.answer(
                     from,
@@ -173,7 +173,10 @@ impl<'a> Arrivals<'a> {
                     Arriving::Matched(filling) => {
                         self.refused(from, Awaiting::Message(filling), Refusal::Closing)
                     }
-                    Arriving::Unmatched(..) | Arriving::Collective(..) => {}
+                    Arriving::Unmatched(..) => {}
+                    Arriving::Collective(message) => {
+                        _ = message.release(&mut self.inbox.budget, self.outlet.sessions)
+                    }
                     Arriving::Write { .. } => self.answer(from, Answer::Refused(Refusal::Closing)),
                 }
                 Ok(())
@@ -189,7 +192,8 @@ impl<'a> Arrivals<'a> {
             wire::ATOMIC => self.execute_atomic(from, frame),
             wire::COLLECTIVE => {
                 let heading = Heading::of(std::array::from_fn(word));
-                self.start(from, Arriving::Collective(heading, word(4), Vec::new()), frame.payload)
+                let message = collective::Message::new(from.peer, heading, word(4));
+                self.start(from, Arriving::Collective(message), frame.payload)
             }
             wire::DIRECT | wire::DIRECT_REQUEST => self.direct_step(from, frame),
             _ => Err(Violation(&"a frame of unknown kind")),
@@ -202,24 +206,41 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline(always)]
-    fn short_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) {
-        match self.take_receive(&envelope) {
-            Some(mut receive) => {
-                receive.buffer.write(0, payload);
-                self.outlet.complete(receive, &envelope);
+    fn short_message(&mut self, from: Origin<'_>, envelope: Envelope, payload: Span<'_>) -> Handled {
+        let Some(mut receive) = self.take_receive(&envelope) else {
+            let held = Held::new(from.peer, envelope, Body::copy_of(payload));
+            return self.inbox.hold(held, self.outlet.sessions);
+        };
+        receive.buffer.write(0, payload);
+        self.outlet.complete(receive, &envelope);
+        // Empty messages never use up a multi-receive buffer.
+        if payload.is_empty() { self.note_completion(from, envelope.context_index) } else { Ok(()) }
+    }
+
+    fn match_or_hold(&mut self, held: Held) -> Handled {
+        match self.take_receive(&held.envelope) {
+            Some(receive) => {
+                held.deliver(receive, &mut self.outlet);
+                Ok(())
             }
-            None => self.inbox.hold(
-                from.peer,
-                Held { envelope, body: Body::copy_of(payload) },
-                self.outlet.sessions,
-            ),
+            None => self.inbox.hold(held, self.outlet.sessions),
         }
     }
 
-    fn match_or_hold(&mut self, from: Origin<'_>, held: Held) {
-        match self.take_receive(&held.envelope) {
-            Some(receive) => held.deliver(receive, &mut self.outlet),
-            None => self.inbox.hold(from.peer, held, self.outlet.sessions),
+    fn note_completion(&mut self, from: Origin<'_>, context_index: u8) -> Handled {
+        let unread = self.outlet.reports.bindings(context_index).unread();
+        self.inbox.budget.note_completion(unread, from.peer, self.outlet.sessions)
+    }
+
+    /// For a request that needs an answer, with the bytes that it fetches.
+    pub fn check_request(&mut self, from: Origin<'_>, fetched: usize) -> Handled {
+        let traffic = self.outlet.sessions.traffic(from.peer);
+        if traffic.arriving.is_some() {
+            Err(Violation(&"a request inside another"))
+        } else if !fits_answer_window(traffic.answers.items.len(), fetched) {
+            Err(Violation(&"more requests than may be unanswered"))
+        } else {
+            Ok(())
         }
     }
 
@@ -260,15 +281,21 @@ impl<'a> Arrivals<'a> {
     ) -> Handled {
         let len = match &arriving {
             Arriving::Matched(Filling { envelope, .. }) | Arriving::Unmatched(envelope, _) => envelope.len,
-            Arriving::Write { len, .. } | Arriving::Collective(_, len, _) => *len,
+            Arriving::Write { len, .. } => *len,
+            Arriving::Collective(message) => message.len,
         };
         if payload.len() as u64 > len - received {
             self.outlet.sessions.traffic(from.peer).arriving = Some((arriving, received));
             return Err(Violation(&"more payload than it announced"));
         }
+        let mut handled = Ok(());
         match &mut arriving {
             Arriving::Matched(filling) => filling.receive.buffer.write(received as usize, payload),
-            Arriving::Unmatched(_, bytes) | Arriving::Collective(_, _, bytes) => payload.append_to(bytes),
+            Arriving::Unmatched(_, bytes) => payload.append_to(bytes),
+            Arriving::Collective(message) => {
+                let is_expected = self.collectives.expects(message, from.key);
+                handled = message.append(payload, is_expected, &mut self.inbox.budget, self.outlet.sessions);
+            }
             Arriving::Write { refusal: Some(_), .. } => {}
             Arriving::Write { remote, refusal, .. } => {
                 match self
@@ -283,33 +310,30 @@ impl<'a> Arrivals<'a> {
         let received = received + payload.len() as u64;
         if received < len {
             self.outlet.sessions.traffic(from.peer).arriving = Some((arriving, received));
+            handled
         } else {
-            self.finish(from, arriving);
+            handled.and(self.finish(from, arriving))
         }
-        Ok(())
     }
 
-    fn finish(&mut self, from: Origin<'_>, arrived: Arriving) {
+    fn finish(&mut self, from: Origin<'_>, arrived: Arriving) -> Handled {
         match arrived {
             Arriving::Matched(Filling { receive, envelope }) => self.outlet.complete(receive, &envelope),
             Arriving::Unmatched(envelope, bytes) => {
-                self.match_or_hold(from, Held { envelope, body: Body::Bytes(bytes) })
+                return self.match_or_hold(Held::new(from.peer, envelope, Body::Bytes(bytes)));
             }
             Arriving::Write { refusal: Some(refusal), .. } => self.answer(from, Answer::Refused(refusal)),
             Arriving::Write { remote, len, data, context_index, .. } => {
-                self.report_access(
-                    from,
-                    (Flags::RMA | Flags::REMOTE_WRITE, context_index),
-                    Some(remote.key),
-                    (len, data),
-                );
                 self.answer(from, Answer::Done(1));
+                let event = (Flags::RMA | Flags::REMOTE_WRITE, context_index);
+                return self.report_access(from, event, Some(remote.key), (len, data));
             }
-            Arriving::Collective(heading, _, bytes) => {
-                self.collectives.hear(from, heading, bytes);
+            Arriving::Collective(message) => {
+                self.collectives.hear(from.key, message, &mut self.inbox.budget, self.outlet.sessions);
                 self.outlet.sessions.want_attention();
             }
         }
+        Ok(())
     }
 
     /// Tells the application of a peer's RMA or atomic. `changed` is the key of the region, if that was written.
@@ -319,7 +343,7 @@ impl<'a> Arrivals<'a> {
         (event, context_index): (Flags, u8),
         changed: Option<u64>,
         (len, data): (u64, Option<u64>),
-    ) {
+    ) -> Handled {
         let bindings = self.outlet.reports.bindings(context_index);
         if let Some(data) = data {
             let source = self.outlet.source(from.key);
@@ -332,6 +356,7 @@ impl<'a> Arrivals<'a> {
         }
         bindings.count(event, false);
         changed.into_iter().for_each(|key| self.regions.count_change(key));
+        data.map_or(Ok(()), |_| self.note_completion(from, context_index))
     }
 
     pub fn admit(&self, access: Flags) -> Result<(), Refusal> {
@@ -353,7 +378,10 @@ impl<'a> Arrivals<'a> {
     fn pull(&mut self, from: Origin<'_>, offer: usize, len: usize) -> Handled {
         let offers = &mut self.outlet.sessions.traffic(from.peer).offers;
         let answer = match offers.get_mut(offer) {
-            Some(None) => Answer::Refused(Refusal::Closing),
+            Some(None) => {
+                offers.remove(offer);
+                Answer::Refused(Refusal::Closing)
+            }
             slot => {
                 let taken = slot.and_then(|slot| slot.take_if(|offer| len <= offer.buffer.len()));
                 let taken = taken.ok_or(Violation(&"a pull of something never offered"))?;

@@ -9,6 +9,7 @@ use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
 use crate::sys::span::{Span, SpanMut};
 
 use super::arrivals::Arrivals;
+use super::limits::fits_answer_window;
 use super::regions::Remote;
 use super::reports::Ticket;
 use super::session::{Answer, Awaiting, Expected};
@@ -48,13 +49,14 @@ impl Endpoint {
         let (len, fetches) = (operands.len(), ticket.flags.contains(Flags::READ));
         let kind = wire::kind(wire::ATOMIC, ticket.flags - wire::AWAITS_DELIVERY);
         let words = [remote.key, remote.address, terms(arithmetic, fetches, len), data];
+        let expected = &mut sessions.traffic(peer).expected.items;
         if len > ATOMIC_LIMIT
+            || !fits_answer_window(expected.len(), if fetches { len } else { 0 })
             || !ticket.leaves_at_once(len)
             || !self.transport.send(peer, kind, &words, operands)
         {
             return false;
         }
-        let expected = &mut sessions.traffic(peer).expected.items;
         if fetches {
             expected.push_back(Expected { awaiting: Awaiting::Read(ticket, results()), len });
         } else {
@@ -124,6 +126,7 @@ impl Arrivals<'_> {
             .filter(is_sound)
             .ok_or(Violation(&"a malformed atomic"))?;
         let (size, fetches, modifies) = (arithmetic.datatype.size(), fetches != 0, arithmetic.op != Op::Read);
+        self.check_request(from, if fetches { len } else { 0 })?;
         let mut access = Flags::empty();
         access.set(Flags::REMOTE_READ, fetches);
         access.set(Flags::REMOTE_WRITE, modifies);
@@ -148,13 +151,12 @@ impl Arrivals<'_> {
         }
         let event = Flags::ATOMIC | if fetches { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
         let data = (kind & wire::DATA != 0).then(|| words.word(3));
+        self.answer(from, fetched.map_or(Answer::Done(1), Answer::Fetched));
         self.report_access(
             from,
             (event, wire::context_index(kind)),
             modifies.then_some(remote.key),
             (len as u64, data),
-        );
-        self.answer(from, fetched.map_or(Answer::Done(1), Answer::Fetched));
-        Ok(())
+        )
     }
 }

@@ -1,125 +1,321 @@
-//! Bounds on the memory that a fast sender can make either side hold.
+//! Bounds what peers can make an endpoint keep for its application, by throttling them.
+//!
+//! A sender that is stopped for good could deadlock the job, since the application may be waiting for one of its later
+//! messages. So the ceiling rises, slowly, for as long as the application polls and takes nothing from such senders.
 
 use std::time::{Duration, Instant};
 
-use crate::path::frame::Peer;
+use crate::path::frame::{Peer, Violation};
 
+use super::limits::{LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
 use super::session::{Notice, Sessions};
 
-/// Payloads up to this size live in the envelope, so holding them costs nothing extra.
-pub const FREE_PAYLOAD: usize = 30;
-/// Except over UDP, longer messages are offered, and move only once they are matched.
-pub const LONG_LIMIT: usize = 32 << 10;
-/// The same over UDP, where the offer's round trip takes as long as copying 200 KiB.
-pub const UDP_LONG_LIMIT: usize = 256 << 10;
-/// Injects that may queue for one peer, in bytes, before the caller is told to poll.
-pub const INJECT_BACKLOG: usize = 1 << 20;
-/// What a queued inject costs beside its payload.
-pub const INJECT_OVERHEAD: usize = 128;
-/// A sender that never polls would never hear a throttle, so it is made to after this many bytes.
-pub const BYTES_BETWEEN_POLLS: usize = 256 << 10;
-/// Slows a flood of throttled injects to about 200 MB/s.
-const INJECT_PACE: Duration = Duration::from_micros(20);
+/// A sender that has less than this held is not stopped, so that one flood does not hold up everybody.
+const ALLOWANCE: usize = 64 << 10;
+/// The ceiling rises by this much for each [`STEP_PERIOD`] that the application waits.
+const STEP: usize = 1 << 20;
+const STEP_PERIOD: Duration = Duration::from_millis(10);
+/// What an unread completion can cost, in a queue that doubles and keeps its outgrown rings.
+const COMPLETION_COST: usize = 256;
+/// No sender has this much under way when it is told to stop, even if the notice is lost for seconds.
+const MOST_OVERRUN: usize = 1 << 30;
 
-/// Which payloads a receiver wants a sender to keep until they are pulled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Throttle {
-    #[default]
-    Off,
-    /// All over [`LONG_LIMIT`], even on a path with a slow round trip.
-    Long,
-    All,
+/// The memory that a message, or a piece of one, takes up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Charge {
+    /// What the sender could have kept, had it offered the message.
+    payload: usize,
+    total: usize,
 }
 
-impl Throttle {
-    pub fn from_word(word: u64) -> Self {
-        [Self::Off, Self::Long].get(word as usize).copied().unwrap_or(Self::All)
+impl Charge {
+    pub fn message(payload: usize) -> Self {
+        Self { payload, total: payload + MESSAGE_OVERHEAD }
     }
 
-    /// The longest payload that goes without an offer.
-    pub fn eager_limit(self, is_on_udp: bool) -> usize {
-        match self {
-            Self::Off if is_on_udp => UDP_LONG_LIMIT,
-            Self::Off | Self::Long => LONG_LIMIT,
-            Self::All => FREE_PAYLOAD,
-        }
+    /// For bytes that cannot be offered.
+    pub fn bytes(total: usize) -> Self {
+        Self { payload: 0, total }
     }
 }
 
-/// Payloads held for messages that have no receive.
-#[derive(Debug)]
-pub struct UnexpectedBudget {
-    limit: usize,
+/// One sender's part of the budget.
+#[derive(Debug, Default)]
+pub struct Account {
     held: usize,
+    /// What has come since it was told to stop.
+    overrun: usize,
+    /// What it has been asked for.
+    throttle: Throttle,
+}
+
+impl Account {
+    pub fn is_stopped(&self) -> bool {
+        self.throttle == Throttle::Stop
+    }
+}
+
+#[derive(Debug)]
+pub struct Budget {
+    limit: usize,
+    held: Charge,
+    /// How far waiting has raised the ceiling.
+    raised: usize,
     /// The most that any sender has been asked for.
     asked: Throttle,
+    /// Since when the application has taken nothing from a stopped sender. `None` if it just has.
+    waiting_since: Option<Instant>,
+    /// The completions that were unread at the last [`Self::relieve`].
+    unread: usize,
+    /// A posted receive may be for a stopped sender's later message.
+    pub is_later_message_wanted: bool,
+    /// Much has been held since the allocator was last told to return what is free.
+    has_peaked: bool,
     warned: bool,
 }
 
-impl UnexpectedBudget {
+impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, held: 0, asked: Throttle::Off, warned: false }
+        Self {
+            limit,
+            held: Charge::default(),
+            raised: 0,
+            asked: Throttle::Off,
+            waiting_since: None,
+            unread: 0,
+            is_later_message_wanted: false,
+            has_peaked: false,
+            warned: false,
+        }
     }
 
-    /// What holding `held` calls for.
-    fn throttle_at(&self, held: usize) -> Throttle {
-        match held {
-            _ if held > self.limit => Throttle::All,
-            _ if held > self.limit / 8 => Throttle::Long,
+    /// Senders are stopped above this. It leaves room for the envelopes of payloads that have reached the limit.
+    fn ceiling(&self) -> usize {
+        self.limit.saturating_add(self.limit / 8).saturating_add(self.raised)
+    }
+
+    /// What holding `payload` bytes calls for, short of stopping.
+    fn throttle_at(&self, payload: usize) -> Throttle {
+        match payload {
+            _ if payload > self.limit => Throttle::All,
+            _ if payload > self.limit / 8 => Throttle::Long,
             _ => Throttle::Off,
         }
     }
 
-    pub fn hold(&mut self, len: usize, sender: Peer, sessions: &mut Sessions) {
-        self.held += len;
-        let wanted = self.throttle_at(self.held);
-        if wanted <= sessions.get(sender).throttling || wanted == Throttle::Long && len <= LONG_LIMIT {
-            return;
+    pub fn has_stopped_senders(&self) -> bool {
+        self.asked == Throttle::Stop
+    }
+
+    pub fn hold(&mut self, charge: Charge, sender: Peer, sessions: &mut Sessions) -> Result<(), Violation> {
+        self.held.payload += charge.payload;
+        self.held.total += charge.total;
+        let account = &mut sessions.get(sender).account;
+        account.held += charge.total;
+        if self.held.total <= self.limit / 8 {
+            return Ok(());
         }
-        ask(sender, wanted, sessions);
-        self.asked = self.asked.max(wanted);
-        if wanted == Throttle::All && !std::mem::replace(&mut self.warned, true) {
-            log::warn!(
-                "messages without a receive hold more than {} bytes in process {}, so senders now keep their data \
-                 until it is asked for. Post receives earlier, or raise FI_RSFAB_UNEXPECTED_LIMIT",
-                self.limit,
-                std::process::id()
-            );
+        self.has_peaked |= self.held.total > self.limit / 2;
+        let wanted = match self.throttle_at(self.held.payload) {
+            _ if account.is_stopped() => Throttle::Stop,
+            _ if self.held.total > self.ceiling() && account.held > ALLOWANCE => Throttle::Stop,
+            Throttle::Long if charge.payload <= LONG_LIMIT => Throttle::Off,
+            Throttle::All if charge.payload == 0 => Throttle::Off,
+            throttle => throttle,
+        };
+        self.tighten(wanted, charge.total, sender, sessions)
+    }
+
+    /// For a completion that used up no receive, and that left its queue with so many `unread`.
+    pub fn note_completion(
+        &mut self,
+        unread: usize,
+        sender: Peer,
+        sessions: &mut Sessions,
+    ) -> Result<(), Violation> {
+        if unread * COMPLETION_COST <= self.ceiling().max(ALLOWANCE) {
+            return Ok(());
+        }
+        self.unread = unread;
+        self.tighten(Throttle::Stop, MESSAGE_OVERHEAD, sender, sessions)
+    }
+
+    fn tighten(
+        &mut self,
+        wanted: Throttle,
+        added: usize,
+        sender: Peer,
+        sessions: &mut Sessions,
+    ) -> Result<(), Violation> {
+        let account = &mut sessions.get(sender).account;
+        if account.is_stopped() {
+            account.overrun += added;
+            if account.overrun > MOST_OVERRUN {
+                return Err(Violation(&"a flood that went on after it was told to stop"));
+            }
+        } else if wanted > account.throttle {
+            ask(sender, wanted, sessions);
+            self.asked = self.asked.max(wanted);
+            if wanted >= Throttle::All && !std::mem::replace(&mut self.warned, true) {
+                log::warn!(
+                    "messages without a receive hold more than {} bytes in process {}, so senders now keep their \
+                     data or wait. Post receives and read completions earlier, or raise FI_RSFAB_UNEXPECTED_LIMIT",
+                    self.limit,
+                    std::process::id()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// `sender` is `None` once its session has ended.
+    pub fn release(&mut self, charge: Charge, sender: Option<Peer>, sessions: &mut Sessions) {
+        self.held.payload -= charge.payload;
+        self.held.total -= charge.total;
+        sender.into_iter().for_each(|sender| sessions.get(sender).account.held -= charge.total);
+        if self.asked != Throttle::Off || self.raised > 0 {
+            self.loosen(sender, sessions);
         }
     }
 
-    pub fn release(&mut self, len: usize, sessions: &mut Sessions) {
-        self.held -= len;
-        let enough = self.throttle_at(2 * self.held);
-        if self.asked <= enough {
-            return;
+    /// Each throttle is lifted at half the amount that brought it on.
+    fn loosen(&mut self, sender: Option<Peer>, sessions: &mut Sessions) {
+        self.lower_ceiling();
+        let enough = self.throttle_at(2 * self.held.payload);
+        if let Some(sender) = sender.filter(|&sender| sessions.get(sender).account.is_stopped()) {
+            self.waiting_since = None;
+            if sessions.get(sender).account.held <= ALLOWANCE / 2 {
+                ask(sender, enough, sessions);
+            }
         }
-        self.asked = enough;
-        let stricter =
-            sessions.iter_mut().filter_map(|(peer, session)| (session.throttling > enough).then_some(peer));
-        stricter.collect::<Vec<Peer>>().into_iter().for_each(|peer| ask(peer, enough, sessions));
+        if !self.has_stopped_senders() || 2 * self.taken_up() <= self.ceiling() {
+            self.lift_to(enough, sessions);
+        }
+    }
+
+    /// It stays a step above what is held, so that traffic can go on past messages that are never taken.
+    fn lower_ceiling(&mut self) {
+        self.raised = self.raised.min((self.taken_up() + STEP).saturating_sub(self.limit));
+    }
+
+    fn taken_up(&self) -> usize {
+        self.held.total.max(self.unread * COMPLETION_COST)
+    }
+
+    /// Due every millisecond or so while the application polls and [`Self::has_stopped_senders`].
+    pub fn relieve(&mut self, now: Instant, unread: usize, sessions: &mut Sessions) {
+        if unread < std::mem::replace(&mut self.unread, unread) {
+            self.waiting_since = None;
+        }
+        self.lower_ceiling();
+        let has_waited = now - *self.waiting_since.get_or_insert(now) >= STEP_PERIOD;
+        let rises = has_waited | std::mem::take(&mut self.is_later_message_wanted);
+        if rises {
+            self.raised += STEP;
+            self.waiting_since = Some(now);
+        }
+        if self.taken_up() * if rises { 1 } else { 2 } <= self.ceiling() {
+            self.lift_to(self.throttle_at(2 * self.held.payload), sessions);
+        }
+    }
+
+    fn lift_to(&mut self, enough: Throttle, sessions: &mut Sessions) {
+        if self.asked > enough {
+            self.asked = enough;
+            let stricter = sessions.iter().filter(|(_, session)| session.account.throttle > enough);
+            let stricter: Vec<Peer> = stricter.map(|(peer, _)| peer).collect();
+            stricter.into_iter().for_each(|peer| ask(peer, enough, sessions));
+        }
+    }
+
+    /// True once after a flood has been taken, when much of the heap is likely to be free.
+    pub fn has_drained(&mut self) -> bool {
+        self.held.total <= self.limit / 8 && std::mem::take(&mut self.has_peaked)
     }
 }
 
 fn ask(sender: Peer, throttle: Throttle, sessions: &mut Sessions) {
-    sessions.get(sender).throttling = throttle;
-    sessions.activate(sender).notices.push_back(Notice::Throttle(throttle));
+    let account = &mut sessions.get(sender).account;
+    (account.throttle, account.overrun) = (throttle, 0);
+    // A sender that reads nothing must not make these pile up.
+    let notices = &mut sessions.activate(sender).notices;
+    notices.pop_back_if(|last| matches!(last, Notice::Throttle(_)));
+    notices.push_back(Notice::Throttle(throttle));
 }
 
-/// Slows injects to a throttled peer, whose copies this side must keep. It never stops them: the receive that would
-/// free the memory may be for a later message.
-#[derive(Debug, Default)]
-pub struct InjectPacer {
-    last: Option<Instant>,
-}
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
 
-impl InjectPacer {
-    pub fn admits(&mut self) -> bool {
-        let now = Instant::now();
-        let admits = self.last.is_none_or(|last| now - last >= INJECT_PACE);
-        if admits {
-            self.last = Some(now);
+    const LIMIT: usize = 8 << 20;
+    const FLOODER: Peer = 0;
+    const BYSTANDER: Peer = 1;
+
+    /// Holds empty messages until the flooder is stopped, and returns how many.
+    fn flood(budget: &mut Budget, sessions: &mut Sessions) -> usize {
+        let mut count = 0;
+        while !sessions.get(FLOODER).account.is_stopped() {
+            budget.hold(Charge::message(0), FLOODER, sessions).unwrap();
+            count += 1;
         }
-        admits
+        count
+    }
+
+    fn flooded() -> (Budget, Sessions) {
+        let (mut budget, mut sessions) = (Budget::new(LIMIT), Sessions::default());
+        assert_eq!(flood(&mut budget, &mut sessions), (LIMIT + LIMIT / 8) / MESSAGE_OVERHEAD + 1);
+        (budget, sessions)
+    }
+
+    #[test]
+    fn a_flood_does_not_stop_a_bystander() {
+        let (mut budget, mut sessions) = flooded();
+        for _ in 0..10_000 {
+            budget.hold(Charge::message(100), BYSTANDER, &mut sessions).unwrap();
+            budget.release(Charge::message(100), Some(BYSTANDER), &mut sessions);
+        }
+        assert!(!sessions.get(BYSTANDER).account.is_stopped());
+        assert!(sessions.get(FLOODER).account.is_stopped());
+    }
+
+    #[test]
+    fn waiting_admits_one_step_for_each_period() {
+        let (mut budget, mut sessions) = flooded();
+        let start = Instant::now();
+        let mut admitted = 0;
+        for millisecond in 0..=50 {
+            budget.relieve(start + Duration::from_millis(millisecond), 0, &mut sessions);
+            admitted += flood(&mut budget, &mut sessions);
+        }
+        assert_eq!(admitted * MESSAGE_OVERHEAD, 5 * STEP);
+    }
+
+    #[test]
+    fn a_slow_receiver_admits_nothing_until_it_has_taken_half() {
+        let (mut budget, mut sessions) = flooded();
+        let mut now = Instant::now();
+        while sessions.get(FLOODER).account.is_stopped() {
+            budget.release(Charge::message(0), Some(FLOODER), &mut sessions);
+            now += Duration::from_secs(1);
+            budget.relieve(now, 0, &mut sessions);
+        }
+        assert_eq!(budget.held.total, (LIMIT + LIMIT / 8) / 2);
+    }
+
+    #[test]
+    fn a_wanted_message_is_admitted_though_others_are_being_taken() {
+        let (mut budget, mut sessions) = flooded();
+        budget.release(Charge::message(0), Some(FLOODER), &mut sessions);
+        budget.is_later_message_wanted = true;
+        budget.relieve(Instant::now(), 0, &mut sessions);
+        assert!(!sessions.get(FLOODER).account.is_stopped());
+    }
+
+    #[test]
+    fn a_sender_that_will_not_stop_is_cut_off() {
+        let (mut budget, mut sessions) = flooded();
+        let held =
+            (0..2048).take_while(|_| budget.hold(Charge::bytes(1 << 20), FLOODER, &mut sessions).is_ok());
+        assert_eq!(held.count() << 20, MOST_OVERRUN);
     }
 }

@@ -1,11 +1,12 @@
 //! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
 
 use crate::completion::Flags;
+use crate::helper::{Closing, Parting};
 use crate::path::frame::Peer;
 use crate::sys::buffer::Buffer;
 
 use super::reports::{Reports, Ticket};
-use super::session::{Answer, Awaiting, Expected, Filling, Notice, Offer, Session, Traffic};
+use super::session::{Answer, Awaiting, Expected, Filling, Notice, Session, Traffic};
 use super::wire::Refusal;
 use super::{Endpoint, Ledger};
 
@@ -26,6 +27,7 @@ impl Endpoint {
             reads.for_each(|answer| *answer = Answer::Refused(Refusal::Closing));
         }
         self.ledger.closing = true;
+        self.transport.begin_close();
         (self.ledger.sharing, self.ledger.collectives) = Default::default();
     }
 
@@ -56,33 +58,30 @@ impl Endpoint {
     }
 
     /// For each peer that is still owed something, the number of injects among that.
-    fn debts(&mut self) -> Vec<(Peer, usize)> {
-        let debt = |traffic: &Traffic| {
-            let pulled =
-                traffic.answers.items.iter().filter(|answer| matches!(answer, Answer::Payload { .. }));
-            let offered = traffic.offers.iter().filter(|(_, offer)| offer.is_some());
-            let injects = traffic.requests.items.len() + pulled.count() + offered.count();
-            (injects > 0 || traffic.has_to_send()).then_some(injects)
-        };
-        self.ledger
-            .sessions
-            .iter_mut()
-            .filter_map(|(peer, session)| Some((peer, debt(session.traffic.as_ref()?)?)))
-            .collect()
+    fn debts(&self) -> impl Iterator<Item = (Peer, usize)> {
+        self.ledger.sessions.iter().filter_map(|(peer, session)| {
+            let traffic = session.traffic.as_ref().filter(|traffic| traffic.has_to_send())?;
+            Some((peer, traffic.requests.items.len()))
+        })
     }
 
-    /// True once all is delivered and the goodbyes are said, which with `is_overdue` is now.
-    pub(crate) fn continue_close(&mut self, is_overdue: bool) -> bool {
-        let debts = self.debts();
-        for &(peer, injects) in debts.iter().filter(|(_, injects)| is_overdue && *injects > 0) {
+    /// Done once nothing depends on this process any more, which with `is_overdue` is now.
+    pub(crate) fn continue_close(&mut self, parting: Parting, is_overdue: bool) -> Closing {
+        for (peer, injects) in self.debts().filter(|(_, injects)| is_overdue && *injects > 0) {
             let peer = self.transport.describe(peer);
             log::warn!("closing an endpoint drops {injects} injected messages that {peer} has not taken");
         }
-        (debts.is_empty() || is_overdue) && self.transport.part(is_overdue)
+        let has_sent_all = is_overdue || self.debts().next().is_none();
+        Closing {
+            is_done: has_sent_all && self.transport.part(parting, is_overdue),
+            has_worked: false,
+            delivered: self.transport.delivered(),
+        }
     }
 }
 
-/// Lets go of the memory of the sends, writes and reads that are `chosen`. Injects have their own, and go on.
+/// Lets go of the memory of the sends, writes and reads that are `chosen`. Injects have their own, and go on, unless
+/// they were waiting for a match and so have not completed.
 fn withdraw_operations(traffic: &mut Traffic, reports: &Reports, chosen: impl Fn(Ticket) -> bool) {
     let withdraws = |ticket, buffer: &Buffer| {
         let is_withdrawn = !buffer.is_owned() && chosen(ticket);
@@ -100,8 +99,11 @@ fn withdraw_operations(traffic: &mut Traffic, reports: &Reports, chosen: impl Fn
         }
     }
     requests.items.retain(|operation| !withdraws(operation.ticket, &operation.buffer));
+    for inject in requests.items.iter_mut().filter(|inject| chosen(inject.ticket)) {
+        inject.ticket.flags -= Flags::MATCH_COMPLETE;
+    }
     for (_, offer) in &mut traffic.offers {
-        offer.take_if(|Offer { ticket, buffer, .. }| withdraws(*ticket, buffer));
+        offer.take_if(|offer| chosen(offer.ticket)).map(|offer| reports.resolve(offer.ticket, true));
     }
     for answer in &mut traffic.answers.items {
         if matches!(answer, Answer::Payload { offer, .. } if withdraws(offer.ticket, &offer.buffer)) {

@@ -5,11 +5,13 @@ use crate::path::Transport;
 use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::span::Span;
 
-use super::budget::{INJECT_OVERHEAD, Throttle};
 use super::direct::{Direct, Diversion};
+use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_answer_window};
 use super::regions::Regions;
 use super::reports::{Reports, Ticket};
-use super::session::{Answer, Awaiting, Expected, Notice, Offer, Operation, Session, Target, Traffic};
+use super::session::{
+    Answer, Awaiting, Expected, Notice, Offer, Operation, Session, Stream, Target, Traffic,
+};
 use super::wire::{self, AWAITS_DELIVERY};
 
 /// A peer that keeps up could otherwise hold the poll for a whole transfer, while nothing is received.
@@ -30,7 +32,9 @@ pub fn advance(
                    regions: &mut Regions| {
         direct.as_mut().is_some_and(|direct| direct.advance((peer, traffic), transport, reports, regions))
     };
-    let (throttled, direct) = (session.throttled, &mut session.direct);
+    // What is left to send at close is bounded, and the peer's application may not be back for hours.
+    let throttled = if transport.is_closing() { Throttle::Off } else { session.throttled };
+    let direct = &mut session.direct;
     let mut advanced = by_rdma(direct, traffic, transport, regions);
     let mut last_kind = 0;
     // What one turn diverts to RDMA has steps to send in another.
@@ -50,8 +54,26 @@ pub fn advance(
     if (advanced || !in_poll) && (traffic.has_to_send() || !traffic.unconfirmed.is_empty()) {
         transport.await_room(peer);
     }
-    session.backlogged = !traffic.requests.items.is_empty();
+    session.backlogged = !(traffic.requests.items.is_empty() && traffic.notices.is_empty());
     advanced
+}
+
+/// Whether going on with the first request could add to what its receiver keeps. Only a collective's message can be
+/// long enough to be worth stopping midway.
+fn is_kept_by_receiver(requests: &Stream<Operation>) -> bool {
+    let Operation { target, ticket, .. } = &requests.items[0];
+    match target {
+        Target::Member(_) => true,
+        _ if requests.progress.is_some() => false,
+        Target::Tag(_) => true,
+        Target::Region(_) => ticket.flags.contains(Flags::DATA),
+    }
+}
+
+fn has_room_for_answer(operation: &Operation, unanswered: usize) -> bool {
+    let fetches = operation.atomic.as_ref().is_some_and(|atomic| atomic.inputs.is_some());
+    !matches!(operation.target, Target::Region(_))
+        || fits_answer_window(unanswered, if fetches { operation.buffer.len() } else { 0 })
 }
 
 struct Turn<'a> {
@@ -117,7 +139,13 @@ impl Turn<'_> {
                 Notice::Pull { offer, filling } => {
                     self.send(wire::PULL, &[*offer, filling.wanted() as u64], Span::EMPTY)?
                 }
-                Notice::Throttle(throttle) => self.send(wire::THROTTLE, &[*throttle as u64], Span::EMPTY)?,
+                Notice::Throttle(throttle) => {
+                    self.send(wire::THROTTLE, &[*throttle as u64], Span::EMPTY)?;
+                    if *throttle == Throttle::Stop {
+                        // The helper's visits are how the budget learns whether the application is waiting.
+                        self.transport.watch().hurry();
+                    }
+                }
                 Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,
                 Notice::Direct { kind, words, .. } => self.send(*kind, words, Span::EMPTY)?,
             }
@@ -135,6 +163,9 @@ impl Turn<'_> {
 
     fn requests(&mut self, traffic: &mut Traffic) -> Sent {
         while let Some(flags) = traffic.requests.items.front().map(|operation| operation.ticket.flags) {
+            if self.throttled == Throttle::Stop && is_kept_by_receiver(&traffic.requests) {
+                break;
+            }
             if traffic.requests.progress.is_none() {
                 let holds_fence = || {
                     traffic.holds_fence() || self.direct.as_ref().is_some_and(|direct| direct.holds_fence())
@@ -144,6 +175,8 @@ impl Turn<'_> {
                 } else if Diversion(self.direct, self.transport, self.peer).take_request(traffic) {
                     self.has_diverted = true;
                     continue;
+                } else if !has_room_for_answer(&traffic.requests.items[0], traffic.expected.items.len()) {
+                    break;
                 }
             }
             let offer = traffic.offers.vacant_key() as u64;
@@ -152,7 +185,7 @@ impl Turn<'_> {
                 break;
             };
             if buffer.is_owned() {
-                traffic.injects_queued -= buffer.len() + INJECT_OVERHEAD;
+                traffic.injects_queued -= buffer.len() + MESSAGE_OVERHEAD;
             }
             match target {
                 Target::Tag(tag) if offered => {
@@ -185,7 +218,7 @@ impl Turn<'_> {
             wire::kind(opcode, flags) | u16::from(context_index) << wire::CONTEXT_SHIFT
         });
         let is_offer = flags.contains(Flags::MATCH_COMPLETE)
-            || len > self.throttled.eager_limit(self.transport.is_on_udp(self.peer));
+            || !buffer.is_owned() && len > self.throttled.eager_limit(self.transport.is_on_udp(self.peer));
         if let (Some(atomic), Target::Region(remote)) = (atomic, target) {
             let words = [remote.key, remote.address, atomic.terms(len), data];
             return atomic

@@ -4,11 +4,12 @@ use hashbrown::HashMap;
 
 use crate::completion::Flags;
 use crate::error::Failure;
-use crate::path::frame::Peer;
+use crate::path::frame::{Peer, Violation};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::{Span, SpanMut};
 
-use super::budget::{FREE_PAYLOAD, UnexpectedBudget};
+use super::budget::{Budget, Charge};
+use super::limits::FREE_PAYLOAD;
 use super::matching::{Context, Contextual, Label, Pattern, Posted, Unexpected};
 use super::multi_receive::Shares;
 use super::outlet::{Outlet, plain_completion};
@@ -61,10 +62,7 @@ impl Contextual for Receive {
 pub enum Body {
     Small([u8; FREE_PAYLOAD]),
     Bytes(Vec<u8>),
-    Offered {
-        peer: Peer,
-        offer: u64,
-    },
+    Offered(u64),
     /// Offered by a peer that has gone since.
     Lost(Box<Failure>),
 }
@@ -84,7 +82,11 @@ impl Body {
 pub struct Held {
     pub envelope: Envelope,
     pub body: Body,
+    /// Whose account it is charged to, or [`NO_SENDER`]. It is this narrow to keep a flood small.
+    sender: u32,
 }
+
+const NO_SENDER: u32 = u32::MAX;
 
 #[derive(Debug, Default)]
 pub struct Queues {
@@ -102,12 +104,12 @@ pub struct Inbox {
     pub claimed: HashMap<u64, Held>,
     /// A multi-receive buffer is released once it has less room than this.
     pub least_multi_receive: usize,
-    budget: UnexpectedBudget,
+    pub(super) budget: Budget,
 }
 
 impl Inbox {
     pub fn new(unexpected_limit: usize) -> Self {
-        let budget = UnexpectedBudget::new(unexpected_limit);
+        let budget = Budget::new(unexpected_limit);
         Self {
             first: Default::default(),
             others: Vec::new(),
@@ -219,21 +221,28 @@ impl Inbox {
         })
     }
 
-    pub fn hold(&mut self, sender: Peer, held: Held, sessions: &mut Sessions) {
-        if let Body::Bytes(bytes) = &held.body {
-            self.budget.hold(bytes.len(), sender, sessions);
-        }
-        self.queues(held.envelope.context_index, held.envelope.flags)
-            .unexpected
-            .push(held.envelope.label, held);
+    pub fn hold(&mut self, held: Held, sessions: &mut Sessions) -> Result<(), Violation> {
+        let (Envelope { label, flags, context_index, .. }, charge) = (held.envelope, held.charge());
+        let sender = held.sender as Peer;
+        self.queues(context_index, flags).unexpected.push(label, held);
+        self.budget.hold(charge, sender, sessions)
     }
 
     /// Delivers a message that has been through [`Self::hold`].
     pub fn deliver_held(&mut self, receive: Receive, held: Held, outlet: &mut Outlet<'_>) {
-        if let Body::Bytes(bytes) = &held.body {
-            self.budget.release(bytes.len(), outlet.sessions);
-        }
+        let sender = (held.sender != NO_SENDER).then_some(held.sender as Peer);
+        self.budget.release(held.charge(), sender, outlet.sessions);
         held.deliver(receive, outlet);
+    }
+
+    /// The session with `peer` has ended, and the next may get its index.
+    pub fn forget_sender(&mut self, peer: Peer, failure: &Failure) {
+        for held in self.held_mut().filter(|held| held.sender as Peer == peer) {
+            held.sender = NO_SENDER;
+            if matches!(held.body, Body::Offered(_)) {
+                held.body = Body::Lost(failure.clone().into());
+            }
+        }
     }
 
     pub fn held_mut(&mut self) -> impl Iterator<Item = &mut Held> {
@@ -243,14 +252,22 @@ impl Inbox {
 }
 
 impl Held {
+    pub fn new(sender: Peer, envelope: Envelope, body: Body) -> Self {
+        Self { envelope, body, sender: sender as u32 }
+    }
+
+    fn charge(&self) -> Charge {
+        Charge::message(if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 })
+    }
+
     pub fn deliver(self, mut receive: Receive, outlet: &mut Outlet<'_>) {
-        let Self { envelope, body } = self;
+        let Self { envelope, body, sender } = self;
         match body {
             Body::Small(bytes) => receive.buffer.write(0, Span::from(&bytes[..]).take(envelope.len as usize)),
             Body::Bytes(bytes) => receive.buffer.write(0, Span::from(&bytes[..])),
-            Body::Offered { peer, offer } => {
+            Body::Offered(offer) => {
                 let pull = Notice::Pull { offer, filling: Filling { receive, envelope } };
-                return outlet.sessions.activate(peer).notices.push_back(pull);
+                return outlet.sessions.activate(sender as Peer).notices.push_back(pull);
             }
             Body::Lost(failure) => return outlet.fail(receive, &envelope, *failure),
         }

@@ -8,7 +8,7 @@ use crate::path::frame::{Mark, Peer};
 use crate::path::name::PeerKey;
 
 use super::arrivals::Arrivals;
-use super::inbox::{Body, Receive};
+use super::inbox::Receive;
 use super::matching::{ANY_SOURCE, Pattern, Posted};
 use super::outlet::Outlet;
 use super::routes::Departure;
@@ -20,11 +20,8 @@ impl Arrivals<'_> {
     pub fn end_session(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
         log::info!("{failure}");
         self.outlet.routes.forget_peer(peer);
-        for held in self.inbox.held_mut() {
-            if matches!(held.body, Body::Offered { peer: sender, .. } if sender == peer) {
-                held.body = Body::Lost(failure.clone().into());
-            }
-        }
+        self.inbox.forget_sender(peer, &failure);
+        self.collectives.forget_sender(peer, &mut self.inbox.budget, self.outlet.sessions);
         let mut departure = Departure::new(failure, self.closing);
         let (mut unfinished, mut awaiting) =
             self.outlet.sessions.get(peer).direct.take().map(|direct| direct.end()).unwrap_or_default();
@@ -42,8 +39,13 @@ impl Arrivals<'_> {
                 Notice::Throttle(_) | Notice::Abandon => {}
             }
         }
-        if let Some((Arriving::Matched(filling), _)) = arriving {
-            awaiting.push(Awaiting::Message(filling));
+        match arriving {
+            Some((Arriving::Matched(filling), _)) => awaiting.push(Awaiting::Message(filling)),
+            Some((Arriving::Collective(mut message), _)) => {
+                message.forget_sender();
+                message.release(&mut self.inbox.budget, self.outlet.sessions);
+            }
+            _ => {}
         }
         awaiting.into_iter().for_each(|awaiting| self.fail(awaiting, departure.blame()));
 
@@ -116,7 +118,7 @@ impl Arrivals<'_> {
     }
 
     /// The shared receives too.
-    fn all_posted(&mut self) -> (impl Iterator<Item = (u8, &mut Posted<Receive>)>, &Outlet<'_>) {
+    pub(super) fn all_posted(&mut self) -> (impl Iterator<Item = (u8, &mut Posted<Receive>)>, &Outlet<'_>) {
         let shared = self
             .shared
             .as_deref_mut()
@@ -134,12 +136,15 @@ impl Endpoint {
         for (peer, session) in self.ledger.sessions.iter_mut() {
             session.direct.iter_mut().for_each(|direct| direct.review());
             let is_direct_busy = session.direct.as_ref().is_some_and(|direct| direct.is_busy());
-            session.traffic.take_if(|traffic| traffic.is_idle() && !is_direct_busy);
-            awaited.extend(session.traffic.is_some().then_some(peer));
+            let is_idle = !is_direct_busy && session.traffic.as_ref().is_none_or(|traffic| traffic.is_idle());
+            // The number of a withdrawn offer must be remembered, but nothing waits for its pull.
+            session.traffic.take_if(|traffic| is_idle && traffic.offers.is_empty());
+            awaited.extend((!is_idle && session.traffic.is_some()).then_some(peer));
         }
         awaited
             .extend(self.ledger.collectives.awaited().filter_map(|address| self.ledger.routes.get(address)));
         self.forget_strangers();
+        self.review_budget(resources);
         let (_, mut arrivals) = self.split(resources);
         let patterns = arrivals.all_posted().0.flat_map(|(_, posted)| posted.patterns());
         let mut previous = ANY_SOURCE;

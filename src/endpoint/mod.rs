@@ -10,10 +10,12 @@ mod collective;
 mod departures;
 mod direct;
 mod inbox;
+mod limits;
 mod liveness;
 mod matching;
 mod multi_receive;
 mod outlet;
+mod pressure;
 mod receive;
 mod regions;
 mod reports;
@@ -48,7 +50,6 @@ use crate::path::{Identity, Transport};
 use crate::settings::{Paths, Settings};
 
 use arrivals::{Arrivals, Intake};
-use budget::InjectPacer;
 use collective::Collectives;
 use direct::Direct;
 use inbox::Inbox;
@@ -96,9 +97,8 @@ pub struct Ledger {
 pub struct Endpoint {
     transport: Transport,
     pub ledger: Ledger,
-    /// Payload sent since a send last polled.
+    /// What has been sent since a send last polled.
     bytes_unheard: usize,
-    pacer: InjectPacer,
     /// Peers without a session, for which a receive was waiting at the last review.
     awaited_strangers: HashSet<PeerKey>,
 }
@@ -120,7 +120,6 @@ impl Endpoint {
                 closing: false,
             },
             bytes_unheard: 0,
-            pacer: InjectPacer::default(),
             awaited_strangers: HashSet::new(),
         }
     }

@@ -95,6 +95,7 @@ impl Endpoint {
         if claim && self.ledger.inbox.claimed.contains_key(&receive.context) {
             return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
         }
+        self.note_presence();
         self.progress(resources);
         let (transport, mut arrivals) = self.split(resources);
         let unexpected = &mut arrivals.inbox.queues(filter.context_index, receive.flags).unexpected;

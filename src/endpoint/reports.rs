@@ -105,6 +105,11 @@ impl Bindings {
         }
     }
 
+    /// The entries in the queue that peers can add to.
+    pub(super) fn unread(&self) -> usize {
+        self.receive_queue.as_ref().map_or(0, |queue| queue.waiting())
+    }
+
     pub(super) fn queue_receive_failure(&self, failed: Failed) {
         if let Some(queue) = &self.receive_queue {
             queue.push_failure(failed);
@@ -145,6 +150,17 @@ impl Reports {
             self.others.resize_with(context_index.into(), Bindings::default);
         }
         context_index.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[usize::from(other)])
+    }
+
+    pub(super) fn most_unread(&self) -> usize {
+        self.others.iter().map(Bindings::unread).fold(self.first.unread(), usize::max)
+    }
+
+    /// Whether the application will be able to tell when a send has completed.
+    pub(super) fn is_observed(&self, ticket: Ticket) -> bool {
+        let mut counted = COUNTED_EVENTS.iter().zip(&self.first.counters);
+        ticket.flags.intersects(Flags::REPORT | Flags::ROUTED)
+            || counted.any(|(&event, counter)| event == Flags::SEND && counter.is_some())
     }
 
     pub(super) fn counts_remote_access(&self) -> bool {

@@ -10,10 +10,11 @@ use crate::path::frame::{MAX_WORDS, Mark, Peer};
 use crate::sys::buffer::Buffer;
 
 use super::atomics::{Atomic, Fetched};
-use super::budget::Throttle;
-use super::collective::Heading;
+use super::budget::Account;
+use super::collective::{Heading, Message as CollectiveMessage};
 use super::direct::Direct;
 use super::inbox::{Envelope, Receive};
+use super::limits::Throttle;
 use super::regions::Remote;
 use super::reports::{NO_CONTEXT_INDEX, Ticket};
 use super::wire::Refusal;
@@ -139,8 +140,7 @@ pub enum Arriving {
         context_index: u8,
         refusal: Option<Refusal>,
     },
-    /// With its whole length.
-    Collective(Heading, u64, Vec<u8>),
+    Collective(CollectiveMessage),
 }
 
 /// A queue whose first item can be partly done.
@@ -174,7 +174,7 @@ pub struct Traffic {
     pub answers_first: bool,
     /// Sent, and complete once the peer has consumed up to the mark.
     pub unconfirmed: VecDeque<(Mark, Ticket)>,
-    /// `None` for an offer withdrawn at close, so that its number is not given out again.
+    /// `None` for an offer withdrawn at close, so that its number is not given out again before it is pulled.
     pub offers: Slab<Option<Offer>>,
     pub offers_made: u64,
     pub expected: Stream<Expected>,
@@ -192,7 +192,7 @@ impl Traffic {
     pub fn is_idle(&self) -> bool {
         !self.has_to_send()
             && self.unconfirmed.is_empty()
-            && self.offers.is_empty()
+            && self.offers.iter().all(|(_, offer)| offer.is_none())
             && self.expected.items.is_empty()
             && self.arriving.is_none()
     }
@@ -251,12 +251,11 @@ impl Traffic {
 
 #[derive(Debug, Default)]
 pub struct Session {
-    /// Requests are queued, which a new one must not overtake.
+    /// Requests or notices are queued, which a new request must not overtake.
     pub backlogged: bool,
     /// What the peer has asked for.
     pub throttled: Throttle,
-    /// What we have asked of the peer.
-    pub throttling: Throttle,
+    pub account: Account,
     listed: bool,
     pub traffic: Option<Box<Traffic>>,
     pub direct: Option<Box<Direct>>,
@@ -291,7 +290,12 @@ impl Sessions {
     /// Whether a message may leave without queueing.
     #[inline(always)]
     pub fn is_clear(&self, peer: Peer) -> bool {
-        self.all.get(peer).is_some_and(|session| !session.backlogged & (session.throttled != Throttle::All))
+        self.all.get(peer).is_some_and(|session| !session.backlogged & (session.throttled < Throttle::All))
+    }
+
+    /// Whether we have told `peer` to stop sending.
+    pub fn is_stopped(&self, peer: Peer) -> bool {
+        self.all.get(peer).is_some_and(|session| session.account.is_stopped())
     }
 
     #[cold]

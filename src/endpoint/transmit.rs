@@ -7,9 +7,7 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::addresses::unknown;
-use super::budget::{
-    BYTES_BETWEEN_POLLS, FREE_PAYLOAD, INJECT_BACKLOG, INJECT_OVERHEAD, LONG_LIMIT, Throttle,
-};
+use super::limits::{BYTES_BETWEEN_POLLS, INJECT_BACKLOG, LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
 use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
 use super::wire::AWAITS_DELIVERY;
@@ -50,9 +48,7 @@ impl Endpoint {
         } else {
             reports.transmitted(ticket);
         }
-        if payload.len() > FREE_PAYLOAD {
-            self.listen_for_throttle(resources, peer, payload.len());
-        }
+        self.listen_for_throttle(resources, peer, payload.len());
         true
     }
 
@@ -95,7 +91,7 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn listen_for_throttle(&mut self, resources: &mut Resources, peer: Peer, sent: usize) {
-        self.bytes_unheard += sent;
+        self.bytes_unheard += sent + MESSAGE_OVERHEAD / 4;
         if self.bytes_unheard > BYTES_BETWEEN_POLLS {
             self.interrupt_run(resources, peer);
         }
@@ -133,16 +129,22 @@ impl Endpoint {
             }
         };
         if is_inject {
-            if !self.admits_inject(peer, len) {
+            if self.ledger.sessions.traffic(peer).injects_queued >= INJECT_BACKLOG {
+                // Two applications that flood each other may do nothing but try again.
+                self.note_presence();
                 self.poll_while_posting(resources);
                 return Err(Error::Again);
             }
             operation.buffer = Buffer::owned(operation.buffer.to_vec());
+            if !self.ledger.reports.is_observed(operation.ticket) {
+                // Nothing would keep the application from piling up copies that wait for a match.
+                operation.ticket.flags -= Flags::MATCH_COMPLETE;
+            }
         }
         let is_owned = operation.buffer.is_owned();
         let needs_poll = !operation.ticket.flags.intersects(Flags::SILENT | Flags::READ);
         if is_owned {
-            self.ledger.sessions.traffic(peer).injects_queued += len + INJECT_OVERHEAD;
+            self.ledger.sessions.traffic(peer).injects_queued += len + MESSAGE_OVERHEAD;
         }
         self.ledger.sessions.activate(peer).requests.items.push_back(operation);
         self.ledger.sessions.get(peer).backlogged = true;
@@ -157,12 +159,6 @@ impl Endpoint {
             self.listen_for_throttle(resources, peer, if len > eager_limit { LONG_LIMIT } else { len });
         }
         Ok(())
-    }
-
-    fn admits_inject(&mut self, peer: Peer, len: usize) -> bool {
-        let is_paced = self.ledger.sessions.get(peer).throttled == Throttle::All && len > FREE_PAYLOAD;
-        self.ledger.sessions.traffic(peer).injects_queued < INJECT_BACKLOG
-            && (!is_paced || self.pacer.admits())
     }
 
     /// The session with a peer, or why it has ended.

@@ -30,7 +30,7 @@ pub const MORE: u16 = 5;
 pub const ABANDON: u16 = 6;
 /// An offer has been matched. Words: offer, length wanted.
 pub const PULL: u16 = 7;
-/// Asks for offers instead of payloads, or takes that back. Words: a [`super::budget::Throttle`].
+/// Asks for offers instead of payloads, or for a pause, or takes that back. Words: a [`super::limits::Throttle`].
 pub const THROTTLE: u16 = 8;
 /// The next part of the answer to a `PULL` or a `READ`; a single empty one if that asked for nothing.
 pub const PART: u16 = 9;

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::net::SendFlags;
 
 use crate::survey::Process;
@@ -52,7 +52,7 @@ impl Desk {
         let open = || {
             let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket::new_name()?)?)?;
             listener.set_nonblocking(true)?;
-            observe(helper, &listener)?;
+            observe(helper, &listener);
             io::Result::Ok(Self { listener, calls: VecDeque::new(), due: None })
         };
         open().inspect_err(|error| log::info!("rsfab stat will not find this process: {error}")).ok()
@@ -93,7 +93,7 @@ impl Desk {
         if !caller.is_own_user() && caller.uid != Some(0) {
             return send(&stream, &encode(None)?).map(drop);
         }
-        observe(helper, &stream)?;
+        observe(helper, &stream);
         if self.calls.len() == MOST_CALLS {
             self.calls.pop_front().inspect(|oldest| oldest.end(helper));
         }
@@ -148,7 +148,7 @@ impl Call {
 
     /// Closing is not enough: a child forked meanwhile has the socket too.
     fn end(&self, helper: &Helper) {
-        _ = epoll::delete(&helper.epoll, &self.stream);
+        helper.wakeups.remove(&self.stream);
         _ = self.stream.shutdown(Shutdown::Both);
     }
 }
@@ -164,9 +164,8 @@ fn is_busy(client: &Weak<dyn Client>, limit: usize, survey: &mut Process) -> boo
     false
 }
 
-fn observe(helper: &Helper, socket: impl AsFd) -> io::Result<()> {
-    let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-    Ok(epoll::add(&helper.epoll, socket, EventData::new_u64(DESK_TOKEN), events)?)
+fn observe(helper: &Helper, socket: impl AsFd) {
+    helper.wakeups.add(socket, DESK_TOKEN, EventFlags::IN | EventFlags::OUT | EventFlags::ET);
 }
 
 fn encode(survey: Option<&Process>) -> io::Result<Vec<u8>> {

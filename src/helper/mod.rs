@@ -6,40 +6,49 @@
 //! So an application that polls is never interrupted by a `membarrier`, and never reads the clock in between.
 
 mod alarm;
+mod closing;
 mod desk;
 mod shifts;
+mod wakeups;
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::event::epoll::EventFlags;
 use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 
 use crate::error::{Doing, Error, Result};
 use crate::survey;
+use crate::sys::exit::at_exit;
 use crate::sys::life::OwnLife;
 use crate::sys::lock::Refusal;
 use crate::sys::locked;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
 
 pub use alarm::Alarm;
+pub use closing::{Closing, Parting, linger};
 use desk::Desk;
-pub use shifts::{Closing, Due, Shifts, Tended, linger};
+pub use shifts::{Due, Shifts, Tended};
+use wakeups::Wakeups;
 
 /// How often every client is visited.
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often a client in a hurry is visited.
 const NAP: Duration = Duration::from_millis(1);
+/// How long it sleeps without clients.
+const IDLE: Duration = Duration::from_secs(3600);
 /// Visits that one call for haste buys: a nudge, a check, and some to spare the next call its system call.
 const NAPS_PER_HURRY: u8 = 4;
-const KICK_TOKEN: u64 = u64::MAX;
+/// A helper that is this late is taken to be kept off its core, as it is by a real-time thread that polls.
+const LATENESS: Duration = Duration::from_millis(10);
+/// How long such a thread then leaves the core to it.
+const GIVE_WAY: Duration = Duration::from_micros(50);
 const DESK_TOKEN: u64 = u64::MAX - 1;
 /// Added to a client's token for its [`Alarm`].
 const ALARM_TOKEN: u64 = 1 << 32;
@@ -68,6 +77,10 @@ pub trait Client: Send + Sync {
     fn barrier_ready(&self);
     /// Describes the client's endpoints without blocking, with at most `limit` operations in each list.
     fn survey(&self, limit: usize) -> std::result::Result<Vec<survey::Endpoint>, Refusal>;
+    /// Lets go of the application's memory without blocking, and returns how long to wait for a peer.
+    fn begin_exit(&self) -> std::result::Result<Duration, Refusal>;
+    /// A step of [`linger`], without blocking.
+    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<Closing, Refusal>;
 }
 
 #[derive(Default)]
@@ -82,8 +95,10 @@ struct Flags {
 type Clients = Slab<(Option<Weak<dyn Client>>, Arc<Flags>)>;
 
 struct Helper {
-    epoll: OwnedFd,
-    kick: OwnedFd,
+    wakeups: Wakeups,
+    start: Instant,
+    /// When the thread should next be running, in nanoseconds from `start`.
+    due_at: AtomicU64,
     /// `None` where the host refuses shared memory.
     life: Option<OwnLife>,
     barrier_ready: AtomicBool,
@@ -105,11 +120,15 @@ pub struct Started(Watch);
 pub fn start() -> Result<Started> {
     let process = HELPER.get().doing("map the process's state")?;
     let helper = process.value.get_or_try_init(Helper::spawn).doing("start the helper thread")?;
-    let (flags, alarm) = (Arc::<Flags>::default(), Alarm::new().doing("create a timer")?);
+    at_exit(|has_failed| {
+        if let Some(helper) = HELPER.existing().and_then(OnceCell::get) {
+            closing::finish_clients(helper, has_failed);
+        }
+    });
+    let flags = Arc::<Flags>::default();
     let token = helper.clients().insert((None, flags.clone()));
-    let watch = Watch { flags, process, helper, token, alarm };
-    watch.observe_as(&watch.alarm, token as u64 + ALARM_TOKEN).doing("watch a timer")?;
-    Ok(Started(watch))
+    let alarm = Alarm::new(&helper.wakeups, token as u64 + ALARM_TOKEN);
+    Ok(Started(Watch { flags, process, helper, token, alarm }))
 }
 
 impl Started {
@@ -155,24 +174,31 @@ impl Watch {
         }
     }
 
-    /// Has the client attended whenever something new arrives on `descriptor`, until that is closed.
-    pub fn observe(&self, descriptor: impl AsFd) -> Result<()> {
-        self.observe_as(descriptor, self.token as u64).doing("watch a socket")
+    /// For a thread that polls, now and then. True if the helper is late, so that the caller must do its work.
+    pub fn stands_in(&self) -> bool {
+        let (helper, now) = (self.helper, Instant::now());
+        let is_late = now >= helper.start + Duration::from_nanos(helper.due_at.load(Relaxed)) + LATENESS;
+        if is_late {
+            helper.expect_by(now);
+            helper.life.iter().for_each(OwnLife::beat);
+            self.set_nudged(true);
+            // Yielding would not do, since the helper may have a lower priority.
+            std::thread::sleep(GIVE_WAY);
+        }
+        is_late
     }
 
-    fn observe_as(&self, descriptor: impl AsFd, token: u64) -> rustix::io::Result<()> {
-        let events = epoll::EventFlags::IN | epoll::EventFlags::ET;
-        epoll::add(&self.helper.epoll, descriptor, epoll::EventData::new_u64(token), events)
+    /// Has the client attended whenever something new arrives on `descriptor`, until that is closed.
+    pub fn observe(&self, descriptor: impl AsFd) -> Result<()> {
+        self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);
+        Ok(())
     }
 
     /// Has the client attended once, when `descriptor` is next readable.
     pub fn observe_once(&self, descriptor: impl AsFd, is_new: bool) -> Result<()> {
-        let (token, events) = (
-            epoll::EventData::new_u64(self.token as u64),
-            epoll::EventFlags::IN | epoll::EventFlags::ONESHOT,
-        );
-        let register = if is_new { epoll::add } else { epoll::modify };
-        register(&self.helper.epoll, descriptor, token, events).doing("watch a socket")
+        let register = if is_new { Wakeups::add } else { Wakeups::modify };
+        register(&self.helper.wakeups, descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
+        Ok(())
     }
 
     /// The segment through which peers see that this process lives, unless the host has refused it.
@@ -192,44 +218,38 @@ impl Drop for Watch {
 impl Helper {
     fn spawn() -> std::io::Result<Arc<Self>> {
         let (started, starting) = mpsc::channel();
-        spawn_without_signals("rsfab", move || match Self::new().map(Arc::new) {
-            Ok(helper) => {
-                let desk = Desk::open(&helper);
-                _ = started.send(Ok(helper.clone()));
-                helper.run(desk);
-            }
-            Err(error) => _ = started.send(Err(error)),
+        spawn_without_signals("rsfab", move || {
+            let helper = Arc::new(Self::new());
+            let desk = Desk::open(&helper);
+            _ = started.send(helper.clone());
+            helper.run(desk);
         })?;
-        let helper = starting.recv().map_err(std::io::Error::other)??;
+        let helper = starting.recv().map_err(std::io::Error::other)?;
         // Registering waits for an RCU grace period, tens of milliseconds that neither the application nor a first
-        // contact should. Until then, and if it is denied, locks use real fences.
+        // contact should. Until then, and if it or its thread is refused, locks use real fences.
         let registrar = helper.clone();
-        spawn_without_signals("rsfab-start", move || {
+        _ = spawn_without_signals("rsfab-start", move || {
             let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
             registrar.barrier_ready.store(registered, Release);
             registrar.clients().iter().for_each(|(_, (_, flags))| flags.ready.store(true, Relaxed));
             registrar.kick();
-        })?;
+        });
         Ok(helper)
     }
 
-    fn new() -> std::io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let kick = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        // Edge-triggered, so the count never needs reading.
-        epoll::add(
-            &epoll,
-            &kick,
-            epoll::EventData::new_u64(KICK_TOKEN),
-            epoll::EventFlags::IN | epoll::EventFlags::ET,
-        )?;
-        Ok(Self {
-            epoll,
-            kick,
+    fn new() -> Self {
+        Self {
+            wakeups: Wakeups::new(),
+            start: Instant::now(),
+            due_at: 0.into(),
             life: OwnLife::hold().inspect_err(|error| log::info!("no shared memory here: {error}")).ok(),
             barrier_ready: false.into(),
             clients: Mutex::default(),
-        })
+        }
+    }
+
+    fn expect_by(&self, time: Instant) {
+        self.due_at.store((time - self.start).as_nanos() as u64, Relaxed);
     }
 
     fn clients(&self) -> MutexGuard<'_, Clients> {
@@ -238,17 +258,20 @@ impl Helper {
 
     #[cold]
     fn kick(&self) {
-        _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+        self.due_at.fetch_min(self.start.elapsed().as_nanos() as u64, Relaxed);
+        self.wakeups.kick();
     }
 
     fn run(&self, mut desk: Option<Desk>) -> ! {
         let mut next_tick = Instant::now();
         let mut next_nap = None;
-        let mut due = Vec::new();
+        let (mut due, mut tokens) = (Vec::new(), Vec::new());
         let mut desk_is_called = false;
         loop {
             let now = Instant::now();
+            self.expect_by(now);
             let tick = now >= next_tick;
+            let visits_all = tick || self.wakeups.is_unreliable();
             let nap = next_nap.take_if(|nap| now >= *nap).is_some();
             if tick {
                 self.life.iter().for_each(OwnLife::beat);
@@ -257,7 +280,7 @@ impl Helper {
             for (_, (client, flags)) in self.clients().iter() {
                 let napped =
                     nap && flags.naps_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-                if flags.alarmed.swap(false, Relaxed) || tick || napped || flags.ready.load(Relaxed) {
+                if flags.alarmed.swap(false, Relaxed) || visits_all || napped || flags.ready.load(Relaxed) {
                     due.extend(client.clone().map(|client| (client, flags.clone())));
                 }
             }
@@ -267,7 +290,9 @@ impl Helper {
                     client.upgrade().map(|client| self.visit(&*client, &flags))
                 }));
             }
-            let mut deadline = desk.as_mut().and_then(|desk| desk.serve(self, desk_is_called));
+            let mut deadline = desk
+                .as_mut()
+                .and_then(|desk| desk.serve(self, desk_is_called || self.wakeups.is_unreliable()));
             for (_, (_, flags)) in self.clients().iter() {
                 if flags.naps_left.load(Relaxed) > 0 {
                     next_nap.get_or_insert(now + NAP);
@@ -275,7 +300,7 @@ impl Helper {
                 let wanted = if flags.ready.load(Relaxed) { now } else { next_nap.unwrap_or(next_tick) };
                 deadline = Some(wanted.min(deadline.unwrap_or(next_tick)).min(next_tick));
             }
-            desk_is_called = self.sleep(deadline);
+            desk_is_called = self.sleep(deadline, &mut tokens);
         }
     }
 
@@ -294,22 +319,21 @@ impl Helper {
     }
 
     /// True if one of the desk's sockets has news.
-    fn sleep(&self, deadline: Option<Instant>) -> bool {
-        let timeout =
-            deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
-        let mut space = [MaybeUninit::uninit(); 64];
-        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, timeout.as_ref()) {
-            let clients = self.clients();
-            for token in events.iter().map(|event| { event.data }.u64()) {
-                if let Some((_, flags)) = clients.get(token as usize) {
-                    flags.ready.store(true, Relaxed);
-                } else if let Some((_, flags)) = clients.get(token.wrapping_sub(ALARM_TOKEN) as usize) {
-                    flags.naps_left.store(NAPS_PER_HURRY, Relaxed);
-                    flags.alarmed.store(true, Relaxed);
-                }
+    fn sleep(&self, deadline: Option<Instant>, tokens: &mut Vec<u64>) -> bool {
+        let now = Instant::now();
+        let deadline = deadline.unwrap_or(now + IDLE);
+        self.expect_by(deadline);
+        tokens.clear();
+        self.wakeups.wait(deadline.saturating_duration_since(now), tokens);
+        let clients = self.clients();
+        for &token in tokens.iter() {
+            if let Some((_, flags)) = clients.get(token as usize) {
+                flags.ready.store(true, Relaxed);
+            } else if let Some((_, flags)) = clients.get(token.wrapping_sub(ALARM_TOKEN) as usize) {
+                flags.naps_left.store(NAPS_PER_HURRY, Relaxed);
+                flags.alarmed.store(true, Relaxed);
             }
-            return events.iter().any(|event| { event.data }.u64() == DESK_TOKEN);
         }
-        false
+        tokens.contains(&DESK_TOKEN)
     }
 }

@@ -12,8 +12,6 @@ const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 const HELPER_SLICE: Duration = Duration::from_micros(200);
 /// How long the helper polls after work, since more is likely and a wake-up costs the peer a system call.
 const HELPER_LINGER: Duration = Duration::from_micros(10);
-const FLUSH_LIMIT: Duration = Duration::from_secs(10);
-const FLUSH_NAP: Duration = Duration::from_micros(200);
 
 pub struct Shifts {
     watch: Arc<Watch>,
@@ -71,6 +69,14 @@ pub trait Tended {
     /// Undoes [`Self::doze`].
     fn rouse(&mut self);
 
+    /// Whether peers are held back until the application shows that it is waiting.
+    fn has_stopped_senders(&self) -> bool {
+        false
+    }
+
+    /// The application has polled.
+    fn note_presence(&mut self) {}
+
     fn service(&mut self) {
         let due = self.shifts().due();
         self.upkeep(due);
@@ -88,6 +94,10 @@ pub trait Tended {
     fn answer_nudge(&mut self) {
         self.shifts().watch.set_nudged(false);
         self.service();
+        self.note_presence();
+        if self.has_stopped_senders() {
+            self.shifts().watch.hurry();
+        }
         if self.shifts().has_sleepers() {
             self.hand_over();
             return;
@@ -120,6 +130,10 @@ pub trait Tended {
     /// The helper's turn.
     fn attend(&mut self, away: bool) -> Attended {
         self.service();
+        if self.has_stopped_senders() {
+            // A signal stays armed after a wait has timed out. Only a thread that still waits answers with a poll.
+            self.shifts().signals.iter().for_each(|signal| signal.notify());
+        }
         let start = Instant::now();
         let mut last_work = None;
         loop {
@@ -135,25 +149,6 @@ pub trait Tended {
             } else if last_work.is_none_or(|last| now - last >= HELPER_LINGER) && self.hand_over() {
                 return Attended::Done;
             }
-        }
-    }
-}
-
-/// How a step of closing went.
-#[derive(Clone, Copy, Debug)]
-pub struct Closing {
-    pub is_done: bool,
-    pub has_worked: bool,
-}
-
-/// Repeats `step` until it is done. It is told when ten seconds are up, and must be done then.
-pub fn linger<E>(mut step: impl FnMut(bool) -> Result<Closing, E>) -> Result<(), E> {
-    let start = Instant::now();
-    loop {
-        match step(start.elapsed() >= FLUSH_LIMIT)? {
-            Closing { is_done: true, .. } => return Ok(()),
-            Closing { has_worked: false, .. } => std::thread::sleep(FLUSH_NAP),
-            Closing { .. } => {}
         }
     }
 }

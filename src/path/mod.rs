@@ -18,9 +18,10 @@ mod verify;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::error::Result;
-use crate::helper::Watch;
+use crate::error::{Fault, Result};
+use crate::helper::{Parting, Watch};
 use crate::settings::{Paths, Settings};
 use crate::sys::span::Span;
 
@@ -59,6 +60,9 @@ pub struct Transport {
     settings: Arc<Settings>,
     watch: Arc<Watch>,
     silence_warnings: usize,
+    /// Each time that it wraps, a poll checks on the helper.
+    polls: u8,
+    is_closing: bool,
 }
 
 impl Transport {
@@ -83,6 +87,8 @@ impl Transport {
             settings,
             watch,
             silence_warnings: 0,
+            polls: 0,
+            is_closing: false,
         })
     }
 
@@ -223,6 +229,10 @@ impl Transport {
     /// Hands `sink` what has arrived. True if there was anything.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls == 0 {
+            self.stand_in_for_helper(sink);
+        }
         let mut any = self.shm.poll(&mut self.directory, &mut Verifying(sink));
         if self.network.as_ref().is_some_and(Network::is_in_use) {
             any |= self.poll_network(sink);
@@ -232,6 +242,14 @@ impl Transport {
             return true;
         }
         any
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn stand_in_for_helper(&mut self, sink: &mut impl Sink) {
+        if self.watch.stands_in() {
+            self.service(sink);
+        }
     }
 
     #[inline(never)]
@@ -247,6 +265,14 @@ impl Transport {
     #[cold]
     fn reap(&mut self, sink: &mut impl Sink) {
         while let Some((peer, record, failure)) = self.directory.remove_fallen() {
+            // No operation is left to fail, which is how the application would otherwise hear of it.
+            let has_unflushed = |network: &Network| network.engine.unflushed().any(|other| other == peer);
+            if self.is_closing
+                && failure.fault == Fault::PeerSilent
+                && self.network.as_ref().is_some_and(has_unflushed)
+            {
+                log::warn!("closing an endpoint drops messages that were not acknowledged: {failure}");
+            }
             let consumed =
                 self.shm.remove(peer, failure.fault).or_else(|| self.network.as_mut()?.remove(peer));
             sink.down(peer, record.key, consumed.unwrap_or_default(), failure);
@@ -275,15 +301,38 @@ impl Transport {
         self.shm.rouse();
     }
 
-    /// Starts or continues the goodbyes, which wait for what was sent to be acknowledged. True once they are done,
-    /// which with `is_overdue` is now.
-    pub fn part(&mut self, is_overdue: bool) -> bool {
+    pub fn begin_close(&mut self) {
+        self.is_closing = true;
+    }
+
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    /// How long closing waits for a peer that takes nothing.
+    pub fn patience(&self) -> Duration {
+        self.settings.peer_timeout
+    }
+
+    /// Changes whenever a peer consumes a frame.
+    pub fn delivered(&mut self) -> u32 {
+        let peers: Vec<Peer> = self.peers().collect();
+        peers.into_iter().fold(0, |sum, peer| sum.wrapping_add(self.consumed(peer).0))
+    }
+
+    /// Waits for what was sent to be acknowledged, and starts or continues any goodbyes. True once that is done, which
+    /// with `is_overdue` is now.
+    pub fn part(&mut self, parting: Parting, is_overdue: bool) -> bool {
         let Some(network) = &mut self.network else { return true };
         for peer in network.engine.unflushed().filter(|_| is_overdue) {
             log::warn!(
                 "closing an endpoint drops messages that {} has not acknowledged",
                 self.directory[peer]
             );
+        }
+        if parting == Parting::Silence {
+            return is_overdue || network.engine.unflushed().next().is_none();
         }
         network.part(is_overdue, &mut self.directory);
         is_overdue || !network.engine.has_open_sessions()

@@ -19,6 +19,8 @@ const CLOSED: u32 = 1;
 const FENCED: u32 = 2;
 /// A holder panicked, and may have left the value half changed.
 const POISONED: u32 = 4;
+/// `membarrier` has been refused after all, so [`FENCED`] stays.
+const REFUSED: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -96,8 +98,10 @@ impl<T> Lock<T> {
     /// Spares the owner its fence from now on. The process must have registered for `membarrier`.
     pub fn drop_fence(&self) {
         // Under the mutex, so that no visitor is relying on the owner's fence just now.
-        if self.gate.load(Relaxed) & FENCED != 0
+        let may_drop = || self.gate.load(Relaxed) & (FENCED | REFUSED) == FENCED;
+        if may_drop()
             && let Ok(_visiting) = self.visitors.try_lock()
+            && may_drop()
         {
             self.gate.fetch_and(!FENCED, SeqCst);
         }
@@ -158,7 +162,7 @@ impl<T> Lock<T> {
         if !is_weakened(Site::LockFence) {
             fence(SeqCst);
         }
-        let open = self.gate.load(Site::LockEnter.order(Acquire)) & !FENCED == 0;
+        let open = self.gate.load(Site::LockEnter.order(Acquire)) & !(FENCED | REFUSED) == 0;
         if !open {
             self.inside.store(false, Site::LockLeave.order(Release));
         }
@@ -192,7 +196,8 @@ impl<T> Lock<T> {
         }
         match self.gate.fetch_or(CLOSED, Relaxed) & FENCED {
             _ if is_weakened(Site::LockBarrier) => {}
-            0 => heavy_barrier(),
+            0 if heavy_barrier() => {}
+            0 => _ = self.gate.fetch_or(FENCED | REFUSED, SeqCst),
             _ => fence(SeqCst),
         }
         while self.inside.load(Site::LockObserve.order(Acquire)) {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod buffer;
+pub mod exit;
 pub mod life;
 pub mod local_socket;
 pub mod lock;

@@ -1,5 +1,7 @@
 //! Living in someone else's process: state that a fork resets, and a thread that takes no signals.
 
+use std::fs::File;
+use std::io::Read;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicPtr;
@@ -11,14 +13,36 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 /// From the kernel, so that a forked child draws differently.
 pub fn random_word() -> io::Result<u64> {
     let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    if rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).is_err() {
+        File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    }
     Ok(u64::from_ne_bytes(bytes))
 }
 
-/// A static of which each process gets its own, even after a fork. It needs no `pthread_atfork` hook: the pointer
-/// lives in a page that the kernel wipes in the child.
+/// The start of a page that is wiped in a forked child. It holds the pointer to a [`PerProcess`] value.
+#[repr(C)]
+struct Page<T> {
+    value: AtomicPtr<T>,
+    /// The next in [`UNWIPED`].
+    next: AtomicPtr<Page<()>>,
+}
+
+/// The pages that the kernel has refused to wipe.
+static UNWIPED: AtomicPtr<Page<()>> = AtomicPtr::new(ptr::null_mut());
+
+extern "C" fn wipe_in_child() {
+    let mut next = UNWIPED.load(Acquire);
+    // SAFETY: the pages are never unmapped, and all kinds have one layout.
+    while let Some(page) = unsafe { next.as_ref() } {
+        page.value.store(ptr::null_mut(), Relaxed);
+        next = page.next.load(Relaxed);
+    }
+}
+
+/// A static of which each process gets its own, even after a fork. The kernel wipes it in the child, which also covers
+/// a raw `clone`. Only where that is refused does it take a `pthread_atfork` handler.
 pub struct PerProcess<T> {
-    page: AtomicPtr<AtomicPtr<T>>,
+    page: AtomicPtr<Page<T>>,
     value: PhantomData<T>,
 }
 
@@ -42,16 +66,28 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 
     pub fn get(&self) -> io::Result<Instance<T>> {
-        let slot = install(&self.page, || {
-            let (len, access) = (size_of::<AtomicPtr<T>>(), ProtFlags::READ | ProtFlags::WRITE);
-            // SAFETY: a fresh private page, whose zeros are a null pointer.
-            unsafe {
-                let page = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
-                mm::madvise(page, len, Advice::LinuxWipeOnFork)?;
-                Ok(&*page.cast::<AtomicPtr<T>>())
-            }
-        })?;
+        let slot = &install(&self.page, Self::map_page)?.value;
         Ok(Instance { slot, value: install(slot, || Ok(Box::leak(Box::default())))? })
+    }
+
+    /// As [`Self::get`], if this process has made its value already.
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: each pointer is null or a `&'static`.
+        unsafe { self.page.load(Acquire).as_ref()?.value.load(Acquire).as_ref() }
+    }
+
+    fn map_page() -> io::Result<&'static Page<T>> {
+        let (len, access) = (size_of::<Page<T>>(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a fresh private page, whose zeros are null pointers. The handler's library is never unloaded.
+        unsafe {
+            let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
+            let page = &*start.cast::<Page<T>>();
+            if mm::madvise(start, len, Advice::LinuxWipeOnFork).is_err() {
+                page.next.store(UNWIPED.swap(start.cast(), AcqRel), Relaxed);
+                libc::pthread_atfork(None, None, Some(wipe_in_child));
+            }
+            Ok(page)
+        }
     }
 }
 
@@ -64,12 +100,18 @@ fn install<T>(slot: &AtomicPtr<T>, make: impl FnOnce() -> io::Result<&'static T>
     Ok(unsafe { &*slot.load(Acquire) })
 }
 
-/// Starts a thread with every signal blocked from its first instruction.
+/// The signals that a thread raises by what it executes. Blocking one only makes it kill the process, whereas the
+/// application may have a handler for it, such as one that unprotects a buffer which the thread writes.
+const FAULTS: [libc::c_int; 6] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
+
+/// Starts a thread with every signal but the [`FAULTS`] blocked from its first instruction.
 pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let (mut all, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `all` is filled before it is read, and the call fills `previous`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        FAULTS.into_iter().for_each(|fault| _ = libc::sigdelset(all.as_mut_ptr(), fault));
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), previous.as_mut_ptr());
     }
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
@@ -79,5 +121,15 @@ pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -
 }
 
 pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    nix::unistd::gethostname()
+        .map_or_else(|_| "an unknown host".into(), |name| name.to_string_lossy().into_owned())
+}
+
+/// Has the C library give its free pages back to the kernel. By itself it keeps those below any that is in use.
+pub fn return_free_memory() {
+    // SAFETY: it has no precondition.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

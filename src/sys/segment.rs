@@ -54,8 +54,8 @@ impl<T: Shareable> Mapping<T> {
         let start =
             unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, segment, offset as u64) }?;
         let mapping = Self(NonNull::new(start.cast()).expect("mmap gives no null address"));
-        // SAFETY: the range is this mapping. A forked child must neither write to it nor keep it alive.
-        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
+        // SAFETY: the range is this mapping. If the call is refused, a forked child only keeps the memory alive.
+        _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
         Ok(mapping)
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::error::{Doing, Result};
 
@@ -20,6 +21,8 @@ pub struct Signal {
     futex: Futex,
     /// For an application that waits in its own event loop.
     descriptor: Option<OwnedFd>,
+    /// The other end, where the host refuses an `eventfd` and the descriptor is a pipe.
+    pipe: Option<OwnedFd>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +30,13 @@ pub struct Armed(u32);
 
 impl Signal {
     pub fn with_descriptor() -> Result<Self> {
-        let descriptor =
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("open a wait descriptor")?;
-        Ok(Self { futex: Futex::default(), descriptor: Some(descriptor) })
+        let (descriptor, pipe) = match eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) {
+            Ok(descriptor) => (descriptor, None),
+            Err(_) => pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
+                .map(|(reader, writer)| (reader, Some(writer)))
+                .doing("open a wait descriptor")?,
+        };
+        Ok(Self { futex: Futex::default(), descriptor: Some(descriptor), pipe })
     }
 
     /// Readable from a wake-up until the next [`Self::arm_descriptor`].
@@ -38,7 +45,9 @@ impl Signal {
     }
 
     pub fn arm_descriptor(&self) {
-        self.descriptor().map(|descriptor| rustix::io::read(descriptor, &mut [0; 8]));
+        // One read empties an `eventfd`, but a pipe keeps every wake-up.
+        let mut room = [0; 64];
+        while self.descriptor().is_some_and(|descriptor| rustix::io::read(descriptor, &mut room) == Ok(64)) {}
         self.arm();
     }
 
@@ -71,6 +80,9 @@ impl Signal {
         let disarm = |word: u32| Some((word | ARMED).wrapping_add(1));
         _ = self.futex.word.fetch_update(Site::SignalWake.order(Release), Relaxed, disarm);
         self.futex.wake_all();
-        self.descriptor().map(|descriptor| rustix::io::write(descriptor, &1u64.to_ne_bytes()));
+        self.pipe
+            .as_ref()
+            .or(self.descriptor.as_ref())
+            .map(|writer| rustix::io::write(writer, &1u64.to_ne_bytes()));
     }
 }

@@ -137,9 +137,18 @@ mod real {
         std::sync::atomic::compiler_fence(super::Ordering::SeqCst);
     }
 
-    /// Runs a fence on every thread of the process, which must have registered for `membarrier`.
-    pub fn heavy_barrier() {
-        membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier was registered");
+    /// Runs a fence on every thread of the process, which must have registered for `membarrier`. False if a
+    /// filter installed since then refuses it; the thread has then waited until the others' earlier stores show.
+    pub fn heavy_barrier() -> bool {
+        // A running core drains its stores within microseconds, and switching threads is a fence.
+        const DRAIN_TIME: Duration = Duration::from_millis(20);
+        let has_run = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        if !has_run {
+            fence(super::Ordering::SeqCst);
+            std::thread::sleep(DRAIN_TIME);
+            fence(super::Ordering::SeqCst);
+        }
+        has_run
     }
 
     #[derive(Debug, Default)]
@@ -197,9 +206,10 @@ mod model {
         BARRIERS.fetch_add(1, Ordering::AcqRel);
     }
 
-    pub fn heavy_barrier() {
+    pub fn heavy_barrier() -> bool {
         light_barrier();
         fence(Ordering::SeqCst);
+        true
     }
 
     #[derive(Debug, Default)]

@@ -1,23 +1,25 @@
 //! Collective operations, on a tree in software.
 
+mod message;
 mod round;
 mod tree;
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use hashbrown::{HashMap, HashSet};
+use sha2::{Digest, Sha256};
 use slab::Slab;
 
 use crate::completion::Address;
 use crate::error::{Error, Failure, Fault, Result};
-use crate::path::frame::{MAX_PAYLOAD, Origin};
+use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::path::name::PeerKey;
 use crate::sys::buffer::Buffer;
 
 use super::addresses::unknown;
+use super::budget::Budget;
 use super::reports::Ticket;
-use super::session::{Operation, Target};
-use super::{Endpoint, Resources, wire};
+use super::session::{Operation, Sessions, Target};
+use super::{Endpoint, Ledger, Resources, wire};
+pub use message::Message;
 pub use round::Pattern;
 use round::{Post, Round, Value};
 use tree::Tree;
@@ -84,18 +86,57 @@ pub struct Collectives {
     /// How often each membership has been joined, which tells its groups apart.
     joins: HashMap<u64, u64>,
     /// By group, round and sender.
-    arrived: HashMap<(u64, u64, PeerKey), (Heading, Vec<u8>)>,
+    arrived: HashMap<(u64, u64, PeerKey), Message>,
     /// Groups that have been left, whose late messages are dropped.
     left: HashSet<u64>,
     pub(super) has_news: bool,
 }
 
 impl Collectives {
-    pub(super) fn hear(&mut self, from: Origin<'_>, heading: Heading, bytes: Vec<u8>) {
-        if !self.left.contains(&heading.group) {
-            self.arrived.insert((heading.group, heading.round, from.key), (heading, bytes));
+    /// Whether a round that the application has begun needs a message like this, and has none from that sender yet.
+    pub(super) fn expects(&self, message: &Message, sender: PeerKey) -> bool {
+        let Heading { group: id, round: sequence, .. } = message.heading;
+        let needs_it = |group: &Group| {
+            let round = group.rounds.binary_search_by_key(&sequence, |(begun, ..)| *begun);
+            round.is_ok_and(|index| message.len <= group.rounds[index].1.longest_message(&group.tree) as u64)
+        };
+        self.groups
+            .iter()
+            .filter_map(|(_, group)| group.as_ref())
+            .any(|group| group.id == id && needs_it(group))
+            && !self.arrived.contains_key(&(id, sequence, sender))
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        sender: PeerKey,
+        message: Message,
+        budget: &mut Budget,
+        sessions: &mut Sessions,
+    ) {
+        let Heading { group, round, .. } = message.heading;
+        let dropped = if self.left.contains(&group) {
+            Some(message)
+        } else {
             self.has_news = true;
-        }
+            self.arrived.insert((group, round, sender), message)
+        };
+        dropped.map(|message| message.release(budget, sessions));
+    }
+
+    /// The session with `peer` has ended. No group that it was in can be joined any more, but a round under way may
+    /// still need its last message.
+    pub(super) fn forget_sender(&mut self, peer: Peer, budget: &mut Budget, sessions: &mut Sessions) {
+        let is_joined =
+            |id| self.groups.iter().any(|(_, group)| group.as_ref().is_some_and(|group| group.id == id));
+        let useless = self.arrived.extract_if(|&(group, ..), message| {
+            let is_theirs = message.sender == Some(peer);
+            if is_theirs {
+                message.forget_sender();
+            }
+            is_theirs && !is_joined(group)
+        });
+        useless.for_each(|(_, message)| _ = message.release(budget, sessions));
     }
 
     /// The members that something waits for.
@@ -104,6 +145,13 @@ impl Collectives {
             group.rounds.iter().filter_map(|(_, round, _)| Some(group.addresses[round.awaited(&group.tree)?]))
         })
     }
+}
+
+/// The same in every build, as whatever goes on the wire must be.
+fn digest(words: &[u64]) -> u64 {
+    let hash =
+        words.iter().fold(Sha256::new(), |hash, word| hash.chain_update(word.to_le_bytes())).finalize();
+    u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
 }
 
 struct Courier<'a> {
@@ -140,9 +188,7 @@ impl Post for Courier<'_> {
             return Some(Err(Failure::new(Fault::Unreachable, unknown(address).to_string())));
         };
         let (key, ours) = (endpoint.ledger.routes.canonical(name.key()), self.heading);
-        let Some((theirs, bytes)) =
-            endpoint.ledger.collectives.arrived.remove(&(ours.group, ours.round, key))
-        else {
+        let Some(message) = endpoint.ledger.collectives.arrived.remove(&(ours.group, ours.round, key)) else {
             return endpoint
                 .ledger
                 .routes
@@ -150,6 +196,8 @@ impl Post for Courier<'_> {
                 .get_mut(&key)
                 .map(|departure| Err(departure.blame().clone()));
         };
+        let theirs = message.heading;
+        let bytes = message.release(&mut endpoint.ledger.inbox.budget, &mut endpoint.ledger.sessions);
         Some(
             match theirs.status.checked_sub(1).map(|index| *FAULTS.get(index as usize).unwrap_or(&FAULTS[0]))
             {
@@ -192,11 +240,9 @@ impl Endpoint {
         // Only a session can tell that a neighbour has died.
         tree.neighbours()
             .try_for_each(|position| self.session_for(resources, addresses[position]).map(drop))?;
-        let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        let (membership, Collectives { groups, joins, .. }) =
-            (hasher.hash_one(&keys), &mut self.ledger.collectives);
-        let id = hasher
-            .hash_one((membership, *joins.entry(membership).and_modify(|count| *count += 1).or_default()));
+        let Collectives { groups, joins, .. } = &mut self.ledger.collectives;
+        let membership = digest(&keys);
+        let id = digest(&[membership, *joins.entry(membership).and_modify(|count| *count += 1).or_default()]);
         let barrier = Round::new(Pattern::Barrier, 0, &Buffer::EMPTY, Buffer::EMPTY, &tree);
         let number = groups.insert(Some(Group {
             id,
@@ -213,10 +259,12 @@ impl Endpoint {
 
     /// Cancels what the group has under way.
     pub fn leave(&mut self, number: usize) {
-        let collectives = &mut self.ledger.collectives;
+        let Ledger { collectives, inbox, sessions, .. } = &mut self.ledger;
         let Some(Group { id, rounds, .. }) = collectives.groups.try_remove(number).flatten() else { return };
         collectives.left.insert(id);
-        collectives.arrived.retain(|(group, ..), _| *group != id);
+        for (_, message) in collectives.arrived.extract_if(|(group, ..), _| *group == id) {
+            message.release(&mut inbox.budget, sessions);
+        }
         for (_, _, ending) in rounds {
             if let Ending::Operation(ticket) = ending {
                 self.ledger
@@ -285,5 +333,14 @@ impl Endpoint {
             }
         }
         self.ledger.collectives.groups[number] = Some(group);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    #[test]
+    fn a_groups_id_is_the_start_of_a_sha256() {
+        // From `printf '\1\0\0\0\0\0\0\0' | sha256sum`.
+        assert_eq!(super::digest(&[1]).to_le_bytes(), [0x7c, 0x9f, 0xa1, 0x36, 0xd4, 0x41, 0x3f, 0xa6]);
     }
 }

@@ -1,7 +1,6 @@
 //! One member's part in one collective operation. Every kind goes up the tree and down again, so none completes before
 //! all have begun. A failure takes the place of the data, and so reaches every member that needed that.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use crate::arithmetic::Arithmetic;
@@ -13,7 +12,7 @@ use super::tree::{Above, Tree};
 pub type Value = Result<Vec<u8>, Failure>;
 
 /// A root is an address when the call is made, and a position afterwards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pattern {
     Barrier,
     Broadcast {
@@ -81,9 +80,25 @@ impl Round {
         Self { pattern, part, value: Ok(bytes), result, children_heard: 0, has_gone_up: false }
     }
 
-    /// Equal among members that have made the same call.
+    /// Differs between members whose calls differ in one respect, and almost surely if they do in several. It is
+    /// computed for every message, so it is no cryptographic hash.
     pub fn signature(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.pattern, self.part))
+        let (kind, root, arithmetic) = match self.pattern {
+            Pattern::Barrier => (0, None, None),
+            Pattern::Broadcast { root } => (1, Some(root), None),
+            Pattern::Scatter { root } => (2, Some(root), None),
+            Pattern::Gather { root } => (3, root, None),
+            Pattern::Reduce { root, arithmetic } => (4, root, Some(arithmetic)),
+        };
+        let terms = arithmetic.map_or(0, |Arithmetic { datatype, op }| datatype as u64 | (op as u64) << 8);
+        let call = kind | terms << 8 | root.map_or(0, |root| root + 1) << 24;
+        // The factor is odd, so no two lengths give the same product.
+        call ^ (self.part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    /// What a neighbour that has made the same call sends at most, a failure's text aside.
+    pub fn longest_message(&self, tree: &Tree) -> usize {
+        self.part * tree.members.len()
     }
 
     /// The neighbour whose message it needs next.
@@ -168,5 +183,30 @@ impl Round {
             _ => self.result.write(0, bytes.into()),
         }
         Ok(())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signatures_are_fixed_and_tell_calls_apart() {
+        let signature = |pattern, part| {
+            let (value, result) = (Ok(Vec::new()), Buffer::EMPTY);
+            Round { pattern, part, value, result, children_heard: 0, has_gone_up: false }.signature()
+        };
+        assert_eq!(signature(Pattern::Scatter { root: 2 }, 1), 0x9e37_79b9_7c4a_7c17);
+        let sums = [4, 5].map(|datatype| Arithmetic::new(datatype, 2).unwrap());
+        let mut patterns = vec![Pattern::Barrier];
+        for root in [None, Some(0), Some(1), Some(70_000)] {
+            patterns.extend(
+                root.into_iter().flat_map(|root| [Pattern::Broadcast { root }, Pattern::Scatter { root }]),
+            );
+            patterns.extend(sums.map(|arithmetic| Pattern::Reduce { root, arithmetic }));
+            patterns.push(Pattern::Gather { root });
+        }
+        let all = patterns.iter().flat_map(|&pattern| (0..1000).map(move |part| signature(pattern, part)));
+        assert_eq!(all.collect::<hashbrown::HashSet<u64>>().len(), patterns.len() * 1000);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::completion::Flags;
-use crate::endpoint::arrivals::Arrivals;
+use crate::endpoint::arrivals::{Arrivals, Handled};
 use crate::endpoint::regions::{Regions, Remote};
 use crate::endpoint::session::{Filling, Traffic};
 use crate::endpoint::wire;
@@ -196,12 +196,15 @@ impl Arrivals<'_> {
         (Loan::new(number, memory, len as usize), len > 0 && self.admit(access).is_ok())
     }
 
-    pub(super) fn finish_loan(&mut self, from: Origin<'_>, loan: Loan) {
+    pub(super) fn finish_loan(&mut self, from: Origin<'_>, loan: Loan) -> Handled {
         match loan.memory {
-            Memory::Receive(Filling { receive, envelope }) => self.outlet.complete(receive, &envelope),
+            Memory::Receive(Filling { receive, envelope }) => {
+                self.outlet.complete(receive, &envelope);
+                Ok(())
+            }
             Memory::Region(remote, access, data) => {
                 let changed = (access == Flags::REMOTE_WRITE).then_some(remote.key);
-                self.report_access(from, (Flags::RMA | access, 0), changed, (loan.len as u64, data));
+                self.report_access(from, (Flags::RMA | access, 0), changed, (loan.len as u64, data))
             }
         }
     }

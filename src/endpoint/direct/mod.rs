@@ -292,7 +292,7 @@ impl Arrivals<'_> {
             Step::NoWindow => transfers.abandon(words[0]),
             Step::Passed => {
                 if let Some(loan) = loans.pass(words[0])? {
-                    self.finish_loan(from, loan);
+                    self.finish_loan(from, loan)?;
                 }
             }
             Step::GiveUp => {

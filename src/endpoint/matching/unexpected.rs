@@ -11,6 +11,9 @@ const MAX_INDEXES: usize = 8;
 /// How many scans of the whole queue cost as much as building an index.
 const SCANS_PER_BUILD: usize = 16;
 
+/// A queue with room for more than this gives its memory back when it is mostly empty.
+const KEPT_CAPACITY: usize = 1 << 17;
+
 #[derive(Debug)]
 struct Node<T> {
     label: Label,
@@ -89,6 +92,7 @@ impl<T> Unexpected<T> {
         &self.nodes[place].message
     }
 
+    /// The places of the other messages may change.
     pub fn remove(&mut self, place: usize) -> T {
         let Node { label, previous, next, message } = self.nodes.remove(place);
         *self.nodes.get_mut(previous as usize).map_or(&mut self.first, |node| &mut node.next) = next;
@@ -97,7 +101,19 @@ impl<T> Unexpected<T> {
             self.indexes.clear();
         }
         self.indexes.iter_mut().for_each(|(shape, chains)| chains.remove(shape.key(label), place));
+        if self.nodes.capacity() > KEPT_CAPACITY && self.nodes.len() < self.nodes.capacity() / 64 {
+            self.shrink();
+        }
         message
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        let Self { first: mut place, mut nodes, .. } = std::mem::take(self);
+        while let Some(node) = nodes.try_remove(place as usize) {
+            place = node.next;
+            self.push(node.label, node.message);
+        }
     }
 
     pub fn count(&self) -> usize {

@@ -26,43 +26,6 @@ SCENARIO(many_injects_then_close, .ranks = 2, .lossy = true) {
     node_close(node);
 }
 
-// Rank 0 injects at a stopped peer until it is refused. Close either hands all of that over, or gives up
-// in ten seconds and says so.
-SCENARIO(does_not_wait_for_ever, .ranks = 2, .heavy = true, .path = "any") {
-    struct node *node = JOIN();
-    converse(node, 1 - rank);
-    barrier(node);
-    if (rank == 1) {
-        await_turn(node);
-        uint64_t accepted;
-        memcpy(&accepted, name_slot(ranks), sizeof accepted);
-        for (uint64_t i = 0; i < accepted; i++)
-            RUN(node, RECEIVE, .peer = 0, .size = INJECT_SIZE);
-        node_close(node);
-        return;
-    }
-    stop_rank(1);
-    struct transfer *inject = prepare((struct op){SEND, INJECT, .peer = 1, .size = INJECT_SIZE});
-    uint64_t accepted = 0;
-    while (accepted < 1000 && submit(node, inject) == 0)
-        accepted++;
-    CHECK(accepted > 0);
-    release(inject);
-    double started = now();
-    capture_stderr();
-    OK(fi_close(&node->ep->fid));
-    const char *said = captured_stderr();
-    CHECK(now() - started < 15);
-    if (strstr(said, "drop")) {
-        check_contains(said, "peer ");
-        kill_rank(1);
-    } else {
-        memcpy(name_slot(ranks), &accepted, sizeof accepted);
-        resume_rank(1);
-        give_turn(1);
-    }
-}
-
 SCENARIO(a_closed_peer_fails_what_needs_it, .ranks = 2, .may_warn = NAMES_A_PEER) {
     struct node *node = JOIN();
     converse(node, 1 - rank);

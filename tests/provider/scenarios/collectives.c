@@ -219,6 +219,30 @@ SCENARIO(on_three_ranks, .ranks = 3, .lossy = true) {
     node_leave(node);
 }
 
+// Rank 0 begins them all while rank 1 sleeps, whose helper thread must not take in more than the budget.
+SCENARIO(early_parts_stay_within_the_budget, .ranks = 2, .needs_real_speed = true,
+         .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .may_warn = "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT") {
+    struct node *node = JOIN_FOR_COLLECTIVES();
+    struct group group = join(node, MEMBERS(0, 1));
+    struct collective all[3];
+    size_t before = resident_data_bytes();
+    barrier(node);
+    if (rank == 1) {
+        await_turn(NULL);
+        sleep_for(1);
+        note("grown by %zu MiB", (resident_data_bytes() - before) / MIB);
+        CHECK(resident_data_bytes() < before + 16 * MIB);
+    }
+    for (size_t i = 0; i < COUNT(all); i++)
+        all[i] = BEGIN(node, &group, FI_ALLGATHER, .count = 5 * MIB, .seed = 10 * i);
+    if (rank == 0)
+        give_turn(1);
+    for (size_t i = 0; i < COUNT(all); i++)
+        end(node, all[i], 0);
+    leave(group);
+    node_leave(node);
+}
+
 // An allgather shows who is in a set, and in what order. Ranks outside it join too, and may do no more.
 static void check_members(struct node *node, struct fid_av_set *set, struct members members) {
     struct group group = join_set(node, set, members);

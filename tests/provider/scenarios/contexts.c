@@ -170,8 +170,9 @@ static void close_context_under_way(struct node *node, int index, enum verb verb
     OK(munmap(bytes, size));
 }
 
-SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER "|RDMA with") {
-    struct options options = {.with_caps = FI_NAMED_RX_CTX, .rx_ctx_bits = CONTEXT_BITS};
+// Rank 0 gets a scalable endpoint, and rank 1 a plain one.
+static struct node *open_scalable_on_first(uint64_t caps) {
+    struct options options = {.with_caps = FI_NAMED_RX_CTX | caps, .rx_ctx_bits = CONTEXT_BITS};
     options.contexts = rank == 0 ? CONTEXTS : 0;
     struct node *node = rank == 0 ? node_open_bare(options) : node_open(options);
     if (rank == 0) {
@@ -179,6 +180,11 @@ SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAM
         OK(fi_scalable_ep_bind(node->ep, &node->av->fid, 0));
         OK(fi_enable(node->ep));
     }
+    return node;
+}
+
+SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER "|RDMA with") {
+    struct node *node = open_scalable_on_first(0);
     struct region region = region_open(node, 16 * MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
     node_meet(node);
     // Before first contact a send has not begun, and the peer would never hear of it.
@@ -195,6 +201,75 @@ SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAM
     }
     barrier(node);
     region_close(region);
+    node_leave(node);
+}
+
+// Rank 0 closes a context in mid-write with the ring full, so the notice of that has to wait. Once the ring
+// has room, another context fetches before any poll could send the notice.
+SCENARIO(a_fetch_does_not_overtake_an_abandoned_write, .ranks = 2, .placement = ONE_HOST) {
+    enum { ROUNDS = 5, FILLERS = 110, SIZE = 4 << 20 };
+    struct node *node = open_scalable_on_first(FI_ATOMIC);
+    struct region region = region_open(node, SIZE, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
+    pattern_fill(region.bytes, SIZE, 1, 0);
+    node_meet(node);
+    barrier(node);
+    struct node *first = rank == 0 ? context_open(node, 0, FI_SEND) : NULL;
+    RUN(first ? first : node, first ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    for (int round = 0; first && round < ROUNDS; round++) {
+        struct node *second = context_open(node, 1, FI_SEND);
+        stop_rank(1);
+        for (int i = 0; i < FILLERS; i++)
+            OK(fi_tinject(first->ep, NULL, 0, 1, 1));
+        OK(fi_write(second->ep, region.bytes, SIZE, NULL, 1, 0, KEY, NULL));
+        context_close(second, 0);
+        progress_for(first, 0.02);
+        resume_rank(1);
+        sleep_for(0.01);
+        uint64_t word;
+        struct transfer *call = new_call();
+        OK(fi_fetch_atomic(first->ep, &(uint64_t){0}, 1, NULL, &word, NULL, 1, 0, KEY, FI_UINT64, FI_SUM,
+                           call));
+        finish_call(first, call, FI_ATOMIC | FI_READ, 0);
+        pattern_check(&word, sizeof word, 1, 0);
+    }
+    if (first)
+        context_close(first, 1 + ROUNDS * FILLERS);
+    barrier(node);
+    region_close(region);
+    node_leave(node);
+}
+
+// One withdrawn offer is pulled and one is not. Either way its peer may then be stopped for longer than the
+// timeout.
+SCENARIO(nothing_waits_for_a_withdrawn_offer, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOUT=1",
+         .needs_real_speed = true) {
+    struct node *node = open_scalable_on_first(0);
+    node_meet(node);
+    if (rank == 1) {
+        RUN(node, RECEIVE, .peer = 0, .size = LARGE);
+        await_turn(node);
+        finish_with_lost_peer(node, POST(node, RECEIVE, .peer = 0, .tag = 1, .size = LARGE), FI_ESHUTDOWN);
+        give_turn(0);
+        RUN(node, RECEIVE, .any_source = true, .size = TINY);
+        node_leave(node);
+        return;
+    }
+    struct node *context = context_open(node, 0, FI_SEND);
+    RUN(context, SEND, .peer = 1, .size = LARGE);
+    struct transfer *withdrawn[] = {POST(context, SEND, .peer = 1, .tag = 1, .size = LARGE),
+                                    POST(context, SEND, .peer = 1, .tag = 2, .size = LARGE)};
+    context_close(context, 1);
+    for (size_t i = 0; i < COUNT(withdrawn); i++)
+        release(withdrawn[i]);
+    give_turn(1);
+    await_turn(node);
+    progress_for(node, 0.2);
+    stop_rank(1);
+    progress_for(node, 3.5);
+    resume_rank(1);
+    context = context_open(node, 0, FI_SEND);
+    RUN(context, SEND, .peer = 1, .size = TINY);
+    context_close(context, 1);
     node_leave(node);
 }
 

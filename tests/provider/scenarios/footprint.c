@@ -35,9 +35,12 @@ static void check_dispositions(struct dispositions before) {
     }
 }
 
-// A thread that left a signal unblocked could be handed one that the application waits for.
+// A thread that left a signal unblocked could be handed one that the application waits for. Faults go to
+// the thread that caused them, and blocking one would only bypass the application's handler.
 static void check_helper_thread(void) {
     const unsigned long long blockable = 0x7fffffffULL & ~(1ULL << (SIGKILL - 1) | 1ULL << (SIGSTOP - 1));
+    const unsigned long long faults = 1ULL << (SIGSEGV - 1) | 1ULL << (SIGBUS - 1) | 1ULL << (SIGFPE - 1) |
+                                      1ULL << (SIGILL - 1) | 1ULL << (SIGTRAP - 1) | 1ULL << (SIGSYS - 1);
     // A second thread registers for membarrier, and then ends.
     WHILE_WAITING (count_paths("/proc/self/task/*") > 2)
         continue;
@@ -47,7 +50,7 @@ static void check_helper_thread(void) {
     int helpers = 0;
     for (size_t i = 0; i < threads.gl_pathc; i++)
         if (count_lines(threads.gl_pathv[i], "Name:\trsfab\n")) {
-            CHECK_EQ(proc_number(threads.gl_pathv[i], "SigBlk", 16) & blockable, blockable);
+            CHECK_EQ(proc_number(threads.gl_pathv[i], "SigBlk", 16) & blockable, blockable & ~faults);
             helpers++;
         }
     CHECK_EQ(helpers, 1);

@@ -1,0 +1,40 @@
+//! Running code as the process exits, after the application's own handlers and destructors.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+static HANDLER: OnceLock<fn(bool)> = OnceLock::new();
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// A handler from `atexit` would run before those that the application registered earlier, which may still send.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = finish;
+
+#[cfg(target_env = "gnu")]
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// `handler` is told whether the exit status is an error. It also runs in a forked child. Only the first call counts.
+pub fn at_exit(handler: fn(bool)) {
+    if HANDLER.set(handler).is_ok() {
+        // SAFETY: the plugins are linked so that they are never unloaded, and so the function stays valid.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            on_exit(note_status, std::ptr::null_mut())
+        };
+    }
+}
+
+extern "C" fn note_status(status: c_int, _: *mut c_void) {
+    HAS_FAILED.store(status != 0, Relaxed);
+}
+
+extern "C" fn finish() {
+    crate::error::fence_or((), || {
+        HANDLER.get().into_iter().for_each(|handler| handler(HAS_FAILED.load(Relaxed)))
+    });
+}
