@@ -7,6 +7,7 @@ use hashbrown::{HashMap, HashSet};
 use crate::error::Failure;
 use crate::path::frame::{Frame, MAX_PAYLOAD, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
+use crate::sys::process::return_free_memory;
 use crate::sys::span::Span;
 
 use super::{Event, HANDLERS};
@@ -16,6 +17,8 @@ const PURPOSE: u16 = 0x3f;
 /// The receiver is away, and keeps as much as it will.
 pub const PAUSE: u16 = HANDLERS as u16;
 const RESUME: u16 = PAUSE + 1;
+/// What a kept message costs beside its payload.
+pub const MESSAGE_OVERHEAD: usize = 128;
 
 #[derive(Default)]
 pub struct Books {
@@ -35,6 +38,8 @@ pub struct Books {
     pub downs: usize,
     kept_bytes: usize,
     pub limit: usize,
+    /// Much has been kept since memory was last returned.
+    has_peaked: bool,
     /// There is something to wake a sleeper for.
     pub has_news: bool,
 }
@@ -63,16 +68,27 @@ impl Books {
     pub fn next_event(&mut self) -> Option<Event> {
         let event = self.events.pop_front();
         match &event {
-            Some(Event::Message { bytes, .. }) => self.kept_bytes -= size_of::<Event>() + bytes.len(),
+            Some(Event::Message { bytes, .. }) => self.kept_bytes -= MESSAGE_OVERHEAD + bytes.len(),
             Some(Event::Down { .. }) => self.downs -= 1,
-            Some(Event::Flushed { .. }) => {}
-            None => self.notes.extend(self.pausing.drain().map(|peer| (peer, RESUME))),
+            Some(Event::Flushed { .. }) | None => {}
+        }
+        if self.events.is_empty() {
+            self.notes.extend(self.pausing.drain().map(|peer| (peer, RESUME)));
         }
         event
     }
 
+    /// Gives back what a flood took up, once all of it has been handed over.
+    pub fn return_memory(&mut self) {
+        if self.events.is_empty() && std::mem::take(&mut self.has_peaked) {
+            self.events = VecDeque::new();
+            return_free_memory();
+        }
+    }
+
     fn keep(&mut self, from: Peer, handler: u8, payload: Span<'_>) {
-        self.kept_bytes += size_of::<Event>() + payload.len();
+        self.kept_bytes += MESSAGE_OVERHEAD + payload.len();
+        self.has_peaked |= self.kept_bytes > self.limit / 8;
         if self.kept_bytes > self.limit && self.pausing.insert(from) {
             self.notes.insert(from, PAUSE);
         }

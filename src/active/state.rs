@@ -11,11 +11,13 @@ use crate::path::{Purpose, Transport};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
 
-use super::books::{Books, Intake, Keep};
+use super::books::{Books, Intake, Keep, MESSAGE_OVERHEAD};
 use super::{Destination, Event, Flush, Polled};
 
 /// A payload this long is most likely a piece of a longer message, so the network may wait for the next.
 const FULL: usize = MAX_PAYLOAD - 128;
+/// A sender that never polls would be slow to hear a pause, so it is made to listen after this many bytes.
+const BYTES_BETWEEN_POLLS: usize = 4 << 20;
 
 pub struct State {
     pub(super) transport: Transport,
@@ -24,6 +26,7 @@ pub struct State {
     signal: Arc<Signal>,
     /// A poll has handed over a message since the last review.
     was_in_use: bool,
+    sent_since_poll: usize,
     /// For payloads that cannot be written in place.
     scratch: Box<[u8]>,
 }
@@ -38,6 +41,7 @@ impl State {
             shifts: Shifts::new(watch, false),
             signal,
             was_in_use: false,
+            sent_since_poll: 0,
             scratch: vec![0; MAX_PAYLOAD].into(),
         }
     }
@@ -51,7 +55,25 @@ impl State {
     ) -> Option<usize> {
         let peer = to.peer.get();
         (*self.books.clear.get(peer)? == to.key).then_some(())?;
-        self.transport.send_in_place(peer, u16::from(handler) | COUNTED, &[], payload)
+        let len = self.transport.send_in_place(peer, u16::from(handler) | COUNTED, &[], payload)?;
+        self.count_sent(len);
+        Some(len)
+    }
+
+    #[inline(always)]
+    fn count_sent(&mut self, len: usize) {
+        self.sent_since_poll += len + MESSAGE_OVERHEAD;
+        if self.sent_since_poll > BYTES_BETWEEN_POLLS {
+            self.listen_for_pause();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn listen_for_pause(&mut self) {
+        self.sent_since_poll = 0;
+        self.service();
+        self.progress();
     }
 
     pub fn send(&mut self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
@@ -69,6 +91,7 @@ impl State {
             // The application owes a message that was taken no poll.
             self.transport.watch().hurry();
         }
+        self.count_sent(len);
         Some(len)
     }
 
@@ -113,6 +136,7 @@ impl State {
         // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
         self.signal.notify();
         self.report_for_duty();
+        self.sent_since_poll = 0;
         let mut messages = 0;
         if !self.has_events() {
             self.transport.poll(&mut Intake(
@@ -137,7 +161,7 @@ impl State {
     pub fn next_event(&mut self) -> Option<Event> {
         let event = self.books.next_event();
         self.was_in_use |= event.is_some();
-        if event.is_none() {
+        if !self.has_events() {
             self.do_chores();
         }
         event
@@ -174,6 +198,7 @@ impl State {
         awaited.retain(|&peer| !books.has_heard(peer) || transport.consumed(peer) != transport.sent(peer));
         awaited.extend(books.held.keys().chain(&books.paused_by));
         transport.review(awaited);
+        books.return_memory();
         // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.
         if std::mem::take(&mut self.was_in_use) {
             self.signal.notify();

@@ -125,7 +125,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "PEER_TIMEOUT",
-        help: "How long a peer may stay silent before operations that wait for it fail",
+        help: "How long a peer may stay silent before operations that wait for it fail, or a close gives up on it",
         accepts: TIME,
         default: "10m",
         apply: |settings, text| time(text).map(|value| settings.peer_timeout = value),
@@ -183,7 +183,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "UNEXPECTED_LIMIT",
-        help: "Payload an endpoint holds for messages without a receive, before senders keep the data instead",
+        help: "Memory an endpoint takes for messages without a receive, before senders keep the data or wait",
         accepts: SIZE,
         default: "64MiB",
         apply: |settings, text| size(text).map(|value| settings.unexpected_limit = value),

@@ -9,7 +9,7 @@ use rsfab_tests::{Job, compile_c, repo, trial, wrapped};
 use crate::versions::{Ucx, expect_traffic};
 
 /// With the words that each of rsfab's warnings must contain, if there is to be any.
-const SCENARIOS: [(&str, Option<&str>); 8] = [
+const SCENARIOS: [(&str, Option<&str>); 9] = [
     ("a_peer_dies_before_it_answers", Some("died")),
     ("a_peer_closes_before_it_answers", None),
     ("a_goodbye_taken_while_away_fails_no_close", None),
@@ -17,6 +17,7 @@ const SCENARIOS: [(&str, Option<&str>); 8] = [
     ("a_killed_peer_wakes_a_sleeper", Some("died")),
     ("a_silent_peer_times_out", Some("FI_RSFAB_PEER_TIMEOUT")),
     ("an_absent_receiver_holds_back_its_sender", None),
+    ("completed_sends_survive_exit", Some("without closing")),
     ("sleepers_miss_no_wake_up", None),
 ];
 

@@ -14,6 +14,10 @@ use crate::endpoint::{Endpoint, Gate, complete};
 use crate::interface::Interface;
 use crate::ucx::ucx;
 
+/// UCP copies each message that has no receive into a pool that never shrinks. Handed a few at a time, an application
+/// that is catching up posts its receives in between.
+const EVENTS_PER_POLL: c_uint = 64;
+
 /// Returns how many callbacks ran.
 pub extern "C" fn progress(interface: &Interface) -> c_uint {
     if interface.is_in_port.get() || interface.is_progressing.replace(true) {
@@ -74,7 +78,10 @@ impl Interface {
     #[inline(never)]
     fn catch_up(&self, has_events: bool) -> Result<c_uint> {
         let mut count = 0;
-        while has_events && let Some(event) = self.port.next_event()? {
+        while has_events
+            && count < EVENTS_PER_POLL
+            && let Some(event) = self.port.next_event()?
+        {
             match event {
                 Event::Message { handler, mut bytes } => {
                     self.deliver(handler, SpanMut::from(&mut bytes[..]).into_span())

@@ -245,7 +245,7 @@ SCENARIO(fetches_that_outrun_their_answers, .ranks = 2, .heavy = true) {
         // With its peer stopped all the requests queue, and they then leave faster than answers can come.
         stop_rank(1);
         for (size_t i = 0; i < FETCHES; i++)
-            OK(fi_fetch_atomic(node->ep, NULL, SIZE, NULL, results + i * SIZE, NULL, 1, 0, KEY, FI_UINT8,
+            OK(fi_fetch_atomic(node->ep, NULL, SIZE / 8, NULL, results + i * SIZE, NULL, 1, 0, KEY, FI_UINT64,
                                FI_ATOMIC_READ, NULL));
         resume_rank(1);
         for (size_t i = 0; i < FETCHES; i++) {

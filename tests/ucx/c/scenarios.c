@@ -130,6 +130,29 @@ static void an_absent_receiver_holds_back_its_sender(void) {
     pair_finish(&side);
 }
 
+/* A send that completes at once says nothing of where its message is. */
+static void completed_sends_survive_exit(void) {
+    enum { COUNT = 300, SIZE = 4000 };
+    setenv("UCX_RNDV_THRESH", "inf", 1);
+    struct side side;
+    pair_start(&side, false);
+    pair_send_pattern(&side, 8, 0);
+    pair_receive_pattern(&side, 8, 0);
+    if (side.child == 0) {
+        for (unsigned index = 0; index < COUNT; index++)
+            pair_send_pattern(&side, SIZE, index);
+        exit(EXIT_SUCCESS);
+    }
+    REQUIRE(read(side.socket, &(char){0}, 1) == 0);
+    for (unsigned index = 0; index < COUNT; index++)
+        pair_receive_pattern(&side, SIZE, index);
+    /* The sender has not said goodbye, which between hosts only a send shows. */
+    pair_wait(&side, pair_send(&side, "", 1));
+    while (side.failure == UCS_OK)
+        pair_step(&side);
+    pair_finish(&side);
+}
+
 /* Pauses of all lengths race each side's falling asleep, for a message and for room. */
 static void sleepers_miss_no_wake_up(void) {
     enum { ROUNDS = 600, LONGEST_PAUSE_MICROSECONDS = 300 };
@@ -162,6 +185,7 @@ static const struct {
     SCENARIO(a_goodbye_taken_while_away_fails_no_close),
     SCENARIO(a_silent_peer_times_out),
     SCENARIO(an_absent_receiver_holds_back_its_sender),
+    SCENARIO(completed_sends_survive_exit),
     SCENARIO(sleepers_miss_no_wake_up),
 };
 
