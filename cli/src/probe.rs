@@ -11,7 +11,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Subcommand;
-use rsfab::settings::Settings;
+use rsfab::settings::{Misspelt, Settings};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -137,6 +137,13 @@ impl Probe {
             .env_remove("FI_RSFAB_STATS");
         for bad in Settings::from_environment().err().unwrap_or_default() {
             command.env_remove(format!("{}{}", rsfab::settings::PREFIX, bad.name));
+        }
+        for variable in Misspelt::all() {
+            command.env_remove(variable.name);
+        }
+        // The transport keeps out of a UCX that has not asked for it.
+        if experiment == "ucx" {
+            command.env("UCX_TLS", "rsfab");
         }
         for (name, _) in env::vars_os() {
             if LAUNCHER_VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {

@@ -1,6 +1,8 @@
 //! The `FI_RSFAB_*` settings: one table gives their names, help, defaults and parsers.
 
+mod misspelt;
 mod parse;
+mod request;
 mod selection;
 
 use std::ops::RangeInclusive;
@@ -8,7 +10,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+pub use misspelt::{Misspelt, full_names};
 use parse::*;
+pub use request::Request;
 pub use selection::{DeviceChoice, InterfaceChoice, Pattern, Selection};
 
 pub const PREFIX: &str = "FI_RSFAB_";
@@ -101,6 +105,14 @@ pub const TABLE: &[Setting] = &[
         accepts: "any, or a comma-separated list such as mlx5_0, mlx5_1:2 or hfi*; one ^ at the front excludes the whole list",
         default: "any",
         apply: |settings, text| devices(text).map(|value| settings.verbs.select(value)),
+    },
+    Setting {
+        name: "ENABLE",
+        help: "Offer rsfab to a job that does not name it in FI_PROVIDER, UCX_TLS or its hints",
+        accepts: SWITCH,
+        default: "no",
+        // `Request` reads it, before any other setting.
+        apply: |_, text| switch(text).map(drop),
     },
     Setting {
         name: "GID",
@@ -229,9 +241,10 @@ impl Settings {
         if bad.is_empty() { Ok(settings) } else { Err(bad) }
     }
 
-    /// As [`Self::read`], at a plugin's first use. `None` if some are bad, which has then been said.
+    /// As [`Self::read`], when a job first asks for rsfab. `None` if some are bad, which has then been said.
     pub fn read_or_warn(lookup: impl FnMut(&str) -> Option<String>) -> Option<Self> {
         log::info!("rsfab {}", crate::BUILD);
+        Misspelt::all().for_each(|variable| log::warn!("{variable}"));
         Self::read(lookup).inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}"))).ok()
     }
 }

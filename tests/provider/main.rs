@@ -3,6 +3,7 @@
 //! Most tests are scenarios of the C program in `harness/` and `scenarios/`. A failure prints the command
 //! that repeats it.
 
+mod asking;
 mod loading;
 mod settings;
 
@@ -20,6 +21,7 @@ fn main() -> Result<ExitCode> {
     arguments.test_threads.get_or_insert(SCENARIOS_AT_ONCE);
     let program = Program::build()?;
     let mut trials = loading::trials(&program);
+    trials.extend(asking::trials());
     trials.extend(settings::trials(&program));
     trials.extend(scenarios::trials(&program, false)?);
     Ok(libtest_mimic::run(&arguments, trials).exit_code())

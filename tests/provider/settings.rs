@@ -17,12 +17,13 @@ struct Setting {
     bad: &'static [&'static str],
 }
 
-const SETTINGS: [Setting; 14] = [
+const SETTINGS: [Setting; 15] = [
     Setting {
         name: "FI_RSFAB_DEVICE",
         good: &["mlx5_0", "MLX5_0:1, hfi*", "Any", "^mlx5_1:2,hfi,"],
         bad: &["mlx5_0,^mlx5_1", ",", "mlx5_0:", "mlx5_0:0", ":1"],
     },
+    Setting { name: "FI_RSFAB_ENABLE", good: &["0", " Yes "], bad: &["ye"] },
     Setting {
         name: "FI_RSFAB_GID",
         good: &["3", " Auto", "10.1.0.0/16", "fe80::/64"],

@@ -72,6 +72,12 @@ impl Job {
         self
     }
 
+    /// Has the command started by these words.
+    pub fn behind(mut self, words: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.words.splice(..0, words.into_iter().map(|word| word.as_ref().into()));
+        self
+    }
+
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.env.insert(name.as_ref().into(), value.as_ref().into());
         self

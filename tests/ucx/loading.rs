@@ -1,5 +1,7 @@
 //! What `ucx_info` makes of the plugin.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use rsfab_tests::{Finished, Job, tool};
 
@@ -28,18 +30,67 @@ pub fn is_listed(ucx: Ucx) -> Result<()> {
     Ok(())
 }
 
-fn is_left_out_in_one_line(job: &Finished, start: &str) -> Result<()> {
-    let has_said_why = job.stderr.lines().count() == 1 && job.stderr.starts_with(start);
-    ensure!(has_said_why && listings(job) == 0 && job.stdout.contains("Transport: self"), "{job}");
+/// Makes a UCP worker, as every application does.
+fn worker(job: Job) -> Result<Finished> {
+    job.args(["-w", "-u", "t"]).run()
+}
+
+/// With the plugin in reach, and a job that has not asked for it.
+fn unasked(ucx: Ucx, info: PathBuf) -> Result<Job> {
+    Ok(ucx.load(Job::new(info))?.without_env("UCX_TLS"))
+}
+
+/// The stats are on, so any interface of rsfab's would print a line.
+fn expect_no_trace(job: Job) -> Result<()> {
+    let job = worker(job)?.success()?;
+    ensure!(job.stdout.contains("UCP worker") && job.stderr.is_empty(), "{job}");
     Ok(())
 }
 
-pub fn a_bad_setting_is_named(ucx: Ucx) -> Result<()> {
-    let job = devices(ucx.load(Job::new(ucx.program("ucx_info")?))?.env("FI_RSFAB_PORTS", "many"))?;
-    is_left_out_in_one_line(&job, "rsfab: FI_RSFAB_PORTS=\"many\" is not valid")
+pub fn unasked_it_is_silent(ucx: Ucx) -> Result<()> {
+    let plain = unasked(ucx, ucx.program("ucx_info")?)?;
+    let stale = plain.clone().env("FI_RSFAB_PORTS", "many").env("FI_RSFAB_IFCE", "eth0");
+    [
+        plain.clone(),
+        plain.clone().env("UCX_TLS", "^tcp"),
+        plain.clone().env("UCX_TLS", "all").env("FI_PROVIDER", "rsfab"),
+        plain.env("FI_RSFAB_IFACE", "nosuch0"),
+        stale.clone(),
+        stale.env("UCX_TLS", "^rsfab").env("FI_RSFAB_ENABLE", "1"),
+    ]
+    .into_iter()
+    .try_for_each(expect_no_trace)
+}
+
+pub fn the_opt_in_brings_it(ucx: Ucx) -> Result<()> {
+    let job = unasked(ucx, ucx.program("ucx_info")?)?.env("FI_RSFAB_ENABLE", "yes").env("FI_RSFAB_PORT", "1");
+    let job = worker(job)?.success()?;
+    ensure!(
+        job.stderr.contains("rsfab: stats ") && job.stderr.contains("did you mean FI_RSFAB_PORTS?"),
+        "{job}"
+    );
+    Ok(())
+}
+
+/// Although other transports are allowed.
+pub fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
+    let info = ucx.load(Job::new(ucx.program("ucx_info")?))?.env("UCX_TLS", "rsfab,sm,tcp,self");
+    for (name, value, words) in [
+        ("FI_RSFAB_PORTS", "many", "=\"many\" is not valid"),
+        ("FI_RSFAB_IFACE", "nosuch0", " matches no interface"),
+    ] {
+        // `ucx_info` exits with 0 whatever happens.
+        let job = worker(info.clone().env(name, value))?;
+        let has_said_why = job.stderr.matches(&format!("rsfab: {name}{words}")).count() == 1;
+        ensure!(has_said_why && job.stdout.contains("<Failed to create UCP"), "{job}");
+    }
+    Ok(())
 }
 
 pub fn another_version_is_refused() -> Result<()> {
-    let job = devices(Ucx::Debian.load(Job::new(tool("unsupported-ucx/bin/ucx_info")?))?)?;
-    is_left_out_in_one_line(&job, "rsfab: UCX 1.20.")
+    let info = tool("unsupported-ucx/bin/ucx_info")?;
+    let job = devices(Ucx::Debian.load(Job::new(&info))?)?;
+    let has_said_why = job.stderr.lines().count() == 1 && job.stderr.starts_with("rsfab: UCX 1.20.");
+    ensure!(has_said_why && listings(&job) == 0 && job.stdout.contains("Transport: self"), "{job}");
+    expect_no_trace(unasked(Ucx::Debian, info)?)
 }

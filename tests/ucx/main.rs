@@ -35,7 +35,9 @@ fn main() -> ExitCode {
         trials.extend([
             trial(format!("{ucx}::layouts_match_the_headers"), move || layouts::match_the_headers(ucx)),
             trial(format!("{ucx}::is_listed"), move || loading::is_listed(ucx)),
-            trial(format!("{ucx}::a_bad_setting_is_named"), move || loading::a_bad_setting_is_named(ucx)),
+            trial(format!("{ucx}::unasked_it_is_silent"), move || loading::unasked_it_is_silent(ucx)),
+            trial(format!("{ucx}::the_opt_in_brings_it"), move || loading::the_opt_in_brings_it(ucx)),
+            trial(format!("{ucx}::a_bad_setting_fails_ucp"), move || loading::a_bad_setting_fails_ucp(ucx)),
         ]);
         trials.extend(perftest::trials(ucx).chain(programs::trials(ucx)).chain(mpi_jobs(ucx)));
     }

@@ -103,11 +103,26 @@ pub(crate) fn define(setting: &Setting) {
 
 /// A setting's text, through the core so that `libfabric.conf` counts.
 pub(crate) fn setting(name: &str) -> Option<String> {
-    let Some(core) = core() else { return in_environment(name) };
+    core().map_or_else(
+        || in_environment(name),
+        |core| parameter(core, provider::handle(), &name.to_lowercase()),
+    )
+}
+
+/// The text of `FI_PROVIDER`, likewise.
+pub(crate) fn chosen_providers() -> Option<String> {
+    core().map_or_else(
+        || std::env::var("FI_PROVIDER").ok(),
+        |core| parameter(core, std::ptr::null_mut(), "provider"),
+    )
+}
+
+/// `owner` is null for the core's own parameters.
+fn parameter(core: &Core, owner: *mut fi_provider, name: &str) -> Option<String> {
     let mut value: *const c_char = std::ptr::null();
-    // SAFETY: the setting was defined as a string, so the core stores a pointer to one or leaves the null.
+    // SAFETY: the parameter was defined as a string, so the core stores a pointer to one or leaves the null.
     unsafe {
-        (core.param_get)(provider::handle(), c_string(name.to_lowercase()).as_ptr(), (&raw mut value).cast());
+        (core.param_get)(owner, c_string(name).as_ptr(), (&raw mut value).cast());
         text(value).map(String::from)
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn handle() -> *mut fi_provider {
     PROVIDER.0.get()
 }
 
-/// Read at first use, so that a job which does not use rsfab never hears of them.
+/// Read at first use, so that a job which does not ask for rsfab never hears of them.
 pub(crate) fn settings() -> Status<Arc<Settings>> {
     static SETTINGS: Lazy<Option<Arc<Settings>>> =
         Lazy::new(|| Settings::read_or_warn(libfabric::setting).map(Arc::new));

@@ -6,7 +6,7 @@ use std::sync::{Once, OnceLock};
 
 use rsfab::error::fence_or;
 use rsfab::logging::{self, Logger};
-use rsfab::settings::Settings;
+use rsfab::settings::{Request, Settings, in_environment};
 
 use crate::abi::*;
 use crate::device::Device;
@@ -24,14 +24,14 @@ static LOGGER: Logger = Logger(|message| {
 /// How 1.22 starts a plugin that it has found in `UCX_PLUGIN_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_module_global_init() -> Status {
-    register_once();
+    register_if_asked();
     OK
 }
 
 /// Under `LD_PRELOAD`, this takes the place of libuct's. A constructor would run before Open MPI 4 has loaded UCX.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn uct_query_components(components: *mut c_void, count: *mut c_uint) -> Status {
-    register_once();
+    register_if_asked();
     type Query = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
     // SAFETY: the type is that of uct.h in every version, and the arguments are passed on.
     unsafe {
@@ -40,8 +40,13 @@ unsafe extern "C" fn uct_query_components(components: *mut c_void, count: *mut c
     }
 }
 
-fn register_once() {
+/// UCX 1.22 loads every plugin that it finds, and would give ours a share of any job's traffic.
+fn register_if_asked() {
     static REGISTERED: Once = Once::new();
+    let transports = std::env::var("UCX_TLS").ok();
+    if Request::of(transports.as_deref(), in_environment("ENABLE").as_deref()) == Request::Unasked {
+        return;
+    }
     REGISTERED.call_once(|| {
         fence_or((), || {
             LOGGER.install();
@@ -57,7 +62,7 @@ fn register_once() {
 /// `None` if some are bad, which has been said.
 pub fn settings() -> Option<&'static Settings> {
     static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
-    SETTINGS.get_or_init(|| Settings::read_or_warn(rsfab::settings::in_environment)).as_ref()
+    SETTINGS.get_or_init(|| Settings::read_or_warn(in_environment)).as_ref()
 }
 
 fn padded<const LEN: usize>(text: &str) -> [u8; LEN] {
@@ -76,7 +81,7 @@ fn register<const MORE: usize>(ucx: &Ucx) {
     };
     let component = Box::into_raw(Box::new(Component {
         name: padded(NAME),
-        query_md_resources: ucx.symbol(c"uct_md_query_single_md_resource"),
+        query_md_resources: query_md_resources as Function,
         md_open: open_md as Function,
         unsupported: [ucx.unsupported(); 4],
         rkey_compare: [ucx.unsupported(); MORE],
@@ -106,6 +111,26 @@ fn register<const MORE: usize>(ucx: &Ucx) {
         (ucx.component_register)(component.cast());
         (ucx.tl_register)(component.cast(), transport.cast());
     }
+}
+
+/// A bad setting fails this call, and so `ucp_init`. UCP would pass over a failure to open the domain or to list its
+/// devices, and run the job on another transport.
+unsafe extern "C" fn query_md_resources(
+    component: *mut c_void,
+    found: *mut *mut c_void,
+    count: *mut c_uint,
+) -> Status {
+    type Query = unsafe extern "C" fn(*mut c_void, *mut *mut c_void, *mut c_uint) -> Status;
+    fence_or(IO_ERROR, || {
+        if settings().is_none() {
+            return INVALID_PARAM;
+        }
+        // SAFETY: the type is that of both versions' sources, and the arguments are passed on.
+        unsafe {
+            let single: Query = std::mem::transmute(ucx().symbol(c"uct_md_query_single_md_resource"));
+            single(component, found, count)
+        }
+    })
 }
 
 #[repr(C)]

@@ -150,3 +150,41 @@ SCENARIO(open_choices_stay_open, .ranks = 1, .path = "none") {
     CHECK_EQ(info->ep_attr->msg_prefix_size, 0);
     fi_freeinfo(info);
 }
+
+static void ask_for_nothing(void) {
+    OK(unsetenv("FI_PROVIDER"));
+}
+
+static struct fi_info *find_rsfab(struct fi_info *list) {
+    while (list && strcmp(list->fabric_attr->prov_name, "rsfab") != 0)
+        list = list->next;
+    return list;
+}
+
+SCENARIO(unasked_it_leaves_no_trace, .ranks = 1, .path = "none", .prepare = ask_for_nothing) {
+    struct fi_info *list = NULL;
+    OK(fi_getinfo(API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &list));
+    CHECK(find_rsfab(list));
+    fi_freeinfo(list);
+    size_t descriptors = open_descriptors();
+    // These may keep a device open. An exclusion names nobody.
+    struct fi_info *hints = fi_allocinfo();
+    hints->fabric_attr->prov_name = strdup("^verbs;^psm;^psm2;^usnic;^efa");
+    list = NULL;
+    int status = fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &list);
+    CHECK(status == 0 || status == -FI_ENODATA);
+    CHECK(!find_rsfab(list));
+    CHECK_EQ(count_paths("/proc/self/task/*"), 1);
+    CHECK_EQ(open_descriptors(), descriptors);
+    fi_freeinfo(list);
+    fi_freeinfo(hints);
+}
+
+SCENARIO(a_bad_setting_fails_the_fabric, .ranks = 1, .path = "none", .prepare = ask_for_nothing,
+         .setting = "FI_RSFAB_ENABLE=ye", .warns = "FI_RSFAB_ENABLE=.ye. is not valid") {
+    struct fi_info *list = offer_for(NULL, API_VERSION), *ours = find_rsfab(list);
+    CHECK(ours);
+    struct fid_fabric *fabric;
+    CHECK_EQ(fi_fabric(ours->fabric_attr, &fabric, NULL), -FI_EINVAL);
+    fi_freeinfo(list);
+}

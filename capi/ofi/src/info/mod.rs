@@ -7,7 +7,7 @@ pub(crate) mod offer;
 use std::ffi::{c_char, c_int, c_void};
 
 use rsfab::path::name::Name;
-use rsfab::settings::Paths;
+use rsfab::settings::{Paths, Request};
 
 use crate::abi::*;
 use crate::status::*;
@@ -28,12 +28,17 @@ pub(crate) unsafe extern "C" fn get(
     out: *mut *mut fi_info,
 ) -> c_int {
     fence(|| {
-        provider::settings().map_err(|_| Errno(FI_ENODATA))?;
         if flags & LAYERING_PROBE != 0 {
             return Err(Errno(FI_ENODATA));
         }
         // SAFETY: the caller's hints and strings are null or valid.
         let (hints, node, service) = unsafe { (Attributes::read(hints), text(node), text(service)) };
+        let request = request(&hints);
+        // With a bad setting, silence would move the job to the next provider. So where there is one, rsfab still
+        // makes its offer, and `fi_fabric` fails.
+        if request == Request::Unasked || provider::settings().is_err() && request == Request::Alone {
+            return Err(Errno(FI_ENODATA));
+        }
         let offered = check::negotiate(api, &hints).and_then(|mut offer| {
             addresses::fill(&mut offer, &hints, (node.as_deref(), service.as_deref()), flags).map(|()| offer)
         });
@@ -45,6 +50,15 @@ pub(crate) unsafe extern "C" fn get(
         unsafe { out.write(export(offer)) };
         Ok(())
     })
+}
+
+fn request(hints: &Attributes) -> Request {
+    // The core takes a list of layers and `^` exclusions as the provider's name.
+    let names = [&hints.provider_name, &hints.fabric_name, &hints.domain_name].into_iter().flatten();
+    if names.flat_map(|list| list.split(';')).any(|name| name.eq_ignore_ascii_case(provider::NAME)) {
+        return Request::Alone;
+    }
+    Request::of(libfabric::chosen_providers().as_deref(), libfabric::setting("ENABLE").as_deref())
 }
 
 /// In memory from `malloc`, since `fi_freeinfo` frees each part.

@@ -72,6 +72,7 @@ pub(crate) struct Attributes {
     pub(crate) endpoint_key: Vec<u8>,
     pub(crate) domain_key: Vec<u8>,
     pub(crate) domain_name: Option<String>,
+    pub(crate) provider_name: Option<String>,
     pub(crate) fabric_name: Option<String>,
 }
 
@@ -103,6 +104,7 @@ impl Attributes {
                 domain_key: items(domain.auth_key, domain.auth_key_size.min(KEY_LIMIT)).to_vec(),
                 endpoint,
                 domain_name: text(domain.name).map(String::from),
+                provider_name: text(fabric.prov_name).map(String::from),
                 fabric_name: text(fabric.name).map(String::from),
                 domain,
                 fabric,
