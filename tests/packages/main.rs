@@ -5,6 +5,7 @@ mod manual;
 mod prefix;
 mod root;
 mod system;
+mod unasked;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -18,10 +19,11 @@ fn checkout() -> Result<&'static Path, Missing> {
 }
 
 fn main() -> ExitCode {
-    let trials = vec![
+    let mut trials = vec![
         trial("deb::carries_a_job_and_leaves_nothing", system::deb_carries_a_job_and_leaves_nothing),
         trial("install::module_carries_a_job", prefix::module_carries_a_job_without_the_checkout),
         trial("install::module_gives_ucx_the_transport", prefix::module_gives_ucx_the_transport),
+        trial("install::module_hides_no_provider", prefix::module_hides_no_provider),
         trial("install::destdir_stages_and_uninstall_clears", prefix::destdir_stages_and_uninstall_clears),
         trial("install::a_bad_prefix_is_refused", prefix::a_bad_prefix_is_refused),
         trial("manual::lists_every_setting", manual::lists_every_setting),
@@ -29,5 +31,6 @@ fn main() -> ExitCode {
         trial("rpm::rpmlint_finds_no_error", system::rpmlint_finds_no_error),
         trial("rpm::carries_a_job", system::rpm_carries_a_job),
     ];
+    trials.extend(unasked::trials());
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

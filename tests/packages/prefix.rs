@@ -1,10 +1,11 @@
 //! `make install` and `make uninstall`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use rsfab_tests::{Job, plugin_dir, program, repo, tool};
+use rsfab_tests::{Core, Job, plugin_dir, program, repo, tool};
 use tempfile::{TempDir, tempdir};
 use walkdir::WalkDir;
 
@@ -26,6 +27,13 @@ fn files(folder: &Path) -> Vec<String> {
     entries.map(|entry| entry.path().to_string_lossy()[folder.as_os_str().len() + 1..].to_owned()).collect()
 }
 
+/// Installs into [`AWKWARD`].
+pub fn installed() -> Result<TempDir> {
+    let home = tempdir()?;
+    make(repo(), "install")?.arg(assignment("PREFIX", &home.path().join(AWKWARD))).run()?.success()?;
+    Ok(home)
+}
+
 /// Installs into [`AWKWARD`] from a clone, which is then deleted.
 fn installed_from_a_clone() -> Result<TempDir> {
     let (home, clone) = (tempdir()?, tempdir()?);
@@ -44,7 +52,7 @@ fn installed_from_a_clone() -> Result<TempDir> {
 }
 
 /// Awaits a command to run with the module loaded.
-fn with_module(home: &TempDir) -> Result<Job> {
+pub fn with_module(home: &TempDir) -> Result<Job> {
     let script = r#"eval "$("$0" bash autoinit)" && module use "$1" && module load rsfab && exec "${@:2}""#;
     let modules = home.path().join(AWKWARD).join("share/modulefiles");
     Ok(Job::new("bash").args(["-c", script]).arg(program("modulecmd")?).arg(modules))
@@ -61,9 +69,43 @@ pub fn module_carries_a_job_without_the_checkout() -> Result<()> {
 
 pub fn module_gives_ucx_the_transport() -> Result<()> {
     let ucx_info = tool("openmpi5/bin/ucx_info")?;
-    let home = installed_from_a_clone()?;
-    let listing = with_module(&home)?.arg(ucx_info).arg("-d").run()?.success()?;
+    let home = installed()?;
+    let listing = with_module(&home)?.env("UCX_TLS", "rsfab").arg(ucx_info).arg("-d").run()?.success()?;
     ensure!(listing.stdout.contains("Transport: rsfab"), "{listing}");
+    Ok(())
+}
+
+/// Intel's providers are all plugins, so a careless `FI_PROVIDER_PATH` leaves its MPI with none.
+pub fn module_hides_no_provider() -> Result<()> {
+    let (home, fi_info, own) = (installed()?, program("fi_info")?, tool("impi/lib")?);
+    let as_intel_sets_it = format!("{}:/usr/lib64/libfabric", own.display());
+    let in_order = format!("@{}", own.display());
+    for (core, path) in
+        [(Core::Intel, None), (Core::Intel, Some(&as_intel_sets_it)), (Core::Conda, Some(&in_order))]
+    {
+        let output = |job: Job| -> Result<String> {
+            let job = path.iter().fold(job, |job, path| job.env("FI_PROVIDER_PATH", path));
+            Ok(job.on_core(core)?.run()?.success()?.stdout)
+        };
+        let providers = |job: Job| -> Result<BTreeSet<String>> {
+            Ok(output(job.arg("-l"))?
+                .lines()
+                .filter_map(|line| line.strip_suffix(':'))
+                .map(String::from)
+                .collect())
+        };
+        let mut expected = providers(Job::new(&fi_info))?;
+        ensure!(expected.contains("tcp") && expected.insert("rsfab".into()), "{core} has {expected:?}");
+        let found = providers(with_module(&home)?.arg(&fi_info))?;
+        ensure!(found.is_superset(&expected), "with {path:?} {core} has {found:?}, not {expected:?}");
+
+        let unload = "module unload rsfab && env | sed -nE '/^(FI_|UCX_MODULE|RSFAB_APPENDED)/p'";
+        let left = output(with_module(&home)?.args(["bash", "-c", unload]))?;
+        ensure!(
+            left == path.map(|path| format!("FI_PROVIDER_PATH={path}\n")).unwrap_or_default(),
+            "left: {left}"
+        );
+    }
     Ok(())
 }
 

@@ -39,9 +39,15 @@ fn folder() -> Result<PathBuf> {
     MADE.clone().map_err(|error| anyhow!(error))
 }
 
-fn package(extension: &str) -> Result<PathBuf> {
+pub fn package(extension: &str) -> Result<PathBuf> {
     let mut files = fs::read_dir(folder()?)?.flatten().map(|entry| entry.path());
     files.find(|file| file.extension() == Some(extension.as_ref())).context("no such package was written")
+}
+
+/// Debian's.
+pub fn library_folder() -> Result<String> {
+    let multiarch = Job::new(program("cc")?).arg("-print-multiarch").run()?.success()?.stdout;
+    Ok(format!("/usr/lib/{}", multiarch.trim()))
 }
 
 fn expect_contents(root: &Root, zsh_folder: &str) -> Result<()> {
@@ -64,8 +70,7 @@ pub fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
     root.job().args(["dpkg", "--log=/dev/null", "--install"]).arg(deb).run()?.success()?;
     expect_contents(&root, "vendor-completions")?;
     is_carried(root.unprivileged_job(), OVER_LIBFABRIC, &checker)?;
-    let multiarch = Job::new(program("cc")?).arg("-print-multiarch").run()?.success()?.stdout;
-    ucx_carries_a_job(&root, &format!("/usr/lib/{}", multiarch.trim()), &checker)?;
+    ucx_carries_a_job(&root, &library_folder()?, &checker)?;
 
     root.job().args(["dpkg", "--log=/dev/null", "--remove", "rsfab"]).run()?.success()?;
     let after = root.files()?;
