@@ -2,6 +2,7 @@
 
 use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Failure, Fault};
+use crate::path::fingerprint::Fingerprint;
 use crate::path::name::PeerKey;
 
 use super::addresses::AddressVector;
@@ -69,8 +70,9 @@ impl Outlet<'_> {
         let truncated = envelope.len > room;
         if truncated {
             let text = format!(
-                "a message of {} bytes from peer {sender:016x} met a receive of {room}",
-                envelope.len
+                "a message of {} bytes from peer {} met a receive of {room}",
+                envelope.len,
+                Fingerprint::of(sender)
             );
             let failed =
                 Failed::new(Completion { len: room, ..completion }, Failure::new(Fault::Truncated, text));

@@ -45,7 +45,7 @@ impl Endpoint {
             .canonical(self.name_at(resources, address).ok_or_else(|| addresses::unknown(address))?.key());
         let live = self.transport.find(key).map(|peer| self.transport.survey_peer(peer));
         let peer = live.or_else(|| Some(ended(key, routes.departed.get(&key)?))).unwrap_or_default();
-        Ok(survey::Peer { party: Party { key, address: Some(address) }, ..peer })
+        Ok(survey::Peer { party: Party { address: Some(address), ..Party::new(key) }, ..peer })
     }
 
     pub fn totals(&self) -> [(Path, Counters); 4] {
@@ -99,11 +99,11 @@ impl Endpoint {
 }
 
 fn party(key: PeerKey) -> Option<Party> {
-    (key != ANY_SOURCE).then_some(Party { key, address: None })
+    (key != ANY_SOURCE).then(|| Party::new(key))
 }
 
 fn ended(key: PeerKey, departure: &Departure) -> survey::Peer {
-    let (party, ending) = (Party { key, address: None }, Some(departure.failure.to_string()));
+    let (party, ending) = (Party::new(key), Some(departure.failure.to_string()));
     survey::Peer { party, path: Path::Ended, ending, ..Default::default() }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::fingerprint::Fingerprint;
 use super::frame::{Origin, Peer};
 use super::name::{EndpointId, Name, PeerKey};
 use crate::error::{Failure, Fault};
@@ -38,7 +39,7 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name.socket().filter(|_| self.name.id() == 0) {
             Some(address) => write!(f, "the peer at {address}")?,
-            None => write!(f, "peer {:016x}", self.name.id())?,
+            None => write!(f, "peer {}", Fingerprint::of(self.name.id()))?,
         }
         self.process
             .as_ref()

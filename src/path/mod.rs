@@ -3,6 +3,7 @@
 mod choice;
 pub mod datagram;
 pub mod directory;
+pub mod fingerprint;
 pub mod frame;
 mod health;
 pub mod name;

@@ -12,6 +12,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use crate::error::{Doing, Error, Result};
 use crate::settings::Paths;
 
+use super::fingerprint::Fingerprint;
+
 /// Covers names, handshakes, rings, datagrams and frames.
 pub const WIRE_VERSION: u8 = 1;
 /// Unlike any `sa_family`.
@@ -231,7 +233,7 @@ impl fmt::Display for Name {
             Some(address @ SocketAddr::V4(_)) => write!(f, "fi_sockaddr_in://{address}"),
             Some(address) => write!(f, "fi_sockaddr_in6://{address}"),
             None => {
-                write!(f, "rsfab://{:016x}@{:08x}", self.id(), self.host.get())?;
+                write!(f, "rsfab://{}@{:08x}", Fingerprint::of(self.id()), self.host.get())?;
                 self.addresses().take(1).try_for_each(|address| write!(f, "/{address}"))
             }
         }

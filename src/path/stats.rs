@@ -8,6 +8,7 @@ use crate::sys::verbs::Costs;
 
 use super::Transport;
 use super::datagram::Carrier;
+use super::fingerprint::Fingerprint;
 use super::frame::COUNTED;
 use super::network::Network;
 
@@ -51,16 +52,16 @@ impl fmt::Display for Carried {
 impl Drop for Transport {
     fn drop(&mut self) {
         if self.settings.stats {
-            let (id, pid, [own, shm]) = (self.name.id(), std::process::id(), self.shm.carried());
+            let (id, pid, [own, shm]) =
+                (Fingerprint::of(self.name.id()), std::process::id(), self.shm.carried());
             let counts = self.network_counts();
             let absent = Costs::default();
             let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
             let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
             let paths: [(&str, &dyn fmt::Display); 4] =
                 [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];
-            let lines = paths.map(|(path, counts)| {
-                format!("rsfab: stats endpoint={id:016x} pid={pid} path={path} {counts}\n")
-            });
+            let lines = paths
+                .map(|(path, counts)| format!("rsfab: stats endpoint={id} pid={pid} path={path} {counts}\n"));
             // In one write, so that the ranks of a job do not mix their lines.
             _ = std::io::stderr().write_all(lines.concat().as_bytes());
         }

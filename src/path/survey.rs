@@ -4,6 +4,7 @@ use crate::survey::{self, Counters, Party, Path};
 
 use super::Transport;
 use super::datagram::{ByCarrier, Carrier, Counts};
+use super::fingerprint::Fingerprint;
 use super::frame::Peer;
 use super::network::Network;
 use crate::settings::Paths;
@@ -12,7 +13,12 @@ impl Transport {
     /// The endpoint, with its peers but without addresses or operations.
     pub fn survey(&self) -> survey::Endpoint {
         let peers = self.directory.iter().map(|(peer, _)| self.survey_peer(peer)).collect();
-        survey::Endpoint { id: self.name.id(), totals: self.totals().into(), peers, ..Default::default() }
+        survey::Endpoint {
+            id: Fingerprint::of(self.name.id()),
+            totals: self.totals().into(),
+            peers,
+            ..Default::default()
+        }
     }
 
     pub fn survey_peer(&self, peer: Peer) -> survey::Peer {
@@ -33,7 +39,7 @@ impl Transport {
     }
 
     pub fn party(&self, peer: Peer) -> Party {
-        Party { key: self.directory[peer].key, address: None }
+        Party::new(self.directory[peer].key)
     }
 
     pub fn is_connecting(&self, peer: Peer) -> bool {

@@ -7,6 +7,9 @@ pub mod socket;
 
 use serde::{Deserialize, Serialize};
 
+use crate::path::fingerprint::Fingerprint;
+use crate::path::name::PeerKey;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Process {
     /// In its own PID namespace.
@@ -22,7 +25,7 @@ pub struct Process {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Endpoint {
-    pub id: u64,
+    pub id: Fingerprint,
     /// False for active messages, whose caller has the posted receives and the tags.
     pub matches_tags: bool,
     pub totals: Vec<(Path, Counters)>,
@@ -63,10 +66,19 @@ pub struct Counters {
 /// How the application and the engine know a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Party {
-    /// Its endpoint's id, or a hash of the socket address that names it.
-    pub key: u64,
+    /// Its endpoint's id, or a hash of the socket address that names it. It never leaves this process.
+    #[serde(skip)]
+    pub(crate) key: PeerKey,
+    #[serde(rename = "key")]
+    pub id: Fingerprint,
     /// Its place in the address vector.
     pub address: Option<u64>,
+}
+
+impl Party {
+    pub(crate) fn new(key: PeerKey) -> Self {
+        Self { key, id: Fingerprint::of(key), address: None }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use rsfab::path::fingerprint::Fingerprint;
 use rsfab::survey::{self, Counters, Kind, Listing, Path, Wait};
 use serde::Serialize;
 
@@ -79,7 +80,7 @@ pub struct Operation {
 }
 
 /// By endpoint id.
-type Ranks = HashMap<u64, u32>;
+type Ranks = HashMap<Fingerprint, u32>;
 
 impl Report {
     pub fn new(answers: Vec<Answer>) -> Self {
@@ -112,9 +113,9 @@ impl Process {
         // Neighbours that were not asked, or did not answer. Their PIDs mean something only in our own namespace.
         let peers = survey.endpoints.iter().flat_map(|endpoint| &endpoint.peers);
         for peer in peers.filter(|peer| peer.path == Path::Shm && pid == Some(survey.pid)) {
-            if !ranks.contains_key(&peer.party.key) {
+            if !ranks.contains_key(&peer.party.id) {
                 ranks.extend(
-                    peer.process.as_ref().and_then(|(pid, _)| Some((peer.party.key, mpi::rank(*pid)?))),
+                    peer.process.as_ref().and_then(|(pid, _)| Some((peer.party.id, mpi::rank(*pid)?))),
                 );
             }
         }
@@ -151,11 +152,11 @@ impl Process {
 
 impl Endpoint {
     fn new(survey: &survey::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
-        let processes: HashMap<u64, &(u32, String)> =
-            survey.peers.iter().filter_map(|peer| Some((peer.party.key, peer.process.as_ref()?))).collect();
-        let party = |survey::Party { key, address }| {
-            let (pid, host) = processes.get(&key).map(|&process| process.clone()).unzip();
-            Party { id: format!("{key:016x}"), address, rank: ranks.get(&key).copied(), pid, host }
+        let processes: HashMap<Fingerprint, &(u32, String)> =
+            survey.peers.iter().filter_map(|peer| Some((peer.party.id, peer.process.as_ref()?))).collect();
+        let party = |survey::Party { id, address, .. }| {
+            let (pid, host) = processes.get(&id).map(|&process| process.clone()).unzip();
+            Party { id: id.to_string(), address, rank: ranks.get(&id).copied(), pid, host }
         };
         let hex = |word: u64| format!("{word:#x}");
         let operation = |operation: &survey::Operation| Operation {
@@ -188,7 +189,7 @@ impl Endpoint {
         let mut peers: Vec<Peer> = survey.peers.iter().map(peer).collect();
         peers.sort_by_key(|peer| (peer.party.address.is_none(), peer.party.address, peer.party.rank));
         Self {
-            id: format!("{:016x}", survey.id),
+            id: survey.id.to_string(),
             matches_tags: survey.matches_tags,
             totals: survey.totals.iter().map(|(path, counters)| (word(path), *counters)).collect(),
             peers,

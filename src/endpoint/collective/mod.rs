@@ -10,6 +10,7 @@ use slab::Slab;
 
 use crate::completion::Address;
 use crate::error::{Error, Failure, Fault, Result};
+use crate::path::fingerprint::Fingerprint;
 use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::path::name::PeerKey;
 use crate::sys::buffer::Buffer;
@@ -205,7 +206,8 @@ impl Post for Courier<'_> {
                 None if theirs.signature == ours.signature => Ok(bytes),
                 None => {
                     let text = format!(
-                        "peer {key:016x} called another collective than its neighbour, or with another type, count or root"
+                        "peer {} called another collective than its neighbour, or with another type, count or root",
+                        Fingerprint::of(key)
                     );
                     Err(Failure::new(Fault::Mismatch, text))
                 }
