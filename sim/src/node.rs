@@ -115,7 +115,7 @@ impl Node {
             |random| random.u64(..)
         };
         let config = Config {
-            introduction: Introduction::new(name, &secret, rank as u32, "simulated"),
+            introduction: Introduction::new(name, rank as u32, "simulated"),
             secret,
             receive_capacity: ByCarrier([setup.buffer / 2, 0]),
             checked: setup.checked,

@@ -1,15 +1,17 @@
-//! Choosing the path to a peer. Both ends apply the same rule to the same two names, so they agree without asking.
+//! Choosing the path to a peer: shared memory if the names suggest one host, and after any refusal the network.
 
 use std::net::SocketAddr;
 
 use crate::error::Fault;
 use crate::settings::Paths;
+use crate::warn_once;
 
 use super::Transport;
 use super::directory::FIRST_CONTACT_LIMIT;
 use super::frame::{Peer, Sink};
 use super::name::Name;
-use super::network::Found;
+use super::network::{Caller, Found};
+use super::shm::{Abandoned, Obstacle};
 
 /// Why a session is wanted, which decides how long first contact may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +42,11 @@ impl Transport {
         let name = self.directory[peer].name;
         let path = self.name.paths_to(&name);
         match &mut self.network {
-            _ if path == Paths::SHM => self.shm.dial(peer, &mut self.directory, &self.watch),
-            Some(network) if !path.is_empty() => network.dial(peer, address, &mut self.directory),
+            _ if path == Paths::SHM => {
+                self.shm.dial(peer, address, &mut self.directory, &self.watch);
+                self.fall_back();
+            }
+            Some(network) if !path.is_empty() => network.dial(peer, address, path, &mut self.directory),
             _ => {
                 let place = if self.name.is_neighbour_of(&name) {
                     ""
@@ -56,9 +61,59 @@ impl Transport {
         }
     }
 
-    /// Goes on with the peers whose socket addresses have answered.
+    /// Takes the peers that shared memory has given up to the network.
+    pub(super) fn fall_back(&mut self) {
+        while let Some(Abandoned { peer, obstacle, answered_at }) = self.shm.abandoned.pop() {
+            let record = &mut self.directory[peer];
+            let mut paths = self.name.network_paths_to(&record.name);
+            match (&obstacle, self.network.as_mut().filter(|_| !paths.is_empty())) {
+                (Obstacle::OtherKey, _) => self.directory.fail(peer, Fault::AccessDenied, obstacle),
+                (_, None) => {
+                    let cause = format_args!(
+                        "{obstacle}. No network path is open to both endpoints; check FI_RSFAB_PATHS on both"
+                    );
+                    self.directory.fail(peer, Fault::Unreachable, cause);
+                }
+                (_, Some(network)) => {
+                    match obstacle {
+                        Obstacle::Ours(_) => {
+                            warn_once!("{record} {obstacle}. The network is used, which is slower")
+                        }
+                        _ => log::info!("{record} {obstacle}. The network is tried"),
+                    }
+                    // It has most likely died, which UDP finds out at once and verbs never does.
+                    if matches!(obstacle, Obstacle::Absent) && network.has_addresses_of(&record.name) {
+                        paths = Some(paths & Paths::UDP).filter(|udp| !udp.is_empty()).unwrap_or(paths);
+                    }
+                    record.first_refusal = Some(obstacle.to_string().into());
+                    network.dial(peer, answered_at, paths, &mut self.directory);
+                }
+            }
+        }
+    }
+
+    /// Goes on with the first contacts that the network has news of.
     #[inline]
-    pub(super) fn adopt_found(&mut self, sink: &mut impl Sink) {
+    pub(super) fn follow_network(&mut self, sink: &mut impl Sink) {
+        if self.network.as_ref().is_some_and(|network| network.callers.len() | network.found.len() != 0) {
+            self.answer_callers();
+            self.adopt_found(sink);
+        }
+    }
+
+    #[cold]
+    fn answer_callers(&mut self) {
+        while let Some(Caller { peer, address }) =
+            self.network.as_mut().and_then(|network| network.callers.pop())
+        {
+            self.shm.give_way(peer, address, &mut self.directory, &self.watch);
+        }
+        self.fall_back();
+    }
+
+    /// Goes on with the peers whose socket addresses have answered.
+    #[cold]
+    fn adopt_found(&mut self, sink: &mut impl Sink) {
         while let Some(Found { peer, name, address }) =
             self.network.as_mut().and_then(|network| network.found.pop())
         {

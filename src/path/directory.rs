@@ -25,6 +25,8 @@ pub struct Record {
     pub path: Paths,
     /// How long first contact may take.
     pub contact_limit: Duration,
+    /// Why shared memory was given up, while first contact goes on by the network.
+    pub first_refusal: Option<Box<str>>,
     pub warned_of_silence: bool,
     is_falling: bool,
 }
@@ -75,6 +77,7 @@ impl Directory {
             process,
             path,
             contact_limit,
+            first_refusal: None,
             warned_of_silence: false,
             is_falling: false,
         });
@@ -110,6 +113,7 @@ impl Directory {
     /// First contact has made its round trip, so the peer now owns its socket address.
     pub fn establish(&mut self, peer: Peer, path: Paths) {
         self.records[peer].path = path;
+        self.records[peer].first_refusal = None;
         let Record { name, key, .. } = self.records[peer];
         let former = (key != name.id()).then(|| self.by_socket.insert(key, peer)).flatten();
         // Shared memory sees an end by itself, and may have frames left to read.
@@ -131,8 +135,13 @@ impl Directory {
     /// Ends a session. `cause` continues a sentence that starts with the peer. The first cause given stands.
     #[cold]
     pub fn fail(&mut self, peer: Peer, fault: Fault, cause: impl fmt::Display) {
-        if !std::mem::replace(&mut self.records[peer].is_falling, true) {
-            self.fallen.push((peer, Failure::new(fault, format!("{} {cause}", self.records[peer]))));
+        let record = &mut self.records[peer];
+        if !std::mem::replace(&mut record.is_falling, true) {
+            let text = match &record.first_refusal {
+                Some(refusal) => format!("{record} {refusal}. On the network it {cause}"),
+                None => format!("{record} {cause}"),
+            };
+            self.fallen.push((peer, Failure::new(fault, text)));
         }
     }
 

@@ -72,13 +72,14 @@ impl Transport {
         settings: Arc<Settings>,
         watch: Arc<Watch>,
     ) -> Result<Self> {
-        let name = Name::generate(settings.paths - Paths::VERBS)?;
+        let mut shm = Shm::open(Name::generate(settings.paths - Paths::VERBS)?, secret, &watch)?;
+        let name = shm.name;
         let needs_network = settings.paths.intersects(Paths::NETWORK) || address.is_some();
         let network = needs_network
             .then(|| Network::open(name, address, secret, &settings, watch.clone()))
             .transpose()?;
         let name = network.as_ref().map_or(name, |network| *network.name());
-        let shm = Shm::open(name, secret, &watch)?;
+        shm.name = name;
         Ok(Self {
             shm,
             verifies: settings.verify,
@@ -259,7 +260,7 @@ impl Transport {
             .network
             .as_mut()
             .is_some_and(|network| network.poll(&mut self.directory, &mut Verifying(sink)));
-        self.adopt_found(sink);
+        self.follow_network(sink);
         any
     }
 
@@ -274,8 +275,7 @@ impl Transport {
             {
                 log::warn!("closing an endpoint drops messages that were not acknowledged: {failure}");
             }
-            let consumed =
-                self.shm.remove(peer, failure.fault).or_else(|| self.network.as_mut()?.remove(peer));
+            let consumed = self.shm.remove(peer).or_else(|| self.network.as_mut()?.remove(peer));
             sink.down(peer, record.key, consumed.unwrap_or_default(), failure);
         }
     }
@@ -283,10 +283,11 @@ impl Transport {
     /// The work that is too slow for every poll. Due when the helper nudges.
     pub fn service(&mut self, sink: &mut impl Sink) {
         self.shm.service(&mut self.directory, &self.watch, &mut Verifying(sink));
+        self.fall_back();
         if let Some(network) = &mut self.network {
             network.service(&mut self.directory, &mut Verifying(sink));
         }
-        self.adopt_found(sink);
+        self.follow_network(sink);
     }
 
     /// Has arrivals wake the helper. Poll once more afterwards.

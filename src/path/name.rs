@@ -1,11 +1,11 @@
 //! An endpoint's name: what peers need to reach it. `docs/protocol.md` draws the layout.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use sha2::{Digest, Sha256};
+use siphasher::sip::SipHasher13;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
@@ -15,7 +15,7 @@ use crate::settings::Paths;
 use super::fingerprint::Fingerprint;
 
 /// Covers names, handshakes, rings, datagrams and frames.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 /// Unlike any `sa_family`.
 const MAGIC: [u8; 3] = *b"rsf";
 const ADDRESS_BYTES: usize = 42;
@@ -25,8 +25,13 @@ const QUEUE_BYTES: usize = 16 + 2 + 3;
 const BY_SOCKET: u8 = 1 << 7;
 /// Its port takes only packets that carry a GID.
 const NEEDS_GIDS: u8 = 1 << 6;
+/// It listens at the addresses in its name alone, and so not on loopback.
+const ONLY_LISTED: u8 = 1 << 5;
+/// The host of an endpoint that could not find out its own. It may be any.
+const UNKNOWN_HOST: u32 = 0;
 
-/// Random, and never 0. Knowing it is what entitles a peer to talk to the endpoint.
+/// Random, and never 0. Knowing it is what entitles a peer to talk to the endpoint, so only its
+/// [`Fingerprint`] is ever shown.
 pub type EndpointId = u64;
 /// What the application knows a peer by: its id, or a hash of its socket address. Never 0.
 pub type PeerKey = u64;
@@ -49,7 +54,7 @@ impl fmt::Display for UdAddress {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Name {
     magic: [u8; 3],
@@ -79,8 +84,14 @@ impl Name {
     pub fn generate(paths: Paths) -> Result<Self> {
         let id = crate::sys::process::random_word().doing("draw an endpoint id")?;
         let uid = rustix::process::getuid().as_raw();
-        let (host, user) = (host_identity()?.into(), ((uid ^ uid >> 16) as u16).into());
+        let (host, user) =
+            (host_identity().unwrap_or(UNKNOWN_HOST).into(), ((uid ^ uid >> 16) as u16).into());
         Ok(Self { host, user, ..Self::new(id.max(1), paths) })
+    }
+
+    /// Takes back the offer of paths that could not be opened.
+    pub fn without(self, paths: Paths) -> Self {
+        Self { flags: self.flags & !paths.bits(), ..self }
     }
 
     /// Offers verbs. It leaves less room for IP addresses, so it comes before [`Self::listening`].
@@ -116,6 +127,15 @@ impl Name {
         self
     }
 
+    /// Says that the endpoint listens nowhere but at the addresses in its name.
+    pub fn confined(self) -> Self {
+        Self { flags: self.flags | ONLY_LISTED, ..self }
+    }
+
+    pub fn listens_everywhere(&self) -> bool {
+        self.flags & (ONLY_LISTED | BY_SOCKET) == 0
+    }
+
     /// This endpoint, known to the application by `address`.
     pub fn at(self, address: SocketAddr) -> Self {
         Self {
@@ -133,16 +153,17 @@ impl Name {
         let name = Self::read_from_bytes(bytes).ok().filter(|name| name.magic == MAGIC && name.id != 0);
         match name {
             Some(name) if name.version == WIRE_VERSION => Ok(name),
-            Some(name) => Err(Error::Invalid(format!(
-                "the peer speaks rsfab wire version {} and this build {WIRE_VERSION}; run the same rsfab release on \
-                 every host",
-                name.version
-            ))),
+            Some(name) => Err(Error::Invalid(format!("the peer {}", speaks_other_version(name.version)))),
             None => Err(Error::Invalid(format!(
                 "the address starting {:02x?} is not an rsfab name; check that every process has FI_PROVIDER=rsfab",
-                &bytes[..bytes.len().min(8)]
+                &bytes[..bytes.len().min(MAGIC.len() + 1)]
             ))),
         }
+    }
+
+    /// The wire version of the name that `bytes` start with, whatever its length.
+    pub fn version_of(bytes: &[u8]) -> Option<u8> {
+        bytes.strip_prefix(&MAGIC)?.first().copied()
     }
 
     /// Takes back any name's [`Self::bytes`], a bare socket address's too.
@@ -170,9 +191,11 @@ impl Name {
         (self.flags & BY_SOCKET == 0).then(|| self.id())
     }
 
+    /// Every build must get the same, since collectives put it on the wire.
     #[inline(never)]
     fn socket_key(&self) -> PeerKey {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(self.socket()).max(1)
+        let len = if self.counts & 0xf != 0 { 4 } else { 16 };
+        SipHasher13::new_with_keys(self.port().into(), 0).hash(&self.addresses[..len]).max(1)
     }
 
     pub fn paths(&self) -> Paths {
@@ -208,22 +231,33 @@ impl Name {
         self.host.get()
     }
 
+    /// Only a hint: cloned machines have one identity, and some processes cannot read theirs.
     pub fn shares_host_with(&self, other: &Self) -> bool {
-        self.host == other.host
+        self.host == other.host || self.host == UNKNOWN_HOST || other.host == UNKNOWN_HOST
     }
 
-    /// Whether shared memory could reach `other`.
+    /// Whether shared memory is worth a try. In user namespaces, different users can have one uid.
     pub fn is_neighbour_of(&self, other: &Self) -> bool {
         self.shares_host_with(other) && self.user == other.user
     }
 
-    /// Shared memory alone, or the network paths to try, or none.
+    /// What to try first: shared memory alone, or the network paths, or none.
     pub fn paths_to(&self, other: &Self) -> Paths {
         let shared = self.paths() & other.paths();
         if self.id == other.id || self.is_neighbour_of(other) && shared.contains(Paths::SHM) {
             return Paths::SHM;
         }
-        shared & Paths::NETWORK
+        self.network_paths_to(other)
+    }
+
+    pub fn network_paths_to(&self, other: &Self) -> Paths {
+        self.paths() & other.paths() & Paths::NETWORK
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 
@@ -240,11 +274,31 @@ impl fmt::Display for Name {
     }
 }
 
+/// Continues a sentence that starts with the peer.
+pub fn speaks_other_version(version: u8) -> String {
+    format!(
+        "speaks rsfab wire version {version} and this build {WIRE_VERSION}; run the same rsfab release on every host"
+    )
+}
+
 /// Equal where abstract sockets reach: one boot of one machine, one network namespace.
-fn host_identity() -> Result<u32> {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").doing("read the boot id from /proc")?;
-    let namespace =
-        std::fs::metadata("/proc/thread-self/ns/net").doing("find the network namespace in /proc")?.ino();
+fn host_identity() -> Option<u32> {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok().filter(|boot| !boot.is_empty())?;
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
     let digest = Sha256::new().chain_update(boot).chain_update(namespace.to_le_bytes()).finalize();
-    Ok(u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]))
+    Some(u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The values are those of OpenSSL's SipHash with one and three rounds.
+    #[test]
+    fn the_key_of_a_socket_address_is_the_same_in_every_build() {
+        let key = |text: &str| Name::of_socket(text.parse().unwrap()).key();
+        assert_eq!(key("192.0.2.1:7000"), 0xf98c_b736_9f6e_af34);
+        assert_eq!(key("[::ffff:192.0.2.1]:7000"), 0xf98c_b736_9f6e_af34);
+        assert_eq!(key("[2001:db8::1]:7000"), 0x15e5_798b_c263_a9c9);
+    }
 }

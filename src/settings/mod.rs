@@ -123,7 +123,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "IFACE",
-        help: "The network interfaces that UDP may use, best first",
+        help: "The network interfaces that UDP may use and listens on, best first",
         accepts: "any, or a comma-separated list of names and subnets such as eth0, ib* or 10.1.0.0/16; one ^ at the front excludes the whole list",
         default: "any",
         apply: |settings, text| interfaces(text).map(|value| settings.interfaces = value),

@@ -56,12 +56,6 @@ pub fn other_end(socket: &impl AsFd) -> io::Result<Credentials> {
     let theirs = getsockopt(socket, sockopt::PeerCredentials)?;
     Ok(Credentials {
         pid: u32::try_from(theirs.pid()).ok().filter(|&pid| pid != 0),
-        uid: Some(theirs.uid()).filter(|&uid| !stands_for_unmapped_users(uid)),
+        uid: Some(theirs.uid()).filter(|&uid| crate::sys::users::is_mapped(uid)),
     })
-}
-
-fn stands_for_unmapped_users(uid: u32) -> bool {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    uid == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
-        && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }

@@ -6,11 +6,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::cmsg_space;
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+
+use super::udp::is_refusal;
 
 const MAX_DESCRIPTORS: usize = 3;
 
@@ -20,9 +22,15 @@ pub struct LocalSocket(OwnedFd);
 #[derive(Debug)]
 pub struct Datagram {
     pub len: usize,
-    pub uid: u32,
-    /// Fewer than were sent if this process is at its limit.
+    /// `None` if the kernel was not allowed to say.
+    pub uid: Option<u32>,
+    /// Fewer than were sent if this process is at its limit, or may not take them.
     pub descriptors: Vec<OwnedFd>,
+}
+
+/// Whether a call that has failed so may work a little later. Descriptors in flight are limited for each user.
+pub fn is_transient(error: Errno) -> bool {
+    matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::TOOMANYREFS)
 }
 
 impl LocalSocket {
@@ -44,25 +52,36 @@ impl LocalSocket {
     }
 
     pub fn send(&self, name: &str, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(descriptors));
         }
-        let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
-        net::sendmsg_addr(self, &address, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        match net::sendmsg_addr(self, &address, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL) {
+            // A seccomp filter that keeps descriptors from passing must deny the whole call.
+            Err(error) if descriptors.is_empty() && is_refusal(&error.into()) => {
+                net::sendto(self, bytes, SendFlags::NOSIGNAL, &address).map(drop)
+            }
+            sent => sent.map(drop),
+        }
     }
 
     pub fn receive(&self, bytes: &mut [u8]) -> Result<Datagram> {
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmCredentials(1), ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received =
-            net::recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        let mut datagram = Datagram { len: received.bytes, uid: u32::MAX, descriptors: Vec::new() };
+        let len =
+            match net::recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Ok(received) => received.bytes,
+                Err(error) if is_transient(error) => return Err(error),
+                // The bytes alone still serve to wake us, and to turn the sender down.
+                Err(_) => net::recv(self, bytes, RecvFlags::empty())?.0,
+            };
+        let mut datagram = Datagram { len, uid: None, descriptors: Vec::new() };
         for message in control.drain() {
             match message {
                 RecvAncillaryMessage::ScmRights(descriptors) => datagram.descriptors.extend(descriptors),
-                RecvAncillaryMessage::ScmCredentials(sender) => datagram.uid = sender.uid.as_raw(),
+                RecvAncillaryMessage::ScmCredentials(sender) => datagram.uid = Some(sender.uid.as_raw()),
                 _ => {}
             }
         }

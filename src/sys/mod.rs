@@ -3,6 +3,7 @@
 
 pub mod buffer;
 pub mod exit;
+pub mod interfaces;
 pub mod life;
 pub mod local_socket;
 pub mod lock;
@@ -12,6 +13,7 @@ pub mod signal;
 pub mod span;
 pub mod sync;
 pub mod udp;
+pub mod users;
 pub mod verbs;
 
 /// For a mutex whose value is whole after any panic.

@@ -1,12 +1,16 @@
 //! Shared memory without a file: sealed memfds, and typed mappings of them.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 /// Offsets into a segment are multiples of this, the largest page size in use.
 pub const ALIGNMENT: usize = 64 << 10;
@@ -19,14 +23,28 @@ pub unsafe trait Shareable: Sync {}
 
 /// A segment of `len` zero bytes, which nobody can shrink under a mapping.
 pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
+    // Growing a file past this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(Errno::FBIG.into());
+    }
     let segment = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&segment, len as u64)?;
     fs::fcntl_add_seals(&segment, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(segment)
 }
 
+/// Clones share the memory, which is unmapped with the last of them.
 #[derive(Debug)]
-pub struct Mapping<T: Shareable>(NonNull<T>);
+pub struct Mapping<T: Shareable> {
+    start: NonNull<T>,
+    pages: Arc<Pages>,
+}
+
+#[derive(Debug)]
+struct Pages {
+    address: usize,
+    len: usize,
+}
 
 // SAFETY: a mapping is a shared reference to a `Sync` value.
 unsafe impl<T: Shareable> Send for Mapping<T> {}
@@ -43,6 +61,20 @@ impl<T: Shareable> Mapping<T> {
         Self::new(segment, offset, ProtFlags::READ)
     }
 
+    /// Zeros that no other process can map. It needs no segment.
+    pub fn private() -> io::Result<Self> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks a free address, and the result is a new mapping of a whole `T`.
+        unsafe {
+            Ok(Self::adopt(mm::mmap_anonymous(
+                ptr::null_mut(),
+                size_of::<T>(),
+                protection,
+                MapFlags::PRIVATE,
+            )?))
+        }
+    }
+
     fn new(segment: impl AsFd, offset: usize, protection: ProtFlags) -> io::Result<Self> {
         let len = size_of::<T>();
         // Touching a page past a segment's end would raise SIGBUS.
@@ -50,13 +82,33 @@ impl<T: Shareable> Mapping<T> {
         if !sealed || (fs::fstat(&segment)?.st_size as u64) < (offset + len) as u64 {
             return Err(io::Error::other("the segment is too short or not sealed"));
         }
-        // SAFETY: the kernel picks a free address.
-        let start =
-            unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, segment, offset as u64) }?;
-        let mapping = Self(NonNull::new(start.cast()).expect("mmap gives no null address"));
+        // SAFETY: the kernel picks a free address, and the result is a new mapping of a whole `T`.
+        unsafe {
+            Ok(Self::adopt(mm::mmap(
+                ptr::null_mut(),
+                len,
+                protection,
+                MapFlags::SHARED,
+                segment,
+                offset as u64,
+            )?))
+        }
+    }
+
+    /// # Safety
+    /// `start` is a mapping of a whole `T`, which nothing else will unmap.
+    unsafe fn adopt(start: *mut c_void) -> Self {
+        let len = size_of::<T>();
         // SAFETY: the range is this mapping. If the call is refused, a forked child only keeps the memory alive.
         _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        Ok(mapping)
+        let pages = Arc::new(Pages { address: start.expose_provenance(), len });
+        Self { start: NonNull::new(start.cast()).expect("mmap gives no null address"), pages }
+    }
+}
+
+impl<T: Shareable> Clone for Mapping<T> {
+    fn clone(&self) -> Self {
+        Self { start: self.start, pages: self.pages.clone() }
     }
 }
 
@@ -66,13 +118,13 @@ impl<T: Shareable> Deref for Mapping<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the memory is mapped until drop, and valid for `T` whatever it holds.
-        unsafe { self.0.as_ref() }
+        unsafe { self.start.as_ref() }
     }
 }
 
-impl<T: Shareable> Drop for Mapping<T> {
+impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and nothing borrows it any more.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+        _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
     }
 }

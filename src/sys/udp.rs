@@ -11,6 +11,8 @@ use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
 
 /// The kernel cuts it down to `net.core.rmem_max` or `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
+/// What `net.core.rmem_default` usually is.
+const BUFFER_BY_DEFAULT: usize = 208 << 10;
 
 #[derive(Debug)]
 pub struct UdpSocket {
@@ -41,36 +43,54 @@ fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::R
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Whether a call has failed because a sandbox, a security module or the kernel does not allow it at all.
+pub fn is_refusal(error: &io::Error) -> bool {
+    use libc::{EACCES, EAFNOSUPPORT, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
+    matches!(
+        error.raw_os_error(),
+        Some(EPERM | EACCES | ENOSYS | EOPNOTSUPP | ENOPROTOOPT | EAFNOSUPPORT | EPROTONOSUPPORT)
+    )
+}
+
 impl UdpSocket {
-    /// An IPv6 socket takes IPv4 too.
+    /// The IPv6 wildcard takes IPv4 too. Every option may be refused: it only makes things faster.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
         // Don't fragment, and leave the path's MTU to the protocol, which also copes with hops that send no ICMP.
-        set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
-        set_option(&socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
+        _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE);
         if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-            set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
-            set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
+            _ = socket.set_only_v6(false);
+            _ = set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE);
         }
         // Linux before 5.0 lacks it, and hands over one datagram at a time.
         _ = set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
-        socket.set_recv_buffer_size(BUFFER_WANTED)?;
-        socket.set_send_buffer_size(BUFFER_WANTED)?;
+        _ = socket.set_recv_buffer_size(BUFFER_WANTED);
+        _ = socket.set_send_buffer_size(BUFFER_WANTED);
         socket.bind(&address.into())?;
-        Ok(Self { socket, is_v6: address.is_ipv6() })
+        let bound = Self { socket, is_v6: address.is_ipv6() };
+        bound.queue_errors(true);
+        Ok(bound)
+    }
+
+    /// Turning it off empties the queue.
+    fn queue_errors(&self, is_on: bool) {
+        _ = set_option(&self.socket, libc::IPPROTO_IP, libc::IP_RECVERR, is_on.into());
+        if self.is_v6 {
+            _ = set_option(&self.socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, is_on.into());
+        }
     }
 
     pub fn port(&self) -> io::Result<u16> {
         Ok(self.socket.local_addr()?.as_socket().map_or(0, |address| address.port()))
     }
 
-    pub fn receive_buffer(&self) -> io::Result<usize> {
-        self.socket.recv_buffer_size()
+    pub fn receive_buffer(&self) -> usize {
+        self.socket.recv_buffer_size().unwrap_or(BUFFER_BY_DEFAULT)
     }
 
-    pub fn can_reach(&self, address: SocketAddr) -> bool {
-        self.is_v6 || address.is_ipv4()
+    /// False only if the socket is known to be empty.
+    pub fn may_have_datagram(&self) -> bool {
+        net::recv(self, &mut [0u8; 0], RecvFlags::PEEK).err() != Some(rustix::io::Errno::AGAIN)
     }
 
     /// Whether the kernel can cut a send into datagrams, as it can from 4.18 on.
@@ -98,14 +118,38 @@ impl UdpSocket {
     /// Sends one datagram, by the cheapest call there is.
     #[inline]
     pub fn send_whole(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
-        Ok(net::sendto(self, bytes, SendFlags::empty(), &to).map(drop)?)
+        match net::sendto(self, bytes, SendFlags::empty(), &to) {
+            Ok(_) => Ok(()),
+            Err(error) => self.send_otherwise(to, bytes, error.into()),
+        }
+    }
+
+    #[cold]
+    fn send_otherwise(&self, to: SocketAddr, bytes: &[u8], error: io::Error) -> io::Result<()> {
+        if !is_refusal(&error) {
+            return Err(error);
+        }
+        self.socket.send_to_vectored(&[IoSlice::new(bytes)], &to.into()).map(drop)
     }
 
     /// The sender and length of a datagram, or of several that the kernel has joined.
     #[inline]
     pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
-        let (len, _, from) = net::recvfrom(self, bytes, RecvFlags::empty())?;
-        Ok((canonical(from.and_then(|from| from.try_into().ok())), len))
+        match net::recvfrom(self, &mut *bytes, RecvFlags::empty()) {
+            Ok((len, _, from)) => Ok((canonical(from.and_then(|from| from.try_into().ok())), len)),
+            Err(error @ rustix::io::Errno::AGAIN) => Err(error.into()),
+            Err(error) => self.receive_otherwise(bytes, error.into()),
+        }
+    }
+
+    #[cold]
+    fn receive_otherwise(&self, bytes: &mut [u8], error: io::Error) -> io::Result<(SocketAddr, usize)> {
+        if !is_refusal(&error) {
+            return Err(error);
+        }
+        let parts = &mut [IoSliceMut::new(bytes)];
+        let received = net::recvmsg(self, parts, &mut Default::default(), RecvFlags::empty())?;
+        Ok((canonical(received.address.and_then(|from| from.try_into().ok())), received.bytes))
     }
 
     /// An error also makes one send or receive fail, whichever peer that is for.
@@ -120,7 +164,13 @@ impl UdpSocket {
             &mut parts,
             Some(&mut control),
             MsgFlags::MSG_ERRQUEUE,
-        )?;
+        );
+        // Errors that cannot be read would fill the receive buffer, and keep waking the helper.
+        let error = error.map_err(io::Error::from).inspect_err(|error| {
+            if is_refusal(error) {
+                self.queue_errors(false);
+            }
+        })?;
         let is_port_closed = error.cmsgs()?.any(|message| {
             matches!(message, Ipv4RecvErr(cause, _) | Ipv6RecvErr(cause, _) if cause.ee_errno == libc::ECONNREFUSED as u32)
         });

@@ -131,7 +131,7 @@ impl<W: Wire> Engine<W> {
         else {
             return false;
         };
-        if !self.config.secret.accepts(theirs.name.id(), theirs.proof.get()) {
+        if !self.config.accepts(header, &theirs) {
             self.config.reset(wire, from, header, Reason::WrongKey);
             return false;
         }
@@ -174,6 +174,10 @@ impl<W: Wire> Engine<W> {
             // The peer has given this session up, and what it had not acknowledged is lost.
             (None, Some(_)) if kind == Kind::Hello => {
                 directory.fail(peer, Fault::PeerDied, GAVE_UP);
+                return true;
+            }
+            (None, None) if kind == Kind::Hello && directory[peer].path.is_empty() => {
+                wire.tell(News::Called { peer, address: from });
                 return true;
             }
             (None, _) => return false,

@@ -3,7 +3,7 @@
 use crate::error::Fault;
 use crate::path::directory::Directory;
 use crate::path::frame::{Frame, Peer, Sink};
-use crate::path::name::{EndpointId, WIRE_VERSION};
+use crate::path::name::{EndpointId, speaks_other_version};
 use crate::path::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Kind, Reason, Received};
@@ -38,6 +38,9 @@ impl<W: Wire> Engine<W> {
                 self.greeted(wire, now, from, packet, directory)
             }
             Ok(packet) => self.in_session(wire, now, from, packet, directory, sink),
+            Err(Defect::Version(_)) if packet::decode_other_version(bytes).is_some() => {
+                return packet::decode_other_version(bytes);
+            }
             Err(defect) => self.defective(from, bytes, defect),
         };
         self.counts[W::carrier(&from)].dropped_packets += u64::from(!is_accepted);
@@ -75,9 +78,7 @@ impl<W: Wire> Engine<W> {
                     && !self.config.checked
                     && !std::mem::replace(&mut self.warned_of_mismatch, true) =>
             {
-                log::warn!(
-                    "the endpoint at {from} speaks rsfab wire version {version} and this build {WIRE_VERSION}"
-                );
+                log::warn!("the endpoint at {from} {}", speaks_other_version(version));
             }
             _ => {}
         }
@@ -164,9 +165,10 @@ impl<W: Wire> Engine<W> {
         let Some(session) = self.session(peer) else {
             return self.opening_reset(peer, header, reason, directory);
         };
-        // It must quote a position of ours. One about a hello is late, and may come from another of the addresses tried.
+        // It must quote a position that is still unacknowledged, or the next, which are too few for a stranger to guess.
+        // One about a hello is late, and may come from another of the addresses tried.
         let quoted = header.acknowledged.near(session.sender.next);
-        let is_ours = quoted <= session.sender.next && session.sender.next - quoted <= u64::from(u32::MAX);
+        let is_ours = (session.sender.backlog.start..=session.sender.next).contains(&quoted);
         if !is_ours || header.echo == Kind::Hello as u16 {
             return false;
         }

@@ -111,6 +111,11 @@ impl<W: Wire> Engine<W> {
         }
     }
 
+    /// For the token of a query.
+    pub fn draw(&mut self) -> u64 {
+        self.random.u64(..)
+    }
+
     fn id(&self) -> EndpointId {
         self.config.introduction.name.id()
     }

@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::path::name::{EndpointId, Name, WIRE_VERSION};
-use crate::path::secret::Secret;
+use crate::path::secret::Proof;
 
 pub const HEADER_LEN: usize = size_of::<Header>();
 const CHECKSUM_LEN: usize = 4;
@@ -108,6 +108,10 @@ impl Header {
         Self { flags: kind as u8, ..self }
     }
 
+    pub fn kind_bits(&self) -> u8 {
+        self.flags & KIND
+    }
+
     /// An answer that quotes this header's ids, position, serial and (as the echo) kind, and so reveals nothing.
     pub fn reply(&self, kind: Kind) -> Self {
         Self {
@@ -125,7 +129,7 @@ impl Header {
 pub struct Introduction {
     pub name: Name,
     /// That the sender has the `auth_key`.
-    pub proof: U64,
+    pub proof: Proof,
     pub pid: U32,
     /// The largest datagram that the sender's route to the receiver takes.
     pub mtu: U16,
@@ -134,9 +138,10 @@ pub struct Introduction {
 }
 
 impl Introduction {
-    pub fn new(name: Name, secret: &Secret, pid: u32, host: &str) -> Self {
+    /// Without the proof and the MTU, which differ from one datagram to the next.
+    pub fn new(name: Name, pid: u32, host: &str) -> Self {
         let host = std::array::from_fn(|index| host.as_bytes().get(index).copied().unwrap_or(0));
-        Self { name, proof: secret.proof(name.id()).into(), pid: pid.into(), mtu: 0.into(), host }
+        Self { name, proof: Proof::default(), pid: pid.into(), mtu: 0.into(), host }
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
@@ -234,6 +239,21 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
     let kinds = [Data, Ack, Hello, Welcome, Goodbye, Reset, Query, Identity];
     let kind = *kinds.get(usize::from(header.flags & KIND)).ok_or(Defect::Malformed)?;
     Ok(Received { kind, header, checked, body })
+}
+
+/// A query of another wire version, or the empty identity with which that answers ours. Every version keeps the header
+/// of these two, so that a client can say why a server will not have it.
+#[cold]
+pub fn decode_other_version(bytes: &[u8]) -> Option<Received<'_>> {
+    let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+    let checked = header.flags & CHECKED != 0;
+    let body = rest.get(overhead(checked) - HEADER_LEN..)?;
+    let kind = match header.kind_bits() {
+        bits if bits == Kind::Query as u8 && Name::version_of(body) == Some(header.version) => Kind::Query,
+        bits if bits == Kind::Identity as u8 && body.is_empty() => Kind::Identity,
+        _ => return None,
+    };
+    Some(Received { kind, header, checked, body })
 }
 
 /// The datagrams that one read returned. Whatever has no sound length is left in one piece, for [`decode`] to refuse.

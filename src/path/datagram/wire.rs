@@ -68,11 +68,16 @@ pub enum News<A> {
         peer: Peer,
         address: A,
     },
+    /// A peer that another path is still trying to reach has said hello. It gets no answer until it is dialled here.
+    Called {
+        peer: Peer,
+        address: A,
+    },
 }
 
 impl<A> News<A> {
     pub fn peer(&self) -> Peer {
-        let (Self::Opened { peer, .. } | Self::Answered { peer, .. }) = self;
+        let (Self::Opened { peer, .. } | Self::Answered { peer, .. } | Self::Called { peer, .. }) = self;
         *peer
     }
 }

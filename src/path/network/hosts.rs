@@ -18,6 +18,21 @@ use super::{Address, Network};
 
 const KNOCK_SILENCE: Duration = Duration::from_millis(500);
 
+/// A peer that has said hello while shared memory is still being tried.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub peer: Peer,
+    /// `None` for a hello by verbs.
+    pub address: Option<SocketAddr>,
+}
+
+/// The identity in a name, and the best address, which tells cloned hosts apart.
+pub type HostKey = (u32, Option<IpAddr>);
+
+fn host_key(name: &Name) -> HostKey {
+    (name.host(), name.addresses().next().map(|address| address.ip()))
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Host {
     /// It has answered by UDP and not by UD, so its other endpoints are spared the wait.
@@ -27,7 +42,7 @@ pub struct Host {
 
 impl Network {
     fn host(&self, name: &Name) -> Host {
-        self.hosts.get(&name.host()).copied().unwrap_or_default()
+        self.hosts.get(&host_key(name)).copied().unwrap_or_default()
     }
 
     /// Best first.
@@ -38,24 +53,37 @@ impl Network {
             return Vec::new();
         };
         let mut sockets = self.interfaces.candidates(name, name.shares_host_with(self.name()));
-        sockets.retain(|&socket| udp.socket.can_reach(socket));
+        sockets.retain(|&socket| udp.can_reach(socket));
         sockets
     }
 
-    /// `answered` is a socket address at which the peer has just answered.
-    pub fn dial(&mut self, peer: Peer, answered: Option<SocketAddr>, directory: &mut Directory) {
+    /// Whether `name` offers addresses, and all are this host's own.
+    pub fn has_addresses_of(&self, name: &Name) -> bool {
+        name.addresses().next().is_some()
+            && name.addresses().all(|address| self.interfaces.is_own(address.ip()))
+    }
+
+    /// Tries `paths`. `answered` is a socket address at which the peer has just been heard.
+    pub fn dial(
+        &mut self,
+        peer: Peer,
+        answered: Option<SocketAddr>,
+        paths: Paths,
+        directory: &mut Directory,
+    ) {
         let name = &directory[peer].name;
-        let answered = answered.filter(|_| (name.paths() & self.name().paths()).contains(Paths::UDP));
+        let answered = answered.filter(|_| paths.contains(Paths::UDP));
         let sockets = answered.map_or_else(|| self.sockets_of(name), |address| vec![address]);
         let queue =
             self.wires.verbs.as_ref().and_then(|verbs| verbs.place.reach(name.queue()?, name.needs_gids()));
+        let queue = queue.filter(|_| paths.contains(Paths::VERBS));
         let queue = queue.filter(|_| sockets.is_empty() || !self.host(name).is_beyond_verbs);
         let candidates: Vec<Address> =
             queue.map(Address::Ud).into_iter().chain(sockets.into_iter().map(Address::Udp)).collect();
         if candidates.is_empty() {
             let offered = name.queue().map(Address::Ud).into_iter().chain(name.addresses().map(Address::Udp));
             let cause = format_args!(
-                "is on another host, and offers no address that leads there from here: [{}]. Check that both have a \
+                "offers no address that leads there from here: [{}]. Check that both have a \
                  network up, and FI_RSFAB_IFACE",
                 offered.map(|address| address.to_string()).collect::<Vec<String>>().join(", ")
             );
@@ -69,9 +97,14 @@ impl Network {
     #[cold]
     pub(super) fn take_news(&mut self, directory: &Directory) {
         for news in std::mem::take(&mut self.wires.news) {
-            let Some(place) = self.wires.verbs.as_ref().map(|verbs| verbs.place.clone()) else { return };
+            if let News::Called { peer, address } = news {
+                let address = if let Address::Udp(socket) = address { Some(socket) } else { None };
+                self.callers.push(Caller { peer, address });
+                continue;
+            }
+            let Some(place) = self.wires.verbs.as_ref().map(|verbs| verbs.place.clone()) else { continue };
             let record = &directory[news.peer()];
-            let host = self.hosts.entry(record.name.host()).or_default();
+            let host = self.hosts.entry(host_key(&record.name)).or_default();
             match news {
                 News::Opened { peer, address: Address::Ud(_), their_mtu } => {
                     let ours = place.port.mtu;
@@ -95,7 +128,7 @@ impl Network {
                     );
                 }
                 News::Answered { address: Address::Udp(socket), .. } => host.answered_at = Some(socket.ip()),
-                News::Answered { .. } => {}
+                News::Answered { .. } | News::Called { .. } => {}
             }
         }
     }

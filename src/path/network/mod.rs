@@ -16,7 +16,7 @@ use hashbrown::HashMap;
 use crate::error::{Doing, Result};
 use crate::helper::Watch;
 use crate::settings::{Paths, Settings};
-use crate::sys::process::host_name;
+use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
 use crate::sys::verbs::{Costs, DatagramReceiver};
 
@@ -28,7 +28,8 @@ use super::name::Name;
 use super::secret::Secret;
 use super::udp::{self, Interfaces};
 use super::verbs::{Link, Verbs};
-use hosts::Host;
+pub use hosts::Caller;
+use hosts::{Host, HostKey};
 pub use queries::Found;
 use queries::Query;
 use reading::Pace;
@@ -45,9 +46,10 @@ pub struct Network {
     wires: Wires,
     ud_receiver: Option<DatagramReceiver>,
     interfaces: Interfaces,
-    hosts: HashMap<u32, Host>,
+    hosts: HashMap<HostKey, Host>,
     queries: HashMap<Peer, Query>,
     pub found: Vec<Found>,
+    pub callers: Vec<Caller>,
     buffer: Box<[u8]>,
     /// When the last send ended.
     last_send: Time,
@@ -73,35 +75,38 @@ impl Network {
             .map_or(name, |verbs| name.with_queue(verbs.address(), verbs.place.port.needs_gids));
         // A socket address needs the socket for its queries, even if that may carry nothing else.
         let needs_socket = settings.paths.contains(Paths::UDP) || address.is_some();
-        let (udp, listening) =
-            needs_socket.then(|| udp::open(name, address, &interfaces, settings)).transpose()?.unzip();
+        let (udp, name) = match needs_socket.then(|| udp::open(name, address, &interfaces, settings)) {
+            Some(Ok((udp, listening))) => (Some(udp), listening),
+            // A chosen address or port that cannot be had is the user's to correct.
+            Some(Err(error)) if udp::is_refused(&error) && address.is_none() && settings.ports.is_none() => {
+                crate::warn_once!("process {} cannot use UDP: {error}", std::process::id());
+                (None, name.without(Paths::UDP))
+            }
+            Some(Err(error)) => return Err(error),
+            None => (None, name),
+        };
         let mut receive_capacity = ByCarrier([0, verbs.as_ref().map_or(0, |verbs| verbs.receive_capacity)]);
-        if let Some(udp) = &udp {
+        for socket in udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
-            receive_capacity[Carrier::Udp] =
-                udp.socket.receive_buffer().doing("read a socket's buffer size")? / 2;
-            watch.observe_once(&udp.socket, true)?;
+            receive_capacity[Carrier::Udp] = socket.receive_buffer() / 2;
+            watch.observe_once(socket, true)?;
         }
         let config = Config {
-            introduction: Introduction::new(
-                listening.unwrap_or(name),
-                &secret,
-                std::process::id(),
-                &host_name(),
-            ),
+            introduction: Introduction::new(name, std::process::id(), &host_name()),
             secret,
             receive_capacity,
             checked: settings.verify,
             first_position: |random| random.u64(..),
         };
         Ok(Self {
-            engine: Engine::new(config, name.id()),
+            engine: Engine::new(config, random_word().doing("draw a random number")?),
             wires: Wires { udp, verbs, news: Vec::new() },
             ud_receiver,
             interfaces,
             hosts: HashMap::new(),
             queries: HashMap::new(),
             found: Vec::new(),
+            callers: Vec::new(),
             buffer: vec![0; 64 << 10].into(),
             last_send: 0,
             pace: Pace::default(),

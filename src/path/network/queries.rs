@@ -9,7 +9,7 @@ use crate::path::datagram::packet::{Header, Introduction, Kind, Position, Receiv
 use crate::path::datagram::{MILLISECOND, NEVER, Time};
 use crate::path::directory::Directory;
 use crate::path::frame::Peer;
-use crate::path::name::Name;
+use crate::path::name::{Name, WIRE_VERSION, speaks_other_version};
 
 use super::{Address, Network};
 
@@ -39,7 +39,7 @@ pub struct Found {
 
 impl Network {
     pub fn query(&mut self, peer: Peer, address: SocketAddr, outwaits_refusal: bool) {
-        let (token, waited) = (Position::of(fastrand::u64(..) ^ self.name().id()), Duration::ZERO);
+        let (token, waited) = (Position::of(self.engine.draw()), Duration::ZERO);
         let query = Query {
             address,
             token,
@@ -83,7 +83,7 @@ impl Network {
             if query.waited >= directory[peer].contact_limit {
                 let why = match query.refused {
                     true => "nothing listens there",
-                    false => "is it stopped, or does a firewall drop UDP?",
+                    false => "is it stopped or of an older rsfab release, or does a firewall drop UDP?",
                 };
                 let cause =
                     format_args!("did not answer a first contact for {} s: {why}", query.waited.as_secs());
@@ -96,11 +96,15 @@ impl Network {
     pub(super) fn hear(&mut self, from: SocketAddr, packet: Received<'_>, directory: &mut Directory) -> bool {
         let config = &self.engine.config;
         let theirs = Introduction::parse(packet.body);
-        let is_friend =
-            theirs.is_some_and(|theirs| config.secret.accepts(theirs.name.id(), theirs.proof.get()));
+        let is_friend = theirs.is_some_and(|theirs| config.accepts(packet.header, &theirs));
+        let version = packet.header.version;
         if packet.kind == Kind::Query {
-            let is_public = theirs.is_some() && config.introduction.name.socket().is_some();
+            let is_public =
+                (theirs.is_some() || version != WIRE_VERSION) && config.introduction.name.socket().is_some();
             let identity = packet.header.reply(Kind::Identity);
+            if is_public && version != WIRE_VERSION {
+                crate::warn_once!("the endpoint at {from} {}", speaks_other_version(version));
+            }
             match (is_public, is_friend) {
                 (true, true) => _ = config.introduce(&mut self.wires, Address::Udp(from), identity),
                 // Without our name, which is what would let the stranger talk to us.
@@ -114,6 +118,9 @@ impl Network {
         self.queries.remove(&peer);
         match theirs.filter(|_| is_friend) {
             Some(theirs) => self.found.push(Found { peer, name: theirs.name, address }),
+            None if version != WIRE_VERSION => {
+                directory.fail(peer, Fault::Unreachable, speaks_other_version(version));
+            }
             None => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
         }
         true

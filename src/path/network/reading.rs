@@ -55,7 +55,11 @@ impl Network {
         });
         // Verbs first, so that it wins where hellos have come both ways.
         self.read_queue(now, directory, sink);
-        self.wires.udp.iter_mut().for_each(|udp| udp.has_errors = true);
+        if let Some(udp) = &mut self.wires.udp {
+            udp.unused_sockets().for_each(|socket| _ = self.watch.observe_once(socket, false));
+            udp.check_unused_sockets();
+            udp.has_errors = true;
+        }
         self.read_socket(now, READS_PER_POLL, directory, sink);
         self.advance(now, directory);
     }
@@ -69,8 +73,8 @@ impl Network {
     fn arm(&mut self, carrier: Carrier) {
         match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
             (Carrier::Udp, Some(udp), _) => {
-                // The socket is registered, so this cannot fail; and the tick would make up for it.
-                _ = self.watch.observe_once(&udp.socket, false);
+                // The sockets are registered, so this cannot fail; and the tick would make up for it.
+                udp.sockets().for_each(|socket| _ = self.watch.observe_once(socket, false));
                 self.pace.last_read = 0;
             }
             (Carrier::Verbs, _, Some((verbs, receiver))) => verbs.doze(receiver, &self.watch),
@@ -102,7 +106,7 @@ impl Network {
         let mut any = false;
         for _ in 0..most {
             let Some(udp) = &mut self.wires.udp else { break };
-            match udp.socket.receive(&mut buffer) {
+            match udp.receive(&mut buffer) {
                 Ok((from, len)) => {
                     any = true;
                     for bytes in packet::split(&buffer[..len]) {
@@ -138,9 +142,7 @@ impl Network {
 
     fn read_errors(&mut self, directory: &mut Directory) {
         let mut quoted = [0; packet::HEADER_LEN];
-        while let Some(error) =
-            self.wires.udp.as_ref().and_then(|udp| udp.socket.receive_error(&mut quoted).ok())
-        {
+        while let Some(error) = self.wires.udp.as_ref().and_then(|udp| udp.receive_error(&mut quoted)) {
             // Anything but a closed port may pass, like a link that is down, and is left to the timeouts.
             match packet::addressee(&quoted[..error.len]).filter(|_| error.is_port_closed) {
                 Some(0) => self.query_refused(error.to, directory),

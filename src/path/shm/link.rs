@@ -1,8 +1,10 @@
 //! An established pair of rings with one peer.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
+
+use rustix::io::Errno;
 
 use crate::error::Fault;
 use crate::path::frame::{Frame, Mark, Peer, Violation};
@@ -17,6 +19,7 @@ use crate::sys::sync::Ordering::{Acquire, Release};
 use super::distance::Distance;
 use super::doorbell::Interest;
 use super::greeting;
+use super::obstacle::Obstacle;
 use super::pool::PoolView;
 use super::ring::{Consumer, Producer, Ring};
 
@@ -27,19 +30,48 @@ pub enum Ending {
     GaveUp = 0x6a7e_0bad,
 }
 
+impl Ending {
+    pub fn write_to(self, outbound: &Ring) {
+        outbound.notes.0.ending.store(self as u32, Release);
+    }
+}
+
 /// What a peer's offer gives access to.
 pub struct Offered {
     ring: Mapping<Ring>,
     pool: PoolView,
-    life: Mapping<Life>,
+    /// `None` for the endpoint itself.
+    life: Option<Mapping<Life>>,
     /// Our index at the peer, which picks our bell.
     ringer: Peer,
 }
 
 impl Offered {
-    pub fn map([ring, pool, life]: [BorrowedFd<'_>; 3], ringer: Peer, is_writable: bool) -> io::Result<Self> {
-        let (ring, life) = (Mapping::writable(ring, 0)?, Mapping::read_only(life, 0)?);
-        Ok(Self { ring, pool: PoolView::map(pool, is_writable)?, life, ringer })
+    pub fn accept(descriptors: &[OwnedFd], ringer: Peer, is_writable: bool) -> Result<Self, Obstacle> {
+        let map = || {
+            let [ring, pool, life] = descriptors else { return Err(io::Error::from(Errno::MFILE)) };
+            let (ring, life) = (Mapping::writable(ring, 0)?, Some(Mapping::read_only(life, 0)?));
+            Ok(Self { ring, pool: PoolView::map(pool.as_fd(), is_writable)?, life, ringer })
+        };
+        let offered = map().map_err(Obstacle::Ours)?;
+        if offered.ring.accept() { Ok(offered) } else { Err(Obstacle::Withdrawn) }
+    }
+
+    /// For an endpoint's link to itself.
+    pub fn own(ring: Mapping<Ring>, pool: PoolView, ringer: Peer) -> Self {
+        Self { ring, pool, life: None, ringer }
+    }
+
+    fn has_died(&self) -> bool {
+        self.life.as_ref().is_some_and(|life| life.has_ended())
+    }
+}
+
+/// Has the helper of the endpoint `id` attend to it. If its queue is full it wakes anyway, and its tick covers any other
+/// failure.
+pub fn wake(id: EndpointId, socket: Option<&LocalSocket>) {
+    if let Some(socket) = socket {
+        _ = socket.send(&greeting::socket_name(id), &[], &[]);
     }
 }
 
@@ -53,7 +85,7 @@ pub struct Link {
     pub key: PeerKey,
     pub id: EndpointId,
     pub carried: Carried,
-    heartbeat: u64,
+    heartbeat: Option<u64>,
     pub silence: Duration,
 }
 
@@ -64,7 +96,7 @@ impl Link {
             producer: Producer::default(),
             lane: None,
             distance: Distance::default(),
-            heartbeat: theirs.life.heartbeat(),
+            heartbeat: theirs.life.as_deref().map(Life::heartbeat),
             theirs,
             consumer: Consumer::default(),
             key: name.key(),
@@ -76,17 +108,16 @@ impl Link {
 
     /// Rings the peer's bell if it wants to hear of `news`.
     #[inline(always)]
-    pub fn tell(&self, news: Interest, socket: &LocalSocket) {
+    pub fn tell(&self, news: Interest, socket: &Option<LocalSocket>) {
         if news.is_covered_by(&self.outbound) {
             self.ring_bell(socket);
         }
     }
 
     #[cold]
-    fn ring_bell(&self, socket: &LocalSocket) {
+    fn ring_bell(&self, socket: &Option<LocalSocket>) {
         if self.theirs.pool.doorbell.ring(self.theirs.ringer) {
-            // If the peer's queue is full it wakes anyway, and its helper's tick covers any other failure.
-            _ = socket.send(&greeting::socket_name(self.id), &[], &[]);
+            wake(self.id, socket.as_ref());
         }
     }
 
@@ -130,18 +161,25 @@ impl Link {
         self.producer.consumed(&self.outbound)
     }
 
-    pub fn end(&self, ending: Ending, socket: &LocalSocket) {
-        self.outbound.notes.0.ending.store(ending as u32, Release);
+    pub fn end(&self, ending: Ending, socket: &Option<LocalSocket>) {
+        ending.write_to(&self.outbound);
         self.tell(Interest::Frames, socket);
+    }
+
+    /// Whether the peer could still read from its lane. A peer ends its side of the link only after its last read.
+    pub fn may_read_lane(&self) -> bool {
+        let has_ended = self.theirs.has_died() || self.theirs.ring.notes.0.ending.load(Acquire) != 0;
+        !has_ended && !self.producer.is_lane_empty(&self.outbound)
     }
 
     /// Notes that `elapsed` has passed. Gives the reason if the session is over and its last frame has been read.
     pub fn check(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
-        let heartbeat = self.theirs.life.heartbeat();
-        self.silence = if heartbeat == self.heartbeat { self.silence + elapsed } else { Duration::ZERO };
+        let heartbeat = self.theirs.life.as_deref().map(Life::heartbeat);
+        let is_silent = heartbeat.is_some() && heartbeat == self.heartbeat;
+        self.silence = if is_silent { self.silence + elapsed } else { Duration::ZERO };
         self.heartbeat = heartbeat;
         // In this order: a process closes before it ends, and sends before it closes.
-        let died = self.theirs.life.has_ended();
+        let died = self.theirs.has_died();
         let ending = self.theirs.ring.notes.0.ending.load(Acquire);
         if let Err(violation) =
             self.consumer.audit(&self.theirs.ring).and(self.producer.audit(&self.outbound))

@@ -5,6 +5,7 @@ mod distance;
 pub(crate) mod doorbell;
 mod greeting;
 mod link;
+mod obstacle;
 pub(crate) mod poll_set;
 mod pool;
 pub(crate) mod ring;
@@ -14,9 +15,10 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::error::{Doing, Fault, Result};
+use crate::error::{Doing, Error, Fault, Result};
 use crate::helper::Watch;
 use crate::sys::local_socket::LocalSocket;
+use crate::sys::process::random_word;
 use crate::sys::span::{CAN_PASS_CACHE, Span};
 
 use super::directory::Directory;
@@ -25,10 +27,12 @@ use super::name::Name;
 use super::secret::Secret;
 use super::stats::Carried;
 use crate::settings::Paths;
+pub use contact::Abandoned;
 use contact::Contact;
 use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
 use link::{Ending, Link};
+pub use obstacle::Obstacle;
 use poll_set::{PollSet, Rings};
 use pool::{Borrower, Pool};
 use ring::{Area, Producer};
@@ -54,31 +58,57 @@ pub struct Shm {
     pub has_writable_frames: bool,
     /// For a payload that is packed on its way past the cache.
     scratch: Box<[u8]>,
-    socket: LocalSocket,
-    name: Name,
+    socket: Option<LocalSocket>,
+    /// The network adds its addresses, before the first contact.
+    pub name: Name,
     secret: Secret,
+    random: fastrand::Rng,
     contacts: HashMap<Peer, Contact>,
+    /// Contacts for the network to take over.
+    pub abandoned: Vec<Abandoned>,
+    /// Links that have ended while the peer may still read from its lane. There are no more of them than lanes.
+    former_links: Vec<Link>,
     /// By links that have ended: to oneself, and to others.
     carried: [Carried; 2],
 }
 
 impl Shm {
+    /// Where the host refuses something that sharing needs, the name stops offering it, and the endpoint can still send
+    /// to itself.
     pub fn open(name: Name, secret: Secret, watch: &Watch) -> Result<Self> {
-        let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
-        watch.observe(&socket)?;
+        let open_socket = || {
+            let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
+            watch.observe(&socket).map(|()| socket)
+        };
+        // The socket also wakes an endpoint that has sent to itself.
+        let (socket, pool) = match open_socket() {
+            Ok(socket) => (Some(socket), name.paths().contains(Paths::SHM).then(|| shared_pool(watch))),
+            Err(error) => (None, name.paths().contains(Paths::SHM).then_some(Err(error))),
+        };
+        let (name, pool) = match pool.and_then(|pool| pool.inspect_err(warn_of_no_sharing).ok()) {
+            Some(pool) => (name, pool),
+            None => (name.without(Paths::SHM), Pool::private().doing("map memory")?),
+        };
         Ok(Self {
             links: Vec::new(),
             poll_set: PollSet::default(),
-            pool: Pool::create().doing("create shared memory")?,
+            pool,
             last_in_run: None,
             has_writable_frames: false,
             scratch: vec![0; MAX_PAYLOAD].into(),
             socket,
             name,
             secret,
+            random: fastrand::Rng::with_seed(random_word().doing("draw a random number")?),
             contacts: HashMap::new(),
+            abandoned: Vec::new(),
+            former_links: Vec::new(),
             carried: Default::default(),
         })
+    }
+
+    fn has_link(&self, peer: Peer) -> bool {
+        matches!(self.links.get(peer), Some(Some(_)))
     }
 
     fn add_link(&mut self, peer: Peer, link: Link, directory: &mut Directory) {
@@ -217,6 +247,7 @@ impl Shm {
 
     pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
         self.check_contacts(elapsed, directory);
+        self.take_lanes_back();
         for (peer, link) in self.links.iter_mut().enumerate() {
             if let Some((fault, cause)) = link.as_mut().and_then(|link| link.check(elapsed)) {
                 directory.fail(peer, fault, cause);
@@ -247,18 +278,28 @@ impl Shm {
     }
 
     /// Forgets a peer, and returns how far it had consumed.
-    pub fn remove(&mut self, peer: Peer, fault: Fault) -> Option<Mark> {
-        self.contacts.remove(&peer);
+    pub fn remove(&mut self, peer: Peer) -> Option<Mark> {
+        if let Some(contact) = self.contacts.remove(&peer) {
+            contact.end(Ending::GaveUp);
+        }
         let mut link = self.links.get_mut(peer)?.take()?;
         self.poll_set.remove(peer);
-        if let Some(lane) = link.lane {
-            let is_gone = matches!(fault, Fault::PeerDied | Fault::PeerClosed);
-            let is_free = is_gone || link.producer.is_lane_empty(&link.outbound);
-            self.pool.borrowers[lane] = if is_free { Borrower::Nobody } else { Borrower::Lost };
-        }
         link.end(Ending::GaveUp, &self.socket);
         self.carried[usize::from(link.id != self.name.id())] += link.carried;
-        Some(link.consumed())
+        let consumed = link.consumed();
+        if let Some(lane) = link.lane {
+            self.pool.borrowers[lane] = Borrower::Former;
+            self.former_links.push(*link);
+            self.take_lanes_back();
+        }
+        Some(consumed)
+    }
+
+    fn take_lanes_back(&mut self) {
+        let done = self.former_links.extract_if(.., |link| !link.may_read_lane());
+        for lane in done.filter_map(|link| link.lane) {
+            self.pool.borrowers[lane] = Borrower::Nobody;
+        }
     }
 
     /// To oneself, and to others.
@@ -275,7 +316,22 @@ impl Drop for Shm {
     /// Frames already in a ring outlive their sender, so there is nothing to wait for.
     fn drop(&mut self) {
         self.links.iter().flatten().for_each(|link| link.end(Ending::Goodbye, &self.socket));
+        self.contacts.values().for_each(|contact| contact.end(Ending::Goodbye));
     }
+}
+
+fn warn_of_no_sharing(error: &Error) {
+    let hint = if let Error::System { source, .. } = error { obstacle::hint(source) } else { "" };
+    crate::warn_once!(
+        "process {} cannot use shared memory, which leaves only the slower network: {error}{hint}",
+        std::process::id()
+    );
+}
+
+fn shared_pool(watch: &Watch) -> Result<Pool> {
+    let pool = Pool::create().doing("create a segment")?;
+    watch.life().ok_or(Error::BadState("peers could not be shown whether it lives"))?;
+    Ok(pool)
 }
 
 #[inline(always)]
@@ -285,7 +341,7 @@ fn link_of(links: &mut Links, peer: Peer) -> Option<&mut Link> {
 
 struct Reader<'a, S> {
     links: &'a mut Links,
-    socket: &'a LocalSocket,
+    socket: &'a Option<LocalSocket>,
     directory: &'a mut Directory,
     sink: &'a mut S,
 }

@@ -12,6 +12,7 @@ use super::doorbell::Doorbell;
 use super::ring::{LANES, Lanes};
 
 /// A segment as its owner or a peer maps it.
+#[derive(Clone)]
 pub struct PoolView {
     pub doorbell: Mapping<Doorbell>,
     pub lanes: Mapping<Lanes>,
@@ -26,7 +27,8 @@ impl PoolView {
 
 pub struct Pool {
     pub view: PoolView,
-    segment: OwnedFd,
+    /// `None` for a pool that serves only the endpoint itself.
+    segment: Option<OwnedFd>,
     pub borrowers: [Borrower; LANES],
 }
 
@@ -34,19 +36,24 @@ pub struct Pool {
 pub enum Borrower {
     Nobody,
     Peer(Peer),
-    /// A peer that was given up on, yet may wake and read what the lane holds.
-    Lost,
+    /// A peer that was given up on, for as long as it may wake and read what the lane holds.
+    Former,
 }
 
 impl Pool {
     pub fn create() -> io::Result<Self> {
         let segment = segment::create("rsfab-pool", ALIGNMENT + size_of::<Lanes>())?;
         let view = PoolView::map(segment.as_fd(), true)?;
-        Ok(Self { view, segment, borrowers: [Borrower::Nobody; LANES] })
+        Ok(Self { view, segment: Some(segment), borrowers: [Borrower::Nobody; LANES] })
     }
 
-    pub fn segment(&self) -> BorrowedFd<'_> {
-        self.segment.as_fd()
+    pub fn private() -> io::Result<Self> {
+        let view = PoolView { doorbell: Mapping::private()?, lanes: Mapping::private()? };
+        Ok(Self { view, segment: None, borrowers: [Borrower::Nobody; LANES] })
+    }
+
+    pub fn segment(&self) -> Option<BorrowedFd<'_>> {
+        self.segment.as_ref().map(AsFd::as_fd)
     }
 
     /// Lends `peer` the first lane that is free, or that `take_back` can get from its borrower. Low lanes come
@@ -55,7 +62,7 @@ impl Pool {
         let lane = self.borrowers.iter().position(|borrower| match *borrower {
             Borrower::Nobody => true,
             Borrower::Peer(holder) => take_back(holder),
-            Borrower::Lost => false,
+            Borrower::Former => false,
         })?;
         self.borrowers[lane] = Borrower::Peer(peer);
         Some(lane)

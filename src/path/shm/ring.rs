@@ -76,7 +76,13 @@ pub struct Notes {
     pub ending: AtomicU32,
     /// Frames sent as of the producer's last audit.
     announced: AtomicU32,
+    /// What has become of the offer of this ring. It changes once.
+    offer: AtomicU32,
 }
+
+const OFFERED: u32 = 0;
+const ACCEPTED: u32 = 1;
+const WITHDRAWN: u32 = 2;
 
 #[repr(C)]
 pub struct Ring {
@@ -112,6 +118,20 @@ impl Default for Ring {
 }
 
 impl Ring {
+    /// For the consumer, once it has mapped all that was offered. False if that is too late.
+    pub fn accept(&self) -> bool {
+        self.notes.0.offer.compare_exchange(OFFERED, ACCEPTED, Relaxed, Relaxed).is_ok()
+    }
+
+    /// For the producer. False if that is too late.
+    pub fn withdraw(&self) -> bool {
+        self.notes.0.offer.compare_exchange(OFFERED, WITHDRAWN, Relaxed, Relaxed) != Err(ACCEPTED)
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        self.notes.0.offer.load(Relaxed) == ACCEPTED
+    }
+
     #[inline(always)]
     pub fn beacon(&self) -> u32 {
         self.beacon.0.load(Relaxed)

@@ -3,22 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
-use nix::net::if_::InterfaceFlags;
 
 use crate::error::{Doing, Error, Result};
 use crate::path::name::Name;
 use crate::settings::{InterfaceChoice, Selection};
-use crate::sys::udp::socket_address;
+use crate::sys::interfaces::{self, Interface, InterfaceFlags};
 
 /// Bridges and links that stay inside a host, by the names that their makers give them.
 const LOCAL_PREFIXES: [&str; 9] = ["docker", "virbr", "br-", "cni", "podman", "lxc", "lxd", "flannel", "tap"];
-
-#[derive(Clone, Debug)]
-struct Interface {
-    name: String,
-    flags: InterfaceFlags,
-    network: IpNet,
-}
 
 impl Interface {
     fn is_usable(&self) -> bool {
@@ -48,16 +40,18 @@ pub struct Interfaces {
     chosen: Vec<IpNet>,
     own: Vec<IpNet>,
     is_narrowed: bool,
+    has_loopback: bool,
 }
 
 impl Interfaces {
     pub fn survey(selection: &Selection<InterfaceChoice>) -> Result<Self> {
-        let ip = |address| Some(socket_address(address)?.ip());
-        let all = nix::ifaddrs::getifaddrs().doing("list the network interfaces")?.filter_map(|entry| {
-            let network = IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok()?;
-            Some(Interface { name: entry.interface_name, flags: entry.flags, network })
-        });
-        Self::choose(all.collect(), selection)
+        match interfaces::list().doing("list the network interfaces") {
+            Err(error) if *selection == Selection::Any => {
+                crate::warn_once!("other hosts cannot call process {} by UDP: {error}", std::process::id());
+                Ok(Self { chosen: Vec::new(), own: Vec::new(), is_narrowed: false, has_loopback: true })
+            }
+            all => Self::choose(all?, selection),
+        }
     }
 
     fn choose(all: Vec<Interface>, selection: &Selection<InterfaceChoice>) -> Result<Self> {
@@ -89,6 +83,9 @@ impl Interfaces {
         chosen.sort_by_key(|interface| (preference(interface), interface.rank()));
         Ok(Self {
             chosen: chosen.iter().map(|interface| interface.network).collect(),
+            has_loopback: all
+                .iter()
+                .any(|interface| interface.is_usable() && interface.network.addr().is_loopback()),
             own: all.iter().map(|interface| interface.network).collect(),
             is_narrowed,
         })
@@ -104,16 +101,37 @@ impl Interfaces {
         &self.own
     }
 
-    /// Where to look for `peer`, best first.
-    pub fn candidates(&self, peer: &Name, shares_host: bool) -> Vec<SocketAddr> {
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        self.own.iter().any(|own| own.addr() == address)
+    }
+
+    /// Whether `FI_RSFAB_IFACE` has made a choice.
+    pub fn is_narrowed(&self) -> bool {
+        self.is_narrowed
+    }
+
+    /// Where to listen: at the chosen addresses that are `wanted`, or if there is none at `loopback`.
+    pub fn places(&self, wanted: impl Fn(IpAddr) -> bool, loopback: IpAddr) -> Vec<IpNet> {
+        let mut places = Vec::<IpNet>::new();
+        for &network in self.chosen.iter().filter(|network| wanted(network.addr())) {
+            // Two interfaces can have one address.
+            if places.iter().all(|place| place.addr() != network.addr()) {
+                places.push(network);
+            }
+        }
+        if places.is_empty() { vec![loopback.into()] } else { places }
+    }
+
+    /// Where to look for `peer`, best first. `may_share_host` is what its name suggests.
+    pub fn candidates(&self, peer: &Name, may_share_host: bool) -> Vec<SocketAddr> {
         let is_neighbour =
             |address: &SocketAddr| self.chosen.iter().any(|network| network.contains(&address.ip()));
         let mut candidates: Vec<SocketAddr> = peer.addresses().collect();
-        if !shares_host {
+        if !may_share_host || candidates.iter().any(|address| !self.is_own(address.ip())) {
             // Container bridges have the same address on every host.
-            candidates.retain(|address| self.own.iter().all(|own| own.addr() != address.ip()));
-        } else if peer.socket().is_none() {
-            return vec![(Ipv4Addr::LOCALHOST, peer.port()).into()];
+            candidates.retain(|address| !self.is_own(address.ip()));
+        } else if peer.listens_everywhere() {
+            return Vec::from_iter(self.has_loopback.then(|| (Ipv4Addr::LOCALHOST, peer.port()).into()));
         }
         if self.is_narrowed && candidates.iter().any(is_neighbour) {
             candidates.retain(is_neighbour);

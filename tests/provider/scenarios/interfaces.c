@@ -1,5 +1,8 @@
 // Hosts with more interfaces than work, and the settings that narrow the choice.
+#include <netdb.h>
+
 #include "../harness/scenario.h"
+#include "../harness/wire.h"
 
 static const struct options USUAL;
 
@@ -68,6 +71,76 @@ SCENARIO(chosen_by_subnet, ON_TWO_HOSTS, .setting = "FI_RSFAB_IFACE=192.0.2.0/24
     filter_arrivals("meta l4proto udp ip daddr != 192.0.2.0/24", "accept");
     meet_and_converse(USUAL);
     CHECK_EQ(filtered_packets(), 0);
+}
+
+// `wanted` has the address of each of this process's UDP sockets, IPv4 first, and a space after each.
+static void check_listens_at(const char *wanted) {
+    struct sockaddr_storage found[8];
+    size_t count = bound_sockets(AF_INET, found, COUNT(found));
+    count += bound_sockets(AF_INET6, found + count, COUNT(found) - count);
+    char all[512] = "";
+    for (size_t i = 0, used = 0; i < count; i++) {
+        char text[INET6_ADDRSTRLEN];
+        OK(getnameinfo((struct sockaddr *)&found[i], sizeof found[i], text, sizeof text, NULL, 0,
+                       NI_NUMERICHOST));
+        used += snprintf(all + used, sizeof all - used, "%s ", text);
+    }
+    if (strcmp(all, wanted) != 0)
+        fail("listens at \"%s\", expected \"%s\"", all, wanted);
+}
+
+// Two endpoints of one host talk by UDP, at the addresses that are left to them.
+static void listen_only_at(const char *choice, uint32_t addr_format, const char *wanted) {
+    OK(setenv("FI_RSFAB_IFACE", choice, 1));
+    OK(setenv("FI_RSFAB_PATHS", "udp", 1));
+    add_dead_end("docker0", "172.17.0.1/16");
+    configure_host("ip address add 2001:db8::1/64 dev eth0 nodad");
+    struct node *node = JOIN(.addr_format = addr_format);
+    check_listens_at(wanted);
+    struct node *second = sibling_open(node);
+    publish_name(second, 1);
+    struct transfer *out = send_to_be_delivered(node, insert_name(node, 1), LARGE);
+    RUN(second, RECEIVE, .peer = 0, .size = LARGE);
+    finish(node, out);
+    sibling_close(second);
+    node_close(node);
+}
+
+SCENARIO(a_choice_limits_where_it_listens, .ranks = 1, .placement = OWN_HOSTS) {
+    listen_only_at("eth0", FI_FORMAT_UNSPEC, "198.18.0.1 2001:db8::1 ");
+}
+
+SCENARIO(a_choice_of_loopback_listens_there_alone, .ranks = 1, .placement = OWN_HOSTS) {
+    listen_only_at("127.0.0.0/8", FI_FORMAT_UNSPEC, "127.0.0.1 ");
+}
+
+SCENARIO(a_choice_limits_a_server_on_every_interface, .ranks = 1, .placement = OWN_HOSTS) {
+    listen_only_at("eth0", FI_SOCKADDR_IN, "198.18.0.1 ");
+}
+
+// Rank 0 is on three networks, and each of the others on one. They meet one after another.
+static void meet_on_each_chosen_network(bool is_called) {
+    const char *subnets[] = {"198.18.0.0/16,192.0.2.0/24,2001:db8::/64", "198.18.0.0/16", "192.0.2.0/24",
+                             "2001:db8::/64"};
+    OK(setenv("FI_RSFAB_IFACE", subnets[rank], 1));
+    configure_host("ip address add 192.0.2.%1$d/24 dev eth0; ip address add 2001:db8::%1$d/64 dev eth0 nodad",
+                   rank + 1);
+    struct node *node = JOIN();
+    for (int other = 1; other < ranks; other++) {
+        catch_up(node, is_called ? other : 0, is_called ? 0 : other);
+        if (rank == 0 || rank == other)
+            converse(node, other - rank);
+        barrier(node);
+    }
+    node_leave(node);
+}
+
+SCENARIO(each_chosen_network_takes_calls, .ranks = 4, .placement = OWN_HOSTS) {
+    meet_on_each_chosen_network(true);
+}
+
+SCENARIO(each_chosen_network_makes_calls, .ranks = 4, .placement = OWN_HOSTS) {
+    meet_on_each_chosen_network(false);
 }
 
 SCENARIO(a_choice_that_matches_none_is_named, .ranks = 1, .placement = OWN_HOSTS, .path = "none",

@@ -1,0 +1,121 @@
+//! The host's IP addresses. Sandboxes often refuse the netlink socket that the C library asks them from.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use ipnet::IpNet;
+pub use nix::net::if_::InterfaceFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::udp::socket_address;
+
+/// One address of an interface.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    pub name: String,
+    pub flags: InterfaceFlags,
+    pub network: IpNet,
+}
+
+pub fn list() -> io::Result<Vec<Interface>> {
+    let ip = |address| Some(socket_address(address)?.ip());
+    let entries = match nix::ifaddrs::getifaddrs() {
+        Ok(entries) => entries,
+        Err(error) => return list_without_netlink().map_err(|_| error.into()),
+    };
+    let interfaces = entries.filter_map(|entry| {
+        let network = IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok()?;
+        Some(Interface { name: entry.interface_name, flags: entry.flags, network })
+    });
+    Ok(interfaces.collect())
+}
+
+/// By the calls of netdevice(7), which know only IPv4, and from /proc for IPv6.
+fn list_without_netlink() -> io::Result<Vec<Interface>> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let ipv6 = std::fs::read_to_string("/proc/net/if_inet6").unwrap_or_default();
+    let networks = ipv4_networks(&socket)?.into_iter().chain(ipv6.lines().filter_map(ipv6_network));
+    let interfaces = networks
+        .filter_map(|(name, network)| Some(Interface { flags: flags(&socket, &name)?, name, network }));
+    Ok(interfaces.collect())
+}
+
+/// The fields are the address, the interface's index, the prefix length, the scope, the flags and the name.
+fn ipv6_network(line: &str) -> Option<(String, IpNet)> {
+    let [address, _, prefix, _, _, name] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let address = Ipv6Addr::from_bits(u128::from_str_radix(address, 16).ok()?);
+    Some((name.to_owned(), IpNet::new(address.into(), u8::from_str_radix(prefix, 16).ok()?).ok()?))
+}
+
+fn ipv4_networks(socket: &OwnedFd) -> io::Result<Vec<(String, IpNet)>> {
+    let mut requests = Vec::new();
+    // Without a buffer, the kernel says how long one must be.
+    let mut buffer = std::ptr::null_mut();
+    for _ in 0..2 {
+        let ifc_len = size_of_val(&requests[..]) as libc::c_int;
+        let mut list = libc::ifconf { ifc_len, ifc_ifcu: libc::__c_anonymous_ifc_ifcu { ifcu_req: buffer } };
+        // SAFETY: the buffer is null, or as long as is stated.
+        nix::errno::Errno::result(unsafe {
+            libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFCONF as _, &mut list)
+        })?;
+        requests.resize(list.ifc_len as usize / size_of::<libc::ifreq>(), request_for(""));
+        buffer = requests.as_mut_ptr();
+    }
+    let networks = requests.into_iter().filter_map(|request| {
+        let name: Vec<u8> =
+            request.ifr_name.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0).collect();
+        // The address in the request picks among those of one interface.
+        let mask = ask(socket, libc::SIOCGIFNETMASK, request)?;
+        let network = IpNet::with_netmask(ipv4_in(&request), ipv4_in(&mask)).ok()?;
+        Some((String::from_utf8_lossy(&name).into_owned(), network))
+    });
+    Ok(networks.collect())
+}
+
+fn flags(socket: &OwnedFd, name: &str) -> Option<InterfaceFlags> {
+    let answer = ask(socket, libc::SIOCGIFFLAGS, request_for(name))?;
+    // SAFETY: every request starts as zeros, so each member of its union is initialised.
+    Some(InterfaceFlags::from_bits_truncate(unsafe { answer.ifr_ifru.ifru_flags } as u16 as _))
+}
+
+fn ipv4_in(request: &libc::ifreq) -> IpAddr {
+    // SAFETY: as in `flags`.
+    let [_, _, a, b, c, d, ..] = unsafe { request.ifr_ifru.ifru_addr }.sa_data.map(|byte| byte as u8);
+    Ipv4Addr::new(a, b, c, d).into()
+}
+
+fn request_for(name: &str) -> libc::ifreq {
+    // SAFETY: the structure is plain data.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..libc::IFNAMSIZ - 1]
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(to, from)| *to = from as _);
+    request
+}
+
+fn ask(socket: &OwnedFd, question: libc::c_ulong, mut request: libc::ifreq) -> Option<libc::ifreq> {
+    // SAFETY: each of this module's questions reads and fills one `ifreq`.
+    (unsafe { libc::ioctl(socket.as_raw_fd(), question as _, &mut request) } == 0).then_some(request)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn both_ways_find_the_same_addresses() {
+        let [usual, other] = [super::list(), super::list_without_netlink()].map(|list| {
+            let mut list: Vec<_> = list
+                .unwrap()
+                .into_iter()
+                .map(|found| (found.name, found.network, found.flags.bits() as u16))
+                .collect();
+            list.sort();
+            list
+        });
+        assert_eq!(usual, other);
+    }
+}
