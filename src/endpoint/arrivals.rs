@@ -115,7 +115,7 @@ impl<'a> Arrivals<'a> {
             },
             shared: ledger.sharing.and_then(|sharing| resources.shared_receives.get_mut(sharing.index)),
             collectives: &mut ledger.collectives,
-            regions: &mut resources.regions,
+            regions: resources.regions.open_to(ledger.auth_key),
             remote_access: ledger.remote_access,
             closing: ledger.closing,
         }

@@ -46,6 +46,7 @@ pub use wire::CONTEXTS;
 use crate::completion::{Address, Flags};
 use crate::path::frame::Peer;
 use crate::path::name::{Name, PeerKey};
+use crate::path::secret::SecretTag;
 use crate::path::{Identity, Transport};
 use crate::settings::{Paths, Settings};
 
@@ -91,6 +92,7 @@ pub struct Ledger {
     collectives: Collectives,
     sources: Sources,
     remote_access: Flags,
+    auth_key: SecretTag,
     closing: bool,
 }
 
@@ -117,6 +119,7 @@ impl Endpoint {
                 reports: Reports::default(),
                 address_vector: None,
                 remote_access: options.remote_access,
+                auth_key: options.identity.secret.tag(),
                 closing: false,
             },
             bytes_unheard: 0,
@@ -179,7 +182,7 @@ impl Endpoint {
                 (peer, session),
                 &mut self.transport,
                 &self.ledger.reports,
-                &mut resources.regions,
+                resources.regions.open_to(self.ledger.auth_key),
                 true,
             );
         });
@@ -195,7 +198,7 @@ impl Endpoint {
             (peer, session),
             &mut self.transport,
             &self.ledger.reports,
-            &mut resources.regions,
+            resources.regions.open_to(self.ledger.auth_key),
             false,
         );
     }

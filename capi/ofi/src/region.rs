@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rsfab::path::secret::Secret;
 use rsfab::sys::buffer::Buffer;
 
 use crate::abi::*;
@@ -12,8 +13,23 @@ use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::endpoint::local::Local::Vector;
+use crate::info::offer::KEY_LIMIT;
 use crate::object::*;
 use crate::status::*;
+
+const API_WITH_AUTH_KEY: u32 = 1 << 16 | 5;
+const API_WITH_IFACE: u32 = 1 << 16 | 9;
+
+// These bits are spelt out, since not all of libfabric's headers have them.
+/// `FI_RMA_EVENT`, `FI_HMEM_HOST_ALLOC`, and `OFI_MR_NOCACHE` from a provider above. Every region meets them as it is.
+const HONOURED_FLAGS: u64 = FI_RMA_EVENT | 1 << 45 | 1 << 60;
+const REFUSED_FLAGS: [(u64, &str); 5] = [
+    (1 << 40, "FI_MR_DMABUF"),
+    (1 << 41, "FI_MR_SINGLE_USE"),
+    (1 << 46, "FI_HMEM_DEVICE_ONLY"),
+    (FI_RMA_PMEM, "FI_RMA_PMEM"),
+    (1 << 57, "FI_AUTH_KEY"),
+];
 
 pub(crate) struct Region {
     domain: Handle<Domain>,
@@ -112,33 +128,6 @@ unsafe extern "C" fn register(
     unsafe { register_vector(domain, &piece, 1, access, offset, key, flags, out, context) }
 }
 
-unsafe extern "C" fn register_attr(
-    domain: *mut fid,
-    attr: *const fi_mr_attr,
-    flags: u64,
-    out: *mut *mut fid_mr,
-) -> c_int {
-    // SAFETY: these fields are in every release's structure, and are the arguments of the vector form.
-    unsafe {
-        if attr.is_null() {
-            return -INVALID.0;
-        }
-        let pieces = attr.byte_add(RSFAB_MR_IOV_OFFSET as usize).cast::<*const iovec>().read();
-        let (count, access, offset) = ((*attr).iov_count, (*attr).access, (*attr).offset);
-        register_vector(
-            domain,
-            pieces,
-            count,
-            access,
-            offset,
-            (*attr).requested_key,
-            flags,
-            out,
-            (*attr).context,
-        )
-    }
-}
-
 unsafe extern "C" fn register_vector(
     domain: *mut fid,
     pieces: *const iovec,
@@ -146,22 +135,86 @@ unsafe extern "C" fn register_vector(
     access: u64,
     _offset: u64,
     requested_key: u64,
-    _flags: u64,
+    flags: u64,
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
-    fence(|| {
-        // SAFETY: the domain is open, and the application keeps the memory until it closes the region.
-        let (domain, memory, first): (_, Buffer, _) = unsafe {
-            (share::<Domain>(domain.cast()), Vector(pieces, count).lend(1)?, items(pieces, count).first())
+    let request = Request { pieces, count, access, requested_key, flags, auth_key: &[], context };
+    // SAFETY: the domain is open, the pieces are valid, and `out` is writable.
+    fence(|| unsafe { request.register(share(domain.cast()), out) })
+}
+
+unsafe extern "C" fn register_attr(
+    domain: *mut fid,
+    attr: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: as above. Each field is read only if the structure of the application's API version has it.
+    fence(|| unsafe {
+        if attr.is_null() {
+            return Err(INVALID.because("fi_mr_regattr needs attributes"));
+        }
+        let domain = share::<Domain>(domain.cast());
+        if domain.fabric.api >= API_WITH_IFACE && (*attr).iface != FI_HMEM_SYSTEM {
+            return Err(UNSUPPORTED.because(format_args!(
+                "a region with iface {} is device memory, which rsfab cannot reach; copy the data to host memory",
+                (*attr).iface
+            )));
+        }
+        let auth_key = match (domain.fabric.api >= API_WITH_AUTH_KEY).then(|| (*attr).auth_key_size) {
+            None | Some(0) => &[],
+            Some(len @ ..=KEY_LIMIT) if !(*attr).auth_key.is_null() => items((*attr).auth_key, len),
+            Some(_) => {
+                return Err(
+                    INVALID.because(format_args!("a region's auth_key is null, or over {KEY_LIMIT} bytes"))
+                );
+            }
         };
+        let request = Request {
+            pieces: attr.byte_add(RSFAB_MR_IOV_OFFSET as usize).cast::<*const iovec>().read(),
+            count: (*attr).iov_count,
+            access: (*attr).access,
+            requested_key: (*attr).requested_key,
+            flags,
+            auth_key,
+            context: (*attr).context,
+        };
+        request.register(domain, out)
+    })
+}
+
+/// The arguments of a registration, in any of its forms.
+struct Request<'a> {
+    pieces: *const iovec,
+    count: usize,
+    access: u64,
+    requested_key: u64,
+    flags: u64,
+    /// Empty for the domain's.
+    auth_key: &'a [u8],
+    context: *mut c_void,
+}
+
+impl Request<'_> {
+    /// # Safety
+    /// The pieces are valid until the region is closed, and `out` is writable.
+    unsafe fn register(self, domain: Handle<Domain>, out: *mut *mut fid_mr) -> Status {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+        let Self { pieces, count, access, requested_key, flags, auth_key, context } = self;
+        // First, since `FI_MR_DMABUF` changes what the pieces are.
+        check_flags(flags)?;
+        // SAFETY: passed on from the caller.
+        let (memory, first): (Buffer, _) =
+            unsafe { (Vector(pieces, count).lend(1)?, items(pieces, count).first()) };
         let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
         let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
         let access = engine_flags(access, FI_REMOTE_READ | FI_REMOTE_WRITE);
         if !access.is_empty() {
-            let region = rsfab::endpoint::Region::new(memory, base, access, has_mode(FI_MR_ALLOCATED));
+            let mut region = rsfab::endpoint::Region::new(memory, base, access, has_mode(FI_MR_ALLOCATED));
+            let auth_key = [auth_key, &domain.key].into_iter().find(|key| !key.is_empty());
+            region.auth_key = auth_key.map(|key| Secret::new(key).tag());
             domain.engine.control(|state| state.resources.regions.insert(key, region))?;
         }
         let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };
@@ -173,5 +226,15 @@ unsafe extern "C" fn register_vector(
                 out,
             )
         }
-    })
+    }
+}
+
+fn check_flags(flags: u64) -> Status {
+    let refused = flags & !HONOURED_FLAGS;
+    if refused == 0 {
+        return Ok(());
+    }
+    let named = REFUSED_FLAGS.iter().find(|(bit, _)| refused & bit != 0);
+    let flag = named.map_or_else(|| format!("the flags {refused:#x}"), |(_, name)| (*name).to_owned());
+    Err(BAD_FLAGS.because(format_args!("rsfab cannot register memory with {flag}")))
 }
