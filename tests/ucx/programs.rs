@@ -43,9 +43,13 @@ fn run(ucx: Ucx, scenario: &str, path: &str, warning: Option<&str>) -> Result<()
 }
 
 pub fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
-    SCENARIOS.into_iter().flat_map(move |(scenario, warning)| {
+    let fallback = trial(format!("{ucx}::refused_memory_falls_back"), move || {
+        run(ucx, "refused_memory_falls_back", "udp", Some("ulimit -f"))
+    });
+    let on_each_path = SCENARIOS.into_iter().flat_map(move |(scenario, warning)| {
         ["shm", "udp"].map(|path| {
             trial(format!("{ucx}::{scenario}::{path}"), move || run(ucx, scenario, path, warning))
         })
-    })
+    });
+    on_each_path.chain([fallback])
 }

@@ -2,10 +2,11 @@
 //! are kept apart; and on one host the network is then never polled.
 
 use std::ffi::c_uint;
+use std::net::{IpAddr, Ipv4Addr};
 
 use rsfab::active::Description;
 use rsfab::path::name::Name;
-use rsfab::settings::{Paths, Settings};
+use rsfab::settings::{InterfaceChoice, Paths, Selection, Settings};
 
 use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
 
@@ -43,6 +44,19 @@ impl Device {
 
     pub fn paths(self) -> Paths {
         if self == Self::Memory { Paths::SHM } else { Paths::NETWORK }
+    }
+
+    /// Those of the device's port. UCP chooses a device from the addresses alone and never changes its mind, so the
+    /// memory device keeps UDP for the peers that turn out to share no memory.
+    pub fn settings(self, all: &Settings) -> Settings {
+        let fallback = if self == Self::Memory { Paths::UDP } else { Paths::empty() };
+        let own = Settings { paths: all.paths & (self.paths() | fallback), ..all.clone() };
+        if self == Self::Network || all.ports.is_none() {
+            return own;
+        }
+        // The ports that a firewall lets through are counted, and left to the network device.
+        let loopback = InterfaceChoice::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+        Settings { ports: None, interfaces: Selection::Only(vec![loopback]), ..own }
     }
 
     /// Shared memory and UDP are as `make bench` finds them, where a message costs two overheads and the latency.
@@ -104,6 +118,8 @@ impl Address {
         {
             // Or UCP would spread long messages over both.
             Err("the memory device reaches this peer".into())
+        } else if device == Device::Memory && !self.name.is_neighbour_of(&peer.name) {
+            Err("on another host, or another user's".into())
         } else if self.name.paths_to(&peer.name).is_empty() {
             Err("no path in common".into())
         } else {

@@ -105,7 +105,7 @@ fn internal_operations() -> InternalOps {
 
 impl Interface {
     fn new(device: Device, settings: &Settings) -> Result<Self> {
-        let own = Settings { paths: settings.paths & device.paths(), ..settings.clone() };
+        let own = device.settings(settings);
         // SAFETY: `open` refuses a worker whose calls may overlap, and `is_in_port` keeps callbacks out of the port.
         let (port, description) = Port::open(own, unsafe { Serialized::promise() })?;
         Ok(Self {

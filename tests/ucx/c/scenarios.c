@@ -171,6 +171,25 @@ static void sleepers_miss_no_wake_up(void) {
     pair_finish(&side);
 }
 
+/* By then UCP has the address of the memory device, and will pick it. */
+static void refused_memory_falls_back(void) {
+    unsetenv("FI_RSFAB_PATHS");
+    struct side side;
+    /* A ring is a file, and a longer one than this. */
+    if (!pair_open(&side, false))
+        REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){16 << 10, 16 << 10}) == 0);
+    pair_meet(&side);
+    pair_connect(&side);
+    for (unsigned round = 0; round < 6; round++) {
+        size_t size = round < 4 ? 8 : LONG_MESSAGE;
+        if ((round % 2 == 0) == (side.child == 0))
+            pair_send_pattern(&side, size, round);
+        else
+            pair_receive_pattern(&side, size, round);
+    }
+    pair_finish(&side);
+}
+
 #define SCENARIO(function)                                                                                   \
     { #function, function }
 
@@ -187,6 +206,7 @@ static const struct {
     SCENARIO(an_absent_receiver_holds_back_its_sender),
     SCENARIO(completed_sends_survive_exit),
     SCENARIO(sleepers_miss_no_wake_up),
+    SCENARIO(refused_memory_falls_back),
 };
 
 int main(int argc, char **argv) {
