@@ -189,16 +189,14 @@ impl Watch {
     }
 
     /// Has the client attended whenever something new arrives on `descriptor`, until that is closed.
-    pub fn observe(&self, descriptor: impl AsFd) -> Result<()> {
+    pub fn observe(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);
-        Ok(())
     }
 
     /// Has the client attended once, when `descriptor` is next readable.
-    pub fn observe_once(&self, descriptor: impl AsFd, is_new: bool) -> Result<()> {
+    pub fn observe_once(&self, descriptor: impl AsFd, is_new: bool) {
         let register = if is_new { Wakeups::add } else { Wakeups::modify };
         register(&self.helper.wakeups, descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
-        Ok(())
     }
 
     /// The segment through which peers see that this process lives, unless the host has refused it.

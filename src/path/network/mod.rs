@@ -89,7 +89,7 @@ impl Network {
         for socket in udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
             receive_capacity[Carrier::Udp] = socket.receive_buffer() / 2;
-            watch.observe_once(socket, true)?;
+            watch.observe_once(socket, true);
         }
         let config = Config {
             introduction: Introduction::new(name, std::process::id(), &host_name()),

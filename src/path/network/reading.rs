@@ -56,7 +56,7 @@ impl Network {
         // Verbs first, so that it wins where hellos have come both ways.
         self.read_queue(now, directory, sink);
         if let Some(udp) = &mut self.wires.udp {
-            udp.unused_sockets().for_each(|socket| _ = self.watch.observe_once(socket, false));
+            udp.unused_sockets().for_each(|socket| self.watch.observe_once(socket, false));
             udp.check_unused_sockets();
             udp.has_errors = true;
         }
@@ -73,8 +73,7 @@ impl Network {
     fn arm(&mut self, carrier: Carrier) {
         match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
             (Carrier::Udp, Some(udp), _) => {
-                // The sockets are registered, so this cannot fail; and the tick would make up for it.
-                udp.sockets().for_each(|socket| _ = self.watch.observe_once(socket, false));
+                udp.sockets().for_each(|socket| self.watch.observe_once(socket, false));
                 self.pace.last_read = 0;
             }
             (Carrier::Verbs, _, Some((verbs, receiver))) => verbs.doze(receiver, &self.watch),

@@ -78,7 +78,8 @@ impl Shm {
     pub fn open(name: Name, secret: Secret, watch: &Watch) -> Result<Self> {
         let open_socket = || {
             let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
-            watch.observe(&socket).map(|()| socket)
+            watch.observe(&socket);
+            Result::Ok(socket)
         };
         // The socket also wakes an endpoint that has sent to itself.
         let (socket, pool) = match open_socket() {

@@ -142,7 +142,6 @@ impl Verbs {
     /// Has the next datagram, or the next completion on a link that is armed, wake the helper.
     pub fn doze(&self, receiver: &DatagramReceiver, watch: &Watch) {
         receiver.arm();
-        // The channel is registered, so this cannot fail; and the tick would make up for it.
-        _ = watch.observe_once(self.place.adapter.notifications(), false);
+        watch.observe_once(self.place.adapter.notifications(), false);
     }
 }

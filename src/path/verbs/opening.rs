@@ -146,10 +146,8 @@ impl Verbs {
         let is_ipv4 = gid.is_roce_v2 && gid.value.to_ipv4_mapped().is_some();
         let (sender, receiver) =
             verbs::open_datagrams(&adapter, membership, (port.mtu, is_ipv4), (sends, receives))?;
-        watch
-            .observe(adapter.events())
-            .and(watch.observe_once(adapter.notifications(), true))
-            .map_err(io::Error::other)?;
+        watch.observe(adapter.events());
+        watch.observe_once(adapter.notifications(), true);
         receiver.arm();
         let place = Arc::new(Place {
             adapter,
