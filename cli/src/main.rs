@@ -44,7 +44,8 @@ enum Command {
     /// Check this host: software, paths, devices, limits and settings
     ///
     /// Loads the plugins into each libfabric, UCX and MPI that PATH and LD_LIBRARY_PATH lead to, and moves verified
-    /// data over each path. Every finding comes with its cure. No other host is contacted.
+    /// data over each path. Each MPI makes the calls that are known to go wrong. Every finding comes with its cure. No
+    /// other host is contacted.
     Doctor,
     /// Test the paths between hosts, and find the host that is unreachable, slow or different
     ///
@@ -53,8 +54,8 @@ enum Command {
     Check(check::Options),
     /// Print the exports that make an MPI really use rsfab
     ///
-    /// Use it as: eval "$(rsfab env)". Open MPI 4's mpiexec then refuses -x: add further variables to
-    /// OMPI_MCA_mca_base_env_list instead.
+    /// Use it as: eval "$(rsfab env)". A second run replaces the first, and --undo takes it back. If it cannot set
+    /// the MPI up, it prints exports with which no MPI starts.
     Env(exports::Options),
     /// Show what a running or stuck job waits for, without stopping it
     Stat(stat::Options),

@@ -1,6 +1,7 @@
-//! The MPIs on `PATH`, and what each needs to be told.
+//! The MPIs on `PATH`.
 
 use std::collections::HashSet;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -42,18 +43,6 @@ impl Kind {
     pub fn is_open_mpi(self) -> bool {
         matches!(self, Self::Openmpi4 | Self::Openmpi5)
     }
-
-    /// What makes it give libfabric all its traffic. docs/mpi.md has the reasons.
-    pub fn libfabric_recipe(self) -> &'static [(&'static str, &'static str)] {
-        const CM: (&str, &str) = ("OMPI_MCA_pml", "cm");
-        const OFI: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
-        match self {
-            Self::Openmpi4 => &[CM, OFI, ("OMPI_MCA_btl", "self"), ("OMPI_MCA_osc", "pt2pt")],
-            Self::Openmpi5 => &[CM, OFI, ("OMPI_MCA_btl", "self,ofi"), ("OMPI_MCA_osc", "rdma")],
-            Self::Impi => &[("I_MPI_FABRICS", "ofi"), ("I_MPI_COLL_INTRANODE", "pt2pt")],
-            Self::Mpich | Self::Mvapich => &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")],
-        }
-    }
 }
 
 pub struct Mpi {
@@ -68,6 +57,11 @@ pub fn launchers() -> Vec<PathBuf> {
     let files =
         plugins::folders_in("PATH").into_iter().flat_map(|folder| LAUNCHERS.map(|name| folder.join(name)));
     files.filter(|file| file.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
+}
+
+/// The first of that kind on `PATH`.
+pub fn find(kind: Kind) -> Option<Mpi> {
+    launchers().iter().filter_map(|file| Mpi::behind(file).ok()).find(|mpi| mpi.kind == kind)
 }
 
 fn identify(banner: &str) -> Option<(Kind, String)> {
@@ -111,8 +105,26 @@ impl Mpi {
         Self::behind(&launcher).with_context(|| launcher.display().to_string())
     }
 
-    pub fn corrupts_offset_types(&self) -> bool {
-        self.kind.is_open_mpi() && numbers(&self.version) < vec![4, 1, 6]
+    /// The launcher, awaiting a program. Even inside an allocation it goes to no other host.
+    pub fn launcher_on_this_host(&self, ranks: i32) -> Command {
+        const SCHEDULERS: [&str; 7] = ["PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "LOADL_", "COBALT_", "FLUX_"];
+        let mut command = Command::new(&self.launcher);
+        if self.kind.is_open_mpi() {
+            command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-H", "localhost"]);
+        } else {
+            command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]);
+        }
+        if self.kind == Kind::Openmpi4 {
+            // It would otherwise insist on finding ssh.
+            command.args(["--mca", "plm", "isolated"]);
+        }
+        for (name, _) in env::vars_os() {
+            if SCHEDULERS.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+                command.env_remove(name);
+            }
+        }
+        command.args(["-n", &ranks.to_string()]);
+        command
     }
 
     /// A library that was installed with this MPI.
@@ -153,13 +165,5 @@ mod tests {
             assert_eq!(identify(banner), Some((kind, version.to_owned())));
         }
         assert_eq!(identify("mpiexec version 1.2"), None);
-    }
-
-    #[test]
-    fn versions_compare_by_number() {
-        for (version, is_old) in [("4.0.7", true), ("4.1.5rc2", true), ("4.1.6", false), ("4.1.10", false)] {
-            let mpi = Mpi { kind: Kind::Openmpi4, version: version.into(), launcher: PathBuf::new() };
-            assert_eq!(mpi.corrupts_offset_types(), is_old, "{version}");
-        }
     }
 }

@@ -63,7 +63,7 @@ pub fn run(experiment: Experiment) -> Result<Verdict> {
         Experiment::Plugin { file } => answer(hosts::plugin(&file)),
         Experiment::Libfabric { file } => answer(hosts::libfabric(&file)),
         Experiment::Ucx { file } => answer(hosts::ucx(&file)),
-        Experiment::Mpi { file } => answer(hosts::mpi(&file)),
+        Experiment::Mpi { file } => answer(crate::sys::mpi::wrong_results(&file)),
         Experiment::Path => answer(prove_path()),
     }
 }
@@ -176,6 +176,27 @@ impl Probe {
         let json = json.with_context(|| format!("it ended early{}", last_words(&output)))?;
         let answer = serde_json::from_str::<Result<T, String>>(json)?.map_err(|error| anyhow!(error))?;
         Ok((answer, output))
+    }
+
+    /// `None` unsets a variable.
+    pub fn changed(
+        mut self,
+        changes: impl IntoIterator<Item = (impl AsRef<OsStr>, Option<impl AsRef<OsStr>>)>,
+    ) -> Self {
+        for (name, value) in changes {
+            match value {
+                Some(value) => self.command.env(name, value),
+                None => self.command.env_remove(name),
+            };
+        }
+        self
+    }
+
+    /// Has an MPI's launcher start the experiment, in the same environment.
+    pub fn launched_by(mut self, mut launcher: Command) -> Result<Self> {
+        launcher.arg(env::current_exe()?).args(self.command.get_args());
+        let direct = std::mem::replace(&mut self.command, launcher);
+        Ok(self.changed(direct.get_envs()))
     }
 }
 

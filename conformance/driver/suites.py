@@ -18,6 +18,7 @@ def from_fabtests(
 
 RUST_SUITES = (
     Suite("checker", WITH_LOSS, partial(rust_tests.entries, "checker|threads")),
+    Suite("recipes", SHM_AND_UDP, partial(rust_tests.entries, "recipe")),
     Suite("alltoallw", SHM_AND_UDP, partial(rust_tests.entries, "alltoallw")),
     Suite("imb", SHM_AND_UDP, partial(rust_tests.entries, "imb_")),
     Suite("osu", (Route.SHM,), partial(rust_tests.entries, "osu_")),

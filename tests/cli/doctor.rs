@@ -60,10 +60,27 @@ pub fn starts(mpi: Mpi) -> Result<()> {
         entries(&report, "software").all(|entry| entry["loads_rsfab"] == true || entry["name"] == "UCX"),
         "{job}"
     );
-    let is_old =
-        entries(&report, "software").any(|entry| entry["name"] == "Open MPI" && entry["version"] == "4.1.4");
-    ensure!(job.stdout.contains("4.1.6 or later") == is_old, "{job}");
     Ok(())
+}
+
+/// The same MPI is faulty or healthy by how it is set up.
+pub fn finds_wrong_results(mpi: Mpi) -> Result<()> {
+    let path = format!("{}:{}", rig::mpi_folder(mpi)?.display(), without_mpi()?.display());
+    let after = |options| -> Result<_> {
+        let line = format!(r#"eval "$("$0" env {options})" && "$0" doctor"#);
+        Job::new("/bin/sh").args(["-c", &line]).arg(rig::command()?).env("PATH", &path).run()
+    };
+    let matched = "MPI_Mrecv into a strided type gives [0, 0, 0, 0, 0] instead of [1, 0, 0, 0, 2]";
+    let window = "MPI_Win_allocate_shared failed";
+    let faults: &[_] = match mpi {
+        Mpi::Open4 => &[matched, window, "MPI_Alltoallw from types at an offset gives", "3 faults"],
+        Mpi::Open5 => &[matched, window, "2 faults"],
+        _ => &["MPI_Comm_split_type gives 1 of the 2 ranks on this host", "1 fault,"],
+    };
+    expect(&after("--all-traffic")?, 1, faults)?;
+    let healthy = after("")?;
+    ensure!(!healthy.stdout.contains("rsfab env"), "it was not tried as it is set up: {healthy}");
+    expect(&healthy, 0, &["no faults"])
 }
 
 pub fn names_bad_and_misspelt_settings() -> Result<()> {

@@ -1,39 +1,73 @@
-//! `rsfab env`.
+//! What `rsfab env` does to a shell.
 
 use std::fs;
 
 use anyhow::{Result, ensure};
-use rsfab_tests::mpi::{Mpi, judged};
-use rsfab_tests::{Job, compile_c, plugin, repo, split_stats};
+use rsfab_tests::mpi::Mpi;
+use rsfab_tests::{Job, plugin, program};
 
 use crate::rig;
 
-/// The MPI is detected, and gets nothing but the exports. Two ranks share each host, where it would rather use its
-/// own shared memory, and the second host inherits no environment.
-pub fn suffice(mpi: Mpi, options: &str) -> Result<()> {
-    let program = compile_c(&format!("exchange-{mpi}"), mpi.compiler()?, &repo().join("tests/cli/c"), &[])?;
-    let launcher = rig::launcher(mpi, &["host-a", "host-b"], 2);
-    let line = format!(r#"eval "$("$RSFAB" env {options})" && {launcher} "$PROGRAM""#);
-    let job = rig::with_module(rig::on_three_hosts("true", &line)?, mpi)?
-        .env("PROGRAM", program)
-        .env("FI_RSFAB_STATS", "1")
-        // Only because ranks may outnumber cores.
-        .env("OMPI_MCA_mpi_yield_when_idle", "1")
-        .env("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1");
-    judged(job.run()?, |job| {
-        let counts = job.stdout.lines().filter_map(|line| line.split_once(" verified_bytes="));
-        let verified = counts.map(|(_, bytes)| bytes.parse::<u64>()).sum::<Result<u64, _>>()?;
-        ensure!(verified > 0, "nothing was verified");
-        let (stats, _) = split_stats(&job.stderr)?;
-        let received =
-            |path| stats.iter().filter(|line| line.path == path).map(|line| line.received_bytes).sum::<u64>();
-        let (shm, udp) = (received("shm"), received("udp"));
-        ensure!(
-            shm.min(udp) > 0 && shm + udp >= verified,
-            "{verified} bytes arrived, {shm} by shm and {udp} by udp"
-        );
-        Ok(())
-    })
+/// Each step is evaluated in turn, and gives the exported variables after it.
+fn environments<const STEPS: usize>(shell: Job, steps: [&str; STEPS]) -> Result<[String; STEPS]> {
+    const MARK: &str = "-- end of step";
+    let script =
+        format!("set -eu\n{}", steps.map(|step| format!("{step}\nenv | sort; echo {MARK}\n")).concat());
+    let job = shell.args(["-c", &script]).env("RSFAB", rig::command()?).run()?.success()?;
+    let mut parts = job.stdout.split(MARK).map(|part| part.trim().to_owned());
+    Ok(steps.map(|_| parts.next().unwrap_or_default()))
+}
+
+pub fn repeat_and_undo(shell: &str) -> Result<()> {
+    let shell = rig::with_module(Job::new(program(shell)?), Mpi::Open4)?
+        .env("OMPI_MCA_btl", "it's $(mine) \"and\" \\ more")
+        .env("FI_PROVIDER", "")
+        .env("FI_PROVIDER_PATH", "/one::/two")
+        .env("UCX_NET_DEVICES", "mlx5_0:1");
+    let [own, first, second, other, back, undone, undone_again, _, unquoted] = environments(
+        shell,
+        [
+            "",
+            r#"eval "$("$RSFAB" env)""#,
+            r#"eval "$("$RSFAB" env)""#,
+            r#"eval "$("$RSFAB" env --all-traffic)"; eval "$("$RSFAB" env mpich)""#,
+            r#"eval "$("$RSFAB" env)""#,
+            r#"eval "$("$RSFAB" env --undo)""#,
+            r#"eval "$("$RSFAB" env --undo)""#,
+            r#"eval "$("$RSFAB" env)""#,
+            r#"eval $("$RSFAB" env --undo)"#,
+        ],
+    )?;
+    ensure!(
+        first.contains("UCX_TLS=rsfab") && first.contains("UCX_NET_DEVICES=all"),
+        "no recipe in:\n{first}"
+    );
+    ensure!(!other.contains("OMPI_MCA_pml") && other.contains("MPIR_CVAR"), "recipes are mixed in:\n{other}");
+    for (got, expected) in
+        [(second, &first), (back, &first), (undone, &own), (undone_again, &own), (unquoted, &own)]
+    {
+        ensure!(got == *expected, "expected:\n{expected}\n\ngot:\n{got}");
+    }
+    Ok(())
+}
+
+pub fn undo_keeps_later_changes() -> Result<()> {
+    let steps = r#"eval "$("$RSFAB" env mpich)"
+        FI_PROVIDER=tcp FI_PROVIDER_PATH=$FI_PROVIDER_PATH:/later
+        eval "$("$RSFAB" env --undo)""#;
+    let [left] = environments(Job::new("sh").env("FI_PROVIDER_PATH", "/earlier"), [steps])?;
+    let ours =
+        Vec::from_iter(left.lines().filter(|line| line.starts_with("FI_") || line.starts_with("MPIR_")));
+    ensure!(ours.len() == 2, "{ours:?}");
+    ensure!(
+        ours.contains(&"FI_PROVIDER=tcp") && ours.contains(&"FI_PROVIDER_PATH=/earlier:/later"),
+        "{ours:?}"
+    );
+
+    let damaged =
+        rig::rsfab()?.args(["env", "--undo"]).env("RSFAB_ENV_UNDO", r#"{"a; b":{"set":""}}"#).run()?;
+    ensure!(damaged.stdout.is_empty(), "{damaged}");
+    rig::expect(&damaged, 3, &["RSFAB_ENV_UNDO is not as `rsfab env` left it"])
 }
 
 pub fn finds_and_quotes_an_installed_plugin() -> Result<()> {

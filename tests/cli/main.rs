@@ -3,6 +3,7 @@
 mod check;
 mod doctor;
 mod exports;
+mod jobs;
 mod rig;
 
 use std::process::ExitCode;
@@ -36,18 +37,37 @@ fn main() -> ExitCode {
         trial("check::names_a_firewalled_host", check::names_a_firewalled_host),
         trial("check::names_a_slow_host_that_differs", check::names_a_slow_host_that_differs),
         trial("check::names_a_host_without_an_endpoint", check::names_a_host_without_an_endpoint),
+        trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
+        trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),
         trial("env::finds_and_quotes_an_installed_plugin", exports::finds_and_quotes_an_installed_plugin),
     ];
     for mpi in Mpi::ALL {
         trials.extend([
             trial(format!("doctor::starts_{mpi}"), move || doctor::starts(mpi)),
             trial(format!("check::under_{mpi}"), move || check::under(mpi)),
-            trial(format!("env::suffices_for_{mpi}"), move || exports::suffice(mpi, "")),
+            trial(format!("env::suffices_for_{mpi}"), move || jobs::exports_suffice(mpi, "")),
+            trial(format!("env::fails_rather_than_moves_{mpi}"), move || jobs::fail_rather_than_move(mpi)),
+            trial(format!("env::is_not_needed_by_{mpi}"), move || jobs::the_provider_alone_works(mpi)),
         ]);
     }
     for mpi in [Mpi::Open4, Mpi::Open5] {
-        trials.push(trial(format!("env::suffices_through_ucx_for_{mpi}"), move || {
-            exports::suffice(mpi, "--ucx")
+        trials.extend([
+            trial(format!("env::suffices_through_ucx_for_{mpi}"), move || {
+                jobs::exports_suffice(mpi, "--ucx")
+            }),
+            trial(format!("env::suffices_without_ucx_for_{mpi}"), move || {
+                jobs::go_around_a_ucx_that_refuses(mpi)
+            }),
+        ]);
+    }
+    for mpi in [Mpi::Open4, Mpi::Open5, Mpi::Mpich] {
+        trials.push(trial(format!("doctor::finds_wrong_results_of_{mpi}"), move || {
+            doctor::finds_wrong_results(mpi)
+        }));
+    }
+    for shell in ["sh", "bash"] {
+        trials.push(trial(format!("env::repeats_and_undoes_in_{shell}"), move || {
+            exports::repeat_and_undo(shell)
         }));
     }
     libtest_mimic::run(&arguments, trials).exit_code()

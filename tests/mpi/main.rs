@@ -1,4 +1,4 @@
-//! Real MPI jobs over the built plugin, with each MPI's own shared memory off.
+//! Real MPI jobs over the built plugins: by the default recipes of `rsfab env`, and with all traffic through rsfab.
 //!
 //! `RSFAB_ALL_MPI_JOBS=1`, which `make conformance` sets, adds the slow and the repetitive ones.
 
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use benchmarks::PAIR;
 use libtest_mimic::{Arguments, Trial};
-use rsfab_tests::mpi::{Layout, Mpi, checker};
+use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker};
 use rsfab_tests::trial;
 
 const DISTANT_PAIR: Layout = Layout::TwoHosts { ranks_on_each: 1, loss_percent: 0 };
@@ -29,8 +29,40 @@ fn benchmarks_on_one_host(mpi: Mpi) -> impl Iterator<Item = Trial> {
     imb.into_iter().chain(osu)
 }
 
-fn trials(mpi: Mpi, all: bool) -> Vec<Trial> {
-    let two_hosts = |loss_percent| Layout::TwoHosts { ranks_on_each: 2, loss_percent };
+fn two_hosts(loss_percent: u8) -> Layout {
+    Layout::TwoHosts { ranks_on_each: 2, loss_percent }
+}
+
+fn recipe_trials(mpi: Mpi, all: bool) -> Vec<Trial> {
+    let checker_by = |recipe, name: &str, layout| {
+        trial(format!("{mpi}::{name}"), move || checker::all_by(recipe, mpi, layout).map(drop))
+    };
+    let section = |name: &str, layout, section| {
+        trial(format!("{mpi}::{name}"), move || checker::section_by(Recipe::Default, mpi, layout, section))
+    };
+    let mut trials = vec![
+        checker_by(Recipe::Default, "recipe", PAIR),
+        checker_by(Recipe::Default, "recipe_on_two_hosts", two_hosts(0)),
+    ];
+    let mut recipes = vec![Recipe::Default, Recipe::AllTraffic];
+    if !mpi.has_mpich_abi() {
+        trials.push(checker_by(Recipe::Libfabric, "recipe_without_ucx_on_two_hosts", two_hosts(0)));
+        recipes.push(Recipe::Libfabric);
+    }
+    if all {
+        trials.extend([
+            checker_by(Recipe::Default, "recipe_with_8_ranks", Layout::OneHost { ranks: 8 }),
+            section("recipe_threads_on_two_hosts", DISTANT_PAIR, "threads"),
+            section("recipe_transposes_on_two_hosts", two_hosts(0), "transposes"),
+            trial(format!("{mpi}::recipe_known_faults"), move || {
+                recipes.into_iter().try_for_each(|recipe| checker::finds_the_known_faults(recipe, mpi))
+            }),
+        ]);
+    }
+    trials
+}
+
+fn all_traffic_trials(mpi: Mpi, all: bool) -> Vec<Trial> {
     let mut trials = vec![
         section(mpi, "threads", PAIR, "threads"),
         trial(format!("{mpi}::fails_without_the_plugin"), move || checker::fails_without_the_plugin(mpi)),
@@ -67,6 +99,6 @@ fn main() -> ExitCode {
     // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
     arguments.test_threads.get_or_insert(1);
     let all = env::var_os("RSFAB_ALL_MPI_JOBS").is_some_and(|value| value == "1");
-    libtest_mimic::run(&arguments, Mpi::ALL.into_iter().flat_map(|mpi| trials(mpi, all)).collect())
-        .exit_code()
+    let trials = Mpi::ALL.into_iter().flat_map(|mpi| [recipe_trials(mpi, all), all_traffic_trials(mpi, all)]);
+    libtest_mimic::run(&arguments, trials.flatten().collect()).exit_code()
 }

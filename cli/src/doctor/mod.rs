@@ -1,6 +1,7 @@
 //! `rsfab doctor`: checks this host, by doing what a job would do.
 
 mod environment;
+mod job;
 mod network;
 mod software;
 

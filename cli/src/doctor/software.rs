@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::job::{self, Needs};
 use super::section;
 use crate::findings::Findings;
-use crate::mpi::{self, Kind, Mpi};
+use crate::mpi::{self, Mpi};
+use crate::plugins;
 use crate::probe::{self, Loading, Probe};
 use crate::progress::Progress;
-use crate::{exports, plugins};
 
 #[derive(Serialize)]
 pub struct Software {
@@ -51,7 +52,9 @@ pub fn examine(findings: &mut Findings, progress: &Progress) -> Software {
     let mut survey = Survey { findings, progress, mpis: &mpis, entries: Vec::new() };
     survey.libfabrics(provider.as_deref());
     survey.ucxs(&ucx_transport);
-    mpis.iter().for_each(|mpi| survey.mpi(mpi, provider.as_deref()));
+    for (index, mpi) in mpis.iter().enumerate() {
+        survey.mpi(mpi, index == 0, provider.is_some());
+    }
     let software = survey.entries;
     if software.is_empty() {
         findings.warn(
@@ -140,52 +143,23 @@ impl Survey<'_> {
             _ => refusals.iter().for_each(|Loading { library, output, .. }| {
                 self.findings.warn(
                     format!("{} does not offer rsfab{}", library.file.display(), probe::last_words(output)),
-                    "use UCX 1.13 or 1.22, or go through libfabric: eval \"$(rsfab env)\"",
+                    "use UCX 1.13 or 1.22; with another, `rsfab env` goes through libfabric",
                 );
             }),
         }
     }
 
-    fn mpi(&mut self, mpi: &Mpi, plugin: Option<&Path>) {
-        let title = format!("{} {}", mpi.kind.title(), mpi.version);
-        self.progress.show(format_args!("starting {title}"));
-        let outcome = plugin.map(|plugin| start_over_rsfab(mpi, plugin));
-        if let Some(Err(error)) = &outcome {
-            self.findings.fault(
-                format!("{title} ({}) does not run over rsfab: {error:#}", mpi.launcher.display()),
-                "use a build of it with libfabric support, or take it off PATH; FI_LOG_LEVEL=warn shows what it asks for",
-            );
-        }
-        if mpi.corrupts_offset_types() {
-            self.findings.warn(
-                format!("{title} can send wrong data over any libfabric provider, for types that start at an offset"),
-                "use Open MPI 4.1.6 or later, or go through UCX: eval \"$(rsfab env --ucx)\"",
-            );
-        }
-        let loads_rsfab = matches!(outcome, Some(Ok(())));
+    fn mpi(&mut self, mpi: &Mpi, is_first: bool, has_plugin: bool) {
+        self.progress.show(format_args!("starting {} {}", mpi.kind.title(), mpi.version));
+        let needs = has_plugin.then(|| job::examine(mpi, is_first, self.findings)).flatten();
         self.entries.push(Entry {
             name: mpi.kind.title(),
             version: mpi.version.clone(),
             file: mpi.launcher.clone(),
-            loads_rsfab,
-            needs: loads_rsfab.then_some("rsfab env"),
+            loads_rsfab: needs.is_some(),
+            needs: (needs == Some(Needs::Recipe)).then_some("rsfab env"),
         });
     }
-}
-
-/// Without its launcher, which inside an allocation would go to other hosts.
-fn start_over_rsfab(mpi: &Mpi, plugin: &Path) -> Result<()> {
-    let library = mpi.own_library().context("its library is not in the launcher's prefix")?;
-    let mut probe = Probe::new("mpi", Some(&library)).env("FI_RSFAB_STATS", "1");
-    for (name, value) in exports::through_libfabric(mpi.kind, plugin)? {
-        probe = probe.env(name, value);
-    }
-    if mpi.kind == Kind::Openmpi4 {
-        probe = probe.env("OMPI_MCA_ess_singleton_isolated", "1");
-    }
-    let ((), output) = probe.run()?;
-    ensure!(output.contains("rsfab: stats "), "it started, but opened no rsfab endpoint");
-    Ok(())
 }
 
 impl Display for Software {

@@ -78,21 +78,6 @@ pub fn ucx(file: &Path) -> Result<Loaded> {
     }
 }
 
-/// Starts and ends a job of one rank.
-pub fn mpi(file: &Path) -> Result<()> {
-    let library = load(file)?;
-    // SAFETY: both functions have these types in every MPI's ABI, and the standard allows null arguments.
-    unsafe {
-        let init = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_void) -> c_int>(b"MPI_Init")?;
-        ensure!(init(null_mut(), null_mut()) == 0, "MPI_Init failed");
-        ensure!(
-            library.get::<unsafe extern "C" fn() -> c_int>(b"MPI_Finalize")?() == 0,
-            "MPI_Finalize failed"
-        );
-    }
-    Ok(())
-}
-
 /// Gives the loader's reason, which libfabric and UCX keep to themselves.
 pub fn plugin(file: &Path) -> Result<()> {
     load(file).map(drop)

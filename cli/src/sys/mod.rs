@@ -4,6 +4,7 @@
 pub mod endpoint;
 pub mod hosts;
 pub mod interfaces;
+pub mod mpi;
 pub mod pmix;
 
 use std::ffi::OsStr;

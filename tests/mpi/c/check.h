@@ -56,6 +56,12 @@ void drain(struct outbox *outbox);
 
 /* Payload that came from other ranks and was checked: the least that the transport must have carried. */
 extern _Atomic long verified_bytes;
+/* The part of that which came straight from a rank on another host. */
+extern _Atomic long remote_bytes;
+
+void learn_hosts(void);
+bool is_on_this_host(int peer);
+MPI_Comm split_by_host_name(void);
 
 void check_blocking(void);
 void check_synchronous(void);
@@ -71,7 +77,11 @@ void check_probe(void);
 void check_matched_probe(void);
 void check_cancel(void);
 void check_truncation(void);
+void check_long_truncation(void);
 void check_datatypes(void);
+void check_typed_sends(void);
+void check_typed_receives(void);
+void check_typed_matched_receives(void);
 void check_broadcast(void);
 void check_gather_scatter(void);
 void check_reductions(void);
@@ -80,3 +90,8 @@ void check_alltoallw(void);
 void check_transposes(void);
 void check_one_sided(void);
 void check_atomics(void);
+void check_host_atomics(void);
+void check_allocated_window(void);
+void check_dynamic_window(void);
+void check_split_type(void);
+void check_shared_window(void);

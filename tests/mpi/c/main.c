@@ -13,30 +13,40 @@
 static const struct section {
     const char *name;
     void (*check)(void);
+    bool is_collective;
 } sections[] = {
-    {"blocking", check_blocking},
-    {"synchronous", check_synchronous},
-    {"nonblocking", check_nonblocking},
-    {"persistent", check_persistent},
-    {"self", check_self},
-    {"order", check_order},
-    {"wildcards", check_wildcards},
-    {"communicators", check_communicators},
-    {"flood", check_flood},
-    {"probe", check_probe},
-    {"matched_probe", check_matched_probe},
-    {"cancel", check_cancel},
-    {"truncation", check_truncation},
-    {"datatypes", check_datatypes},
-    {"broadcast", check_broadcast},
-    {"gather_scatter", check_gather_scatter},
-    {"reductions", check_reductions},
-    {"alltoall", check_alltoall},
-    {"alltoallw", check_alltoallw},
-    {"transposes", check_transposes},
-    {"one_sided", check_one_sided},
-    {"atomics", check_atomics},
-    {"threads", check_threads},
+    {"blocking", .check = check_blocking},
+    {"synchronous", .check = check_synchronous},
+    {"nonblocking", .check = check_nonblocking},
+    {"persistent", .check = check_persistent},
+    {"self", .check = check_self},
+    {"order", .check = check_order},
+    {"wildcards", .check = check_wildcards},
+    {"communicators", .check = check_communicators},
+    {"flood", .check = check_flood},
+    {"probe", .check = check_probe},
+    {"matched_probe", .check = check_matched_probe},
+    {"cancel", .check = check_cancel},
+    {"truncation", .check = check_truncation},
+    {"long_truncation", .check = check_long_truncation},
+    {"datatypes", .check = check_datatypes},
+    {"typed_sends", .check = check_typed_sends},
+    {"typed_receives", .check = check_typed_receives},
+    {"typed_matched_receives", .check = check_typed_matched_receives},
+    {"broadcast", .check = check_broadcast, .is_collective = true},
+    {"gather_scatter", .check = check_gather_scatter, .is_collective = true},
+    {"reductions", .check = check_reductions, .is_collective = true},
+    {"alltoall", .check = check_alltoall, .is_collective = true},
+    {"alltoallw", .check = check_alltoallw, .is_collective = true},
+    {"transposes", .check = check_transposes, .is_collective = true},
+    {"one_sided", .check = check_one_sided},
+    {"atomics", .check = check_atomics},
+    {"host_atomics", .check = check_host_atomics},
+    {"allocated_window", .check = check_allocated_window},
+    {"dynamic_window", .check = check_dynamic_window},
+    {"split_type", .check = check_split_type},
+    {"shared_window", .check = check_shared_window},
+    {"threads", .check = check_threads},
 };
 
 int rank, ranks, next, previous;
@@ -89,6 +99,7 @@ static void join_job(int thread_level) {
         fail("at least two ranks are needed");
     next = (rank + 1) % ranks;
     previous = (rank + ranks - 1) % ranks;
+    learn_hosts();
 }
 
 int main(int argc, char **argv) {
@@ -106,9 +117,13 @@ int main(int argc, char **argv) {
         stage = sections[i].name;
         if (rank == 0)
             printf("section %s\n", stage);
+        long remote_bytes_before = remote_bytes;
         sections[i].check();
+        /* A collective may bring its data to a host once, and pass it on there. */
+        if (sections[i].is_collective)
+            remote_bytes = remote_bytes_before;
         MPI_Barrier(WORLD);
     }
-    printf("passed pid=%d verified_bytes=%ld\n", getpid(), verified_bytes);
+    printf("passed pid=%d verified_bytes=%ld remote_bytes=%ld\n", getpid(), verified_bytes, remote_bytes);
     return MPI_Finalize();
 }

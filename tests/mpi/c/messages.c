@@ -8,7 +8,7 @@
 enum { BLANK = 0xa5, GUARD = 67 };
 
 const int protocol_lengths[PROTOCOLS] = {0, 24, 1000, 6001, 12 * KIB + 1, 70001, LONGEST};
-_Atomic long verified_bytes;
+_Atomic long verified_bytes, remote_bytes;
 
 static uint32_t seed_of(int sender, int id) {
     uint32_t seed = ((uint32_t)id * 4099U + (uint32_t)sender + 1U) * 0x85ebca6bU;
@@ -35,6 +35,8 @@ void expect_filled(const uint8_t *bytes, int length, int sender, int id) {
                  bytes[i], byte_at(seed, i));
     if (sender != rank)
         verified_bytes += length;
+    if (!is_on_this_host(sender))
+        remote_bytes += length;
 }
 
 void expect_blank(const uint8_t *bytes, int length) {

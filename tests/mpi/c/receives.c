@@ -119,15 +119,21 @@ static void expect_truncation(int length, int room, bool receive_first) {
     drain(&outbox);
 }
 
-void check_truncation(void) {
+static void cut_short(int length) {
+    const int rooms[] = {1, length / 2, length - 1};
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    for (int i = 1; i < PROTOCOLS; i++) {
-        int length = protocol_lengths[i];
-        const int rooms[] = {1, length / 2, length - 1};
-        for (int j = 0; j < LENGTH(rooms); j++) {
-            expect_truncation(length, rooms[j], true);
-            expect_truncation(length, rooms[j], false);
-        }
+    for (int i = 0; i < LENGTH(rooms); i++) {
+        expect_truncation(length, rooms[i], true);
+        expect_truncation(length, rooms[i], false);
     }
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
+void check_truncation(void) {
+    for (int i = 1; i < PROTOCOLS - 1; i++)
+        cut_short(protocol_lengths[i]);
+}
+
+void check_long_truncation(void) {
+    cut_short(protocol_lengths[PROTOCOLS - 1]);
 }

@@ -1,63 +1,102 @@
 //! Runs the byte-checking program in `tests/mpi/c`.
 
-use crate::{Job, compile_c, repo};
+use std::path::PathBuf;
+
+use crate::{Finished, compile_c, repo};
 use anyhow::{Context, Result, ensure};
 
 use super::layout::Layout;
 use super::mpis::Mpi;
+use super::recipes::Recipe;
 use super::traffic::{Traffic, judged};
 
-fn sections_left_out(mpi: Mpi) -> &'static [&'static str] {
-    match mpi {
-        // 4.1.4's pml/cm ignores the offset of a contiguous send type, over any provider.
-        Mpi::Open4 => &["alltoallw"],
-        _ => &[],
+pub fn program(mpi: Mpi) -> Result<PathBuf> {
+    compile_c(&format!("check-{mpi}"), mpi.compiler()?, &repo().join("tests/mpi/c"), &["-pthread"])
+}
+
+/// What a rank prints when it has passed.
+struct Report {
+    pid: u64,
+    verified_bytes: u64,
+    remote_bytes: u64,
+}
+
+impl Report {
+    fn parse(line: &str) -> Result<Self> {
+        let field = |key| -> Result<u64> {
+            let value = line.split(' ').find_map(|field| field.strip_prefix(key));
+            Ok(value.with_context(|| format!("no {key} in {line:?}"))?.parse()?)
+        };
+        Ok(Self {
+            pid: field("pid=")?,
+            verified_bytes: field("verified_bytes=")?,
+            remote_bytes: field("remote_bytes=")?,
+        })
     }
 }
 
-fn checker(mpi: Mpi, layout: Layout) -> Result<Job> {
-    let sources = repo().join("tests/mpi/c");
-    let program = compile_c(&format!("check-{mpi}"), mpi.compiler()?, &sources, &["-pthread"])?;
-    Ok(mpi.launcher(layout)?.arg(program))
-}
-
-/// Every rank must pass, and must have had from rsfab at least the bytes that it verified. Returns their sum.
-fn run(mpi: Mpi, layout: Layout, arguments: &[&str]) -> Result<u64> {
-    judged(checker(mpi, layout)?.args(arguments).run()?, |job| {
-        let reports: Vec<_> =
-            job.stdout.lines().filter_map(|line| line.strip_prefix("passed pid=")).collect();
+/// Every rank must pass, and must have had from rsfab at least the bytes that it verified: under the recipes for all
+/// traffic those from every other rank, and otherwise those from other hosts. Returns their sum.
+pub fn judge(job: Finished, mpi: Mpi, recipe: Recipe, layout: Layout) -> Result<u64> {
+    judged(job, |job| {
+        let reports = job.stdout.lines().filter_map(|line| line.strip_prefix("passed "));
+        let reports = reports.map(Report::parse).collect::<Result<Vec<_>>>()?;
         let ranks = layout.ranks();
         ensure!(reports.len() == ranks, "{} of {ranks} ranks passed", reports.len());
-        let traffic = Traffic::of(job, layout)?;
+        let mut traffic = Traffic::on_paths(job, layout, &recipe.paths(mpi, layout))?;
+        if recipe != Recipe::AllTraffic {
+            traffic = traffic.between_hosts();
+        }
         let mut total = 0;
-        for report in reports {
-            let (pid, bytes) = report.split_once(" verified_bytes=").context("a report is cut short")?;
-            let bytes = bytes.parse()?;
-            ensure!(bytes > 0, "pid {pid} verified nothing");
-            traffic.expect_received(pid.parse()?, bytes)?;
+        for Report { pid, verified_bytes, remote_bytes } in reports {
+            ensure!(verified_bytes > 0, "pid {pid} verified nothing");
+            let bytes = if recipe == Recipe::AllTraffic { verified_bytes } else { remote_bytes };
+            traffic.expect_received(pid, bytes)?;
             total += bytes;
         }
         traffic.expect_total(total).map(|()| total)
     })
 }
 
+fn run(mpi: Mpi, recipe: Recipe, layout: Layout, arguments: &[&str]) -> Result<Finished> {
+    mpi.launcher_by(recipe, layout)?.arg(program(mpi)?).args(arguments).run()
+}
+
+/// With all traffic through rsfab.
 pub fn all(mpi: Mpi, layout: Layout) -> Result<u64> {
-    let without = sections_left_out(mpi).iter().flat_map(|section| ["--without", section]);
-    run(mpi, layout, &without.collect::<Vec<_>>())
+    all_by(Recipe::AllTraffic, mpi, layout)
+}
+
+/// Every section but the known faults.
+pub fn all_by(recipe: Recipe, mpi: Mpi, layout: Layout) -> Result<u64> {
+    let without = Vec::from_iter(recipe.known_faults(mpi).iter().flat_map(|section| ["--without", section]));
+    judge(run(mpi, recipe, layout, &without)?, mpi, recipe, layout)
 }
 
 /// One section, even if [`all`] leaves it out.
 pub fn section(mpi: Mpi, layout: Layout, name: &str) -> Result<()> {
-    run(mpi, layout, &[name]).map(drop)
+    section_by(Recipe::AllTraffic, mpi, layout, name)
 }
 
-/// The recipes must leave an MPI no other transport to fall back on.
+pub fn section_by(recipe: Recipe, mpi: Mpi, layout: Layout, name: &str) -> Result<()> {
+    judge(run(mpi, recipe, layout, &[name])?, mpi, recipe, layout).map(drop)
+}
+
+/// Shows that each section can fail, and that none is left out without need.
+pub fn finds_the_known_faults(recipe: Recipe, mpi: Mpi) -> Result<()> {
+    for section in recipe.known_faults(mpi) {
+        let job = run(mpi, recipe, Layout::OneHost { ranks: 2 }, &[section])?;
+        let has_started = job.stdout.contains(&format!("section {section}")) || job.stderr.contains(section);
+        ensure!(has_started && !job.status.success(), "{section} did not fail: {job}");
+    }
+    Ok(())
+}
+
+/// The recipes for all traffic must leave an MPI no other transport to fall back on.
 pub fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
     let empty = tempfile::tempdir()?;
-    let job = checker(mpi, Layout::OneHost { ranks: 2 })?
-        .arg("blocking")
-        .env("FI_PROVIDER_PATH", empty.path())
-        .run()?;
+    let launcher = mpi.launcher(Layout::OneHost { ranks: 2 })?.env("FI_PROVIDER_PATH", empty.path());
+    let job = launcher.arg(program(mpi)?).arg("blocking").run()?;
     ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job started: {job}");
     Ok(())
 }

@@ -3,8 +3,10 @@
 pub mod checker;
 mod layout;
 mod mpis;
+mod recipes;
 mod traffic;
 
 pub use layout::Layout;
 pub use mpis::Mpi;
+pub use recipes::Recipe;
 pub use traffic::{Traffic, judged};

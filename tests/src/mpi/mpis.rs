@@ -1,4 +1,4 @@
-//! The MPIs under test. Their compile and launch recipes are in `scripts/mpi`.
+//! The MPIs under test. `scripts/mpi` compiles for them and launches them.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use crate::{Job, Missing, program, repo, tool};
 use anyhow::Result;
 
 use super::layout::Layout;
+use super::recipes::Recipe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mpi {
@@ -40,10 +41,19 @@ impl Mpi {
         Ok(Job::new(repo().join("scripts/mpi")).arg("cc").arg(self.to_string()))
     }
 
-    /// The launcher, awaiting a program.
+    /// The launcher, set to give rsfab all traffic and awaiting a program.
     pub fn launcher(self, layout: Layout) -> Result<Job> {
+        self.launcher_by(Recipe::AllTraffic, layout)
+    }
+
+    pub fn launcher_by(self, recipe: Recipe, layout: Layout) -> Result<Job> {
         self.installed()?;
-        let transport = if matches!(self, Self::Open4OnUcx | Self::Open5OnUcx) { "ucx" } else { "rsfab" };
+        let transport = match recipe {
+            Recipe::Default => "default",
+            Recipe::Libfabric => "libfabric",
+            Recipe::AllTraffic if matches!(self, Self::Open4OnUcx | Self::Open5OnUcx) => "ucx",
+            Recipe::AllTraffic => "rsfab",
+        };
         layout.launcher(&self.to_string())?.env("MPI_TRANSPORT", transport).over_rsfab()
     }
 

@@ -13,12 +13,17 @@ pub struct Traffic(Vec<PathStats>);
 impl Traffic {
     /// Fails unless rsfab warned of nothing, and every rank both sent and received on each of its paths.
     pub fn of(job: &Finished, layout: Layout) -> Result<Self> {
+        Self::on_paths(job, layout, layout.paths())
+    }
+
+    /// As [`Self::of`], for a job that gives rsfab only some of its layout's paths.
+    pub fn on_paths(job: &Finished, layout: Layout, paths: &[&str]) -> Result<Self> {
         let (mut stats, other_lines) = split_stats(&job.stderr)?;
         let has_warned = other_lines.iter().any(|line| line.contains("rsfab: ") && !guest::excuses(line));
         ensure!(!has_warned, "rsfab gave a warning");
-        stats.retain(|line| layout.paths().contains(&line.path.as_str()));
+        stats.retain(|line| paths.contains(&line.path.as_str()));
         let ranks = layout.ranks();
-        for &path in layout.paths() {
+        for &path in paths {
             let active = stats
                 .iter()
                 .filter(|line| line.path == path && line.sent_bytes > 0 && line.received_bytes > 0);
@@ -28,6 +33,11 @@ impl Traffic {
         let resent = stats.iter().any(|line| line.resent_packets > Some(0));
         ensure!(resent || !layout.loses_packets(), "nothing was resent, so the link lost nothing");
         Ok(Self(stats))
+    }
+
+    pub fn between_hosts(mut self) -> Self {
+        self.0.retain(|line| line.path != "shm");
+        self
     }
 
     pub fn expect_total(&self, bytes: u64) -> Result<()> {

@@ -1,0 +1,96 @@
+//! `rsfab env`: the variables that make an MPI really use rsfab, as lines for a shell.
+
+mod forwarding;
+mod open_mpi;
+mod recipe;
+mod shell;
+
+use std::fmt::{self, Display};
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use serde::Serialize;
+
+use crate::mpi::{self, Kind, Mpi};
+use crate::output::{self, Format, Verdict};
+pub use recipe::Choice;
+pub use shell::{Changes, Shell};
+
+#[derive(Args)]
+pub struct Options {
+    /// By default, the MPI of the first mpiexec on PATH
+    #[arg(ignore_case = true)]
+    mpi: Option<Kind>,
+    #[command(flatten)]
+    choice: Choice,
+    /// Give the shell back the variables that it had before
+    #[arg(long, conflicts_with_all = ["ucx", "libfabric", "all_traffic"])]
+    undo: bool,
+}
+
+#[derive(Serialize)]
+struct Exports {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mpi: Option<Kind>,
+    variables: recipe::Variables,
+    unset: Vec<String>,
+}
+
+impl Exports {
+    fn new(mpi: Option<Kind>, changes: Changes) -> Self {
+        let unset =
+            changes.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name.clone()).collect();
+        let variables = changes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        Self { mpi, variables, unset }
+    }
+}
+
+/// An unquoted `eval $(rsfab env)` joins the lines, so there are no comments, and `unset` ends with a semicolon.
+impl Display for Exports {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if !self.unset.is_empty() {
+            writeln!(out, "unset {};", self.unset.join(" "))?;
+        }
+        self.variables
+            .iter()
+            .try_for_each(|(name, value)| writeln!(out, "export {name}={}", shell_words::quote(value)))
+    }
+}
+
+pub fn run(options: Options, format: Format) -> Result<Verdict> {
+    let exports = Shell::read().and_then(|shell| exports_for(&options, &shell));
+    if exports.is_err() && !options.undo && format == Format::Text && !io::stdout().is_terminal() {
+        print_refusal()?;
+    }
+    format.print(&exports?)?;
+    Ok(Verdict::Healthy)
+}
+
+fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
+    if options.undo {
+        return Ok(Exports::new(None, shell.undoing()));
+    }
+    let (kind, installed) = match options.mpi {
+        Some(kind) => (kind, options.choice.depends_on_the_build(kind).then(|| mpi::find(kind)).flatten()),
+        None => {
+            let mpi =
+                Mpi::detect().context("cannot tell which MPI to set up; name it, as in `rsfab env mpich`")?;
+            (mpi.kind, Some(mpi))
+        }
+    };
+    Ok(Exports::new(Some(kind), changes_for(kind, installed.as_ref(), options.choice, shell)?))
+}
+
+/// What takes `shell` from where it is to the recipe for an MPI.
+pub fn changes_for(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Changes> {
+    shell.setting(recipe::choose(kind, installed, choice, shell)?)
+}
+
+/// `eval` does not see this command's status, so the job script would go on, over the MPI's own transport.
+fn print_refusal() -> Result<()> {
+    let changes = Shell::read().and_then(|shell| shell.setting(recipe::refusal()));
+    let changes = changes
+        .unwrap_or_else(|_| recipe::refusal().into_iter().map(|(name, value)| (name, Some(value))).collect());
+    output::print(&format!("{}; false\n", Exports::new(None, changes).to_string().trim_end()))
+}

@@ -1,0 +1,201 @@
+//! What each MPI is told. docs/mpi.md has the reason for every variable, and `bench/recipes/compare` measures them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+
+use super::forwarding;
+use super::open_mpi::{self, Build};
+use super::shell::Shell;
+use crate::mpi::{Kind, Mpi};
+use crate::{output, plugins};
+
+pub type Variables = BTreeMap<String, String>;
+type Lines = &'static [(&'static str, &'static str)];
+
+const PML: &str = "OMPI_MCA_pml";
+const BTL: &str = "OMPI_MCA_btl";
+const OSC: &str = "OMPI_MCA_osc";
+const OFI_NETMOD: (&str, &str) = ("MPIR_CVAR_CH4_NETMOD", "ofi");
+
+const UCX_MESSAGES: Lines = &[
+    (PML, "ucx"),
+    ("OMPI_MCA_pml_ucx_tls", "any"),
+    ("OMPI_MCA_pml_ucx_devices", "any"),
+    ("UCX_TLS", "rsfab,self"),
+];
+const UCX_WINDOWS: Lines = &[(BTL, "self"), (OSC, "sm,ucx")];
+/// Within a host Open MPI 4 keeps its own `rdma`, whose atomics take half the time of those of `ucx`.
+const OPEN_MPI_4_WINDOWS: Lines = &[
+    (BTL, "self,vader"),
+    (OSC, "sm,rdma,ucx"),
+    // Above `ucx`, and below `sm`, since it crashes in the windows that `sm` can serve.
+    ("OMPI_MCA_osc_rdma_priority", "90"),
+    // It declines a window between hosts, and would call that an error.
+    ("OMPI_MCA_bml_r2_show_unreach_errors", "0"),
+];
+const LIBFABRIC_WINDOWS: Lines = &[(BTL, "self,ofi"), (OSC, "sm,rdma")];
+const ALL_UCX_WINDOWS: Lines = &[(BTL, "self"), (OSC, "ucx")];
+
+/// The MPI keeps its own shared memory, and rsfab joins the hosts.
+fn between_hosts(kind: Kind) -> Lines {
+    const OB1: (&str, &str) = (PML, "ob1");
+    const MESSAGES_TOO: (&str, &str) = ("OMPI_MCA_btl_ofi_mode", "2");
+    match kind {
+        Kind::Openmpi4 => &[
+            OB1,
+            MESSAGES_TOO,
+            (BTL, "self,vader,ofi"),
+            (OSC, "sm,pt2pt"),
+            ("OMPI_MCA_osc_pt2pt_receive_count", "1"),
+        ],
+        Kind::Openmpi5 => &[OB1, MESSAGES_TOO, (BTL, "self,sm,ofi"), (OSC, "sm,rdma")],
+        Kind::Impi => &[
+            ("I_MPI_FABRICS", "shm:ofi"),
+            ("I_MPI_SHM_SPIN_RATIO", "8"),
+            ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
+        ],
+        Kind::Mpich | Kind::Mvapich => &[OFI_NETMOD, ("MPIR_CVAR_CH4_RMA_AM_PROGRESS_INTERVAL", "16")],
+    }
+}
+
+fn all_traffic(kind: Kind) -> Lines {
+    const CM: (&str, &str) = (PML, "cm");
+    const OFI: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
+    match kind {
+        Kind::Openmpi4 => &[CM, OFI, (BTL, "self"), (OSC, "pt2pt")],
+        Kind::Openmpi5 => &[CM, OFI, (BTL, "self,ofi"), (OSC, "rdma")],
+        Kind::Impi => &[("I_MPI_FABRICS", "ofi"), ("I_MPI_COLL_INTRANODE", "pt2pt")],
+        Kind::Mpich | Kind::Mvapich => &[OFI_NETMOD, ("MPIR_CVAR_NOLOCAL", "1")],
+    }
+}
+
+/// With these no MPI starts, and its complaint says why.
+pub fn refusal() -> Variables {
+    const ABSENT: &str = "rsfab-env-failed";
+    let lines = [(PML, ABSENT), ("FI_PROVIDER", ABSENT), ("I_MPI_OFI_PROVIDER", ABSENT), OFI_NETMOD];
+    lines.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct Choice {
+    /// Take Open MPI through UCX, or fail. By default it goes that way if its UCX can load rsfab
+    #[arg(long)]
+    ucx: bool,
+    /// Take Open MPI through libfabric alone, as the other MPIs go
+    #[arg(long, conflicts_with = "ucx")]
+    libfabric: bool,
+    /// Give rsfab all traffic, for tests and benchmarks. Some MPI calls then fail or give wrong results
+    #[arg(long)]
+    all_traffic: bool,
+}
+
+impl Choice {
+    pub fn depends_on_the_build(self, kind: Kind) -> bool {
+        kind.is_open_mpi() && (self.ucx || !self.all_traffic)
+    }
+}
+
+pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Variables> {
+    ensure!(
+        !choice.ucx || kind.is_open_mpi(),
+        "--ucx is for Open MPI; {} reaches rsfab through libfabric",
+        kind.title()
+    );
+    let build = installed.filter(|_| choice.depends_on_the_build(kind)).map(Build::of).transpose()?;
+    let mut recipe = Recipe { kind, build: build.as_ref(), shell, variables: Variables::new() };
+    if choice.ucx {
+        recipe.through_ucx(choice)?;
+    } else if choice.all_traffic {
+        recipe.through_libfabric(all_traffic(kind))?;
+    } else if choice.libfabric || !kind.is_open_mpi() {
+        recipe.through_libfabric(between_hosts(kind))?;
+    } else {
+        recipe.through_ucx_if_possible(choice)?;
+    }
+    forwarding::add(&mut recipe.variables, kind, recipe.build.and_then(Build::site_list), shell)?;
+    Ok(recipe.variables)
+}
+
+struct Recipe<'a> {
+    kind: Kind,
+    /// Of Open MPI, if it is on `PATH`.
+    build: Option<&'a Build>,
+    shell: &'a Shell,
+    variables: Variables,
+}
+
+impl Recipe<'_> {
+    fn through_ucx_if_possible(&mut self, choice: Choice) -> Result<()> {
+        let attempt =
+            self.build.context("that Open MPI is not on PATH").and_then(|_| self.through_ucx(choice));
+        let Err(obstacle) = attempt else { return Ok(()) };
+        self.variables.clear();
+        self.through_libfabric(between_hosts(self.kind))
+            .map_err(|error| anyhow!("{obstacle:#}; and {error:#}"))?;
+        eprintln!("rsfab: going through libfabric, since {}", output::printable(&format!("{obstacle:#}")));
+        Ok(())
+    }
+
+    fn through_ucx(&mut self, choice: Choice) -> Result<()> {
+        let plugin = plugins::ucx_transport().map_err(with_cure)?;
+        let ucx = self.build.map_or(Ok("libucp.so.0".into()), Build::ucx)?;
+        let (list, item) = open_mpi::way_into_ucx(&ucx, &plugin)?;
+        self.prepend(list, item)?;
+        self.set(UCX_MESSAGES);
+        // A list of other transports' devices would leave rsfab's out.
+        self.overrule("UCX_NET_DEVICES", "all")?;
+        self.overrule("UCX_SHM_DEVICES", "all")?;
+        if choice.all_traffic {
+            self.set(ALL_UCX_WINDOWS);
+        } else if self.kind == Kind::Openmpi4 {
+            self.set(OPEN_MPI_4_WINDOWS);
+        } else if self.build.is_some_and(|build| build.has("btl:ofi")) {
+            self.through_libfabric(LIBFABRIC_WINDOWS)?;
+        } else {
+            self.set(UCX_WINDOWS);
+        }
+        Ok(())
+    }
+
+    fn through_libfabric(&mut self, lines: Lines) -> Result<()> {
+        ensure!(
+            self.build.is_none_or(|build| build.has("btl:ofi")),
+            "this Open MPI was built without libfabric"
+        );
+        let plugin = plugins::provider().map_err(with_cure)?;
+        self.prepend("FI_PROVIDER_PATH", plugins::folder_of(&plugin))?;
+        self.set(&[("FI_PROVIDER", "rsfab")]);
+        self.set(lines);
+        if self.kind == Kind::Impi {
+            self.overrule("I_MPI_OFI_PROVIDER", "rsfab")?;
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, lines: &[(&str, &str)]) {
+        self.variables.extend(lines.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())));
+    }
+
+    /// For a variable that is harmless while unset.
+    fn overrule(&mut self, name: &str, value: &str) -> Result<()> {
+        if self.shell.get(name)?.is_some() {
+            self.set(&[(name, value)]);
+        }
+        Ok(())
+    }
+
+    fn prepend(&mut self, list: &str, path: &Path) -> Result<()> {
+        let item = path.to_str().filter(|text| !text.contains(':')).with_context(|| {
+            format!("{list} cannot hold {}, which has a colon or is not UTF-8", path.display())
+        })?;
+        self.variables.insert(list.to_owned(), self.shell.prepended(list, &[item.to_owned()])?);
+        Ok(())
+    }
+}
+
+fn with_cure(error: anyhow::Error) -> anyhow::Error {
+    anyhow!("{error}; {}", plugins::CURE)
+}
