@@ -17,13 +17,12 @@ Release:        1%{?dist}
 Summary:        Libfabric provider and UCX transport for MPI jobs
 Group:          System Environment/Libraries
 
-# rsfab itself is MIT OR Apache-2.0. The crate rdma-mummy-sys links in a loader for libibverbs whose only stated
-# licence is the GPL, version 2, with headers from rdma-core that also offer Linux-OpenIB. CRATE-LICENSES has the rest.
-License:        (MIT OR Apache-2.0) AND GPL-2.0-only AND ISC AND MIT AND Zlib AND Apache-2.0 WITH LLVM-exception
+# rsfab itself is MIT OR Apache-2.0. The rest are the terms of linked crates and of rdma-core's types, which
+# CRATE-LICENSES lists.
+License:        (MIT OR Apache-2.0) AND BSD-3-Clause AND ISC AND Linux-OpenIB AND MIT AND Zlib AND Apache-2.0 WITH LLVM-exception
 Source0:        rsfab-%{version}.tar.gz
 
 BuildRequires:  clang-devel
-BuildRequires:  cmake
 BuildRequires:  gcc
 BuildRequires:  libfabric-devel >= 1.17
 BuildRequires:  make
@@ -44,7 +43,6 @@ the rsfab command, which checks hosts and clusters and inspects running jobs.
 
 %prep
 %setup -q
-cp vendor/rdma-mummy-sys-*/rdma-core-mummy/LICENSE LICENSE-GPL-2
 
 %build
 export CARGO_HOME="$PWD/cargo-home" CARGO_NET_OFFLINE=true CARGO_TARGET_DIR="$PWD/target"
@@ -58,7 +56,7 @@ strip %{buildroot}%{_bindir}/rsfab %{buildroot}%{_libdir}/*/*.so*
 gzip -9n %{buildroot}%{_mandir}/man?/*
 
 %files
-%license LICENSE-APACHE LICENSE-GPL-2 LICENSE-MIT CRATE-LICENSES
+%license %{_datadir}/licenses/rsfab/
 %doc README.md docs
 %{_bindir}/rsfab
 %{_includedir}/rdma/

@@ -122,8 +122,6 @@ pub fn last_words(output: &str) -> String {
 /// A child that runs an experiment.
 pub struct Probe {
     command: Command,
-    /// The libibverbs that was installed with the library under test.
-    own_verbs: Option<PathBuf>,
 }
 
 impl Probe {
@@ -150,9 +148,7 @@ impl Probe {
                 command.env_remove(name);
             }
         }
-        let beside =
-            file.filter(|file| file.is_absolute()).map(|file| file.with_file_name("libibverbs.so.1"));
-        Self { command, own_verbs: beside.filter(|file| file.exists()) }
+        Self { command }
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -162,15 +158,6 @@ impl Probe {
 
     /// The answer, and all that was printed.
     pub fn run<T: DeserializeOwned>(mut self) -> Result<(T, String)> {
-        // The engine loads a libibverbs before `main`. In a job the library's own comes first, and no other may do.
-        if let Some(own_verbs) = &self.own_verbs {
-            let given =
-                self.command.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, list)| list);
-            let mut list =
-                given.map(OsStr::to_owned).or_else(|| env::var_os("LD_PRELOAD")).unwrap_or_default();
-            list.extend([OsStr::new(":"), own_verbs.as_os_str()]);
-            self.command.env("LD_PRELOAD", list);
-        }
         let output = output_of(&mut self.command)?;
         let json = output.lines().find_map(|line| line.strip_prefix(ANSWER_MARK));
         let json = json.with_context(|| format!("it ended early{}", last_words(&output)))?;

@@ -119,6 +119,8 @@ pub fn destdir_stages_and_uninstall_clears() -> Result<()> {
 
     make(repo(), "install")?.args(&paths).run()?.success()?;
     ensure!(!prefix.exists(), "DESTDIR was passed over");
+    let notices = fs::read_to_string(staged.join("share/licenses/rsfab/CRATE-LICENSES"))?;
+    ensure!(notices.contains("hashbrown: LICENSE-MIT"), "a linked crate's notice is missing");
     let module = fs::read_to_string(staged.join("share/modulefiles/rsfab"))?;
     ensure!(module.contains("a prefix/lib/libfabric") && !module.contains("a stage"), "{module}");
 

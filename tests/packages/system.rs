@@ -12,12 +12,15 @@ use crate::job::{OVER_LIBFABRIC, OVER_UCX, checker, is_carried};
 use crate::root::Root;
 
 /// Relative to `/usr`. The plugins' places differ, and the jobs prove those.
-const CONTENTS: [&str; 5] = [
+const CONTENTS: [&str; 8] = [
     "include/rdma/fi_ext_rsfab.h",
     "share/man/man1/rsfab.1.gz",
     "share/man/man7/fi_rsfab.7.gz",
     "share/bash-completion/completions/rsfab",
     "share/fish/vendor_completions.d/rsfab.fish",
+    "share/licenses/rsfab/CRATE-LICENSES",
+    "share/licenses/rsfab/LICENSE-APACHE",
+    "share/licenses/rsfab/LICENSE-MIT",
 ];
 const PATIENCE: Duration = Duration::from_secs(600);
 

@@ -11,6 +11,7 @@ pub(crate) fn trials(scenarios: &Program) -> Vec<Trial> {
     let mut trials = vec![
         trial("loading::links_no_fabric_library", links_no_fabric_library),
         trial("loading::exports_only_its_entry_point", exports_only_its_entry_point),
+        trial("loading::libibverbs_is_loaded_only_for_verbs", libibverbs_is_loaded_only_for_verbs),
     ];
     for core in Core::ALL {
         let scenarios = scenarios.clone();
@@ -55,6 +56,20 @@ fn links_no_fabric_library() -> Result<()> {
 fn exports_only_its_entry_point() -> Result<()> {
     let exports = inspect_plugin("nm", &["--dynamic", "--defined-only", "--just-symbols"])?;
     ensure!(exports.trim() == "fi_prov_ini", "it exports:\n{exports}");
+    Ok(())
+}
+
+/// Intel's core is the one that does not link it.
+fn libibverbs_is_loaded_only_for_verbs() -> Result<()> {
+    let asked = fi_info(Core::Intel)?.args(["-t", "FI_EP_RDM"]).env("LD_DEBUG", "files");
+    for (job, expected) in [
+        (asked.clone(), true),
+        (asked.clone().env("FI_RSFAB_PATHS", "^verbs"), false),
+        (asked.without_env("FI_PROVIDER"), false),
+    ] {
+        let job = job.run()?;
+        ensure!(job.stderr.contains("rsfab") && job.stderr.contains("libibverbs") == expected, "{job}");
+    }
     Ok(())
 }
 

@@ -7,9 +7,10 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use rdma_mummy_sys::*;
 use rustix::fs::{OFlags, fcntl_setfl};
 
+use super::abi::*;
+use super::library::*;
 use super::ports::Context;
 use super::{Costs, checked, made};
 
@@ -91,29 +92,22 @@ impl Adapter {
 
     pub fn next_event(&self) -> Option<Event> {
         use ibv_event_type::*;
-        let mut event = std::mem::MaybeUninit::<ibv_async_event>::zeroed();
-        let event = event.as_mut_ptr();
-        // SAFETY: the call fills the event. Its type is read as a number, since a newer kernel may know more.
+        // SAFETY: an event is plain data, which the call fills. The port's number counts only for a port's events.
         let (kind, port) = unsafe {
-            checked(ibv_get_async_event(self.context.0.as_ptr(), event)).ok()?;
-            let read =
-                ((&raw const (*event).event_type).cast::<u32>().read(), (*event).element.port_num as u8);
-            ibv_ack_async_event(event);
+            let mut event: ibv_async_event = zeroed();
+            checked(ibv_get_async_event(self.context.0.as_ptr(), &mut event)).ok()?;
+            let read = (event.event_type, event.element.port_num as u8);
+            ibv_ack_async_event(&mut event);
             read
         };
-        let known = [
-            (IBV_EVENT_PORT_ERR, Event::PortDown(port)),
-            (IBV_EVENT_PORT_ACTIVE, Event::PortUp(port)),
-            (IBV_EVENT_LID_CHANGE, Event::NewLid(port)),
-            (IBV_EVENT_GID_CHANGE, Event::NewGids(port)),
-            (IBV_EVENT_DEVICE_FATAL, Event::DeviceFailed),
-        ];
-        Some(
-            known
-                .into_iter()
-                .find(|(theirs, _)| *theirs as u32 == kind)
-                .map_or(Event::Other, |(_, ours)| ours),
-        )
+        Some(match kind {
+            IBV_EVENT_PORT_ERR => Event::PortDown(port),
+            IBV_EVENT_PORT_ACTIVE => Event::PortUp(port),
+            IBV_EVENT_LID_CHANGE => Event::NewLid(port),
+            IBV_EVENT_GID_CHANGE => Event::NewGids(port),
+            IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
+            _ => Event::Other,
+        })
     }
 }
 

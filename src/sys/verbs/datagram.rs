@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use rdma_mummy_sys::*;
 
+use super::abi::*;
 use super::memory::Slots;
 use super::queue::QueuePair;
 use super::{Adapter, AddressHandle, Membership};
@@ -154,7 +154,8 @@ impl DatagramSender {
             let mut request =
                 pair.request(ibv_wr_opcode::IBV_WR_SEND, piece, self.posted & (self.signal_period - 1) == 0);
             request.wr_id = self.posted as u64;
-            request.wr.ud = ud_t { ah: handle.handle.as_ptr(), remote_qpn: queue, remote_qkey: QUEUE_KEY };
+            request.wr.ud.ah = handle.handle.as_ptr();
+            (request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) = (queue, QUEUE_KEY);
             requests.push(request);
         }
         // SAFETY: the slots outlive the queue pair.

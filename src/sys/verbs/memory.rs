@@ -4,11 +4,12 @@ use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use rdma_mummy_sys::*;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::sys::buffer::Buffer;
 
+use super::abi::*;
+use super::library::*;
 use super::{Adapter, made};
 
 bitflags::bitflags! {
@@ -23,8 +24,7 @@ bitflags::bitflags! {
 
 /// Before Linux 5.12 a fork leaves the adapter with the child's copy of a pinned page, unless libibverbs guards it.
 pub fn is_pinning_fork_safe() -> bool {
-    // SAFETY: no requirements.
-    unsafe { ibv_is_fork_initialized() != IBV_FORK_DISABLED }
+    ibv_is_fork_initialized() != ibv_fork_status::IBV_FORK_DISABLED
 }
 
 /// When it is dropped, the adapter's access ends.

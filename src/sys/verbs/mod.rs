@@ -1,8 +1,11 @@
 //! libibverbs, loaded at run time if it is there. Each object keeps its adapter open, and frees itself when dropped.
 
+#[rustfmt::skip]
+mod abi;
 mod adapter;
 mod costs;
 mod datagram;
+mod library;
 mod memory;
 mod ports;
 mod queue;

@@ -6,8 +6,8 @@ use std::mem::zeroed;
 use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 
-use rdma_mummy_sys::*;
-
+use super::abi::*;
+use super::library::*;
 use super::{checked, made};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -43,8 +43,7 @@ struct Devices(NonNull<*mut ibv_device>, usize);
 impl Devices {
     fn list() -> io::Result<Self> {
         let mut count = 0;
-        // SAFETY: the count is writable.
-        let list = made(unsafe { ibv_get_device_list(&mut count) })?;
+        let list = made(ibv_get_device_list(&mut count)?)?;
         Ok(Self(list, count as usize))
     }
 
@@ -98,7 +97,7 @@ impl Context {
         let mut entries = Vec::with_capacity(room);
         // SAFETY: the call fills as many entries as it returns, and no more than there is room for.
         unsafe {
-            let count = ibv_query_gid_table(self.0.as_ptr(), entries.as_mut_ptr(), room, 0);
+            let count = ibv_query_gid_table(self.0.as_ptr(), entries.as_mut_ptr(), room);
             let count = usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?;
             entries.set_len(count.min(room));
         }

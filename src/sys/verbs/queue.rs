@@ -5,8 +5,8 @@ use std::mem::{MaybeUninit, zeroed};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use rdma_mummy_sys::*;
-
+use super::abi::*;
+use super::library::*;
 use super::{Adapter, checked, made};
 
 /// No attribute tells how much a device takes inline, so these are tried in turn. More would lengthen every request.

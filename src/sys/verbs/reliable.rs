@@ -6,10 +6,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rdma_mummy_sys::*;
-
 use crate::sys::span::{Span, SpanMut};
 
+use super::abi::*;
+use super::library::*;
 use super::memory::Slots;
 use super::queue::QueuePair;
 use super::{Adapter, Membership, Pin, Route};
@@ -191,7 +191,7 @@ impl<T> ReliableQueue<T> {
             Direction::Read => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_READ),
         };
         let mut request = self.pair.request(opcode, &mut piece, true);
-        request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+        (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.
         unsafe { self.pair.post_sends(&mut [request]) }?;
         self.posted.push_back(Posted { token, direction, len, pin });
