@@ -1,6 +1,7 @@
 //! Installs rsfab in each of the ways that users do, and runs a job from there.
 
 mod job;
+mod licences;
 mod manual;
 mod prefix;
 mod root;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         trial("deb::lintian_finds_no_error", system::lintian_finds_no_error),
         trial("rpm::rpmlint_finds_no_error", system::rpmlint_finds_no_error),
         trial("rpm::carries_a_job", system::rpm_carries_a_job),
+        trial("licences::copyleft_is_refused", licences::copyleft_is_refused),
     ];
     trials.extend(unasked::trials());
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
