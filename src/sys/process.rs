@@ -8,6 +8,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::{io, ptr, thread};
 
+pub use nix::sys::resource::Resource;
+use nix::sys::resource::{RLIM_INFINITY, getrlimit};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// From the kernel, so that a forked child draws differently.
@@ -118,6 +120,11 @@ pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -
     // SAFETY: `previous` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), ptr::null_mut()) };
     spawned.map(drop)
+}
+
+/// `None` if there is none, or if the call is refused, after which rustix's would read uninitialised memory.
+pub fn soft_limit(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
 pub fn host_name() -> String {

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
+
+use super::process::{Resource, soft_limit};
 
 /// Offsets into a segment are multiples of this, the largest page size in use.
 pub const ALIGNMENT: usize = 64 << 10;
@@ -24,7 +25,7 @@ pub unsafe trait Shareable: Sync {}
 /// A segment of `len` zero bytes, which nobody can shrink under a mapping.
 pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit would raise SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+    if soft_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| limit < len as u64) {
         return Err(Errno::FBIG.into());
     }
     let segment = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

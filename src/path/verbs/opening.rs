@@ -4,11 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::helper::Watch;
 use crate::settings::{Paths, Settings, VerbsSettings};
+use crate::sys::process::{Resource, soft_limit};
 use crate::sys::verbs::{self, Adapter, DatagramReceiver, GRH_LEN, Membership, Port};
 use crate::warn_once;
 
@@ -32,8 +32,7 @@ pub fn has_device(settings: &Settings) -> bool {
 }
 
 pub(super) fn memory_limit() -> String {
-    let limit = getrlimit(Resource::Memlock)
-        .current
+    let limit = soft_limit(Resource::RLIMIT_MEMLOCK)
         .map_or("none".to_owned(), |bytes| format!("{} KiB", bytes >> 10));
     format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
 }
@@ -41,7 +40,7 @@ pub(super) fn memory_limit() -> String {
 /// Half of what may be pinned, to leave some for transfers and for other libraries.
 fn pool_budget() -> usize {
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt).map_or(usize::MAX, |limit| limit as usize / 2)
+    soft_limit(Resource::RLIMIT_MEMLOCK).filter(|_| !is_exempt).map_or(usize::MAX, |limit| limit as usize / 2)
 }
 
 fn seat() -> Seat {
