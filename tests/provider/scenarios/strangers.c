@@ -143,7 +143,9 @@ SCENARIO(a_forged_reset_ends_nothing, ON_TWO_HOSTS) {
     struct node *node = JOIN(.auth_key = KEY);
     converse(node, 1 - rank);
     int mock = open_udp_mock();
-    struct datagram reset = {.header = {version_in(rank), RESET_KIND, id_in(rank), id_in(1 - rank)}};
+    struct datagram reset = {
+        .header = {
+            .version = version_in(rank), .kind = RESET_KIND, .to = id_in(rank), .from = id_in(1 - rank)}};
     for (unsigned guess = 0; rank == 0 && guess <= UINT16_MAX; guess++) {
         reset.header.acknowledged[4] = guess;
         reset.header.acknowledged[5] = guess >> 8;
@@ -234,7 +236,8 @@ SCENARIO(a_server_or_client_of_another_version_is_a_clear_error, .ranks = 1, .pl
     struct transfer *out = send_to_be_delivered(node, 0, TINY);
     struct datagram query;
     size_t length = await_datagram(node, mock, &query, sizeof query, &from);
-    struct datagram answer = {.header = {version_in(0) + 1, IDENTITY_KIND, query.header.from}};
+    struct datagram answer = {
+        .header = {.version = version_in(0) + 1, .kind = IDENTITY_KIND, .to = query.header.from}};
     memcpy(answer.header.acknowledged, query.header.position, sizeof query.header.position);
     send_datagram(mock, from, &answer, sizeof answer.header);
     check_names_both_versions(await(node, out)->explanation, answer.header.version);

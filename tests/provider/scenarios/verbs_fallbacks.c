@@ -1,5 +1,6 @@
 // When verbs or RDMA cannot be had, the data still arrives, and one warning says why it is slower.
 #include <arpa/inet.h>
+#include <errno.h>
 #include <netinet/ip.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -26,6 +27,18 @@ SCENARIO(are_only_logged_on_a_host_without_rdma, .ranks = 1, .path = "self", .pl
     check_contains(said, "no verbs path: ");
     CHECK(strncmp(said, "rsfab: ", strlen("rsfab: ")) != 0 && !strstr(said, "\nrsfab: "));
     converse(node, 0);
+    node_leave(node);
+}
+
+// The names promise shared memory, so the pair comes to verbs only after the refusal.
+SCENARIO(verbs_takes_over_from_refused_shared_memory, ON_VERBS,
+         .warns = "^rsfab: peer .* cannot be given shared memory.*The network is used") {
+    OK(setenv("FI_RSFAB_PATHS", "all", 1));
+    struct node *node = JOIN();
+    if (rank == 1)
+        deny_system_call(SYS_memfd_create, EPERM);
+    barrier(NULL);
+    converse(node, 1 - rank);
     node_leave(node);
 }
 

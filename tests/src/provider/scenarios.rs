@@ -24,8 +24,17 @@ const GUEST_SLOWNESS: u64 = 3;
 /// These depend on the libfabric core, and run on each. The others take turns, unless `RSFAB_EXHAUSTIVE=1`.
 const CORE_TOPICS: [&str; 5] = ["completion_queue", "endpoint", "event_queue", "footprint", "getinfo"];
 /// These reach code that only verbs runs. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
-const VERBS_TOPICS: [&str; 8] =
-    ["changing_memory", "closing", "contexts", "event_loops", "fork", "killed_peers", "rma", "verbs_"];
+const VERBS_TOPICS: [&str; 9] = [
+    "changing_memory",
+    "closing",
+    "contexts",
+    "event_loops",
+    "fork",
+    "killed_peers",
+    "region_attributes",
+    "rma",
+    "verbs_",
+];
 
 /// Scenarios share it, and a greedy one has it to itself.
 static MACHINE: RwLock<()> = RwLock::new(());
