@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use crate::path::frame::{Peer, Violation};
+use crate::sys::process::return_free_memory;
 
 use super::limits::{LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
 use super::session::{Notice, Sessions};
@@ -17,6 +18,8 @@ const STEP: usize = 1 << 20;
 const STEP_PERIOD: Duration = Duration::from_millis(10);
 /// What an unread completion can cost, in a queue that doubles and keeps its outgrown rings.
 const COMPLETION_COST: usize = 256;
+/// Once a flood has freed this much, it goes back to the system before more is held.
+const WORTH_RETURNING: usize = 16 << 20;
 /// No sender has this much under way when it is told to stop, even if the notice is lost for seconds.
 const MOST_OVERRUN: usize = 1 << 30;
 
@@ -71,6 +74,8 @@ pub struct Budget {
     pub is_later_message_wanted: bool,
     /// Much has been held since the allocator was last told to return what is free.
     has_peaked: bool,
+    /// What has been released since then while senders were stopped.
+    freed: usize,
     warned: bool,
 }
 
@@ -85,6 +90,7 @@ impl Budget {
             unread: 0,
             is_later_message_wanted: false,
             has_peaked: false,
+            freed: 0,
             warned: false,
         }
     }
@@ -114,6 +120,10 @@ impl Budget {
         account.held += charge.total;
         if self.held.total <= self.limit / 8 {
             return Ok(());
+        }
+        if self.freed > WORTH_RETURNING {
+            // What the helper thread allocated is in an arena of its own, which the application's does not reuse.
+            self.return_memory();
         }
         self.has_peaked |= self.held.total > self.limit / 2;
         let wanted = match self.throttle_at(self.held.payload) {
@@ -174,6 +184,7 @@ impl Budget {
         self.held.total -= charge.total;
         sender.into_iter().for_each(|sender| sessions.get(sender).account.held -= charge.total);
         if self.asked != Throttle::Off || self.raised > 0 {
+            self.freed += if self.has_stopped_senders() { charge.total } else { 0 };
             self.loosen(sender, sessions);
         }
     }
@@ -228,9 +239,17 @@ impl Budget {
         }
     }
 
-    /// True once after a flood has been taken, when much of the heap is likely to be free.
-    pub fn has_drained(&mut self) -> bool {
-        self.held.total <= self.limit / 8 && std::mem::take(&mut self.has_peaked)
+    /// Once a flood has been taken, much of the heap is likely to be free.
+    pub fn return_memory_if_drained(&mut self) {
+        if self.held.total <= self.limit / 8 && std::mem::take(&mut self.has_peaked) {
+            self.return_memory();
+        }
+    }
+
+    #[cold]
+    fn return_memory(&mut self) {
+        self.freed = 0;
+        return_free_memory();
     }
 }
 

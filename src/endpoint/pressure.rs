@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use crate::completion::Flags;
-use crate::sys::process::return_free_memory;
 
 use super::matching::ANY_SOURCE;
 use super::{Endpoint, Ledger, Resources};
@@ -24,9 +23,7 @@ impl Endpoint {
 
     /// Due about once a second.
     pub(super) fn review_budget(&mut self, resources: &mut Resources) {
-        if self.ledger.inbox.budget.has_drained() {
-            return_free_memory();
-        }
+        self.ledger.inbox.budget.return_memory_if_drained();
         self.ledger.inbox.budget.is_later_message_wanted =
             self.has_stopped_senders() && self.may_want_stopped_sender(resources);
     }
