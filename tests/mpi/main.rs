@@ -3,6 +3,7 @@
 //! `RSFAB_ALL_MPI_JOBS=1`, which `make conformance` sets, adds the slow and the repetitive ones.
 
 mod benchmarks;
+mod floods;
 
 use std::env;
 use std::process::ExitCode;
@@ -99,6 +100,8 @@ fn main() -> ExitCode {
     // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
     arguments.test_threads.get_or_insert(1);
     let all = env::var_os("RSFAB_ALL_MPI_JOBS").is_some_and(|value| value == "1");
-    let trials = Mpi::ALL.into_iter().flat_map(|mpi| [recipe_trials(mpi, all), all_traffic_trials(mpi, all)]);
+    let trials = Mpi::ALL
+        .into_iter()
+        .flat_map(|mpi| [recipe_trials(mpi, all), all_traffic_trials(mpi, all), floods::trials(mpi, all)]);
     libtest_mimic::run(&arguments, trials.flatten().collect()).exit_code()
 }

@@ -29,7 +29,8 @@ static void receive_message(struct node *node, uint64_t number, size_t size) {
 }
 
 static _Atomic uint64_t *accepted(void) {
-    return (_Atomic uint64_t *)(((uintptr_t)name_slot(ranks) + 7) / 8 * 8);
+    char *slot = (char *)name_slot(ranks);
+    return (_Atomic uint64_t *)(slot + -(uintptr_t)slot % sizeof(uint64_t));
 }
 
 // Injects, without ever reading a queue, until a whole second passes in which nothing is accepted.
