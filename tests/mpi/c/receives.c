@@ -98,7 +98,8 @@ void check_cancel(void) {
 
 /* MPI leaves the contents of a truncated receive open; its error, its bounds and later traffic are not. */
 static void expect_truncation(int length, int room, bool receive_first) {
-    struct buffer in = blank(room);
+    /* An MPI that overruns the room is then caught, where a damaged heap could hang the job. */
+    struct buffer in = blank(length);
     struct outbox outbox = outbox_for(2);
     MPI_Request request;
     if (receive_first)
@@ -114,6 +115,7 @@ static void expect_truncation(int length, int room, bool receive_first) {
     MPI_Error_class(MPI_Wait(&request, MPI_STATUS_IGNORE), &error_class);
     if (error_class != MPI_ERR_TRUNCATE)
         fail("receiving %d bytes into %d gave error class %d", length, room, error_class);
+    expect_blank(in.bytes + room, length - room);
     receive(length, previous, 0);
     release(in);
     drain(&outbox);
