@@ -55,6 +55,21 @@ pub fn join_the_users_own_list() -> Result<()> {
     judge(job.env("OWN", "a b").env("OMPI_MCA_mca_base_env_list", "OWN").run()?, Mpi::Open4, Recipe::Default)
 }
 
+/// The same goes for a list in Open MPI's own files.
+pub fn join_the_sites_list() -> Result<()> {
+    let home = tempfile::tempdir()?;
+    fs::create_dir(home.path().join(".openmpi"))?;
+    fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_base_env_list = SITE=1\n")?;
+    let launcher = rig::launcher(Mpi::Open4, &BOTH, 1);
+    for options in ["", "--all-traffic"] {
+        let rank = r#"sh -c 'echo "got $SITE $FI_RSFAB_STATS ${UCX_TLS:-$FI_PROVIDER}"'"#;
+        let job = script(Mpi::Open4, &format!(r#"eval "$("$RSFAB" env {options})" && {launcher} {rank}"#))?;
+        let job = job.env("HOME", home.path()).run()?.success()?;
+        ensure!(job.stdout.matches("got 1 1 rsfab").count() == 2, "a host lacks a variable: {job}");
+    }
+    Ok(())
+}
+
 /// A copy of the command with the named plugins beside it.
 fn install(folder: &Path, plugins: &[&str]) -> Result<()> {
     fs::copy(rig::command()?, folder.join("rsfab"))?;

@@ -39,6 +39,7 @@ fn main() -> ExitCode {
         trial("check::names_a_host_without_an_endpoint", check::names_a_host_without_an_endpoint),
         trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
         trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),
+        trial("env::joins_the_sites_list", jobs::join_the_sites_list),
         trial("env::finds_and_quotes_an_installed_plugin", exports::finds_and_quotes_an_installed_plugin),
     ];
     for mpi in Mpi::ALL {

@@ -72,7 +72,7 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
         return Ok(Exports::new(None, shell.undoing()));
     }
     let (kind, installed) = match options.mpi {
-        Some(kind) => (kind, options.choice.depends_on_the_build(kind).then(|| mpi::find(kind)).flatten()),
+        Some(kind) => (kind, kind.is_open_mpi().then(|| mpi::find(kind)).flatten()),
         None => {
             let mpi =
                 Mpi::detect().context("cannot tell which MPI to set up; name it, as in `rsfab env mpich`")?;

@@ -18,6 +18,7 @@ type Lines = &'static [(&'static str, &'static str)];
 const PML: &str = "OMPI_MCA_pml";
 const BTL: &str = "OMPI_MCA_btl";
 const OSC: &str = "OMPI_MCA_osc";
+const OFI_MTL: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
 const OFI_NETMOD: (&str, &str) = ("MPIR_CVAR_CH4_NETMOD", "ofi");
 
 const UCX_MESSAGES: Lines = &[
@@ -57,16 +58,15 @@ fn between_hosts(kind: Kind) -> Lines {
             ("I_MPI_SHM_SPIN_RATIO", "8"),
             ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
         ],
-        Kind::Mpich | Kind::Mvapich => &[OFI_NETMOD, ("MPIR_CVAR_CH4_RMA_AM_PROGRESS_INTERVAL", "16")],
+        Kind::Mpich | Kind::Mvapich => &[OFI_NETMOD, ("MPIR_CVAR_CH4_RMA_AM_PROGRESS_INTERVAL", "100")],
     }
 }
 
 fn all_traffic(kind: Kind) -> Lines {
     const CM: (&str, &str) = (PML, "cm");
-    const OFI: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
     match kind {
-        Kind::Openmpi4 => &[CM, OFI, (BTL, "self"), (OSC, "pt2pt")],
-        Kind::Openmpi5 => &[CM, OFI, (BTL, "self,ofi"), (OSC, "rdma")],
+        Kind::Openmpi4 => &[CM, OFI_MTL, (BTL, "self"), (OSC, "pt2pt")],
+        Kind::Openmpi5 => &[CM, OFI_MTL, (BTL, "self,ofi"), (OSC, "rdma")],
         Kind::Impi => &[("I_MPI_FABRICS", "ofi"), ("I_MPI_COLL_INTRANODE", "pt2pt")],
         Kind::Mpich | Kind::Mvapich => &[OFI_NETMOD, ("MPIR_CVAR_NOLOCAL", "1")],
     }
@@ -92,19 +92,13 @@ pub struct Choice {
     all_traffic: bool,
 }
 
-impl Choice {
-    pub fn depends_on_the_build(self, kind: Kind) -> bool {
-        kind.is_open_mpi() && (self.ucx || !self.all_traffic)
-    }
-}
-
 pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Variables> {
     ensure!(
         !choice.ucx || kind.is_open_mpi(),
         "--ucx is for Open MPI; {} reaches rsfab through libfabric",
         kind.title()
     );
-    let build = installed.filter(|_| choice.depends_on_the_build(kind)).map(Build::of).transpose()?;
+    let build = installed.filter(|_| kind.is_open_mpi()).map(Build::of).transpose()?;
     let mut recipe = Recipe { kind, build: build.as_ref(), shell, variables: Variables::new() };
     if choice.ucx {
         recipe.through_ucx(choice)?;
@@ -161,8 +155,9 @@ impl Recipe<'_> {
     }
 
     fn through_libfabric(&mut self, lines: Lines) -> Result<()> {
+        let component = if lines.contains(&OFI_MTL) { "mtl:ofi" } else { "btl:ofi" };
         ensure!(
-            self.build.is_none_or(|build| build.has("btl:ofi")),
+            self.build.is_none_or(|build| build.has(component)),
             "this Open MPI was built without libfabric"
         );
         let plugin = plugins::provider().map_err(with_cure)?;
