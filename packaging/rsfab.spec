@@ -57,7 +57,7 @@ gzip -9n %{buildroot}%{_mandir}/man?/*
 
 %files
 %license %{_datadir}/licenses/rsfab/
-%doc README.md docs
+%doc README.md CHANGELOG.md docs
 %{_bindir}/rsfab
 %{_includedir}/rdma/
 %{_libdir}/libfabric/
