@@ -186,8 +186,8 @@ impl Shm {
                 Ok(theirs) => contact.theirs = Some(theirs),
                 Err(obstacle) => contact.obstacle = Some(obstacle),
             }
-            // Otherwise our own offer will make the peer look.
-            if contact.outbound.is_some() {
+            // Otherwise our own offer will make the peer look, and a needless wake-up takes a place in its short queue.
+            if contact.outbound.as_deref().is_some_and(Ring::is_accepted) {
                 wake(greeting.from.id(), self.socket.as_ref());
             }
         }

@@ -12,7 +12,7 @@
 
 use crate::path::frame::{Frame, MAX_PAYLOAD, MAX_WORDS, Mark, Payload, Violation};
 use crate::sys::segment::Shareable;
-use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated, SharedBytes, Site};
 
 pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
@@ -120,7 +120,7 @@ impl Default for Ring {
 impl Ring {
     /// For the consumer, once it has mapped all that was offered. False if that is too late.
     pub fn accept(&self) -> bool {
-        self.notes.0.offer.compare_exchange(OFFERED, ACCEPTED, Relaxed, Relaxed).is_ok()
+        self.notes.0.offer.compare_exchange(OFFERED, ACCEPTED, SeqCst, Relaxed).is_ok()
     }
 
     /// For the producer. False if that is too late.
@@ -128,8 +128,9 @@ impl Ring {
         self.notes.0.offer.compare_exchange(OFFERED, WITHDRAWN, Relaxed, Relaxed) != Err(ACCEPTED)
     }
 
+    /// Of two sides that each accept a ring and then ask this of their own, at least one gets a yes.
     pub fn is_accepted(&self) -> bool {
-        self.notes.0.offer.load(Relaxed) == ACCEPTED
+        self.notes.0.offer.load(SeqCst) == ACCEPTED
     }
 
     #[inline(always)]
