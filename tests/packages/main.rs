@@ -24,6 +24,7 @@ fn main() -> ExitCode {
         trial("deb::carries_a_job_and_leaves_nothing", system::deb_carries_a_job_and_leaves_nothing),
         trial("install::module_carries_a_job", prefix::module_carries_a_job_without_the_checkout),
         trial("install::module_gives_ucx_the_transport", prefix::module_gives_ucx_the_transport),
+        trial("install::module_leaves_ucx_its_own", prefix::module_leaves_ucx_its_own),
         trial("install::module_hides_no_provider", prefix::module_hides_no_provider),
         trial("install::destdir_stages_and_uninstall_clears", prefix::destdir_stages_and_uninstall_clears),
         trial("install::a_bad_prefix_is_refused", prefix::a_bad_prefix_is_refused),

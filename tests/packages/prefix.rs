@@ -75,6 +75,25 @@ pub fn module_gives_ucx_the_transport() -> Result<()> {
     Ok(())
 }
 
+pub fn module_leaves_ucx_its_own() -> Result<()> {
+    let home = installed()?;
+    let show = "printenv UCX_MODULE_DIR && module unload rsfab && printenv UCX_MODULE_DIR";
+    let job = with_module(&home)?.env("UCX_MODULE_DIR", "/site").args(["bash", "-c", show]).run()?;
+    ensure!(job.stdout == "/site\n/site\n", "{job}");
+
+    let transports = |job: Job| -> Result<BTreeSet<String>> {
+        let listing = job.arg("-d").run()?.success()?.stdout;
+        Ok(listing.lines().filter_map(|line| Some(line.split_once("Transport: ")?.1.to_owned())).collect())
+    };
+    for ucx_info in [program("ucx_info")?, tool("openmpi5/bin/ucx_info")?] {
+        let (own, found) =
+            (transports(Job::new(&ucx_info))?, transports(with_module(&home)?.arg(&ucx_info))?);
+        // UCX loads cma as a module.
+        ensure!(own.contains("cma") && found.is_superset(&own), "{found:?} lacks some of {own:?}");
+    }
+    Ok(())
+}
+
 /// Intel's providers are all plugins, so a careless `FI_PROVIDER_PATH` leaves its MPI with none.
 pub fn module_hides_no_provider() -> Result<()> {
     let (home, fi_info, own) = (installed()?, program("fi_info")?, tool("impi/lib")?);
