@@ -70,7 +70,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() {
+            // The usage error matters more than a closed pipe.
+            exports::refuse_if_meant().ok();
+        }
+        error.exit()
+    });
     let format = if arguments.json { Format::Json } else { Format::Text };
     let outcome = match arguments.command {
         Command::Doctor => doctor::run(format),

@@ -59,9 +59,9 @@ pub fn launchers() -> Vec<PathBuf> {
     files.filter(|file| file.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
 }
 
-/// The first of that kind on `PATH`.
-pub fn find(kind: Kind) -> Option<Mpi> {
-    launchers().iter().filter_map(|file| Mpi::behind(file).ok()).find(|mpi| mpi.kind == kind)
+/// The first of such a kind on `PATH`.
+pub fn find(is_wanted: impl Fn(Kind) -> bool) -> Option<Mpi> {
+    launchers().iter().filter_map(|file| Mpi::behind(file).ok()).find(|mpi| is_wanted(mpi.kind))
 }
 
 fn identify(banner: &str) -> Option<(Kind, String)> {

@@ -1,6 +1,7 @@
 //! What `rsfab env` does to a shell.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Result, ensure};
 use rsfab_tests::mpi::Mpi;
@@ -68,6 +69,42 @@ pub fn undo_keeps_later_changes() -> Result<()> {
         rig::rsfab()?.args(["env", "--undo"]).env("RSFAB_ENV_UNDO", r#"{"a; b":{"set":""}}"#).run()?;
     ensure!(damaged.stdout.is_empty(), "{damaged}");
     rig::expect(&damaged, 3, &["RSFAB_ENV_UNDO is not as `rsfab env` left it"])
+}
+
+pub fn refuses_bad_usage_and_settings() -> Result<()> {
+    const REFUSAL: &str = "export OMPI_MCA_pml=rsfab-env-failed";
+    for words in [&["env", "lam"][..], &["env", "--ucks"], &["env", "--ucx", "--libfabric"]] {
+        rig::expect(&rig::rsfab()?.args(words).run()?, 2, &[REFUSAL, "; false"])?;
+    }
+    for words in [&["env", "--help"][..], &["env", "lam", "--json"], &["stat", "env"]] {
+        let job = rig::rsfab()?.args(words).run()?;
+        ensure!(!job.stdout.contains(REFUSAL), "{job}");
+    }
+    let with_bad = |word| rig::rsfab()?.args(["env", word]).env("FI_RSFAB_VERIFY", "ye").run();
+    rig::expect(&with_bad("mpich")?, 3, &[REFUSAL, r#"FI_RSFAB_VERIFY="ye" is not valid"#])?;
+    with_bad("--undo")?.success().map(drop)
+}
+
+pub fn sees_through_a_wrapper() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let wrapper = folder.path().join("mpiexec");
+    let real = rig::mpi_folder(Mpi::Open4)?;
+    fs::write(&wrapper, "#!/bin/sh\nPATH=$REAL exec mpiexec.openmpi \"$@\"\n")?;
+    fs::set_permissions(&wrapper, Permissions::from_mode(0o755))?;
+    let (own, other) = (real.display(), rig::mpi_folder(Mpi::Open5)?);
+    let other = other.display();
+    // The `ompi_info` of another Open MPI must not be believed.
+    for (rest, pml) in
+        [(format!(":{other}:{own}"), "ucx"), (format!(":{other}"), "ob1"), (String::new(), "ob1")]
+    {
+        let job = Job::new("env").arg(format!("PATH={}{rest}", folder.path().display())).arg(rig::command()?);
+        let job = job.args(["env", "openmpi", "--json"]).env("REAL", &real).run()?.success()?;
+        let report = rig::report(&job)?;
+        let variables = &report["variables"];
+        ensure!(report["mpi"] == "openmpi4" && variables["OMPI_MCA_pml"] == pml, "expected {pml}: {job}");
+        ensure!(variables["FI_PROVIDER"] == "rsfab" && variables["FI_PROVIDER_PATH"].is_string(), "{job}");
+    }
+    Ok(())
 }
 
 pub fn finds_and_quotes_an_installed_plugin() -> Result<()> {

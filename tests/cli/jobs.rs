@@ -70,6 +70,51 @@ pub fn join_the_sites_list() -> Result<()> {
     Ok(())
 }
 
+/// Each of two ranks of Open MPI 4 must expand `shown` to `expected`. `conf` is the user's parameter file.
+fn both_hosts_get(conf: &str, steps: &str, flags: &str, shown: &str, expected: &str) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    fs::create_dir(home.path().join(".openmpi"))?;
+    fs::write(home.path().join(".openmpi/mca-params.conf"), conf)?;
+    fs::write(home.path().join("tuning"), "-x TUNED=2\n")?;
+    let launcher = rig::launcher(Mpi::Open4, &BOTH, 1);
+    let line = format!(r#"{steps} && {launcher} {flags} sh -c 'echo "got {shown}."'"#);
+    let job = script(Mpi::Open4, &line)?.env("HOME", home.path()).run()?.success()?;
+    ensure!(job.stdout == format!("got {expected}.\n").repeat(2), "expected {expected:?}: {job}");
+    Ok(())
+}
+
+pub fn leave_every_x_alone() -> Result<()> {
+    let steps = format!("export FI_RSFAB_IFACE==eth0 && {SET_UP} && {SET_UP}");
+    let (flags, shown) = ("--tune ~/tuning -x OWN=3", "$SITE $TUNED $OWN $FI_RSFAB_IFACE $UCX_TLS");
+    both_hosts_get("-x SITE=1\n", &steps, flags, shown, "1 2 3 =eth0 rsfab,self")
+}
+
+/// No file can hold the first value, or be written in that folder.
+pub fn pass_variables_without_a_file() -> Result<()> {
+    for (own, value) in [("FI_OWN='a=b c'", "a=b c"), ("FI_OWN=a XDG_STATE_HOME=/dev/null", "a")] {
+        let (steps, expected) = (format!("export {own} && {SET_UP}"), format!("1 3 {value} rsfab"));
+        both_hosts_get("-x SITE=1\n", &steps, "-x OWN=3", "$SITE $OWN $FI_OWN $FI_PROVIDER", &expected)?;
+    }
+    Ok(())
+}
+
+pub fn outlast_an_unset_variable() -> Result<()> {
+    let steps = format!("{SET_UP} && unset FI_PROVIDER FI_RSFAB_STATS");
+    for conf in ["-x SITE=1\n", "mca_base_env_list = SITE=1\n"] {
+        both_hosts_get(conf, &steps, "", "$SITE $UCX_TLS", "1 rsfab,self")?;
+    }
+    Ok(())
+}
+
+pub fn follow_the_lists_delimiter() -> Result<()> {
+    let in_a_file = ("mca_base_env_list_delimiter = +\nmca_base_env_list = A=1+B=2\n", "");
+    let exported = ("", "export OMPI_MCA_mca_base_env_list_delimiter=+ OMPI_MCA_mca_base_env_list=A=1+B=2;");
+    for (conf, own) in [in_a_file, exported] {
+        both_hosts_get(conf, &format!("{own} {SET_UP} && {SET_UP}"), "", "$A $B $UCX_TLS", "1 2 rsfab,self")?;
+    }
+    Ok(())
+}
+
 /// A copy of the command with the named plugins beside it.
 fn install(folder: &Path, plugins: &[&str]) -> Result<()> {
     fs::copy(rig::command()?, folder.join("rsfab"))?;
@@ -108,7 +153,11 @@ pub fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
     ];
     if !mpi.has_mpich_abi() {
         let without_ucx = r#"eval "$("$RSFAB" env --libfabric)""#;
-        cases.push((format!("export {BAD}; {without_ucx}; {two_hosts}"), "FI_RSFAB_VERIFY"));
+        cases.push((format!("export {BAD}; {without_ucx}; {one_host}"), "FI_RSFAB_VERIFY"));
+        cases.push((
+            format!("export FI_RSFAB_VERIFY=no; {without_ucx}; {BAD} {two_hosts}"),
+            "FI_RSFAB_VERIFY",
+        ));
     }
     for (line, cause) in cases {
         let folder = tempfile::tempdir()?;

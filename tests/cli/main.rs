@@ -40,6 +40,12 @@ fn main() -> ExitCode {
         trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
         trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),
         trial("env::joins_the_sites_list", jobs::join_the_sites_list),
+        trial("env::leaves_every_x_alone", jobs::leave_every_x_alone),
+        trial("env::passes_variables_without_a_file", jobs::pass_variables_without_a_file),
+        trial("env::outlasts_an_unset_variable", jobs::outlast_an_unset_variable),
+        trial("env::follows_the_lists_delimiter", jobs::follow_the_lists_delimiter),
+        trial("env::refuses_bad_usage_and_settings", exports::refuses_bad_usage_and_settings),
+        trial("env::sees_through_a_wrapper", exports::sees_through_a_wrapper),
         trial("env::finds_and_quotes_an_installed_plugin", exports::finds_and_quotes_an_installed_plugin),
     ];
     for mpi in Mpi::ALL {

@@ -3,52 +3,92 @@
 use std::collections::BTreeSet;
 use std::env;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::open_mpi::Build;
+use super::param_file;
 use super::recipe::Variables;
 use super::shell::{self, Shell};
 use crate::mpi::Kind;
 
 /// Open MPI 5 passes on the variables that match a pattern in this.
 pub const HARVESTED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
-/// Open MPI 4's list of names. Its `mpiexec` refuses `-x` beside this one.
+/// Open MPI 4's list of names. Its `mpiexec` refuses every `-x` beside this one.
 pub const LISTED: &str = "OMPI_MCA_mca_base_env_list";
-/// Where Open MPI 4 keeps the `-x` lines of a `--tune` file. It takes `-x` beside this list, but not [`LISTED`].
-pub const LISTED_BESIDE_X: &str = "OMPI_MCA_mca_base_env_list_internal";
+/// What separates the items of [`LISTED`], and of no other list.
+pub const DELIMITER: &str = "OMPI_MCA_mca_base_env_list_delimiter";
+/// Open MPI 4's parameter files. Their `-x` lines add to those of `--tune` files and of the command line.
+pub const FILES: &str = "OMPI_MCA_mca_base_param_files";
+/// Where Open MPI 4 gathers the `-x` lines of all files. Setting it replaces them.
+pub const GATHERED: &str = "OMPI_MCA_mca_base_env_list_internal";
 
-/// Adds the variable that makes the launcher pass on the others. `site_list` is what Open MPI's own files give for
-/// [`LISTED`].
-pub fn add(variables: &mut Variables, kind: Kind, site_list: Option<&str>, shell: &Shell) -> Result<()> {
-    let foreign = variables.iter().filter(|(name, _)| !name.starts_with("OMPI_"));
-    let (list, items): (_, Vec<_>) = match kind {
+/// Adds the variable that makes the launcher pass on the others.
+pub fn add(variables: &mut Variables, kind: Kind, build: Option<&Build>, shell: &Shell) -> Result<()> {
+    match kind {
+        Kind::Openmpi4 => add_list(variables, build, shell),
         Kind::Openmpi5 => {
-            let names = foreign.map(|(name, _)| name.clone()).filter(|name| !name.starts_with("FI_"));
-            (HARVESTED, ["OMPI_*", "OPAL_*", "FI_*"].map(String::from).into_iter().chain(names).collect())
+            let names =
+                variables.keys().filter(|name| !name.starts_with("OMPI_") && !name.starts_with("FI_"));
+            let patterns = ["OMPI_*", "OPAL_*", "FI_*"].map(String::from).into_iter().chain(names.cloned());
+            variables.insert(HARVESTED.to_owned(), shell.prepended(HARVESTED, &Vec::from_iter(patterns))?);
+            Ok(())
         }
-        Kind::Openmpi4 => {
-            // Open MPI cuts a value at an equals sign, unless the value is given in the list.
-            let item_for = |(name, value): (&String, &String)| {
-                if value.contains('=') { format!("{name}={value}") } else { name.clone() }
-            };
-            // It also stops at a name that is unset. So the user's own settings come last.
-            let items = foreign.map(item_for).chain(users_settings(variables, shell));
-            match (shell.get(LISTED)?, site_list) {
-                (Some(_), _) => (LISTED, items.collect()),
-                (None, Some(site_list)) => (LISTED, items.chain([site_list.to_owned()]).collect()),
-                (None, None) => (LISTED_BESIDE_X, items.collect()),
-            }
-        }
-        _ => return Ok(()),
-    };
-    variables.insert(list.to_owned(), shell.prepended(list, &items)?);
+        _ => Ok(()),
+    }
+}
+
+/// Open MPI 4 stops at a listed name that is unset, so what the user or the site has listed stays in front.
+fn add_list(variables: &mut Variables, build: Option<&Build>, shell: &Shell) -> Result<()> {
+    let current = |name| anyhow::Ok(shell.get(name)?.or_else(|| build?.parameter(name).map(String::from)));
+    if let Some(list) = current(LISTED)? {
+        let delimiter = current(DELIMITER)?.unwrap_or_else(|| ";".to_owned());
+        ensure!(delimiter.len() == 1, "{DELIMITER} must be one character, not {delimiter:?}");
+        let items = items(variables, shell, &delimiter)?;
+        variables.insert(LISTED.to_owned(), appended(&list, &items, &delimiter));
+        // It may come from a file, and `--undo` needs it.
+        variables.insert(DELIMITER.to_owned(), delimiter);
+        return Ok(());
+    }
+    let items = items(variables, shell, ";")?;
+    if shell.get(GATHERED)?.is_none()
+        && let Some(files) = current(FILES)?
+        && let Some(ours) = param_file::with_x_lines(&items)
+    {
+        // The first file is read last.
+        variables.insert(FILES.to_owned(), format!("{ours},{files}"));
+    } else {
+        variables.insert(GATHERED.to_owned(), appended(&current(GATHERED)?.unwrap_or_default(), &items, ";"));
+    }
     Ok(())
 }
 
-/// The variables of libfabric and its providers that are set, other than the recipe's.
-fn users_settings(recipe: &Variables, shell: &Shell) -> BTreeSet<String> {
+/// Those that a job is likeliest to unset come last.
+fn items(recipe: &Variables, shell: &Shell, delimiter: &str) -> Result<Vec<String>> {
+    let mut passed =
+        Vec::from_iter(recipe.clone().into_iter().filter(|(name, _)| !name.starts_with("OMPI_")));
+    passed.sort_by_key(|(name, _)| name.starts_with("FI_"));
+    for name in libfabric_names().into_iter().filter(|name| !recipe.contains_key(name)) {
+        passed.extend(shell.get(&name)?.map(|value| (name, value)));
+    }
+    let item_for = |(name, value): (String, String)| {
+        // Open MPI cuts a value at an equals sign, unless the value is given in the list.
+        let item = if value.contains('=') { format!("{name}={value}") } else { name };
+        ensure!(
+            !item.contains(delimiter),
+            "Open MPI 4 cannot pass on {item}, since it splits at {delimiter:?}"
+        );
+        Ok(item)
+    };
+    passed.into_iter().map(item_for).collect()
+}
+
+/// The variables of libfabric and its providers that are set.
+fn libfabric_names() -> BTreeSet<String> {
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names
-        .filter(|name| name.starts_with("FI_") && shell::is_identifier(name) && !recipe.contains_key(name))
-        .filter(|name| !matches!(shell.get(name), Ok(None)))
-        .collect()
+    names.filter(|name| name.starts_with("FI_") && shell::is_identifier(name)).collect()
+}
+
+fn appended(list: &str, items: &[String], delimiter: &str) -> String {
+    let others = list.split(delimiter).filter(|other| !other.is_empty());
+    Vec::from_iter(others.chain(items.iter().map(String::as_str))).join(delimiter)
 }

@@ -2,14 +2,18 @@
 
 mod forwarding;
 mod open_mpi;
+mod param_file;
 mod recipe;
 mod shell;
 
+use std::env;
 use std::fmt::{self, Display};
 use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result};
-use clap::Args;
+use anyhow::{Context, Result, bail};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::{Args, ValueEnum};
+use rsfab::settings::Settings;
 use serde::Serialize;
 
 use crate::mpi::{self, Kind, Mpi};
@@ -20,13 +24,18 @@ pub use shell::{Changes, Shell};
 #[derive(Args)]
 pub struct Options {
     /// By default, the MPI of the first mpiexec on PATH
-    #[arg(ignore_case = true)]
-    mpi: Option<Kind>,
+    #[arg(ignore_case = true, value_parser = mpi_names())]
+    mpi: Option<String>,
     #[command(flatten)]
     choice: Choice,
     /// Give the shell back the variables that it had before
     #[arg(long, conflicts_with_all = ["ucx", "libfabric", "all_traffic"])]
     undo: bool,
+}
+
+fn mpi_names() -> PossibleValuesParser {
+    let either = PossibleValue::new("openmpi").help("The first Open MPI on PATH");
+    Kind::value_variants().iter().filter_map(Kind::to_possible_value).chain([either]).into()
 }
 
 #[derive(Serialize)]
@@ -60,7 +69,7 @@ impl Display for Exports {
 
 pub fn run(options: Options, format: Format) -> Result<Verdict> {
     let exports = Shell::read().and_then(|shell| exports_for(&options, &shell));
-    if exports.is_err() && !options.undo && format == Format::Text && !io::stdout().is_terminal() {
+    if exports.is_err() && !options.undo && format == Format::Text {
         print_refusal()?;
     }
     format.print(&exports?)?;
@@ -71,8 +80,17 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
     if options.undo {
         return Ok(Exports::new(None, shell.undoing()));
     }
-    let (kind, installed) = match options.mpi {
-        Some(kind) => (kind, kind.is_open_mpi().then(|| mpi::find(kind)).flatten()),
+    if let Err(bad) = Settings::from_environment() {
+        bail!("{}", Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
+    }
+    let (kind, installed) = match options.mpi.as_deref().map(|name| Kind::from_str(name, true)) {
+        Some(Ok(kind)) => (kind, kind.is_open_mpi().then(|| mpi::find(|other| other == kind)).flatten()),
+        // The one name that is of no single kind.
+        Some(Err(_)) => {
+            let mpi = mpi::find(Kind::is_open_mpi)
+                .context("no Open MPI is on PATH; load its module, or name openmpi4 or openmpi5")?;
+            (mpi.kind, Some(mpi))
+        }
         None => {
             let mpi =
                 Mpi::detect().context("cannot tell which MPI to set up; name it, as in `rsfab env mpich`")?;
@@ -87,8 +105,21 @@ pub fn changes_for(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &
     shell.setting(recipe::choose(kind, installed, choice, shell)?)
 }
 
+/// For a command line that did not parse, and so can only be searched.
+pub fn refuse_if_meant() -> Result<()> {
+    let words = Vec::from_iter(env::args_os().skip(1));
+    let subcommand = words.iter().find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    if subcommand.is_some_and(|word| word == "env") && !words.iter().any(|word| word == "--json") {
+        print_refusal()?;
+    }
+    Ok(())
+}
+
 /// `eval` does not see this command's status, so the job script would go on, over the MPI's own transport.
 fn print_refusal() -> Result<()> {
+    if io::stdout().is_terminal() {
+        return Ok(());
+    }
     let changes = Shell::read().and_then(|shell| shell.setting(recipe::refusal()));
     let changes = changes
         .unwrap_or_else(|_| recipe::refusal().into_iter().map(|(name, value)| (name, Some(value))).collect());

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::forwarding;
+use super::shell::Shell;
 use crate::mpi::Mpi;
+use crate::plugins;
 use crate::probe::{self, Probe};
 
 pub struct Build {
@@ -16,12 +17,22 @@ pub struct Build {
 }
 
 impl Build {
-    pub fn of(mpi: &Mpi) -> Result<Self> {
-        let teller = mpi.launcher.canonicalize()?.with_file_name("ompi_info");
-        let mut command = Command::new(&teller);
-        command.args(["--parsable", "--all"]).env_remove(forwarding::LISTED);
-        let facts = probe::output_of(&mut command).with_context(|| teller.display().to_string())?;
-        Ok(Self { facts, library: mpi.own_library() })
+    /// `None` if no `ompi_info` of this version answers. A site's launcher may be a script, far from the rest.
+    pub fn of(mpi: &Mpi, shell: &Shell) -> Option<Self> {
+        let beside = mpi.launcher.canonicalize().ok().map(|file| file.with_file_name("ompi_info"));
+        let on_path = plugins::folders_in("PATH").into_iter().map(|folder| folder.join("ompi_info"));
+        beside.into_iter().chain(on_path).find_map(|teller| {
+            let mut command = Command::new(teller);
+            command.args(["--parsable", "--all", "--internal"]);
+            for (name, own) in shell.undoing() {
+                match own {
+                    Some(value) => command.env(name, value),
+                    None => command.env_remove(name),
+                };
+            }
+            let build = Self { facts: probe::output_of(&mut command).ok()?, library: mpi.own_library() };
+            (build.fact("ompi:version:full") == Some(&mpi.version)).then_some(build)
+        })
     }
 
     fn fact(&self, key: &str) -> Option<&str> {
@@ -34,15 +45,18 @@ impl Build {
         self.fact(&format!("mca:{component}:version")).is_some()
     }
 
-    pub fn site_list(&self) -> Option<&str> {
-        self.fact("mca:mca:base:param:mca_base_env_list:value")
+    /// What Open MPI's files and defaults give for the variable `name`, which starts with `OMPI_MCA_mca_base_`.
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.fact(&format!("mca:mca:base:param:{}:value", name.strip_prefix("OMPI_MCA_")?))
     }
 
     /// A file that brings the very UCX that this build is linked with.
     pub fn ucx(&self) -> Result<PathBuf> {
         ensure!(self.has("pml:ucx"), "this Open MPI was built without UCX");
-        let component = self.fact("path:pkglibdir").map(|folder| Path::new(folder).join("mca_pml_ucx.so"));
-        let file = component.filter(|file| file.exists()).or_else(|| self.library.clone());
+        let places = [("path:pkglibdir", "mca_pml_ucx.so"), ("path:libdir", "libmpi.so.40")];
+        let mut files =
+            places.into_iter().filter_map(|(key, name)| Some(Path::new(self.fact(key)?).join(name)));
+        let file = files.find(|file| file.exists()).or_else(|| self.library.clone());
         file.context("Open MPI's library is not in the launcher's prefix")
     }
 }

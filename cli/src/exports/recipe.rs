@@ -98,7 +98,7 @@ pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell
         "--ucx is for Open MPI; {} reaches rsfab through libfabric",
         kind.title()
     );
-    let build = installed.filter(|_| kind.is_open_mpi()).map(Build::of).transpose()?;
+    let build = installed.filter(|_| kind.is_open_mpi()).and_then(|mpi| Build::of(mpi, shell));
     let mut recipe = Recipe { kind, build: build.as_ref(), shell, variables: Variables::new() };
     if choice.ucx {
         recipe.through_ucx(choice)?;
@@ -109,13 +109,13 @@ pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell
     } else {
         recipe.through_ucx_if_possible(choice)?;
     }
-    forwarding::add(&mut recipe.variables, kind, recipe.build.and_then(Build::site_list), shell)?;
+    forwarding::add(&mut recipe.variables, kind, recipe.build, shell)?;
     Ok(recipe.variables)
 }
 
 struct Recipe<'a> {
     kind: Kind,
-    /// Of Open MPI, if it is on `PATH`.
+    /// Of Open MPI, if its `ompi_info` is found.
     build: Option<&'a Build>,
     shell: &'a Shell,
     variables: Variables,
@@ -123,8 +123,10 @@ struct Recipe<'a> {
 
 impl Recipe<'_> {
     fn through_ucx_if_possible(&mut self, choice: Choice) -> Result<()> {
-        let attempt =
-            self.build.context("that Open MPI is not on PATH").and_then(|_| self.through_ucx(choice));
+        let attempt = self
+            .build
+            .context("that Open MPI's ompi_info is not on PATH")
+            .and_then(|_| self.through_ucx(choice));
         let Err(obstacle) = attempt else { return Ok(()) };
         self.variables.clear();
         self.through_libfabric(between_hosts(self.kind))
@@ -142,6 +144,10 @@ impl Recipe<'_> {
         // A list of other transports' devices would leave rsfab's out.
         self.overrule("UCX_NET_DEVICES", "all")?;
         self.overrule("UCX_SHM_DEVICES", "all")?;
+        // Whatever else in the job uses libfabric then takes rsfab too.
+        if let Ok(provider) = plugins::provider() {
+            self.select(&provider)?;
+        }
         if choice.all_traffic {
             self.set(ALL_UCX_WINDOWS);
         } else if self.kind == Kind::Openmpi4 {
@@ -160,14 +166,17 @@ impl Recipe<'_> {
             self.build.is_none_or(|build| build.has(component)),
             "this Open MPI was built without libfabric"
         );
-        let plugin = plugins::provider().map_err(with_cure)?;
-        self.prepend("FI_PROVIDER_PATH", plugins::folder_of(&plugin))?;
-        self.set(&[("FI_PROVIDER", "rsfab")]);
+        self.select(&plugins::provider().map_err(with_cure)?)?;
         self.set(lines);
         if self.kind == Kind::Impi {
             self.overrule("I_MPI_OFI_PROVIDER", "rsfab")?;
         }
         Ok(())
+    }
+
+    fn select(&mut self, provider: &Path) -> Result<()> {
+        self.set(&[("FI_PROVIDER", "rsfab")]);
+        self.prepend("FI_PROVIDER_PATH", plugins::folder_of(provider))
     }
 
     fn set(&mut self, lines: &[(&str, &str)]) {

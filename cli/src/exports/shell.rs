@@ -36,7 +36,7 @@ impl Shell {
             .with_context(|| format!("{RECORD} is not as `rsfab env` left it; unset it"))?;
         let mut undoing = Changes::from([(RECORD.to_owned(), None)]);
         for (name, entry) in record {
-            let own = entry.taken_back(variable(&name)?, separator_of(&name));
+            let own = entry.taken_back(variable(&name)?, separator_of(&name).as_deref());
             undoing.insert(name, own);
         }
         Ok(Self { undoing })
@@ -48,7 +48,7 @@ impl Shell {
 
     /// The list in the variable `name`, with `items` at its front and nowhere else.
     pub fn prepended(&self, name: &str, items: &[String]) -> Result<String> {
-        let separator = separator_of(name).context("the variable is not a list")?;
+        let separator = &*separator_of(name).context("the variable is not a list")?;
         let former = self.get(name)?.unwrap_or_default();
         let items = Vec::from_iter(items.iter().map(String::as_str));
         let others = former.split(separator).filter(|other| !other.is_empty() && !items.contains(other));
@@ -88,11 +88,12 @@ impl Entry {
     }
 }
 
-fn separator_of(name: &str) -> Option<&'static str> {
+fn separator_of(name: &str) -> Option<String> {
     match name {
-        "FI_PROVIDER_PATH" | "UCX_PLUGIN_PATH" | "LD_PRELOAD" => Some(":"),
-        forwarding::HARVESTED => Some(","),
-        forwarding::LISTED | forwarding::LISTED_BESIDE_X => Some(";"),
+        "FI_PROVIDER_PATH" | "UCX_PLUGIN_PATH" | "LD_PRELOAD" => Some(":".into()),
+        forwarding::HARVESTED | forwarding::FILES => Some(",".into()),
+        forwarding::GATHERED => Some(";".into()),
+        forwarding::LISTED => Some(env::var(forwarding::DELIMITER).unwrap_or_else(|_| ";".into())),
         _ => None,
     }
 }
