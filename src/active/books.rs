@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::error::Failure;
+use crate::error::{Failure, Fault};
 use crate::path::frame::{Frame, MAX_PAYLOAD, Mark, Origin, Peer, Sink, Violation};
 use crate::path::name::PeerKey;
 use crate::sys::process::return_free_memory;
@@ -42,6 +42,8 @@ pub struct Books {
     has_peaked: bool,
     /// There is something to wake a sleeper for.
     pub has_news: bool,
+    /// No event will reach the application any more.
+    pub is_closing: bool,
 }
 
 impl Books {
@@ -151,7 +153,9 @@ impl<H: Handle> Sink for Intake<'_, H> {
         let books = &mut *self.0;
         log::info!("{failure}");
         books.block(peer);
-        books.held.remove(&peer);
+        if books.held.remove(&peer).is_some() && books.is_closing && failure.fault == Fault::PeerSilent {
+            log::warn!("closing an endpoint drops a message: {failure}");
+        }
         books.notes.remove(&peer);
         books.paused_by.remove(&peer);
         books.pausing.remove(&peer);

@@ -208,6 +208,7 @@ impl State {
     /// Returns how long to wait for a peer that takes nothing.
     pub fn begin_close(&mut self) -> Duration {
         self.transport.begin_close();
+        self.books.is_closing = true;
         self.transport.patience()
     }
 

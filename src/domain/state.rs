@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::completion::{Address, Counter};
-use crate::endpoint::{Endpoint, Resources, Sharers};
+use crate::endpoint::{Endpoint, Presence, Resources, Sharers};
 use crate::error::Result;
 use crate::helper::{Closing, Due, Parting, Shifts, Tended, Watch};
 
@@ -101,6 +101,7 @@ impl Tended for State {
             endpoint.service(&mut self.resources, elapsed);
             if review {
                 endpoint.review(&mut self.resources);
+                endpoint.admit_unattended(&self.resources, self.shifts.has_automatic_progress());
             }
         }
     }
@@ -118,6 +119,8 @@ impl Tended for State {
     }
 
     fn note_presence(&mut self) {
-        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.note_presence());
+        for (_, endpoint) in &mut self.endpoints {
+            endpoint.note_presence(&mut self.resources, Presence::Poll);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Bounds what peers can make an endpoint keep for its application, by throttling them.
 //!
 //! A sender that is stopped for good could deadlock the job, since the application may be waiting for one of its later
-//! messages. So the ceiling rises, slowly, for as long as the application polls and takes nothing from such senders.
+//! messages. So the ceiling can be raised, a step at a time; `pressure` decides when.
 
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,8 @@ use super::session::{Notice, Sessions};
 
 /// A sender that has less than this held is not stopped, so that one flood does not hold up everybody.
 const ALLOWANCE: usize = 64 << 10;
-/// The ceiling rises by this much for each [`STEP_PERIOD`] that the application waits.
 const STEP: usize = 1 << 20;
-const STEP_PERIOD: Duration = Duration::from_millis(10);
+const FIRST_RAISE_WARNED_OF: usize = 64 << 20;
 /// What an unread completion can cost, in a queue that doubles and keeps its outgrown rings.
 const COMPLETION_COST: usize = 256;
 /// Once a flood has freed this much, it goes back to the system before more is held.
@@ -68,7 +67,7 @@ pub struct Budget {
     asked: Throttle,
     /// Since when the application has taken nothing from a stopped sender. `None` if it just has.
     waiting_since: Option<Instant>,
-    /// The completions that were unread at the last [`Self::relieve`].
+    /// The completions that were unread when they were last counted.
     unread: usize,
     /// A posted receive may be for a stopped sender's later message.
     pub is_later_message_wanted: bool,
@@ -77,6 +76,8 @@ pub struct Budget {
     /// What has been released since then while senders were stopped.
     freed: usize,
     warned: bool,
+    /// The next warning comes when the ceiling has been raised by more than this.
+    warns_at: usize,
 }
 
 impl Budget {
@@ -92,12 +93,24 @@ impl Budget {
             has_peaked: false,
             freed: 0,
             warned: false,
+            warns_at: limit.max(FIRST_RAISE_WARNED_OF),
         }
     }
 
     /// Senders are stopped above this. It leaves room for the envelopes of payloads that have reached the limit.
     fn ceiling(&self) -> usize {
         self.limit.saturating_add(self.limit / 8).saturating_add(self.raised)
+    }
+
+    /// The same for unread completions. It is lower, since a queue keeps the size that it has grown to.
+    fn completion_ceiling(&self) -> usize {
+        (self.limit / 8).max(ALLOWANCE) + self.raised
+    }
+
+    /// Whether so many times what is held would be under both ceilings.
+    fn has_room_for(&self, times: usize) -> bool {
+        times * self.held.total <= self.ceiling()
+            && times * self.unread * COMPLETION_COST <= self.completion_ceiling()
     }
 
     /// What holding `payload` bytes calls for, short of stopping.
@@ -143,7 +156,7 @@ impl Budget {
         sender: Peer,
         sessions: &mut Sessions,
     ) -> Result<(), Violation> {
-        if unread * COMPLETION_COST <= self.ceiling().max(ALLOWANCE) {
+        if unread * COMPLETION_COST <= self.completion_ceiling() {
             return Ok(());
         }
         self.unread = unread;
@@ -199,33 +212,48 @@ impl Budget {
                 ask(sender, enough, sessions);
             }
         }
-        if !self.has_stopped_senders() || 2 * self.taken_up() <= self.ceiling() {
+        if !self.has_stopped_senders() || self.has_room_for(2) {
             self.lift_to(enough, sessions);
         }
     }
 
     /// It stays a step above what is held, so that traffic can go on past messages that are never taken.
     fn lower_ceiling(&mut self) {
-        self.raised = self.raised.min((self.taken_up() + STEP).saturating_sub(self.limit));
+        let for_messages = (self.held.total + STEP).saturating_sub(self.limit);
+        let for_completions = (self.unread * COMPLETION_COST + STEP).saturating_sub(self.limit / 8);
+        self.raised = self.raised.min(for_messages.max(for_completions));
     }
 
-    fn taken_up(&self) -> usize {
-        self.held.total.max(self.unread * COMPLETION_COST)
-    }
-
-    /// Due every millisecond or so while the application polls and [`Self::has_stopped_senders`].
-    pub fn relieve(&mut self, now: Instant, unread: usize, sessions: &mut Sessions) {
+    /// Due every millisecond or so while the application polls and [`Self::has_stopped_senders`]. Returns for how
+    /// long it has taken nothing of theirs, since the ceiling was last raised.
+    pub fn note_poll(&mut self, now: Instant, unread: usize, sessions: &mut Sessions) -> Duration {
         if unread < std::mem::replace(&mut self.unread, unread) {
             self.waiting_since = None;
         }
         self.lower_ceiling();
-        let has_waited = now - *self.waiting_since.get_or_insert(now) >= STEP_PERIOD;
-        let rises = has_waited | std::mem::take(&mut self.is_later_message_wanted);
-        if rises {
-            self.raised += STEP;
-            self.waiting_since = Some(now);
+        if self.has_room_for(2) {
+            self.lift_to(self.throttle_at(2 * self.held.payload), sessions);
         }
-        if self.taken_up() * if rises { 1 } else { 2 } <= self.ceiling() {
+        now - *self.waiting_since.get_or_insert(now)
+    }
+
+    pub fn has_many_unread(&self) -> bool {
+        2 * self.unread * COMPLETION_COST > self.completion_ceiling()
+    }
+
+    pub fn raise_ceiling(&mut self, sessions: &mut Sessions) {
+        self.raised += STEP;
+        (self.waiting_since, self.is_later_message_wanted) = (None, false);
+        if self.raised > self.warns_at {
+            self.warns_at *= 2;
+            log::warn!(
+                "process {} holds {} MiB more than FI_RSFAB_UNEXPECTED_LIMIT, because it waits for something else \
+                 and takes none of those messages",
+                std::process::id(),
+                self.raised >> 20
+            );
+        }
+        if self.has_room_for(1) {
             self.lift_to(self.throttle_at(2 * self.held.payload), sessions);
         }
     }
@@ -298,36 +326,26 @@ mod tests {
     }
 
     #[test]
-    fn waiting_admits_one_step_for_each_period() {
+    fn each_raise_admits_one_step() {
         let (mut budget, mut sessions) = flooded();
-        let start = Instant::now();
-        let mut admitted = 0;
-        for millisecond in 0..=50 {
-            budget.relieve(start + Duration::from_millis(millisecond), 0, &mut sessions);
-            admitted += flood(&mut budget, &mut sessions);
+        for _ in 0..5 {
+            budget.note_poll(Instant::now(), 0, &mut sessions);
+            assert_eq!(flood(&mut budget, &mut sessions), 0);
+            budget.raise_ceiling(&mut sessions);
+            assert_eq!(flood(&mut budget, &mut sessions) * MESSAGE_OVERHEAD, STEP);
         }
-        assert_eq!(admitted * MESSAGE_OVERHEAD, 5 * STEP);
     }
 
     #[test]
-    fn a_slow_receiver_admits_nothing_until_it_has_taken_half() {
+    fn a_slow_receiver_is_not_waiting_and_admits_nothing_until_it_has_taken_half() {
         let (mut budget, mut sessions) = flooded();
         let mut now = Instant::now();
         while sessions.get(FLOODER).account.is_stopped() {
             budget.release(Charge::message(0), Some(FLOODER), &mut sessions);
             now += Duration::from_secs(1);
-            budget.relieve(now, 0, &mut sessions);
+            assert_eq!(budget.note_poll(now, 0, &mut sessions), Duration::ZERO);
         }
         assert_eq!(budget.held.total, (LIMIT + LIMIT / 8) / 2);
-    }
-
-    #[test]
-    fn a_wanted_message_is_admitted_though_others_are_being_taken() {
-        let (mut budget, mut sessions) = flooded();
-        budget.release(Charge::message(0), Some(FLOODER), &mut sessions);
-        budget.is_later_message_wanted = true;
-        budget.relieve(Instant::now(), 0, &mut sessions);
-        assert!(!sessions.get(FLOODER).account.is_stopped());
     }
 
     #[test]

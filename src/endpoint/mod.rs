@@ -36,6 +36,7 @@ pub use atomics::{ATOMIC_LIMIT, Atomic};
 pub use collective::{Collective, Joined, Pattern};
 pub use inbox::Receive;
 pub use outlet::Sources;
+pub(crate) use pressure::Presence;
 pub use receive::Filter;
 pub use regions::{Region, Regions, Remote};
 pub use reports::{Bindings, COUNTED_EVENTS, Reports, Route, Ticket};

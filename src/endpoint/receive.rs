@@ -7,6 +7,7 @@ use super::addresses::unknown;
 use super::inbox::Receive;
 use super::matching::{ANY_SOURCE, Pattern, Posted};
 use super::outlet::Outlet;
+use super::pressure::Presence;
 use super::reports::{Route, Ticket};
 use super::{Endpoint, Resources};
 
@@ -95,7 +96,7 @@ impl Endpoint {
         if claim && self.ledger.inbox.claimed.contains_key(&receive.context) {
             return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
         }
-        self.note_presence();
+        self.note_presence(resources, Presence::Peek);
         self.progress(resources);
         let (transport, mut arrivals) = self.split(resources);
         let unexpected = &mut arrivals.inbox.queues(filter.context_index, receive.flags).unexpected;

@@ -65,6 +65,10 @@ impl Regions {
     }
 
     /// Transfers under way look their region up for every frame, so none touches it afterwards.
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
     pub(crate) fn remove(&mut self, key: u64) {
         self.by_key.remove(&key);
     }

@@ -8,6 +8,7 @@ use crate::sys::span::Span;
 
 use super::addresses::unknown;
 use super::limits::{BYTES_BETWEEN_POLLS, INJECT_BACKLOG, LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
+use super::pressure::Presence;
 use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
 use super::wire::AWAITS_DELIVERY;
@@ -131,7 +132,7 @@ impl Endpoint {
         if is_inject {
             if self.ledger.sessions.traffic(peer).injects_queued >= INJECT_BACKLOG {
                 // Two applications that flood each other may do nothing but try again.
-                self.note_presence();
+                self.note_presence(resources, Presence::Poll);
                 self.poll_while_posting(resources);
                 return Err(Error::Again);
             }

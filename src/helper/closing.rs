@@ -58,7 +58,13 @@ pub(super) fn finish_clients(helper: &Helper, has_failed: bool) {
     let clients: Vec<Arc<dyn Client>> =
         helper.clients().iter().filter_map(|(_, (client, _))| client.as_ref()?.upgrade()).collect();
     for client in clients {
-        let Ok(patience) = retry(|| client.begin_exit()) else { continue };
+        let Ok(patience) = retry(|| client.begin_exit()) else {
+            log::warn!(
+                "process {} exits from inside a call to rsfab, so messages that it has sent may be lost",
+                std::process::id()
+            );
+            continue;
+        };
         // The acknowledgement of the last message received falls due meanwhile.
         std::thread::sleep(NAP);
         let patience = if has_failed { patience.min(PATIENCE_AFTER_ERROR) } else { patience };

@@ -36,6 +36,10 @@ impl Shifts {
         Self { watch, signals: Vec::new(), automatic_progress, last_tick, since_review }
     }
 
+    pub fn has_automatic_progress(&self) -> bool {
+        self.automatic_progress
+    }
+
     fn due(&mut self) -> Due {
         let now = Instant::now();
         // A longer gap means that this process was stopped, most likely with its whole job. Peers are not blamed.
@@ -74,7 +78,7 @@ pub trait Tended {
         false
     }
 
-    /// The application has polled.
+    /// The application has polled, or is about to sleep.
     fn note_presence(&mut self) {}
 
     fn service(&mut self) {
@@ -94,16 +98,21 @@ pub trait Tended {
     fn answer_nudge(&mut self) {
         self.shifts().watch.set_nudged(false);
         self.service();
-        self.note_presence();
-        if self.has_stopped_senders() {
-            self.shifts().watch.hurry();
-        }
+        self.attend_to_stopped_senders();
         if self.shifts().has_sleepers() {
             self.hand_over();
             return;
         }
         self.rouse();
         if self.shifts().automatic_progress {
+            self.shifts().watch.hurry();
+        }
+    }
+
+    /// For an application that is waiting, and whose waits must be noted again soon.
+    fn attend_to_stopped_senders(&mut self) {
+        self.note_presence();
+        if self.has_stopped_senders() {
             self.shifts().watch.hurry();
         }
     }
@@ -123,6 +132,7 @@ pub trait Tended {
         if shifts.watch.is_nudged() {
             self.service();
         }
+        self.attend_to_stopped_senders();
         self.shifts().watch.set_nudged(true);
         self.hand_over()
     }
@@ -131,7 +141,7 @@ pub trait Tended {
     fn attend(&mut self, away: bool) -> Attended {
         self.service();
         if self.has_stopped_senders() {
-            // A signal stays armed after a wait has timed out. Only a thread that still waits answers with a poll.
+            // A signal stays armed after a wait has timed out. Only a thread that still waits comes back.
             self.shifts().signals.iter().for_each(|signal| signal.notify());
         }
         let start = Instant::now();

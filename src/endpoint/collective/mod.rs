@@ -140,6 +140,11 @@ impl Collectives {
         useless.for_each(|(_, message)| _ = message.release(budget, sessions));
     }
 
+    pub(super) fn is_joining(&self) -> bool {
+        let mut groups = self.groups.iter().filter_map(|(_, group)| group.as_ref());
+        groups.any(|group| matches!(group.rounds.first(), Some((_, _, Ending::Join(_)))))
+    }
+
     /// The members that something waits for.
     pub(super) fn awaited(&self) -> impl Iterator<Item = Address> {
         self.groups.iter().filter_map(|(_, group)| group.as_ref()).flat_map(|group| {

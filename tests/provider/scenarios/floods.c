@@ -1,4 +1,6 @@
 // A sender that outruns its receiver is held back, and neither of them grows without bound.
+#include <poll.h>
+#include <rdma/fi_collective.h>
 #include <stdatomic.h>
 
 #include "../harness/scenario.h"
@@ -134,7 +136,8 @@ SCENARIO(a_slow_receiver_stays_bounded, .ranks = 2, .heavy = true, .may_warn = B
 }
 
 // The receiver has to hold these, since it wants the last first, but the sender does not.
-SCENARIO(full_injects_taken_last_first, FLOOD) {
+SCENARIO(full_injects_taken_last_first, .ranks = 2, .heavy = true, .warns = "holds 65 MiB more",
+         .may_warn = BUDGET_WARNING) {
     enum { MESSAGES = 100000 };
     struct node *node = join_and_greet((struct options){0});
     size_t before = resident_data_bytes();
@@ -185,6 +188,97 @@ SCENARIO(a_later_message_reaches_a_peek, SMALL_FLOOD, .warns = BUDGET_WARNING) {
     take_last_first((struct options){0}, peek_for_last);
 }
 
+// In these rank 1 waits for something that is behind a flood, without ever reading a completion queue.
+enum { AHEAD = 20000 };
+
+static void send_ahead(struct node *node) {
+    if (rank == 0)
+        inject_all(node, AHEAD, TINY);
+}
+
+static void take_ahead_and_leave(struct node *node) {
+    for (uint64_t number = 0; rank == 1 && number < AHEAD; number++)
+        receive_message(node, number, TINY);
+    barrier(node);
+    node_leave(node);
+}
+
+static void await_in_memory(struct node *node, void (*wait)(struct node *node)) {
+    static volatile char flag;
+    send_ahead(node);
+    if (rank == 0) {
+        WHILE_WAITING (fi_tinject(node->ep, "!", 1, 1, AHEAD) == -FI_EAGAIN)
+            continue;
+        await_turn(node);
+    } else {
+        OK(fi_trecv(node->ep, (char *)&flag, 1, NULL, 0, AHEAD, 0, node));
+        WHILE_WAITING (flag != '!')
+            wait(node);
+        give_turn(0);
+        OK(next_entry(node).cq.err);
+    }
+    take_ahead_and_leave(node);
+}
+
+static void sleep_on_the_descriptor(struct node *node) {
+    struct pollfd ready = {.events = POLLIN};
+    OK(fi_control(&node->cq->fid, FI_GETWAIT, &ready.fd));
+    struct fid *queue = &node->cq->fid;
+    if (fi_trywait(node->fabric, &queue, 1) == 0)
+        CHECK_EQ(poll(&ready, 1, 20000), 1);
+}
+
+SCENARIO(a_later_message_reaches_a_descriptor, SMALL_FLOOD, .warns = BUDGET_WARNING) {
+    await_in_memory(join_and_greet((struct options){.wait_obj = FI_WAIT_FD}), sleep_on_the_descriptor);
+}
+
+static void compute(struct node *node) {
+    (void)node;
+    sleep_for(0.01);
+}
+
+SCENARIO(a_later_message_comes_by_automatic_progress, SMALL_FLOOD, .warns = BUDGET_WARNING) {
+    await_in_memory(join_and_greet((struct options){.progress = FI_PROGRESS_AUTO}), compute);
+}
+
+SCENARIO(a_join_reaches_an_event_queue, SMALL_FLOOD, .warns = BUDGET_WARNING) {
+    struct node *node = join_and_greet(
+        (struct options){.with_caps = FI_COLLECTIVE, .events = true, .wait_obj = FI_WAIT_UNSPEC});
+    struct fid_av_set *set;
+    struct fid_mc *group;
+    uint32_t kind;
+    struct fi_eq_entry event;
+    OK(fi_av_set(node->av, &(struct fi_av_set_attr){.count = 2, .end_addr = 1, .stride = 1}, &set, NULL));
+    send_ahead(node);
+    OK(fi_join_collective(node->ep, FI_ADDR_NOTAVAIL, set, 0, &group, NULL));
+    CHECK_EQ(fi_eq_sread(node->eq, &kind, &event, sizeof event, 20000, 0), sizeof event);
+    CHECK_EQ(kind, FI_JOIN_COMPLETE);
+    OK(fi_close(&group->fid));
+    OK(fi_close(&set->fid));
+    take_ahead_and_leave(node);
+}
+
+// The receiver polls for seconds, as a stage of a pipeline does while the next is busy.
+SCENARIO(a_wait_for_something_else_admits_little, FLOOD) {
+    struct node *node = join_and_greet((struct options){0});
+    uint64_t count = 0;
+    for (double end = now() + 3; now() < end;)
+        if (rank == 0)
+            count += inject_message(node, count, INJECT_SIZE) == 0;
+        else
+            progress(node);
+    if (rank == 0) {
+        *accepted() = count;
+        give_turn(1);
+    } else {
+        await_turn(NULL);
+        for (uint64_t number = 0; number < *accepted(); number++)
+            receive_message(node, number, INJECT_SIZE);
+        CHECK(peak_resident_bytes() < MOST_HELD);
+    }
+    node_leave(node);
+}
+
 SCENARIO(two_ranks_flood_each_other, SMALL_FLOOD, .may_warn = BUDGET_WARNING) {
     struct node *node = join_and_greet((struct options){0});
     inject_all(node, PAST_THE_BUDGET, TINY);
@@ -213,10 +307,11 @@ static void flood_a_queue(injection inject, size_t size) {
         inject_until_held_back(node, inject, size);
         give_turn(1);
     } else {
+        size_t before = resident_data_bytes();
         await_turn(NULL);
         for (uint64_t number = 0; number < *accepted(); number++)
             CHECK_EQ(next_entry(node).cq.data, number);
-        CHECK(peak_resident_bytes() < MOST_HELD);
+        check_memory_returns(node, before);
     }
     barrier(node);
     OK(fi_cancel(&node->ep->fid, &context));
