@@ -193,7 +193,7 @@ impl<'a> Arrivals<'a> {
             wire::COLLECTIVE => {
                 let heading = Heading::of(std::array::from_fn(word));
                 let message = collective::Message::new(from.peer, heading, word(4));
-                self.start(from, Arriving::Collective(message), frame.payload)
+                self.start_collective(from, message, frame.payload)
             }
             wire::DIRECT | wire::DIRECT_REQUEST => self.direct_step(from, frame),
             _ => Err(Violation(&"a frame of unknown kind")),
@@ -233,6 +233,7 @@ impl<'a> Arrivals<'a> {
     }
 
     /// For a request that needs an answer, with the bytes that it fetches.
+    #[inline(always)]
     pub fn check_request(&mut self, from: Origin<'_>, fetched: usize) -> Handled {
         let traffic = self.outlet.sessions.traffic(from.peer);
         if traffic.arriving.is_some() {
@@ -261,6 +262,24 @@ impl<'a> Arrivals<'a> {
             return Err(Violation(&"a request inside another"));
         }
         self.advance(from, arriving, 0, payload)
+    }
+
+    #[inline(always)]
+    fn start_collective(
+        &mut self,
+        from: Origin<'_>,
+        mut message: collective::Message,
+        payload: Span<'_>,
+    ) -> Handled {
+        let (budget, sessions) = (&mut self.inbox.budget, &mut *self.outlet.sessions);
+        if message.len != payload.len() as u64 || sessions.traffic(from.peer).arriving.is_some() {
+            return self.start(from, Arriving::Collective(message), payload);
+        }
+        // Charging a single frame is quicker than finding out whether a round expects it.
+        let handled = message.append(payload, false, budget, sessions);
+        self.collectives.hear(from.key, message, budget, sessions);
+        sessions.want_attention();
+        handled
     }
 
     fn take_arriving(&mut self, from: Origin<'_>) -> Result<(Arriving, u64), Violation> {

@@ -25,6 +25,7 @@ impl Message {
         Self { heading, len, bytes: Vec::new(), sender: Some(sender), charged: 0 }
     }
 
+    #[inline(always)]
     pub fn append(
         &mut self,
         payload: Span<'_>,
@@ -45,6 +46,7 @@ impl Message {
     }
 
     /// Every message must end here, or the budget would stay charged. Returns the payload.
+    #[inline(always)]
     pub fn release(self, budget: &mut Budget, sessions: &mut Sessions) -> Vec<u8> {
         budget.release(Charge::bytes(self.charged), self.sender, sessions);
         self.bytes

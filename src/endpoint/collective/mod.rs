@@ -108,6 +108,7 @@ impl Collectives {
             && !self.arrived.contains_key(&(id, sequence, sender))
     }
 
+    #[inline(always)]
     pub(super) fn hear(
         &mut self,
         sender: PeerKey,
