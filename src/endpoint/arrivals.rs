@@ -356,6 +356,7 @@ impl<'a> Arrivals<'a> {
     }
 
     /// Tells the application of a peer's RMA or atomic. `changed` is the key of the region, if that was written.
+    #[inline(always)]
     pub fn report_access(
         &mut self,
         from: Origin<'_>,
@@ -386,6 +387,7 @@ impl<'a> Arrivals<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn answer(&mut self, to: Origin<'_>, answer: Answer) {
         let answers = &mut self.outlet.sessions.activate(to.peer).answers.items;
         match (answers.back_mut(), answer) {

@@ -64,11 +64,11 @@ impl Regions {
         self.by_key.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
     }
 
-    /// Transfers under way look their region up for every frame, so none touches it afterwards.
     pub(super) fn is_empty(&self) -> bool {
         self.by_key.is_empty()
     }
 
+    /// Transfers under way look their region up for every frame, so none touches it afterwards.
     pub(crate) fn remove(&mut self, key: u64) {
         self.by_key.remove(&key);
     }
@@ -91,6 +91,7 @@ impl Regions {
     }
 
     /// The region that holds `len` bytes at `remote` and allows `access`, and their offset in it.
+    #[inline(always)]
     pub(super) fn open(
         &mut self,
         remote: Remote,
