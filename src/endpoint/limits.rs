@@ -12,6 +12,8 @@ pub const INJECT_BACKLOG: usize = 1 << 20;
 pub const MESSAGE_OVERHEAD: usize = 128;
 /// A sender that never polls would never hear a throttle, so it is made to after this many bytes.
 pub const BYTES_BETWEEN_POLLS: usize = 256 << 10;
+/// What a shorter message counts for towards that, since its receiver must hold the envelope.
+pub const LEAST_COUNTED: usize = 32;
 const ANSWER_WINDOW: usize = 2 << 20;
 
 /// Whether a read, write or atomic may leave while so many requests are `unanswered`. Its target has to keep the

@@ -7,7 +7,9 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::addresses::unknown;
-use super::limits::{BYTES_BETWEEN_POLLS, INJECT_BACKLOG, LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
+use super::limits::{
+    BYTES_BETWEEN_POLLS, INJECT_BACKLOG, LEAST_COUNTED, LONG_LIMIT, MESSAGE_OVERHEAD, Throttle,
+};
 use super::pressure::Presence;
 use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
@@ -92,7 +94,7 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn listen_for_throttle(&mut self, resources: &mut Resources, peer: Peer, sent: usize) {
-        self.bytes_unheard += sent + MESSAGE_OVERHEAD / 4;
+        self.bytes_unheard += sent.max(LEAST_COUNTED);
         if self.bytes_unheard > BYTES_BETWEEN_POLLS {
             self.interrupt_run(resources, peer);
         }

@@ -158,8 +158,7 @@ impl Shm {
         if !self.secret.accepts(greeting.claim(), &greeting.proof) {
             return Err(Obstacle::OtherKey);
         }
-        // Real ids, since those are what the kernel reports.
-        let is_own_user = uid.is_some_and(|uid| uid == rustix::process::getuid().as_raw() && is_mapped(uid));
+        let is_own_user = uid.is_some_and(|uid| self.is_own_user(uid));
         // Another user may do no more here than the network would let it.
         if !is_own_user && self.name.network_paths_to(&greeting.from).is_empty() {
             return Err(Obstacle::OtherUser);
@@ -192,6 +191,14 @@ impl Shm {
             }
         }
         Ok(())
+    }
+
+    fn is_own_user(&mut self, uid: u32) -> bool {
+        // Real ids, since those are what the kernel reports.
+        let is_own =
+            uid == rustix::process::getuid().as_raw() && (self.mapped_uid == Some(uid) || is_mapped(uid));
+        self.mapped_uid = is_own.then_some(uid);
+        is_own
     }
 
     fn advance(&mut self, peer: Peer, directory: &mut Directory, watch: &Watch) {

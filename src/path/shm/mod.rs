@@ -62,6 +62,8 @@ pub struct Shm {
     /// The network adds its addresses, before the first contact.
     pub name: Name,
     secret: Secret,
+    /// A user id that the namespace has been found to map, which spares each greeting a read of `/proc`.
+    mapped_uid: Option<u32>,
     random: fastrand::Rng,
     contacts: HashMap<Peer, Contact>,
     /// Contacts for the network to take over.
@@ -100,6 +102,7 @@ impl Shm {
             socket,
             name,
             secret,
+            mapped_uid: None,
             random: fastrand::Rng::with_seed(random_word().doing("draw a random number")?),
             contacts: HashMap::new(),
             abandoned: Vec::new(),
