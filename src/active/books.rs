@@ -80,10 +80,10 @@ impl Books {
         event
     }
 
-    /// Gives back what a flood took up, once all of it has been handed over.
+    /// Gives back what a flood took up, once it has been handed over. Other messages may have come since.
     pub fn return_memory(&mut self) {
-        if self.events.is_empty() && std::mem::take(&mut self.has_peaked) {
-            self.events = VecDeque::new();
+        if self.kept_bytes <= self.limit / 8 && std::mem::take(&mut self.has_peaked) {
+            self.events.shrink_to_fit();
             return_free_memory();
         }
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use rsfab_tests::mpi::{Layout, Mpi, Recipe, judged};
+use rsfab_tests::mpi::{Layout, Mpi, Recipe, judged, number_in};
 use rsfab_tests::{Finished, compile_c, repo, split_stats, trial};
 
 use crate::{DISTANT_PAIR, PAIR};
@@ -23,10 +23,7 @@ impl Report {
     fn of(job: &Finished, rank: usize) -> Result<Self> {
         let line = job.stdout.lines().find(|line| line.starts_with(&format!("rank={rank} ")));
         let line = line.with_context(|| format!("rank {rank} has not finished"))?;
-        let field = |key| -> Result<u64> {
-            let value = line.split(' ').find_map(|field| field.strip_prefix(key));
-            Ok(value.with_context(|| format!("no {key} in {line:?}"))?.parse()?)
-        };
+        let field = |key| number_in(line, key);
         Ok(Self {
             checked: field("checked=")?,
             before: field("before=")?,

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use crate::{Finished, compile_c, repo};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::layout::Layout;
 use super::mpis::Mpi;
 use super::recipes::Recipe;
-use super::traffic::{Traffic, judged};
+use super::traffic::{Traffic, judged, number_in};
 
 pub fn program(mpi: Mpi) -> Result<PathBuf> {
     compile_c(&format!("check-{mpi}"), mpi.compiler()?, &repo().join("tests/mpi/c"), &["-pthread"])
@@ -23,10 +23,7 @@ struct Report {
 
 impl Report {
     fn parse(line: &str) -> Result<Self> {
-        let field = |key| -> Result<u64> {
-            let value = line.split(' ').find_map(|field| field.strip_prefix(key));
-            Ok(value.with_context(|| format!("no {key} in {line:?}"))?.parse()?)
-        };
+        let field = |key| number_in(line, key);
         Ok(Self {
             pid: field("pid=")?,
             verified_bytes: field("verified_bytes=")?,

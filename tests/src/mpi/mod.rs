@@ -9,4 +9,4 @@ mod traffic;
 pub use layout::Layout;
 pub use mpis::Mpi;
 pub use recipes::Recipe;
-pub use traffic::{Traffic, judged};
+pub use traffic::{Traffic, judged, number_in};

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::{Finished, PathStats, guest, split_stats};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::layout::Layout;
 
@@ -62,4 +62,10 @@ impl Traffic {
 pub fn judged<T>(job: Finished, judge: impl FnOnce(&Finished) -> Result<T>) -> Result<T> {
     let job = job.success()?;
     judge(&job).map_err(|error| anyhow::anyhow!("{error:#}\n{job}"))
+}
+
+/// The number after `key`, such as `pid=`, in a line that a rank has printed.
+pub fn number_in(line: &str, key: &str) -> Result<u64> {
+    let value = line.split(' ').find_map(|field| field.strip_prefix(key));
+    Ok(value.with_context(|| format!("no {key} in {line:?}"))?.parse()?)
 }
