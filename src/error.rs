@@ -70,6 +70,6 @@ impl fmt::Display for Failure {
 /// The body of every C entry point that does more than return a constant. A panic has printed its message already, and
 /// has poisoned any lock that it held.
 #[inline(always)]
-pub fn fence_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+pub fn catch_panic<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }

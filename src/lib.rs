@@ -10,12 +10,12 @@ pub mod completion;
 pub mod domain;
 pub mod endpoint;
 pub mod error;
-pub mod helper;
 pub mod logging;
-pub mod path;
+pub mod progress;
 pub mod settings;
-pub mod survey;
+pub mod stat;
 pub mod sys;
+pub mod transport;
 
 #[cfg(all(test, loom))]
 mod models;

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use rsfab::path::datagram::{MICROSECOND, NEVER, Time};
-use rsfab::path::frame::Frame;
+use rsfab::transport::datagram::{MICROSECOND, NEVER, Time};
+use rsfab::transport::frame::RawFrame;
 
 use crate::node::{Fall, Node};
 use crate::world::{Conditions, Job, World};
@@ -87,7 +87,7 @@ impl Member {
 }
 
 impl Job for Exchange {
-    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: Frame<'_>) -> Result<()> {
+    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()> {
         ensure!(frame.payload.to_vec() == noise::slice(from, LEN), "wrong bytes from {from} at {to}");
         (self.undelivered, self.last_delivery) = (self.undelivered - 1, now);
         Ok(())

@@ -10,7 +10,7 @@ mod noise;
 pub mod trial;
 mod world;
 
-use rsfab::path::datagram::{MILLISECOND, Time};
+use rsfab::transport::datagram::{MILLISECOND, Time};
 
 const SECOND: Time = 1000 * MILLISECOND;
 

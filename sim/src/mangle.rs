@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::path::datagram::packet::{self, HEADER_LEN};
-use rsfab::path::datagram::{Carrier, MICROSECOND};
+use rsfab::transport::datagram::packet::{self, HEADER_LEN};
+use rsfab::transport::datagram::{Carrier, MICROSECOND};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup, id_of};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rsfab::path::datagram::Time;
+use rsfab::transport::datagram::Time;
 
 use crate::Rank;
 

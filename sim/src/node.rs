@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 use rsfab::error::Failure;
-use rsfab::path::datagram::packet::{Introduction, Packet};
-use rsfab::path::datagram::{ByCarrier, Carrier, Config, Engine, Time, Wire};
-use rsfab::path::directory::Directory;
-use rsfab::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
-use rsfab::path::name::{EndpointId, Name, PeerKey};
-use rsfab::path::secret::Secret;
 use rsfab::settings::Paths;
+use rsfab::transport::datagram::packet::{Introduction, Packet};
+use rsfab::transport::datagram::{ByCarrier, Carrier, Config, Engine, Time, Wire};
+use rsfab::transport::directory::Directory;
+use rsfab::transport::frame::{Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
+use rsfab::transport::name::{EndpointId, Name, PeerKey};
+use rsfab::transport::secret::Secret;
 
 use crate::Rank;
 use crate::network::Datagram;
@@ -72,13 +72,13 @@ impl Wire for Socket {
 
 struct Deliver<F>(F);
 
-impl<F: FnMut(Rank, Frame<'_>)> Sink for Deliver<F> {
-    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
         (self.0)(rank_of(from.key), frame);
         Ok(())
     }
 
-    fn down(&mut self, _: Peer, _: PeerKey, _: Mark, _: Failure) {
+    fn session_ended(&mut self, _: Peer, _: PeerKey, _: SequenceNumber, _: Failure) {
         unreachable!("the engine reports failures through the directory");
     }
 
@@ -168,7 +168,7 @@ impl Node {
     }
 
     /// Queries are no part of the engine, so one that comes back is counted here, as the UDP path counts a stray one.
-    pub fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, Frame<'_>)) {
+    pub fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, RawFrame<'_>)) {
         let (socket, directory, sink) = (&mut self.socket, &mut self.directory, &mut Deliver(deliver));
         let query = self.engine.receive(socket, self.now, (from, bytes), directory, sink);
         self.engine.counts[Carrier::Udp].dropped_packets += u64::from(query.is_some());

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use rsfab::path::datagram::{Carrier, Counts, MICROSECOND, MILLISECOND, NEVER, Time};
-use rsfab::path::frame::Frame;
+use rsfab::transport::datagram::{Carrier, Counts, MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::transport::frame::RawFrame;
 use slab::Slab;
 
 use crate::Rank;
@@ -23,7 +23,7 @@ const READ_TIME: Time = 300;
 
 /// The application on every node.
 pub trait Job {
-    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: Frame<'_>) -> Result<()>;
+    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()>;
     /// Called in each poll. Returns when to poll again if nothing arrives.
     fn act(&mut self, node: &mut Node) -> Result<Time>;
     fn fell(&mut self, at: Rank, fall: Fall) -> Result<()>;

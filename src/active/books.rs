@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use hashbrown::{HashMap, HashSet};
 
 use crate::error::{Failure, Fault};
-use crate::path::frame::{Frame, MAX_PAYLOAD, Mark, Origin, Peer, Sink, Violation};
-use crate::path::name::PeerKey;
 use crate::sys::process::return_free_memory;
 use crate::sys::span::Span;
+use crate::transport::frame::{MAX_PAYLOAD, Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
+use crate::transport::name::PeerKey;
 
 use super::{Event, HANDLERS};
 
@@ -32,7 +32,7 @@ pub struct Books {
     pausing: HashSet<Peer>,
     /// [`PAUSE`] or [`RESUME`], yet to be sent.
     pub notes: HashMap<Peer, u16>,
-    pub flushes: Vec<(Peer, Mark, usize)>,
+    pub flushes: Vec<(Peer, SequenceNumber, usize)>,
     pub events: VecDeque<Event>,
     /// Among the events.
     pub downs: usize,
@@ -134,7 +134,7 @@ pub struct Intake<'a, H>(pub &'a mut Books, pub H);
 
 impl<H: Handle> Sink for Intake<'_, H> {
     #[inline(always)]
-    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
         // Handlers copy into buffers of the size that was advertised.
         if frame.payload.len() > MAX_PAYLOAD {
             return Err(Violation(&"a message over the longest"));
@@ -149,7 +149,7 @@ impl<H: Handle> Sink for Intake<'_, H> {
         Ok(())
     }
 
-    fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
+    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
         let books = &mut *self.0;
         log::info!("{failure}");
         books.block(peer);
@@ -181,7 +181,7 @@ mod tests {
         let (mut books, mut seen) = (Books::default(), Vec::new());
         let bytes = [0; MAX_PAYLOAD + 1];
         for len in [MAX_PAYLOAD, MAX_PAYLOAD + 1] {
-            let frame = Frame { kind: 0, words: bytes[..0].into(), payload: bytes[..len].into() };
+            let frame = RawFrame { kind: 0, words: bytes[..0].into(), payload: bytes[..len].into() };
             let handler = |_, payload: Span<'_>| seen.push(payload.len());
             assert_eq!(
                 Intake(&mut books, handler).frame(Origin::nobody(), frame).is_ok(),

@@ -3,8 +3,8 @@
 //! Only the application's poll runs a handler. What the helper takes in meanwhile waits as an [`Event`].
 
 mod books;
+mod snapshot;
 mod state;
-mod survey;
 
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
@@ -12,14 +12,14 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::error::{Error, Failure, Result};
-use crate::helper::{self, Attended, Client, Closing, Parting, Tended, Watch};
-use crate::path::frame::{Payload, Peer};
-use crate::path::name::{Name, PeerKey};
-use crate::path::{Identity, Transport};
+use crate::progress::{self, Attended, Client, CloseMode, CloseStep, HelperHandle, Progress};
 use crate::settings::Settings;
-use crate::sys::lock::{Lock, Refusal, Serialized};
+use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
+use crate::transport::frame::{Payload, Peer};
+use crate::transport::name::{Name, PeerKey};
+use crate::transport::{Identity, Transport};
 
 use state::State;
 
@@ -80,7 +80,7 @@ pub struct Polled {
 pub struct Port {
     /// Empty only while the port is being opened, and once it is closed.
     state: Lock<Option<State>>,
-    watch: Arc<Watch>,
+    watch: Arc<HelperHandle>,
     signal: Arc<Signal>,
 }
 
@@ -94,7 +94,7 @@ pub struct Description {
 impl Port {
     /// `serialized` covers every call, so a handler or a payload must not call the port.
     pub fn open(settings: Settings, serialized: Serialized) -> Result<(Arc<Self>, Description)> {
-        let (helper, signal) = (helper::start()?, Arc::new(Signal::with_descriptor()?));
+        let (helper, signal) = (progress::start()?, Arc::new(Signal::with_descriptor()?));
         let port = Arc::new_cyclic(|port: &Weak<Self>| Self {
             state: Lock::new(None, Some(serialized)),
             watch: Arc::new(helper.watch(port.clone())),
@@ -130,7 +130,7 @@ impl Port {
         )?
     }
 
-    /// Takes up to [`crate::path::frame::MAX_PAYLOAD`], and returns the length. `None` until [`Self::is_clear`].
+    /// Takes up to [`crate::transport::frame::MAX_PAYLOAD`], and returns the length. `None` until [`Self::is_clear`].
     pub fn send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Result<Option<usize>> {
         self.enter(|state| state.send(to, handler, payload))
     }
@@ -183,8 +183,8 @@ impl Port {
     /// Delivers what was sent.
     pub fn close(&self) -> Result<()> {
         let patience = self.enter(State::begin_close)?;
-        helper::linger(patience, |is_overdue| {
-            self.enter(|state| state.continue_close(Parting::Goodbye, is_overdue))
+        progress::linger(patience, |is_overdue| {
+            self.enter(|state| state.continue_close(CloseMode::Goodbye, is_overdue))
         })?;
         Ok(self.state.enter(|state| *state = None)?)
     }
@@ -200,16 +200,16 @@ impl Client for Port {
         self.state.drop_fence();
     }
 
-    fn survey(&self, limit: usize) -> std::result::Result<Vec<crate::survey::Endpoint>, Refusal> {
-        self.state.try_visit(|state| state.iter().map(|state| state.survey(limit)).collect())
+    fn snapshot(&self, limit: usize) -> std::result::Result<Vec<crate::stat::Endpoint>, LockError> {
+        self.state.try_visit(|state| state.iter().map(|state| state.snapshot(limit)).collect())
     }
 
-    fn begin_exit(&self) -> std::result::Result<Duration, Refusal> {
+    fn begin_exit(&self) -> std::result::Result<Duration, LockError> {
         self.state.try_visit(|state| state.as_mut().map(State::begin_close).unwrap_or_default())
     }
 
-    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<Closing, Refusal> {
-        let step = |state: &mut State| state.continue_close(Parting::Silence, is_overdue);
-        self.state.try_visit(|state| state.as_mut().map_or(Closing::DONE, step))
+    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<CloseStep, LockError> {
+        let step = |state: &mut State| state.continue_close(CloseMode::Silent, is_overdue);
+        self.state.try_visit(|state| state.as_mut().map_or(CloseStep::DONE, step))
     }
 }

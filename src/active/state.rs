@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::helper::{Closing, Due, Parting, Shifts, Tended, Watch};
-use crate::path::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
-use crate::path::{Purpose, Transport};
+use crate::progress::{CloseMode, CloseStep, Due, Handoff, HelperHandle, Progress};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
+use crate::transport::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
+use crate::transport::{Purpose, Transport};
 
 use super::books::{Books, Intake, Keep, MESSAGE_OVERHEAD};
 use super::{Destination, Event, Flush, Polled};
@@ -22,7 +22,7 @@ const BYTES_BETWEEN_POLLS: usize = 4 << 20;
 pub struct State {
     pub(super) transport: Transport,
     pub(super) books: Books,
-    shifts: Shifts,
+    handoff: Handoff,
     signal: Arc<Signal>,
     /// A poll has handed over a message since the last review.
     was_in_use: bool,
@@ -32,13 +32,13 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(transport: Transport, watch: Arc<Watch>, signal: Arc<Signal>, limit: usize) -> Self {
+    pub fn new(transport: Transport, watch: Arc<HelperHandle>, signal: Arc<Signal>, limit: usize) -> Self {
         let mut books = Books::default();
         books.limit = limit;
         Self {
             transport,
             books,
-            shifts: Shifts::new(watch, false),
+            handoff: Handoff::new(watch, false),
             signal,
             was_in_use: false,
             sent_since_poll: 0,
@@ -89,7 +89,7 @@ impl State {
             self.books.block(peer);
             self.transport.await_room(peer);
             // The application owes a message that was taken no poll.
-            self.transport.watch().hurry();
+            self.transport.watch().wake_soon();
         }
         self.count_sent(len);
         Some(len)
@@ -135,7 +135,7 @@ impl State {
     pub fn poll(&mut self, mut handle: impl FnMut(u8, Span<'_>)) -> Polled {
         // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
         self.signal.notify();
-        self.report_for_duty();
+        self.begin_poll();
         self.sent_since_poll = 0;
         let mut messages = 0;
         if !self.has_events() {
@@ -212,7 +212,7 @@ impl State {
         self.transport.patience()
     }
 
-    pub fn continue_close(&mut self, parting: Parting, is_overdue: bool) -> Closing {
+    pub fn continue_close(&mut self, parting: CloseMode, is_overdue: bool) -> CloseStep {
         self.service();
         let has_worked = self.progress();
         while self.books.next_event().is_some() {}
@@ -222,7 +222,7 @@ impl State {
                 self.transport.describe(peer)
             );
         }
-        Closing {
+        CloseStep {
             is_done: (self.books.held.is_empty() || is_overdue) && self.transport.part(parting, is_overdue),
             has_worked,
             delivered: self.transport.delivered(),
@@ -230,10 +230,10 @@ impl State {
     }
 }
 
-impl Tended for State {
+impl Progress for State {
     #[inline(always)]
-    fn shifts(&mut self) -> &mut Shifts {
-        &mut self.shifts
+    fn handoff(&mut self) -> &mut Handoff {
+        &mut self.handoff
     }
 
     fn progress(&mut self) -> bool {
@@ -254,11 +254,11 @@ impl Tended for State {
         }
     }
 
-    fn doze(&mut self) {
-        self.transport.doze(&mut Intake(&mut self.books, Keep));
+    fn arm(&mut self) {
+        self.transport.arm(&mut Intake(&mut self.books, Keep));
     }
 
-    fn rouse(&mut self) {
-        self.transport.rouse();
+    fn disarm(&mut self) {
+        self.transport.disarm();
     }
 }

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::error::Failure;
-use crate::path::name::Name;
 use crate::sys::locked;
 use crate::sys::signal::Signal;
+use crate::transport::name::Name;
 
 use super::ring::GrowingRing;
 use super::{Completion, Flags};

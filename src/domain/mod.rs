@@ -13,12 +13,12 @@ pub use triggers::{Action, Trigger};
 
 use crate::endpoint::{Endpoint, Options, Resources};
 use crate::error::{Error, Result};
-use crate::helper::{self, Attended, Client, Closing, Parting, Tended, Watch};
-use crate::path::Transport;
+use crate::progress::{self, Attended, Client, CloseMode, CloseStep, HelperHandle, Progress};
 use crate::settings::Settings;
-use crate::survey;
-use crate::sys::lock::{Lock, Refusal, Serialized};
+use crate::stat;
+use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::signal::Signal;
+use crate::transport::Transport;
 
 /// How long a blocking call polls after the last sign of life. Sleeping and waking costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
@@ -28,7 +28,7 @@ const BUSY_POLLS_PER_WAIT: u32 = 4096;
 
 pub struct Domain {
     state: Lock<State>,
-    watch: Arc<Watch>,
+    watch: Arc<HelperHandle>,
     settings: Arc<Settings>,
     busy_polls: AtomicU32,
 }
@@ -40,7 +40,7 @@ impl Domain {
         serialized: Option<Serialized>,
         automatic_progress: bool,
     ) -> Result<Arc<Self>> {
-        let helper = helper::start()?;
+        let helper = progress::start()?;
         Ok(Arc::new_cyclic(|domain: &Weak<Self>| {
             let watch = Arc::new(helper.watch(domain.clone()));
             Self {
@@ -130,7 +130,7 @@ impl Domain {
             |state| state.poll(),
         ) {
             Ok(any) => Ok(any),
-            Err(Refusal::Busy) => self.poll_when_busy(),
+            Err(LockError::Busy) => self.poll_when_busy(),
             Err(poisoned) => Err(poisoned.into()),
         }
     }
@@ -207,15 +207,15 @@ impl Domain {
             state.endpoints[index].begin_close();
             Ok(())
         })?;
-        helper::linger(self.settings.peer_timeout, |is_overdue| {
+        progress::linger(self.settings.peer_timeout, |is_overdue| {
             self.control(|state| {
                 state.service();
                 let has_worked = state.progress();
-                let closing = state.endpoints[index].continue_close(Parting::Goodbye, is_overdue);
+                let closing = state.endpoints[index].continue_close(CloseMode::Goodbye, is_overdue);
                 if closing.is_done {
                     state.endpoints.remove(index);
                 }
-                Ok(Closing { has_worked, ..closing })
+                Ok(CloseStep { has_worked, ..closing })
             })
         })
     }
@@ -230,17 +230,17 @@ impl Client for Domain {
         self.state.drop_fence();
     }
 
-    fn survey(&self, limit: usize) -> std::result::Result<Vec<survey::Endpoint>, Refusal> {
+    fn snapshot(&self, limit: usize) -> std::result::Result<Vec<stat::Endpoint>, LockError> {
         self.state.try_visit(|State { endpoints, resources, .. }| {
-            endpoints.iter().map(|(_, endpoint)| endpoint.survey(resources, limit)).collect()
+            endpoints.iter().map(|(_, endpoint)| endpoint.snapshot(resources, limit)).collect()
         })
     }
 
-    fn begin_exit(&self) -> std::result::Result<Duration, Refusal> {
+    fn begin_exit(&self) -> std::result::Result<Duration, LockError> {
         self.state.try_visit(State::begin_exit).map(|()| self.settings.peer_timeout)
     }
 
-    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<Closing, Refusal> {
+    fn continue_exit(&self, is_overdue: bool) -> std::result::Result<CloseStep, LockError> {
         self.state.try_visit(|state| state.continue_exit(is_overdue))
     }
 }

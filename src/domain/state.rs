@@ -7,7 +7,7 @@ use slab::Slab;
 use crate::completion::{Address, Counter};
 use crate::endpoint::{Endpoint, Presence, Resources, Sharers};
 use crate::error::Result;
-use crate::helper::{Closing, Due, Parting, Shifts, Tended, Watch};
+use crate::progress::{CloseMode, CloseStep, Due, Handoff, HelperHandle, Progress};
 
 use super::triggers::Triggers;
 
@@ -15,16 +15,16 @@ pub struct State {
     pub endpoints: Slab<Endpoint>,
     pub resources: Resources,
     pub triggers: Triggers,
-    shifts: Shifts,
+    handoff: Handoff,
 }
 
 impl State {
-    pub(super) fn new(watch: Arc<Watch>, automatic_progress: bool) -> Self {
+    pub(super) fn new(watch: Arc<HelperHandle>, automatic_progress: bool) -> Self {
         Self {
             endpoints: Slab::new(),
             resources: Resources::default(),
             triggers: Triggers::default(),
-            shifts: Shifts::new(watch, automatic_progress),
+            handoff: Handoff::new(watch, automatic_progress),
         }
     }
 
@@ -62,11 +62,11 @@ impl State {
         }
     }
 
-    pub(super) fn continue_exit(&mut self, is_overdue: bool) -> Closing {
+    pub(super) fn continue_exit(&mut self, is_overdue: bool) -> CloseStep {
         self.service();
-        let mut all = Closing { has_worked: self.progress(), ..Closing::DONE };
+        let mut all = CloseStep { has_worked: self.progress(), ..CloseStep::DONE };
         for (_, endpoint) in &mut self.endpoints {
-            let Closing { is_done, delivered, .. } = endpoint.continue_close(Parting::Silence, is_overdue);
+            let CloseStep { is_done, delivered, .. } = endpoint.continue_close(CloseMode::Silent, is_overdue);
             all.is_done &= is_done;
             all.delivered = all.delivered.wrapping_add(delivered);
         }
@@ -76,15 +76,15 @@ impl State {
     /// The application's poll. True if anything happened.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
-        self.report_for_duty();
+        self.begin_poll();
         self.progress()
     }
 }
 
-impl Tended for State {
+impl Progress for State {
     #[inline(always)]
-    fn shifts(&mut self) -> &mut Shifts {
-        &mut self.shifts
+    fn handoff(&mut self) -> &mut Handoff {
+        &mut self.handoff
     }
 
     #[inline(always)]
@@ -101,17 +101,17 @@ impl Tended for State {
             endpoint.service(&mut self.resources, elapsed);
             if review {
                 endpoint.review(&mut self.resources);
-                endpoint.admit_unattended(&self.resources, self.shifts.has_automatic_progress());
+                endpoint.admit_unattended(&self.resources, self.handoff.has_automatic_progress());
             }
         }
     }
 
-    fn doze(&mut self) {
-        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.doze(&mut self.resources));
+    fn arm(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.arm(&mut self.resources));
     }
 
-    fn rouse(&mut self) {
-        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.rouse());
+    fn disarm(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.disarm());
     }
 
     fn has_stopped_senders(&self) -> bool {

@@ -8,7 +8,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::completion::Address;
 use crate::error::{Error, Result};
-use crate::path::name::{Name, PeerKey};
+use crate::transport::name::{Name, PeerKey};
 
 #[derive(Debug, Default)]
 pub struct AddressVector {

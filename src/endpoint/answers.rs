@@ -1,8 +1,8 @@
 //! A peer's answers to our pulls, reads and writes, which come in the order of asking.
 
 use crate::error::Failure;
-use crate::path::frame::{Origin, Violation};
 use crate::sys::span::Span;
+use crate::transport::frame::{Origin, Violation};
 
 use super::arrivals::{Arrivals, Handled};
 use super::session::{Awaiting, Expected, Filling};

@@ -2,9 +2,9 @@
 
 use crate::completion::{Completion, Flags};
 use crate::error::Failure;
-use crate::path::frame::{Frame, Mark, Origin, Peer, Sink, Violation};
-use crate::path::name::PeerKey;
 use crate::sys::span::Span;
+use crate::transport::frame::{Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
+use crate::transport::name::PeerKey;
 
 use super::collective::{self, Collectives, Heading};
 use super::inbox::{Body, Envelope, Held, Inbox, Receive};
@@ -25,13 +25,13 @@ pub struct Intake<'a> {
     resources: &'a mut Resources,
     /// The last frame used up the posted receives. The application is likely to post more before it polls again, which
     /// saves the messages behind it a copy and a stay in the unexpected queue.
-    is_sated: bool,
+    should_pause: bool,
 }
 
 impl Sink for Intake<'_> {
     #[inline(always)]
-    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
-        let Frame { kind, words, payload } = frame;
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Handled {
+        let RawFrame { kind, words, payload } = frame;
         if kind & (wire::OPCODE | wire::CONTEXT_INDEX) == wire::SHORT
             && self.ledger.sources == Sources::Hidden
             && let Some(left) = self.ledger.inbox.deliver_to_front(
@@ -40,19 +40,19 @@ impl Sink for Intake<'_> {
                 &self.ledger.reports.first,
             )
         {
-            self.is_sated = left == 0;
+            self.should_pause = left == 0;
             return Ok(());
         }
-        self.is_sated = false;
+        self.should_pause = false;
         self.any_frame(from, kind, words, payload)
     }
 
     #[inline(always)]
-    fn is_sated(&mut self) -> bool {
-        self.is_sated
+    fn should_pause(&mut self) -> bool {
+        self.should_pause
     }
 
-    fn down(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
+    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
         Arrivals::new(self.ledger, self.resources).end_session(peer, key, consumed, failure);
     }
 
@@ -64,13 +64,13 @@ impl Sink for Intake<'_> {
 impl<'a> Intake<'a> {
     #[inline(always)]
     pub fn new(ledger: &'a mut Ledger, resources: &'a mut Resources) -> Self {
-        Self { ledger, resources, is_sated: false }
+        Self { ledger, resources, should_pause: false }
     }
 
     /// Takes the frame in parts, which stay in registers until this is really called.
     #[inline(never)]
     fn any_frame(&mut self, from: Origin<'_>, kind: u16, words: Span<'_>, payload: Span<'_>) -> Handled {
-        Arrivals::new(self.ledger, self.resources).frame(from, Frame { kind, words, payload })
+        Arrivals::new(self.ledger, self.resources).frame(from, RawFrame { kind, words, payload })
     }
 }
 
@@ -86,7 +86,7 @@ pub struct Arrivals<'a> {
 }
 
 #[inline(always)]
-fn envelope(from: Origin<'_>, frame: &Frame<'_>, len: u64) -> Envelope {
+fn envelope(from: Origin<'_>, frame: &RawFrame<'_>, len: u64) -> Envelope {
     let label = Label { source: from.key, tag: frame.words.word(0) };
     Envelope {
         label,
@@ -122,7 +122,7 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Handled {
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Handled {
         let word = |index| frame.words.word(index);
         let remote = || Remote { key: word(0), address: word(1) };
         let context_index = wire::context_index(frame.kind);

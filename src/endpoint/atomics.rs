@@ -4,9 +4,9 @@ use arrayvec::ArrayVec;
 
 use crate::arithmetic::{Arithmetic, Op};
 use crate::completion::{Address, Flags};
-use crate::path::frame::{Frame, MAX_PAYLOAD, Origin, Violation};
 use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
 use crate::sys::span::{Span, SpanMut};
+use crate::transport::frame::{MAX_PAYLOAD, Origin, RawFrame, Violation};
 
 use super::arrivals::Arrivals;
 use super::limits::fits_answer_window;
@@ -115,7 +115,7 @@ impl Arrivals<'_> {
     pub(super) fn execute_atomic(
         &mut self,
         from: Origin<'_>,
-        Frame { kind, words, payload }: Frame<'_>,
+        RawFrame { kind, words, payload }: RawFrame<'_>,
     ) -> Result<(), Violation> {
         let (remote, terms) = (Remote { key: words.word(0), address: words.word(1) }, words.word(2));
         let ([datatype, op, fetches, ..], len) = (terms.to_le_bytes(), (terms >> 32) as usize);

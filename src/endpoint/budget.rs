@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::path::frame::{Peer, Violation};
 use crate::sys::process::return_free_memory;
+use crate::transport::frame::{Peer, Violation};
 
 use super::limits::{LONG_LIMIT, MESSAGE_OVERHEAD, Throttle};
 use super::session::{Notice, Sessions};

@@ -1,9 +1,9 @@
 //! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
 
 use crate::completion::Flags;
-use crate::helper::{Closing, Parting};
-use crate::path::frame::Peer;
+use crate::progress::{CloseMode, CloseStep};
 use crate::sys::buffer::Buffer;
+use crate::transport::frame::Peer;
 
 use super::reports::{Reports, Ticket};
 use super::session::{Answer, Awaiting, Expected, Filling, Notice, Session, Traffic};
@@ -66,13 +66,13 @@ impl Endpoint {
     }
 
     /// Done once nothing depends on this process any more, which with `is_overdue` is now.
-    pub(crate) fn continue_close(&mut self, parting: Parting, is_overdue: bool) -> Closing {
+    pub(crate) fn continue_close(&mut self, parting: CloseMode, is_overdue: bool) -> CloseStep {
         for (peer, injects) in self.debts().filter(|(_, injects)| is_overdue && *injects > 0) {
             let peer = self.transport.describe(peer);
             log::warn!("closing an endpoint drops {injects} injected messages that {peer} has not taken");
         }
         let has_sent_all = is_overdue || self.debts().next().is_none();
-        Closing {
+        CloseStep {
             is_done: has_sent_all && self.transport.part(parting, is_overdue),
             has_worked: false,
             delivered: self.transport.delivered(),

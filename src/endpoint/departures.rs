@@ -1,9 +1,9 @@
 //! Sends what is queued for one peer, as far as the path has room.
 
 use crate::completion::Flags;
-use crate::path::Transport;
-use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::{MAX_PAYLOAD, Peer};
 
 use super::direct::{Direct, Diversion};
 use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_answer_window};
@@ -143,7 +143,7 @@ impl Turn<'_> {
                     self.send(wire::THROTTLE, &[*throttle as u64], Span::EMPTY)?;
                     if *throttle == Throttle::Stop {
                         // The helper's visits are how the budget learns whether the application is waiting.
-                        self.transport.watch().hurry();
+                        self.transport.watch().wake_soon();
                     }
                 }
                 Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,

@@ -4,9 +4,9 @@ use hashbrown::HashMap;
 
 use crate::completion::Flags;
 use crate::error::Failure;
-use crate::path::frame::{Peer, Violation};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::{Span, SpanMut};
+use crate::transport::frame::{Peer, Violation};
 
 use super::budget::{Budget, Charge};
 use super::limits::FREE_PAYLOAD;

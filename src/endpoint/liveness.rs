@@ -3,9 +3,9 @@
 use hashbrown::HashSet;
 
 use crate::error::Failure;
-use crate::path::Purpose;
-use crate::path::frame::{Mark, Peer};
-use crate::path::name::PeerKey;
+use crate::transport::Purpose;
+use crate::transport::frame::{Peer, SequenceNumber};
+use crate::transport::name::PeerKey;
 
 use super::arrivals::Arrivals;
 use super::inbox::Receive;
@@ -17,7 +17,7 @@ use super::{Endpoint, Ledger, Resources};
 
 impl Arrivals<'_> {
     /// Fails all that needed the peer.
-    pub fn end_session(&mut self, peer: Peer, key: PeerKey, consumed: Mark, failure: Failure) {
+    pub fn end_session(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
         log::info!("{failure}");
         self.outlet.routes.forget_peer(peer);
         self.inbox.forget_sender(peer, &failure);
@@ -166,7 +166,7 @@ impl Endpoint {
                 self.awaited_strangers.insert(key);
             } else if let Some(name) = address.and_then(|address| arrivals.outlet.addresses.get(address)) {
                 // Only a session can tell that a peer has died, so one that is slow to send gets one.
-                transport.connect(name, Purpose::Watch);
+                transport.connect(name, Purpose::Monitor);
             }
         }
         self.transport.review(awaited);

@@ -22,7 +22,7 @@ mod reports;
 mod routes;
 mod session;
 mod shared_receives;
-mod survey;
+mod snapshot;
 mod transmit;
 mod wire;
 
@@ -45,11 +45,11 @@ pub use shared_receives::{Sharers, Sharing};
 pub use wire::CONTEXTS;
 
 use crate::completion::{Address, Flags};
-use crate::path::frame::Peer;
-use crate::path::name::{Name, PeerKey};
-use crate::path::secret::SecretTag;
-use crate::path::{Identity, Transport};
 use crate::settings::{Paths, Settings};
+use crate::transport::frame::Peer;
+use crate::transport::name::{Name, PeerKey};
+use crate::transport::secret::SecretTag;
+use crate::transport::{Identity, Transport};
 
 use arrivals::{Arrivals, Intake};
 use collective::Collectives;
@@ -213,12 +213,12 @@ impl Endpoint {
     }
 
     /// Has anything that could advance this endpoint wake the helper. Poll once more afterwards.
-    pub(crate) fn doze(&mut self, resources: &mut Resources) {
-        self.transport.doze(&mut Intake::new(&mut self.ledger, resources));
-        self.ledger.sessions.active_direct().for_each(Direct::doze);
+    pub(crate) fn arm(&mut self, resources: &mut Resources) {
+        self.transport.arm(&mut Intake::new(&mut self.ledger, resources));
+        self.ledger.sessions.active_direct().for_each(Direct::arm);
     }
 
-    pub(crate) fn rouse(&mut self) {
-        self.transport.rouse();
+    pub(crate) fn disarm(&mut self) {
+        self.transport.disarm();
     }
 }

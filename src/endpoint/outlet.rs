@@ -2,8 +2,8 @@
 
 use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Failure, Fault};
-use crate::path::fingerprint::Fingerprint;
-use crate::path::name::PeerKey;
+use crate::transport::fingerprint::Fingerprint;
+use crate::transport::name::PeerKey;
 
 use super::addresses::AddressVector;
 use super::inbox::{Envelope, Receive};

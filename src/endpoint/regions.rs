@@ -6,9 +6,9 @@ use hashbrown::HashMap;
 
 use crate::completion::{Counter, Flags};
 use crate::error::{Error, Result};
-use crate::path::secret::SecretTag;
 use crate::sys::buffer::Buffer;
 use crate::sys::verbs::Pin;
+use crate::transport::secret::SecretTag;
 
 use super::wire::Refusal;
 

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use crate::completion::{Address, Completion, CompletionQueue, Counter, Failed, Flags};
 use crate::error::Failure;
-use crate::path::name::Name;
+use crate::transport::name::Name;
 
 use super::addresses::Mirror;
 

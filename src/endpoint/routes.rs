@@ -4,8 +4,8 @@ use hashbrown::HashMap;
 
 use crate::completion::Address;
 use crate::error::{Failure, Fault};
-use crate::path::frame::Peer;
-use crate::path::name::{Name, PeerKey};
+use crate::transport::frame::Peer;
+use crate::transport::name::{Name, PeerKey};
 
 use super::addresses::AddressVector;
 

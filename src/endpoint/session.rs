@@ -6,8 +6,8 @@ use arrayvec::ArrayVec;
 use slab::Slab;
 
 use crate::completion::Flags;
-use crate::path::frame::{MAX_WORDS, Mark, Peer};
 use crate::sys::buffer::Buffer;
+use crate::transport::frame::{MAX_WORDS, Peer, SequenceNumber};
 
 use super::atomics::{Atomic, Fetched};
 use super::budget::Account;
@@ -173,7 +173,7 @@ pub struct Traffic {
     /// Requests and answers take turns at a full path.
     pub answers_first: bool,
     /// Sent, and complete once the peer has consumed up to the mark.
-    pub unconfirmed: VecDeque<(Mark, Ticket)>,
+    pub unconfirmed: VecDeque<(SequenceNumber, Ticket)>,
     /// `None` for an offer withdrawn at close, so that its number is not given out again before it is pulled.
     pub offers: Slab<Option<Offer>>,
     pub offers_made: u64,

@@ -2,9 +2,9 @@
 
 use crate::completion::{Address, Flags};
 use crate::error::{Error, Failure, Result};
-use crate::path::frame::{MAX_PAYLOAD, Peer};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
+use crate::transport::frame::{MAX_PAYLOAD, Peer};
 
 use super::addresses::unknown;
 use super::limits::{
@@ -15,7 +15,7 @@ use super::reports::{Route, Ticket};
 use super::session::{Operation, Target};
 use super::wire::AWAITS_DELIVERY;
 use super::{Endpoint, INJECT_LIMIT, Ledger, Resources, wire};
-use crate::path::Purpose;
+use crate::transport::Purpose;
 
 impl Ticket {
     /// Whether a send of `len` bytes can skip the queue.
@@ -154,7 +154,7 @@ impl Endpoint {
         self.advance_peer(resources, peer);
         if is_owned && self.ledger.sessions.get(peer).backlogged {
             // The application owes an inject no poll.
-            self.transport.watch().hurry();
+            self.transport.watch().wake_soon();
         }
         if needs_poll {
             // An offer leaves no payload with the receiver, but a run of them should be answered soon.

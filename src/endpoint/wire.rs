@@ -6,7 +6,7 @@
 
 use crate::completion::Flags;
 use crate::error::Fault;
-use crate::path::frame::{AWAITED, COUNTED, FOLLOWED};
+use crate::transport::frame::{AWAITED, COUNTED, FOLLOWED};
 
 pub const AWAITS_DELIVERY: Flags = Flags::TRANSMIT_COMPLETE.union(Flags::DELIVERY_COMPLETE);
 

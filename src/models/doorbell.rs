@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use loom::thread::JoinHandle;
 
-use crate::path::frame::Peer;
-use crate::path::shm::doorbell::{Doorbell, Interest};
-use crate::path::shm::poll_set::{PollSet, Rings};
-use crate::path::shm::ring::{Consumer, Lanes, Producer, Ring};
 use crate::sys::span::Span;
+use crate::transport::frame::Peer;
+use crate::transport::shm::doorbell::{Doorbell, Interest};
+use crate::transport::shm::poll_set::{PollSet, Rings};
+use crate::transport::shm::ring::{Consumer, Lanes, Producer, Ring};
 
 use super::{explore, explore_reaching, spawn};
 
@@ -97,8 +97,8 @@ impl Receiver {
         self.inbound.delivered
     }
 
-    /// As `Shm::doze`. True if a sender may miss the request for the bell.
-    fn doze(&mut self) -> bool {
+    /// As `Shm::arm`. True if a sender may miss the request for the bell.
+    fn arm(&mut self) -> bool {
         let asked = self.poll_set.ask_for_bells(&mut self.inbound);
         self.doorbell().set_asleep(true);
         asked
@@ -152,7 +152,7 @@ pub fn a_sleeper_is_woken_or_finds_the_frame() {
         explore_reaching(&format!("a sender that {outcome:?}"), move || {
             let mut receiver = Receiver::quiet(1);
             let sender = receiver.spawn_sender(0);
-            assert!(!receiver.doze(), "every sender had been asked already");
+            assert!(!receiver.arm(), "every sender had been asked already");
             let delivered = receiver.poll(1);
             let told = sender.join().unwrap();
             assert!(delivered == 1 || told == Told::Woke, "the receiver sleeps on a frame");
@@ -167,7 +167,7 @@ fn a_sleeper_that_has_only_just_asked_rereads() {
     explore_reaching("a frame that only the rereading found", || {
         let mut receiver = Receiver::polling(1);
         let sender = receiver.spawn_sender(0);
-        let must_reread = receiver.doze();
+        let must_reread = receiver.arm();
         let delivered = receiver.poll(1);
         let is_missed = sender.join().unwrap() != Told::Woke && delivered == 0;
         assert!(must_reread || !is_missed, "the receiver sleeps on a frame");
@@ -182,7 +182,7 @@ fn one_of_two_senders_wakes_the_sleeper() {
     explore(|| {
         let mut receiver = Receiver::quiet(2);
         let senders = [0, 1].map(|peer| receiver.spawn_sender(peer));
-        receiver.doze();
+        receiver.arm();
         let delivered = receiver.poll(1);
         let told = senders.map(|sender| sender.join().unwrap());
         assert!(delivered == 2 || told.contains(&Told::Woke), "the receiver sleeps on a frame");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::sys::lock::{Lock, Refusal, Serialized};
+use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::sync::light_barrier;
 
 use super::{explore, explore_reaching, spawn};
@@ -34,8 +34,8 @@ fn count(entries: &mut u32) -> u32 {
     1
 }
 
-fn unless_busy(result: Result<u32, Refusal>) -> u32 {
-    assert_ne!(result, Err(Refusal::Poisoned));
+fn unless_busy(result: Result<u32, LockError>) -> u32 {
+    assert_ne!(result, Err(LockError::Poisoned));
     result.unwrap_or(0)
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use loom::thread::JoinHandle;
 
-use crate::path::shm::ring::{Area, Consumer, LANE_BYTES, Lanes, OWN_BYTES, Producer, Ring};
 use crate::sys::span::Span;
+use crate::transport::shm::ring::{Area, Consumer, LANE_BYTES, Lanes, OWN_BYTES, Producer, Ring};
 
 use super::{explore, spawn, spin_until};
 

@@ -34,7 +34,7 @@ extern "C" fn note_status(status: c_int, _: *mut c_void) {
 }
 
 extern "C" fn finish() {
-    crate::error::fence_or((), || {
+    crate::error::catch_panic((), || {
         HANDLER.get().into_iter().for_each(|handler| handler(HAS_FAILED.load(Relaxed)))
     });
 }

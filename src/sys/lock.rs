@@ -23,15 +23,15 @@ const POISONED: u32 = 4;
 const REFUSED: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum LockError {
     Busy,
     Poisoned,
 }
 
 /// For the ways in that wait, which only poison refuses.
-impl From<Refusal> for Error {
+impl From<LockError> for Error {
     #[cold]
-    fn from(_: Refusal) -> Self {
+    fn from(_: LockError) -> Self {
         Self::BadState("an internal error, printed earlier, has made this domain or port unusable")
     }
 }
@@ -109,7 +109,7 @@ impl<T> Lock<T> {
 
     /// The owner's way in; every thread's if there is no bias.
     #[inline(always)]
-    pub fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    pub fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.enter_or_wait(true, work)
     }
 
@@ -130,12 +130,12 @@ impl<T> Lock<T> {
 
     /// As [`Self::enter`], but gives up if another thread holds the lock.
     #[inline(always)]
-    pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.enter_or_wait(self.biased, work)
     }
 
     #[inline(always)]
-    fn enter_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    fn enter_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         let guard = if self.biased && (self.finds_gate_open() || self.pass_gate_with_fence()) {
             None
         } else {
@@ -170,19 +170,19 @@ impl<T> Lock<T> {
     }
 
     /// The way in for any thread at any time. On a biased lock it costs a system call.
-    pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.visit_or_wait(true, work)
     }
 
     /// As [`Self::visit`], but gives up if the lock is held or waited for.
-    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         if self.queued.load(Relaxed) != 0 || self.inside.load(Relaxed) {
-            return Err(Refusal::Busy);
+            return Err(LockError::Busy);
         }
         self.visit_or_wait(false, work)
     }
 
-    fn visit_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, Refusal> {
+    fn visit_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         let _visiting = self.lock_visitors(wait)?;
         // SAFETY: the mutex keeps other visitors out, and the closed gate the owner.
         let result = self.close_gate(wait).map(|()| unsafe { self.run(work) });
@@ -190,7 +190,7 @@ impl<T> Lock<T> {
         result
     }
 
-    fn close_gate(&self, wait: bool) -> Result<(), Refusal> {
+    fn close_gate(&self, wait: bool) -> Result<(), LockError> {
         if !self.biased {
             return Ok(());
         }
@@ -202,7 +202,7 @@ impl<T> Lock<T> {
         }
         while self.inside.load(Site::LockObserve.order(Acquire)) {
             if !wait {
-                return Err(Refusal::Busy);
+                return Err(LockError::Busy);
             }
             yield_now();
         }
@@ -210,23 +210,23 @@ impl<T> Lock<T> {
     }
 
     #[inline(never)]
-    fn lock_visitors(&self, wait: bool) -> Result<impl Sized, Refusal> {
+    fn lock_visitors(&self, wait: bool) -> Result<impl Sized, LockError> {
         let guard = match self.visitors.try_lock() {
             Ok(guard) => guard,
-            Err(TryLockError::Poisoned(_)) => return Err(Refusal::Poisoned),
-            Err(TryLockError::WouldBlock) if !wait => return Err(Refusal::Busy),
+            Err(TryLockError::Poisoned(_)) => return Err(LockError::Poisoned),
+            Err(TryLockError::WouldBlock) if !wait => return Err(LockError::Busy),
             Err(TryLockError::WouldBlock) => {
                 self.queued.fetch_add(1, Relaxed);
                 let guard = self.visitors.lock();
                 self.queued.fetch_sub(1, Relaxed);
-                guard.map_err(|_| Refusal::Poisoned)?
+                guard.map_err(|_| LockError::Poisoned)?
             }
         };
         self.check_poison().map(|()| guard)
     }
 
-    fn check_poison(&self) -> Result<(), Refusal> {
-        if self.gate.load(Relaxed) & POISONED == 0 { Ok(()) } else { Err(Refusal::Poisoned) }
+    fn check_poison(&self) -> Result<(), LockError> {
+        if self.gate.load(Relaxed) & POISONED == 0 { Ok(()) } else { Err(LockError::Poisoned) }
     }
 
     /// # Safety
@@ -253,8 +253,8 @@ mod tests {
         for bias in [None, Some(unsafe { Serialized::promise() })] {
             let lock = Lock::new((), bias);
             assert!(catch_unwind(AssertUnwindSafe(|| lock.enter(|()| panic!("on purpose")))).is_err());
-            assert_eq!(lock.enter(|()| ()), Err(Refusal::Poisoned));
-            assert_eq!(lock.visit(|()| ()), Err(Refusal::Poisoned));
+            assert_eq!(lock.enter(|()| ()), Err(LockError::Poisoned));
+            assert_eq!(lock.visit(|()| ()), Err(LockError::Poisoned));
         }
     }
 }

@@ -80,7 +80,7 @@ pub(crate) unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read<const FAILURES: bool>(counter: *mut fid_cntr) -> u64 {
-    fence_or(0, || {
+    catch_panic(0, || {
         // SAFETY: the handle is open.
         let counter = unsafe { body::<Counter>(counter) };
         // This call cannot return an error; the next one that can will.

@@ -67,7 +67,7 @@ pub(crate) unsafe extern "C" fn explain<Fid>(
     room: usize,
 ) -> *const c_char {
     // SAFETY: the data is null or ours, and `out` is null or has that room.
-    fence_or(c"internal error".as_ptr(), || unsafe {
+    catch_panic(c"internal error".as_ptr(), || unsafe {
         let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL && !is_an_answer(code);
         let text = if is_text { data.cast() } else { libc::strerror(code).cast_const() };
         let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);

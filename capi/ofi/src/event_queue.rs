@@ -131,7 +131,7 @@ unsafe extern "C" fn read_blocking(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    fence_or(-(FI_EOTHER as isize), || {
+    catch_panic(-(FI_EOTHER as isize), || {
         // SAFETY: the handle is open.
         let (signal, start) = (&unsafe { body::<EventQueue>(eq) }.wait.signal, Instant::now());
         loop {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use rsfab::error::{Error, Result};
-use rsfab::path::name::Name;
+use rsfab::transport::name::Name;
 use socket2::{SockAddr, SockAddrStorage};
 
 use crate::abi::*;

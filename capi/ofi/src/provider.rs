@@ -43,7 +43,7 @@ pub(crate) fn settings() -> Status<Arc<Settings>> {
 
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
-    fence_or(std::ptr::null_mut(), || {
+    catch_panic(std::ptr::null_mut(), || {
         libfabric::attach();
         let number = |digits: &str| digits.parse().unwrap_or(0);
         // SAFETY: see `Provider`. The core skips a provider older than the API asked for, so ours follows the core's.

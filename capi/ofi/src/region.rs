@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::path::secret::Secret;
 use rsfab::sys::buffer::Buffer;
+use rsfab::transport::secret::Secret;
 
 use crate::abi::*;
 use crate::counter::Counter;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::fmt::Display;
 
-pub(crate) use rsfab::error::fence_or;
+pub(crate) use rsfab::error::catch_panic;
 use rsfab::error::{Error, Fault};
 
 use crate::abi::*;
@@ -66,7 +66,7 @@ impl From<Fault> for Errno {
 /// For entry points that return a count.
 #[inline(always)]
 pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
-    fence_or(
+    catch_panic(
         -(FI_EOTHER as isize),
         #[inline(always)]
         move || match body() {

@@ -3,8 +3,8 @@
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::from_ref;
 
-use rsfab::error::fence_or;
-use rsfab::path::frame::MAX_PAYLOAD;
+use rsfab::error::catch_panic;
+use rsfab::transport::frame::MAX_PAYLOAD;
 
 use crate::abi::*;
 use crate::device::{Address, DEVICE_ADDRESS_LEN, Device, INTERFACE_ADDRESS_LEN};
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn interface_address(interface: &Interface, room: *mut u8)
 pub unsafe extern "C" fn is_reachable(interface: &Interface, device: *const u8, own: *const u8) -> c_int {
     // SAFETY: UCP offers only the addresses of transports of the same name.
     let peer = || unsafe { Address::read(device, own) };
-    fence_or(false, || peer().and_then(|peer| interface.address.reaches(interface.device, &peer)).is_ok())
+    catch_panic(false, || peer().and_then(|peer| interface.address.reaches(interface.device, &peer)).is_ok())
         .into()
 }
 
@@ -74,7 +74,7 @@ unsafe fn address_in(params: *const ReachableParams) -> Result<Address, String> 
 pub unsafe extern "C" fn is_reachable_v2(interface: &Interface, params: *const ReachableParams) -> c_int {
     type Explain = unsafe extern "C" fn(*const ReachableParams, *const c_char, ...);
     // SAFETY: the mask says which fields are set, and 1.22's function takes a format.
-    fence_or(0, || unsafe {
+    catch_panic(0, || unsafe {
         let wants_same_host =
             (*params).field_mask & REACHABLE_FIELD_SCOPE != 0 && (*params).scope == REACHABILITY_SCOPE_DEVICE;
         let verdict =
@@ -91,6 +91,8 @@ pub unsafe extern "C" fn is_reachable_v2(interface: &Interface, params: *const R
 
 pub unsafe extern "C" fn is_connected(endpoint: &Endpoint, params: *const ReachableParams) -> c_int {
     // SAFETY: UCX passes its `uct_ep_is_connected_params_t`.
-    fence_or(false, || unsafe { address_in(params) }.is_ok_and(|peer| peer.name.key() == endpoint.to.key()))
-        .into()
+    catch_panic(false, || {
+        unsafe { address_in(params) }.is_ok_and(|peer| peer.name.key() == endpoint.to.key())
+    })
+    .into()
 }

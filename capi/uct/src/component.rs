@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_uint, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::{Once, OnceLock};
 
-use rsfab::error::fence_or;
+use rsfab::error::catch_panic;
 use rsfab::logging::{self, Logger};
 use rsfab::settings::{Request, Settings, in_environment};
 
@@ -48,7 +48,7 @@ fn register_if_asked() {
         return;
     }
     REGISTERED.call_once(|| {
-        fence_or((), || {
+        catch_panic((), || {
             LOGGER.install();
             match Ucx::accept() {
                 Ok(ucx) if ucx.version == Version::V1_13 => register::<0>(ucx),
@@ -121,7 +121,7 @@ unsafe extern "C" fn query_md_resources(
     count: *mut c_uint,
 ) -> Status {
     type Query = unsafe extern "C" fn(*mut c_void, *mut *mut c_void, *mut c_uint) -> Status;
-    fence_or(IO_ERROR, || {
+    catch_panic(IO_ERROR, || {
         if settings().is_none() {
             return INVALID_PARAM;
         }
@@ -145,7 +145,7 @@ unsafe extern "C" fn open_md(
     _: *const c_void,
     opened: *mut *mut Md,
 ) -> Status {
-    fence_or(IO_ERROR, || {
+    catch_panic(IO_ERROR, || {
         let mut ops: MdOps = [ucx().unsupported(); _];
         ops[..2].copy_from_slice(&[close_md as Function, query_md as Function]);
         let md = Box::into_raw(Box::new(MemoryDomain { base: Md { ops: null(), component }, ops }));
@@ -165,7 +165,7 @@ unsafe extern "C" fn close_md(md: *mut MemoryDomain) {
 
 unsafe extern "C" fn query_md(_: *mut Md, attributes: *mut c_void) -> Status {
     // SAFETY: UCX passes its own version's structure, which is what 1.22's base function takes.
-    fence_or(IO_ERROR, || unsafe {
+    catch_panic(IO_ERROR, || unsafe {
         if ucx().version == Version::V1_13 {
             let attributes = attributes.cast::<MdAttr>();
             attributes.write(MdAttr {
@@ -188,7 +188,7 @@ unsafe extern "C" fn query_devices(
     found: *mut *mut DeviceResource,
     count: *mut c_uint,
 ) -> Status {
-    fence_or(IO_ERROR, || {
+    catch_panic(IO_ERROR, || {
         let Some(settings) = settings() else { return INVALID_PARAM };
         let devices: Vec<DeviceResource> = Device::all_of(settings)
             .map(|device| DeviceResource {

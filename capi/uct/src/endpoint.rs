@@ -7,9 +7,9 @@ use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use rsfab::active::{Destination, Flush, HANDLERS};
-use rsfab::error::{Failure, Result, fence_or};
-use rsfab::path::frame::{MAX_PAYLOAD, Packed, Payload};
+use rsfab::error::{Failure, Result, catch_panic};
 use rsfab::sys::span::{Span, SpanMut};
+use rsfab::transport::frame::{MAX_PAYLOAD, Packed, Payload};
 
 use crate::abi::*;
 use crate::device::Address;
@@ -141,7 +141,7 @@ pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const En
 
 /// What it has sent is still delivered, since the session is the interface's.
 pub unsafe extern "C" fn destroy(handle: *const Endpoint) {
-    fence_or((), || {
+    catch_panic((), || {
         // SAFETY: this takes back the handle's count.
         let endpoint = unsafe { Rc::from_raw(handle) };
         endpoint.gate.set(Gate::Failed(CANCELED));
@@ -167,7 +167,7 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
     let interface = endpoint.interface();
     endpoint.last_handler.set(handler);
     let is_usual = endpoint.gate.get() == Gate::Open && !interface.is_in_port.get();
-    let sent = fence_or(
+    let sent = catch_panic(
         None,
         #[inline(always)]
         || {
@@ -301,7 +301,7 @@ pub unsafe extern "C" fn purge_pending(
     argument: *mut c_void,
 ) {
     // SAFETY: the handle is open, and the callback takes back requests that were added to it.
-    fence_or((), || unsafe {
+    catch_panic((), || unsafe {
         let endpoint = shared(handle);
         if endpoint.gate.get() == Gate::Queued {
             endpoint.gate.set(Gate::Open);

@@ -10,11 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use rsfab::active::Port;
-use rsfab::error::{Result, fence_or};
-use rsfab::path::name::PeerKey;
+use rsfab::error::{Result, catch_panic};
 use rsfab::settings::{Paths, Settings};
 use rsfab::sys::lock::Serialized;
 use rsfab::sys::locked;
+use rsfab::transport::name::PeerKey;
 use slab::Slab;
 
 use crate::abi::*;
@@ -50,7 +50,7 @@ pub struct Interface {
 /// The body of an entry point that returns a status.
 #[inline(always)]
 pub fn fence(body: impl FnOnce() -> Result<Status>) -> Status {
-    fence_or(Ok(IO_ERROR), body).unwrap_or_else(|error| {
+    catch_panic(Ok(IO_ERROR), body).unwrap_or_else(|error| {
         log::warn!("{error}");
         IO_ERROR
     })

@@ -5,9 +5,9 @@ use std::ptr::from_ref;
 use std::rc::Rc;
 
 use rsfab::active::{Event, HANDLERS};
-use rsfab::error::{Error, Failure, Fault, Result, fence_or};
-use rsfab::path::name::PeerKey;
+use rsfab::error::{Error, Failure, Fault, Result, catch_panic};
 use rsfab::sys::span::{Span, SpanMut};
+use rsfab::transport::name::PeerKey;
 
 use crate::abi::*;
 use crate::endpoint::{Endpoint, Gate, complete};
@@ -23,7 +23,7 @@ pub extern "C" fn progress(interface: &Interface) -> c_uint {
     if interface.is_in_port.get() || interface.is_progressing.replace(true) {
         return 0;
     }
-    let count = fence_or(
+    let count = catch_panic(
         Err(Error::BadState("an internal error, printed earlier, has made this interface unusable")),
         #[inline(always)]
         || interface.poll(),
@@ -32,7 +32,7 @@ pub extern "C" fn progress(interface: &Interface) -> c_uint {
     interface.is_in_port.set(false);
     count.unwrap_or_else(|error| {
         rsfab::warn_once!("{error}");
-        fence_or(0, || interface.fail_all())
+        catch_panic(0, || interface.fail_all())
     })
 }
 

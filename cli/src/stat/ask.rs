@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rsfab::survey::Process;
-use rsfab::survey::socket::{self, Reply, Request, VERSION};
+use rsfab::stat::Process;
+use rsfab::stat::socket::{self, Reply, Request, VERSION};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::IgnoredAny;
 

@@ -10,7 +10,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use rsfab::survey::socket::MOST_LISTED;
+use rsfab::stat::socket::MOST_LISTED;
 
 use crate::output::{Format, Verdict};
 use ask::NotFound;

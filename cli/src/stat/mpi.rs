@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rsfab::survey::{Operation, Wait};
+use rsfab::stat::{Operation, Wait};
 use serde::Serialize;
 
 use super::process;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rsfab::path::fingerprint::Fingerprint;
-use rsfab::survey::{self, Counters, Kind, Listing, Path, Wait};
+use rsfab::stat::{self, Counters, Kind, Listing, Path, Wait};
+use rsfab::transport::fingerprint::Fingerprint;
 use serde::Serialize;
 
 use super::ask::Answer;
@@ -151,15 +151,15 @@ impl Process {
 }
 
 impl Endpoint {
-    fn new(survey: &survey::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
+    fn new(survey: &stat::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
         let processes: HashMap<Fingerprint, &(u32, String)> =
             survey.peers.iter().filter_map(|peer| Some((peer.party.id, peer.process.as_ref()?))).collect();
-        let party = |survey::Party { id, address, .. }| {
+        let party = |stat::Party { id, address, .. }| {
             let (pid, host) = processes.get(&id).map(|&process| process.clone()).unzip();
             Party { id: id.to_string(), address, rank: ranks.get(&id).copied(), pid, host }
         };
         let hex = |word: u64| format!("{word:#x}");
-        let operation = |operation: &survey::Operation| Operation {
+        let operation = |operation: &stat::Operation| Operation {
             kind: operation.kind,
             peer: operation.peer.map(party),
             tag: operation.tag.map(hex),
@@ -176,7 +176,7 @@ impl Endpoint {
             total: list.total,
             oldest: list.oldest.iter().map(operation).collect(),
         };
-        let peer = |peer: &survey::Peer| Peer {
+        let peer = |peer: &stat::Peer| Peer {
             party: party(peer.party),
             path: peer.path,
             sent_bytes: peer.sent_bytes,

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use rsfab::survey::{Kind, Listing, Path, Wait};
+use rsfab::stat::{Kind, Listing, Path, Wait};
 
 use super::report::{Endpoint, Operation, Party, Peer, Process, Report, word};
 use crate::output::{Table, bytes, printable};

@@ -8,10 +8,10 @@ use anyhow::{Result, anyhow, bail};
 use rsfab::completion::{Address, Completion, CompletionQueue, Flags, Read};
 use rsfab::domain::Domain;
 use rsfab::endpoint::{Filter, Operation, Options, Receive, Route, Sources, Target, Ticket};
-use rsfab::path::Identity;
-use rsfab::path::name::Name;
 use rsfab::settings::{Paths, Settings};
 use rsfab::sys::buffer::Buffer;
+use rsfab::transport::Identity;
+use rsfab::transport::name::Name;
 
 /// It stays open until the process ends: closing would wait for peers that cannot be reached.
 pub struct Endpoint {

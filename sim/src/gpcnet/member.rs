@@ -1,8 +1,8 @@
 //! One rank of the job, which works in rounds: it sends to some ranks, and waits for some.
 
 use anyhow::{Result, ensure};
-use rsfab::path::datagram::Time;
-use rsfab::path::frame::Frame;
+use rsfab::transport::datagram::Time;
+use rsfab::transport::frame::RawFrame;
 
 use super::{HOSTS, RANKS_PER_HOST};
 use crate::node::Node;
@@ -55,7 +55,7 @@ impl Member {
         self.round_began.take().map(|began| node.now - began)
     }
 
-    pub fn receive(&mut self, from: Rank, frame: Frame<'_>) -> Result<()> {
+    pub fn receive(&mut self, from: Rank, frame: RawFrame<'_>) -> Result<()> {
         let (done, payload) = (&mut self.received[from / RANKS_PER_HOST].done, frame.payload.to_vec());
         ensure!(payload == noise::slice(from + *done, payload.len()), "wrong bytes from {from} after {done}");
         *done += payload.len();

@@ -4,8 +4,8 @@ mod member;
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use rsfab::path::datagram::{MILLISECOND, NEVER, Time};
-use rsfab::path::frame::Frame;
+use rsfab::transport::datagram::{MILLISECOND, NEVER, Time};
+use rsfab::transport::frame::RawFrame;
 
 use crate::node::{Fall, Node};
 use crate::world::{Conditions, Job, Totals, World};
@@ -135,7 +135,7 @@ impl Benchmark {
 }
 
 impl Job for Benchmark {
-    fn frame(&mut self, _: Time, from: Rank, to: Rank, frame: Frame<'_>) -> Result<()> {
+    fn frame(&mut self, _: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()> {
         self.members[to].receive(from, frame)
     }
 

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use rsfab::path::datagram::{MICROSECOND, MILLISECOND, NEVER, Time};
-use rsfab::path::frame::{AWAITED, FOLLOWED, Frame, MAX_PAYLOAD, MAX_WORDS};
+use rsfab::transport::datagram::{MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::transport::frame::{AWAITED, FOLLOWED, MAX_PAYLOAD, MAX_WORDS, RawFrame};
 
 use crate::node::Node;
 use crate::{Rank, noise};
@@ -92,7 +92,7 @@ impl Flow {
         NEVER
     }
 
-    pub fn receive(&mut self, now: Time, frame: Frame<'_>) -> Result<()> {
+    pub fn receive(&mut self, now: Time, frame: RawFrame<'_>) -> Result<()> {
         let Cursor { message: index, offset } = self.received;
         ensure!(!self.is_received(), "a frame came after the last");
         let (message, payload) = (&self.messages[index], frame.payload.to_vec());

@@ -6,8 +6,8 @@ mod plan;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use rsfab::error::Fault;
-use rsfab::path::datagram::{NEVER, Time};
-use rsfab::path::frame::Frame;
+use rsfab::transport::datagram::{NEVER, Time};
+use rsfab::transport::frame::RawFrame;
 
 use crate::Rank;
 use crate::node::{Fall, Node};
@@ -52,7 +52,7 @@ pub fn run(seed: u64) -> Result<Totals> {
 }
 
 impl Job for Trial {
-    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: Frame<'_>) -> Result<()> {
+    fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()> {
         self.flows[from][to].receive(now, frame).with_context(|| format!("from {from} to {to} at {now} ns"))
     }
 

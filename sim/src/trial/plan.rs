@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rsfab::path::datagram::packet::SAFE_MTU;
-use rsfab::path::datagram::{MICROSECOND, MILLISECOND, Time};
+use rsfab::transport::datagram::packet::SAFE_MTU;
+use rsfab::transport::datagram::{MICROSECOND, MILLISECOND, Time};
 
 use crate::SECOND;
 use crate::network::{Faults, Partition, Topology};

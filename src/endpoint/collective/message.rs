@@ -1,7 +1,7 @@
 //! A message between two members of a group, from its first frame until its round takes it.
 
-use crate::path::frame::{Peer, Violation};
 use crate::sys::span::Span;
+use crate::transport::frame::{Peer, Violation};
 
 use super::Heading;
 use crate::endpoint::budget::{Budget, Charge};

@@ -10,10 +10,10 @@ use slab::Slab;
 
 use crate::completion::Address;
 use crate::error::{Error, Failure, Fault, Result};
-use crate::path::fingerprint::Fingerprint;
-use crate::path::frame::{MAX_PAYLOAD, Peer};
-use crate::path::name::PeerKey;
 use crate::sys::buffer::Buffer;
+use crate::transport::fingerprint::Fingerprint;
+use crate::transport::frame::{MAX_PAYLOAD, Peer};
+use crate::transport::name::PeerKey;
 
 use super::addresses::unknown;
 use super::budget::Budget;
@@ -261,7 +261,7 @@ impl Endpoint {
         }));
         self.advance_group(resources, number);
         // The application may wait on its event queue alone, which does not poll.
-        self.transport.watch().hurry();
+        self.transport.watch().wake_soon();
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! Agreeing on an RC queue pair. Both sides follow the same rules, so simultaneous offers merge.
 
 use crate::endpoint::session::Traffic;
-use crate::path::frame::Violation;
 use crate::sys::verbs::Partner;
+use crate::transport::frame::Violation;
 
 use super::transfers::Piece;
 use super::{OUT_OF_TURN, Step};
@@ -10,7 +10,7 @@ use super::{OUT_OF_TURN, Step};
 /// Each costs a second of retries, so a fabric that carries only UD is not tried for every message.
 const MOST_FAILURES: u8 = 3;
 
-pub type Link = crate::path::Link<Piece>;
+pub type Link = crate::transport::Link<Piece>;
 
 #[derive(Default)]
 enum State {

@@ -8,8 +8,8 @@ use crate::completion::Flags;
 use crate::endpoint::arrivals::Arrivals;
 use crate::endpoint::regions::{Region, Regions, Remote};
 use crate::endpoint::session::Traffic;
-use crate::path::frame::Origin;
 use crate::sys::verbs::Pin;
+use crate::transport::frame::Origin;
 
 use super::Step;
 use super::connection::Link;

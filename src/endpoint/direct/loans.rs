@@ -7,8 +7,8 @@ use crate::endpoint::arrivals::{Arrivals, Handled};
 use crate::endpoint::regions::{Regions, Remote};
 use crate::endpoint::session::{Filling, Traffic};
 use crate::endpoint::wire;
-use crate::path::frame::{Origin, Violation};
 use crate::sys::verbs::{Access, Pin};
+use crate::transport::frame::{Origin, Violation};
 
 use super::connection::Link;
 use super::{OUT_OF_TURN, PINNED_LIMIT, Step, window_len};

@@ -12,8 +12,8 @@ mod transfers;
 use std::collections::VecDeque;
 
 use crate::completion::Flags;
-use crate::path::Transport;
-use crate::path::frame::{Frame, Origin, Peer, Violation};
+use crate::transport::Transport;
+use crate::transport::frame::{Origin, Peer, RawFrame, Violation};
 
 use super::arrivals::Arrivals;
 use super::regions::Regions;
@@ -178,7 +178,7 @@ impl Direct {
     }
 
     /// Has the next completion wake the helper.
-    pub fn doze(&self) {
+    pub fn arm(&self) {
         self.connection.link().into_iter().for_each(|link| link.queue.arm());
     }
 
@@ -226,7 +226,7 @@ impl Direct {
         }
         if any && self.needs_polling() {
             // Another thread may be asleep, and the link is armed only by dozing again.
-            transport.watch().hurry();
+            transport.watch().wake_soon();
         }
         any || traffic.notices.len() != notices
     }
@@ -260,7 +260,7 @@ impl Direct {
 }
 
 impl Arrivals<'_> {
-    pub(super) fn direct_step(&mut self, from: Origin<'_>, frame: Frame<'_>) -> Result<(), Violation> {
+    pub(super) fn direct_step(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
         let step = Step::of(frame.kind).ok_or(OUT_OF_TURN)?;
         let words: [u64; 5] = std::array::from_fn(|index| frame.words.word(index));
         if self.closing {

@@ -6,8 +6,8 @@ use crate::completion::Flags;
 use crate::endpoint::reports::{Reports, Ticket};
 use crate::endpoint::session::{Offer, Operation, Target, Traffic};
 use crate::endpoint::wire;
-use crate::path::frame::{COUNTED, Violation};
 use crate::sys::verbs::{Access, BOUNCE_LEN, Direction, Failed, Local};
+use crate::transport::frame::{COUNTED, Violation};
 
 use super::connection::Link;
 use super::{OUT_OF_TURN, PINNED_LIMIT, Step, say, window_len};

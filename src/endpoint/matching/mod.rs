@@ -12,7 +12,7 @@ mod unexpected;
 pub use posted::{Context, Contextual, Posted};
 pub use unexpected::Unexpected;
 
-use crate::path::name::PeerKey;
+use crate::transport::name::PeerKey;
 
 /// How far a scan goes before hashing pays.
 const SCAN_LIMIT: usize = 16;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use rsfab::completion::NO_ADDRESS;
 use rsfab::error::Error;
-use rsfab::path::name::Name;
+use rsfab::transport::name::Name;
 
 use super::AddressVector;
 use super::journal::Change;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use rsfab::completion::{Address, NO_ADDRESS};
-use rsfab::path::name::{Name, WIRE_VERSION};
+use rsfab::transport::name::{Name, WIRE_VERSION};
 use sha2::{Digest, Sha256};
 
 /// The address removed, or else the name inserted.

@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use rsfab::completion::{Address, NO_ADDRESS};
 use rsfab::error::Error;
-use rsfab::path::name::Name;
 use rsfab::sys::locked;
+use rsfab::transport::name::Name;
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -200,7 +200,7 @@ unsafe extern "C" fn describe(
     out: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    fence_or(std::ptr::null(), || {
+    catch_panic(std::ptr::null(), || {
         // SAFETY: `name` is a whole name, and `out` has room for `*len` bytes.
         unsafe {
             let text = naming::read_name(name, body::<AddressVector>(av).domain.address_format)

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use rsfab::endpoint::{CONTEXTS, Options, Sources};
-use rsfab::path::Identity;
-use rsfab::path::secret::Secret;
+use rsfab::transport::Identity;
+use rsfab::transport::secret::Secret;
 
 use super::{Direction, Endpoint, Role, atomic, collective, message, options, rma, tagged};
 use crate::abi::*;

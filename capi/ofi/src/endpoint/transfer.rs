@@ -257,7 +257,7 @@ macro_rules! entry_points {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $transfer:block)*) => {$(
         unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             use crate::object::body;
-            use crate::status::{fence_or, fence_transfer};
+            use crate::status::{catch_panic, fence_transfer};
 
             #[inline(never)]
             unsafe extern "C" fn in_full(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
@@ -266,7 +266,7 @@ macro_rules! entry_points {
             }
             // SAFETY: as above.
             unsafe {
-                let done = fence_or(false, #[inline(always)] move || $transfer.post_at_once(body(ep)));
+                let done = catch_panic(false, #[inline(always)] move || $transfer.post_at_once(body(ep)));
                 if done { 0 } else { in_full(ep $(, $argument)*) }
             }
         }

@@ -4,7 +4,7 @@ mod layout;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use rsfab::survey::{Counters, Path};
+use rsfab::stat::{Counters, Path};
 
 use super::Endpoint;
 use crate::abi::*;
@@ -72,7 +72,7 @@ unsafe extern "C" fn peer(ep: *mut fid_ep, address: fi_addr_t, out: *mut fi_rsfa
         endpoint.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up())?;
         let peer = endpoint
             .engine
-            .control(|state| state.endpoints[endpoint.index].survey_peer(&state.resources, address))?;
+            .control(|state| state.endpoints[endpoint.index].peer_snapshot(&state.resources, address))?;
         // SAFETY: `out` is null, or has the size that it states.
         unsafe { fill(out, peer.into()) }
     })
@@ -123,8 +123,8 @@ impl From<Counters> for fi_rsfab_counters {
     }
 }
 
-impl From<rsfab::survey::Peer> for fi_rsfab_peer {
-    fn from(peer: rsfab::survey::Peer) -> Self {
+impl From<rsfab::stat::Peer> for fi_rsfab_peer {
+    fn from(peer: rsfab::stat::Peer) -> Self {
         let (pid, name) = peer.process.unwrap_or_default();
         let mut host = [0; 72];
         let [room @ .., _nul] = &mut host;

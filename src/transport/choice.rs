@@ -1,0 +1,134 @@
+//! Choosing the path to a peer: shared memory if the names suggest one host, and after any refusal the network.
+
+use std::net::SocketAddr;
+
+use crate::error::Fault;
+use crate::settings::Paths;
+use crate::warn_once;
+
+use super::Transport;
+use super::directory::FIRST_CONTACT_LIMIT;
+use super::frame::{Peer, Sink};
+use super::name::Name;
+use super::network::{Caller, Found};
+use super::shm::{Abandoned, Obstacle};
+
+/// Why a session is wanted, which decides how long first contact may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Send,
+    /// To a socket address whose endpoint has gone, in case another has taken its place.
+    SendAgain,
+    /// Only to learn of the peer's death. It has done nothing wrong yet, and may be in a debugger.
+    Monitor,
+}
+
+impl Transport {
+    /// The session with `name`, started now if there is none. A failure arrives through [`Sink::session_ended`].
+    pub fn connect(&mut self, name: &Name, purpose: Purpose) -> Peer {
+        let known = self.find(name.key());
+        let peer = known.unwrap_or_else(|| self.directory.add(*name));
+        self.directory[peer].contact_limit =
+            if purpose == Purpose::Monitor { self.settings.peer_timeout } else { FIRST_CONTACT_LIMIT };
+        match (name.socket().filter(|_| name.id() == 0), &mut self.network) {
+            _ if known.is_some() => {}
+            (Some(address), Some(network)) => network.query(peer, address, purpose != Purpose::SendAgain),
+            _ => self.dial(peer, None),
+        }
+        peer
+    }
+
+    fn dial(&mut self, peer: Peer, address: Option<SocketAddr>) {
+        let name = self.directory[peer].name;
+        let path = self.name.paths_to(&name);
+        match &mut self.network {
+            _ if path == Paths::SHM => {
+                self.shm.dial(peer, address, &mut self.directory, &self.watch);
+                self.fall_back();
+            }
+            Some(network) if !path.is_empty() => network.dial(peer, address, path, &mut self.directory),
+            _ => {
+                let place = if self.name.is_neighbour_of(&name) {
+                    ""
+                } else {
+                    "is on another host or has another user, and "
+                };
+                let cause = format_args!(
+                    "{place}shares no usable path with this endpoint; check FI_RSFAB_PATHS and the RDMA devices on both"
+                );
+                self.directory.fail(peer, Fault::Unreachable, cause);
+            }
+        }
+    }
+
+    /// Takes the peers that shared memory has given up to the network.
+    pub(super) fn fall_back(&mut self) {
+        while let Some(Abandoned { peer, obstacle, answered_at }) = self.shm.abandoned.pop() {
+            let record = &mut self.directory[peer];
+            let mut paths = self.name.network_paths_to(&record.name);
+            match (&obstacle, self.network.as_mut().filter(|_| !paths.is_empty())) {
+                (Obstacle::OtherKey, _) => self.directory.fail(peer, Fault::AccessDenied, obstacle),
+                (_, None) => {
+                    let cause = format_args!(
+                        "{obstacle}. No network path is open to both endpoints; check FI_RSFAB_PATHS on both"
+                    );
+                    self.directory.fail(peer, Fault::Unreachable, cause);
+                }
+                (_, Some(network)) => {
+                    match obstacle {
+                        Obstacle::Ours(_) => {
+                            warn_once!("{record} {obstacle}. The network is used, which is slower")
+                        }
+                        _ => log::info!("{record} {obstacle}. The network is tried"),
+                    }
+                    // It has most likely died, which UDP finds out at once and verbs never does.
+                    if matches!(obstacle, Obstacle::Absent) && network.has_addresses_of(&record.name) {
+                        paths = Some(paths & Paths::UDP).filter(|udp| !udp.is_empty()).unwrap_or(paths);
+                    }
+                    record.first_refusal = Some(obstacle.to_string().into());
+                    network.dial(peer, answered_at, paths, &mut self.directory);
+                }
+            }
+        }
+    }
+
+    /// Goes on with the first contacts that the network has news of.
+    #[inline]
+    pub(super) fn follow_network(&mut self, sink: &mut impl Sink) {
+        if self.network.as_ref().is_some_and(|network| network.callers.len() | network.found.len() != 0) {
+            self.answer_callers();
+            self.adopt_found(sink);
+        }
+    }
+
+    #[cold]
+    fn answer_callers(&mut self) {
+        while let Some(Caller { peer, address }) =
+            self.network.as_mut().and_then(|network| network.callers.pop())
+        {
+            self.shm.give_way(peer, address, &mut self.directory, &self.watch);
+        }
+        self.fall_back();
+    }
+
+    /// Goes on with the peers whose socket addresses have answered.
+    #[cold]
+    fn adopt_found(&mut self, sink: &mut impl Sink) {
+        while let Some(Found { peer, name, address }) =
+            self.network.as_mut().and_then(|network| network.found.pop())
+        {
+            if self.directory.is_falling(peer) {
+                continue;
+            }
+            let alias = self.directory[peer].key;
+            let known = self.directory.find_id(name.id());
+            if known.is_some() {
+                self.directory.remove(peer);
+            } else {
+                self.directory.identify(peer, name);
+                self.dial(peer, Some(address));
+            }
+            sink.merged((peer, alias), (known.unwrap_or(peer), name.key()));
+        }
+    }
+}

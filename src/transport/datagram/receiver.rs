@@ -1,0 +1,131 @@
+//! The receiving half of a session: puts datagrams in order, and knows when to acknowledge them.
+
+use std::collections::VecDeque;
+
+use crate::transport::frame::{RawFrame, Violation};
+
+use super::congestion::MAX_WINDOW;
+use super::packet::{self, Header, MAX_RANGES, PARTIAL, Position, URGENT};
+use super::records::Splitter;
+use super::sender::MAX_SEGMENTS;
+use super::{ACK_DELAY, NEVER, Time};
+
+const MAX_EARLY: usize = 2 * MAX_SEGMENTS;
+
+#[derive(Debug)]
+pub struct Receiver {
+    /// Everything before this has been handed over.
+    pub next: u64,
+    /// What came after a gap: in order, without overlap, and within [`MAX_WINDOW`] of `next`.
+    early: VecDeque<(u64, Box<[u8]>)>,
+    splitter: Splitter,
+    pub acknowledge_at: Time,
+    highest_serial: u16,
+}
+
+impl Receiver {
+    pub fn new(first: u64) -> Self {
+        Self {
+            next: first,
+            early: VecDeque::new(),
+            splitter: Splitter::default(),
+            acknowledge_at: NEVER,
+            highest_serial: 0,
+        }
+    }
+
+    /// Whether a peer that follows the protocol could have sent this position and length.
+    pub fn expects(&self, position: Position, len: usize) -> bool {
+        let start = position.near(self.next);
+        start + len as u64 <= self.next + MAX_WINDOW as u64 && start + u64::from(u32::MAX) > self.next
+    }
+
+    /// Takes a data packet that it [`Self::expects`].
+    #[inline]
+    pub fn receive(
+        &mut self,
+        now: Time,
+        header: &Header,
+        body: &[u8],
+        deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
+        let (position, serial) = (header.position.near(self.next), header.serial.get());
+        // A probe always counts: the serial may have gone half-way round while nothing got through.
+        if serial.wrapping_sub(self.highest_serial) as i16 > 0 || body.is_empty() {
+            self.highest_serial = serial;
+        }
+        let is_urgent = header.flags & URGENT != 0 || position != self.next || !self.early.is_empty();
+        self.acknowledge_at = self.acknowledge_at.min(if is_urgent { now } else { now + ACK_DELAY });
+        if position > self.next {
+            self.keep(position, body);
+            return Ok(());
+        }
+        self.hand_over(position, body, deliver)?;
+        while let Some((position, bytes)) = self.early.pop_front_if(|(position, _)| *position <= self.next) {
+            self.hand_over(position, &bytes, deliver)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn hand_over(
+        &mut self,
+        position: u64,
+        bytes: &[u8],
+        deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
+        let fresh = bytes.get((self.next - position) as usize..).unwrap_or_default();
+        self.next += fresh.len() as u64;
+        self.splitter.feed(fresh, deliver)
+    }
+
+    /// Keeps the parts of `bytes` that are not held yet. Resends may be cut differently from the first copy.
+    fn keep(&mut self, start: u64, bytes: &[u8]) {
+        let (mut position, end) = (start, start + bytes.len() as u64);
+        let mut index = self.early.partition_point(|(held, bytes)| held + bytes.len() as u64 <= position);
+        while position < end && self.early.len() < MAX_EARLY {
+            match self.early.get(index).map(|(held, bytes)| (*held, held + bytes.len() as u64)) {
+                Some((held, held_end)) if held <= position => position = held_end,
+                following => {
+                    let until = following.map_or(end, |(held, _)| held.min(end));
+                    self.early.insert(
+                        index,
+                        (position, bytes[(position - start) as usize..(until - start) as usize].into()),
+                    );
+                    position = until;
+                }
+            }
+            index += 1;
+        }
+    }
+
+    /// Adds our view of the peer's stream to a header.
+    pub fn report(&self, header: Header) -> Header {
+        Header { acknowledged: Position::of(self.next), echo: self.highest_serial.into(), ..header }
+    }
+
+    /// The flags and the body of an `Ack` that has `room` bytes for that.
+    pub fn ranges(&self, room: usize) -> (u8, Vec<u8>) {
+        let mut pieces =
+            self.early.iter().map(|(position, bytes)| *position..position + bytes.len() as u64).peekable();
+        let mut joined = std::iter::from_fn(|| {
+            let mut range = pieces.next()?;
+            while let Some(adjacent) = pieces.next_if(|piece| piece.start == range.end) {
+                range.end = adjacent.end;
+            }
+            Some(range)
+        });
+        let body = packet::encode_ranges(self.next, joined.by_ref().take(MAX_RANGES.min(room / 8)));
+        (if joined.next().is_some() { PARTIAL } else { 0 }, body)
+    }
+
+    pub fn trim(&mut self) {
+        self.splitter.trim();
+        self.early.shrink_to_fit();
+    }
+
+    pub fn memory(&self) -> usize {
+        self.splitter.memory()
+            + self.early.iter().map(|(_, bytes)| bytes.len() + size_of::<(u64, Box<[u8]>)>()).sum::<usize>()
+    }
+}

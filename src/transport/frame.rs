@@ -1,0 +1,144 @@
+//! What a path carries, and how it hands it over.
+
+use crate::error::Failure;
+use crate::sys::span::{Span, SpanMut};
+
+use super::directory::Directory;
+use super::name::PeerKey;
+
+/// The largest payload that every path takes whole.
+pub const MAX_PAYLOAD: usize = 8 << 10;
+/// The most header words in a frame.
+pub const MAX_WORDS: usize = 6;
+
+// The bits of a frame's kind that paths understand. The top bit must be 0.
+/// Someone waits for the peer to consume the frame.
+pub const AWAITED: u16 = 1 << 6;
+/// The frame counts as a message in the statistics.
+pub const COUNTED: u16 = 1 << 7;
+/// Another frame follows at once.
+pub const FOLLOWED: u16 = 1 << 8;
+/// Set and cleared below the [`Sink`]: the last word is a checksum.
+pub const VERIFIED: u16 = 1 << 9;
+
+/// A peer's index among those that an endpoint has a session with. Reused after [`Sink::session_ended`].
+pub type Peer = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Origin<'a> {
+    pub peer: Peer,
+    pub key: PeerKey,
+    pub(super) directory: &'a Directory,
+}
+
+impl Origin<'_> {
+    pub fn name(&self) -> super::name::Name {
+        self.directory[self.peer].name
+    }
+
+    pub fn is_on_verbs(&self) -> bool {
+        self.directory[self.peer].path == crate::settings::Paths::VERBS
+    }
+}
+
+#[cfg(test)]
+impl Origin<'static> {
+    pub fn nobody() -> Self {
+        Self { peer: 0, key: 1, directory: Box::leak(Box::default()) }
+    }
+}
+
+impl std::fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.directory[self.peer].fmt(f)
+    }
+}
+
+/// A position in the stream of frames to one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SequenceNumber(pub u32);
+
+impl SequenceNumber {
+    #[inline(always)]
+    pub fn has_reached(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0) as i32 >= 0
+    }
+}
+
+/// The payload of a frame to be sent. It is written at most once, and only when there is room for it.
+pub trait Payload {
+    fn most(&self) -> usize;
+    /// Returns the length.
+    fn write(&mut self, room: SpanMut<'_>) -> usize;
+
+    /// In place of [`Self::write`]: the bytes, in `scratch` unless they lie ready.
+    fn staged<'a>(&'a mut self, scratch: &'a mut [u8]) -> Span<'a> {
+        let len = self.write((&mut *scratch).into());
+        scratch[..len].into()
+    }
+}
+
+impl Payload for Span<'_> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn write(&mut self, mut room: SpanMut<'_>) -> usize {
+        room.fill(*self)
+    }
+
+    #[inline(always)]
+    fn staged<'a>(&'a mut self, _: &'a mut [u8]) -> Span<'a> {
+        *self
+    }
+}
+
+/// At most so many bytes, which a function writes in place.
+pub struct Packed<F>(pub usize, pub F);
+
+impl<F: FnMut(SpanMut<'_>) -> usize> Payload for Packed<F> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.0
+    }
+
+    #[inline(always)]
+    fn write(&mut self, room: SpanMut<'_>) -> usize {
+        self.1(room).min(self.0)
+    }
+}
+
+/// A received frame. The peer may still be able to write its bytes, so read each once.
+#[derive(Clone, Copy, Debug)]
+pub struct RawFrame<'a> {
+    pub kind: u16,
+    pub words: Span<'a>,
+    pub payload: Span<'a>,
+}
+
+/// The peer did something that no rsfab does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Violation(pub &'static &'static str);
+
+/// The layer above. It never refuses a well-formed frame.
+pub trait Sink {
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation>;
+    /// Asked after each frame, where the next can wait in place at no cost. True leaves it for the next poll.
+    #[inline(always)]
+    fn should_pause(&mut self) -> bool {
+        false
+    }
+    /// The session is over. The peer had consumed the frames up to `consumed`.
+    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure);
+    /// A socket address has turned out to be the second peer, which may be the same one under another key. Nothing
+    /// was sent to the first.
+    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey));
+}
+
+impl std::fmt::Display for Violation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "sent corrupt data: {}", self.0)
+    }
+}

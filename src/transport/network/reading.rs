@@ -1,0 +1,153 @@
+//! Taking datagrams from the socket and from the UD queue pair.
+
+use std::io::ErrorKind;
+
+use crate::sys::verbs::Source;
+use crate::transport::datagram::{Carrier, MICROSECOND, Time, packet};
+use crate::transport::directory::Directory;
+use crate::transport::frame::Sink;
+use crate::transport::name::UdAddress;
+
+use super::{Address, Network};
+
+/// For this long after traffic every poll reads the socket.
+const BUSY_TIME: Time = 200 * MICROSECOND;
+/// After that it is read this often, so that an idle socket does not slow the other paths.
+const IDLE_INTERVAL: Time = 2 * MICROSECOND;
+/// Bounds the time that a flood can take from one poll.
+const READS_PER_POLL: usize = 32;
+const BATCHES_PER_POLL: usize = 8;
+
+/// When to read the socket.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    pub last_read: Time,
+    pub last_traffic: Time,
+    /// The last read found something.
+    streaming: bool,
+}
+
+impl Network {
+    /// It reads the clock, since counting polls would make an application that seldom polls wait many of them.
+    #[inline(never)]
+    pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+        let (now, Pace { last_read, last_traffic, streaming }) = (self.now(), self.pace);
+        let mut any = self.uses(Carrier::Verbs) && self.read_queue(now, directory, sink);
+        if self.uses(Carrier::Udp) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
+            // After a wait the first datagram is most likely the only one, and someone waits for it.
+            let most = if streaming || now - last_read > 10 * IDLE_INTERVAL { READS_PER_POLL } else { 1 };
+            any |= self.read_socket(now, most, directory, sink);
+        }
+        self.advance(now, directory);
+        any
+    }
+
+    pub fn service(&mut self, directory: &mut Directory, sink: &mut impl Sink) {
+        let now = self.now();
+        if let Some((verbs, receiver)) = self.wires.verbs.as_mut().zip(self.ud_receiver.as_mut()) {
+            verbs.service(receiver);
+        }
+        // A carrier that polls pass over must wake the helper, for a first contact.
+        [Carrier::Verbs, Carrier::Udp].into_iter().for_each(|carrier| {
+            if !self.uses(carrier) {
+                self.arm_carrier(carrier);
+            }
+        });
+        // Verbs first, so that it wins where hellos have come both ways.
+        self.read_queue(now, directory, sink);
+        if let Some(udp) = &mut self.wires.udp {
+            udp.unused_sockets().for_each(|socket| self.watch.observe_once(socket, false));
+            udp.check_unused_sockets();
+            udp.has_errors = true;
+        }
+        self.read_socket(now, READS_PER_POLL, directory, sink);
+        self.advance(now, directory);
+    }
+
+    /// Has the next datagram wake the helper.
+    pub fn arm(&mut self) {
+        self.arm_carrier(Carrier::Verbs);
+        self.arm_carrier(Carrier::Udp);
+    }
+
+    fn arm_carrier(&mut self, carrier: Carrier) {
+        match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
+            (Carrier::Udp, Some(udp), _) => {
+                udp.sockets().for_each(|socket| self.watch.observe_once(socket, false));
+                self.pace.last_read = 0;
+            }
+            (Carrier::Verbs, _, Some((verbs, receiver))) => verbs.arm(receiver, &self.watch),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn read_queue(&mut self, now: Time, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+        let Self { ud_receiver: Some(receiver), engine, wires, .. } = self else { return false };
+        let mut batch = || {
+            receiver.receive(|Source { gid, lid, queue }, bytes| {
+                let from = UdAddress { gid, lid, queue };
+                let query = engine.receive(wires, now, (Address::Ud(from), bytes), directory, sink);
+                engine.counts[Carrier::Verbs].dropped_packets += u64::from(query.is_some());
+            })
+        };
+        (0..BATCHES_PER_POLL).take_while(|_| batch()).count() > 0
+    }
+
+    fn read_socket(
+        &mut self,
+        now: Time,
+        most: usize,
+        directory: &mut Directory,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let mut any = false;
+        for _ in 0..most {
+            let Some(udp) = &mut self.wires.udp else { break };
+            match udp.receive(&mut buffer) {
+                Ok((from, len)) => {
+                    any = true;
+                    for bytes in packet::split(&buffer[..len]) {
+                        let query = self.engine.receive(
+                            &mut self.wires,
+                            now,
+                            (Address::Udp(from), bytes),
+                            directory,
+                            sink,
+                        );
+                        let is_stray = query.is_some_and(|query| !self.hear(from, query, directory));
+                        self.engine.counts[Carrier::Udp].dropped_packets += u64::from(is_stray);
+                    }
+                }
+                // Errors only after the datagrams, which may hold the goodbye that explains them.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if std::mem::take(&mut udp.has_errors) {
+                        self.read_errors(directory);
+                    }
+                    break;
+                }
+                Err(_) => udp.has_errors = true,
+            }
+        }
+        self.buffer = buffer;
+        self.pace = Pace {
+            last_read: now,
+            last_traffic: if any { now } else { self.pace.last_traffic },
+            streaming: any,
+        };
+        any
+    }
+
+    fn read_errors(&mut self, directory: &mut Directory) {
+        let mut quoted = [0; packet::HEADER_LEN];
+        while let Some(error) = self.wires.udp.as_ref().and_then(|udp| udp.receive_error(&mut quoted)) {
+            // Anything but a closed port may pass, like a link that is down, and is left to the timeouts.
+            match packet::addressee(&quoted[..error.len]).filter(|_| error.is_port_closed) {
+                Some(0) => self.query_refused(error.to, directory),
+                Some(id) => self.refused(id, error.to, directory),
+                None => {}
+            }
+        }
+    }
+}

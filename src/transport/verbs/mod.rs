@@ -1,0 +1,147 @@
+//! The verbs path: a UD queue pair as a wire for the datagram protocol, and RC [`Link`]s for RDMA.
+
+mod choice;
+mod link;
+mod opening;
+mod routes;
+
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::progress::HelperHandle;
+use crate::settings::VerbsSettings;
+use crate::sys::verbs::{
+    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Port, Route, restart_datagrams, survey,
+};
+
+use super::datagram::packet::Packet;
+use super::name::UdAddress;
+pub use link::Link;
+pub use opening::has_device;
+use routes::{Handle, Handles};
+
+pub struct Verbs {
+    sender: DatagramSender,
+    handles: Handles,
+    pub place: Arc<Place>,
+    is_port_down: bool,
+    /// The payload that the posted receives hold.
+    pub receive_capacity: usize,
+}
+
+/// Our end of every route. Each [`Link`] holds a clone, which is how they are counted.
+pub struct Place {
+    pub adapter: Arc<Adapter>,
+    pub port: Port,
+    gid: Ipv6Addr,
+    gid_index: AtomicU8,
+    membership: Membership,
+    pub settings: VerbsSettings,
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.port.device, self.port.number)
+    }
+}
+
+impl Place {
+    fn route(&self, to: UdAddress) -> Route {
+        Route {
+            port: self.port.number,
+            own_gid_index: self.gid_index.load(Relaxed),
+            service_level: self.settings.service_level,
+            traffic_class: self.settings.traffic_class,
+            lid: to.lid,
+            gid: to.gid,
+        }
+    }
+
+    /// How to address a peer that has this in its name. `None` if it is on another kind of fabric.
+    pub fn reach(&self, theirs: UdAddress, needs_gids: bool) -> Option<UdAddress> {
+        let kind = |lid: u16, gid: Ipv6Addr| (lid == 0, gid.to_ipv4_mapped().is_some());
+        let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
+        let by_lid = !self.port.needs_gids && !needs_gids && subnet(theirs.gid) == subnet(self.gid);
+        let gid = if by_lid { Ipv6Addr::UNSPECIFIED } else { theirs.gid };
+        (kind(theirs.lid, theirs.gid) == kind(self.port.lid, self.gid)).then_some(UdAddress { gid, ..theirs })
+    }
+
+    /// An address that comes back after an outage may have another index.
+    fn find_gid_again(&self) {
+        let ports = survey(&self.port.device).unwrap_or_default();
+        let was_v2 = self.port.gids.iter().any(|gid| gid.value == self.gid && gid.is_roce_v2);
+        let mut gids =
+            ports.iter().filter(|port| port.number == self.port.number).flat_map(|port| &port.gids);
+        if let Some(gid) = gids.find(|gid| gid.value == self.gid && gid.is_roce_v2 == was_v2) {
+            self.gid_index.store(gid.index, Relaxed);
+        }
+    }
+}
+
+impl Verbs {
+    pub fn address(&self) -> UdAddress {
+        UdAddress { gid: self.place.gid, lid: self.place.port.lid, queue: self.sender.queue_number() }
+    }
+
+    /// As [`Wire::send`](super::datagram::Wire::send).
+    #[inline]
+    pub fn send(&mut self, to: UdAddress, packets: &[Packet<'_>]) -> bool {
+        if self.is_port_down || self.sender.has_failed {
+            return true;
+        }
+        match self.handles.get(&self.place, to) {
+            Handle::Ready(handle) => self
+                .sender
+                .send((handle, to.queue), packets.iter().map(|packet| [packet.head(), packet.body])),
+            Handle::Resolving(_) => false,
+            Handle::FailedAt(_) => true,
+        }
+    }
+
+    /// Hears of the port's state, and mends the queue pair. What is lost meanwhile is resent as any loss is.
+    pub fn service(&mut self, receiver: &mut DatagramReceiver) {
+        let (place, own) = (&self.place, self.place.port.number);
+        place.adapter.clear_notifications();
+        while let Some(event) = place.adapter.next_event() {
+            match event {
+                Event::PortDown(port) if port == own && !self.is_port_down => {
+                    self.is_port_down = true;
+                    log::warn!(
+                        "RDMA port {place} is down; traffic waits for it, up to FI_RSFAB_PEER_TIMEOUT. Check the link"
+                    );
+                }
+                Event::PortUp(port) if port == own => self.is_port_down = false,
+                Event::NewGids(port) if port == own => {
+                    place.find_gid_again();
+                    self.handles = Handles::default();
+                }
+                Event::NewLid(port) if port == own => {
+                    log::warn!(
+                        "RDMA port {place} has been given a new LID, which cuts it off from its peers. Check the subnet manager"
+                    );
+                }
+                Event::DeviceFailed => {
+                    log::warn!("the RDMA device of {place} has failed; see the kernel's log")
+                }
+                _ => {}
+            }
+        }
+        self.sender.reap();
+        if (self.sender.has_failed || receiver.has_failed) && !self.is_port_down {
+            match restart_datagrams(&mut self.sender, receiver) {
+                Ok(()) => log::info!("restarted the datagram queue of {place} after an error"),
+                Err(error) => crate::warn_once!(
+                    "the datagram queue of {place} has failed, and cannot be restarted: {error}"
+                ),
+            }
+        }
+    }
+
+    /// Has the next datagram, or the next completion on a link that is armed, wake the helper.
+    pub fn arm(&self, receiver: &DatagramReceiver, watch: &HelperHandle) {
+        receiver.arm();
+        watch.observe_once(self.place.adapter.notifications(), false);
+    }
+}

@@ -1,0 +1,66 @@
+//! `FI_RSFAB_VERIFY`: a checksum on every frame, from the sender's buffer to the copy that the receiver is given.
+
+use arrayvec::ArrayVec;
+
+use crate::error::Failure;
+use crate::sys::span::Span;
+
+use super::frame::{MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, Sink, VERIFIED, Violation};
+use super::name::PeerKey;
+
+fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
+    [&kind.to_le_bytes(), words, payload].into_iter().fold(0, crc32c::crc32c_append).into()
+}
+
+/// The frame's kind and words with its checksum added as a last word.
+pub fn seal(kind: u16, words: &[u64], payload: Span<'_>) -> (u16, ArrayVec<u64, MAX_WORDS>) {
+    let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+    (kind | VERIFIED, words.iter().copied().chain([checksum(kind, &bytes, &payload.to_vec())]).collect())
+}
+
+/// Checks the frames that are sealed.
+pub struct Verifying<'a, S>(pub &'a mut S);
+
+impl<S: Sink> Verifying<'_, S> {
+    #[cold]
+    #[inline(never)]
+    fn check(
+        sink: &mut S,
+        from: Origin<'_>,
+        kind: u16,
+        words: Span<'_>,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (kind, words, payload) = (kind & !VERIFIED, words.to_vec(), payload.to_vec());
+        let sound = words
+            .split_last_chunk()
+            .filter(|(words, sum)| checksum(kind, words, &payload) == u64::from_le_bytes(**sum));
+        let (words, _) =
+            sound.ok_or(Violation(&"a frame failed its checksum, so the fabric or memory has damaged it"))?;
+        sink.frame(from, RawFrame { kind, words: words.into(), payload: payload[..].into() })
+    }
+}
+
+impl<S: Sink> Sink for Verifying<'_, S> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        if frame.kind & VERIFIED == 0 {
+            self.0.frame(from, frame)
+        } else {
+            Self::check(self.0, from, frame.kind, frame.words, frame.payload)
+        }
+    }
+
+    #[inline(always)]
+    fn should_pause(&mut self) -> bool {
+        self.0.should_pause()
+    }
+
+    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
+        self.0.session_ended(peer, key, consumed, failure);
+    }
+
+    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey)) {
+        self.0.merged(from, into);
+    }
+}
