@@ -6,8 +6,8 @@ use rsfab::settings::Paths;
 use rsfab::transport::datagram::packet::{Introduction, Packet};
 use rsfab::transport::datagram::{ByCarrier, Carrier, Config, Engine, Time, Wire};
 use rsfab::transport::directory::Directory;
-use rsfab::transport::frame::{Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
-use rsfab::transport::name::{EndpointId, Name, PeerKey};
+use rsfab::transport::frame::{Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
+use rsfab::transport::name::{EndpointId, Name};
 use rsfab::transport::secret::Secret;
 
 use crate::Rank;
@@ -78,11 +78,11 @@ impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {
         Ok(())
     }
 
-    fn session_ended(&mut self, _: Peer, _: PeerKey, _: SequenceNumber, _: Failure) {
+    fn session_ended(&mut self, _: SessionEnd) {
         unreachable!("the engine reports failures through the directory");
     }
 
-    fn merged(&mut self, _: (Peer, PeerKey), _: (Peer, PeerKey)) {
+    fn session_merged(&mut self, _: SessionMerge) {
         unreachable!("no node is known by a socket address");
     }
 }

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::error::{Failure, Fault};
+use crate::error::Fault;
 use crate::sys::process::return_free_memory;
 use crate::sys::span::Span;
 use crate::transport::frame::{MAX_PAYLOAD, Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
+use crate::transport::frame::{SessionEnd, SessionMerge};
 use crate::transport::name::PeerKey;
 
 use super::{Event, HANDLERS};
@@ -149,7 +150,7 @@ impl<H: Handle> Sink for Intake<'_, H> {
         Ok(())
     }
 
-    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
+    fn session_ended(&mut self, SessionEnd { peer, key, consumed, failure, .. }: SessionEnd) {
         let books = &mut *self.0;
         log::info!("{failure}");
         books.block(peer);
@@ -169,7 +170,7 @@ impl<H: Handle> Sink for Intake<'_, H> {
     }
 
     /// Only socket addresses merge, and a port sends to none.
-    fn merged(&mut self, _: (Peer, PeerKey), _: (Peer, PeerKey)) {}
+    fn session_merged(&mut self, _: SessionMerge) {}
 }
 
 #[cfg(test)]

@@ -12,14 +12,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::error::{Error, Failure, Result};
-use crate::progress::{self, Attended, Client, CloseMode, CloseStep, HelperHandle, Progress};
+use crate::progress::{self, Attended, Client, CloseStep, HelperHandle, Progress};
 use crate::settings::Settings;
 use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
+use crate::transport::CloseMode;
+use crate::transport::Transport as _;
 use crate::transport::frame::{Payload, Peer};
 use crate::transport::name::{Name, PeerKey};
-use crate::transport::{Identity, Transport};
+use crate::transport::{Identity, SystemTransport};
 
 use state::State;
 
@@ -101,9 +103,11 @@ impl Port {
             signal,
         });
         let limit = settings.unexpected_limit;
-        let mut transport = Transport::open(Identity::default(), Arc::new(settings), port.watch.clone())?;
+        let mut transport =
+            SystemTransport::open(0, Identity::default(), Arc::new(settings), port.watch.clone())?;
         transport.make_frames_writable();
-        let description = Description { name: *transport.name(), verbs_gigabits: transport.verbs_gigabits() };
+        let description =
+            Description { name: *transport.name(0), verbs_gigabits: transport.verbs_gigabits() };
         let opened = State::new(transport, port.watch.clone(), port.signal.clone(), limit);
         port.state.enter(|state| *state = Some(opened))?;
         Ok((port, description))

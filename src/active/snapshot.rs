@@ -26,7 +26,7 @@ impl State {
         stat::Endpoint {
             unexpected: Listing::of(kept, limit),
             sends: Listing::of(flushes.chain(held).chain(paused), limit),
-            ..transport.snapshot()
+            ..transport.snapshot(0)
         }
     }
 }

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::progress::{CloseMode, CloseStep, Due, Handoff, HelperHandle, Progress};
+use crate::progress::{CloseStep, Due, Handoff, HelperHandle, Progress};
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
+use crate::transport::CloseMode;
 use crate::transport::frame::{COUNTED, FOLLOWED, MAX_PAYLOAD, Payload, Peer};
-use crate::transport::{Purpose, Transport};
+use crate::transport::{Host as _, Transport as _};
+use crate::transport::{Purpose, SystemTransport};
 
 use super::books::{Books, Intake, Keep, MESSAGE_OVERHEAD};
 use super::{Destination, Event, Flush, Polled};
@@ -20,7 +22,7 @@ const FULL: usize = MAX_PAYLOAD - 128;
 const BYTES_BETWEEN_POLLS: usize = 4 << 20;
 
 pub struct State {
-    pub(super) transport: Transport,
+    pub(super) transport: SystemTransport,
     pub(super) books: Books,
     handoff: Handoff,
     signal: Arc<Signal>,
@@ -32,7 +34,12 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(transport: Transport, watch: Arc<HelperHandle>, signal: Arc<Signal>, limit: usize) -> Self {
+    pub fn new(
+        transport: SystemTransport,
+        watch: Arc<HelperHandle>,
+        signal: Arc<Signal>,
+        limit: usize,
+    ) -> Self {
         let mut books = Books::default();
         books.limit = limit;
         Self {
@@ -89,7 +96,7 @@ impl State {
             self.books.block(peer);
             self.transport.await_room(peer);
             // The application owes a message that was taken no poll.
-            self.transport.watch().wake_soon();
+            self.transport.wake_helper_soon();
         }
         self.count_sent(len);
         Some(len)
@@ -99,7 +106,7 @@ impl State {
     fn clear_session(&mut self, to: &Destination) -> Option<Peer> {
         if self.books.clear.get(to.peer.get()) != Some(&to.key) {
             self.is_clear(to).then_some(())?;
-            let peer = self.transport.connect(&to.name, Purpose::Send);
+            let peer = self.transport.connect(0, &to.name, Purpose::Send);
             self.books.clear.resize(self.books.clear.len().max(peer + 1), 0);
             self.books.clear[peer] = to.key;
             to.peer.set(peer);
@@ -127,7 +134,7 @@ impl State {
         }
     }
 
-    pub fn is_flushed(&self) -> bool {
+    pub fn is_flushed(&mut self) -> bool {
         self.books.held.is_empty() && self.books.flushes.is_empty() && !self.transport.is_resending()
     }
 
@@ -207,7 +214,7 @@ impl State {
 
     /// Returns how long to wait for a peer that takes nothing.
     pub fn begin_close(&mut self) -> Duration {
-        self.transport.begin_close();
+        self.transport.begin_close(0);
         self.books.is_closing = true;
         self.transport.patience()
     }
@@ -223,7 +230,10 @@ impl State {
             );
         }
         CloseStep {
-            is_done: (self.books.held.is_empty() || is_overdue) && self.transport.part(parting, is_overdue),
+            is_done: (self.books.held.is_empty() || is_overdue)
+                && self
+                    .transport
+                    .continue_close(0, crate::transport::CloseRequest { mode: parting, is_overdue }),
             has_worked,
             delivered: self.transport.delivered(),
         }
@@ -245,10 +255,7 @@ impl Progress for State {
     }
 
     fn upkeep(&mut self, Due { elapsed, review }: Due) {
-        self.transport.service(&mut Intake(&mut self.books, Keep));
-        if let Some(elapsed) = elapsed {
-            self.transport.tick(elapsed);
-        }
+        self.transport.service(&mut Intake(&mut self.books, Keep), elapsed);
         if review {
             self.review();
         }

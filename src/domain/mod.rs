@@ -13,12 +13,13 @@ pub use triggers::{Action, Trigger};
 
 use crate::endpoint::{Endpoint, Options, Resources};
 use crate::error::{Error, Result};
-use crate::progress::{self, Attended, Client, CloseMode, CloseStep, HelperHandle, Progress};
+use crate::progress::{self, Attended, Client, CloseStep, HelperHandle, Progress};
 use crate::settings::Settings;
 use crate::stat;
 use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::signal::Signal;
-use crate::transport::Transport;
+use crate::transport::CloseMode;
+use crate::transport::SystemTransport;
 
 /// How long a blocking call polls after the last sign of life. Sleeping and waking costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
@@ -195,7 +196,8 @@ impl Domain {
     /// Returns the endpoint's index in [`State::endpoints`].
     pub fn open_endpoint(&self, options: Options) -> Result<usize> {
         self.control(|state| {
-            let transport = Transport::open(options.identity, self.settings.clone(), self.watch.clone())?;
+            let transport =
+                SystemTransport::open(0, options.identity, self.settings.clone(), self.watch.clone())?;
             Ok(state.endpoints.insert(Endpoint::new(transport, &self.settings, options)))
         })
     }

@@ -7,7 +7,8 @@ use slab::Slab;
 use crate::completion::{Address, Counter};
 use crate::endpoint::{Endpoint, Presence, Resources, Sharers};
 use crate::error::Result;
-use crate::progress::{CloseMode, CloseStep, Due, Handoff, HelperHandle, Progress};
+use crate::progress::{CloseStep, Due, Handoff, HelperHandle, Progress};
+use crate::transport::CloseMode;
 
 use super::triggers::Triggers;
 

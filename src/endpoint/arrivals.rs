@@ -1,10 +1,9 @@
 //! What an endpoint does with each frame, and with a peer's end.
 
 use crate::completion::{Completion, Flags};
-use crate::error::Failure;
 use crate::sys::span::Span;
-use crate::transport::frame::{Origin, Peer, RawFrame, SequenceNumber, Sink, Violation};
-use crate::transport::name::PeerKey;
+use crate::transport::frame::{Origin, RawFrame, Sink, Violation};
+use crate::transport::frame::{SessionEnd, SessionMerge};
 
 use super::collective::{self, Collectives, Heading};
 use super::inbox::{Body, Envelope, Held, Inbox, Receive};
@@ -52,12 +51,12 @@ impl Sink for Intake<'_> {
         self.should_pause
     }
 
-    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
+    fn session_ended(&mut self, SessionEnd { peer, key, consumed, failure, .. }: SessionEnd) {
         Arrivals::new(self.ledger, self.resources).end_session(peer, key, consumed, failure);
     }
 
-    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey)) {
-        Arrivals::new(self.ledger, self.resources).merge(from, into);
+    fn session_merged(&mut self, SessionMerge { from, alias, into, key, .. }: SessionMerge) {
+        Arrivals::new(self.ledger, self.resources).merge((from, alias), (into, key));
     }
 }
 

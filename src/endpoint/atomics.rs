@@ -6,6 +6,7 @@ use crate::arithmetic::{Arithmetic, Op};
 use crate::completion::{Address, Flags};
 use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
 use crate::sys::span::{Span, SpanMut};
+use crate::transport::Transport as _;
 use crate::transport::frame::{MAX_PAYLOAD, Origin, RawFrame, Violation};
 
 use super::arrivals::Arrivals;

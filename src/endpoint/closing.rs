@@ -1,8 +1,10 @@
 //! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
 
 use crate::completion::Flags;
-use crate::progress::{CloseMode, CloseStep};
+use crate::progress::CloseStep;
 use crate::sys::buffer::Buffer;
+use crate::transport::CloseMode;
+use crate::transport::Transport as _;
 use crate::transport::frame::Peer;
 
 use super::reports::{Reports, Ticket};
@@ -27,7 +29,7 @@ impl Endpoint {
             reads.for_each(|answer| *answer = Answer::Refused(Refusal::Closing));
         }
         self.ledger.closing = true;
-        self.transport.begin_close();
+        self.transport.begin_close(0);
         (self.ledger.sharing, self.ledger.collectives) = Default::default();
     }
 
@@ -73,7 +75,10 @@ impl Endpoint {
         }
         let has_sent_all = is_overdue || self.debts().next().is_none();
         CloseStep {
-            is_done: has_sent_all && self.transport.part(parting, is_overdue),
+            is_done: has_sent_all
+                && self
+                    .transport
+                    .continue_close(0, crate::transport::CloseRequest { mode: parting, is_overdue }),
             has_worked: false,
             delivered: self.transport.delivered(),
         }

@@ -2,8 +2,9 @@
 
 use crate::completion::Flags;
 use crate::sys::span::Span;
-use crate::transport::Transport;
+use crate::transport::SystemTransport;
 use crate::transport::frame::{MAX_PAYLOAD, Peer};
+use crate::transport::{Host as _, Transport as _};
 
 use super::direct::{Direct, Diversion};
 use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_answer_window};
@@ -20,7 +21,7 @@ const BYTES_PER_TURN: usize = 256 << 10;
 /// True if anything was sent or completed. `in_poll` says that nothing more is about to be posted.
 pub fn advance(
     (peer, session): (Peer, &mut Session),
-    transport: &mut Transport,
+    transport: &mut SystemTransport,
     reports: &Reports,
     regions: &mut Regions,
     in_poll: bool,
@@ -28,7 +29,7 @@ pub fn advance(
     let Some(traffic) = session.traffic.as_deref_mut() else { return false };
     let by_rdma = |direct: &mut Option<Box<Direct>>,
                    traffic: &mut Traffic,
-                   transport: &Transport,
+                   transport: &SystemTransport,
                    regions: &mut Regions| {
         direct.as_mut().is_some_and(|direct| direct.advance((peer, traffic), transport, reports, regions))
     };
@@ -49,7 +50,7 @@ pub fn advance(
         by_rdma(direct, traffic, transport, regions);
     }
     if advanced {
-        if in_poll { transport.flush(peer) } else { transport.settle(peer, last_kind) }
+        if in_poll { transport.flush(peer) } else { transport.end_batch(peer, last_kind) }
     }
     if (advanced || !in_poll) && (traffic.has_to_send() || !traffic.unconfirmed.is_empty()) {
         transport.await_room(peer);
@@ -77,7 +78,7 @@ fn has_room_for_answer(operation: &Operation, unanswered: usize) -> bool {
 }
 
 struct Turn<'a> {
-    transport: &'a mut Transport,
+    transport: &'a mut SystemTransport,
     reports: &'a Reports,
     peer: Peer,
     throttled: Throttle,
@@ -121,7 +122,7 @@ impl Turn<'_> {
     }
 
     fn stream(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Sent<usize> {
-        if self.effort >= BYTES_PER_TURN && !self.transport.has_unsent(self.peer) {
+        if self.effort >= BYTES_PER_TURN && !self.transport.has_partial_burst(self.peer) {
             return Err(Blocked);
         }
         let len = self.transport.stream(self.peer, kind, words, payload).ok_or(Blocked)?;
@@ -143,7 +144,7 @@ impl Turn<'_> {
                     self.send(wire::THROTTLE, &[*throttle as u64], Span::EMPTY)?;
                     if *throttle == Throttle::Stop {
                         // The helper's visits are how the budget learns whether the application is waiting.
-                        self.transport.watch().wake_soon();
+                        self.transport.wake_helper_soon();
                     }
                 }
                 Notice::Abandon => self.send(wire::ABANDON, &[], Span::EMPTY)?,

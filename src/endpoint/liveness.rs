@@ -4,6 +4,7 @@ use hashbrown::HashSet;
 
 use crate::error::Failure;
 use crate::transport::Purpose;
+use crate::transport::Transport as _;
 use crate::transport::frame::{Peer, SequenceNumber};
 use crate::transport::name::PeerKey;
 
@@ -166,7 +167,7 @@ impl Endpoint {
                 self.awaited_strangers.insert(key);
             } else if let Some(name) = address.and_then(|address| arrivals.outlet.addresses.get(address)) {
                 // Only a session can tell that a peer has died, so one that is slow to send gets one.
-                transport.connect(name, Purpose::Monitor);
+                transport.connect(0, name, Purpose::Monitor);
             }
         }
         self.transport.review(awaited);

@@ -46,10 +46,11 @@ pub use wire::CONTEXTS;
 
 use crate::completion::{Address, Flags};
 use crate::settings::{Paths, Settings};
+use crate::transport::Transport as _;
 use crate::transport::frame::Peer;
 use crate::transport::name::{Name, PeerKey};
 use crate::transport::secret::SecretTag;
-use crate::transport::{Identity, Transport};
+use crate::transport::{Identity, SystemTransport};
 
 use arrivals::{Arrivals, Intake};
 use collective::Collectives;
@@ -98,7 +99,7 @@ pub struct Ledger {
 }
 
 pub struct Endpoint {
-    transport: Transport,
+    transport: SystemTransport,
     pub ledger: Ledger,
     /// What has been sent since a send last polled.
     bytes_unheard: usize,
@@ -107,7 +108,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) fn new(transport: Transport, settings: &Settings, options: Options) -> Self {
+    pub(crate) fn new(transport: SystemTransport, settings: &Settings, options: Options) -> Self {
         Self {
             transport,
             ledger: Ledger {
@@ -129,12 +130,12 @@ impl Endpoint {
     }
 
     pub fn name(&self) -> &Name {
-        self.transport.name()
+        self.transport.name(0)
     }
 
     /// Empty until something sent to `address` has made first contact.
     pub fn path_to(&self, address: Address) -> Paths {
-        self.ledger.routes.get(address).map_or(Paths::empty(), |peer| self.transport.path_to(peer))
+        self.ledger.routes.get(address).map_or(Paths::empty(), |peer| self.transport.directory()[peer].path)
     }
 
     /// A multi-receive buffer is released once it has less room than this.
@@ -164,7 +165,7 @@ impl Endpoint {
         }
     }
 
-    fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Transport, Arrivals<'a>) {
+    fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut SystemTransport, Arrivals<'a>) {
         (&mut self.transport, Arrivals::new(&mut self.ledger, resources))
     }
 
@@ -206,10 +207,7 @@ impl Endpoint {
 
     /// The work that is too slow for every poll. `elapsed` is given when a tick is due.
     pub(crate) fn service(&mut self, resources: &mut Resources, elapsed: Option<Duration>) {
-        self.transport.service(&mut Intake::new(&mut self.ledger, resources));
-        if let Some(elapsed) = elapsed {
-            self.transport.tick(elapsed);
-        }
+        self.transport.service(&mut Intake::new(&mut self.ledger, resources), elapsed);
     }
 
     /// Has anything that could advance this endpoint wake the helper. Poll once more afterwards.

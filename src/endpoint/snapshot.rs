@@ -21,7 +21,7 @@ impl Endpoint {
             receives: self.survey_receives(resources, limit),
             unexpected: self.survey_unexpected(limit),
             sends: self.survey_sends(limit),
-            ..self.transport.snapshot()
+            ..self.transport.snapshot(0)
         };
         let departed =
             self.ledger.routes.departed.iter().filter(|(key, _)| self.transport.find(**key).is_none());
@@ -49,7 +49,7 @@ impl Endpoint {
     }
 
     pub fn totals(&self) -> [(Path, Counters); 4] {
-        self.transport.totals()
+        self.transport.totals(0)
     }
 
     fn survey_receives(&self, resources: &Resources, limit: usize) -> Operations {

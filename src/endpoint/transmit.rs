@@ -5,6 +5,7 @@ use crate::error::{Error, Failure, Result};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::transport::frame::{MAX_PAYLOAD, Peer};
+use crate::transport::{Host as _, Transport as _};
 
 use super::addresses::unknown;
 use super::limits::{
@@ -154,7 +155,7 @@ impl Endpoint {
         self.advance_peer(resources, peer);
         if is_owned && self.ledger.sessions.get(peer).backlogged {
             // The application owes an inject no poll.
-            self.transport.watch().wake_soon();
+            self.transport.wake_helper_soon();
         }
         if needs_poll {
             // An offer leaves no payload with the receiver, but a run of them should be answered soon.
@@ -178,8 +179,8 @@ impl Endpoint {
         let known = self.transport.find(key);
         let peer = match (known, self.ledger.routes.departed.get_mut(&key)) {
             (Some(peer), _) if name.socket().is_some() => peer,
-            (_, None) => self.transport.connect(name, Purpose::Send),
-            (_, Some(_)) if name.socket().is_some() => self.transport.connect(name, Purpose::SendAgain),
+            (_, None) => self.transport.connect(0, name, Purpose::Send),
+            (_, Some(_)) if name.socket().is_some() => self.transport.connect(0, name, Purpose::SendAgain),
             (_, Some(departure)) => return Ok(Err(departure.blame().clone())),
         };
         self.ledger.routes.set(to, peer);

@@ -13,14 +13,6 @@ const PATIENCE_AFTER_ERROR: Duration = Duration::from_secs(10);
 /// A lock that stays held for this long belongs to the exiting thread, which a signal has interrupted.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-/// What peers are told once all is delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CloseMode {
-    Goodbye,
-    /// Nothing. To its peers, a process that exits without closing has failed.
-    Silent,
-}
-
 /// How a step of closing went.
 #[derive(Clone, Copy, Debug)]
 pub struct CloseStep {

@@ -32,7 +32,7 @@ use crate::sys::locked;
 use crate::sys::process::{Instance, PerProcess, spawn_without_signals};
 
 pub use alarm::Alarm;
-pub use closing::{CloseMode, CloseStep, linger};
+pub use closing::{CloseStep, linger};
 use desk::Desk;
 pub use handoff::{Due, Handoff, Progress};
 use wakeups::Wakeups;

@@ -6,27 +6,17 @@ use crate::error::Fault;
 use crate::settings::Paths;
 use crate::warn_once;
 
-use super::Transport;
+use super::Purpose;
+use super::SystemTransport;
 use super::directory::FIRST_CONTACT_LIMIT;
-use super::frame::{Peer, Sink};
+use super::frame::{Peer, SessionMerge, Sink};
 use super::name::Name;
 use super::network::{Caller, Found};
 use super::shm::{Abandoned, Obstacle};
 
-/// Why a session is wanted, which decides how long first contact may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Send,
-    /// To a socket address whose endpoint has gone, in case another has taken its place.
-    SendAgain,
-    /// Only to learn of the peer's death. It has done nothing wrong yet, and may be in a debugger.
-    Monitor,
-}
-
-impl Transport {
-    /// The session with `name`, started now if there is none. A failure arrives through [`Sink::session_ended`].
-    pub fn connect(&mut self, name: &Name, purpose: Purpose) -> Peer {
-        let known = self.find(name.key());
+impl SystemTransport {
+    pub(super) fn start_session(&mut self, name: &Name, purpose: Purpose) -> Peer {
+        let known = self.directory.find(self.directory.endpoint, name.key());
         let peer = known.unwrap_or_else(|| self.directory.add(*name));
         self.directory[peer].contact_limit =
             if purpose == Purpose::Monitor { self.settings.peer_timeout } else { FIRST_CONTACT_LIMIT };
@@ -128,7 +118,13 @@ impl Transport {
                 self.directory.identify(peer, name);
                 self.dial(peer, Some(address));
             }
-            sink.merged((peer, alias), (known.unwrap_or(peer), name.key()));
+            sink.session_merged(SessionMerge {
+                endpoint: self.directory.endpoint,
+                from: peer,
+                alias,
+                into: known.unwrap_or(peer),
+                key: name.key(),
+            });
         }
     }
 }

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::fingerprint::Fingerprint;
-use super::frame::{Origin, Peer};
+use super::frame::{EndpointIndex, Origin, Peer};
 use super::name::{EndpointId, Name, PeerKey};
 use crate::error::{Failure, Fault};
 use crate::settings::Paths;
@@ -17,6 +17,8 @@ pub const FIRST_CONTACT_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Record {
+    /// The local end of the session.
+    pub endpoint: EndpointIndex,
     pub name: Name,
     pub key: PeerKey,
     /// The peer's own word for its process and host, once it has spoken.
@@ -51,6 +53,7 @@ impl fmt::Display for Record {
 
 #[derive(Debug, Default)]
 pub struct Directory {
+    pub(super) endpoint: EndpointIndex,
     records: Slab<Record>,
     by_id: HashMap<EndpointId, Peer>,
     /// Only for keys that are not ids.
@@ -60,8 +63,13 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn find(&self, key: PeerKey) -> Option<Peer> {
+    pub fn find(&self, _endpoint: EndpointIndex, key: PeerKey) -> Option<Peer> {
         self.by_socket.get(&key).copied().or_else(|| self.find_id(key))
+    }
+
+    /// Lists the sessions of one local endpoint.
+    pub fn peers(&self, _endpoint: EndpointIndex) -> impl Iterator<Item = Peer> {
+        self.records.iter().map(|(peer, _)| peer)
     }
 
     #[inline]
@@ -72,6 +80,7 @@ impl Directory {
     pub fn add(&mut self, name: Name) -> Peer {
         let (process, path, contact_limit) = (None, Paths::empty(), FIRST_CONTACT_LIMIT);
         let peer = self.records.insert(Record {
+            endpoint: self.endpoint,
             name,
             key: name.key(),
             process,
@@ -125,7 +134,8 @@ impl Directory {
 
     #[inline(always)]
     pub fn origin(&self, peer: Peer) -> Origin<'_> {
-        Origin { peer, key: self.records[peer].key, directory: self }
+        let record = &self.records[peer];
+        Origin { endpoint: record.endpoint, peer, key: record.key, directory: self }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Peer, &Record)> {

@@ -24,8 +24,14 @@ pub const VERIFIED: u16 = 1 << 9;
 /// A peer's index among those that an endpoint has a session with. Reused after [`Sink::session_ended`].
 pub type Peer = usize;
 
+/// A local endpoint's index within its domain. It is reused once the endpoint has been removed.
+pub type EndpointIndex = usize;
+
+/// The session that a frame came by.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin<'a> {
+    /// The local endpoint that the frame is for.
+    pub endpoint: EndpointIndex,
     pub peer: Peer,
     pub key: PeerKey,
     pub(super) directory: &'a Directory,
@@ -36,7 +42,8 @@ impl Origin<'_> {
         self.directory[self.peer].name
     }
 
-    pub fn is_on_verbs(&self) -> bool {
+    /// Whether the path may have a bulk layer.
+    pub fn may_have_bulk(&self) -> bool {
         self.directory[self.peer].path == crate::settings::Paths::VERBS
     }
 }
@@ -44,7 +51,7 @@ impl Origin<'_> {
 #[cfg(test)]
 impl Origin<'static> {
     pub fn nobody() -> Self {
-        Self { peer: 0, key: 1, directory: Box::leak(Box::default()) }
+        Self { endpoint: 0, peer: 0, key: 1, directory: Box::leak(Box::default()) }
     }
 }
 
@@ -122,6 +129,31 @@ pub struct RawFrame<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static &'static str);
 
+/// A session that is over. Its [`Peer`] index may go to the next.
+#[derive(Clone, Debug)]
+pub struct SessionEnd {
+    pub endpoint: EndpointIndex,
+    pub peer: Peer,
+    pub key: PeerKey,
+    /// The peer had consumed the frames up to here.
+    pub consumed: SequenceNumber,
+    pub failure: Failure,
+}
+
+/// A socket address has answered with its endpoint's name. Nothing had been sent to it.
+#[derive(Clone, Copy, Debug)]
+pub struct SessionMerge {
+    pub endpoint: EndpointIndex,
+    /// The session that was started for the socket address.
+    pub from: Peer,
+    /// The key of that address.
+    pub alias: PeerKey,
+    /// The session that goes on. It is another one if the endpoint was known already.
+    pub into: Peer,
+    /// The key that the endpoint calls itself by.
+    pub key: PeerKey,
+}
+
 /// The layer above. It never refuses a well-formed frame.
 pub trait Sink {
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation>;
@@ -130,11 +162,8 @@ pub trait Sink {
     fn should_pause(&mut self) -> bool {
         false
     }
-    /// The session is over. The peer had consumed the frames up to `consumed`.
-    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure);
-    /// A socket address has turned out to be the second peer, which may be the same one under another key. Nothing
-    /// was sent to the first.
-    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey));
+    fn session_ended(&mut self, end: SessionEnd);
+    fn session_merged(&mut self, merge: SessionMerge);
 }
 
 impl std::fmt::Display for Violation {

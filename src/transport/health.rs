@@ -6,7 +6,7 @@ use log::Level;
 
 use crate::error::Fault;
 
-use super::Transport;
+use super::SystemTransport;
 use super::frame::Peer;
 
 const SILENCE_WARNING: Duration = Duration::from_secs(10);
@@ -18,7 +18,7 @@ const AWAITED_PATIENCE: Duration = Duration::from_millis(500);
 /// go, whereas a large job's ranks must not all probe each other.
 const IDLE_PATIENCE: Duration = Duration::from_secs(3);
 
-impl Transport {
+impl SystemTransport {
     /// Checks on every peer. `elapsed` leaves out time in which this process did not run.
     pub fn tick(&mut self, elapsed: Duration) {
         self.shm.tick(elapsed, &mut self.directory);

@@ -2,20 +2,20 @@
 
 use crate::stat::{self, Counters, Party, Path};
 
-use super::Transport;
+use super::SystemTransport;
 use super::datagram::{ByCarrier, Carrier, Counts};
 use super::fingerprint::Fingerprint;
-use super::frame::Peer;
+use super::frame::{EndpointIndex, Peer};
 use super::network::Network;
 use crate::settings::Paths;
 
-impl Transport {
+impl SystemTransport {
     /// The endpoint, with its peers but without addresses or operations.
-    pub fn snapshot(&self) -> stat::Endpoint {
+    pub fn snapshot(&self, endpoint: EndpointIndex) -> stat::Endpoint {
         let peers = self.directory.iter().map(|(peer, _)| self.peer_snapshot(peer)).collect();
         stat::Endpoint {
             id: Fingerprint::of(self.name.id()),
-            totals: self.totals().into(),
+            totals: self.totals(endpoint).into(),
             peers,
             ..Default::default()
         }
@@ -46,7 +46,7 @@ impl Transport {
         self.directory[peer].path.is_empty()
     }
 
-    pub fn totals(&self) -> [(Path, Counters); 4] {
+    pub fn totals(&self, _endpoint: EndpointIndex) -> [(Path, Counters); 4] {
         let [own, shm] = self.shm.carried().map(|carried| Counts { carried, ..Counts::default() });
         let ByCarrier([udp, verbs]) = self.network_counts();
         [(Path::Own, own), (Path::Shm, shm), (Path::Udp, udp), (Path::Verbs, verbs)]

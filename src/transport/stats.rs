@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 
 use crate::sys::verbs::Costs;
 
-use super::Transport;
+use super::SystemTransport;
 use super::datagram::Carrier;
 use super::fingerprint::Fingerprint;
 use super::frame::COUNTED;
@@ -49,7 +49,7 @@ impl fmt::Display for Carried {
     }
 }
 
-impl Drop for Transport {
+impl Drop for SystemTransport {
     fn drop(&mut self) {
         if self.settings.stats {
             let (id, pid, [own, shm]) =

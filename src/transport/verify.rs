@@ -2,11 +2,9 @@
 
 use arrayvec::ArrayVec;
 
-use crate::error::Failure;
 use crate::sys::span::Span;
 
-use super::frame::{MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, Sink, VERIFIED, Violation};
-use super::name::PeerKey;
+use super::frame::{MAX_WORDS, Origin, RawFrame, SessionEnd, SessionMerge, Sink, VERIFIED, Violation};
 
 fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
     [&kind.to_le_bytes(), words, payload].into_iter().fold(0, crc32c::crc32c_append).into()
@@ -56,11 +54,11 @@ impl<S: Sink> Sink for Verifying<'_, S> {
         self.0.should_pause()
     }
 
-    fn session_ended(&mut self, peer: Peer, key: PeerKey, consumed: SequenceNumber, failure: Failure) {
-        self.0.session_ended(peer, key, consumed, failure);
+    fn session_ended(&mut self, end: SessionEnd) {
+        self.0.session_ended(end);
     }
 
-    fn merged(&mut self, from: (Peer, PeerKey), into: (Peer, PeerKey)) {
-        self.0.merged(from, into);
+    fn session_merged(&mut self, merge: SessionMerge) {
+        self.0.session_merged(merge);
     }
 }

@@ -64,7 +64,7 @@ pub(crate) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the domain is open, `attr` valid and `out` writable.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let attr = required(attr, "attr")?;
         if attr.events != FI_CNTR_EVENTS_COMP || attr.flags != 0 {
             return Err(UNSUPPORTED);
@@ -95,7 +95,7 @@ unsafe extern "C" fn change<const FAILURES: bool, const ADDS: bool>(
     counter: *mut fid_cntr,
     value: u64,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         let counter = unsafe { body::<Counter>(counter) };
         // The slow way in, because a counter is how one thread wakes another at any threading level.
@@ -104,7 +104,7 @@ unsafe extern "C" fn change<const FAILURES: bool, const ADDS: bool>(
 }
 
 unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         let Counter { domain, counts, wait, .. } = unsafe { body::<Counter>(counter) };
         let failures = counts.failures();

@@ -69,7 +69,7 @@ pub(crate) unsafe extern "C" fn open(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the fabric is open and the info valid.
         let (fabric, Attributes { info, domain: attr, domain_key: key, .. }) =
             unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?)) };

@@ -86,7 +86,7 @@ pub(crate) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the fabric is open, `attr` valid and `out` writable.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let attr = required(attr, "attr")?;
         let (wait, writable) = (Wait::new(attr.wait_obj, attr.wait_set)?, attr.flags & FI_WRITE != 0);
         let events = Arc::new(Events { queue: Mutex::default(), signal: wait.signal.clone() });

@@ -31,7 +31,7 @@ pub(crate) unsafe extern "C" fn open(
     out: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         provider::settings()?;
         // SAFETY: `attr` is valid and `out` writable.
         unsafe {

@@ -133,7 +133,7 @@ impl AnyHandle {
 }
 
 unsafe extern "C" fn close<T: Kind>(fid: *mut fid) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: this table belongs to objects of this kind.
         let object = ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
         // A forked child's exit handlers may close what it inherited, which must not reach the parent's peers.
@@ -151,10 +151,10 @@ unsafe extern "C" fn close<T: Kind>(fid: *mut fid) -> c_int {
 
 unsafe extern "C" fn bind<T: Kind>(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: this table belongs to objects of this kind, and `other` is open.
-    fence(|| unsafe { body::<T>(fid.cast()).bind(AnyHandle::new(other), flags) })
+    guard(|| unsafe { body::<T>(fid.cast()).bind(AnyHandle::new(other), flags) })
 }
 
 unsafe extern "C" fn control<T: Kind>(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
     // SAFETY: this table belongs to objects of this kind, and the caller matches the argument to the command.
-    fence(|| unsafe { body::<T>(fid.cast()).control(command as u32, argument) })
+    guard(|| unsafe { body::<T>(fid.cast()).control(command as u32, argument) })
 }

@@ -54,11 +54,11 @@ pub(crate) unsafe extern "C" fn open(
 ) -> c_int {
     let fid = fid_poll { fid: header::<PollSet>(std::ptr::null_mut()), ops: table_pointer(&OPS) };
     // SAFETY: the domain is open and `out` writable.
-    fence(|| unsafe { publish(PollSet { domain: share(domain), members: Mutex::default() }, fid, out) })
+    guard(|| unsafe { publish(PollSet { domain: share(domain), members: Mutex::default() }, fid, out) })
 }
 
 unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: both handles are open.
         let (set, other) = unsafe { (body::<PollSet>(set), AnyHandle::new(fid)) };
         let member = |domain: &Handle<Domain>, source, handle: Arc<dyn Any + Send + Sync>| {
@@ -80,7 +80,7 @@ unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_in
 }
 
 unsafe extern "C" fn remove(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         unsafe { body::<PollSet>(set) }.members().retain(|member| member.fid != fid.addr());
         Ok(())

@@ -102,7 +102,7 @@ pub(crate) unsafe extern "C" fn open(
     out: *mut *mut fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the domain is open and `attr` valid.
         let (domain, attr) = unsafe { (share::<Domain>(domain), required(attr, "attr")?) };
         let ops = match attr.format {
@@ -204,7 +204,7 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
 }
 
 unsafe extern "C" fn interrupt(cq: *mut fid_cq) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         unsafe { body::<Queue>(cq) }.entries.interrupt();
         Ok(())

@@ -141,7 +141,7 @@ unsafe extern "C" fn register_vector(
 ) -> c_int {
     let request = Request { pieces, count, access, requested_key, flags, auth_key: &[], context };
     // SAFETY: the domain is open, the pieces are valid, and `out` is writable.
-    fence(|| unsafe { request.register(share(domain.cast()), out) })
+    guard(|| unsafe { request.register(share(domain.cast()), out) })
 }
 
 unsafe extern "C" fn register_attr(
@@ -151,7 +151,7 @@ unsafe extern "C" fn register_attr(
     out: *mut *mut fid_mr,
 ) -> c_int {
     // SAFETY: as above. Each field is read only if the structure of the application's API version has it.
-    fence(|| unsafe {
+    guard(|| unsafe {
         if attr.is_null() {
             return Err(INVALID.because("fi_mr_regattr needs attributes"));
         }

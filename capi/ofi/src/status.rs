@@ -78,7 +78,7 @@ pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
 
 /// For entry points that return an `ssize_t` of 0.
 #[inline(always)]
-pub(crate) fn fence_transfer(body: impl FnOnce() -> Status) -> isize {
+pub(crate) fn guard_transfer(body: impl FnOnce() -> Status) -> isize {
     fence_count(
         #[inline(always)]
         move || body().map(|()| 0),
@@ -86,8 +86,8 @@ pub(crate) fn fence_transfer(body: impl FnOnce() -> Status) -> isize {
 }
 
 /// For entry points that return an `int` of 0.
-pub(crate) fn fence(body: impl FnOnce() -> Status) -> c_int {
-    fence_transfer(body) as c_int
+pub(crate) fn guard(body: impl FnOnce() -> Status) -> c_int {
+    guard_transfer(body) as c_int
 }
 
 /// # Safety

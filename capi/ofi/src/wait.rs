@@ -134,7 +134,7 @@ pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
 }
 
 pub(crate) unsafe extern "C" fn try_wait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_int) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: there are `count` open handles.
         let handles = unsafe { items(fids, count.max(0) as usize).iter().map(|&fid| AnyHandle::new(fid)) };
         for handle in handles {
@@ -220,7 +220,7 @@ pub(crate) unsafe extern "C" fn open_set(
     out: *mut *mut fid_wait,
 ) -> c_int {
     // SAFETY: the fabric is open, `attr` valid and `out` writable.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let wait = Wait::new(required(attr, "attr")?.wait_obj, std::ptr::null_mut())?;
         let fid = fid_wait { fid: header::<WaitSet>(std::ptr::null_mut()), ops: table_pointer(&SET_OPS) };
         publish(WaitSet { _fabric: share(fabric), wait, members: Mutex::default() }, fid, out)
@@ -228,7 +228,7 @@ pub(crate) unsafe extern "C" fn open_set(
 }
 
 unsafe extern "C" fn wait_on_set(set: *mut fid_wait, milliseconds: c_int) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         let (set, start) = (unsafe { body::<WaitSet>(set) }, Instant::now());
         loop {

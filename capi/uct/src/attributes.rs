@@ -9,11 +9,11 @@ use rsfab::transport::frame::MAX_PAYLOAD;
 use crate::abi::*;
 use crate::device::{Address, DEVICE_ADDRESS_LEN, Device, INTERFACE_ADDRESS_LEN};
 use crate::endpoint::Endpoint;
-use crate::interface::{Interface, fence};
+use crate::interface::{Interface, guard};
 use crate::ucx::{Version, ucx};
 
 pub unsafe extern "C" fn query(interface: &Interface, attributes: *mut IfaceAttr) -> Status {
-    fence(|| {
+    guard(|| {
         // SAFETY: the base function fills all of the structure.
         let attributes = unsafe {
             (ucx().base_iface_query)(from_ref(interface).cast(), attributes);

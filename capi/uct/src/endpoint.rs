@@ -13,7 +13,7 @@ use rsfab::transport::frame::{MAX_PAYLOAD, Packed, Payload};
 
 use crate::abi::*;
 use crate::device::Address;
-use crate::interface::{Interface, fence};
+use crate::interface::{Interface, guard};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
@@ -118,7 +118,7 @@ unsafe fn shared(handle: *const Endpoint) -> ManuallyDrop<Rc<Endpoint>> {
 
 pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const Endpoint) -> Status {
     // SAFETY: the mask says which fields are set, and UCX found this function through the interface.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let has_addresses = (*params).field_mask & EP_PARAM_ADDRESSES == EP_PARAM_ADDRESSES;
         let Some(Ok(peer)) = has_addresses.then(|| Address::read((*params).dev_addr, (*params).iface_addr))
         else {
@@ -209,7 +209,7 @@ fn send_otherwise(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payloa
             len as isize
         }
         Ok(None) => NO_RESOURCE.into(),
-        Err(error) => fence(|| Err(error)).into(),
+        Err(error) => guard(|| Err(error)).into(),
     }
 }
 
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn add_pending(
     request: *mut PendingRequest,
     _: c_uint,
 ) -> Status {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         let endpoint = unsafe { shared(handle) };
         match endpoint.gate.get() {
@@ -317,7 +317,7 @@ pub unsafe extern "C" fn flush(
     flags: c_uint,
     completion: *mut Completion,
 ) -> Status {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open.
         let endpoint = unsafe { shared(handle) };
         if flags & FLUSH_FLAG_CANCEL != 0 {

@@ -49,7 +49,7 @@ pub struct Interface {
 
 /// The body of an entry point that returns a status.
 #[inline(always)]
-pub fn fence(body: impl FnOnce() -> Result<Status>) -> Status {
+pub fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
     catch_panic(Ok(IO_ERROR), body).unwrap_or_else(|error| {
         log::warn!("{error}");
         IO_ERROR
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn open(
     config: *const c_void,
     opened: *mut *mut Interface,
 ) -> Status {
-    fence(|| {
+    guard(|| {
         // SAFETY: UCX found this transport by the parameters' device mode, which names a device.
         let (asked, mode) =
             unsafe { (CStr::from_ptr((*params).dev_name).to_bytes(), ucx().thread_mode(worker)) };
@@ -184,7 +184,7 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn close(interface: *mut Interface) {
     // SAFETY: it came from `open`, and UCX is done with it. Without statistics the base owns nothing.
-    fence(|| unsafe {
+    guard(|| unsafe {
         (ucx().progress_disable)(interface.cast(), PROGRESS_SEND_AND_RECV);
         // On failure it is leaked: a forked child must leave its parent's port as it is.
         (*interface).port.close()?;
@@ -195,7 +195,7 @@ unsafe extern "C" fn close(interface: *mut Interface) {
 
 /// Like UCX's own transports, it takes no completion.
 extern "C" fn flush(interface: &Interface, _: c_uint, completion: *mut Completion) -> Status {
-    fence(|| {
+    guard(|| {
         if !completion.is_null() {
             return Ok(UNSUPPORTED);
         }
@@ -214,7 +214,7 @@ extern "C" fn descriptor(interface: &Interface, result: &mut MaybeUninit<c_int>)
 
 /// Either kind of event wakes for both.
 extern "C" fn arm(interface: &Interface, _: c_uint) -> Status {
-    fence(|| {
+    guard(|| {
         if interface.is_progressing.get() || !interface.port.arm()? {
             return Ok(BUSY);
         }

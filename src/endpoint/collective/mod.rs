@@ -14,6 +14,7 @@ use crate::sys::buffer::Buffer;
 use crate::transport::fingerprint::Fingerprint;
 use crate::transport::frame::{MAX_PAYLOAD, Peer};
 use crate::transport::name::PeerKey;
+use crate::transport::{Host as _, Transport as _};
 
 use super::addresses::unknown;
 use super::budget::Budget;
@@ -261,7 +262,7 @@ impl Endpoint {
         }));
         self.advance_group(resources, number);
         // The application may wait on its event queue alone, which does not poll.
-        self.transport.watch().wake_soon();
+        self.transport.wake_helper_soon();
         Ok(())
     }
 

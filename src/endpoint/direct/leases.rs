@@ -92,7 +92,7 @@ impl Arrivals<'_> {
     /// Leases a region to a peer that has begun to use it, unless something here must count each access.
     #[inline]
     pub(in crate::endpoint) fn consider_lease(&mut self, from: Origin<'_>, key: u64) {
-        if from.is_on_verbs()
+        if from.may_have_bulk()
             && !self.closing
             && !self.outlet.reports.counts_remote_access()
             && self.regions.get_mut(key).is_some_and(|region| region.may_stay_pinned)

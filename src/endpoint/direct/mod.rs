@@ -12,7 +12,8 @@ mod transfers;
 use std::collections::VecDeque;
 
 use crate::completion::Flags;
-use crate::transport::Transport;
+use crate::transport::Host as _;
+use crate::transport::SystemTransport;
 use crate::transport::frame::{Origin, Peer, RawFrame, Violation};
 
 use super::arrivals::Arrivals;
@@ -104,7 +105,7 @@ impl std::fmt::Debug for Direct {
 }
 
 /// What has been put in a frame's way to the peer, and may go by RDMA instead.
-pub struct Diversion<'a>(pub &'a mut Option<Box<Direct>>, pub &'a Transport, pub Peer);
+pub struct Diversion<'a>(pub &'a mut Option<Box<Direct>>, pub &'a SystemTransport, pub Peer);
 
 impl Diversion<'_> {
     /// Injects are left out: they must outlast a close, which RDMA does not.
@@ -192,7 +193,7 @@ impl Direct {
     pub fn advance(
         &mut self,
         (peer, traffic): (Peer, &mut Traffic),
-        transport: &Transport,
+        transport: &SystemTransport,
         reports: &Reports,
         regions: &mut Regions,
     ) -> bool {
@@ -226,7 +227,7 @@ impl Direct {
         }
         if any && self.needs_polling() {
             // Another thread may be asleep, and the link is armed only by dozing again.
-            transport.watch().wake_soon();
+            transport.wake_helper_soon();
         }
         any || traffic.notices.len() != notices
     }

@@ -362,7 +362,8 @@ impl<S: Sink> Rings for Reader<'_, S> {
     #[inline(always)]
     fn drain(&mut self, peer: Peer) -> bool {
         let Some(link) = link_of(self.links, peer).filter(|link| link.has_frame()) else { return false };
-        let from = Origin { peer, key: link.key, directory: self.directory };
+        let from =
+            Origin { endpoint: self.directory.endpoint, peer, key: link.key, directory: self.directory };
         let drained = link.drain(
             #[inline(always)]
             |frame| self.sink.frame(from, frame).map(|()| !self.sink.should_pause()),

@@ -133,7 +133,7 @@ pub(crate) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the domain is open, `attr` is valid and writable, and so is `out`.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let (domain, asked) = (share::<Domain>(domain), *required(attr, "attr")?);
         let (is_read_only, name) =
             (asked.flags & FI_READ != 0, asked.name.as_ref().map(|name| CStr::from_ptr(name)));
@@ -172,7 +172,7 @@ pub(crate) unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, _flags: u64) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open, and there are `count` addresses.
         let (av, addresses) = unsafe { (body::<AddressVector>(av), items(addresses, count)) };
         // One bad address does not keep the others in. The largest of all stands for none in a journal.
@@ -184,7 +184,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: u
 
 unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let name = body::<AddressVector>(av)
             .inspect(|table| table.get(address & Address::MAX >> table.context_bits).copied())?;
         // Asking is how callers find out whether an address is in use, so a miss is not printed.

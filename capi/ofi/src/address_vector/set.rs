@@ -42,7 +42,7 @@ pub(super) unsafe extern "C" fn open(
     out: *mut *mut fid_av_set,
     context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the vector is open and `attr` valid.
         let (vector, attr) = unsafe { (share::<AddressVector>(av), required(attr, "attr")?) };
         if attr.comm_key_size != 0 || attr.flags & (FI_ALLTOALL_SET | FI_REDUCE_SCATTER_SET) != 0 {
@@ -68,7 +68,7 @@ unsafe fn combine(
     other: *const fid_av_set,
     change: impl FnOnce(&mut Vec<Address>, Vec<Address>),
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: passed on from the caller.
         let (set, other) = unsafe { (body::<AddressSet>(set), body::<AddressSet>(other.cast_mut())) };
         if !Handle::ptr_eq(&set.vector, &other.vector) {
@@ -104,7 +104,7 @@ unsafe extern "C" fn filter<const KEEPS_SHARED: bool>(
 }
 
 unsafe extern "C" fn insert(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the set is open.
         let mut members = unsafe { body::<AddressSet>(set) }.members();
         if members.contains(&address) {
@@ -116,7 +116,7 @@ unsafe extern "C" fn insert(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
 }
 
 unsafe extern "C" fn remove(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the set is open.
         let mut members = unsafe { body::<AddressSet>(set) }.members();
         let position = members.iter().position(|&member| member == address);

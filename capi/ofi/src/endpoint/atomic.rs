@@ -41,7 +41,7 @@ unsafe extern "C" fn is_valid<const FAMILY: u64>(
     op: fi_op,
     count: *mut usize,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         let most = ATOMIC_LIMIT / arithmetic(FAMILY, datatype, op)?.datatype.size();
         // SAFETY: the count is null or writable.
         unsafe { count.as_mut() }.into_iter().for_each(|count| *count = most);
@@ -56,7 +56,7 @@ pub(crate) unsafe extern "C" fn query(
     attr: *mut fi_atomic_attr,
     flags: u64,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         let size = match flags {
             0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC => arithmetic(flags, datatype, op)?.datatype.size(),
             _ if flags & FI_TAGGED != 0 => return Err(Errno(FI_EOPNOTSUPP)),
@@ -199,7 +199,7 @@ macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $call:block)*) => {$(
         unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
-            fence_transfer(|| unsafe {
+            guard_transfer(|| unsafe {
                 let endpoint = body::<Endpoint>(ep).ready()?;
                 match $call.post_at_once(endpoint) {
                     Some(()) => Ok(()),

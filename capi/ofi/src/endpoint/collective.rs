@@ -59,7 +59,7 @@ pub(super) unsafe extern "C" fn join(
     context: Context,
 ) -> c_int {
     // SAFETY: the handle is open, a collective's address is that structure, and `out` is writable.
-    fence(|| unsafe {
+    guard(|| unsafe {
         if flags & FI_COLLECTIVE == 0 {
             return Err(UNSUPPORTED);
         }
@@ -125,7 +125,7 @@ pub(crate) unsafe extern "C" fn query(
     attr: *mut fi_collective_attr,
     flags: u64,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the attributes are null or writable.
         let attr = unsafe { attr.as_mut() }.filter(|attr| attr.mode == 0 && flags == 0).ok_or(INVALID)?;
         let (_, size) = pattern(kind, 0, attr.datatype, attr.op)?;
@@ -173,7 +173,7 @@ impl Call {
     /// The handle is open, and the memory is lent until it completes.
     unsafe fn post(self, ep: *mut fid_ep) -> isize {
         // SAFETY: passed on from the caller.
-        fence_transfer(|| unsafe {
+        guard_transfer(|| unsafe {
             let (endpoint, (datatype, op)) = (body::<Endpoint>(ep).ready()?, self.terms);
             let number =
                 u32::try_from(self.group ^ first_address(endpoint)).ok().map(|number| number as usize);

@@ -81,7 +81,7 @@ pub(crate) unsafe extern "C" fn open<const IS_SCALABLE: bool>(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the domain is open and the info valid.
         let (domain, asked) = unsafe { (share::<Domain>(domain), Attributes::read(required(info, "info")?)) };
         if !matches!(asked.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM) {
@@ -131,7 +131,7 @@ unsafe fn open_context(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: passed on from the caller.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let parent = share::<Endpoint>(ep);
         let Role::Scalable(counts) = parent.role else { return Err(UNSUPPORTED) };
         let (count, class) =
@@ -188,7 +188,7 @@ pub(crate) unsafe extern "C" fn open_shared_receive(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the domain is open, `attr` null or valid, and `out` writable.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let (domain, (caps, defaults)) =
             (share::<Domain>(domain), attr.as_ref().map_or((0, 0), |attr| (attr.caps, attr.op_flags)));
         let index =
@@ -226,5 +226,5 @@ pub(crate) unsafe extern "C" fn open_shared_transmit(
 ) -> c_int {
     let fid = fid_stx { fid: header::<SharedTransmit>(context), ops: table_pointer(&SHARED_TRANSMIT_OPS) };
     // SAFETY: the domain is open and `out` writable.
-    fence(|| unsafe { publish(SharedTransmit(share(domain)), fid, out) })
+    guard(|| unsafe { publish(SharedTransmit(share(domain)), fid, out) })
 }

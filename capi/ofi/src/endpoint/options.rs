@@ -27,7 +27,7 @@ const LIMITS: [usize; 8] = [
 
 pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
-    fence(|| unsafe {
+    guard(|| unsafe {
         let name = body::<Endpoint>(ep.cast()).inspect(|ours| Ok(naming::bytes_of(ours.name())))?;
         let copied = copy_out(&name, out, len.replace(name.len()));
         if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
@@ -35,7 +35,7 @@ pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *m
 }
 
 pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
-    fence_transfer(|| {
+    guard_transfer(|| {
         // SAFETY: the handle is open.
         let (endpoint, context) = (unsafe { body::<Endpoint>(ep.cast()) }, context as u64);
         Ok(endpoint.engine.enter(|state| {
@@ -85,7 +85,7 @@ pub(super) unsafe extern "C" fn get(
     len: *mut usize,
 ) -> c_int {
     // SAFETY: the handle is open, and `value` has room for `*len` bytes.
-    fence(|| unsafe {
+    guard(|| unsafe {
         *value.cast() = limit(level, name, *len)?
             .map_or_else(|| body::<Endpoint>(ep.cast()).least_multi_receive(None), Ok)?;
         *len = size_of::<usize>();
@@ -101,7 +101,7 @@ pub(super) unsafe extern "C" fn set(
     len: usize,
 ) -> c_int {
     // SAFETY: the handle is open, and `value` holds `len` bytes.
-    fence(|| unsafe {
+    guard(|| unsafe {
         match (limit(level, name, len)?, *value.cast::<usize>()) {
             (None, least) => body::<Endpoint>(ep.cast()).least_multi_receive(Some(least)).map(drop),
             (Some(limit), asked) if asked <= limit => Ok(()),

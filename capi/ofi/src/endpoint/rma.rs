@@ -98,5 +98,5 @@ unsafe extern "C" fn by_message<const WRITES: bool>(
     flags: u64,
 ) -> isize {
     // SAFETY: the handle is open, the message valid, and the application lends the local memory.
-    fence_transfer(|| unsafe { transmit(&*message, flags, WRITES)?.post(crate::object::body(ep)) })
+    guard_transfer(|| unsafe { transmit(&*message, flags, WRITES)?.post(crate::object::body(ep)) })
 }

@@ -257,12 +257,12 @@ macro_rules! entry_points {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $transfer:block)*) => {$(
         unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             use crate::object::body;
-            use crate::status::{catch_panic, fence_transfer};
+            use crate::status::{catch_panic, guard_transfer};
 
             #[inline(never)]
             unsafe extern "C" fn in_full(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
                 // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
-                fence_transfer(|| unsafe { $transfer.post(body(ep)) })
+                guard_transfer(|| unsafe { $transfer.post(body(ep)) })
             }
             // SAFETY: as above.
             unsafe {

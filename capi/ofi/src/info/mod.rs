@@ -27,7 +27,7 @@ pub(crate) unsafe extern "C" fn get(
     hints: *const fi_info,
     out: *mut *mut fi_info,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         if flags & LAYERING_PROBE != 0 {
             return Err(Errno(FI_ENODATA));
         }

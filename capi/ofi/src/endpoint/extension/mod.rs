@@ -25,7 +25,7 @@ pub(crate) unsafe extern "C" fn open_ops(
     ops: *mut *mut c_void,
     _context: *mut c_void,
 ) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is open, and a name that is given is a string.
         if unsafe { name.is_null() || CStr::from_ptr(name) != NAME || endpoint(fid.cast()).is_none() } {
             return Err(UNSUPPORTED);
@@ -53,7 +53,7 @@ fn not_an_endpoint() -> Errno {
 }
 
 unsafe extern "C" fn counters(ep: *mut fid_ep, path: u32, out: *mut fi_rsfab_counters) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is null or open.
         let totals =
             unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?.inspect(|ours| Ok(ours.totals()))?;
@@ -66,7 +66,7 @@ unsafe extern "C" fn counters(ep: *mut fid_ep, path: u32, out: *mut fi_rsfab_cou
 }
 
 unsafe extern "C" fn peer(ep: *mut fid_ep, address: fi_addr_t, out: *mut fi_rsfab_peer) -> c_int {
-    fence(|| {
+    guard(|| {
         // SAFETY: the handle is null or open.
         let endpoint = unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?;
         endpoint.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up())?;

@@ -1,0 +1,153 @@
+//! What the protocol asks of a transport.
+
+use std::time::Duration;
+
+use hashbrown::HashSet;
+
+use crate::sys::span::Span;
+
+use super::directory::Directory;
+use super::frame::{EndpointIndex, Payload, Peer, SequenceNumber, Sink};
+use super::name::Name;
+
+/// Why a session is wanted, which decides how long first contact may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Send,
+    /// The endpoint at this socket address has gone, but another may have taken its place.
+    SendAgain,
+    /// The session is only to learn of the peer's death. It has done nothing wrong yet, and may be in a debugger.
+    Monitor,
+}
+
+/// What the path to one peer is good at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathLimits {
+    /// Longer messages go by rendezvous.
+    pub eager_limit: usize,
+    /// Payloads of this length and more go by the bulk layer. It is `None` if the path has none.
+    pub bulk_threshold: Option<usize>,
+}
+
+/// What peers are told once an endpoint has delivered everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseMode {
+    Goodbye,
+    /// They are told nothing. To its peers, a process that exits without closing has failed.
+    Silent,
+}
+
+/// One step of closing an endpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct CloseRequest {
+    pub mode: CloseMode,
+    /// No peer has taken anything for too long, so this step is the last.
+    pub is_overdue: bool,
+}
+
+/// What the protocol needs of the machine, beside moving frames.
+pub trait Host {
+    /// Returns the time since some fixed moment.
+    fn now(&self) -> Duration;
+    /// Has the helper thread make progress within a few milliseconds, should the application stop polling.
+    fn wake_helper_soon(&self);
+    /// Gives the heap's free memory back to the system.
+    fn return_free_memory(&self);
+}
+
+/// Carries frames for one or more local endpoints, once and in order within each *session*. A session joins one local
+/// endpoint to one remote one, and is known by its [`Peer`] index.
+///
+/// The caller drives it, and it never blocks:
+///
+/// 1. [`Self::connect`] starts a session, and so does a peer's first contact.
+/// 2. [`Self::send`] and [`Self::stream`] take frames while there is room, which there is not before first contact.
+/// 3. [`Self::poll`] hands a [`Sink`] the frames that have come and the sessions that have ended. The sink cannot send
+///    meanwhile, which is what lets a frame borrow the path's memory safely.
+/// 4. [`Self::service`] is due about ten times a second, and [`Self::check_liveness`] once a second.
+/// 5. An endpoint ends with [`Self::begin_close`], [`Self::continue_close`] until that is done, and
+///    [`Self::remove_endpoint`].
+pub trait Transport: Host {
+    /// The simulator turns this off, to compare the protocol's general path with its fast one.
+    const HAS_FAST_PATH: bool = true;
+
+    /// Lists the sessions of all its endpoints.
+    fn directory(&self) -> &Directory;
+
+    fn name(&self, endpoint: EndpointIndex) -> &Name;
+
+    /// Returns the session with `name`, and starts it if there is none. A failure arrives through
+    /// [`Sink::session_ended`].
+    fn connect(&mut self, endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer;
+
+    fn limits(&self, peer: Peer) -> PathLimits;
+
+    /// Sends a frame with fewer than [`MAX_WORDS`](super::frame::MAX_WORDS) and at most
+    /// [`MAX_PAYLOAD`](super::frame::MAX_PAYLOAD). Returns false if there is no room yet.
+    fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool;
+
+    /// Sends as [`Self::send`] does, if the payload can be written straight into the path's memory. Returns its length.
+    fn send_in_place(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        payload: &mut impl Payload,
+    ) -> Option<usize>;
+
+    /// Sends a frame with as much of `payload` as suits the path, and returns how much, or `None` if there is no room.
+    /// A frame without words may arrive in several pieces. Call [`Self::end_batch`] or [`Self::flush`] after the last.
+    fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize>;
+
+    /// Says that no more is to be sent to `peer` for now. A little may wait for the next poll, as may everything if
+    /// `last_kind` has [`FOLLOWED`](super::frame::FOLLOWED).
+    fn end_batch(&mut self, peer: Peer, last_kind: u16);
+
+    /// Sends whatever waits to fill a burst.
+    fn flush(&mut self, peer: Peer);
+
+    /// Whether stopping now would leave part of a burst, which costs a system call of its own.
+    fn has_partial_burst(&mut self, peer: Peer) -> bool;
+
+    /// Comes before a poll that interrupts a run of sends to `peer`, so that the run goes on filling bursts.
+    fn suspend_run(&mut self, peer: Peer);
+
+    /// Comes after that poll, which may have ended the session.
+    fn resume_run(&mut self, peer: Peer);
+
+    /// Returns the number that [`Self::consumed`] reaches once the peer has handled every frame sent so far.
+    fn sent(&mut self, peer: Peer) -> SequenceNumber;
+
+    fn consumed(&mut self, peer: Peer) -> SequenceNumber;
+
+    /// Whether frames that were sent to `peer` would be lost with this process. Those in a ring outlive it.
+    fn is_resending_to(&mut self, peer: Peer) -> bool;
+
+    /// Says that something has begun to wait for `peer` to consume frames, which must wake an armed transport.
+    fn await_room(&mut self, peer: Peer);
+
+    /// Hands `sink` what has arrived. Returns true if there was anything.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// Does the work that is too slow for every poll. `elapsed` is given when timers are due, and leaves out time in
+    /// which this process did not run.
+    fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>);
+
+    /// Judges the silence of the peers that something waits for. One that is silent for too long loses its session.
+    fn check_liveness(&mut self, awaited: HashSet<Peer>);
+
+    /// Has arrivals wake the helper thread. Poll once more afterwards.
+    fn arm(&mut self, sink: &mut impl Sink);
+
+    /// Undoes [`Self::arm`].
+    fn disarm(&mut self);
+
+    fn begin_close(&mut self, endpoint: EndpointIndex);
+
+    /// Waits for what the endpoint has sent to be safe without it, and starts or continues any goodbyes. Returns true
+    /// once that is done.
+    fn continue_close(&mut self, endpoint: EndpointIndex, request: CloseRequest) -> bool;
+
+    /// Drops the endpoint and its sessions, of which no sink hears any more.
+    fn remove_endpoint(&mut self, endpoint: EndpointIndex);
+}
