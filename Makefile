@@ -4,7 +4,7 @@
 # make demo         run a two-rank Open MPI job over rsfab, on one host and between two pretend ones
 # make test         run rsfab's own tests, and a short part of the conformance suites
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
-# make bench        compare rsfab with other providers
+# make bench        compare rsfab with other providers, and write the figures into the docs; SUITES= selects
 # make simulate     run a congested 1,504-rank job on a simulated network
 # make soak         run twenty minutes of mixed traffic with loss and dying peers
 # make test-packages  build both packages from the source archive with no network, and test those
@@ -45,6 +45,7 @@ test:
 	@$(MAKE) --no-print-directory build
 	cargo test --workspace --no-fail-fast
 	cargo test --lib -p rsfab --features loom models::
+	python3 -B -m unittest discover --quiet bench
 	conformance/run --suite unit multinode alltoallw --path shm
 
 test-packages:
@@ -59,10 +60,12 @@ conformance:
 	@$(MAKE) --no-print-directory build
 	conformance/run $(if $(SUITES),--suite $(SUITES)) $(if $(PATHS),--path $(PATHS))
 
+comma := ,
+
 bench:
 	@scripts/setup bench
 	@$(MAKE) --no-print-directory build
-	bench/run
+	bench/run --write $(if $(SUITES),--suites $(subst $() ,$(comma),$(strip $(SUITES))))
 
 simulate:
 	@scripts/check-build-needs

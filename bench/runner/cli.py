@@ -1,8 +1,10 @@
 """Compares rsfab with other libfabric providers and with the MPIs' own transports, in interleaved rounds.
 
-The exit status is 1 if a run failed or a suite measured nothing, or if something was skipped and CI=true.
-A missed target shows only in the table. For one measurement at any size, see target/bench/fabric --help;
--v prints the command behind each figure. A leading part of a name, such as sweep/udp, selects all its suites.
+A leading part of a name, such as sweep/udp, selects all its suites. For one measurement at any size, see
+target/bench/fabric --help; -v prints the command behind each figure. docs/performance.md has the method.
+
+The exit status is 1 if a run failed or a suite measured nothing, if something was skipped and CI=true, or if
+--against marks a figure. A missed target shows only in the table.
 """
 
 import argparse
@@ -15,10 +17,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import hosts, plots, report
+from . import against, hosts, machine, pages, plots, report
 from .model import Suite
+from .pages import Pages
 from .placement import Wanted
-from .places import PLUGIN_FOLDER, PROGRAMS
+from .places import PLUGIN_FOLDER, PROGRAMS, REPOSITORY
+from .regions import PageError
 from .rounds import Method, Results, run_suite
 from .suites import all_suites
 
@@ -37,14 +41,14 @@ def _names_from(known: Iterable[str]) -> Callable[[str], list[str]]:
 
 def _placement(text: str) -> Wanted | None:
     match text:
-        case "fast" | "slow":
+        case "usual" | "fast" | "slow":
             return text
         case "any":
             return None
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not fast, slow, any or a time in microseconds")
+    raise argparse.ArgumentTypeError(f"{text!r} is not usual, fast, slow, any or a time in microseconds")
 
 
 def _describe(suite: Suite) -> str:
@@ -81,17 +85,31 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--placement",
         type=_placement,
-        default="fast",
-        metavar="fast|slow|any|US",
-        help="count the samples whose CPUs were this close: the fastest or slowest placement that is common "
-        "in the run, any, or the one where a cache line takes US microseconds (%(default)s)",
+        default="usual",
+        metavar="usual|fast|slow|any|US",
+        help="count the samples whose CPUs were this close: the fastest placement that three in ten of a suite's "
+        "samples had, the fastest or slowest that one in ten had, any, or the one where a cache line takes "
+        "US microseconds (%(default)s)",
     )
     parser.add_argument("--retakes", type=int, default=6, help="of a sample placed otherwise (%(default)s)")
     parser.add_argument(
         "--plugin-folder", type=Path, default=PLUGIN_FOLDER, help="holds librsfab_fi.so and libuct_rsfab.so.0"
     )
-    parser.add_argument(
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
         "--plot-folder", type=Path, default=PROGRAMS, help="gets an SVG file for each sweep (target/bench)"
+    )
+    modes.add_argument(
+        "--write", action="store_true", help="put the results in docs/performance.md, its plots and README.md"
+    )
+    modes.add_argument(
+        "--against",
+        type=Path,
+        metavar="DIR",
+        help=f"compare with the build of rsfab in DIR instead of with the rivals, in {against.FIRST_ROUNDS} rounds",
+    )
+    parser.add_argument(
+        "--max-rounds", type=int, default=32, help="for a figure that --against finds undecided (%(default)s)"
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="list every sample and command")
     arguments = parser.parse_args()
@@ -99,10 +117,18 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be at least 1, and --seconds above 0 and up to 3600")
     if arguments.retakes < 0:
         parser.error("--retakes must not be negative")
+    if arguments.write:
+        if arguments.contenders or arguments.columns:
+            parser.error("--write replaces whole tables, so it takes neither --contenders nor --columns")
+        if settings := [name for name in os.environ if name.startswith("FI_RSFAB_")]:
+            parser.error(f"--write records rsfab's defaults, so unset {', '.join(settings)}")
+        arguments.plot_folder = REPOSITORY / pages.PLOTS
+    if arguments.against and not (arguments.against / "librsfab_fi.so").exists():
+        parser.error(f"--against: {arguments.against} holds no librsfab_fi.so; name a build's target/release")
     return arguments
 
 
-def _select(arguments: argparse.Namespace) -> list[Suite]:
+def _select(arguments: argparse.Namespace, plugin_folder: Path) -> list[Suite]:
     """Naming a column is enough to choose its suite."""
 
     def allows(names: list[str] | None, name: str) -> bool:
@@ -111,11 +137,15 @@ def _select(arguments: argparse.Namespace) -> list[Suite]:
     narrowed = [
         replace(
             suite,
-            contenders=tuple(each for each in suite.contenders if allows(arguments.contenders, each.name)),
+            contenders=tuple(
+                each
+                for each in suite.contenders
+                if allows(arguments.contenders, each.name) and (each.stats_path or not arguments.against)
+            ),
             columns=tuple(each for each in suite.columns if allows(arguments.columns, each.name)),
-            rounds=arguments.rounds or suite.rounds,
+            rounds=arguments.rounds or (against.FIRST_ROUNDS if arguments.against else suite.rounds),
         )
-        for suite in all_suites(arguments.plugin_folder.resolve())
+        for suite in all_suites(plugin_folder.resolve())
         if any(allows(arguments.suites, name) for name in suite.selectors)
         and (suite.by_default or arguments.suites or arguments.columns)
     ]
@@ -123,7 +153,10 @@ def _select(arguments: argparse.Namespace) -> list[Suite]:
 
 
 def _plot(results: Results, folder: Path) -> str:
-    """Returns a note on it."""
+    """Returns a note for the report."""
+    # An earlier run's plot must not pass for this one's if drawing fails.
+    with suppress(OSError):
+        (folder / plots.file_name(results.suite.name)).unlink()
     if not plots.PYTHON.exists():
         return f"SKIPPED the plot: there is no {plots.PYTHON}"
     try:
@@ -132,41 +165,101 @@ def _plot(results: Results, folder: Path) -> str:
         return f"FAILED to draw the plot: {error}"
 
 
-def _run_and_print(suite: Suite, arguments: argparse.Namespace) -> bool:
-    """Returns whether all went well."""
-    may_skip = os.environ.get("CI") != "true"
+def _prepare(suite: Suite, notes: list[str]) -> Suite:
+    """Builds the programs. Returns the suite without the contenders that cannot run, and says why in `notes`."""
     for column in suite.columns:
         if column.loss_percent is not None and (obstacle := hosts.obstacle(column.loss_percent)):
-            print(f"### {suite.title}\n\n- SKIPPED: cannot make two hosts here: {obstacle}\n", flush=True)
-            return may_skip
+            notes.append(f"SKIPPED: cannot make two hosts here: {obstacle}")
+            return replace(suite, contenders=())
     missing = {each.name: file for each in suite.contenders for file in each.needs if not file.exists()}
+    notes += [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]
     present = tuple(each for each in suite.contenders if each.name not in missing)
     for contender in present:
         contender.program.build()
-    method = Method(arguments.seconds, arguments.cpus, arguments.placement, arguments.retakes)
-    results = run_suite(replace(suite, contenders=present), method)
+    return replace(suite, contenders=present)
 
-    notes = [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]
-    notes += report.notes(results, arguments.verbose)
-    measured = any(cell.samples for cell in results.cells)
-    if measured and suite.is_sweep and len(suite.columns) > 1:
-        notes.append(_plot(results, arguments.plot_folder))
-    blocks = [f"### {suite.title}", report.table(results), "\n".join(f"- {note}" for note in notes)]
+
+def _print(suite: Suite, table: str, notes: list[str]) -> None:
+    blocks = [f"### {suite.title}", table, "\n".join(f"- {note}" for note in notes)]
     print(*filter(None, blocks), sep="\n\n", end="\n\n", flush=True)
 
-    fatal = ("FAILED",) if may_skip else ("FAILED", "SKIPPED")
-    return measured and not any(note.startswith(fatal) for note in notes)
+
+def _are_harmless(notes: list[str]) -> bool:
+    fatal = ("FAILED", "SKIPPED") if os.environ.get("CI") == "true" else ("FAILED",)
+    return not any(note.startswith(fatal) for note in notes)
+
+
+def _method(arguments: argparse.Namespace) -> Method:
+    return Method(arguments.seconds, arguments.cpus, arguments.placement, arguments.retakes)
+
+
+def _measure(suite: Suite, arguments: argparse.Namespace, writer: Pages | None) -> list[str]:
+    """Runs and prints one suite, and returns its notes."""
+    notes: list[str] = []
+    prepared = _prepare(suite, notes)
+    if not prepared.contenders:
+        _print(suite, "", notes)
+        return notes
+    results = run_suite(prepared, _method(arguments))
+    notes += report.notes(results, verbose=arguments.verbose)
+    if not any(cell.samples for cell in results.cells):
+        notes.append("FAILED: nothing was measured")
+    elif writer and prepared.contenders != suite.contenders:
+        notes.append("FAILED to write this table, because it would lack a contender")
+    else:
+        if suite.is_sweep and len(suite.columns) > 1:
+            notes.append(_plot(results, arguments.plot_folder))
+        if writer:
+            writer.add(results)
+    _print(suite, report.table(results), notes)
+    return notes
+
+
+def _compare_with_rivals(suites: list[Suite], arguments: argparse.Namespace) -> bool:
+    """Returns whether all went well."""
+    writer = None
+    if arguments.write:
+        writer = Pages(
+            REPOSITORY,
+            machine=machine.description(),
+            software=machine.software(arguments.plugin_folder.resolve()),
+            shown=[suite for suite in all_suites(arguments.plugin_folder) if suite.by_default],
+            chosen=suites,
+        )
+    return _are_harmless([note for suite in suites for note in _measure(suite, arguments, writer)])
+
+
+def _compare_builds(suites: list[Suite], arguments: argparse.Namespace) -> bool:
+    """Returns whether all went well, and no figure fell."""
+    ours = machine.rsfab_version(arguments.plugin_folder.resolve())
+    theirs = machine.rsfab_version(arguments.against.resolve())
+    print(f"This build is {ours}, and the other is {theirs}.")
+    print(f"A ratio above 1 means that this build is better. Intervals are at {against.CONFIDENCE:.0%}.\n")
+    all_figures: list[against.Figure] = []
+    all_notes: list[str] = []
+    for suite, other in zip(suites, _select(arguments, arguments.against), strict=True):
+        notes: list[str] = []
+        figures = against.compare(_prepare(suite, notes), other, _method(arguments), arguments.max_rounds)
+        notes += against.notes(figures)
+        _print(suite, against.table(figures) if figures else "", notes)
+        all_figures += figures
+        all_notes += notes
+    print(f"### Summary\n\n{against.summary(all_figures)}")
+    marked = any(figure.verdict.is_marked for figure in all_figures)
+    return bool(all_figures) and not marked and _are_harmless(all_notes)
 
 
 def main() -> int:
     arguments = _parse_arguments()
-    suites = _select(arguments)
+    suites = _select(arguments, arguments.plugin_folder)
     if not suites:
         sys.exit("bench/run: no suite has both those contenders and those columns")
+    compare = _compare_builds if arguments.against else _compare_with_rivals
     try:
-        went_well = [_run_and_print(suite, arguments) for suite in suites]
+        return 0 if compare(suites, arguments) else 1
+    except PageError as error:
+        sys.exit(f"bench/run: {error}")
     except (subprocess.CalledProcessError, FileNotFoundError) as error:
         sys.exit(f"bench/run: cannot build (it needs a C compiler and libfabric's headers): {error}")
     except KeyboardInterrupt:
         return 130
-    return 0 if all(went_well) else 1

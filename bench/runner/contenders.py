@@ -20,7 +20,7 @@ _OVER_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca
 
 def _provider(name: str, core: Path = _STOCK_CORE, **settings: str) -> Contender:
     environment = {"FI_PROVIDER": name, "LD_LIBRARY_PATH": str(core), **settings}
-    return Contender(name, Role.PEER, environment=environment, needs=(core / "libfabric.so.1",))
+    return Contender(name, Role.RIVAL, environment=environment, needs=(core / "libfabric.so.1",))
 
 
 def _with_plugin(contender: Contender, plugin: Path, **settings: str) -> Contender:
@@ -38,13 +38,13 @@ def _psm3(**settings: str) -> Contender:
 
 def _open_mpi(name: str, transport: str, **settings: str) -> Contender:
     needs = (TOOLS / "openmpi5" / "bin" / "mpiexec",)
-    return Contender(f"openmpi5/{name}", Role.PEER, OPEN_MPI, settings, needs, mpi=OpenMpi(transport))
+    return Contender(f"openmpi5/{name}", Role.RIVAL, OPEN_MPI, settings, needs, mpi=OpenMpi(transport))
 
 
 def _intel_mpi(name: str, **settings: str) -> Contender:
     environment = {"I_MPI_ROOT": str(_INTEL), "LD_LIBRARY_PATH": str(_INTEL / "lib"), **settings}
     needs = (_INTEL / "bin" / "mpiexec.hydra",)
-    return Contender(f"impi/{name}", Role.PEER, INTEL_MPI, environment, needs, mpi=IntelMpi())
+    return Contender(f"impi/{name}", Role.RIVAL, INTEL_MPI, environment, needs, mpi=IntelMpi())
 
 
 def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> Contender:
@@ -55,15 +55,14 @@ def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> 
 
 BARE_HARDWARE = Contender("floor", Role.FLOOR, FLOOR)
 SHM = _provider("shm")
-LOCAL_PEERS = (SHM, _provider("sm2"), _psm3(PSM3_DEVICES="self,shm"))
+LOCAL_RIVALS = (SHM, _provider("sm2"), _psm3(PSM3_DEVICES="self,shm"))
 TCP = _provider("tcp", FI_TCP_IFACE=INTERFACE)
-NETWORK_PEERS = (TCP, _provider("udp;ofi_rxd", FI_UDP_IFACE=INTERFACE))
-VERBS_PEERS = (_provider("verbs;ofi_rxm"), _psm3(PSM3_DEVICES="self,nic", PSM3_HAL="verbs"))
+NETWORK_RIVALS = (TCP, _provider("udp;ofi_rxd", FI_UDP_IFACE=INTERFACE))
+VERBS_RIVALS = (_provider("verbs;ofi_rxm"), _psm3(PSM3_DEVICES="self,nic", PSM3_HAL="verbs"))
 # It adds atomics to tcp, and is the one stock provider that offers collectives without an adapter.
 # Those come from off_coll, which FI_PROVIDER must list too.
 _RXM_SETTINGS = {"FI_PROVIDER": "tcp;ofi_rxm,off_coll"}
 RXM = _provider("tcp;ofi_rxm", _STOCK_CORE, FI_TCP_IFACE=INTERFACE, **_RXM_SETTINGS)
-LOOPBACK_RXM = _provider("tcp;ofi_rxm", _STOCK_CORE, FI_TCP_IFACE="lo", **_RXM_SETTINGS)
 LOOPBACK_TCP = _provider("tcp", FI_TCP_IFACE="lo")
 
 OPEN_MPI_SM = _open_mpi("sm", "--mca pml ob1 --mca btl self,sm")

@@ -1,4 +1,4 @@
-"""What a suite is made of. The suites themselves are in suites.py."""
+"""Defines the parts of a suite. The suites themselves are in suites.py."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,25 +10,31 @@ from .programs import FABRIC, Program
 
 
 class Role(Enum):
+    """What a contender is in a suite for."""
+
+    # This is rsfab, whose figures are judged.
     SUBJECT = auto()
-    PEER = auto()
-    # Shown for scale, and never the one to beat.
+    # The subject is judged against the best of these.
+    RIVAL = auto()
+    # This is the hardware with no protocol. It is shown for scale, and nobody is judged against it.
     FLOOR = auto()
-    # Of interest, but neither judged nor the one to beat.
+    # This is another way to run rsfab. It is shown, but not judged.
     BYSTANDER = auto()
 
 
 @dataclass(frozen=True)
 class Contender:
+    """A row of a table: a program, and the settings that confine it to one transport."""
+
     name: str
     role: Role
     program: Program = FABRIC
     environment: Mapping[str, str] = field(default_factory=dict)
     # Without these files the contender is skipped.
     needs: tuple[Path, ...] = ()
-    # The path on which rsfab's stats lines must account for every message.
+    # rsfab's stats lines must account for every message on this path. It is None for all but rsfab.
     stats_path: str | None = None
-    # What starts the program, unless it starts its own processes.
+    # This MPI launches the program. With None, the program starts its own processes.
     mpi: OpenMpi | IntelMpi | None = None
 
 
@@ -38,20 +44,20 @@ class Unit:
     more_is_better: bool
 
     def advantage(self, ours: float, theirs: float) -> float:
-        """How many times better `ours` is."""
+        """Returns how many times better `ours` is."""
         return ours / theirs if self.more_is_better else theirs / ours
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """A target: at least this many times better than the best peer."""
+    """A target: at least this many times better than the best rival."""
 
     least: float
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """A target: below this figure, whatever the peers do."""
+    """A target: below this figure, whatever the rivals do."""
 
     limit: float
 
@@ -66,31 +72,35 @@ class Growth:
 
 @dataclass(frozen=True)
 class Column:
+    """One measurement, which the benchmark program takes when it is given `arguments`."""
+
     name: str
     title: str
     unit: Unit
     arguments: str
     target: Ratio | Ceiling | Growth | None = None
-    # Of the packets between two hosts. None keeps both processes on one.
+    # The link between two hosts drops this share of its packets. None keeps both processes on one host.
     loss_percent: float | None = None
-    # Only MPI runs more than two.
+    # Only an MPI can run more than two.
     ranks: int = 2
-    # In bytes, for a column that is one step of a sweep.
+    # A column that is one step of a sweep has its message size here, in bytes.
     size: int | None = None
 
 
 @dataclass(frozen=True)
 class Suite:
-    # Like a path: any leading part of it selects the suite too.
+    """A table: every contender is measured in every column, once in each round."""
+
+    # The name has parts like a file's path, and any leading part selects the suite too.
     name: str
     title: str
     contenders: tuple[Contender, ...]
     columns: tuple[Column, ...]
     rounds: int = 9
     by_default: bool = True
-    # Multiplies the time that each run is given.
+    # This multiplies the time that each run is given.
     time_factor: float = 1
-    # Whether one launch takes all of a contender's columns, where start-up would outlast the measurements.
+    # If set, one launch takes all of a contender's columns, because start-up would outlast the measurements.
     together: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""A sweep as a picture. bench/draw_plot.py draws it, in the environment that has matplotlib."""
+"""Has bench/draw_plot.py draw a sweep, in the Python environment that has matplotlib."""
 
 import json
 import subprocess
@@ -11,11 +11,16 @@ from .rounds import Results
 PYTHON = TOOLS / "plots" / "bin" / "python"
 
 
+def file_name(suite_name: str) -> str:
+    return f"{suite_name.replace('/', '-')}.svg"
+
+
 def draw(results: Results, folder: Path) -> Path:
     """Returns the file written."""
     suite = results.suite
+    where = f"\nCPUs {results.placement.microseconds:.2f} µs apart" if results.placement else ""
     plot = {
-        "title": suite.title,
+        "title": suite.title + where,
         "unit": f"{suite.columns[0].unit.symbol}, "
         f"{'higher' if suite.columns[0].unit.more_is_better else 'lower'} is better",
         "sizes": [column.size for column in suite.columns],
@@ -30,7 +35,7 @@ def draw(results: Results, folder: Path) -> Path:
         ],
     }
     folder.mkdir(parents=True, exist_ok=True)
-    file = folder / f"{suite.name.replace('/', '-')}.svg"
+    file = folder / file_name(suite.name)
     command = [PYTHON, REPOSITORY / "bench" / "draw_plot.py", file]
     subprocess.run(command, input=json.dumps(plot), text=True, check=True)
     return file

@@ -1,21 +1,18 @@
-"""Results as Markdown."""
+"""Reports one suite's results in the terminal, with their spread and their targets."""
 
 from collections.abc import Iterator
 from statistics import median
 
-from .model import Ceiling, Column, Contender, Growth, Ratio, Role
+from . import markdown
+from .model import Ceiling, Column, Contender, Growth, Ratio, Role, Suite
 from .placement import TOLERANCE
-from .rounds import Cell, Results
+from .rounds import Cell, Results, enough_samples
 from .sample import Failure
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
 def _cell_text(cell: Cell) -> str:
     if cell.median is not None:
-        return _figure(cell.median)
+        return markdown.figure(cell.median)
     return "failed" if isinstance(cell.problem, Failure) else "n/a"
 
 
@@ -26,21 +23,22 @@ def _label(results: Results, contender: Contender) -> str:
 
 
 class _Comparison:
-    """The subject against the best peer, in one column. A figure that cannot be had is left blank."""
+    """Compares the subject with the best rival in one column. A figure that is missing is left blank."""
 
     def __init__(self, results: Results, column: Column) -> None:
         measured = [(cell.median, cell) for cell in results.column(column) if cell.median is not None]
         subjects = [entry for entry in measured if entry[1].run.contender.role is Role.SUBJECT]
-        peers = [entry for entry in measured if entry[1].run.contender.role is Role.PEER]
+        rivals = [entry for entry in measured if entry[1].run.contender.role is Role.RIVAL]
         self._results = results
         self._target = column.target
         self._ours = subjects[0][0] if subjects else None
         self._ratio: float | None = None
         self.against_best = ""
         self.by_round = ""
-        if subjects and peers:
+        if subjects and rivals:
             pick = max if column.unit.more_is_better else min
-            (ours, subject), (theirs, best) = subjects[0], pick(peers, key=lambda entry: entry[0])
+            ours, subject = subjects[0]
+            theirs, best = pick(rivals, key=lambda entry: entry[0])
             self._ratio = column.unit.advantage(ours, theirs)
             self.against_best = f"{self._ratio:,.2f}x {best.run.contender.name}"
             ratios = [
@@ -54,13 +52,16 @@ class _Comparison:
     def verdict(self) -> str:
         match self._target:
             case Ratio(least):
-                goal, met = f"{least:g}x", None if self._ratio is None else self._ratio >= least
+                goal = f"{least:g}x"
+                met = None if self._ratio is None else self._ratio >= least
             case Ceiling(limit):
-                goal, met = f"under {limit:g}", None if self._ours is None else self._ours < limit
+                goal = f"under {limit:g}"
+                met = None if self._ours is None else self._ours < limit
             case Growth(base, most):
                 theirs = _Comparison(self._results, base)._ours
                 growth = self._ours / theirs if self._ours and theirs else None
-                goal, met = f'at most {most:g}x "{base.title}"', None if growth is None else growth <= most
+                met = None if growth is None else growth <= most
+                goal = f'at most {most:g}x "{base.title}"'
                 goal += f" (is {growth:.2f}x)" if growth else ""
             case None:
                 return ""
@@ -78,7 +79,7 @@ def _rows(results: Results) -> Iterator[list[str]]:
         yield [_label(results, contender), *map(_cell_text, results.row(contender))]
     comparisons = [_Comparison(results, column) for column in suite.columns]
     summaries = {
-        "Times better than the best peer": [each.against_best for each in comparisons],
+        "Times better than the best rival": [each.against_best for each in comparisons],
         "The same, round by round": [each.by_round for each in comparisons if suite.rounds > 1],
         "Target": [each.verdict for each in comparisons],
     }
@@ -89,13 +90,12 @@ def table(results: Results) -> str:
     rows = list(_rows(results))
     if results.suite.is_sweep:
         rows = [list(texts) for texts in zip(*rows, strict=True)]
-    widths = [max(map(len, texts)) for texts in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown.aligned_table(rows)
 
 
 def _placement_notes(results: Results) -> Iterator[str]:
-    probes, where = results.probes, results.placement
+    probes = results.probes
+    where = results.placement
     if where:
         others = [probe for probe in probes if not where.holds(probe)]
         slower = sum(probe > where.microseconds for probe in others)
@@ -109,15 +109,16 @@ def _placement_notes(results: Results) -> Iterator[str]:
         yield f"Placement: any. A cache line took {min(probes):.3g} to {max(probes):.3g} us one way"
 
 
-def _sample_notes(cell: Cell, rounds: int) -> Iterator[str]:
-    if len(cell.samples) < rounds:
+def _sample_notes(cell: Cell, suite: Suite) -> Iterator[str]:
+    rounds = suite.rounds
+    if len(cell.samples) < enough_samples(suite):
         yield f"only {len(cell.samples)} of {rounds} samples had the placement"
     if stalls := sum(sample.stalled for sample in cell.samples.values()):
         yield f"{stalls} of {rounds} samples stalled, and were credited with the window in flight"
 
 
-def notes(results: Results, verbose: bool) -> Iterator[str]:
-    """Which samples count, why a cell has no figure and, if `verbose`, each cell's samples and command."""
+def notes(results: Results, *, verbose: bool) -> Iterator[str]:
+    """Says which samples count and why a cell has no figure. `verbose` adds every sample and command."""
     yield from _placement_notes(results)
     for run, failure in results.failed_runs:
         place = f"{run.contender.name}, in one run of several columns"
@@ -130,6 +131,6 @@ def notes(results: Results, verbose: bool) -> Iterator[str]:
         elif cell.problem and cell.run.contender.role is not Role.FLOOR:
             yield f"Not measured: {place}: {cell.problem.reason}"
         elif not cell.problem:
-            yield from (f"{place}: {note}" for note in _sample_notes(cell, results.suite.rounds))
+            yield from (f"{place}: {note}" for note in _sample_notes(cell, results.suite))
             if verbose:
-                yield f"{place}: {' '.join(_figure(each.value) for each in cell.samples.values())}: {command}"
+                yield f"{place}: {' '.join(markdown.figure(each.value) for each in cell.samples.values())}: {command}"

@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 20
 # For each further column of a run. A slow provider needs this for a few messages of 64 MiB.
 _COLUMN_TIMEOUT_SECONDS = 2
 _GRACE_SECONDS = 5
-# An inherited folder could swap a peer for another build of the same name.
+# An inherited folder could swap a rival for another build of the same name.
 _NOT_INHERITED = ("FI_PROVIDER", "FI_PROVIDER_PATH", "UCX_PLUGIN_PATH")
 
 

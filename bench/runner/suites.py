@@ -1,4 +1,4 @@
-"""What is measured, and against which targets."""
+"""Lists what is measured, and the targets that the terminal's report judges it by."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -24,20 +24,29 @@ _MIB = 1 << 20
 _EQUAL = Ratio(1)
 
 _USUAL_COLUMNS = (
-    Column("latency", "8 B", MICROSECONDS, "latency", Ratio(1.5)),
-    Column("rate", "8 B", MESSAGE_RATE, "rate", Ratio(2)),
-    Column("4k", "4 KiB", MICROSECONDS, "latency --size 4K", Ratio(1.1)),
-    Column("64k", "64 KiB", BANDWIDTH, "bandwidth --size 64K", Ratio(2.5)),
-    Column("1m", "1 MiB", BANDWIDTH, "bandwidth --size 1M", Ratio(1.5)),
+    Column("latency", "8 B latency", MICROSECONDS, "latency", Ratio(1.5)),
+    Column("rate", "8 B rate", MESSAGE_RATE, "rate", Ratio(2)),
+    Column("4k", "4 KiB latency", MICROSECONDS, "latency --size 4K", Ratio(1.1)),
+    Column("64k", "64 KiB bandwidth", BANDWIDTH, "bandwidth --size 64K", Ratio(2.5)),
+    Column("1m", "1 MiB bandwidth", BANDWIDTH, "bandwidth --size 1M", Ratio(1.5)),
 )
-_DEEP_COLUMN = Column("deep", "8 B behind 1,000 receives", MICROSECONDS, "latency --posted 1000", Ratio(1.5))
+_DEEP_COLUMN = Column(
+    "deep", "8 B latency behind 1,000 receives", MICROSECONDS, "latency --posted 1000", Ratio(1.5)
+)
 _NETWORK_TARGETS = {"latency": Ratio(1.15), "rate": Ratio(3)}
 _LOSS_COLUMNS = (
-    Column("loss-latency", "Mean 8 B at 1%", MICROSECONDS, "latency --lossy", Ratio(1.5), loss_percent=1),
-    Column("loss-1", "Mixed stream at 1%", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=1),
-    Column("loss-5", "Mixed stream at 5%", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=5),
+    Column(
+        "loss-latency",
+        "Mean 8 B latency at 1% loss",
+        MICROSECONDS,
+        "latency --lossy",
+        Ratio(1.5),
+        loss_percent=1,
+    ),
+    Column("loss-1", "Mixed stream at 1% loss", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=1),
+    Column("loss-5", "Mixed stream at 5% loss", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=5),
 )
-_MEMORY_COLUMNS = (Column("resident", "Resident", MEMORY, "memory", Ceiling(4)),)
+_MEMORY_COLUMNS = (Column("resident", "Resident memory", MEMORY, "memory", Ceiling(4)),)
 _STARTUP_COLUMNS = (Column("startup", "fi_getinfo to the first reply", MILLISECONDS, "startup"),)
 _RMA_COLUMNS = (
     Column("write", "Write 8 B", MICROSECONDS, "write-latency", _EQUAL),
@@ -98,18 +107,24 @@ def _queue_columns(queue: str) -> Columns:
 
 
 def _message_suites(rsfab: Rsfab) -> Iterator[Suite]:
-    local = (rsfab.alone("shm"), *who.LOCAL_PEERS)
+    local = (rsfab.alone("shm"), *who.LOCAL_RIVALS)
     with_floor = (*local, who.BARE_HARDWARE)
-    networked = (rsfab.alone("udp"), *who.NETWORK_PEERS)
-    over_verbs = (rsfab.alone("verbs", FI_RSFAB_PATHS="verbs"), *who.VERBS_PEERS)
+    networked = (rsfab.alone("udp"), *who.NETWORK_RIVALS)
+    over_verbs = (rsfab.alone("verbs", FI_RSFAB_PATHS="verbs"), *who.VERBS_RIVALS)
     network_columns = _between_hosts(_usual("", _EQUAL, _NETWORK_TARGETS))
     touched = _touched(_usual("", None)[2:])
-    yield Suite("speed", "One host", with_floor, (*_USUAL_COLUMNS, _DEEP_COLUMN))
+    yield Suite("speed", "libfabric, one host", with_floor, (*_USUAL_COLUMNS, _DEEP_COLUMN))
     yield Suite("memory", "An endpoint with one peer", local, _MEMORY_COLUMNS, rounds=1)
-    yield Suite("network", "Two hosts: veth, MTU 1500", networked, network_columns)
-    yield Suite("loss", "The same link, with loss", networked, _LOSS_COLUMNS, rounds=5, time_factor=10)
+    yield Suite("network", "libfabric, two hosts", networked, network_columns)
     yield Suite(
-        "verbs", "Through an RDMA adapter", over_verbs, _usual("verbs-", None), by_default=_has_rdma_adapter()
+        "loss", "libfabric, two hosts, lossy link", networked, _LOSS_COLUMNS, rounds=5, time_factor=10
+    )
+    yield Suite(
+        "verbs",
+        "libfabric, through an RDMA adapter",
+        over_verbs,
+        _usual("verbs-", None),
+        by_default=_has_rdma_adapter(),
     )
     yield Suite("touched", "One host, every byte written and read", with_floor, touched, by_default=False)
     for queue in ("posted", "unexpected"):
@@ -130,13 +145,15 @@ def _on_one_host_and_two(
 
 
 def _operation_suites(rsfab: Rsfab) -> Iterator[Suite]:
-    shm, udp = rsfab.alone("shm"), rsfab.alone("udp")
+    shm = rsfab.alone("shm")
+    udp = rsfab.alone("udp")
     collectives = (
         Column("barrier", "Barrier", MICROSECONDS, "barrier"),
         *(_collective_column("allreduce", size) for size in (8, 256, 4 * _KIB)),
     )
+    # No stock provider has collectives over shared memory, and TCP would be an unfair rival on one host.
     yield from _on_one_host_and_two(
-        "collectives", "Collectives of two members", (shm, who.LOOPBACK_RXM), (udp, who.RXM), collectives
+        "collectives", "Collectives of two members", (shm,), (udp, who.RXM), collectives
     )
     yield from _on_one_host_and_two(
         "rma/copies", "RMA, complete on delivery", (shm, who.SHM), (udp, who.TCP), _RMA_COLUMNS
@@ -151,29 +168,31 @@ def _mpi_suites(rsfab: Rsfab) -> Iterator[Suite]:
     local = (ours, who.OPEN_MPI_SM, who.UCX_SM, who.INTEL_MPI_SHM, rsfab.under_intel_mpi("shm"))
     networked = (rsfab.under_open_mpi("udp"), who.OPEN_MPI_TCP, who.UCX_TCP, who.OPEN_MPI_LIBFABRIC_TCP)
     columns = _usual("mpi-", _EQUAL)
-    yield Suite("mpi", "MPI, one host", local, columns, together=True)
+    yield Suite("mpi", "Open MPI through libfabric, one host", local, columns, together=True)
     title = "MPI, one host, every byte written and read"
     yield Suite("mpi-touched", title, local, _touched(columns[2:]), by_default=False, together=True)
     columns = _between_hosts(_usual("mpi-", _EQUAL, _NETWORK_TARGETS))
-    yield Suite("mpi-network", "MPI, two hosts", networked, columns, together=True)
+    yield Suite("mpi-network", "Open MPI through libfabric, two hosts", networked, columns, together=True)
 
     operations = (("allreduce", 8), ("allreduce", 64 * _KIB), ("alltoall", 8), ("alltoall", 16 * _KIB))
     columns = tuple(
         replace(column, name=f"oversubscribed-{column.name}", target=_EQUAL, ranks=8)
         for column in (_collective_column(*each) for each in operations)
     )
-    yield Suite("oversubscribed", "MPI, 8 ranks on 2 CPUs", (ours, who.OPEN_MPI_SM), columns, together=True)
+    title = "Open MPI through libfabric, 8 ranks on 2 CPUs"
+    yield Suite("oversubscribed", title, (ours, who.OPEN_MPI_SM), columns, together=True)
 
 
 def _ucx_suites(rsfab: Rsfab) -> Iterator[Suite]:
-    local, networked = (rsfab.under_ucx("shm"), who.UCX_SM), (rsfab.under_ucx("udp"), who.UCX_TCP)
-    yield Suite("ucx", "Open MPI over UCX, one host", local, _usual("ucx-", Ratio(0.9)), together=True)
+    local = (rsfab.under_ucx("shm"), who.UCX_SM)
+    networked = (rsfab.under_ucx("udp"), who.UCX_TCP)
+    yield Suite("ucx", "Open MPI through UCX, one host", local, _usual("ucx-", Ratio(0.9)), together=True)
     columns = _between_hosts(_usual("ucx-", _EQUAL))
-    yield Suite("ucx-network", "Open MPI over UCX, two hosts", networked, columns, together=True)
+    yield Suite("ucx-network", "Open MPI through UCX, two hosts", networked, columns, together=True)
 
 
 def _window(size: int) -> int:
-    """As in the usual columns up to 1 MiB, and from there no more than 16 MiB or one message."""
+    """Up to 1 MiB the window is that of the usual columns. Above, it holds 16 MiB or one message."""
     return 64 if size <= 4 * _KIB else max(1, min(16, 16 * _MIB // size))
 
 
@@ -197,7 +216,10 @@ def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
         ("one-way", "Bandwidth one way", BANDWIDTH, "bandwidth"),
         ("both-ways", "Bandwidth both ways", BANDWIDTH, "bandwidth --both-ways"),
     )
-    for path, hosts, peers in (("shm", "one host", who.LOCAL_PEERS), ("udp", "two hosts", who.NETWORK_PEERS)):
+    for path, hosts, rivals in (
+        ("shm", "one host", who.LOCAL_RIVALS),
+        ("udp", "two hosts", who.NETWORK_RIVALS),
+    ):
         for kind, title, unit, arguments in kinds:
             plain = _sweep_columns(f"sweep-{kind}", unit, arguments)
             for variant, remark, columns in (
@@ -207,7 +229,7 @@ def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
                 yield Suite(
                     f"sweep/{path}/{variant}/{kind}",
                     f"{title}, {hosts}{remark}",
-                    (rsfab.alone(path), *peers),
+                    (rsfab.alone(path), *rivals),
                     _between_hosts(columns) if path == "udp" else columns,
                     rounds=3,
                     time_factor=0.2,
@@ -216,11 +238,14 @@ def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
 
 
 def _address_columns() -> Iterator[Column]:
-    few = Column("insert-10000", "Time at 10,000", NANOSECONDS, "insert-time --addresses 10000")
+    few = Column("insert-10000", "Time, among 10,000", NANOSECONDS, "insert-time --addresses 10000")
     yield few
     # Quadratic time would show as ten times; the larger table misses the cache, which may double it.
-    yield Column("insert-100000", "At 100,000", NANOSECONDS, "insert-time --addresses 100000", Growth(few, 2))
-    for count, title in ((10_000, "Resident at 10,000"), (100_000, "At 100,000")):
+    yield Column(
+        "insert-100000", "Time, among 100,000", NANOSECONDS, "insert-time --addresses 100000", Growth(few, 2)
+    )
+    for count in (10_000, 100_000):
+        title = f"Memory, among {count:,}"
         yield Column(f"resident-{count}", title, BYTES, f"insert-memory --addresses {count}", Ceiling(128))
 
 
@@ -239,16 +264,18 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
         Column(f"startup-{count}", f"With {count} more peers", MILLISECONDS, f"startup --idle-peers {count}")
         for count in (10, 100)
     )
-    yield Suite("scale/addresses", "Each inserted address", (shm, who.LOOPBACK_TCP), addresses, rounds=3)
+    yield Suite(
+        "scale/addresses", "Cost of each inserted address", (shm, who.LOOPBACK_TCP), addresses, rounds=3
+    )
     yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), crowds, rounds=5)
     yield Suite(
-        "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_PEERS), _STARTUP_COLUMNS, rounds=5
+        "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_RIVALS), _STARTUP_COLUMNS, rounds=5
     )
     title = "Start-up, while further local peers start one after another and are greeted"
     # The sizes are ones that shm can hold: it stops at 256 peers.
     yield Suite("scale/startup/crowd", title, (shm, who.SHM), meetings, rounds=3)
     columns = _between_hosts(_STARTUP_COLUMNS)
-    yield Suite("scale/startup/udp", "Start-up, two hosts", (udp, *who.NETWORK_PEERS), columns, rounds=5)
+    yield Suite("scale/startup/udp", "Start-up, two hosts", (udp, *who.NETWORK_RIVALS), columns, rounds=5)
 
 
 def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
