@@ -17,7 +17,7 @@ from runner.model import Role, Suite
 from runner.pages import Pages
 from runner.places import REPOSITORY
 from runner.regions import PageError
-from runner.rounds import Method, run_suite
+from runner.rounds import Method, Results, run_suite
 from runner.sample import Run, Sample
 from runner.suites import all_suites
 
@@ -99,24 +99,24 @@ class WritingPages(unittest.TestCase):
 
 
 class ChoosingSamples(unittest.TestCase):
-    def median_and_placement(self, outcome: Callable[[int], Sample]) -> tuple[float | None, float | None]:
-        """`outcome` gives the sample of each launch, by its number."""
+    def measure(self, outcome: Callable[[int], Sample]) -> Results:
+        """Runs nine rounds of one cell. `outcome` gives the sample of each launch, by its number."""
         speed = SUITES["speed"]
+        suite = replace(speed, contenders=speed.contenders[:1], columns=speed.columns[:1])
         launches = map(outcome, range(100))
         # The clock stands still, so that retakes never run out of time.
         with launches_giving(lambda run: next(launches)), mock.patch("time.monotonic", return_value=0):
-            results = run_suite(
-                replace(speed, contenders=speed.contenders[:1], columns=speed.columns[:1]), METHOD
-            )
-        return results.cells[0].median, results.placement.microseconds if results.placement else None
+            return run_suite(suite, METHOD)
 
     def test_near_cpus_are_preferred_though_most_samples_are_far(self) -> None:
-        self.assertEqual(
-            self.median_and_placement(lambda n: sample(3, FAR) if n % 3 else sample(1)), (1, NEAR)
-        )
+        results = self.measure(lambda n: sample(3, FAR) if n % 3 else sample(1))
+        self.assertEqual(results.cells[0].median, 1)
+        self.assertEqual(len(results.cells[0].samples), 5)
 
     def test_a_rare_placement_is_not_waited_for(self) -> None:
-        self.assertEqual(self.median_and_placement(lambda n: sample(3, FAR) if n else sample(1)), (3, FAR))
+        results = self.measure(lambda n: sample(3, FAR) if n else sample(1))
+        self.assertEqual(results.cells[0].median, 3)
+        self.assertEqual(sum(map(len, results.attempts)), 9)
 
 
 class ComparingBuilds(unittest.TestCase):
