@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .hosts import INTERFACE
 from .model import Contender, Role
-from .mpi import IntelMpi, OpenMpi
+from .mpi import IntelMpi, OpenMpi, all_traffic_recipe
 from .places import TOOLS
 from .programs import FLOOR, INTEL_MPI, OPEN_MPI
 
@@ -91,13 +91,21 @@ class Rsfab:
     def alone(self, path: str, **settings: str) -> Contender:
         return self._under(_provider("rsfab", _STOCK_CORE, **settings), path)
 
+    def _by_recipe(self, contender: Contender, path: str, plugin: str, *choice: str) -> Contender:
+        """Takes an MPI through rsfab as `rsfab env` does for users."""
+        contender = _subject(contender, self.plugin_folder / plugin, path)
+        # Such a contender is skipped, and `rsfab env` would have no recipe for it.
+        if not all(file.exists() for file in contender.needs):
+            return contender
+        recipe = all_traffic_recipe(self.plugin_folder, *choice)
+        return replace(contender, environment={**contender.environment, **recipe})
+
     def under_open_mpi(self, path: str) -> Contender:
-        return self._under(_open_mpi("rsfab", _OVER_LIBFABRIC), path)
+        return self._by_recipe(_open_mpi("rsfab", ""), path, "librsfab_fi.so", "openmpi5")
 
     def under_intel_mpi(self, path: str) -> Contender:
-        return replace(self._under(_intel_mpi("rsfab", I_MPI_FABRICS="ofi"), path), role=Role.BYSTANDER)
+        contender = self._by_recipe(_intel_mpi("rsfab"), path, "librsfab_fi.so", "impi")
+        return replace(contender, role=Role.BYSTANDER)
 
     def under_ucx(self, path: str) -> Contender:
-        plugin = self.plugin_folder / "libuct_rsfab.so.0"
-        contender = _open_mpi("ucx-rsfab", _OVER_UCX, UCX_TLS="rsfab,self")
-        return _subject(contender, plugin, path, UCX_PLUGIN_PATH=str(plugin.parent))
+        return self._by_recipe(_open_mpi("ucx-rsfab", ""), path, "libuct_rsfab.so.0", "openmpi5", "--ucx")

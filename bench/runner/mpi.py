@@ -1,15 +1,40 @@
 """Starts an MPI job over any transport, where scripts/mpi knows only rsfab."""
 
+import json
 import os
 import shlex
-from collections.abc import Iterable
+import subprocess
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from . import hosts
-from .places import SCRIPTS, TOOLS
+from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
 
 # Each rank pins itself to one of this many.
 CPUS = 2
+
+
+@cache
+def all_traffic_recipe(plugin_folder: Path, mpi: str, *options: str) -> Mapping[str, str]:
+    """The variables with which `rsfab env` gives all of an MPI's traffic to the plugins in a folder."""
+    command = plugin_folder / "rsfab"
+    if not command.exists():
+        command = PLUGIN_FOLDER / "rsfab"
+    # The recipe would otherwise extend whatever lists of plugins the shell has.
+    environment = {
+        "PATH": f"{TOOLS / mpi / 'bin'}:{os.environ['PATH']}",
+        "HOME": str(Path.home()),
+        "FI_PROVIDER_PATH": str(plugin_folder),
+        "UCX_PLUGIN_PATH": str(plugin_folder),
+    }
+    arguments = [str(command), "env", mpi, "--json", "--all-traffic", *options]
+    printed = subprocess.run(arguments, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    variables: dict[str, str] = json.loads(printed)["variables"]
+    # That one serves only `rsfab env --undo`.
+    variables.pop("RSFAB_ENV_UNDO", None)
+    return {"FI_PROVIDER_PATH": str(plugin_folder), **variables}
 
 
 @dataclass(frozen=True)

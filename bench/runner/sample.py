@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from . import hosts, mpi
 from .model import Column, Contender
+from .places import SCRIPTS
 
 # As in support.h.
 _STATUS_UNSUPPORTED = 3
@@ -49,9 +50,12 @@ def _fields(line: str) -> dict[str, str]:
 
 def _unproven(stderr: str, path: str, messages: int) -> str | None:
     """Says how rsfab's own counts fall short of the messages that the program moved, if they do."""
-    stats = [_fields(line) for line in stderr.splitlines() if line.startswith(_STATS_PREFIX)]
     for counter in ("sent_messages", "received_messages"):
-        counted = sum(int(line[counter]) for line in stats if line["path"] == path)
+        command = [str(SCRIPTS / "traffic"), "sum", path, counter]
+        answer = subprocess.run(command, input=stderr, capture_output=True, text=True, check=False)
+        if answer.returncode != 0:
+            return answer.stdout.strip()
+        counted = int(answer.stdout)
         if counted < messages:
             return f"the stats lines show {counter}={counted} on path {path}, of {messages} moved"
     return None

@@ -44,9 +44,7 @@ def hosts(route: Route) -> tuple[Host, Host]:
     if route is Route.VERBS:
         return Host("192.0.2.1"), Host("192.0.2.2")
     enter = ("ip", "netns", "exec")
-    return Host("192.0.2.1", (*enter, os.environ["NETNS_A"])), Host(
-        "192.0.2.2", (*enter, os.environ["NETNS_B"])
-    )
+    return Host("198.18.0.1", (*enter, "host-a")), Host("198.18.0.2", (*enter, "host-b"))
 
 
 def await_listening(server: Child, seconds: float) -> None:

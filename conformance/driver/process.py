@@ -1,7 +1,6 @@
 """Child processes that end in bounded time."""
 
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -20,7 +19,6 @@ Command = Sequence[str | Path]
 CONTAINED = ("setpriv", "--pdeathsig", "KILL", "unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 OVER_RSFAB = {"FI_PROVIDER_PATH": str(PLUGIN_DIR), "FI_RSFAB_STATS": "1"}
 SHOWN_LINES = 40
-IDLE_PATH = re.compile(r"rsfab: stats .* sent_messages=0 sent_bytes=0 received_messages=0 ")
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,8 @@ class Finished:
 
     def __str__(self) -> str:
         ending = "was killed" if self.status is None else f"exited with {self.status}"
-        lines = [line for line in self.output.splitlines() if line and not IDLE_PATH.search(line)]
+        # The stats lines would crowd out the ones that say what went wrong.
+        lines = [line for line in self.output.splitlines() if line and not line.startswith("rsfab: stats ")]
         return "\n".join([f"$ {self.command}", *lines[-SHOWN_LINES:], f"({ending})"])
 
     def require(self, condition: bool, complaint: str) -> None:

@@ -1,6 +1,7 @@
 //! `rsfab doctor`.
 
 use std::fs;
+use std::io::ErrorKind;
 
 use anyhow::{Result, ensure};
 use rsfab_tests::mpi::Mpi;
@@ -17,10 +18,10 @@ fn doctor() -> Result<Job> {
 fn without_mpi() -> Result<std::path::PathBuf> {
     let folder = std::env::current_exe()?.with_file_name("only-sh");
     fs::create_dir_all(&folder)?;
-    if !folder.join("sh").exists() {
-        std::os::unix::fs::symlink("/bin/sh", folder.join("sh"))?;
+    match std::os::unix::fs::symlink("/bin/sh", folder.join("sh")) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(folder),
     }
-    Ok(folder)
 }
 
 pub fn proves_a_healthy_host() -> Result<()> {

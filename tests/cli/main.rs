@@ -9,9 +9,11 @@ mod rig;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use libtest_mimic::Arguments;
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::trial;
+use rsfab_tests::{run_suite, trial};
+
+/// The jobs move little data, and spend most of their time waiting for launchers and timeouts.
+const JOBS_AT_ONCE: usize = 3;
 
 fn describes_itself() -> Result<()> {
     for (arguments, expected) in
@@ -24,9 +26,6 @@ fn describes_itself() -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let mut arguments = Arguments::from_args();
-    // The processes spin, so jobs side by side would starve each other.
-    arguments.test_threads.get_or_insert(1);
     let mut trials = vec![
         trial("describes_itself", describes_itself),
         trial("doctor::proves_a_healthy_host", doctor::proves_a_healthy_host),
@@ -77,5 +76,5 @@ fn main() -> ExitCode {
             exports::repeat_and_undo(shell)
         }));
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    run_suite(trials, JOBS_AT_ONCE)
 }

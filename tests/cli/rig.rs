@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::{Finished, Job, namespaces, plugin_dir, program, repo};
+use rsfab_tests::{Finished, Hosts, Job, plugin_dir, program, repo};
 use serde_json::Value;
 
 const WATCHDOG: Duration = Duration::from_secs(90);
@@ -40,9 +40,9 @@ pub fn with_module(job: Job, mpi: Mpi) -> Result<Job> {
 
 /// Runs a shell line on host-a, after `setup` has run on host-c. `$RSFAB` is the command, and `$AGENT` stands for ssh.
 pub fn on_three_hosts(setup: &str, line: &str) -> Result<Job> {
-    namespaces()?;
-    program("ip")?;
-    let job = Job::new(repo().join("tests/cli/three-hosts")).args([setup, "sh", "-c", line]);
+    let start = r#"ip netns exec host-c sh -c "$0" &&
+        exec ip netns exec host-a unshare --uts sh -c "hostname host-a || exit; $1""#;
+    let job = Hosts::on_a_switch(3).around(Job::new("sh").args(["-c", start, setup, line]))?;
     Ok(job.env("RSFAB", command()?).env("AGENT", repo().join("scripts/on-host")).timeout(WATCHDOG))
 }
 

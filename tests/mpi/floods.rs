@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use rsfab_tests::mpi::{Layout, Mpi, Recipe, judged, number_in};
-use rsfab_tests::{Finished, compile_c, repo, split_stats, trial};
+use rsfab_tests::{Finished, Stderr, compile_c, repo, trial};
 
 use crate::{DISTANT_PAIR, PAIR};
 
@@ -51,12 +51,11 @@ impl Flood {
 
     fn judge(self, mpi: Mpi, job: &Finished) -> Result<()> {
         let (sender, receiver) = (Report::of(job, 0)?, Report::of(job, 1)?);
-        let (stats, other_lines) = split_stats(&job.stderr)?;
-        let carried = stats.iter().map(|line| line.received_messages).max().unwrap_or(0);
+        let stderr = Stderr::parse(&job.stderr)?;
+        let carried = stderr.stats.iter().map(|line| line.received_messages).max().unwrap_or(0);
         ensure!(carried >= receiver.checked, "rsfab carried only {carried} messages");
-        let is_alarming =
-            |line: &&str| line.contains("rsfab: ") && !line.contains("FI_RSFAB_UNEXPECTED_LIMIT");
-        ensure!(!other_lines.iter().any(is_alarming), "rsfab gave a warning");
+        let is_about_the_flood = |warning: &str| warning.contains("FI_RSFAB_UNEXPECTED_LIMIT");
+        ensure!(stderr.warnings().all(is_about_the_flood), "rsfab gave a warning");
         ensure!(sender.peak.max(receiver.peak) < MOST_MEBIBYTES, "a rank held too much");
         match self {
             Self::Late { count, .. } | Self::LastFirst { count, .. } => {

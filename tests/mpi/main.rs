@@ -9,9 +9,9 @@ use std::env;
 use std::process::ExitCode;
 
 use benchmarks::PAIR;
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Trial;
 use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker};
-use rsfab_tests::trial;
+use rsfab_tests::{run_suite, trial};
 
 const DISTANT_PAIR: Layout = Layout::TwoHosts { ranks_on_each: 1, loss_percent: 0 };
 
@@ -96,12 +96,10 @@ fn all_traffic_trials(mpi: Mpi, all: bool) -> Vec<Trial> {
 }
 
 fn main() -> ExitCode {
-    let mut arguments = Arguments::from_args();
-    // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
-    arguments.test_threads.get_or_insert(1);
     let all = env::var_os("RSFAB_ALL_MPI_JOBS").is_some_and(|value| value == "1");
     let trials = Mpi::ALL
         .into_iter()
         .flat_map(|mpi| [recipe_trials(mpi, all), all_traffic_trials(mpi, all), floods::trials(mpi, all)]);
-    libtest_mimic::run(&arguments, trials.flatten().collect()).exit_code()
+    // Ranks spin on the cores they are bound to, so jobs side by side would starve each other.
+    run_suite(trials.flatten().collect(), 1)
 }

@@ -11,8 +11,10 @@ mod unasked;
 use std::path::Path;
 use std::process::ExitCode;
 
-use libtest_mimic::Arguments;
-use rsfab_tests::{Missing, repo, trial};
+use rsfab_tests::{Missing, repo, run_suite, trial};
+
+/// Many of the tests wait for an MPI launcher.
+const TESTS_AT_ONCE: usize = 3;
 
 /// The repository, unless it came as an archive.
 fn checkout() -> Result<&'static Path, Missing> {
@@ -35,5 +37,5 @@ fn main() -> ExitCode {
         trial("licences::copyleft_is_refused", licences::copyleft_is_refused),
     ];
     trials.extend(unasked::trials());
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    run_suite(trials, TESTS_AT_ONCE)
 }

@@ -9,7 +9,7 @@ use rsfab_tests::{Core, Job, plugin_dir, program, repo, tool};
 use tempfile::{TempDir, tempdir};
 use walkdir::WalkDir;
 
-use crate::job::{OVER_LIBFABRIC, checker, is_carried};
+use crate::job::{Through, checker, is_carried};
 
 /// Each of make, the shell and Tcl would act on some of these.
 const AWKWARD: &str = r#"my "apps" $5 [pwd] {it's}"#;
@@ -60,7 +60,7 @@ pub fn with_module(home: &TempDir) -> Result<Job> {
 
 pub fn module_carries_a_job_without_the_checkout() -> Result<()> {
     let home = installed_from_a_clone()?;
-    is_carried(with_module(&home)?, OVER_LIBFABRIC, &checker()?)?;
+    is_carried(with_module(&home)?, Through::Libfabric, &checker()?)?;
     let use_the_rest =
         "rsfab --version && man -w rsfab fi_rsfab && cc -E -include rdma/fi_ext_rsfab.h - </dev/null";
     program("man")?;

@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, anyhow, ensure};
 use rsfab_tests::{Job, Missing, plugin_dir, program, repo};
 
-use crate::job::{OVER_LIBFABRIC, OVER_UCX, checker, is_carried};
+use crate::job::{Through, checker, is_carried};
 use crate::root::Root;
 
 /// Relative to `/usr`. The plugins' places differ, and the jobs prove those.
@@ -61,8 +61,8 @@ fn expect_contents(root: &Root, zsh_folder: &str) -> Result<()> {
 }
 
 fn ucx_carries_a_job(root: &Root, libdir: &str, checker: &Path) -> Result<()> {
-    let transport = format!("{OVER_UCX} -x LD_PRELOAD={libdir}/ucx/libuct_rsfab.so.0");
-    is_carried(root.unprivileged_job(), &transport, checker)
+    let start = root.unprivileged_job().arg(format!("LD_PRELOAD={libdir}/ucx/libuct_rsfab.so.0"));
+    is_carried(start, Through::Ucx, checker)
 }
 
 pub fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
@@ -72,7 +72,7 @@ pub fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
 
     root.job().args(["dpkg", "--log=/dev/null", "--install"]).arg(deb).run()?.success()?;
     expect_contents(&root, "vendor-completions")?;
-    is_carried(root.unprivileged_job(), OVER_LIBFABRIC, &checker)?;
+    is_carried(root.unprivileged_job(), Through::Libfabric, &checker)?;
     ucx_carries_a_job(&root, &library_folder()?, &checker)?;
 
     root.job().args(["dpkg", "--log=/dev/null", "--remove", "rsfab"]).run()?.success()?;
@@ -90,7 +90,7 @@ pub fn rpm_carries_a_job() -> Result<()> {
     expect_contents(&root, "site-functions")?;
     let checker = root.bring(&checker()?)?;
     let start = root.unprivileged_job().arg("FI_PROVIDER_PATH=/usr/lib64/libfabric");
-    is_carried(start, OVER_LIBFABRIC, &checker)?;
+    is_carried(start, Through::Libfabric, &checker)?;
     ucx_carries_a_job(&root, "/usr/lib64", &checker)
 }
 

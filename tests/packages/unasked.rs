@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
-use rsfab_tests::mpi::{Layout, Mpi, judged};
-use rsfab_tests::{Job, compile_c, namespaces, program, repo, trial};
+use rsfab_tests::mpi::{Layout, Mpi, checker, judged};
+use rsfab_tests::{Job, namespaces, program, trial};
 use tempfile::{TempDir, tempdir};
 
 use crate::{prefix, system};
@@ -76,8 +76,7 @@ fn module(mpi: Mpi) -> Result<Installation> {
 
 /// Runs the checker behind the words of `before`. Returns how many ranks loaded a plugin.
 fn run(mpi: Mpi, layout: Layout, installation: &Installation, before: &[&str]) -> Result<usize> {
-    let checker =
-        compile_c(&format!("unasked-{mpi}"), mpi.compiler()?, &repo().join("tests/mpi/c"), &["-pthread"])?;
+    let checker = checker::program(mpi)?;
     let logs = tempdir()?;
     let job = layout.launcher(&mpi.to_string())?.env("MPI_TRANSPORT", "native").behind(&installation.around);
     let job = job.arg("env").args(&installation.variables).args(site_settings(mpi)).arg("FI_RSFAB_STATS=1");

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use regex::Regex;
 use rsfab_tests::provider::Program;
-use rsfab_tests::{Core, repo, split_stats, trial};
+use rsfab_tests::{Core, Stderr, repo, trial};
 
 use crate::loading::fi_info;
 
@@ -158,7 +158,7 @@ fn bad_values_are_named(setting: &Setting) -> Result<()> {
 fn stats_count_exactly(program: &Program, path: &str) -> Result<()> {
     let job = program.scenario(KNOWN_TRAFFIC, Core::Debian)?.env("FI_RSFAB_PATHS", path);
     let finished = job.env("FI_RSFAB_STATS", " Yes ").run()?.success()?;
-    let (stats, _) = split_stats(&finished.stderr)?;
+    let stats = Stderr::parse(&finished.stderr)?.stats;
     let mut counts: Vec<_> = stats
         .iter()
         .map(|s| (s.path.as_str(), [s.sent_messages, s.sent_bytes, s.received_messages, s.received_bytes]))

@@ -1,41 +1,60 @@
 //! Builds the suites' C programs.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, PoisonError};
-use std::{env, fs};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use walkdir::WalkDir;
 
-use crate::Job;
+use crate::{Job, repo};
 
 const FLAGS: [&str; 7] = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
+/// A program may include headers from these folders, besides its own.
+const SHARED_HEADERS: [&str; 2] = ["tests/c", "capi/ofi/include"];
 
-/// Compiles every `.c` file under `sources` into one program, once per run for each `name`.
+/// Compiles every `.c` file under `sources` into one program, unless some suite has done so since the last change.
 ///
 /// `compiler` is a job such as `Job::new("cc")`; `arguments` follow the sources, as libraries must.
 pub fn compile_c(name: &str, compiler: Job, sources: &Path, arguments: &[&str]) -> Result<PathBuf> {
-    static BUILT: LazyLock<Mutex<HashMap<String, Result<PathBuf, String>>>> = LazyLock::new(Mutex::default);
-    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
-    let outcome = built
-        .entry(name.to_owned())
-        .or_insert_with(|| build(name, compiler, sources, arguments).map_err(|error| format!("{error:#}")));
-    outcome.clone().map_err(|error| anyhow!(error))
+    let dir = std::env::current_exe()?.with_file_name("c-programs");
+    fs::create_dir_all(&dir)?;
+    let program = dir.join(name);
+    let fresh = dir.join(format!("{name}.new"));
+    let stamp = dir.join(format!("{name}.stamp"));
+    let job = compiler.args(FLAGS).args(files_under(sources, "c")?).arg("-o").arg(&fresh).args(arguments);
+    let digest = digest_of(&job, sources)?;
+
+    // Tests and suites run side by side, and all but the first wait here.
+    let lock = File::create(dir.join(format!("{name}.lock")))?;
+    lock.lock()?;
+    if !program.exists() || !fs::read_to_string(&stamp).is_ok_and(|stamped| stamped == digest) {
+        job.run()?.success()?;
+        // The previous build may be executing, so it is replaced and not overwritten.
+        fs::rename(fresh, &program)?;
+        fs::write(stamp, digest)?;
+    }
+    Ok(program)
 }
 
-fn build(name: &str, compiler: Job, sources: &Path, arguments: &[&str]) -> Result<PathBuf> {
-    let dir = env::current_exe()?.with_file_name("c-programs");
-    fs::create_dir_all(&dir)?;
-    let entries = WalkDir::new(sources).sort_by_file_name().into_iter();
-    let mut files = entries.map(|entry| Ok(entry?.into_path())).collect::<Result<Vec<_>>>()?;
-    files.retain(|file| file.extension() == Some(OsStr::new("c")));
+/// Changes with the command line, and with every file of this repository that the compiler can read.
+fn digest_of(job: &Job, sources: &Path) -> Result<String> {
+    let mut inputs = [files_under(sources, "c")?, files_under(sources, "h")?].concat();
+    for folder in SHARED_HEADERS {
+        inputs.extend(files_under(&repo().join(folder), "h")?);
+    }
+    let mut hasher = DefaultHasher::new();
+    job.to_string().hash(&mut hasher);
+    for input in inputs {
+        fs::read(input)?.hash(&mut hasher);
+    }
+    Ok(hasher.finish().to_string())
+}
 
-    // Renamed into place, because another run may be executing the previous build.
-    let scratch = tempfile::tempdir_in(&dir)?;
-    let (fresh, program) = (scratch.path().join(name), dir.join(name));
-    compiler.args(FLAGS).args(files).arg("-o").arg(&fresh).args(arguments).run()?.success()?;
-    fs::rename(fresh, &program)?;
-    Ok(program)
+fn files_under(root: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = WalkDir::new(root).sort_by_file_name().into_iter();
+    let mut files = entries.map(|entry| Ok(entry?.into_path())).collect::<Result<Vec<_>>>()?;
+    files.retain(|file| file.extension() == Some(OsStr::new(extension)));
+    Ok(files)
 }

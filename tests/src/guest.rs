@@ -80,15 +80,6 @@ pub(crate) fn run(command: &str, timeout: Duration) -> Result<(ExitStatus, Strin
     }
 }
 
-/// Whether a warning blames the device for a stall, which no job can rule out. It is shown, and fails nothing.
-pub(crate) fn excuses(line: &str) -> bool {
-    let is_stall = line.contains("has failed (the adapter has completed nothing for");
-    if is_stall {
-        eprintln!("soft-RoCE stalled: {line}");
-    }
-    is_stall
-}
-
 /// Shuts the guest down, if it was booted.
 pub fn stop() -> Result<()> {
     if let Some(mut guest) = GUEST.lock().unwrap_or_else(PoisonError::into_inner).take() {

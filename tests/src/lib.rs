@@ -3,6 +3,7 @@
 mod compile;
 mod cores;
 pub mod guest;
+mod hosts;
 pub mod mpi;
 mod places;
 pub mod provider;
@@ -13,8 +14,9 @@ mod wrapper;
 
 pub use compile::compile_c;
 pub use cores::Core;
+pub use hosts::Hosts;
 pub use places::{plugin, plugin_dir, repo, tool, tools_dir};
 pub use run::{Finished, Job, namespaces};
-pub use stats::{PathStats, split_stats};
-pub use trial::{Missing, program, trial};
+pub use stats::{Link, PathStats, Stderr, check_paths};
+pub use trial::{Missing, program, run_suite, trial, trial_alone};
 pub use wrapper::wrapped;

@@ -9,9 +9,8 @@ mod stage;
 
 use std::process::ExitCode;
 
-use libtest_mimic::Arguments;
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::{Core, trial};
+use rsfab_tests::{Core, run_suite, trial};
 use stage::{Case, Subject};
 
 fn cases() -> Vec<Case> {
@@ -41,14 +40,12 @@ fn main() -> ExitCode {
     if let Some(code) = stage::perform_if_asked(&cases()) {
         return code;
     }
-    let mut arguments = Arguments::from_args();
-    // Deadlocked ranks spin, so jobs side by side would starve each other.
-    arguments.test_threads.get_or_insert(1);
     let mut trials: Vec<_> =
         cases().into_iter().map(|case| trial(case.name.clone(), move || case.stage())).collect();
     trials.push(trial("extension::structures_can_grow_and_misuse_is_refused", extension::edges));
     trials.extend(
         Core::ALL.map(|core| trial(format!("extension::example::{core}"), move || extension::example(core))),
     );
-    libtest_mimic::run(&arguments, trials).exit_code()
+    // Deadlocked ranks spin, so jobs side by side would starve each other.
+    run_suite(trials, 1)
 }

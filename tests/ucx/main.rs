@@ -8,27 +8,28 @@ mod versions;
 
 use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Trial;
 use rsfab_tests::mpi::{Layout, checker};
-use rsfab_tests::trial;
+use rsfab_tests::{run_suite, trial, trial_alone};
 use versions::Ucx;
 
+/// Most of the programs are short, and wait for a timer or for each other to start.
+const JOBS_AT_ONCE: usize = 3;
+
+/// Their ranks spin on the cores that they are bound to.
 fn mpi_jobs(ucx: Ucx) -> [Trial; 3] {
     let (mpi, pair) = (ucx.open_mpi(), Layout::OneHost { ranks: 2 });
     let lossy = Layout::TwoHosts { ranks_on_each: 2, loss_percent: 1 };
     [
-        trial(format!("{ucx}::mpi::checker"), move || checker::all(mpi, pair).map(drop)),
-        trial(format!("{ucx}::mpi::threads"), move || checker::section(mpi, pair, "threads")),
-        trial(format!("{ucx}::mpi::checker_on_two_hosts_with_loss"), move || {
+        trial_alone(format!("{ucx}::mpi::checker"), move || checker::all(mpi, pair).map(drop)),
+        trial_alone(format!("{ucx}::mpi::threads"), move || checker::section(mpi, pair, "threads")),
+        trial_alone(format!("{ucx}::mpi::checker_on_two_hosts_with_loss"), move || {
             checker::all(mpi, lossy).map(drop)
         }),
     ]
 }
 
 fn main() -> ExitCode {
-    let mut arguments = Arguments::from_args();
-    // The processes spin, so jobs side by side would starve each other.
-    arguments.test_threads.get_or_insert(1);
     let mut trials =
         vec![trial("another_version_is_refused_in_one_line", loading::another_version_is_refused)];
     for ucx in Ucx::ALL {
@@ -41,5 +42,5 @@ fn main() -> ExitCode {
         ]);
         trials.extend(perftest::trials(ucx).chain(programs::trials(ucx)).chain(mpi_jobs(ucx)));
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    run_suite(trials, JOBS_AT_ONCE)
 }

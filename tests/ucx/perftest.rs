@@ -34,6 +34,9 @@ fn run(ucx: Ucx, path: &str, arguments: &[&str]) -> Result<()> {
     namespaces()?;
     let job = Job::new(repo().join("tests/ucx/both-ends")).arg(ucx.program("ucx_perftest")?).args(arguments);
     let job = ucx.load(job)?.args(["-w", "1", "-n", &ITERATIONS.to_string()]).env("FI_RSFAB_PATHS", path);
+    // UCX 1.22 takes longer to install its memory hooks than a test takes to run. rsfab registers no memory with UCX,
+    // and the other programs keep the hooks.
+    let job = job.env("UCX_MEM_EVENTS", "no");
     let job = job.timeout(Duration::from_secs(30)).run()?.success()?;
     let is_quiet = expect_traffic(&job, path, ITERATIONS)?.is_empty() && !job.stdout.contains("UCX  ");
     ensure!(is_quiet, "rsfab or UCX gave a warning: {job}");
@@ -56,7 +59,11 @@ pub fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
                 run(ucx, path, &["-t", "am_bw", "-x", "rsfab", "-d", device, "-s", "100", "-D", layout])
             })
         });
-        // There 1.13 insists on memory registration.
-        through_ucp.into_iter().chain((ucx == Ucx::Conda).then_some(bare))
+        let mut trials = Vec::from(through_ucp);
+        // Without UCP, 1.13 insists on memory registration.
+        if ucx == Ucx::Conda {
+            trials.push(bare);
+        }
+        trials
     })
 }

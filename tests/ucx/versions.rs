@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::{Finished, Job, Missing, plugin_dir, program, split_stats, tool};
+use rsfab_tests::{Finished, Job, Missing, Stderr, plugin_dir, program, tool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ucx {
@@ -66,11 +66,10 @@ impl fmt::Display for Ucx {
     }
 }
 
-/// Fails unless rsfab sent at least so many `messages` on `path`. Returns its other lines.
-pub fn expect_traffic<'a>(job: &'a Finished, path: &str, messages: u64) -> Result<Vec<&'a str>> {
-    let (stats, mut lines) = split_stats(&job.stderr)?;
-    let sent: u64 = stats.iter().filter(|line| line.path == path).map(|line| line.sent_messages).sum();
+/// Fails unless rsfab sent at least so many `messages` on `path`. Returns its warnings.
+pub fn expect_traffic(job: &Finished, path: &str, messages: u64) -> Result<Vec<String>> {
+    let stderr = Stderr::parse(&job.stderr)?;
+    let sent: u64 = stderr.stats.iter().filter(|line| line.path == path).map(|line| line.sent_messages).sum();
     ensure!(sent >= messages, "rsfab sent {sent} messages over {path}, not {messages}: {job}");
-    lines.retain(|line| line.starts_with("rsfab: "));
-    Ok(lines)
+    Ok(stderr.warnings().map(str::to_owned).collect())
 }

@@ -3,10 +3,9 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use libtest_mimic::Arguments;
 use rsfab_tests::mpi::{Layout, Mpi, checker};
 use rsfab_tests::provider::{Program, scenarios};
-use rsfab_tests::{Job, guest, trial};
+use rsfab_tests::{Job, guest, run_suite, trial};
 
 /// The most that soft-RoCE puts in a packet.
 const MTU: u64 = 4096;
@@ -30,14 +29,13 @@ fn check_mpi(mpi: Mpi) -> Result<()> {
 }
 
 fn main() -> Result<ExitCode> {
-    let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(1);
-    let mut trials = scenarios::trials(&Program::build()?, true)?;
+    let mut trials = scenarios::in_the_guest(&Program::build()?)?;
     trials.extend(
         [("openmpi4", Mpi::Open4), ("impi", Mpi::Intel), ("ucx", Mpi::Open4OnUcx)]
             .map(|(name, mpi)| trial(format!("{name}::checker_on_verbs"), move || check_mpi(mpi))),
     );
-    let conclusion = libtest_mimic::run(&arguments, trials);
+    // The jobs share the guest's one link.
+    let exit_code = run_suite(trials, 1);
     guest::stop()?;
-    Ok(conclusion.exit_code())
+    Ok(exit_code)
 }

@@ -64,7 +64,7 @@ static void accumulate_under_a_fence(struct team team, int count) {
         MPI_Accumulate(terms, count, MPI_INT64_T, peer, 0, count, MPI_INT64_T, MPI_SUM, cells.window);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, cells.window);
     for (int i = 0; i < count; i++)
-        EXPECT_EQUAL(cells.values[i], (long)team.size * (team.size + 1) / 2 * (i + 1));
+        CHECK_EQ(cells.values[i], (long)team.size * (team.size + 1) / 2 * (i + 1));
     close_cells(cells);
 }
 
@@ -81,7 +81,7 @@ static void draw_tickets(struct team team) {
         int holders = 0;
         for (int i = 0; i < ROUNDS * team.size; i++)
             holders += all[i] == ticket;
-        EXPECT_EQUAL(holders, 1);
+        CHECK_EQ(holders, 1);
     }
     close_cells(cells);
 }
@@ -97,7 +97,7 @@ static void hold_elections(struct team team) {
     }
     MPI_Win_unlock_all(cells.window);
     for (int i = 0; i < ROUNDS; i++)
-        EXPECT_EQUAL(found[i] == vacant ? candidate : found[i], read_when_all_are_done(cells, i));
+        CHECK_EQ(found[i] == vacant ? candidate : found[i], read_when_all_are_done(cells, i));
     close_cells(cells);
 }
 
@@ -113,7 +113,7 @@ static void count_under_a_lock(struct team team) {
         MPI_Put(&count, 1, MPI_INT64_T, HOME, 0, 1, MPI_INT64_T, cells.window);
         MPI_Win_unlock(HOME, cells.window);
     }
-    EXPECT_EQUAL(read_when_all_are_done(cells, 0), (long)ROUNDS * team.size);
+    CHECK_EQ(read_when_all_are_done(cells, 0), (long)ROUNDS * team.size);
     close_cells(cells);
 }
 

@@ -6,17 +6,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../../c/check.h"
+
 #define WORLD MPI_COMM_WORLD
 #define LENGTH(array) ((int)(sizeof(array) / sizeof(array)[0]))
-#define EXPECT_EQUAL(actual, expected) expect_equal(actual, expected, #actual, __FILE__, __LINE__)
 
 enum { KIB = 1024, MIB = 1024 * KIB };
 
 /* The ranks form a ring. */
 extern int rank, ranks, next, previous;
-
-_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void expect_equal(long actual, long expected, const char *expression, const char *file, int line);
 
 /* One length for each way that a message can travel, shortest first. */
 enum { PROTOCOLS = 7, LONGEST = MIB + 3 };

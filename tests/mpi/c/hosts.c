@@ -53,7 +53,7 @@ void check_split_type(void) {
         fail("MPI_Comm_split_type gave %d of the %d ranks on this host", size, count);
     MPI_Allgather(&rank, 1, MPI_INT, members, 1, MPI_INT, host);
     for (int i = 0; i < count; i++)
-        EXPECT_EQUAL(members[i], neighbours[i]);
+        CHECK_EQ(members[i], neighbours[i]);
     MPI_Comm_free(&host);
 }
 
@@ -68,7 +68,7 @@ static uint8_t *segment_of(MPI_Win window, int member, int length) {
     int unit;
     uint8_t *segment;
     MPI_Win_shared_query(window, member, &size, &unit, (void *)&segment);
-    EXPECT_EQUAL(size, length);
+    CHECK_EQ(size, length);
     return segment;
 }
 
@@ -95,7 +95,7 @@ void check_shared_window(void) {
         if (memcmp(segment_of(window, (writer + 1) % count, SEGMENT), expected.bytes, SEGMENT) != 0)
             fail("what rank %d stored in the shared window is not there", neighbours[writer]);
     }
-    EXPECT_EQUAL(segment_of(window, own_index, SEGMENT) == own_segment, true);
+    CHECK_EQ(segment_of(window, own_index, SEGMENT) == own_segment, true);
     release(expected);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);

@@ -62,11 +62,6 @@ void fail(const char *format, ...) {
     exit(EXIT_FAILURE);
 }
 
-void expect_equal(long actual, long expected, const char *expression, const char *file, int line) {
-    if (actual != expected)
-        fail("%s:%d: %s is %ld, expected %ld", file, line, expression, actual, expected);
-}
-
 static int section_named(const char *name) {
     for (int i = 0; i < LENGTH(sections); i++)
         if (strcmp(sections[i].name, name) == 0)

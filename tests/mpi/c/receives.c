@@ -14,7 +14,7 @@ static struct outbox send_each_protocol(void) {
 static void expect_nothing_waiting(int tag) {
     int found;
     MPI_Iprobe(MPI_ANY_SOURCE, tag, WORLD, &found, MPI_STATUS_IGNORE);
-    EXPECT_EQUAL(found, false);
+    CHECK_EQ(found, false);
 }
 
 void check_probe(void) {
@@ -27,7 +27,7 @@ void check_probe(void) {
 
         int found;
         MPI_Iprobe(previous, tag, WORLD, &found, &status);
-        EXPECT_EQUAL(found, true);
+        CHECK_EQ(found, true);
         expect_envelope(&status, previous, tag, protocol_lengths[tag]);
         receive(protocol_lengths[tag], previous, tag);
     }
@@ -78,7 +78,7 @@ void check_cancel(void) {
         MPI_Irecv(withdrawn[tag].bytes, length, MPI_BYTE, tag % 2 ? previous : MPI_ANY_SOURCE, tag, WORLD,
                   &first);
         MPI_Irecv(in[tag].bytes, length, MPI_BYTE, previous, tag, WORLD, &requests[tag]);
-        EXPECT_EQUAL(cancel(&first), true);
+        CHECK_EQ(cancel(&first), true);
     }
     MPI_Barrier(WORLD);
 

@@ -52,7 +52,7 @@ static void expect_send_to_await_its_receive(int length) {
     MPI_Issend(out.bytes, length, MPI_BYTE, next, 0, WORLD, &request);
     MPI_Barrier(WORLD);
     MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-    EXPECT_EQUAL(done, false);
+    CHECK_EQ(done, false);
     MPI_Barrier(WORLD);
     receive(length, previous, 0);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
@@ -127,7 +127,7 @@ void check_threads(void) {
     int tags[] = {1, 2, 3};
     pthread_t threads[LENGTH(tags)];
     for (int i = 0; i < LENGTH(tags); i++)
-        EXPECT_EQUAL(pthread_create(&threads[i], NULL, exchange_on_own_tag, &tags[i]), 0);
+        CHECK_EQ(pthread_create(&threads[i], NULL, exchange_on_own_tag, &tags[i]), 0);
     for (int i = 0; i < LENGTH(tags); i++)
-        EXPECT_EQUAL(pthread_join(threads[i], NULL), 0);
+        CHECK_EQ(pthread_join(threads[i], NULL), 0);
 }

@@ -4,6 +4,7 @@
 //        floods sleeper BYTES SECONDS       the sender goes on for as long as the receiver sleeps
 //        floods last_first COUNT BYTES      the receiver asks for the messages in reverse
 #include <mpi.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -11,16 +12,21 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "../../c/check.h"
+
 enum { MOST_WORDS = 512, TAG_MORE = 0, TAG_LAST = 1 };
 
 static int rank, words;
 static uint64_t message[MOST_WORDS], checked;
 
-static void require(bool holds, const char *what) {
-    if (!holds) {
-        (void)fprintf(stderr, "rank %d failed after %lu messages: %s\n", rank, checked, what);
-        MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
-    }
+void fail(const char *format, ...) {
+    char reason[512];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    (void)fprintf(stderr, "rank %d failed after %lu messages: %s\n", rank, checked, reason);
+    exit(EXIT_FAILURE);
 }
 
 static void send_numbered(uint64_t number, int tag) {
@@ -34,7 +40,7 @@ static int receive_numbered(uint64_t number, int tag) {
     MPI_Status status;
     MPI_Recv(message, words, MPI_UINT64_T, 0, tag, MPI_COMM_WORLD, &status);
     for (int i = 0; i < words; i++)
-        require(message[i] == number * MOST_WORDS + i, "a word is wrong");
+        CHECK(message[i] == number * MOST_WORDS + i);
     checked++;
     return status.MPI_TAG;
 }
@@ -75,26 +81,26 @@ static void last_first(long count) {
 
 static long mebibytes(const char *field) {
     FILE *status = fopen("/proc/self/status", "r");
-    require(status != NULL, "no /proc/self/status");
+    CHECK(status != NULL);
     char line[256];
     long kibibytes = -1;
     while (status && fgets(line, sizeof line, status))
         if (strncmp(line, field, strlen(field)) == 0)
             kibibytes = strtol(line + strlen(field), NULL, 10);
-    require(kibibytes >= 0 && fclose(status) == 0, field);
+    CHECK(kibibytes >= 0 && fclose(status) == 0);
     return kibibytes / 1024;
 }
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    require(argc >= 4, "too few arguments");
+    CHECK(argc >= 4);
     long numbers[3] = {0};
     for (int i = 2; i < argc && i < 5; i++)
         numbers[i - 2] = strtol(argv[i], NULL, 10);
     bool is_sleeper = strcmp(argv[1], "sleeper") == 0;
     words = (int)(numbers[is_sleeper ? 0 : 1] / sizeof *message);
-    require(words > 0 && words <= MOST_WORDS, "BYTES is out of range");
+    CHECK(words > 0 && words <= MOST_WORDS);
 
     MPI_Barrier(MPI_COMM_WORLD);
     long before = mebibytes("VmRSS:");

@@ -1,8 +1,6 @@
 #include "check.h"
 
 #include <execinfo.h>
-#include <inttypes.h>
-#include <rdma/fi_errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,13 +59,6 @@ void note(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(current_note, sizeof current_note, format, arguments);
     va_end(arguments);
-}
-
-void check_equal(int64_t actual, int64_t expected, const char *expression) {
-    bool error_code = actual < -1 && actual > -FI_ERRNO_MAX;
-    if (actual != expected)
-        fail("%s is %" PRId64 " (%#" PRIx64 "%s%s), expected %" PRId64 " (%#" PRIx64 ")", expression, actual,
-             actual, error_code ? ", " : "", error_code ? fi_strerror((int)-actual) : "", expected, expected);
 }
 
 void check_contains(const char *text, const char *part) {

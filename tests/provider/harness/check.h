@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../../c/check.h"
+
 #define KIB ((size_t)1024)
 #define MIB (1024 * KIB)
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
@@ -12,16 +14,11 @@
 // The exit status that tells the driver this machine cannot run the scenario.
 enum { EXIT_SKIP = 77 };
 
-// Ends the rank, printing the reason, the current note and the call stack.
-_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+// Ends the scenario with that status. fail() instead prints its reason, the current note and the call stack.
 _Noreturn void skip(const char *missing);
 // Records which case of a loop this thread is in, for fail() to print.
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-#define CHECK(condition) ((condition) ? (void)0 : fail("not true: %s", #condition))
-#define CHECK_EQ(actual, expected) check_equal((int64_t)(actual), (int64_t)(expected), #actual)
-#define OK(call) check_equal((int64_t)(call), 0, #call)
-void check_equal(int64_t actual, int64_t expected, const char *expression);
 void check_contains(const char *text, const char *part);
 
 // Zeroed memory, never NULL.

@@ -1,12 +1,9 @@
-// Pretend hosts: a network namespace for each rank, whose eth0 leads to one switch. Nothing leads further.
+// The pretend hosts of scripts/hosts, one for each rank, and the faults that a scenario can give them.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
-// Before the ranks are forked. Without `offload`, bursts are cut into packets before the wire, so that
-// filters and MTUs apply to each.
-void build_hosts(int count, bool offload);
+// Moves this rank to a host. The host outlives the rank, and can then still answer with ICMP.
 void enter_host(int host);
 // The IPv4 address of a host's eth0, valid until the next call.
 const char *address_of(int host);

@@ -1,6 +1,6 @@
-// The scenario program. `--list` describes the scenarios, `--core` names the loaded libfabric, and
-// `TOPIC::NAME` runs one: with `udp` or `lossy` after it, between hosts; with `verbs` or `lossy-verbs`, in
-// scripts/rdma-guest. RSFAB_TEST_SEED changes every random
+// The scenario program. `--list` describes the scenarios, and `--core` names the loaded libfabric.
+// `TOPIC::NAME NETWORK` runs one scenario. The networks `udp` and `lossy` need scripts/hosts around the
+// program, and `verbs` and `lossy-verbs` need scripts/rdma-guest. RSFAB_TEST_SEED changes every random
 // choice.
 #include <dlfcn.h>
 
@@ -48,10 +48,12 @@ static void print_networks(const struct scenario *scenario) {
 }
 
 static void print_as_json(const struct scenario *scenario) {
-    printf("{\"seconds\": %d", time_allowed(scenario));
+    printf("{\"seconds\": %d, \"ranks\": %d", time_allowed(scenario), scenario->ranks);
     print_flag("heavy", scenario->heavy);
     print_flag("greedy", scenario->greedy);
     print_flag("unprivileged", scenario->unprivileged);
+    print_flag("corrupts_data", scenario->corrupts_data);
+    print_flag("breaks_rdma", scenario->breaks_rdma);
     print_networks(scenario);
     print_field("name", scenario->name);
     print_field("path", scenario->path);
@@ -78,11 +80,8 @@ static int run(struct scenario *scenario, const char *network) {
         OK(setenv("FI_RSFAB_RC_LIMIT", "0", false));
         lose_on_link(LOSS_PERCENT);
     }
-    bool offload = scenario->placement != OWN_HOSTS && !scenario->lossy;
     if (scenario->lossy || strcmp(network, "udp") == 0)
         scenario->placement = OWN_HOSTS;
-    if (scenario->placement == OWN_HOSTS)
-        build_hosts(scenario->ranks, offload);
     return run_ranks(scenario);
 }
 

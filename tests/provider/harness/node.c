@@ -153,17 +153,35 @@ const char *node_leave_with_stats(struct node *node) {
 }
 
 size_t stat_of(const char *stats, const char *path, const char *field) {
-    char label[64];
-    snprintf(label, sizeof label, " path=%s ", path);
-    check_contains(stats, label);
-    const char *line = strstr(stats, label);
-    snprintf(label, sizeof label, " %s=", field);
-    check_contains(line, label);
-    return strtoull(strstr(line, label) + strlen(label), NULL, 10);
+    // The words reach the shell as variables, so they need no quoting.
+    OK(setenv("STATS", stats, true));
+    OK(setenv("THIS_FILE", __FILE__, true));
+    char command[256];
+    snprintf(command, sizeof command,
+             "printf %%s \"$STATS\" | \"${THIS_FILE%%/*}/../../../scripts/traffic\" sum %s %s 2>/dev/null",
+             path, field);
+    FILE *answer = popen(command, "re");
+    CHECK(answer);
+    size_t total;
+    if (fscanf(answer, "%zu", &total) != 1)
+        fail("there is no %s for %s in: %s", field, path, stats);
+    OK(pclose(answer));
+    return total;
 }
 
-size_t node_leave_counting(struct node *node, const char *field) {
-    return stat_of(node_leave_with_stats(node), "udp", field);
+struct fi_rsfab_counters counters_of(const struct node *node, uint32_t path) {
+    struct fi_rsfab_ops_ep *ops;
+    struct fi_rsfab_counters counters = {.size = sizeof counters};
+    OK(fi_open_ops(&node->ep->fid, FI_RSFAB_EP_OPS, 0, (void **)&ops, NULL));
+    OK(ops->counters(node->ep, path, &counters));
+    return counters;
+}
+
+struct fi_rsfab_counters node_leave_with_udp_counters(struct node *node) {
+    barrier(node);
+    struct fi_rsfab_counters counters = counters_of(node, FI_RSFAB_PATH_UDP);
+    node_close(node);
+    return counters;
 }
 
 struct node *sibling_open(const struct node *node) {

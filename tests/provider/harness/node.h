@@ -6,6 +6,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "../../../capi/ofi/include/rdma/fi_ext_rsfab.h"
+
 #define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 // Without FI_SOURCE, which would keep every receive off the fast path.
 #define USUAL_CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_FENCE)
@@ -82,9 +84,13 @@ void node_meet(struct node *node);
 void node_leave(struct node *node);
 // Leaves, and returns the endpoint's stats lines.
 const char *node_leave_with_stats(struct node *node);
+// Asks scripts/traffic for a field of those lines. This is for what counters_of() lacks, such as the costs of
+// verbs.
 size_t stat_of(const char *stats, const char *path, const char *field);
-// Leaves, and returns a field of the endpoint's stats line for UDP.
-size_t node_leave_counting(struct node *node, const char *field);
+// Returns what one of the FI_RSFAB_PATH_* has carried so far.
+struct fi_rsfab_counters counters_of(const struct node *node, uint32_t path);
+// Leaves, and returns what UDP had carried by then.
+struct fi_rsfab_counters node_leave_with_udp_counters(struct node *node);
 // Checks that no further endpoint can be opened, and that the provider's complaint has `part`.
 void check_no_endpoint_opens(struct options options, const char *part);
 

@@ -20,6 +20,7 @@
 #include "ranks.h"
 #include "seccomp.h"
 #include "transfer.h"
+#include "warnings.h"
 
 // Where the ranks run. A scenario that leaves it open runs on every path, or on one host if it has one rank.
 enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS, RDMA_DEVICES };
@@ -43,8 +44,14 @@ struct scenario {
     bool needs_real_speed;
     // Runs after become_ordinary_user().
     bool unprivileged;
-    // Regular expressions for stderr. Exactly one line matches `warns`; any others match `may_warn`.
+    // Exactly one line of stderr must match `warns`, and any other line must match `may_warn`. Allow only
+    // what the scenario provokes: warnings.h has the usual patterns.
     const char *warns, *may_warn;
+    // It damages frames or datagrams on purpose. Otherwise its patterns must match no warning of corruption.
+    bool corrupts_data;
+    // It takes the link or the peer's queue pair away while RDMA may be under way. Otherwise its patterns
+    // must match no warning that RDMA has failed.
+    bool breaks_rdma;
     // One NAME=value for the environment.
     const char *setting;
     // Runs before the ranks are forked.
@@ -66,6 +73,3 @@ void register_scenario(struct scenario scenario);
 
 #define ON_TWO_HOSTS .ranks = 2, .placement = OWN_HOSTS
 #define ON_VERBS .ranks = 2, .placement = RDMA_DEVICES
-
-// What a warning about a peer looks like.
-#define NAMES_A_PEER "^rsfab: .*peer [0-9a-f]{16}"

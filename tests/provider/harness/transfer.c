@@ -225,6 +225,13 @@ void converse(struct node *node, fi_addr_t other) {
     }
 }
 
+struct node *join_and_greet(struct options options) {
+    struct node *node = node_join(options);
+    converse(node, 1 - rank);
+    barrier(node);
+    return node;
+}
+
 void meet_and_converse(struct options options) {
     struct node *node = node_join(options);
     converse(node, 1 - rank);

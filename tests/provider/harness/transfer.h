@@ -88,7 +88,9 @@ void catch_up(struct node *node, int from, int to);
 void exchange(struct node *node, struct op send, struct op receive, enum timing timing);
 // Called by this rank and by `other`: a message of each protocol goes each way.
 void converse(struct node *node, fi_addr_t other);
-// Called by both ranks of a scenario that has two: opens, converses and leaves.
+// Both ranks of a scenario that has two call this. It joins and converses, so first contact is over.
+struct node *join_and_greet(struct options options);
+// Both ranks of a scenario that has two call this. It joins, converses and leaves.
 void meet_and_converse(struct options options);
 // A send that cannot complete without the peer.
 struct transfer *send_to_be_delivered(struct node *node, fi_addr_t other, size_t size);

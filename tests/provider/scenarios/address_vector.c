@@ -81,7 +81,7 @@ SCENARIO(lookup_and_text_respect_short_buffers, .ranks = 1, .path = "none") {
     node_close(node);
 }
 
-SCENARIO(bad_names_fail_alone, .ranks = 1, .path = "none", .may_warn = "^rsfab: .*(name|address)") {
+SCENARIO(bad_names_fail_alone, .ranks = 1, .path = "none", .may_warn = "^rsfab: fi_av_insert refused ") {
     enum { GOOD, ZEROS, NOISE, OTHER_MAGIC, OTHER_VERSION, ALSO_GOOD, CASES, VERSION_AT = 3 };
     struct node *node = OPEN();
     publish_unused_names(node);

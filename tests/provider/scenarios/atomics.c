@@ -339,7 +339,8 @@ SCENARIO(agree_with_c_on_self, .ranks = 1, .path = "self") {
     every_type(12);
 }
 
-SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self", .may_warn = "^rsfab: .*atomic") {
+SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self",
+         .may_warn = "^rsfab: (an atomic on .* is over the limit|this call has no atomic operation)") {
     int (*const is_valid[])(struct fid_ep *, enum fi_datatype, enum fi_op,
                             size_t *) = {fi_atomicvalid, fi_fetch_atomicvalid, fi_compare_atomicvalid};
     const uint64_t query_flags[] = {0, FI_FETCH_ATOMIC, FI_COMPARE_ATOMIC};
@@ -383,7 +384,7 @@ SCENARIO(queries_agree_with_what_works, .ranks = 1, .path = "self", .may_warn = 
     node_leave(node);
 }
 
-SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2, .placement = ONE_HOST) {
     enum { OPEN_TO_ALL, READ_ONLY, WRITE_ONLY, REGIONS, UNKNOWN, SIZE = 64 };
     const uint64_t access[REGIONS] = {BOTH_WAYS, FI_REMOTE_READ, FI_REMOTE_WRITE};
     const struct {

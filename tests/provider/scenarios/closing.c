@@ -26,7 +26,7 @@ SCENARIO(many_injects_then_close, .ranks = 2, .lossy = true) {
     node_close(node);
 }
 
-SCENARIO(a_closed_peer_fails_what_needs_it, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(a_closed_peer_fails_what_needs_it, .ranks = 2, .may_warn = PEER_CLOSED) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     if (rank == 0) {
@@ -85,10 +85,11 @@ static void close_under_way(enum verb verb) {
     node_leave(node);
 }
 
-SCENARIO(send_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(send_buffers_are_free_at_once, .ranks = 2, .may_warn = PEER_CLOSED) {
     close_under_way(SEND);
 }
 
-SCENARIO(receive_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(receive_buffers_are_free_at_once, .ranks = 2, .breaks_rdma = true,
+         .may_warn = PEER_CLOSED "|" RDMA_UNANSWERED) {
     close_under_way(RECEIVE);
 }

@@ -221,7 +221,7 @@ SCENARIO(on_three_ranks, .ranks = 3, .lossy = true) {
 
 // Rank 0 begins them all while rank 1 sleeps, whose helper thread must not take in more than the budget.
 SCENARIO(early_parts_stay_within_the_budget, .ranks = 2, .needs_real_speed = true,
-         .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .may_warn = "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT") {
+         .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .may_warn = BUDGET_WARNING) {
     struct node *node = JOIN_FOR_COLLECTIVES();
     struct group group = join(node, MEMBERS(0, 1));
     struct collective all[3];
@@ -364,7 +364,7 @@ SCENARIO(sums_have_the_same_bits_however_members_arrive, .ranks = 7, .placement 
 }
 
 // Each member in turn is the odd one: in its kind, its count, then its root. The group stays usable.
-SCENARIO(mismatched_calls_fail_on_every_member, .ranks = 5, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+SCENARIO(mismatched_calls_fail_on_every_member, .ranks = 5, .placement = ONE_HOST) {
     struct node *node = JOIN_FOR_COLLECTIVES();
     struct group group = join(node, MEMBERS(0, 1, 2, 3, 4));
     for (int odd = 0; odd < ranks; odd++) {
@@ -392,8 +392,7 @@ static void end_with_death(struct node *node, struct collective c, int victim) {
 
 // The victim is a leaf in one tree and inside the other, and most survivors have never exchanged a word with
 // it.
-SCENARIO(a_death_fails_every_survivor_by_name, .ranks = 5, .needs_real_speed = true,
-         .may_warn = NAMES_A_PEER) {
+SCENARIO(a_death_fails_every_survivor_by_name, .ranks = 5, .needs_real_speed = true, .may_warn = PEER_DIED) {
     enum { VICTIM = 4 };
     struct node *node = JOIN_FOR_COLLECTIVES();
     struct group groups[2];
@@ -443,18 +442,15 @@ SCENARIO(members_may_sleep_and_have_socket_addresses, .ranks = 3, .needs_real_sp
 // The hosts have three members, two and one, and no two neighbours in the group's order share one.
 SCENARIO(on_hosts_with_several_members, .ranks = 6, .placement = OWN_HOSTS, .path = "any") {
     const int host_of[] = {0, 1, 0, 3, 0, 1};
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/ns/net", pid_of(host_of[rank]));
-    int network = open(path, O_RDONLY | O_CLOEXEC);
-    OK(setns(network, CLONE_NEWNET));
-    OK(close(network));
+    enter_host(host_of[rank]);
     struct node *node = JOIN_FOR_COLLECTIVES();
     every_root(node, MEMBERS(0, 1, 2, 3, 4, 5));
 
     // Each host combines first, so only its first member uses the network.
-    const char *stats = node_leave_with_stats(node);
-    CHECK_EQ(stat_of(stats, "udp", "sent_messages") > 0, host_of[rank] == rank);
-    CHECK_EQ(stat_of(stats, "shm", "sent_messages") > 0, rank != 3);
+    barrier(node);
+    CHECK_EQ(counters_of(node, FI_RSFAB_PATH_UDP).sent_messages > 0, host_of[rank] == rank);
+    CHECK_EQ(counters_of(node, FI_RSFAB_PATH_SHM).sent_messages > 0, rank != 3);
+    node_close(node);
 }
 
 SCENARIO(of_a_megabyte_and_of_nothing, .ranks = 3, .needs_real_speed = true) {

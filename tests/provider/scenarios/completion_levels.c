@@ -65,7 +65,7 @@ SCENARIO(delivery_needs_no_posted_receive, .ranks = 2) {
 }
 
 // What is reported transmitted no longer depends on the sender.
-SCENARIO(transmitted_messages_outlive_their_sender, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(transmitted_messages_outlive_their_sender, .ranks = 2, .may_warn = PEER_DIED) {
     struct node *node = JOIN();
     struct transfer *in[PROTOCOLS];
     for (size_t i = 0; i < PROTOCOLS; i++)

@@ -122,7 +122,7 @@ SCENARIO(a_cancel_and_an_empty_peek_write_no_error_data, .ranks = 1, .path = "no
 }
 
 // MPICH offers 64 bytes.
-SCENARIO(error_data_fits_the_callers_buffer, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(error_data_fits_the_callers_buffer, .ranks = 2, .warns = PEER_DIED) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     if (rank == 1) {

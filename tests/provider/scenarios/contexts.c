@@ -183,7 +183,8 @@ static struct node *open_scalable_on_first(uint64_t caps) {
     return node;
 }
 
-SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .may_warn = NAMES_A_PEER "|RDMA with") {
+SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .breaks_rdma = true,
+         .may_warn = RDMA_UNANSWERED) {
     struct node *node = open_scalable_on_first(0);
     struct region region = region_open(node, 16 * MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
     node_meet(node);
@@ -431,8 +432,7 @@ SCENARIO(shared_receives_peek_cancel_and_take_many, .ranks = 2, .placement = ONE
 }
 
 // As on a plain endpoint, a receive that only the dead peer could fill must not wait for ever.
-SCENARIO(a_shared_receive_from_a_dead_peer_fails, .ranks = 2, .placement = ONE_HOST,
-         .may_warn = NAMES_A_PEER) {
+SCENARIO(a_shared_receive_from_a_dead_peer_fails, .ranks = 2, .placement = ONE_HOST, .may_warn = PEER_DIED) {
     struct sharers s = share();
     catch_up_with_both(s);
     struct transfer *in = rank == 0 ? POST(s.pool, RECEIVE, .peer = 1, .size = TINY) : NULL;

@@ -1,8 +1,6 @@
 // What was reported complete is delivered, however its sender ends.
 #include "../harness/scenario.h"
 
-#define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
-
 enum { COMPLETES_AT_ONCE = 200000 };
 
 static void run_injects(struct node *node, enum verb verb, uint64_t count) {
@@ -34,13 +32,6 @@ static void receive_what_was_accepted(struct node *node) {
     memcpy(&count, name_slot(ranks), sizeof count);
     CHECK(count > 0);
     run_injects(node, RECEIVE, count);
-}
-
-static struct node *join_and_greet(void) {
-    struct node *node = JOIN();
-    converse(node, 1 - rank);
-    barrier(node);
-    return node;
 }
 
 // A scenario that returns calls exit(0).
@@ -94,7 +85,7 @@ SCENARIO(an_exit_handler_can_still_send, .ranks = 2, .needs_real_speed = true) {
 
 // The receiver has told the sender to stop, and does not poll again before the sender has gone.
 static void end_while_held_back(bool closes) {
-    struct node *node = join_and_greet();
+    struct node *node = join_and_greet((struct options){0});
     if (rank == 0) {
         await_turn(node);
         inject_until_refused(node);
@@ -118,7 +109,7 @@ SCENARIO(exit_does_not_wait_for_receives, .ranks = 2, .setting = "FI_RSFAB_UNEXP
 }
 
 // Rank 0 closes while rank 1 is stopped, and rank 2 resumes that much later.
-SCENARIO(close_outwaits_a_stopped_peer, .ranks = 3, .heavy = true, .may_warn = NAMES_A_PEER ".*silent") {
+SCENARIO(close_outwaits_a_stopped_peer, .ranks = 3, .heavy = true, .may_warn = PEER_IS_SILENT) {
     struct node *node = JOIN();
     if (rank < 2)
         converse(node, 1 - rank);
@@ -140,7 +131,7 @@ SCENARIO(close_outwaits_a_stopped_peer, .ranks = 3, .heavy = true, .may_warn = N
 
 SCENARIO(close_gives_up_after_the_timeout, .ranks = 2, .path = "any", .setting = "FI_RSFAB_PEER_TIMEOUT=3",
          .needs_real_speed = true) {
-    struct node *node = join_and_greet();
+    struct node *node = join_and_greet((struct options){0});
     if (rank == 1)
         for (;;)
             progress_for(node, 1);

@@ -5,7 +5,6 @@
 
 #include "../harness/scenario.h"
 
-#define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
 #define FLOOD .ranks = 2, .heavy = true, .warns = BUDGET_WARNING
 #define SMALL_FLOOD .ranks = 2, .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .needs_real_speed = true
 
@@ -54,13 +53,6 @@ static void inject_until_held_back(struct node *node, injection inject, size_t s
     note("the sender has grown by %zu MiB", (resident_data_bytes() - before) / MIB);
     CHECK(resident_data_bytes() < before + MOST_KEPT);
     *accepted() = count;
-}
-
-static struct node *join_and_greet(struct options options) {
-    struct node *node = node_join(options);
-    converse(node, 1 - rank);
-    barrier(node);
-    return node;
 }
 
 static void check_memory_returns(struct node *node, size_t before) {

@@ -103,7 +103,7 @@ static void start_on_an_empty_host(void) {
 }
 
 SCENARIO(a_killed_job_leaves_nothing_behind, .ranks = 3, .placement = ONE_HOST, .path = "none",
-         .prepare = start_on_an_empty_host, .may_warn = NAMES_A_PEER) {
+         .prepare = start_on_an_empty_host) {
     size_t sockets = count_lines("/proc/net/unix", " @");
     barrier(NULL);
     if (rank < 2) {
@@ -151,7 +151,7 @@ static void enter_pid_namespace(void) {
     CHECK_EQ(getpid(), 1);
 }
 
-SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace, .may_warn = NAMES_A_PEER) {
+SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace, .may_warn = PEER_DIED) {
     struct node *node = JOIN();
     for (int other = 0; other < ranks; other++)
         if (other != rank)

@@ -75,7 +75,7 @@ SCENARIO(child_opens_its_own_endpoint, .ranks = 2, .placement = ONE_HOST) {
 }
 
 // The child holds copies of all its parent's sockets until the survivor has seen the death.
-SCENARIO(child_does_not_hide_its_parents_death, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+SCENARIO(child_does_not_hide_its_parents_death, .ranks = 2, .placement = ONE_HOST, .may_warn = PEER_DIED) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     barrier(node);

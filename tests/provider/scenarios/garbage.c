@@ -55,7 +55,7 @@ static bool withstand(struct node *node, int vandal) {
 }
 
 SCENARIO(harms_only_its_own_pair, .ranks = FIRST_VANDAL + VANDALS, .placement = ONE_HOST,
-         .may_warn = NAMES_A_PEER "|FI_RSFAB_UNEXPECTED_LIMIT") {
+         .corrupts_data = true, .may_warn = PEER_CORRUPT "|" PEER_DIED "|" PEER_CLOSED "|" BUDGET_WARNING) {
     struct node *node = JOIN();
     if (rank >= FIRST_VANDAL)
         vandalise(node);

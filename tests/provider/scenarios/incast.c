@@ -40,7 +40,7 @@ SCENARIO(eight_to_one_with_a_small_buffer, .ranks = 1 + SENDERS, .placement = OW
         barrier(node);
     }
     // Finishing is not enough: senders that overran the buffer would get there too, by resending.
-    size_t resent = node_leave_counting(node, "resent_packets"), needed = ROUNDS * 4 * MIB / 1500;
+    size_t resent = node_leave_with_udp_counters(node).resent_packets, needed = ROUNDS * 4 * MIB / 1500;
     note("%zu packets resent", resent);
     CHECK(resent < needed / 10);
 }

@@ -33,7 +33,8 @@ SCENARIO(wakes_a_sleeper_on_the_domains_queue, .ranks = 3) {
     node_leave(node);
 }
 
-SCENARIO(fails_with_the_name_of_a_dead_member, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+SCENARIO(fails_with_the_name_of_a_dead_member, .ranks = 2, .placement = ONE_HOST,
+         .may_warn = PEER_ABSENT "|" PEER_DIED) {
     struct node *node = JOIN(.with_caps = FI_COLLECTIVE, .events = true, .wait_obj = FI_WAIT_UNSPEC);
     converse(node, 1 - rank);
     barrier(node);

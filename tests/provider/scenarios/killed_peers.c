@@ -73,23 +73,23 @@ static void outlive_victims(enum verb verb) {
     node_leave(node);
 }
 
-SCENARIO(senders, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
+SCENARIO(senders, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = PEER_DIED) {
     outlive_victims(RECEIVE);
 }
 
-SCENARIO(receivers, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
+SCENARIO(receivers, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = PEER_DIED) {
     outlive_victims(SEND);
 }
 
-SCENARIO(write_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
+SCENARIO(write_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = PEER_DIED) {
     outlive_victims(WRITE);
 }
 
-SCENARIO(read_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = NAMES_A_PEER) {
+SCENARIO(read_targets, .ranks = FIRST_VICTIM + VICTIMS, .heavy = true, .may_warn = PEER_DIED) {
     outlive_victims(READ);
 }
 
-SCENARIO(before_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = NAMES_A_PEER) {
+SCENARIO(before_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = PEER_ABSENT) {
     struct node *node = JOIN();
     if (rank == FIRST_VICTIM)
         pause();
@@ -104,7 +104,7 @@ SCENARIO(before_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn =
     node_leave(node);
 }
 
-SCENARIO(during_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = NAMES_A_PEER) {
+SCENARIO(during_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn = PEER_ABSENT "|" PEER_DIED) {
     struct node *node = JOIN();
     if (rank == FIRST_VICTIM)
         for (;;)
@@ -123,7 +123,7 @@ SCENARIO(during_first_contact, .needs_real_speed = true, .ranks = 3, .may_warn =
 }
 
 // A poll that uses up the receives leaves the rest in the ring, and the death must wait behind them.
-SCENARIO(with_messages_left_in_the_ring, .ranks = 2, .placement = ONE_HOST, .may_warn = NAMES_A_PEER) {
+SCENARIO(with_messages_left_in_the_ring, .ranks = 2, .placement = ONE_HOST, .may_warn = PEER_DIED) {
     enum { MESSAGES = 60 };
     struct node *node = JOIN();
     converse(node, 1 - rank);
@@ -149,7 +149,7 @@ SCENARIO(with_messages_left_in_the_ring, .ranks = 2, .placement = ONE_HOST, .may
 }
 
 // What arrived whole can still be received. A long message was only announced, and fails.
-SCENARIO(with_messages_queued, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(with_messages_queued, .ranks = 2, .may_warn = PEER_DIED) {
     struct node *node = JOIN();
     for (size_t i = 0; rank == 1 && i < PROTOCOLS; i++)
         POST(node, SEND, .peer = 0, .tag = i, .size = protocol_sizes[i]);

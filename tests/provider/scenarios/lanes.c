@@ -54,7 +54,7 @@ static void lose_all_lanes(void (*end)(int other)) {
 
 #define WITH_SLEEPERS                                                                                        \
     .ranks = FIRST_SLEEPER + LANES, .placement = ONE_HOST, .setting = "FI_RSFAB_PEER_TIMEOUT=2",             \
-    .may_warn = NAMES_A_PEER
+    .may_warn = PEER_TIMED_OUT
 
 SCENARIO(come_back_when_a_silent_peer_dies, WITH_SLEEPERS) {
     lose_all_lanes(kill_rank);

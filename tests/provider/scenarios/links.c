@@ -65,7 +65,7 @@ static void transfer_while_computing(int computing) {
     for (size_t i = 0; i < MESSAGES; i++)
         finish(node, transfers[i]);
     give_turn(computing);
-    size_t resent = node_leave_counting(node, "resent_packets");
+    size_t resent = node_leave_with_udp_counters(node).resent_packets;
     CHECK(rank == 1 || resent > 0);
 }
 

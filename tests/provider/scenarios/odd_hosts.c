@@ -9,7 +9,6 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "../../../capi/ofi/include/rdma/fi_ext_rsfab.h"
 #include "../harness/scenario.h"
 #include "../harness/wire.h"
 
@@ -255,7 +254,7 @@ SCENARIO(two_users_with_one_uid_take_the_network, .ranks = 2, .placement = ONE_H
 }
 
 SCENARIO(without_a_network_the_refusal_is_named, .ranks = 2, .placement = ONE_HOST, .path = "self",
-         .setting = "FI_RSFAB_PATHS=shm", .may_warn = NAMES_A_PEER) {
+         .setting = "FI_RSFAB_PATHS=shm", .warns = "^rsfab: " A_PEER " refused shared memory") {
     struct node *node = JOIN();
     if (rank == 1)
         deny_system_call(SYS_memfd_create, EPERM);

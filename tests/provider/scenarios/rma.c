@@ -135,7 +135,7 @@ static void expect_refusal(struct node *node, struct op op, uint64_t key, uint64
 }
 
 // No completion level is asked for, and the refusal must still reach the caller.
-SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2) {
     enum { OPEN_TO_ALL, READ_ONLY, WRITE_ONLY, LOCAL_ONLY, REGIONS, CLOSED, UNKNOWN };
     const uint64_t access[REGIONS] = {BOTH_WAYS, FI_REMOTE_READ, FI_REMOTE_WRITE,
                                       FI_READ | FI_WRITE | FI_SEND};
@@ -167,7 +167,7 @@ SCENARIO(keys_bounds_and_access_are_checked, .ranks = 2, .may_warn = NAMES_A_PEE
     node_leave(node);
 }
 
-SCENARIO(a_refused_inject_is_reported, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(a_refused_inject_is_reported, .ranks = 2) {
     struct node *node = JOIN();
     release(POST(node, WRITE, .form = INJECT, .peer = 1 - rank, .size = TINY, .key = KEY));
     struct entry entry = next_entry(node);
@@ -178,7 +178,7 @@ SCENARIO(a_refused_inject_is_reported, .ranks = 2, .may_warn = NAMES_A_PEER) {
 }
 
 // Once fi_close has succeeded, the memory is the application's again, even with a transfer under way.
-SCENARIO(closing_a_region_ends_access_to_it, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(closing_a_region_ends_access_to_it, .ranks = 2) {
     const size_t size = 32 * MIB;
     struct node *node = JOIN();
     for (enum verb verb = WRITE; verb <= READ; verb++) {
@@ -204,7 +204,7 @@ SCENARIO(closing_a_region_ends_access_to_it, .ranks = 2, .may_warn = NAMES_A_PEE
 
 // The target polls nothing but a counter, and finds the data in place when that moves. Reads and refusals
 // leave a region's counter alone.
-SCENARIO(targets_count_what_is_done_to_them, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(targets_count_what_is_done_to_them, .ranks = 2) {
     enum { OTHER_KEY = 1 };
     struct node *node = OPEN_BARE(.with_caps = FI_RMA_EVENT | FI_ATOMIC);
     struct fid_cntr *written = counter_open(node), *read = counter_open(node), *changes = counter_open(node);
@@ -254,7 +254,7 @@ SCENARIO(targets_count_what_is_done_to_them, .ranks = 2, .may_warn = NAMES_A_PEE
 
 // Basic regions have the provider's keys and virtual addresses, scalable ones the caller's keys and offsets.
 // A raw key with its base works for both.
-SCENARIO(old_registration_modes_and_raw_keys, .ranks = 1, .path = "self", .may_warn = NAMES_A_PEER) {
+SCENARIO(old_registration_modes_and_raw_keys, .ranks = 1, .path = "self") {
     const int modes[] = {FI_MR_BASIC, FI_MR_SCALABLE};
     for (size_t i = 0; i < COUNT(modes); i++) {
         bool basic = modes[i] == FI_MR_BASIC;

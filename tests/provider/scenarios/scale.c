@@ -1,8 +1,6 @@
 // Huge messages, long queues and many endpoints.
 #include "../harness/scenario.h"
 
-#define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
-
 static void require_memory(void) {
     if (proc_number("/proc/meminfo", "MemAvailable", 10) * KIB < 9 * KIB * MIB)
         skip("9 GiB of free memory");

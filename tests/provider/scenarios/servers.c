@@ -120,7 +120,7 @@ static struct node *serve_until_told(void) {
 }
 
 // The client keeps its one address for the server throughout.
-SCENARIO(are_reached_again_after_a_restart, ON_TWO_HOSTS, .may_warn = NAMES_A_PEER) {
+SCENARIO(are_reached_again_after_a_restart, ON_TWO_HOSTS, .may_warn = PEER_DIED) {
     bool is_server = rank == 0;
     struct node *client = is_server ? NULL : open_client(address_of(0));
     for (int life = 0; life < 3; life++) {
@@ -172,7 +172,7 @@ static void call_in_waves(void) {
 // The first wave sizes the server's tables. The second must add next to nothing. Linux sends a host about one
 // ICMP error a second, so most of the killed clients are found by their silence.
 SCENARIO(stay_flat_over_five_thousand_clients, .ranks = 1 + CLIENT_HOSTS, .placement = OWN_HOSTS,
-         .heavy = true, .setting = "FI_RSFAB_PEER_TIMEOUT=5", .may_warn = NAMES_A_PEER) {
+         .heavy = true, .setting = "FI_RSFAB_PEER_TIMEOUT=5", .may_warn = PEER_DIED "|" PEER_TIMED_OUT) {
     if (rank != 0) {
         call_in_waves();
         return;

@@ -415,7 +415,7 @@ static void plan_job(void) {
 }
 
 SCENARIO(mixed_traffic_outlasts_loss_and_deaths, ON_TWO_HOSTS, .heavy = true, .path = "shm,udp",
-         .prepare = plan_job, .may_warn = NAMES_A_PEER) {
+         .prepare = plan_job, .may_warn = PEER_DIED "|" PEER_CLOSED "|" PEER_ABSENT) {
     lose_arrivals(LOSS);
     // At the usual one ICMP error a second, deaths would be noticed more slowly than they happen.
     configure_host("echo 0 > /proc/sys/net/ipv4/icmp_ratelimit");

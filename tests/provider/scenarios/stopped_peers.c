@@ -105,7 +105,7 @@ SCENARIO(are_named_after_ten_seconds, .ranks = 3, .heavy = true) {
 }
 
 SCENARIO(fail_after_the_timeout, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOUT= 2 S",
-         .may_warn = NAMES_A_PEER) {
+         .may_warn = PEER_TIMED_OUT) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     barrier(node);
@@ -153,7 +153,7 @@ SCENARIO(a_busy_peer_is_not_silent, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOU
 
 // The receive makes first contact only to watch the peer, so the 30 s for a first contact do not apply.
 SCENARIO(that_never_spoke_fail_a_receive_after_the_timeout, .ranks = 2, .path = "none",
-         .setting = "FI_RSFAB_PEER_TIMEOUT=2", .may_warn = NAMES_A_PEER) {
+         .setting = "FI_RSFAB_PEER_TIMEOUT=2", .may_warn = PEER_NEVER_ANSWERED) {
     struct node *node = JOIN();
     if (rank == 1)
         for (;;)

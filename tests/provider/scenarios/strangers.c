@@ -180,7 +180,7 @@ static void check_shows(const struct node *node, const char *text, const char *l
     check_hides_ids(text);
 }
 
-SCENARIO(output_shows_one_digest_and_never_the_id, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(output_shows_one_digest_and_never_the_id, .ranks = 2, .may_warn = PEER_CLOSED) {
     struct node *node = JOIN();
     struct sockaddr_un address = own_socket();
     check_hides_ids(address.sun_path + 1);

@@ -93,7 +93,7 @@ static void drop_and_count(void (*spoil)(struct datagram *)) {
         converse(node, 1 - rank);
     }
     // A real packet can be late too, such as a repeated goodbye.
-    size_t dropped = node_leave_counting(node, "dropped_packets");
+    size_t dropped = node_leave_with_udp_counters(node).dropped_packets;
     note("%zu sent, %zu dropped", sent, dropped);
     CHECK(dropped >= sent && dropped < sent + 50);
 }

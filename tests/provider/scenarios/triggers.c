@@ -179,7 +179,7 @@ SCENARIO(deferred_work_of_every_type, .ranks = 2) {
 
 // Each piece of work adds a bit of its own to a total.
 SCENARIO(deferred_work_is_cancelled_flushed_and_fails, .ranks = 1, .path = "self",
-         .may_warn = "^rsfab: .*(peer [0-9a-f]{16}|no completion counter)") {
+         .warns = "^rsfab: .* takes no completion counter") {
     enum { PIECES = 6 };
     struct node *node = JOIN(.with_caps = FI_TRIGGER);
     struct fid_cntr *gates[] = {counter_open(node), counter_open(node)}, *total = counter_open(node);

@@ -25,11 +25,12 @@ static void hide_behind_firewall(const char *action, double least_seconds, doubl
     node_leave(node);
 }
 
-SCENARIO(a_firewall_that_drops, ON_TWO_HOSTS, .heavy = true, .path = "any", .may_warn = NAMES_A_PEER) {
+SCENARIO(a_firewall_that_drops, ON_TWO_HOSTS, .heavy = true, .path = "any",
+         .may_warn = PEER_IS_SILENT "|" PEER_NEVER_ANSWERED) {
     hide_behind_firewall("drop", 25, 60);
 }
 
-SCENARIO(a_firewall_that_rejects, ON_TWO_HOSTS, .path = "any", .may_warn = NAMES_A_PEER) {
+SCENARIO(a_firewall_that_rejects, ON_TWO_HOSTS, .path = "any", .may_warn = PEER_ABSENT) {
     hide_behind_firewall("reject", 0, 10);
 }
 
@@ -43,7 +44,7 @@ static struct node *connect_without_icmp(void) {
 }
 
 SCENARIO(a_death_without_icmp_is_a_silence, ON_TWO_HOSTS, .setting = "FI_RSFAB_PEER_TIMEOUT=2",
-         .may_warn = NAMES_A_PEER) {
+         .may_warn = PEER_TIMED_OUT) {
     struct node *node = connect_without_icmp();
     if (rank == 1)
         kill_rank(rank);
@@ -54,7 +55,7 @@ SCENARIO(a_death_without_icmp_is_a_silence, ON_TWO_HOSTS, .setting = "FI_RSFAB_P
 
 // Rank 1 is killed, and its child starts afresh on the same port. The child must not get its parent's mail.
 SCENARIO(a_restarted_peer_is_a_new_peer, ON_TWO_HOSTS, .setting = "FI_RSFAB_PORTS=5000",
-         .may_warn = NAMES_A_PEER) {
+         .may_warn = PEER_DIED) {
     struct node *node = connect_without_icmp();
     if (rank == 1) {
         if (fork() != 0)

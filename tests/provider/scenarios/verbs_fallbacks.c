@@ -19,7 +19,7 @@ static void hide_library(void) {
 }
 
 SCENARIO(are_only_logged_on_a_host_without_rdma, .ranks = 1, .path = "self", .place = hide_library,
-         .setting = "FI_LOG_LEVEL=info", .may_warn = ".?") {
+         .setting = "FI_LOG_LEVEL=info", .may_warn = "^libfabric:") {
     load_provider();
     capture_stderr();
     struct node *node = JOIN();
@@ -112,9 +112,10 @@ SCENARIO(with_one_rank_without_a_device, .ranks = 3, .placement = RDMA_DEVICES, 
     for (int other = 1; other < ranks; other++)
         if (rank == 0 || rank == other)
             converse(node, other - rank);
-    const char *stats = node_leave_with_stats(node);
-    CHECK_EQ(stat_of(stats, "verbs", "sent_messages"), rank == 2 ? 0 : PROTOCOLS);
-    CHECK_EQ(stat_of(stats, "udp", "sent_messages"), rank == 1 ? 0 : PROTOCOLS);
+    barrier(node);
+    CHECK_EQ(counters_of(node, FI_RSFAB_PATH_VERBS).sent_messages, rank == 2 ? 0 : PROTOCOLS);
+    CHECK_EQ(counters_of(node, FI_RSFAB_PATH_UDP).sent_messages, rank == 1 ? 0 : PROTOCOLS);
+    node_close(node);
 }
 
 static void shrink_one_mtu(void) {
@@ -130,8 +131,8 @@ static void spoil_link(void) {
     lose_on_link(LOSS_PERCENT);
 }
 
-SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link,
-         .may_warn = "^rsfab: RDMA with peer .* has failed") {
+SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .breaks_rdma = true,
+         .may_warn = RDMA_UNANSWERED) {
     struct node *node = JOIN();
     struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, 0);
     for (uint64_t round = 0; round < 3; round++) {
@@ -145,8 +146,7 @@ SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link,
 }
 
 // UD goes on working, so the peer never seems silent. Both ranks sleep, and nothing comes to wake them.
-SCENARIO(with_an_adapter_that_forgets_its_work, ON_VERBS,
-         .warns = "^rsfab: RDMA with peer .* has failed .the adapter has completed nothing for 10 s") {
+SCENARIO(with_an_adapter_that_forgets_its_work, ON_VERBS, .breaks_rdma = true, .warns = RDMA_STALLED) {
     struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
     for (uint64_t round = 0; round < 2; round++) {
         ignore_rdma_requests(round == 0);
@@ -193,7 +193,9 @@ SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAF
 // The outage outlasts the retries of RC. The address comes back at another index, as a network manager would
 // have it.
 SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
-         .may_warn = "^rsfab: (RDMA port rxe1:1 is down|RDMA with peer .* has failed)") {
+         .breaks_rdma = true,
+         .may_warn = "^rsfab: RDMA port rxe1:1 is down"
+                     "|" RDMA_UNANSWERED) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     struct transfer *transfers[8];

@@ -23,14 +23,15 @@ SCENARIO(finds_nothing_in_sound_traffic, .ranks = 2, VERIFYING, .path = "any", .
 }
 
 // Like a switch with bad memory, this leaves UDP's own checksum with nothing to object to.
-SCENARIO(damaged_datagrams_are_resent, ON_TWO_HOSTS, VERIFYING, .warns = "^rsfab: .*checksum") {
+SCENARIO(damaged_datagrams_are_resent, ON_TWO_HOSTS, VERIFYING, .corrupts_data = true,
+         .warns = DATAGRAM_CORRUPT) {
     if (rank == 0)
         filter_arrivals("udp length > 200 numgen inc mod 20 0",
                         "@th,1280,32 set 0x0badf00d udp checksum set 0");
     struct node *node = JOIN();
     for (int round = 0; round < 5; round++)
         converse(node, 1 - rank);
-    size_t corrupt = node_leave_counting(node, "corrupt_packets");
+    size_t corrupt = node_leave_with_udp_counters(node).corrupt_packets;
     note("%zu corrupt", corrupt);
     CHECK(rank == 0 ? corrupt > 0 && corrupt <= filtered_packets() : corrupt == 0);
 }
@@ -67,12 +68,12 @@ static void damage_in_shared_memory(size_t size) {
     node_leave(node);
 }
 
-SCENARIO(a_damaged_tiny_message_fails, .ranks = 2, .placement = ONE_HOST, VERIFYING,
-         .may_warn = NAMES_A_PEER) {
+SCENARIO(a_damaged_tiny_message_fails, .ranks = 2, .placement = ONE_HOST, VERIFYING, .corrupts_data = true,
+         .warns = PEER_CORRUPT) {
     damage_in_shared_memory(TINY);
 }
 
-SCENARIO(a_damaged_small_message_fails, .ranks = 2, .placement = ONE_HOST, VERIFYING,
-         .may_warn = NAMES_A_PEER) {
+SCENARIO(a_damaged_small_message_fails, .ranks = 2, .placement = ONE_HOST, VERIFYING, .corrupts_data = true,
+         .warns = PEER_CORRUPT) {
     damage_in_shared_memory(SMALL);
 }

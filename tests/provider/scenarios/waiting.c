@@ -172,7 +172,7 @@ SCENARIO(another_thread_wakes_a_sleeper, .ranks = 1, .path = "self") {
     node_leave(node);
 }
 
-SCENARIO(a_peers_death_wakes_a_sleeper, .ranks = 2, .may_warn = NAMES_A_PEER) {
+SCENARIO(a_peers_death_wakes_a_sleeper, .ranks = 2, .warns = PEER_DIED) {
     struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
     converse(node, 1 - rank);
     barrier(node);

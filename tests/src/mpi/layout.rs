@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Job, Missing, namespaces, program, repo};
+use crate::{Hosts, Job, Link, Missing, repo};
 
 #[derive(Clone, Copy)]
 pub enum Layout {
@@ -36,8 +36,8 @@ impl Layout {
         }
     }
 
-    pub fn loses_packets(self) -> bool {
-        matches!(self, Self::TwoHosts { loss_percent: 1.., .. })
+    pub fn link(self) -> Link {
+        if matches!(self, Self::TwoHosts { loss_percent: 1.., .. }) { Link::Lossy } else { Link::Lossless }
     }
 
     /// The launcher of the MPI that `scripts/mpi` knows as `mpi`, awaiting a program.
@@ -51,15 +51,8 @@ impl Layout {
                 .timeout(Duration::from_secs(400))
                 .in_guest(),
             Self::TwoHosts { ranks_on_each, loss_percent } => {
-                namespaces()?;
-                program("ip")?;
-                if self.loses_packets() {
-                    program("nft")?;
-                }
-                Job::new(repo().join("scripts/two-hosts"))
-                    .args(["--loss", &loss_percent.to_string()])
-                    .arg(recipes)
-                    .args(["span", mpi, &ranks_on_each.to_string()])
+                let launcher = Job::new(recipes).args(["span", mpi, &ranks_on_each.to_string()]);
+                Hosts::pair().losing(loss_percent).around(launcher)?
             }
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Finished, PathStats, guest, split_stats};
+use crate::{Finished, PathStats, Stderr, check_paths};
 use anyhow::{Context, Result, ensure};
 
 use super::layout::Layout;
@@ -18,9 +18,10 @@ impl Traffic {
 
     /// As [`Self::of`], for a job that gives rsfab only some of its layout's paths.
     pub fn on_paths(job: &Finished, layout: Layout, paths: &[&str]) -> Result<Self> {
-        let (mut stats, other_lines) = split_stats(&job.stderr)?;
-        let has_warned = other_lines.iter().any(|line| line.contains("rsfab: ") && !guest::excuses(line));
-        ensure!(!has_warned, "rsfab gave a warning");
+        let stderr = Stderr::parse(&job.stderr)?;
+        ensure!(stderr.warnings().count() == 0, "rsfab gave a warning");
+        check_paths(&job.stderr, "any", layout.link())?;
+        let mut stats = stderr.stats;
         stats.retain(|line| paths.contains(&line.path.as_str()));
         let ranks = layout.ranks();
         for &path in paths {
@@ -30,8 +31,6 @@ impl Traffic {
             let active = active.map(|line| line.pid).collect::<HashSet<_>>().len();
             ensure!(active == ranks, "{active} of {ranks} ranks used rsfab's {path} path");
         }
-        let resent = stats.iter().any(|line| line.resent_packets > Some(0));
-        ensure!(resent || !layout.loses_packets(), "nothing was resent, so the link lost nothing");
         Ok(Self(stats))
     }
 

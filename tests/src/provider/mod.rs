@@ -2,5 +2,6 @@
 
 mod program;
 pub mod scenarios;
+mod warnings;
 
 pub use program::{Program, without_crash_reports};

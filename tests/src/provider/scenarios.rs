@@ -2,18 +2,17 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::sync::RwLock;
 use std::time::Duration;
 use std::{env, fmt};
 
-use crate::{Core, Missing, PathStats, guest, namespaces, plugin, program, split_stats, trial};
-use anyhow::{Context, Result, ensure};
+use crate::{Core, Hosts, Job, Link, Missing, Stderr, check_paths, plugin, program, trial, trial_alone};
+use anyhow::{Context, Result};
 use libtest_mimic::Trial;
-use regex::Regex;
 use serde::Deserialize;
 use tempfile::TempDir;
 
 use super::program::Program;
+use super::warnings::Warnings;
 
 const EXIT_SKIP: i32 = 77;
 /// A scenario gets this long past its own deadline, at which it reports where it is stuck.
@@ -35,9 +34,6 @@ const VERBS_TOPICS: [&str; 9] = [
     "rma",
     "verbs_",
 ];
-
-/// Scenarios share it, and a greedy one has it to itself.
-static MACHINE: RwLock<()> = RwLock::new(());
 
 /// What lies between the ranks.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -70,13 +66,9 @@ impl Network {
         self.path() == "verbs"
     }
 
-    fn check_needs(self) -> Result<(), Missing> {
-        if self.path() == "udp" {
-            namespaces()?;
-            program("ip")?;
-            program("nft")?;
-        }
-        Ok(())
+    /// Under `lossy-verbs` a short scenario may lose nothing that needs a resend, so that is not demanded.
+    fn link(self) -> Link {
+        if self == Self::Lossy { Link::Lossy } else { Link::Lossless }
     }
 }
 
@@ -95,46 +87,49 @@ impl fmt::Display for Network {
 struct Scenario {
     name: String,
     seconds: u64,
+    ranks: usize,
     heavy: bool,
     greedy: bool,
     unprivileged: bool,
     networks: Vec<Network>,
     path: Option<String>,
-    warns: Option<String>,
-    may_warn: Option<String>,
+    #[serde(flatten)]
+    warnings: Warnings,
 }
 
-/// Those that need the RDMA guest, or all the others.
-pub fn trials(program: &Program, in_guest: bool) -> Result<Vec<Trial>> {
+/// The scenarios on shared memory and UDP, and the audit of every scenario's warnings.
+pub fn on_this_host(program: &Program) -> Result<Vec<Trial>> {
+    let scenarios = list(program)?;
+    let mut trials = trials_on(&[Network::Shm, Network::Udp, Network::Lossy], &scenarios, program);
+    trials.push(trial("warnings::no_scenario_allows_a_fault_that_it_does_not_provoke", move || {
+        scenarios.iter().try_for_each(|scenario| scenario.warnings.audit().context(scenario.name.clone()))
+    }));
+    Ok(trials)
+}
+
+/// The scenarios on verbs.
+pub fn in_the_guest(program: &Program) -> Result<Vec<Trial>> {
+    Ok(trials_on(&[Network::Verbs, Network::LossyVerbs], &list(program)?, program))
+}
+
+fn list(program: &Program) -> Result<Vec<Scenario>> {
+    let listing = program.job("--list").run()?.success()?.stdout;
+    listing.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+}
+
+fn trials_on(networks: &[Network], scenarios: &[Scenario], program: &Program) -> Vec<Trial> {
+    let mut numbered: Vec<_> = scenarios.iter().enumerate().collect();
+    // The slow ones start first, so that the run does not end with one of them on an idle machine.
+    numbered.sort_by_key(|(_, scenario)| !scenario.heavy);
     let mut trials = Vec::new();
-    let is_exhaustive = std::env::var_os("RSFAB_EXHAUSTIVE").is_some_and(|value| value == "1");
-    for (index, line) in program.job("--list").run()?.success()?.stdout.lines().enumerate() {
-        let scenario: Scenario = serde_json::from_str(line)?;
-        for &network in scenario.networks.iter().filter(|network| network.is_in_guest() == in_guest) {
-            let topic = scenario.name.split("::").next().unwrap_or_default();
-            let cores = match network {
-                Network::Shm if scenario.heavy => &[Core::Debian],
-                Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL[..],
-                Network::Shm => &Core::ALL[index % Core::ALL.len()..][..1],
-                Network::Verbs
-                    if !is_exhaustive && !VERBS_TOPICS.iter().any(|start| topic.starts_with(start)) =>
-                {
-                    &[]
-                }
-                // Debian's takes half a second longer to start.
-                _ => &[Core::Conda],
-            };
-            for &core in cores {
-                let (scenario, program) = (scenario.clone(), program.clone());
-                let name = format!("{}::{network}::{core}", scenario.name);
-                let place = (scenario.greedy, !scenario.heavy);
-                trials.push((place, trial(name, move || scenario.run(&program, network, core))));
+    for (number, scenario) in numbered {
+        for &network in scenario.networks.iter().filter(|network| networks.contains(network)) {
+            for &core in scenario.cores(network, number) {
+                trials.push(scenario.clone().into_trial(program.clone(), network, core));
             }
         }
     }
-    // The slow first and the greedy last, so that few wait with the machine idle.
-    trials.sort_by_key(|(place, _)| *place);
-    Ok(trials.into_iter().map(|(_, trial)| trial).collect())
+    trials
 }
 
 /// A copy of the plugin for a user who may not enter the repository.
@@ -155,18 +150,54 @@ fn soak_seconds() -> Result<u64> {
 }
 
 impl Scenario {
+    /// Returns the cores to run it over on a network, which may be none. `number` is its place in the list.
+    fn cores(&self, network: Network, number: usize) -> &'static [Core] {
+        let is_exhaustive = env::var_os("RSFAB_EXHAUSTIVE").is_some_and(|value| value == "1");
+        let topic = self.name.split("::").next().unwrap_or_default();
+        let bears_on_verbs = VERBS_TOPICS.iter().any(|start| topic.starts_with(start));
+        match network {
+            Network::Shm if self.heavy => &[Core::Debian],
+            Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL,
+            Network::Shm => &Core::ALL[number % Core::ALL.len()..][..1],
+            Network::Verbs if !is_exhaustive && !bears_on_verbs => &[],
+            // Debian's core takes half a second longer to start.
+            _ => &[Core::Conda],
+        }
+    }
+
+    fn into_trial(self, program: Program, network: Network, core: Core) -> Trial {
+        let name = format!("{}::{network}::{core}", self.name);
+        let is_greedy = self.greedy;
+        let body = move || self.run(&program, network, core);
+        if is_greedy { trial_alone(name, body) } else { trial(name, body) }
+    }
+
+    /// Puts the network around the scenario's job, and the watchdog.
+    fn place(&self, job: Job, network: Network) -> Result<Job> {
+        let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
+        let job =
+            job.timeout(Duration::from_secs(self.seconds * slowness + soak_seconds()?) + WATCHDOG_MARGIN);
+        let hosts = Hosts::on_a_switch(self.ranks);
+        // A scenario that runs only between hosts is about the network, and may filter single packets.
+        let may_filter = network == Network::Lossy || !self.networks.contains(&Network::Shm);
+        Ok(match network {
+            Network::Shm => job,
+            Network::Verbs | Network::LossyVerbs => job.in_guest(),
+            Network::Udp | Network::Lossy if may_filter => {
+                program("nft")?;
+                hosts.without_offload().around(job)?
+            }
+            Network::Udp | Network::Lossy => hosts.around(job)?,
+        })
+    }
+
     fn run(&self, program: &Program, network: Network, core: Core) -> Result<()> {
-        network.check_needs()?;
-        let _turn = (self.greedy.then(|| MACHINE.write()), (!self.greedy).then(|| MACHINE.read()));
         let mut job = program.scenario(&self.name, core)?.arg(network.to_string());
         let copy = self.unprivileged.then(plugin_for_anyone).transpose()?;
         if let Some(dir) = &copy {
             job = job.env("FI_PROVIDER_PATH", dir.path());
         }
-        let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
-        let job = if network.is_in_guest() { job.in_guest() } else { job };
-        let seconds = self.seconds * slowness + soak_seconds()?;
-        let finished = job.timeout(Duration::from_secs(seconds) + WATCHDOG_MARGIN).run()?;
+        let finished = self.place(job, network)?.run()?;
         if finished.status.code() == Some(EXIT_SKIP) {
             return Err(Missing(finished.stderr.trim().to_owned()).into());
         }
@@ -174,41 +205,11 @@ impl Scenario {
         if soak_seconds()? > 0 {
             print!("{}", finished.stdout);
         }
-        let (stats, warnings) = split_stats(&finished.stderr)?;
-        self.check_path(network, &stats).and_then(|()| self.check_warnings(warnings)).context(finished)
+        self.judge(&finished.stderr, network).context(finished)
     }
 
-    fn check_path(&self, network: Network, stats: &[PathStats]) -> Result<()> {
-        let mut used: Vec<_> = stats
-            .iter()
-            .filter(|line| line.sent_messages + line.received_messages > 0)
-            .map(|line| line.path.as_str())
-            .collect();
-        used.sort_unstable();
-        used.dedup();
-        let as_expected = match self.path.as_deref().unwrap_or(network.path()) {
-            "any" => true,
-            "none" => used.is_empty(),
-            paths => used.join(",") == paths,
-        };
-        ensure!(as_expected, "the paths that carried traffic were {used:?}");
-        let has_resent = stats.iter().any(|line| line.resent_packets > Some(0));
-        ensure!(network != Network::Lossy || has_resent, "nothing was resent, so nothing was lost");
-        Ok(())
-    }
-
-    fn check_warnings(&self, mut lines: Vec<&str>) -> Result<()> {
-        if let Some(pattern) = &self.warns {
-            let (required, before) = (Regex::new(pattern)?, lines.len());
-            lines.retain(|line| !required.is_match(line));
-            ensure!(before - lines.len() == 1, "expected exactly one warning like {pattern}");
-        }
-        if let Some(pattern) = &self.may_warn {
-            let allowed = Regex::new(pattern)?;
-            lines.retain(|line| !allowed.is_match(line));
-        }
-        lines.retain(|line| !guest::excuses(line));
-        ensure!(lines.is_empty(), "unexpected output: {lines:?}");
-        Ok(())
+    fn judge(&self, stderr: &str, network: Network) -> Result<()> {
+        check_paths(stderr, self.path.as_deref().unwrap_or(network.path()), network.link())?;
+        self.warnings.check(Stderr::parse(stderr)?.other_lines)
     }
 }

@@ -6,14 +6,14 @@
 #include <rdma/fi_ext_rsfab.h>
 #include <rdma/fi_tagged.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define CHECK(condition) check(condition, #condition)
-#define OK(call) check((call) >= 0, #call)
+#include "../../c/check.h"
 
 enum { SHORT_LEN = 100, LONG_LEN = 300000, ROUNDS = 100, RECEIVES = 5000 };
 
@@ -23,11 +23,14 @@ static struct fid_cq *cq;
 static struct fid_ep *eps[2];
 static char outgoing[LONG_LEN], incoming[LONG_LEN];
 
-static void check(int holds, const char *text) {
-    if (!holds) {
-        fprintf(stderr, "failed: %s\n", text);
-        exit(EXIT_FAILURE);
-    }
+void fail(const char *format, ...) {
+    char reason[512];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    (void)fprintf(stderr, "failed: %s\n", reason);
+    exit(EXIT_FAILURE);
 }
 
 static void open_pair(void) {
@@ -48,7 +51,7 @@ static void open_pair(void) {
         OK(fi_ep_bind(eps[i], &cq->fid, FI_SEND | FI_RECV));
         OK(fi_enable(eps[i]));
         OK(fi_getname(&eps[i]->fid, name, &(size_t){sizeof name}));
-        OK(fi_av_insert(av, name, 1, NULL, 0, NULL));
+        CHECK_EQ(fi_av_insert(av, name, 1, NULL, 0, NULL), 1);
     }
     fi_freeinfo(hints);
 }

@@ -5,7 +5,7 @@
 #include <sys/types.h>
 #include <ucp/api/ucp.h>
 
-#define REQUIRE(condition) require(condition, #condition, __LINE__)
+#include "../../c/check.h"
 
 struct side {
     /* Zero in the child. */
@@ -19,8 +19,6 @@ struct side {
     /* What the error handler was given, or UCS_OK. */
     ucs_status_t failure;
 };
-
-void require(bool holds, const char *condition, int line);
 
 /* Returns in both processes: true in the parent. */
 bool pair_open(struct side *side, bool sleeps);

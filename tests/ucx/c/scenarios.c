@@ -20,36 +20,36 @@ static ucs_status_t lose_the_child(bool sleeps, int signal) {
     pair_receive_pattern(&side, 8, side.child != 0);
     while (side.child == 0)
         pair_step(&side);
-    REQUIRE(pair_wait(&side, ucp_ep_flush_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
-    REQUIRE(kill(side.child, signal) == 0);
+    CHECK(pair_wait(&side, ucp_ep_flush_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
+    CHECK(kill(side.child, signal) == 0);
     unsigned char *bytes = pattern(LONG_MESSAGE, 0);
-    REQUIRE(pair_wait(&side, pair_send(&side, bytes, LONG_MESSAGE)) != UCS_OK);
+    CHECK(pair_wait(&side, pair_send(&side, bytes, LONG_MESSAGE)) != UCS_OK);
     while (side.failure == UCS_OK)
         pair_step(&side);
-    REQUIRE(kill(side.child, SIGKILL) == 0);
+    CHECK(kill(side.child, SIGKILL) == 0);
     pair_finish(&side);
     free(bytes);
     return side.failure;
 }
 
 static void a_killed_peer_reaches_the_error_handler(void) {
-    REQUIRE(lose_the_child(false, SIGKILL) == UCS_ERR_CONNECTION_RESET);
+    CHECK(lose_the_child(false, SIGKILL) == UCS_ERR_CONNECTION_RESET);
 }
 
 static void a_killed_peer_wakes_a_sleeper(void) {
-    REQUIRE(lose_the_child(true, SIGKILL) == UCS_ERR_CONNECTION_RESET);
+    CHECK(lose_the_child(true, SIGKILL) == UCS_ERR_CONNECTION_RESET);
 }
 
 static void a_silent_peer_times_out(void) {
     setenv("FI_RSFAB_PEER_TIMEOUT", "1s", 1);
-    REQUIRE(lose_the_child(true, SIGSTOP) == UCS_ERR_ENDPOINT_TIMEOUT);
+    CHECK(lose_the_child(true, SIGSTOP) == UCS_ERR_ENDPOINT_TIMEOUT);
 }
 
 /* It never polls, so it never answers UCP's greeting, though its helper thread takes that. */
 static void lose_a_child_that_never_answers(bool closes) {
     struct side side;
     if (!pair_open(&side, true)) {
-        REQUIRE(read(side.socket, &(char){0}, 1) == 1);
+        CHECK(read(side.socket, &(char){0}, 1) == 1);
         if (closes)
             ucp_worker_destroy(side.worker);
         _exit(EXIT_SUCCESS);
@@ -61,8 +61,8 @@ static void lose_a_child_that_never_answers(bool closes) {
         ucp_worker_progress(side.worker);
         usleep(1000);
     }
-    REQUIRE(write(side.socket, "", 1) == 1);
-    REQUIRE(pair_wait(&side, request) != UCS_OK);
+    CHECK(write(side.socket, "", 1) == 1);
+    CHECK(pair_wait(&side, request) != UCS_OK);
     while (side.failure == UCS_OK)
         pair_step(&side);
     pair_finish(&side);
@@ -82,21 +82,21 @@ static void a_goodbye_taken_while_away_fails_no_close(void) {
     pair_start(&side, false);
     pair_send_pattern(&side, 8, 0);
     pair_receive_pattern(&side, 8, 0);
-    REQUIRE(pair_wait(&side, ucp_ep_flush_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
+    CHECK(pair_wait(&side, ucp_ep_flush_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
     pair_meet(&side);
     if (side.child != 0) {
-        REQUIRE(read(side.socket, &(char){0}, 1) == 0);
+        CHECK(read(side.socket, &(char){0}, 1) == 0);
         usleep(500 * 1000);
     }
-    REQUIRE(pair_wait(&side, ucp_ep_close_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
-    REQUIRE(side.failure == UCS_OK);
+    CHECK(pair_wait(&side, ucp_ep_close_nbx(side.ep, &(ucp_request_param_t){0})) == UCS_OK);
+    CHECK(side.failure == UCS_OK);
     ucp_worker_destroy(side.worker);
     ucp_cleanup(side.context);
 }
 
 static long peak_kilobytes(void) {
     struct rusage usage;
-    REQUIRE(getrusage(RUSAGE_SELF, &usage) == 0);
+    CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
     return usage.ru_maxrss;
 }
 
@@ -114,16 +114,16 @@ static void an_absent_receiver_holds_back_its_sender(void) {
         static unsigned char *messages[COUNT];
         for (unsigned index = 0; index < COUNT; index++)
             requests[index] = pair_send(&side, messages[index] = pattern(SIZE, index), SIZE);
-        REQUIRE(write(side.socket, "", 1) == 1);
+        CHECK(write(side.socket, "", 1) == 1);
         for (unsigned index = 0; index < COUNT; index++) {
-            REQUIRE(pair_wait(&side, requests[index]) == UCS_OK);
+            CHECK(pair_wait(&side, requests[index]) == UCS_OK);
             free(messages[index]);
         }
     } else {
         long before = peak_kilobytes();
-        REQUIRE(read(side.socket, &(char){0}, 1) == 1);
+        CHECK(read(side.socket, &(char){0}, 1) == 1);
         sleep(1);
-        REQUIRE(peak_kilobytes() - before < MOST_KILOBYTES);
+        CHECK(peak_kilobytes() - before < MOST_KILOBYTES);
         for (unsigned index = 0; index < COUNT; index++)
             pair_receive_pattern(&side, SIZE, index);
     }
@@ -143,7 +143,7 @@ static void completed_sends_survive_exit(void) {
             pair_send_pattern(&side, SIZE, index);
         exit(EXIT_SUCCESS);
     }
-    REQUIRE(read(side.socket, &(char){0}, 1) == 0);
+    CHECK(read(side.socket, &(char){0}, 1) == 0);
     for (unsigned index = 0; index < COUNT; index++)
         pair_receive_pattern(&side, SIZE, index);
     /* The sender has not said goodbye, which between hosts only a send shows. */
@@ -177,7 +177,7 @@ static void refused_memory_falls_back(void) {
     struct side side;
     /* A ring is a file, and a longer one than this. */
     if (!pair_open(&side, false))
-        REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){16 << 10, 16 << 10}) == 0);
+        CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){16 << 10, 16 << 10}) == 0);
     pair_meet(&side);
     pair_connect(&side);
     for (unsigned round = 0; round < 6; round++) {

@@ -1,0 +1,25 @@
+// Regular expressions for the provider's warnings, for a scenario's `warns` and `may_warn`. Join several with
+// "|". They are printed as JSON without escapes, so they hold no backslash and no quotation mark.
+#pragma once
+
+// A peer is named by a digest of its id, and after first contact also by its process and host.
+#define A_PEER "peer [0-9a-f]{16}( [(]pid [^)]*[)])?"
+
+#define PEER_DIED "^rsfab: " A_PEER " died"
+#define PEER_CLOSED "^rsfab: " A_PEER " closed its endpoint"
+// The peer had ended before first contact.
+#define PEER_ABSENT "^rsfab: " A_PEER " is not (there|on this host)"
+// This one comes early, while operations still wait for the peer.
+#define PEER_IS_SILENT "^rsfab: " A_PEER " has been silent for"
+#define PEER_TIMED_OUT "^rsfab: " A_PEER " was silent for"
+#define PEER_NEVER_ANSWERED "^rsfab: " A_PEER " did not answer a first contact"
+
+#define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
+
+// A scenario may allow these two only if it sets `corrupts_data`.
+#define PEER_CORRUPT "^rsfab: " A_PEER " sent corrupt data"
+#define DATAGRAM_CORRUPT "^rsfab: a datagram from .* failed its checksum"
+
+// A scenario may allow these two only if it sets `breaks_rdma`.
+#define RDMA_UNANSWERED "^rsfab: RDMA with " A_PEER " has failed [(]transport retry counter exceeded"
+#define RDMA_STALLED "^rsfab: RDMA with " A_PEER " has failed [(]the adapter has completed nothing for 10 s"
