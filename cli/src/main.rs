@@ -11,6 +11,7 @@ mod mpi;
 mod output;
 mod plugins;
 mod probe;
+mod process;
 mod progress;
 mod stat;
 mod sys;

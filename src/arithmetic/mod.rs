@@ -6,6 +6,7 @@ mod element;
 use std::cmp::Ordering;
 
 use rustc_apfloat::ieee;
+use zerocopy::{TryFromBytes, try_transmute};
 
 use element::{Complex, Element, Soft};
 
@@ -56,8 +57,9 @@ datatypes! {
     Float8E4M3: Soft<ieee::Float8E4M3FN, 1>, Float8E5M2: Soft<ieee::Float8E5M2, 1>,
 }
 
-/// Numbered as in libfabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An operation of an atomic or a reduction. The variants are numbered as in libfabric's `fi_op`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub enum Op {
     Min,
     Max,
@@ -82,32 +84,6 @@ pub enum Op {
 }
 
 impl Op {
-    pub const ALL: &[Self] = {
-        use Op::*;
-        &[
-            Min,
-            Max,
-            Sum,
-            Product,
-            LogicalOr,
-            LogicalAnd,
-            BitOr,
-            BitAnd,
-            LogicalXor,
-            BitXor,
-            Read,
-            Write,
-            SwapIfEqual,
-            SwapIfUnequal,
-            SwapIfAtMost,
-            SwapIfLess,
-            SwapIfAtLeast,
-            SwapIfGreater,
-            SwapMasked,
-            Difference,
-        ]
-    };
-
     pub fn compares(self) -> bool {
         (Self::SwapIfEqual as u8..=Self::SwapMasked as u8).contains(&(self as u8))
     }
@@ -133,7 +109,8 @@ impl Arithmetic {
     /// `None` for unknown numbers, for bits of anything but an integer, and for the order of complex numbers.
     pub fn new(datatype: u32, op: u32) -> Option<Self> {
         use Op::*;
-        let (datatype, op) = (*Datatype::ALL.get(datatype as usize)?, *Op::ALL.get(op as usize)?);
+        let datatype = *Datatype::ALL.get(datatype as usize)?;
+        let op: Op = try_transmute!(u8::try_from(op).ok()?).ok()?;
         let is_defined = match op {
             BitOr | BitAnd | BitXor | SwapMasked => datatype.family() == Family::Integer,
             Min | Max | SwapIfAtMost | SwapIfLess | SwapIfAtLeast | SwapIfGreater => {

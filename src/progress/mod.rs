@@ -15,10 +15,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use once_cell::sync::OnceCell;
 use rustix::event::epoll::EventFlags;
 use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
@@ -53,7 +52,7 @@ const DESK_TOKEN: u64 = u64::MAX - 1;
 /// Added to a client's token for its [`Alarm`].
 const ALARM_TOKEN: u64 = 1 << 32;
 
-static HELPER: PerProcess<OnceCell<Arc<Helper>>> = PerProcess::empty();
+static HELPER: PerProcess<HelperSlot> = PerProcess::empty();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attended {
@@ -108,7 +107,7 @@ struct Helper {
 /// A client's line to the helper.
 pub struct HelperHandle {
     flags: Arc<Flags>,
-    process: Instance<OnceCell<Arc<Helper>>>,
+    process: Instance<HelperSlot>,
     helper: &'static Helper,
     token: usize,
     pub alarm: Alarm,
@@ -119,9 +118,9 @@ pub struct Started(HelperHandle);
 
 pub fn start() -> Result<Started> {
     let process = HELPER.get().doing("map the process's state")?;
-    let helper = process.value.get_or_try_init(Helper::spawn).doing("start the helper thread")?;
+    let helper = process.value.get_or_spawn().doing("start the helper thread")?;
     at_exit(|has_failed| {
-        if let Some(helper) = HELPER.existing().and_then(OnceCell::get) {
+        if let Some(helper) = HELPER.existing().and_then(|slot| slot.helper.get()) {
             closing::finish_clients(helper, has_failed);
         }
     });
@@ -210,6 +209,25 @@ impl Drop for HelperHandle {
         if self.is_in_own_process() {
             self.helper.clients().remove(self.token);
         }
+    }
+}
+
+/// Holds a process's helper once its thread has started.
+#[derive(Default)]
+struct HelperSlot {
+    helper: OnceLock<Arc<Helper>>,
+    /// Lets one thread at a time try to start the helper. After a failure, the next caller tries again.
+    starting: Mutex<()>,
+}
+
+impl HelperSlot {
+    fn get_or_spawn(&self) -> std::io::Result<&Helper> {
+        let _starting = locked(&self.starting);
+        if let Some(helper) = self.helper.get() {
+            return Ok(helper);
+        }
+        let helper = Helper::spawn()?;
+        Ok(self.helper.get_or_init(|| helper))
     }
 }
 

@@ -1,14 +1,13 @@
 //! The host's IP addresses. Sandboxes often refuse the netlink socket that the C library asks them from.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use ipnet::IpNet;
 pub use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-
-use super::udp::socket_address;
 
 /// One address of an interface.
 #[derive(Clone, Debug)]
@@ -31,7 +30,19 @@ pub fn list() -> io::Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-/// By the calls of netdevice(7), which know only IPv4, and from /proc for IPv6.
+/// Converts an address from nix, unless it is of another family than IP.
+pub fn socket_address(address: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
+    v4.or(address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
+}
+
+/// Turns an IPv4-mapped address, as an IPv6 socket reports them, into a plain IPv4 one. No address gives `0.0.0.0:0`.
+#[inline]
+pub(super) fn canonical(address: Option<SocketAddr>) -> SocketAddr {
+    address.map_or(([0; 4], 0).into(), |address| (address.ip().to_canonical(), address.port()).into())
+}
+
+/// Lists IPv4 addresses by the ioctls of netdevice(7), which know no others, and IPv6 addresses from /proc.
 fn list_without_netlink() -> io::Result<Vec<Interface>> {
     let socket =
         rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;

@@ -3,6 +3,7 @@
 
 pub mod buffer;
 pub mod exit;
+mod icmp;
 pub mod interfaces;
 pub mod life;
 pub mod local_socket;

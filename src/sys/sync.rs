@@ -94,6 +94,9 @@ impl<const LEN: usize> SharedBytes<LEN> {
 }
 
 /// Keeps a value off its neighbours' cache lines, and off the line that is prefetched beside them.
+///
+/// This is part of the layout that processes share, so it cannot be crossbeam's `CachePadded`, which is not `repr(C)`
+/// and may change its alignment in any release.
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub struct Isolated<T>(pub T);

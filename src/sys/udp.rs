@@ -4,31 +4,29 @@ use std::ffi::{c_int, c_void};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::zeroed;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{self, RecvFlags, SendFlags};
-use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags, SocketType};
 
-/// The kernel cuts it down to `net.core.rmem_max` or `wmem_max`.
-const BUFFER_WANTED: usize = 4 << 20;
-/// What `net.core.rmem_default` usually is.
+use super::icmp;
+pub use super::icmp::IcmpError;
+use super::interfaces::canonical;
+
+/// Each socket asks for buffers of this size, which the kernel cuts down to `net.core.rmem_max` or `wmem_max`.
+const BUFFER_WANTED: c_int = 4 << 20;
+/// This is the usual `net.core.rmem_default`, which is assumed if the kernel will not say.
 const BUFFER_BY_DEFAULT: usize = 208 << 10;
 
+/// A bound socket that sends to and receives from any peer. No call blocks. Where a sandbox refuses the cheapest system
+/// call for a job, the socket tries another.
 #[derive(Debug)]
 pub struct UdpSocket {
-    socket: Socket,
+    socket: OwnedFd,
     is_v6: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct IcmpError {
-    /// Where the datagram was sent.
-    pub to: SocketAddr,
-    /// How much of it is quoted.
-    pub len: usize,
-    pub is_port_closed: bool,
-}
-
+/// The `UDP_SEGMENT` control message. It is built here, on the stack, because rustix has no such message and nix's
+/// `sendmsg` allocates a buffer for it on every call.
 #[repr(C)]
 struct SegmentSize {
     header: libc::cmsghdr,
@@ -36,14 +34,24 @@ struct SegmentSize {
     padding: [u8; 6],
 }
 
-fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+fn open_socket(address: SocketAddr, flags: SocketFlags) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    Ok(net::socket_with(family, SocketType::DGRAM, flags | SocketFlags::CLOEXEC, None)?)
+}
+
+fn local_address(socket: &OwnedFd) -> io::Result<SocketAddr> {
+    Ok(net::getsockname(socket)?.try_into()?)
+}
+
+/// Sets an integer option. rustix has no call for most of those that UDP needs.
+fn set_option(socket: &OwnedFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     // SAFETY: the option is an `int`.
     let status =
         unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast::<c_void>(), 4) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Whether a call has failed because a sandbox, a security module or the kernel does not allow it at all.
+/// Returns whether a call failed because a sandbox, a security module or the kernel does not allow it at all.
 pub fn is_refusal(error: &io::Error) -> bool {
     use libc::{EACCES, EAFNOSUPPORT, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
     matches!(
@@ -53,47 +61,48 @@ pub fn is_refusal(error: &io::Error) -> bool {
 }
 
 impl UdpSocket {
-    /// The IPv6 wildcard takes IPv4 too. Every option may be refused: it only makes things faster.
+    /// Binds a socket. The IPv6 wildcard takes IPv4 too. Any option may be refused, since each only makes things
+    /// faster.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let socket = open_socket(address, SocketFlags::NONBLOCK)?;
         // Don't fragment, and leave the path's MTU to the protocol, which also copes with hops that send no ICMP.
         _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE);
         if address.is_ipv6() {
-            _ = socket.set_only_v6(false);
+            _ = set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_V6ONLY, 0);
             _ = set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE);
         }
-        // Linux before 5.0 lacks it, and hands over one datagram at a time.
+        // Linux before 5.0 lacks receive offload, and hands over one datagram at a time.
         _ = set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
-        _ = socket.set_recv_buffer_size(BUFFER_WANTED);
-        _ = socket.set_send_buffer_size(BUFFER_WANTED);
-        socket.bind(&address.into())?;
+        _ = set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUF, BUFFER_WANTED);
+        _ = set_option(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, BUFFER_WANTED);
+        net::bind(&socket, &address)?;
         let bound = Self { socket, is_v6: address.is_ipv6() };
-        bound.queue_errors(true);
+        bound.set_recverr(1);
         Ok(bound)
     }
 
-    /// Turning it off empties the queue.
-    fn queue_errors(&self, is_on: bool) {
-        _ = set_option(&self.socket, libc::IPPROTO_IP, libc::IP_RECVERR, is_on.into());
+    /// Turns the queueing of ICMP errors on with 1, or off with 0, which also empties the queue.
+    fn set_recverr(&self, value: c_int) {
+        _ = set_option(&self.socket, libc::IPPROTO_IP, libc::IP_RECVERR, value);
         if self.is_v6 {
-            _ = set_option(&self.socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, is_on.into());
+            _ = set_option(&self.socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, value);
         }
     }
 
     pub fn port(&self) -> io::Result<u16> {
-        Ok(self.socket.local_addr()?.as_socket().map_or(0, |address| address.port()))
+        Ok(local_address(&self.socket)?.port())
     }
 
     pub fn receive_buffer(&self) -> usize {
-        self.socket.recv_buffer_size().unwrap_or(BUFFER_BY_DEFAULT)
+        net::sockopt::socket_recv_buffer_size(self).unwrap_or(BUFFER_BY_DEFAULT)
     }
 
-    /// False only if the socket is known to be empty.
+    /// Returns false only if the socket is known to be empty.
     pub fn may_have_datagram(&self) -> bool {
         net::recv(self, &mut [0u8; 0], RecvFlags::PEEK).err() != Some(rustix::io::Errno::AGAIN)
     }
 
-    /// Whether the kernel can cut a send into datagrams, as it can from 4.18 on.
+    /// Returns whether the kernel can cut a send into datagrams, as it can from 4.18 on.
     pub fn can_segment(&self) -> bool {
         set_option(&self.socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
     }
@@ -102,17 +111,25 @@ impl UdpSocket {
     #[inline]
     pub fn send_segmented(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {
         // Linux takes an IPv4 address on an IPv6 socket as it is.
-        let (to, parts) = (SockAddr::from(to), [IoSlice::new(bytes)]);
-        let message = MsgHdr::new().with_addr(&to).with_buffers(&parts);
-        // SAFETY: the header is plain data, and the structure has no padding but its own.
-        unsafe {
+        let mut to = SocketAddrAny::from(to);
+        let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        // SAFETY: both headers are plain data. The message points only at values that outlive the call, with their
+        // true lengths, and the kernel only reads them.
+        let sent = unsafe {
             let mut control = SegmentSize { header: zeroed(), size: segment as u16, padding: [0; 6] };
-            (control.header.cmsg_level, control.header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
-            control.header.cmsg_len = libc::CMSG_LEN(2) as _;
-            let bytes =
-                std::slice::from_raw_parts((&raw const control).cast::<u8>(), size_of::<SegmentSize>());
-            self.socket.sendmsg(&message.with_control(bytes), 0).map(drop)
-        }
+            control.header.cmsg_level = libc::SOL_UDP;
+            control.header.cmsg_type = libc::UDP_SEGMENT;
+            control.header.cmsg_len = libc::CMSG_LEN(size_of::<u16>() as _) as _;
+            let mut message: libc::msghdr = zeroed();
+            message.msg_namelen = to.addr_len();
+            message.msg_name = to.as_mut_ptr().cast();
+            message.msg_iov = &raw mut part;
+            message.msg_iovlen = 1;
+            message.msg_control = (&raw mut control).cast();
+            message.msg_controllen = size_of::<SegmentSize>() as _;
+            libc::sendmsg(self.socket.as_raw_fd(), &message, 0)
+        };
+        if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Sends one datagram, by the cheapest call there is.
@@ -120,30 +137,31 @@ impl UdpSocket {
     pub fn send_whole(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
         match net::sendto(self, bytes, SendFlags::empty(), &to) {
             Ok(_) => Ok(()),
-            Err(error) => self.send_otherwise(to, bytes, error.into()),
+            Err(error) => self.send_by_sendmsg(to, bytes, error.into()),
         }
     }
 
     #[cold]
-    fn send_otherwise(&self, to: SocketAddr, bytes: &[u8], error: io::Error) -> io::Result<()> {
+    fn send_by_sendmsg(&self, to: SocketAddr, bytes: &[u8], error: io::Error) -> io::Result<()> {
         if !is_refusal(&error) {
             return Err(error);
         }
-        self.socket.send_to_vectored(&[IoSlice::new(bytes)], &to.into()).map(drop)
+        net::sendmsg_addr(self, &to, &[IoSlice::new(bytes)], &mut Default::default(), SendFlags::empty())?;
+        Ok(())
     }
 
-    /// The sender and length of a datagram, or of several that the kernel has joined.
+    /// Receives a datagram, or several that the kernel has joined, and returns the sender and the length.
     #[inline]
     pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
         match net::recvfrom(self, &mut *bytes, RecvFlags::empty()) {
             Ok((len, _, from)) => Ok((canonical(from.and_then(|from| from.try_into().ok())), len)),
             Err(error @ rustix::io::Errno::AGAIN) => Err(error.into()),
-            Err(error) => self.receive_otherwise(bytes, error.into()),
+            Err(error) => self.receive_by_recvmsg(bytes, error.into()),
         }
     }
 
     #[cold]
-    fn receive_otherwise(&self, bytes: &mut [u8], error: io::Error) -> io::Result<(SocketAddr, usize)> {
+    fn receive_by_recvmsg(&self, bytes: &mut [u8], error: io::Error) -> io::Result<(SocketAddr, usize)> {
         if !is_refusal(&error) {
             return Err(error);
         }
@@ -152,52 +170,23 @@ impl UdpSocket {
         Ok((canonical(received.address.and_then(|from| from.try_into().ok())), received.bytes))
     }
 
-    /// An error also makes one send or receive fail, whichever peer that is for.
+    /// Takes the next queued ICMP error. Each such error also makes one send or receive fail, whichever peer that is
+    /// for.
     pub fn receive_error(&self, quoted: &mut [u8]) -> io::Result<IcmpError> {
-        use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
-        use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg};
-
-        let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
-        let mut parts = [IoSliceMut::new(quoted)];
-        let error = recvmsg::<SockaddrStorage>(
-            self.socket.as_raw_fd(),
-            &mut parts,
-            Some(&mut control),
-            MsgFlags::MSG_ERRQUEUE,
-        );
-        // Errors that cannot be read would fill the receive buffer, and keep waking the helper.
-        let error = error.map_err(io::Error::from).inspect_err(|error| {
-            if is_refusal(error) {
-                self.queue_errors(false);
-            }
-        })?;
-        let is_port_closed = error.cmsgs()?.any(|message| {
-            matches!(message, Ipv4RecvErr(cause, _) | Ipv6RecvErr(cause, _) if cause.ee_errno == libc::ECONNREFUSED as u32)
-        });
-        Ok(IcmpError {
-            to: canonical(error.address.and_then(socket_address)),
-            len: error.bytes,
-            is_port_closed,
-        })
+        let outcome = icmp::receive(self, quoted);
+        // Errors that cannot be read would fill the receive buffer, and keep waking the helper thread.
+        if outcome.as_ref().is_err_and(is_refusal) {
+            self.set_recverr(0);
+        }
+        outcome
     }
 }
 
-pub fn socket_address(address: nix::sys::socket::SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
-    v4.or(address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
-}
-
-/// With an IPv4 address as such, even from an IPv6 socket.
-#[inline]
-fn canonical(address: Option<SocketAddr>) -> SocketAddr {
-    address.map_or(([0; 4], 0).into(), |address| (address.ip().to_canonical(), address.port()).into())
-}
-
-/// The local address and the largest UDP payload of the route to `to`. Sends nothing.
+/// Returns the local address and the largest UDP payload of the route to `to`. It sends nothing.
 pub fn route(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
-    let socket = Socket::new(Domain::for_address(to), Type::DGRAM, None)?;
-    socket.connect(&to.into())?;
-    let local = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?.ip();
+    let socket = open_socket(to, SocketFlags::empty())?;
+    net::connect(&socket, &to)?;
+    let local = local_address(&socket)?.ip();
     let payload = match to {
         SocketAddr::V4(_) => net::sockopt::ip_mtu(&socket)?.saturating_sub(28),
         SocketAddr::V6(_) => net::sockopt::ipv6_mtu(&socket)?.saturating_sub(48),

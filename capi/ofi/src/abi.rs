@@ -8,7 +8,6 @@ pub(crate) use generated::*;
 use rsfab::arithmetic::{Datatype, Op};
 use rsfab::completion::Flags;
 use rsfab::sys::span::{Span, SpanMut};
-use static_assertions::{const_assert, const_assert_eq};
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, clippy::use_self, unsafe_op_in_unsafe_fn)]
 mod generated {
@@ -33,18 +32,20 @@ pub(crate) struct ErrorEntryWithSource {
 }
 
 // What older and newer cores must agree with the installed headers on.
-const_assert_eq!(size_of::<usize>(), 8);
-const_assert_eq!(size_of::<fi_info>(), 120);
-const_assert_eq!(size_of::<fi_tx_attr>(), 80);
-const_assert_eq!(size_of::<fi_rx_attr>(), 64);
-const_assert_eq!(size_of::<fi_fabric_attr>(), 32);
-const_assert_eq!(offset_of!(fi_ep_attr, auth_key), 88);
-const_assert_eq!(offset_of!(fi_domain_attr, tclass), 184);
-const_assert_eq!(offset_of!(fi_mr_attr, auth_key), 56);
-const_assert_eq!(offset_of!(ErrorEntryWithSource, src_addr), 80);
+const _: () = {
+    assert!(size_of::<usize>() == 8);
+    assert!(size_of::<fi_info>() == 120);
+    assert!(size_of::<fi_tx_attr>() == 80);
+    assert!(size_of::<fi_rx_attr>() == 64);
+    assert!(size_of::<fi_fabric_attr>() == 32);
+    assert!(offset_of!(fi_ep_attr, auth_key) == 88);
+    assert!(offset_of!(fi_domain_attr, tclass) == 184);
+    assert!(offset_of!(fi_mr_attr, auth_key) == 56);
+    assert!(offset_of!(ErrorEntryWithSource, src_addr) == 80);
+};
 
 macro_rules! same_flags {
-    ($($ours:ident = $theirs:ident),* $(,)?) => { $(const_assert!(Flags::$ours.bits() as u64 == $theirs);)* };
+    ($($ours:ident = $theirs:ident),* $(,)?) => { $(const _: () = assert!(Flags::$ours.bits() as u64 == $theirs);)* };
 }
 
 same_flags! {
@@ -55,10 +56,10 @@ same_flags! {
     MATCH_COMPLETE = FI_MATCH_COMPLETE, ATOMIC = FI_ATOMIC, COLLECTIVE = FI_COLLECTIVE, ROUTED = FI_TRIGGER,
 }
 
-const_assert!(
+const _: () = assert!(
     Datatype::LongDoubleComplex as u32 == FI_LONG_DOUBLE_COMPLEX && Datatype::Uint128 as u32 == FI_UINT128
 );
-const_assert!(Op::Read as u32 == FI_ATOMIC_READ && Op::SwapMasked as u32 == FI_MSWAP);
+const _: () = assert!(Op::Read as u32 == FI_ATOMIC_READ && Op::SwapMasked as u32 == FI_MSWAP);
 
 /// The engine's view of those of `flags` that are in `mask`, which holds only flags named above.
 #[inline(always)]

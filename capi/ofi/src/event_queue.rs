@@ -18,7 +18,7 @@ use crate::wait::{self, Source, Wait, Watched};
 /// The fields of an `fi_eq_entry`: the object, the context and the data.
 pub(crate) type Subject = [usize; 3];
 
-static_assertions::assert_eq_size!(fi_eq_entry, Subject);
+const _: () = assert!(size_of::<fi_eq_entry>() == size_of::<Subject>());
 
 enum Event {
     Plain(u32, Vec<u8>),

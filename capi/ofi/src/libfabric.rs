@@ -1,16 +1,19 @@
 //! The services of the libfabric core that loaded us, found at run time so that we link none.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use once_cell::sync::Lazy;
+use libloading::os::unix::{Library, RTLD_NOW};
 use rsfab::logging::Logger;
 use rsfab::settings::{Setting, in_environment};
 
 use crate::abi::*;
 use crate::provider;
 
+/// The functions of libfabric's core that the provider calls.
 struct Core {
     version: unsafe extern "C" fn() -> u32,
     log_enabled: unsafe extern "C" fn(*const fi_provider, fi_log_level, fi_log_subsys) -> c_int,
@@ -29,34 +32,27 @@ struct Core {
     tostr_r: unsafe extern "C" fn(*mut c_char, usize, *const c_void, fi_type) -> *mut c_char,
 }
 
-/// `None` for a core that is linked into its application. The provider works there too, with less logging.
-/// The handle is kept: this plugin is never unloaded, and a core that was loaded again could lie elsewhere.
-static CORE: Lazy<Option<Core>> = Lazy::new(|| {
-    /// # Safety
-    /// `F` is the function's type.
-    unsafe fn find<F>(library: *mut c_void, name: &CStr) -> Option<F> {
-        // SAFETY: the library is open, and a function pointer has the size of a pointer.
-        unsafe { std::mem::transmute_copy(&libc::dlsym(library, name.as_ptr())) }
-    }
-    // SAFETY: nothing is loaded, and the types are those of libfabric's headers. `RTLD_DEFAULT` would miss a core that
-    // was opened `RTLD_LOCAL`.
+/// This is `None` for a core that is linked into its application. The provider works there too, with less logging.
+static CORE: LazyLock<Option<Core>> = LazyLock::new(|| {
+    // `RTLD_DEFAULT` would miss a core that was opened `RTLD_LOCAL`, so the core is looked up by its name.
+    // SAFETY: with `RTLD_NOLOAD` nothing is loaded, and so no constructor runs.
+    let library = unsafe { Library::open(Some("libfabric.so.1"), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()?;
+    // The handle is never closed: this plugin is never unloaded, and a core that was loaded again could lie elsewhere.
+    let library = ManuallyDrop::new(library);
+    // SAFETY: the fields have the types that libfabric's headers give these functions.
     unsafe {
-        let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        if library.is_null() {
-            return None;
-        }
         Some(Core {
-            version: find(library, c"fi_version")?,
-            log_enabled: find(library, c"fi_log_enabled")?,
-            log: find(library, c"fi_log")?,
-            param_define: find(library, c"fi_param_define")?,
-            param_get: find(library, c"fi_param_get")?,
-            tostr_r: find(library, c"fi_tostr_r")?,
+            version: *library.get(b"fi_version\0").ok()?,
+            log_enabled: *library.get(b"fi_log_enabled\0").ok()?,
+            log: *library.get(b"fi_log\0").ok()?,
+            param_define: *library.get(b"fi_param_define\0").ok()?,
+            param_get: *library.get(b"fi_param_get\0").ok()?,
+            tostr_r: *library.get(b"fi_tostr_r\0").ok()?,
         })
     }
 });
 
-/// False once the core has begun to shut down.
+/// The core may be called only while this is set. It is cleared once the core has begun to shut down.
 static ATTACHED: AtomicBool = AtomicBool::new(false);
 
 fn core() -> Option<&'static Core> {
@@ -101,7 +97,7 @@ pub(crate) fn define(setting: &Setting) {
     }
 }
 
-/// A setting's text, through the core so that `libfabric.conf` counts.
+/// Returns a setting's text. The core is asked for it, so that `libfabric.conf` counts.
 pub(crate) fn setting(name: &str) -> Option<String> {
     core().map_or_else(
         || in_environment(name),
@@ -109,7 +105,7 @@ pub(crate) fn setting(name: &str) -> Option<String> {
     )
 }
 
-/// The text of `FI_PROVIDER`, likewise.
+/// Returns the text of `FI_PROVIDER`, which `libfabric.conf` can set too.
 pub(crate) fn chosen_providers() -> Option<String> {
     core().map_or_else(
         || std::env::var("FI_PROVIDER").ok(),
@@ -117,7 +113,7 @@ pub(crate) fn chosen_providers() -> Option<String> {
     )
 }
 
-/// `owner` is null for the core's own parameters.
+/// Reads a string parameter of the provider `owner`, or one of the core's own if `owner` is null.
 fn parameter(core: &Core, owner: *mut fi_provider, name: &str) -> Option<String> {
     let mut value: *const c_char = std::ptr::null();
     // SAFETY: the parameter was defined as a string, so the core stores a pointer to one or leaves the null.
@@ -127,7 +123,7 @@ fn parameter(core: &Core, owner: *mut fi_provider, name: &str) -> Option<String>
     }
 }
 
-/// libfabric's own words for a value of `kind`, which is an integer of at most 64 bits.
+/// Describes a value in libfabric's own words. `kind` must be an integer type of at most 64 bits.
 pub(crate) fn describe(value: u64, kind: fi_type) -> String {
     let mut buffer = [0; 1024];
     // SAFETY: the core reads an integer at the pointer, and ends its text within the buffer.

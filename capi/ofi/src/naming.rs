@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use rsfab::error::{Error, Result};
 use rsfab::transport::name::Name;
-use socket2::{SockAddr, SockAddrStorage};
+use rustix::net::SocketAddrAny;
 
 use crate::abi::*;
 
@@ -33,16 +33,17 @@ pub(crate) unsafe fn read_socket(start: *const c_void, room: usize) -> Option<(S
             libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
             _ => return None,
         };
-        let mut storage = SockAddrStorage::zeroed();
-        copy_out(items(start.cast(), (len <= room).then_some(len)?), (&raw mut storage).cast(), len);
-        Some((SockAddr::new(storage, len as u32).as_socket()?, len))
+        if len > room {
+            return None;
+        }
+        Some((SocketAddrAny::read(start.cast(), len as u32).try_into().ok()?, len))
     }
 }
 
 pub(crate) fn socket_bytes(address: SocketAddr) -> Vec<u8> {
-    let address = SockAddr::from(address);
+    let address = SocketAddrAny::from(address);
     // SAFETY: the address has that many initialised bytes.
-    unsafe { items(address.as_ptr().cast(), address.len() as usize) }.to_vec()
+    unsafe { items(address.as_ptr().cast(), address.addr_len() as usize) }.to_vec()
 }
 
 pub(crate) fn bytes_of(name: &Name) -> Vec<u8> {

@@ -1,9 +1,8 @@
 //! The entry point that libfabric looks for, and the settings.
 
 use std::cell::UnsafeCell;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use once_cell::sync::Lazy;
 use rsfab::settings::{Settings, TABLE};
 
 use crate::abi::*;
@@ -11,10 +10,10 @@ use crate::status::*;
 use crate::{fabric, info, libfabric};
 
 pub(crate) const NAME: &str = "rsfab";
-/// Claimed where the core cannot be asked.
+/// The provider claims this API version where the core cannot be asked for its own.
 const NEWEST_KNOWN_API: u32 = version(2, 6);
 
-/// The core writes its own state into the structure.
+/// The provider's `fi_provider`, in a cell because the core writes its own state into the structure.
 struct Provider(UnsafeCell<fi_provider>);
 
 // SAFETY: we write it only in `fi_prov_ini`, which runs under the core's lock before anyone else knows it.
@@ -34,10 +33,10 @@ pub(crate) fn handle() -> *mut fi_provider {
     PROVIDER.0.get()
 }
 
-/// Read at first use, so that a job which does not ask for rsfab never hears of them.
+/// Returns the settings. They are read at first use, so that a job which does not ask for rsfab never hears of them.
 pub(crate) fn settings() -> Status<Arc<Settings>> {
-    static SETTINGS: Lazy<Option<Arc<Settings>>> =
-        Lazy::new(|| Settings::read_or_warn(libfabric::setting).map(Arc::new));
+    static SETTINGS: LazyLock<Option<Arc<Settings>>> =
+        LazyLock::new(|| Settings::read_or_warn(libfabric::setting).map(Arc::new));
     SETTINGS.clone().ok_or(INVALID)
 }
 
@@ -52,7 +51,9 @@ extern "C" fn fi_prov_ini() -> *mut fi_provider {
                 version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
             (*handle()).fi_version = libfabric::core_version().unwrap_or(NEWEST_KNOWN_API);
         }
-        TABLE.iter().for_each(libfabric::define);
+        for setting in TABLE {
+            libfabric::define(setting);
+        }
         handle()
     })
 }

@@ -86,8 +86,8 @@ impl Queue {
     }
 }
 
-static_assertions::assert_eq_size!(fi_cq_tagged_entry, [u64; 6]);
-static_assertions::const_assert_eq!(std::mem::offset_of!(fi_cq_tagged_entry, data), 32);
+const _: () = assert!(size_of::<fi_cq_tagged_entry>() == size_of::<[u64; 6]>());
+const _: () = assert!(std::mem::offset_of!(fi_cq_tagged_entry, data) == 32);
 
 const fn ops<const WORDS: usize>() -> fi_ops_cq {
     table!(fi_ops_cq {

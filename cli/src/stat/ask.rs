@@ -11,7 +11,7 @@ use rsfab::stat::socket::{self, Reply, Request, VERSION};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::IgnoredAny;
 
-use super::process::{self, State};
+use crate::process::{self, State};
 
 /// Longer than a process tries for its own locks.
 const PATIENCE: Duration = Duration::from_secs(6);
@@ -88,6 +88,7 @@ pub fn all(pid: Option<u32>, limit: usize) -> Result<Vec<Answer>> {
 
 /// Each with the PID that its name claims.
 fn sockets() -> Result<BTreeSet<(u32, String)>> {
+    // procfs rejects the whole table for one name with a newline in it, and any user can bind such a name.
     let table = std::fs::read("/proc/net/unix").context("cannot list sockets in /proc/net/unix")?;
     let table = String::from_utf8_lossy(&table);
     let names = table.lines().filter_map(|line| line.split_whitespace().nth(7)?.strip_prefix('@'));

@@ -2,7 +2,6 @@
 
 mod ask;
 mod mpi;
-mod process;
 mod report;
 mod text;
 

@@ -1,11 +1,12 @@
 //! Reads an MPI's envelope out of a libfabric tag. Each MPI packs it in its own way.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 
 use rsfab::stat::{Operation, Wait};
 use serde::Serialize;
 
-use super::process;
+use crate::process;
 
 const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
 /// The ends of the names of settings that move the fields.
@@ -68,13 +69,16 @@ pub enum Purpose {
 /// In `MPI_COMM_WORLD`, by its launcher's word.
 pub fn rank(pid: u32) -> Option<u32> {
     let environment = process::environment(pid);
-    RANK_VARIABLES.iter().find_map(|name| environment.get(*name)?.parse().ok())
+    RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
 }
 
 impl Layout {
     pub fn of_process(pid: u32) -> Option<Self> {
-        let is_moved = |name: &String| LAYOUT_SETTINGS.iter().any(|setting| name.ends_with(setting));
-        let layout = process::mapped_files(pid).iter().find_map(|file| Self::of_library(file));
+        let is_moved = |name: &OsString| {
+            LAYOUT_SETTINGS.iter().any(|setting| name.as_encoded_bytes().ends_with(setting.as_bytes()))
+        };
+        let layout =
+            process::mapped_files(pid).iter().find_map(|file| Self::of_library(file.file_name()?.to_str()?));
         layout.filter(|_| !process::environment(pid).keys().any(is_moved))
     }
 

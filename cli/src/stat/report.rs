@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::ask::Answer;
 use super::mpi::{self, Envelope, Layout};
-use super::process;
 use crate::output::Verdict;
+use crate::process;
 
 #[derive(Serialize)]
 pub struct Report {

@@ -34,7 +34,7 @@ pub fn libfabric(file: &Path) -> Result<Loaded> {
         (version, library.get::<GetInfo>(b"fi_getinfo")?(version, null(), null(), 0, null(), &mut null_mut()))
     };
     Ok(Loaded {
-        file: mapped_file("self", "libfabric.so").unwrap_or_else(|| file.into()),
+        file: mapped_file(std::process::id(), "libfabric.so").unwrap_or_else(|| file.into()),
         version: format!("{}.{}", version >> 16, version & 0xffff),
         offers_rsfab: status == 0,
     })
@@ -71,7 +71,7 @@ pub fn ucx(file: &Path) -> Result<Loaded> {
                 && found.resource_count > 0
         });
         Ok(Loaded {
-            file: mapped_file("self", "libucp.so").unwrap_or_else(|| file.into()),
+            file: mapped_file(std::process::id(), "libucp.so").unwrap_or_else(|| file.into()),
             version: CStr::from_ptr(version).to_string_lossy().into_owned(),
             offers_rsfab,
         })

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 
 use anyhow::{Context, Result};
 use nix::net::if_::InterfaceFlags;
-use rsfab::sys::udp::socket_address;
+use rsfab::sys::interfaces::socket_address;
 use serde::Serialize;
 
 /// An interface with several addresses appears once for each.

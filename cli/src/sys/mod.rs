@@ -21,10 +21,9 @@ fn load(library: impl AsRef<OsStr>) -> Result<&'static Library> {
     Ok(Box::leak(Box::new(unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }?)))
 }
 
-/// The file of a library that `process`, a pid or `self`, has loaded.
-fn mapped_file(process: &str, name_start: &str) -> Option<PathBuf> {
-    let maps = fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
-    let mut files = maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])));
+/// Finds the file of a library that process `pid` has loaded, by the start of its name.
+fn mapped_file(pid: u32, name_start: &str) -> Option<PathBuf> {
+    let mut files = crate::process::mapped_files(pid).into_iter();
     files.find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(name_start)))
 }
 

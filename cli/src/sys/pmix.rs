@@ -57,7 +57,7 @@ impl Pmix {
     pub fn connect() -> Result<Self> {
         type Init = unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int;
         // The launcher's own library is sure to speak its protocol, and may be the only one on the host.
-        let file = mapped_file(&parent_id().to_string(), "libpmix.so").unwrap_or("libpmix.so.2".into());
+        let file = mapped_file(parent_id(), "libpmix.so").unwrap_or("libpmix.so.2".into());
         let library = load(file).context("this launcher speaks PMIx; name its library in LD_LIBRARY_PATH")?;
         let mut own = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: the type is that of pmix.h, and `own` is writable.

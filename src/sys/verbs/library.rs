@@ -6,41 +6,37 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io;
-use std::mem::{offset_of, transmute_copy};
+use std::mem::{offset_of, transmute};
+use std::sync::LazyLock;
 
-use once_cell::sync::Lazy;
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use super::abi::*;
 
-static LIBRARY: Lazy<Result<Library, String>> = Lazy::new(Library::load);
+static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(Library::load);
 
-/// It is never closed, since its drivers register themselves in it for good.
+/// The open libibverbs. It is never closed, since its drivers register themselves in it for good.
 #[derive(Clone, Copy)]
 struct Handle(*mut c_void);
 
 impl Handle {
-    /// A copy that the application has loaded is taken, since they share a name.
+    /// Loads the library, or takes the copy that the application has loaded under the same name.
     fn open() -> Result<Self, String> {
-        // SAFETY: the library is safe to load, and a failure leaves this thread a message.
-        unsafe {
-            let handle = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-            if handle.is_null() {
-                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
-            }
-            Ok(Self(handle))
-        }
+        // SAFETY: the library's constructors are safe to run.
+        let library = unsafe { unix::Library::open(Some("libibverbs.so.1"), RTLD_NOW | RTLD_LOCAL) };
+        library.map(|library| Self(library.into_raw())).map_err(|error| error.to_string())
     }
 
-    /// Most names also exist in version 1.0, with other structures.
-    ///
-    /// # Safety
-    /// `F` is the function's type.
-    unsafe fn find<F>(self, name: &str, version: &CStr) -> Result<F, String> {
+    /// Finds one version of a function, which libloading cannot do. The version matters because most names also exist
+    /// in version 1.0, with other structures.
+    fn find(self, name: &str, version: &CStr) -> Result<*mut c_void, String> {
         let terminated = format!("{name}\0");
-        // SAFETY: the library is open, and a function pointer has the size of a pointer.
-        let function: Option<F> =
-            unsafe { transmute_copy(&libc::dlvsym(self.0, terminated.as_ptr().cast(), version.as_ptr())) };
-        function.ok_or_else(|| format!("libibverbs.so.1 has no {name}@{}", version.to_string_lossy()))
+        // SAFETY: the library is open, and both strings end with a NUL.
+        let function = unsafe { libc::dlvsym(self.0, terminated.as_ptr().cast(), version.as_ptr()) };
+        if function.is_null() {
+            return Err(format!("libibverbs.so.1 has no {name}@{}", version.to_string_lossy()));
+        }
+        Ok(function)
     }
 }
 
@@ -66,9 +62,12 @@ macro_rules! exports {
                 // SAFETY: each field has the type that the header gives its function.
                 unsafe {
                     Ok(Self {
-                        $($name: handle.find(stringify!($name), $version)?,)*
-                        $($inner: handle.find(stringify!($inner), $inner_version)?,)*
-                        $($newer: handle.find(stringify!($newer), $newer_version).ok(),)*
+                        $($name: transmute::<*mut c_void, unsafe extern "C" fn($($type),*) $(-> $result)?>(
+                            handle.find(stringify!($name), $version)?
+                        ),)*
+                        $($inner: transmute::<*mut c_void, $inner_type>(handle.find(stringify!($inner), $inner_version)?),)*
+                        $($newer: handle.find(stringify!($newer), $newer_version).ok()
+                            .map(|function| transmute::<*mut c_void, $newer_type>(function)),)*
                     })
                 }
             }
