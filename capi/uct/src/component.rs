@@ -1,7 +1,7 @@
-//! The two ways into UCX, and the memory domain, which registers nothing.
+//! Registers the transport with UCX, in either of two ways, and gives it a memory domain that registers nothing.
 
-use std::ffi::{CStr, c_uint, c_void};
-use std::ptr::{null, null_mut};
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ptr::null;
 use std::sync::{Once, OnceLock};
 
 use rsfab::error::catch_panic;
@@ -21,26 +21,28 @@ static LOGGER: Logger = Logger(|message| {
     }
 });
 
-/// How 1.22 starts a plugin that it has found in `UCX_PLUGIN_PATH`.
+/// UCX 1.22 calls this in each plugin that it finds in `UCX_PLUGIN_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_module_global_init() -> Status {
     register_if_asked();
     OK
 }
 
-/// Under `LD_PRELOAD`, this takes the place of libuct's. A constructor would run before Open MPI 4 has loaded UCX.
+/// Under `LD_PRELOAD` this takes the place of libuct's function, which is the way into UCX 1.13. A constructor would
+/// not do, since it would run before Open MPI 4 has loaded UCX.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn uct_query_components(components: *mut c_void, count: *mut c_uint) -> Status {
     register_if_asked();
     type Query = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> Status;
     // SAFETY: the type is that of uct.h in every version, and the arguments are passed on.
     unsafe {
-        let original = Library::uct().and_then(|uct| uct.function::<Query>(c"uct_query_components").ok());
+        let original = Library::uct().and_then(|uct| uct.get::<Query>("uct_query_components").ok());
         original.map_or(NO_DEVICE, |original| original(components, count))
     }
 }
 
-/// UCX 1.22 loads every plugin that it finds, and would give ours a share of any job's traffic.
+/// Registers the transport only if the job has asked for it. UCX 1.22 loads every plugin that it finds, and would
+/// otherwise give rsfab a share of any job's traffic.
 fn register_if_asked() {
     static REGISTERED: Once = Once::new();
     let transports = std::env::var("UCX_TLS").ok();
@@ -51,15 +53,17 @@ fn register_if_asked() {
         catch_panic((), || {
             LOGGER.install();
             match Ucx::accept() {
-                Ok(ucx) if ucx.version == Version::V1_13 => register::<0>(ucx),
-                Ok(ucx) => register::<1>(ucx),
+                Ok(ucx) => match ucx.version {
+                    Version::V1_13 => register::<V1_13>(ucx),
+                    Version::V1_22(_) => register::<V1_22>(ucx),
+                },
                 Err(reason) => log::warn!("{reason}. UCX goes on without the rsfab transport"),
             }
         })
     });
 }
 
-/// `None` if some are bad, which has been said.
+/// Returns the settings, or `None` if some are bad. The first call warns of those.
 pub fn settings() -> Option<&'static Settings> {
     static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
     SETTINGS.get_or_init(|| Settings::read_or_warn(in_environment)).as_ref()
@@ -69,40 +73,38 @@ fn padded<const LEN: usize>(text: &str) -> [u8; LEN] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-fn register<const MORE: usize>(ucx: &Ucx) {
-    let unlinked = || ListLink { prev: null_mut(), next: null_mut() };
-    let entry = |name: &'static CStr, prefix: &'static CStr, table, size| ConfigEntry {
+fn register<L: Layout>(ucx: &Ucx) {
+    let unsupported = ucx.return_unsupported;
+    let entry = |name: &'static CStr, prefix: &'static CStr, table, size| ConfigEntry::<L> {
         name: name.as_ptr(),
         prefix: prefix.as_ptr(),
         table,
         size,
-        list: unlinked(),
-        flags: [0; MORE],
+        list: ListLink::UNLINKED,
+        flags: Default::default(),
     };
     let component = Box::into_raw(Box::new(Component {
         name: padded(NAME),
-        query_md_resources: query_md_resources as Function,
-        md_open: open_md as Function,
-        unsupported: [ucx.unsupported(); 4],
-        rkey_compare: [ucx.unsupported(); MORE],
-        md_config: entry(c"rsfab memory domain", c"RSFAB_", ucx.symbol(c"uct_md_config_table"), 1),
+        query_md_resources,
+        md_open: open_md,
+        cm_open: unsupported,
+        rkey_unpack: unsupported,
+        rkey_ptr: unsupported,
+        rkey_release: unsupported,
+        rkey_compare: L::rkey_compare(unsupported),
+        md_config: entry(c"rsfab memory domain", c"RSFAB_", ucx.md_config_table, 1),
         cm_config: entry(c"", c"", null(), 0),
-        tl_list: unlinked(),
-        list: unlinked(),
+        tl_list: ListLink::UNLINKED,
+        list: ListLink::UNLINKED,
         flags: 0,
-        md_vfs_init: ucx.succeeding(),
+        md_vfs_init: ucx.return_success,
     }));
     let transport = Box::into_raw(Box::new(Tl {
         name: padded(NAME),
-        query_devices: query_devices as Function,
-        iface_open: interface::open as Function,
-        config: entry(
-            c"rsfab transport",
-            c"RSFAB_",
-            ucx.symbol(c"uct_iface_config_table"),
-            IFACE_CONFIG_SIZE,
-        ),
-        list: unlinked(),
+        query_devices,
+        iface_open: interface::open,
+        config: entry(c"rsfab transport", c"RSFAB_", ucx.iface_config_table, size_of::<IfaceConfig>()),
+        list: ListLink::UNLINKED,
     }));
     // SAFETY: both have this version's layout and are never freed. An empty list points at itself.
     unsafe {
@@ -120,19 +122,16 @@ unsafe extern "C" fn query_md_resources(
     found: *mut *mut c_void,
     count: *mut c_uint,
 ) -> Status {
-    type Query = unsafe extern "C" fn(*mut c_void, *mut *mut c_void, *mut c_uint) -> Status;
     catch_panic(IO_ERROR, || {
         if settings().is_none() {
             return INVALID_PARAM;
         }
-        // SAFETY: the type is that of both versions' sources, and the arguments are passed on.
-        unsafe {
-            let single: Query = std::mem::transmute(ucx().symbol(c"uct_md_query_single_md_resource"));
-            single(component, found, count)
-        }
+        // SAFETY: the arguments are UCX's own, and are passed on.
+        unsafe { (ucx().query_single_md_resource)(component, found, count) }
     })
 }
 
+/// rsfab's `uct_md_t`, together with the table that it points to.
 #[repr(C)]
 struct MemoryDomain {
     base: Md,
@@ -141,13 +140,26 @@ struct MemoryDomain {
 
 unsafe extern "C" fn open_md(
     component: *mut c_void,
-    _: *const u8,
+    _: *const c_char,
     _: *const c_void,
     opened: *mut *mut Md,
 ) -> Status {
     catch_panic(IO_ERROR, || {
-        let mut ops: MdOps = [ucx().unsupported(); _];
-        ops[..2].copy_from_slice(&[close_md as Function, query_md as Function]);
+        let unsupported = ucx().return_unsupported;
+        let ops = MdOps {
+            close: close_md,
+            query: query_md,
+            mem_alloc: unsupported,
+            mem_free: unsupported,
+            mem_advise: unsupported,
+            mem_reg: unsupported,
+            mem_dereg: unsupported,
+            mem_query: unsupported,
+            mkey_pack: unsupported,
+            mem_attach: unsupported,
+            detect_memory_type: unsupported,
+            mem_elem_pack: unsupported,
+        };
         let md = Box::into_raw(Box::new(MemoryDomain { base: Md { ops: null(), component }, ops }));
         // SAFETY: the domain was just made, and UCX gives room for the handle.
         unsafe {
@@ -158,26 +170,25 @@ unsafe extern "C" fn open_md(
     })
 }
 
-unsafe extern "C" fn close_md(md: *mut MemoryDomain) {
+unsafe extern "C" fn close_md(md: *mut Md) {
     // SAFETY: it came from `open_md`.
-    drop(unsafe { Box::from_raw(md) });
+    drop(unsafe { Box::from_raw(md.cast::<MemoryDomain>()) });
 }
 
 unsafe extern "C" fn query_md(_: *mut Md, attributes: *mut c_void) -> Status {
     // SAFETY: UCX passes its own version's structure, which is what 1.22's base function takes.
     catch_panic(IO_ERROR, || unsafe {
-        if ucx().version == Version::V1_13 {
-            let attributes = attributes.cast::<MdAttr>();
-            attributes.write(MdAttr {
-                access_mem_types: HOST_MEMORY,
-                local_cpus: [!0; _],
-                ..std::mem::zeroed()
-            });
-        } else {
-            let fill: unsafe extern "C" fn(*mut c_void) =
-                std::mem::transmute(ucx().symbol(c"uct_md_base_md_query"));
-            fill(attributes);
-            (*attributes.cast::<MdAttrV2>()).access_mem_types = HOST_MEMORY;
+        match &ucx().version {
+            Version::V1_13 => attributes.cast::<MdAttr>().write(MdAttr {
+                cap: MdCaps { access_mem_types: HOST_MEMORY, ..MdCaps::default() },
+                local_cpus: [u64::MAX; _],
+                ..MdAttr::default()
+            }),
+            Version::V1_22(exports) => {
+                let attributes = attributes.cast::<MdAttrV2>();
+                (exports.base_md_query)(attributes);
+                (*attributes).access_mem_types = HOST_MEMORY;
+            }
         }
         OK
     })
@@ -193,7 +204,7 @@ unsafe extern "C" fn query_devices(
         let devices: Vec<DeviceResource> = Device::all_of(settings)
             .map(|device| DeviceResource {
                 name: padded(device.name()),
-                kind: device.kind(),
+                r#type: device.kind(),
                 sys_device: SYS_DEVICE_ID_UNKNOWN,
             })
             .collect();
@@ -204,7 +215,8 @@ unsafe extern "C" fn query_devices(
                 return NO_MEMORY;
             }
             array.cast::<DeviceResource>().copy_from(devices.as_ptr(), devices.len());
-            (*found, *count) = (array.cast(), devices.len() as c_uint);
+            found.write(array.cast());
+            count.write(devices.len() as c_uint);
         }
         OK
     })

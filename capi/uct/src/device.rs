@@ -15,13 +15,16 @@ const NAME_IN_DEVICE: usize = 4;
 pub const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
 pub const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
 
+pub const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
+
+/// What UCX lists as a device of the transport. Each has an interface of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Memory,
     Network,
 }
 
-/// In seconds, and bytes a second.
+/// The speed by which UCP chooses among devices. Times are in seconds, and the bandwidth in bytes a second.
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
     pub overhead: f64,
@@ -46,15 +49,15 @@ impl Device {
         if self == Self::Memory { Paths::SHM } else { Paths::NETWORK }
     }
 
-    /// Those of the device's port. UCP chooses a device from the addresses alone and never changes its mind, so the
-    /// memory device keeps UDP for the peers that turn out to share no memory.
+    /// Returns the settings for the device's port. UCP chooses a device from the addresses alone and never changes its
+    /// mind, so the memory device keeps UDP for the peers that turn out to share no memory.
     pub fn settings(self, all: &Settings) -> Settings {
         let fallback = if self == Self::Memory { Paths::UDP } else { Paths::empty() };
         let own = Settings { paths: all.paths & (self.paths() | fallback), ..all.clone() };
         if self == Self::Network || all.ports.is_none() {
             return own;
         }
-        // The ports that a firewall lets through are counted, and left to the network device.
+        // A firewall lets only a few ports through, so they are all left to the network device.
         let loopback = InterfaceChoice::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
         Settings { ports: None, interfaces: Selection::Only(vec![loopback]), ..own }
     }
@@ -74,10 +77,11 @@ impl Device {
     }
 }
 
+/// How peers reach an interface. UCX carries it in two parts, the device's address and the interface's.
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
     pub name: Name,
-    /// Its process has the memory device too.
+    /// This says that the interface's process has the memory device too.
     pub has_memory: bool,
 }
 
@@ -91,10 +95,10 @@ impl Address {
     }
 
     /// # Safety
-    /// Each is null, or came from an interface of this transport.
+    /// Each pointer is null, or is to an address that an interface of this transport gave out.
     pub unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
         if device.is_null() || interface.is_null() {
-            return Err("an rsfab address needs both its parts".into());
+            return Err(INCOMPLETE_ADDRESS.into());
         }
         // SAFETY: both lengths are part of the wire format.
         let (device, interface) = unsafe {
@@ -109,14 +113,14 @@ impl Address {
         Ok(Self { name, has_memory: device[NAME_IN_DEVICE] != 0 })
     }
 
-    /// Gives the reason if not.
+    /// Checks that this interface, which is on `device`, should be used for `peer`. The error is the reason why not.
     pub fn reaches(&self, device: Device, peer: &Self) -> Result<(), String> {
         if device == Device::Network
             && self.has_memory
             && peer.has_memory
             && self.name.is_neighbour_of(&peer.name)
         {
-            // Or UCP would spread long messages over both.
+            // If both devices reached the peer, UCP would spread long messages over the two.
             Err("the memory device reaches this peer".into())
         } else if device == Device::Memory && !self.name.is_neighbour_of(&peer.name) {
             Err("on another host, or another user's".into())

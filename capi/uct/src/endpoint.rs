@@ -1,4 +1,4 @@
-//! A UCT endpoint: sends to one peer, in order, with the requests that wait for room.
+//! A UCT endpoint, which sends to one peer in order, and queues the requests that wait for room.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -13,32 +13,40 @@ use rsfab::transport::frame::{MAX_PAYLOAD, Packed, Payload};
 
 use crate::abi::*;
 use crate::device::Address;
-use crate::interface::{Interface, guard};
+use crate::interface::{Interface, PendingFlush, guard};
 
+/// Whether an endpoint may send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gate {
+pub enum State {
     Open,
-    /// No send may pass the pending requests.
+    /// Requests are pending, and no new send may overtake them.
     Queued,
     /// The first pending request is running, and may send or flush once. What its completion sends must then queue.
     OneSend,
     /// The peer has closed, which is a failure only once something is sent to it.
     PeerClosed,
-    /// The error handler has yet to hear of it.
+    /// The peer has failed, and the next poll will tell UCX's error handler.
     Failing(Status),
+    /// The error handler has been told, or the endpoint has been destroyed.
     Failed(Status),
 }
 
+/// rsfab's `uct_ep_t`.
+///
+/// UCX's handle holds one count of an `Rc`, from [`create`] to [`destroy`]. A send without room fails with
+/// `UCS_ERR_NO_RESOURCE`. UCX then calls [`pending_add`], and a later poll runs that request once there is room.
 #[repr(C)]
 pub struct Endpoint {
-    /// All of `uct_base_ep_t`.
+    /// This pointer is the whole of `uct_base_ep_t`, so it comes first.
     interface: *const Interface,
-    pub gate: Cell<Gate>,
+    pub state: Cell<State>,
+    /// This is the handler of the latest send, which shows whether UCP is still opening its connection.
     pub last_handler: Cell<u8>,
     pub to: Destination,
     pub pending: RefCell<VecDeque<*mut PendingRequest>>,
-    /// It is among [`Interface::waiting`].
+    /// This says whether the endpoint is in [`Interface::waiting`].
     pub is_waiting: Cell<bool>,
+    /// This is the cause to print when the failure is reported.
     pub failure: Cell<Option<Box<Failure>>>,
 }
 
@@ -49,25 +57,26 @@ impl Endpoint {
         unsafe { &*self.interface }
     }
 
-    pub fn can_go_on(&self) -> Result<bool> {
-        Ok(matches!(self.gate.get(), Gate::Failing(_)) || self.interface().port.is_clear(&self.to)?)
+    /// Returns whether a poll could do something for the endpoint: report its failure, or send.
+    pub fn is_ready(&self) -> Result<bool> {
+        Ok(matches!(self.state.get(), State::Failing(_)) || self.interface().port.is_clear(&self.to)?)
     }
 
-    /// Has the next poll attend to it.
-    pub fn wait(self: &Rc<Self>) {
+    /// Gives the endpoint a turn in the next poll.
+    pub fn schedule(self: &Rc<Self>) {
         if !self.is_waiting.replace(true) {
             self.interface().waiting.borrow_mut().push_back(self.clone());
         }
     }
 
-    /// Why nothing may be sent or flushed just now, if so.
+    /// Returns the status with which a send or a flush must be refused just now, if any.
     fn refusal(self: &Rc<Self>) -> Option<Status> {
-        match self.gate.get() {
-            Gate::Open | Gate::OneSend if !self.interface().is_in_port.get() => None,
-            Gate::Failed(status) => Some(status),
-            Gate::PeerClosed => {
-                self.gate.set(Gate::Failing(CONNECTION_RESET));
-                self.wait();
+        match self.state.get() {
+            State::Open | State::OneSend if !self.interface().is_in_port.get() => None,
+            State::Failed(status) => Some(status),
+            State::PeerClosed => {
+                self.state.set(State::Failing(CONNECTION_RESET));
+                self.schedule();
                 self.interface().port.wake();
                 Some(NO_RESOURCE)
             }
@@ -75,39 +84,49 @@ impl Endpoint {
         }
     }
 
-    fn use_turn(&self) {
-        if self.gate.get() == Gate::OneSend {
-            self.gate.set(Gate::Queued);
+    /// Uses up the one send that a running pending request is allowed.
+    fn note_send(&self) {
+        if self.state.get() == State::OneSend {
+            self.state.set(State::Queued);
         }
     }
 
     /// Completes the flushes under way as cancelled.
     fn cancel_flushes(self: &Rc<Self>) {
-        let mut flushes = self.interface().flushes.borrow_mut();
-        let own = flushes.iter_mut().filter(|(_, (endpoint, _))| Rc::ptr_eq(endpoint, self));
-        let completions: Vec<_> = own.map(|(_, (_, completion))| std::mem::take(completion)).collect();
-        drop(flushes);
-        // SAFETY: each was given to `flush`, and has just been taken from the table.
-        completions.into_iter().for_each(|completion| unsafe { complete(completion, CANCELED) });
+        let mut completions = Vec::new();
+        for (_, flush) in self.interface().flushes.borrow_mut().iter_mut() {
+            if Rc::ptr_eq(&flush.endpoint, self) {
+                completions.push(std::mem::take(&mut flush.completion));
+            }
+        }
+        // The callbacks may call back in, so they run only once the table is no longer borrowed.
+        for completion in completions {
+            // SAFETY: it was given to `flush`, and has just been taken from the table.
+            unsafe { complete(completion, CANCELED) };
+        }
     }
 }
 
+/// Counts one operation of `completion` as done, and calls its function after the last. The first error is kept.
+///
 /// # Safety
 /// `completion` is null, or counts an operation that has not been completed before.
 pub unsafe fn complete(completion: *mut Completion, status: Status) {
     // SAFETY: passed on from the caller.
     unsafe {
-        let Some(Completion { function, count, status: first_error }) = completion.as_mut() else { return };
+        let Some(Completion { func, count, status: first_error }) = completion.as_mut() else { return };
         if *first_error == OK {
             *first_error = status;
         }
         *count -= 1;
         if *count == 0 {
-            function(completion);
+            func(completion);
         }
     }
 }
 
+/// Borrows the `Rc` behind one of UCX's handles.
+///
 /// # Safety
 /// `handle` came from [`create`], and has not been destroyed.
 #[inline(always)]
@@ -119,14 +138,15 @@ unsafe fn shared(handle: *const Endpoint) -> ManuallyDrop<Rc<Endpoint>> {
 pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const Endpoint) -> Status {
     // SAFETY: the mask says which fields are set, and UCX found this function through the interface.
     guard(|| unsafe {
-        let has_addresses = (*params).field_mask & EP_PARAM_ADDRESSES == EP_PARAM_ADDRESSES;
-        let Some(Ok(peer)) = has_addresses.then(|| Address::read((*params).dev_addr, (*params).iface_addr))
-        else {
+        if (*params).field_mask & EP_PARAM_ADDRESSES != EP_PARAM_ADDRESSES {
+            return Ok(INVALID_PARAM);
+        }
+        let Ok(peer) = Address::read((*params).dev_addr, (*params).iface_addr) else {
             return Ok(INVALID_PARAM);
         };
         let endpoint = Rc::new(Endpoint {
             interface: (*params).iface.cast(),
-            gate: Cell::new(Gate::Open),
+            state: Cell::new(State::Open),
             last_handler: Cell::new(0),
             to: Destination::new(peer.name),
             pending: RefCell::default(),
@@ -139,12 +159,12 @@ pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const En
     })
 }
 
-/// What it has sent is still delivered, since the session is the interface's.
+/// Destroys an endpoint. What it has sent is still delivered, since the session belongs to the interface.
 pub unsafe extern "C" fn destroy(handle: *const Endpoint) {
     catch_panic((), || {
         // SAFETY: this takes back the handle's count.
         let endpoint = unsafe { Rc::from_raw(handle) };
-        endpoint.gate.set(Gate::Failed(CANCELED));
+        endpoint.state.set(State::Failed(CANCELED));
         endpoint.pending.take();
         let mut endpoints = endpoint.interface().endpoints();
         endpoints.entry(endpoint.to.key()).and_replace_entry_with(|_, mut others| {
@@ -156,17 +176,17 @@ pub unsafe extern "C" fn destroy(handle: *const Endpoint) {
     });
 }
 
-/// Returns the length, or a status.
+/// Sends an active message, and returns its length or else a negative status.
 ///
 /// # Safety
-/// As for [`shared`].
+/// `handle` is as [`shared`] requires.
 #[inline(always)]
 unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) -> isize {
     // SAFETY: passed on from the caller.
     let endpoint = unsafe { shared(handle) };
     let interface = endpoint.interface();
     endpoint.last_handler.set(handler);
-    let is_usual = endpoint.gate.get() == Gate::Open && !interface.is_in_port.get();
+    let is_usual = endpoint.state.get() == State::Open && !interface.is_in_port.get();
     let sent = catch_panic(
         None,
         #[inline(always)]
@@ -181,7 +201,7 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
             {
                 return Some(len as isize);
             }
-            Some(send_otherwise(&endpoint, handler, payload))
+            Some(send_general(&endpoint, handler, payload))
         },
     );
     sent.unwrap_or_else(|| {
@@ -190,8 +210,9 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
     })
 }
 
+/// Handles every send that the fast path in [`send`] has not taken.
 #[inline(never)]
-fn send_otherwise(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payload) -> isize {
+fn send_general(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payload) -> isize {
     if handler >= HANDLERS || payload.most() > MAX_PAYLOAD {
         let most = payload.most();
         log::warn!(
@@ -205,7 +226,7 @@ fn send_otherwise(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payloa
     }
     match endpoint.interface().in_port(|port| port.send(&endpoint.to, handler, &mut payload)) {
         Ok(Some(len)) => {
-            endpoint.use_turn();
+            endpoint.note_send();
             len as isize
         }
         Ok(None) => NO_RESOURCE.into(),
@@ -213,7 +234,7 @@ fn send_otherwise(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payloa
     }
 }
 
-pub unsafe extern "C" fn send_short(
+pub unsafe extern "C" fn am_short(
     handle: *const Endpoint,
     handler: u8,
     header: u64,
@@ -234,7 +255,7 @@ pub unsafe extern "C" fn send_short(
     unsafe { send(handle, handler, payload) }.min(0) as Status
 }
 
-pub unsafe extern "C" fn send_pieces(
+pub unsafe extern "C" fn am_short_iov(
     handle: *const Endpoint,
     handler: u8,
     first: *const Iov,
@@ -253,10 +274,10 @@ pub unsafe extern "C" fn send_pieces(
     unsafe { send(handle, handler, Packed(len, gather)) }.min(0) as Status
 }
 
-pub unsafe extern "C" fn send_packed(
+pub unsafe extern "C" fn am_bcopy(
     handle: *const Endpoint,
     handler: u8,
-    pack: unsafe extern "C" fn(*const u8, *mut c_void) -> usize,
+    pack: PackCallback,
     argument: *mut c_void,
     _: c_uint,
 ) -> isize {
@@ -265,13 +286,13 @@ pub unsafe extern "C" fn send_packed(
         send(
             handle,
             handler,
-            Packed(MAX_PAYLOAD, |room: SpanMut<'_>| pack(room.into_span().start(), argument)),
+            Packed(MAX_PAYLOAD, |room: SpanMut<'_>| pack(room.into_span().start().cast_mut(), argument)),
         )
     }
 }
 
-/// Takes the request even if there is room again, since the next poll then runs it.
-pub unsafe extern "C" fn add_pending(
+/// Queues a request. It is taken even if there is room again, since the next poll then runs it.
+pub unsafe extern "C" fn pending_add(
     handle: *const Endpoint,
     request: *mut PendingRequest,
     _: c_uint,
@@ -279,14 +300,14 @@ pub unsafe extern "C" fn add_pending(
     guard(|| {
         // SAFETY: the handle is open.
         let endpoint = unsafe { shared(handle) };
-        match endpoint.gate.get() {
-            // Sending again gets the error.
-            Gate::Failed(_) => return Ok(BUSY),
-            Gate::Open => endpoint.gate.set(Gate::Queued),
+        match endpoint.state.get() {
+            // This status makes UCX send again, and that send returns the error.
+            State::Failed(_) => return Ok(BUSY),
+            State::Open => endpoint.state.set(State::Queued),
             _ => {}
         }
         endpoint.pending.borrow_mut().push_back(request);
-        endpoint.wait();
+        endpoint.schedule();
         // The room may have come, and its wake-up gone, before an application armed the interface.
         if !endpoint.interface().is_progressing.get() {
             endpoint.interface().port.wake();
@@ -295,19 +316,21 @@ pub unsafe extern "C" fn add_pending(
     })
 }
 
-pub unsafe extern "C" fn purge_pending(
+pub unsafe extern "C" fn pending_purge(
     handle: *const Endpoint,
-    callback: Option<unsafe extern "C" fn(*mut PendingRequest, *mut c_void)>,
+    callback: Option<PurgeCallback>,
     argument: *mut c_void,
 ) {
     // SAFETY: the handle is open, and the callback takes back requests that were added to it.
     catch_panic((), || unsafe {
         let endpoint = shared(handle);
-        if endpoint.gate.get() == Gate::Queued {
-            endpoint.gate.set(Gate::Open);
+        if endpoint.state.get() == State::Queued {
+            endpoint.state.set(State::Open);
         }
         for request in endpoint.pending.take() {
-            callback.inspect(|callback| callback(request, argument));
+            if let Some(callback) = callback {
+                callback(request, argument);
+            }
         }
     });
 }
@@ -323,7 +346,7 @@ pub unsafe extern "C" fn flush(
         if flags & FLUSH_FLAG_CANCEL != 0 {
             Rc::clone(&endpoint).cancel_flushes();
             return Ok(OK);
-        } else if endpoint.gate.get() == Gate::PeerClosed {
+        } else if endpoint.state.get() == State::PeerClosed {
             return Ok(OK);
         } else if let Some(status) = endpoint.refusal() {
             return Ok(status);
@@ -332,13 +355,15 @@ pub unsafe extern "C" fn flush(
         let token = (!completion.is_null()).then(|| flushes.vacant_key());
         let flush = endpoint.interface().port.flush(&endpoint.to, token)?;
         if flush != Flush::Refused {
-            endpoint.use_turn();
+            endpoint.note_send();
         }
         Ok(match flush {
             Flush::Done => OK,
             Flush::Refused => NO_RESOURCE,
             Flush::Begun => {
-                token.map(|_| flushes.insert((Rc::clone(&endpoint), completion)));
+                if token.is_some() {
+                    flushes.insert(PendingFlush { endpoint: Rc::clone(&endpoint), completion });
+                }
                 INPROGRESS
             }
         })

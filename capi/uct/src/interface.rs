@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::ptr::from_ref;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -25,29 +26,42 @@ use crate::{attributes, component, progress};
 
 type Endpoints = HashMap<PeerKey, Vec<Rc<Endpoint>>>;
 
-/// UCX's callbacks call back in, so nothing here is borrowed across one.
+/// A flush that has begun, and that a later poll completes.
+pub struct PendingFlush {
+    pub endpoint: Rc<Endpoint>,
+    /// This is null once the flush has been cancelled.
+    pub completion: *mut Completion,
+}
+
+/// rsfab's `uct_iface_t`, which wraps one [`Port`].
+///
+/// UCX makes it with [`open`], and then calls the functions of [`operations`] on it, from one thread at a time. Only
+/// [`progress::progress`] runs UCX's handlers and completions. Those call back in, so no field may be borrowed while
+/// one of them runs.
 #[repr(C)]
 pub struct Interface {
-    /// UCX's own part, which it fills and changes.
+    /// UCX fills this part in and changes it. It comes first, so that a pointer to it is one to the whole.
     pub base: UnsafeCell<MaybeUninit<BaseIface>>,
     pub port: Arc<Port>,
-    /// The port is running one of UCX's callbacks. A send from there is refused, and so joins the pending ones,
-    /// which leave before the poll returns.
+    /// This is set while the port may be running one of UCX's callbacks. A send from there is refused, and so joins the
+    /// pending requests, which run before the poll returns.
     pub is_in_port: Cell<bool>,
+    /// This is set during a poll, so that a callback cannot start another.
     pub is_progressing: Cell<bool>,
-    /// The endpoints with pending requests or an unreported failure, in turn.
+    /// These endpoints have pending requests or an unreported failure. Each poll gives every one of them a turn.
     pub waiting: RefCell<VecDeque<Rc<Endpoint>>>,
-    /// Locked, because beside a transport with asynchronous handlers UCP makes endpoints on another thread.
+    /// This holds every endpoint, by its peer. It is locked because UCP makes endpoints on another thread when some
+    /// other transport has asynchronous handlers.
     endpoints: Mutex<Endpoints>,
-    /// By token. The completion is null once it has been cancelled.
-    pub flushes: RefCell<Slab<(Rc<Endpoint>, *mut Completion)>>,
+    /// The key of each flush is the token that the port was given for it.
+    pub flushes: RefCell<Slab<PendingFlush>>,
     pub device: Device,
     pub address: Address,
     pub estimate: Estimate,
     internal_ops: InternalOps,
 }
 
-/// The body of an entry point that returns a status.
+/// Runs the body of an entry point that returns a status. An error or a panic becomes `UCS_ERR_IO_ERROR`.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
     catch_panic(Ok(IO_ERROR), body).unwrap_or_else(|error| {
@@ -56,51 +70,100 @@ pub fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
     })
 }
 
-fn operations() -> IfaceOps {
-    let (unsupported, succeeding) = (ucx().unsupported(), ucx().succeeding());
+fn operations() -> IfaceOps<Interface, Endpoint> {
+    let unsupported = ucx().return_unsupported;
     IfaceOps {
-        put_and_get: [unsupported; _],
-        ep_am_short: endpoint::send_short as Function,
-        ep_am_short_iov: endpoint::send_pieces as Function,
-        ep_am_bcopy: endpoint::send_packed as Function,
-        zcopy_atomics_and_tags: [unsupported; _],
-        ep_pending_add: endpoint::add_pending as Function,
-        ep_pending_purge: endpoint::purge_pending as Function,
-        ep_flush: endpoint::flush as Function,
-        // Messages arrive in order, and there are no other operations.
-        ep_fence: succeeding,
+        ep_put_short: unsupported,
+        ep_put_bcopy: unsupported,
+        ep_put_zcopy: unsupported,
+        ep_get_short: unsupported,
+        ep_get_bcopy: unsupported,
+        ep_get_zcopy: unsupported,
+        ep_am_short: endpoint::am_short,
+        ep_am_short_iov: endpoint::am_short_iov,
+        ep_am_bcopy: endpoint::am_bcopy,
+        ep_am_zcopy: unsupported,
+        ep_atomic_cswap64: unsupported,
+        ep_atomic_cswap32: unsupported,
+        ep_atomic32_post: unsupported,
+        ep_atomic64_post: unsupported,
+        ep_atomic32_fetch: unsupported,
+        ep_atomic64_fetch: unsupported,
+        ep_tag_eager_short: unsupported,
+        ep_tag_eager_bcopy: unsupported,
+        ep_tag_eager_zcopy: unsupported,
+        ep_tag_rndv_zcopy: unsupported,
+        ep_tag_rndv_cancel: unsupported,
+        ep_tag_rndv_request: unsupported,
+        iface_tag_recv_zcopy: unsupported,
+        iface_tag_recv_cancel: unsupported,
+        ep_pending_add: endpoint::pending_add,
+        ep_pending_purge: endpoint::pending_purge,
+        ep_flush: endpoint::flush,
+        // A fence has nothing to do, since messages arrive in order and there are no other operations.
+        ep_fence: ucx().return_success,
         ep_check: unsupported,
-        ep_create: endpoint::create as Function,
-        connection_management: [unsupported; _],
-        ep_destroy: endpoint::destroy as Function,
-        connections_to_ep: [unsupported; _],
-        iface_flush: flush as Function,
-        iface_fence: succeeding,
-        iface_progress_enable: ucx().symbol(c"uct_base_iface_progress_enable"),
-        iface_progress_disable: ucx().progress_disable as Function,
-        iface_progress: progress::progress as Function,
-        iface_event_fd_get: descriptor as Function,
-        iface_event_arm: arm as Function,
-        iface_close: close as Function,
-        iface_query: attributes::query as Function,
-        iface_get_device_address: attributes::device_address as Function,
-        iface_get_address: attributes::interface_address as Function,
-        iface_is_reachable: attributes::is_reachable as Function,
+        ep_create: endpoint::create,
+        ep_connect: unsupported,
+        ep_disconnect: unsupported,
+        cm_ep_conn_notify: unsupported,
+        ep_destroy: endpoint::destroy,
+        ep_get_address: unsupported,
+        ep_connect_to_ep: unsupported,
+        iface_accept: unsupported,
+        iface_reject: unsupported,
+        iface_flush: flush,
+        iface_fence: ucx().return_success,
+        iface_progress_enable: ucx().progress_enable,
+        iface_progress_disable: ucx().progress_disable,
+        iface_progress: progress::progress,
+        iface_event_fd_get: event_fd_get,
+        iface_event_arm: event_arm,
+        iface_close: close,
+        iface_query: attributes::query,
+        iface_get_device_address: attributes::device_address,
+        iface_get_address: attributes::interface_address,
+        iface_is_reachable: attributes::is_reachable,
     }
 }
 
-fn internal_operations() -> InternalOps {
-    let (estimate, refresh) = (ucx().symbol(c"uct_base_iface_estimate_perf"), ucx().succeeding());
-    let mut table: InternalOps = [ucx().unsupported(); _];
-    match ucx().version {
-        Version::V1_13 => table[..2].copy_from_slice(&[estimate, refresh]),
-        Version::V1_22 => {
-            table[..3].copy_from_slice(&[ucx().symbol(c"uct_iface_base_query_v2"), estimate, refresh]);
-            (table[6], table[7]) =
-                (attributes::is_reachable_v2 as Function, attributes::is_connected as Function);
+/// The interface's second table of operations, in the layout of the running version.
+enum InternalOps {
+    V1_13(InternalOps1_13),
+    V1_22(InternalOps1_22<Interface, Endpoint>),
+}
+
+impl InternalOps {
+    fn new() -> Self {
+        let unsupported = ucx().return_unsupported;
+        match &ucx().version {
+            Version::V1_13 => Self::V1_13(InternalOps1_13 {
+                iface_estimate_perf: ucx().estimate_perf,
+                iface_vfs_refresh: ucx().return_success,
+                ep_query: unsupported,
+                ep_invalidate: unsupported,
+            }),
+            Version::V1_22(exports) => Self::V1_22(InternalOps1_22 {
+                iface_query_v2: exports.base_iface_query_v2,
+                iface_estimate_perf: ucx().estimate_perf,
+                iface_vfs_refresh: ucx().return_success,
+                ep_query: unsupported,
+                ep_invalidate: unsupported,
+                ep_connect_to_ep_v2: unsupported,
+                iface_is_reachable_v2: attributes::is_reachable_v2,
+                ep_is_connected: attributes::is_connected,
+                ep_get_device_ep: unsupported,
+                ep_put_sgl_zcopy: unsupported,
+            }),
         }
     }
-    table
+
+    fn as_ptr(&self) -> *const c_void {
+        match self {
+            Self::V1_13(ops) => from_ref(ops).cast(),
+            Self::V1_22(ops) => from_ref(ops).cast(),
+        }
+    }
 }
 
 impl Interface {
@@ -119,7 +182,7 @@ impl Interface {
             device,
             address: Address { name: description.name, has_memory: settings.paths.contains(Paths::SHM) },
             estimate: device.estimate(&description),
-            internal_ops: internal_operations(),
+            internal_ops: InternalOps::new(),
         })
     }
 
@@ -127,7 +190,7 @@ impl Interface {
         locked(&self.endpoints)
     }
 
-    /// Runs a call of the port that runs UCX's callbacks.
+    /// Makes a call of the port that may run UCX's callbacks, and keeps those out of the port meanwhile.
     #[inline(always)]
     pub fn in_port<R>(&self, call: impl FnOnce(&Port) -> R) -> R {
         self.is_in_port.set(true);
@@ -141,32 +204,31 @@ pub unsafe extern "C" fn open(
     md: *mut Md,
     worker: *mut c_void,
     params: *const IfaceParams,
-    config: *const c_void,
+    config: *const IfaceConfig,
     opened: *mut *mut Interface,
 ) -> Status {
     guard(|| {
         // SAFETY: UCX found this transport by the parameters' device mode, which names a device.
-        let (asked, mode) =
-            unsafe { (CStr::from_ptr((*params).dev_name).to_bytes(), ucx().thread_mode(worker)) };
+        let asked = unsafe { CStr::from_ptr((*params).dev_name) }.to_bytes();
         let Some(settings) = component::settings() else { return Ok(INVALID_PARAM) };
         let Some(device) = Device::all_of(settings).find(|device| device.name().as_bytes() == asked) else {
             return Ok(NO_DEVICE);
         };
-        if mode == THREAD_MODE_MULTI {
+        // SAFETY: every worker that UCX makes is a private one.
+        if unsafe { ucx().thread_mode(worker) } == THREAD_MODE_MULTI {
             log::warn!("a UCT worker must be single-threaded or serialized, as UCP's always are");
             return Ok(INVALID_PARAM);
         }
         let interface = Box::into_raw(Box::new(Interface::new(device, settings)?));
         // SAFETY: the base comes first and has UCX's layout. The internal table lives as long as the interface.
         unsafe {
-            let (class, internal) =
-                (ucx().symbol(c"uct_base_iface_t_class").cast(), &(*interface).internal_ops);
+            let mut init_count = 1;
             let status = (ucx().base_iface_init)(
                 interface.cast(),
-                class,
-                &mut 1,
-                &operations(),
-                internal,
+                ucx().base_iface_class,
+                &mut init_count,
+                from_ref(&operations()).cast(),
+                (*interface).internal_ops.as_ptr(),
                 md,
                 worker,
                 params,
@@ -186,14 +248,14 @@ unsafe extern "C" fn close(interface: *mut Interface) {
     // SAFETY: it came from `open`, and UCX is done with it. Without statistics the base owns nothing.
     guard(|| unsafe {
         (ucx().progress_disable)(interface.cast(), PROGRESS_SEND_AND_RECV);
-        // On failure it is leaked: a forked child must leave its parent's port as it is.
+        // If this fails the interface is leaked, because a forked child must leave its parent's port as it is.
         (*interface).port.close()?;
         drop(Box::from_raw(interface));
         Ok(OK)
     });
 }
 
-/// Like UCX's own transports, it takes no completion.
+/// Reports whether all that was sent has been delivered. Like UCX's own transports, it takes no completion.
 extern "C" fn flush(interface: &Interface, _: c_uint, completion: *mut Completion) -> Status {
     guard(|| {
         if !completion.is_null() {
@@ -204,23 +266,21 @@ extern "C" fn flush(interface: &Interface, _: c_uint, completion: *mut Completio
     })
 }
 
-extern "C" fn descriptor(interface: &Interface, result: &mut MaybeUninit<c_int>) -> Status {
-    interface
-        .port
-        .descriptor()
-        .map(|descriptor| result.write(descriptor.as_raw_fd()))
-        .map_or(IO_ERROR, |_| OK)
+extern "C" fn event_fd_get(interface: &Interface, result: &mut MaybeUninit<c_int>) -> Status {
+    let Some(descriptor) = interface.port.descriptor() else { return IO_ERROR };
+    result.write(descriptor.as_raw_fd());
+    OK
 }
 
-/// Either kind of event wakes for both.
-extern "C" fn arm(interface: &Interface, _: c_uint) -> Status {
+/// Has the next event make the descriptor readable. Arrivals and room to send both count, whichever was asked for.
+extern "C" fn event_arm(interface: &Interface, _: c_uint) -> Status {
     guard(|| {
         if interface.is_progressing.get() || !interface.port.arm()? {
             return Ok(BUSY);
         }
-        // Only after arming, so that a peer which becomes clear is seen by one or the other.
+        // This check follows the arming, so that a peer which gets room meanwhile is seen here or wakes the caller.
         for endpoint in &*interface.waiting.borrow() {
-            if endpoint.can_go_on()? {
+            if endpoint.is_ready()? {
                 return Ok(BUSY);
             }
         }

@@ -10,7 +10,7 @@ use rsfab::sys::span::{Span, SpanMut};
 use rsfab::transport::name::PeerKey;
 
 use crate::abi::*;
-use crate::endpoint::{Endpoint, Gate, complete};
+use crate::endpoint::{Endpoint, State, complete};
 use crate::interface::Interface;
 use crate::ucx::ucx;
 
@@ -18,7 +18,7 @@ use crate::ucx::ucx;
 /// that is catching up posts its receives in between.
 const EVENTS_PER_POLL: c_uint = 64;
 
-/// Returns how many callbacks ran.
+/// Polls the port, runs the pending requests that have room, and returns how many callbacks ran.
 pub extern "C" fn progress(interface: &Interface) -> c_uint {
     if interface.is_in_port.get() || interface.is_progressing.replace(true) {
         return 0;
@@ -60,7 +60,8 @@ impl Interface {
         if !polled.has_events && self.waiting.borrow().is_empty() {
             return Ok(polled.messages);
         }
-        Ok(polled.messages + self.catch_up(polled.has_events)?)
+        let events = if polled.has_events { self.handle_events()? } else { 0 };
+        Ok(polled.messages + events + self.run_waiting()?)
     }
 
     #[inline(always)]
@@ -69,17 +70,17 @@ impl Interface {
         bytes.skip(64).prefetch();
         // SAFETY: UCX keeps a handler in every entry. Without `UCT_CB_PARAM_FLAG_DESC` it lets go of the bytes on return.
         unsafe {
-            let AmHandler { callback, argument, .. } =
+            let AmHandler { cb, arg, .. } =
                 (*self.base.get().cast::<BaseIface>()).am[usize::from(handler % HANDLERS)];
-            callback(argument, bytes.start(), bytes.len(), 0);
+            cb(arg, bytes.start(), bytes.len(), 0);
         }
     }
 
+    /// Hands UCX what the port has queued: messages that the helper thread took in, ended flushes, and lost peers.
     #[inline(never)]
-    fn catch_up(&self, has_events: bool) -> Result<c_uint> {
+    fn handle_events(&self) -> Result<c_uint> {
         let mut count = 0;
-        while has_events
-            && count < EVENTS_PER_POLL
+        while count < EVENTS_PER_POLL
             && let Some(event) = self.port.next_event()?
         {
             match event {
@@ -87,90 +88,108 @@ impl Interface {
                     self.deliver(handler, SpanMut::from(&mut bytes[..]).into_span())
                 }
                 Event::Flushed { token, failure } => {
-                    let (_, completion) = self.flushes.borrow_mut().remove(token);
+                    let completion = self.flushes.borrow_mut().remove(token).completion;
                     // SAFETY: it was given to a flush, and has just been taken from the table.
                     unsafe { complete(completion, failure.as_ref().map_or(OK, status_of)) };
                 }
                 Event::Down { key, failure, has_spoken } => {
-                    self.lose(key, &failure, has_spoken);
+                    self.handle_peer_down(key, &failure, has_spoken);
                     continue;
                 }
             }
             count += 1;
         }
+        Ok(count)
+    }
+
+    /// Gives each waiting endpoint one turn. One that has to wait again is left for the next poll.
+    #[inline(never)]
+    fn run_waiting(&self) -> Result<c_uint> {
+        let mut count = 0;
         let turns = self.waiting.borrow().len();
         for _ in 0..turns {
             let Some(endpoint) = self.waiting.borrow_mut().pop_front() else { break };
             endpoint.is_waiting.set(false);
-            count += self.advance(&endpoint)?;
+            count += self.run_pending(&endpoint)?;
         }
         Ok(count)
     }
 
-    fn lose(&self, key: PeerKey, failure: &Failure, has_spoken: bool) {
+    /// Marks the endpoints of a peer that has closed or failed. `has_spoken` says whether it ever sent us anything.
+    fn handle_peer_down(&self, key: PeerKey, failure: &Failure, has_spoken: bool) {
         for endpoint in self.endpoints().get(&key).into_iter().flatten() {
-            // UCP holds every send back until its greeting is answered, so none would come to fail.
+            // UCP holds every send back until its wireup request is answered, so no later send would find the failure.
             let is_stuck = !has_spoken && endpoint.last_handler.get() == UCP_AM_ID_WIREUP;
-            match endpoint.gate.get() {
-                Gate::Failing(_) | Gate::Failed(_) | Gate::PeerClosed => continue,
-                _ if failure.fault == Fault::PeerClosed && !is_stuck => endpoint.gate.set(Gate::PeerClosed),
+            match endpoint.state.get() {
+                State::Failing(_) | State::Failed(_) | State::PeerClosed => continue,
+                _ if failure.fault == Fault::PeerClosed && !is_stuck => endpoint.state.set(State::PeerClosed),
                 _ => {
-                    endpoint.gate.set(Gate::Failing(status_of(failure)));
-                    endpoint.wait();
+                    endpoint.state.set(State::Failing(status_of(failure)));
+                    endpoint.schedule();
                 }
             }
-            // A last message often crosses a goodbye as a job ends.
+            // A last message often crosses a goodbye as a job ends, so a peer that has closed is worth no warning.
             endpoint.failure.set((failure.fault != Fault::PeerClosed).then(|| failure.clone().into()));
         }
     }
 
-    /// Once the port is broken, nothing else would end what waits.
+    /// Fails every flush and endpoint. Once the port is broken, nothing else would end their waits.
     #[cold]
     fn fail_all(&self) -> c_uint {
-        for (_, (_, completion)) in self.flushes.take() {
+        for (_, flush) in self.flushes.take() {
             // SAFETY: it was given to a flush, and has just been taken from the table.
-            unsafe { complete(completion, IO_ERROR) };
+            unsafe { complete(flush.completion, IO_ERROR) };
         }
         let all: Vec<_> = self.endpoints().values().flatten().cloned().collect();
-        let unaware = all.iter().filter(|endpoint| !matches!(endpoint.gate.get(), Gate::Failed(_)));
-        unaware.inspect(|endpoint| self.report_failure(endpoint, IO_ERROR)).count() as c_uint
+        let mut count = 0;
+        for endpoint in &all {
+            if !matches!(endpoint.state.get(), State::Failed(_)) {
+                self.report_failure(endpoint, IO_ERROR);
+                count += 1;
+            }
+        }
+        count
     }
 
     fn report_failure(&self, endpoint: &Rc<Endpoint>, status: Status) {
-        endpoint.gate.set(Gate::Failed(status));
-        // UCX passes on only the status, so the cause is said here.
-        endpoint.failure.take().inspect(|failure| log::warn!("{failure}"));
-        // SAFETY: both are open.
+        endpoint.state.set(State::Failed(status));
+        // UCX passes on only the status, so the cause is printed here.
+        if let Some(failure) = endpoint.failure.take() {
+            log::warn!("{failure}");
+        }
+        // SAFETY: the interface and the endpoint are both open.
         unsafe { (ucx().handle_ep_err)(from_ref(self).cast(), Rc::as_ptr(endpoint).cast(), status) };
     }
 
-    fn advance(&self, endpoint: &Rc<Endpoint>) -> Result<c_uint> {
-        if let Gate::Failing(status) = endpoint.gate.get() {
+    /// Reports the endpoint's failure, or runs its pending requests while there is room. Returns how many callbacks
+    /// ran.
+    fn run_pending(&self, endpoint: &Rc<Endpoint>) -> Result<c_uint> {
+        if let State::Failing(status) = endpoint.state.get() {
             self.report_failure(endpoint, status);
             return Ok(1);
         }
         let mut count = 0;
-        while matches!(endpoint.gate.get(), Gate::Queued | Gate::PeerClosed) && endpoint.can_go_on()? {
+        while matches!(endpoint.state.get(), State::Queued | State::PeerClosed) && endpoint.is_ready()? {
             let Some(request) = endpoint.pending.borrow_mut().pop_front() else { break };
-            if endpoint.gate.get() == Gate::Queued {
-                endpoint.gate.set(if endpoint.pending.borrow().is_empty() {
-                    Gate::Open
+            if endpoint.state.get() == State::Queued {
+                endpoint.state.set(if endpoint.pending.borrow().is_empty() {
+                    State::Open
                 } else {
-                    Gate::OneSend
+                    State::OneSend
                 });
             }
-            let was_limited = endpoint.gate.get() == Gate::OneSend;
+            let was_limited = endpoint.state.get() == State::OneSend;
             // SAFETY: a pending request stays valid until its function returns OK, or it is purged.
-            let status = unsafe { ((*request).function)(request) };
-            let has_sent = was_limited && endpoint.gate.get() == Gate::Queued;
+            let status = unsafe { ((*request).func)(request) };
+            let has_sent = was_limited && endpoint.state.get() == State::Queued;
             if status != OK {
                 endpoint.pending.borrow_mut().push_front(request);
             }
-            if matches!(endpoint.gate.get(), Gate::Open | Gate::OneSend | Gate::Queued) {
-                endpoint.gate.set(if endpoint.pending.borrow().is_empty() {
-                    Gate::Open
+            if matches!(endpoint.state.get(), State::Open | State::OneSend | State::Queued) {
+                endpoint.state.set(if endpoint.pending.borrow().is_empty() {
+                    State::Open
                 } else {
-                    Gate::Queued
+                    State::Queued
                 });
             }
             if status < OK && !has_sent {
@@ -178,8 +197,8 @@ impl Interface {
             }
             count += 1;
         }
-        if !endpoint.pending.borrow().is_empty() && !matches!(endpoint.gate.get(), Gate::Failed(_)) {
-            endpoint.wait();
+        if !endpoint.pending.borrow().is_empty() && !matches!(endpoint.state.get(), State::Failed(_)) {
+            endpoint.schedule();
         }
         Ok(count)
     }

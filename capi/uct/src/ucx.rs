@@ -1,183 +1,200 @@
-//! The UCX that is running, found at run time so that we link none.
+//! The UCX that is running, which is found at run time so that the plugin links none.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
-use std::mem::{MaybeUninit, offset_of};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit, offset_of};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use libloading::os::unix::{self, RTLD_NOW};
+
 use crate::abi::*;
 
-/// Each minor version changes the private interface, so only these are accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The versions that are accepted. Each minor version of UCX changes its private interface.
 pub enum Version {
     V1_13,
-    V1_22,
+    V1_22(Exports1_22),
 }
 
+/// What the plugin uses of UCX's libraries. [`Ucx::accept`] looks it all up once, and [`ucx`] returns it after that.
 pub struct Ucx {
     pub version: Version,
-    library: Library,
     pub base_iface_init: unsafe extern "C" fn(
         iface: *mut BaseIface,
         class: *const Class,
         init_count: *mut c_int,
-        ops: *const IfaceOps,
-        internal_ops: *const InternalOps,
+        ops: *const IfaceOps<c_void, c_void>,
+        internal_ops: *const c_void,
         md: *mut Md,
         worker: *mut c_void,
         params: *const IfaceParams,
-        config: *const c_void,
+        config: *const IfaceConfig,
     ) -> Status,
-    pub base_iface_query: unsafe extern "C" fn(*const c_void, *mut IfaceAttr),
-    pub progress_disable: unsafe extern "C" fn(*const c_void, c_uint),
-    pub handle_ep_err: unsafe extern "C" fn(*const c_void, *const c_void, Status) -> Status,
-    pub calloc: unsafe extern "C" fn(usize, usize, *const c_char) -> *mut c_void,
-    pub component_register: unsafe extern "C" fn(*mut c_void),
-    pub tl_register: unsafe extern "C" fn(*mut c_void, *mut c_void),
+    pub base_iface_query: unsafe extern "C" fn(iface: *const c_void, *mut IfaceAttr),
+    pub estimate_perf: IfaceQuery,
+    pub progress_enable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub progress_disable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub handle_ep_err: unsafe extern "C" fn(iface: *const c_void, ep: *const c_void, Status) -> Status,
+    pub calloc: unsafe extern "C" fn(count: usize, size: usize, name: *const c_char) -> *mut c_void,
+    pub component_register: unsafe extern "C" fn(component: *mut c_void),
+    pub tl_register: unsafe extern "C" fn(component: *mut c_void, tl: *mut c_void),
+    pub query_single_md_resource: QueryMdResources,
+    pub return_unsupported: Stub,
+    /// This one may also stand for a function without a result.
+    pub return_success: Stub,
+    pub base_iface_class: *const Class,
+    pub md_config_table: *const c_void,
+    pub iface_config_table: *const c_void,
+    /// This is the first field of `ucs_global_opts`.
+    log_level: *const c_uint,
 }
 
-/// A handle that is never closed.
-#[derive(Clone, Copy)]
-pub struct Library(*mut c_void);
+/// The functions that UCX 1.13 lacks.
+pub struct Exports1_22 {
+    pub base_iface_query_v2: IfaceQuery,
+    pub base_md_query: unsafe extern "C" fn(*mut MdAttrV2),
+    pub fill_info_string: unsafe extern "C" fn(*const ReachableParams, format: *const c_char, ...),
+}
 
-// SAFETY: any thread may use a handle.
-unsafe impl Send for Library {}
-// SAFETY: as above.
-unsafe impl Sync for Library {}
+// SAFETY: the pointers are to statics of a library that stays loaded, and the plugin only reads through them.
+unsafe impl Send for Ucx {}
+// SAFETY: the same holds for shared references.
+unsafe impl Sync for Ucx {}
 
 static UCX: OnceLock<Ucx> = OnceLock::new();
 
-/// For the entry points, which UCX knows of only once it has been accepted.
+/// Returns the accepted UCX. The entry points may call this, since UCX learns of them only once it has been accepted.
 pub fn ucx() -> &'static Ucx {
     UCX.get().expect("UCX was accepted")
 }
 
-impl Library {
-    fn open(name: &CStr, flags: c_int) -> Option<Self> {
-        // SAFETY: UCX's libraries are safe to load.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags) };
-        (!handle.is_null()).then_some(Self(handle))
-    }
-
-    /// `RTLD_DEFAULT` would miss one that was opened `RTLD_LOCAL`, as Open MPI 4 does.
-    pub fn uct() -> Option<Self> {
-        Self::open(c"libuct.so.0", libc::RTLD_NOLOAD)
-    }
-
-    /// Looks in the libraries that this one needs too.
-    pub fn symbol(self, name: &CStr) -> Result<Function, String> {
-        // SAFETY: the handle is open.
-        let symbol = unsafe { libc::dlsym(self.0, name.as_ptr()) };
-        if symbol.is_null() { Err(format!("this UCX has no {name:?}")) } else { Ok(symbol) }
-    }
-
-    /// # Safety
-    /// `F` is the function's type.
-    pub unsafe fn function<F>(self, name: &CStr) -> Result<F, String> {
-        // SAFETY: a function pointer has the size of a pointer.
-        self.symbol(name).map(|symbol| unsafe { std::mem::transmute_copy(&symbol) })
-    }
-
-    /// libuct does not tell its version, but the libucp beside it does.
-    fn version(self) -> Result<[c_uint; 3], String> {
-        let (mut found, inside) = (MaybeUninit::uninit(), self.symbol(c"uct_components_list")?);
-        // SAFETY: the address lies in a loaded library, so the call fills in that library's path.
-        let path = unsafe {
-            libc::dladdr(inside, found.as_mut_ptr());
-            Path::new(OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()))
-        };
-        let beside = path.with_file_name("libucp.so.0");
-        let ucp = CString::new(beside.as_os_str().as_bytes()).ok().and_then(|path| Self::open(&path, 0));
-        let ucp = ucp.ok_or_else(|| format!("cannot load {} to learn UCX's version", beside.display()))?;
-        let [mut major, mut minor, mut release] = [0; 3];
-        // SAFETY: the type is that of ucp.h.
-        unsafe {
-            let get: unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint) =
-                ucp.function(c"ucp_get_version")?;
-            get(&mut major, &mut minor, &mut release);
-        }
-        Ok([major, minor, release])
-    }
-
-    /// Catches builds with statistics, and patched ones, as far as UCX's own records allow.
-    fn has_our_layouts<const MORE: usize>(self) -> Result<bool, String> {
-        // SAFETY: both symbols are classes.
-        let size = |name| self.symbol(name).map(|class| unsafe { (*class.cast::<Class>()).size });
-        let sizes = (size(c"uct_base_iface_t_class")?, size(c"uct_base_ep_t_class")?);
-        let components = self.symbol(c"uct_components_list")?.cast::<ListLink>();
-        // SAFETY: libuct's constructor has put `self` first. If the offset is wrong, this reads its static neighbours.
-        let name = unsafe {
-            (*components).next.byte_sub(offset_of!(Component<MORE>, list)).cast::<[u8; 5]>().read()
-        };
-        Ok(sizes == (size_of::<BaseIface>(), size_of::<usize>()) && name == *b"self\0")
-    }
-}
-
 impl Ucx {
-    /// Gives the reason for a refusal.
+    /// Checks the version and the layouts of the UCX in this process, and returns the reason if it is refused.
     pub fn accept() -> Result<&'static Self, String> {
         let library = Library::uct().ok_or("libuct.so.0 is not loaded")?;
-        let [major, minor, release] = library.version()?;
-        let (version, has_our_layouts) = match (major, minor) {
-            (1, 13) => (Version::V1_13, library.has_our_layouts::<0>()?),
-            (1, 22) => (Version::V1_22, library.has_our_layouts::<1>()?),
-            _ => {
-                return Err(format!(
-                    "UCX {major}.{minor}.{release} is not supported, only 1.13 and 1.22 are"
-                ));
-            }
-        };
-        if !has_our_layouts {
-            return Err(format!(
-                "this build of UCX {major}.{minor}.{release} has other layouts than a release's; was it configured with --enable-stats?"
-            ));
-        }
-        // SAFETY: the types are those of both versions' sources.
+        let version = library.supported_version()?;
+        // SAFETY: each field has the type that the source of every supported version gives its symbol.
         let ucx = unsafe {
             Self {
                 version,
-                library,
-                base_iface_init: library.function(c"uct_base_iface_t_init")?,
-                base_iface_query: library.function(c"uct_base_iface_query")?,
-                progress_disable: library.function(c"uct_base_iface_progress_disable")?,
-                handle_ep_err: library.function(c"uct_iface_handle_ep_err")?,
-                calloc: library.function(c"ucs_calloc")?,
-                component_register: library.function(c"uct_component_register")?,
-                tl_register: library.function(c"uct_tl_register")?,
+                base_iface_init: library.get("uct_base_iface_t_init")?,
+                base_iface_query: library.get("uct_base_iface_query")?,
+                estimate_perf: library.get("uct_base_iface_estimate_perf")?,
+                progress_enable: library.get("uct_base_iface_progress_enable")?,
+                progress_disable: library.get("uct_base_iface_progress_disable")?,
+                handle_ep_err: library.get("uct_iface_handle_ep_err")?,
+                calloc: library.get("ucs_calloc")?,
+                component_register: library.get("uct_component_register")?,
+                tl_register: library.get("uct_tl_register")?,
+                query_single_md_resource: library.get("uct_md_query_single_md_resource")?,
+                return_unsupported: library.get("ucs_empty_function_return_unsupported")?,
+                return_success: library.get("ucs_empty_function_return_success")?,
+                base_iface_class: library.get("uct_base_iface_t_class")?,
+                md_config_table: library.get("uct_md_config_table")?,
+                iface_config_table: library.get("uct_iface_config_table")?,
+                log_level: library.get("ucs_global_opts")?,
             }
         };
         Ok(UCX.get_or_init(|| ucx))
     }
 
-    /// For what every release of the accepted version exports.
-    pub fn symbol(&self, name: &CStr) -> Function {
-        self.library.symbol(name).expect("a release exports it")
-    }
-
-    /// Takes any arguments.
-    pub fn unsupported(&self) -> Function {
-        self.symbol(c"ucs_empty_function_return_unsupported")
-    }
-
-    /// Takes any arguments, and may stand for a function without a result.
-    pub fn succeeding(&self) -> Function {
-        self.symbol(c"ucs_empty_function_return_success")
-    }
-
+    /// Returns whether `UCX_LOG_LEVEL` is `info` or more verbose.
     pub fn logs_info() -> bool {
-        // SAFETY: the options start with the log level.
-        UCX.get()
-            .is_some_and(|ucx| unsafe { *ucx.symbol(c"ucs_global_opts").cast::<c_uint>() } >= LOG_LEVEL_INFO)
+        // SAFETY: the pointer is to a static of UCX's.
+        UCX.get().is_some_and(|ucx| unsafe { *ucx.log_level } >= LOG_LEVEL_INFO)
     }
 
     /// # Safety
     /// `worker` is a `uct_priv_worker_t`.
     pub unsafe fn thread_mode(&self, worker: *const c_void) -> c_uint {
-        let public = if self.version == Version::V1_13 { WORKER_SIZE_1_13 } else { WORKER_SIZE_1_22 };
-        // The async context lies between.
-        let offset = public + size_of::<usize>();
-        // SAFETY: passed on from the caller.
-        unsafe { worker.byte_add(offset).cast::<c_uint>().read() }
+        // SAFETY: the worker has the layout of the running version.
+        unsafe {
+            match self.version {
+                Version::V1_13 => (*worker.cast::<PrivWorker<V1_13>>()).thread_mode,
+                Version::V1_22(_) => (*worker.cast::<PrivWorker<V1_22>>()).thread_mode,
+            }
+        }
+    }
+}
+
+/// One of UCX's libraries. It is never closed, so what is found in it stays valid.
+pub struct Library(ManuallyDrop<unix::Library>);
+
+impl Library {
+    fn open(file: &Path, flags: c_int) -> Option<Self> {
+        // SAFETY: the constructors of UCX's libraries are safe to run.
+        let library = unsafe { unix::Library::open(Some(file), RTLD_NOW | flags) }.ok()?;
+        Some(Self(ManuallyDrop::new(library)))
+    }
+
+    /// Finds the libuct that is loaded already. `RTLD_DEFAULT` would miss one that was opened `RTLD_LOCAL`, as Open
+    /// MPI 4 does.
+    pub fn uct() -> Option<Self> {
+        Self::open(Path::new("libuct.so.0"), libc::RTLD_NOLOAD)
+    }
+
+    /// Finds a function or a static, in this library or in those that it needs.
+    ///
+    /// # Safety
+    /// `T` is the function's type, or a pointer to the static's.
+    pub unsafe fn get<T: Copy>(&self, name: &str) -> Result<T, String> {
+        // SAFETY: the caller vouches for the type.
+        let symbol = unsafe { self.0.get::<T>(name.as_bytes()) };
+        symbol.map(|symbol| *symbol).map_err(|_| format!("this UCX has no {name:?}"))
+    }
+
+    /// Returns the version of this libuct, or the reason why the plugin cannot work with it.
+    fn supported_version(&self) -> Result<Version, String> {
+        let [major, minor, release] = self.version_number()?;
+        let name = format!("UCX {major}.{minor}.{release}");
+        match (major, minor) {
+            (1, 13) if self.has_layout::<V1_13>()? => Ok(Version::V1_13),
+            // SAFETY: each field has the type that the source of 1.22 gives its function.
+            (1, 22) if self.has_layout::<V1_22>()? => unsafe {
+                Ok(Version::V1_22(Exports1_22 {
+                    base_iface_query_v2: self.get("uct_iface_base_query_v2")?,
+                    base_md_query: self.get("uct_md_base_md_query")?,
+                    fill_info_string: self.get("uct_iface_fill_info_str_buf")?,
+                }))
+            },
+            (1, 13 | 22) => Err(format!(
+                "this build of {name} has other layouts than a release's; was it configured with --enable-stats?"
+            )),
+            _ => Err(format!("{name} is not supported, only 1.13 and 1.22 are")),
+        }
+    }
+
+    /// Asks the libucp beside this libuct for the version, since libuct has no call for it.
+    fn version_number(&self) -> Result<[c_uint; 3], String> {
+        type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
+        let mut found = MaybeUninit::uninit();
+        // SAFETY: the address lies in a loaded library, so the call fills in that library's path.
+        let path = unsafe {
+            libc::dladdr(self.get("uct_components_list")?, found.as_mut_ptr());
+            Path::new(OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()))
+        };
+        let beside = path.with_file_name("libucp.so.0");
+        let ucp = Self::open(&beside, 0)
+            .ok_or_else(|| format!("cannot load {} to learn UCX's version", beside.display()))?;
+        let [mut major, mut minor, mut release] = [0; 3];
+        // SAFETY: the type is that of ucp.h.
+        unsafe { ucp.get::<GetVersion>("ucp_get_version")?(&mut major, &mut minor, &mut release) };
+        Ok([major, minor, release])
+    }
+
+    /// Compares the plugin's layouts with UCX's own records of them, as far as those go. That catches a build with
+    /// statistics, and many a patched one.
+    fn has_layout<L: Layout>(&self) -> Result<bool, String> {
+        // SAFETY: the symbols are two classes and a list. libuct's constructor has put the component `self` first in
+        // that list. If the offset is wrong, this reads that component's static neighbours instead of its name.
+        unsafe {
+            let iface_size = (*self.get::<*const Class>("uct_base_iface_t_class")?).size;
+            let ep_size = (*self.get::<*const Class>("uct_base_ep_t_class")?).size;
+            let first_link = (*self.get::<*const ListLink>("uct_components_list")?).next;
+            let first_name = first_link.byte_sub(offset_of!(Component<L>, list)).cast::<[u8; 5]>().read();
+            Ok(iface_size == size_of::<BaseIface>()
+                && ep_size == size_of::<usize>()
+                && first_name == *b"self\0")
+        }
     }
 }

@@ -1,0 +1,294 @@
+//! The types and constants of UCX's installed headers, `uct/api/uct.h` and those that it includes.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+
+/// `ucs_status_t`, which is a packed enum.
+pub type Status = i8;
+pub const OK: Status = 0;
+pub const INPROGRESS: Status = 1;
+pub const NO_RESOURCE: Status = -2;
+pub const IO_ERROR: Status = -3;
+pub const NO_MEMORY: Status = -4;
+pub const INVALID_PARAM: Status = -5;
+pub const UNREACHABLE: Status = -6;
+pub const NO_DEVICE: Status = -14;
+pub const BUSY: Status = -15;
+pub const CANCELED: Status = -16;
+pub const UNSUPPORTED: Status = -22;
+pub const CONNECTION_RESET: Status = -25;
+pub const ENDPOINT_TIMEOUT: Status = -80;
+
+pub const IFACE_FLAG_AM_SHORT: u64 = 1 << 0;
+pub const IFACE_FLAG_AM_BCOPY: u64 = 1 << 1;
+pub const IFACE_FLAG_PENDING: u64 = 1 << 3;
+pub const IFACE_FLAG_ERRHANDLE_PEER_FAILURE: u64 = 1 << 38;
+pub const IFACE_FLAG_CONNECT_TO_IFACE: u64 = 1 << 40;
+pub const IFACE_FLAG_CB_SYNC: u64 = 1 << 44;
+/// UCX 1.13 lacks this flag.
+pub const IFACE_FLAG_INTER_NODE: u64 = 1 << 54;
+pub const IFACE_FLAG_EVENT_SEND_COMP: u64 = 1 << 0;
+pub const IFACE_FLAG_EVENT_RECV: u64 = 1 << 1;
+pub const IFACE_FLAG_EVENT_FD: u64 = 1 << 3;
+pub const FLUSH_FLAG_CANCEL: c_uint = 1 << 0;
+pub const PROGRESS_SEND_AND_RECV: c_uint = 3;
+pub const DEVICE_TYPE_NET: c_uint = 0;
+pub const DEVICE_TYPE_SHM: c_uint = 1;
+pub const SYS_DEVICE_ID_UNKNOWN: u8 = u8::MAX;
+pub const EP_PARAM_ADDRESSES: u64 = 1 << 2 | 1 << 3;
+pub const THREAD_MODE_MULTI: c_uint = 2;
+pub const LOG_LEVEL_INFO: c_uint = 4;
+pub const HOST_MEMORY: u64 = 1;
+
+/// A function for a slot that rsfab does not implement. It ignores its arguments and returns a fixed status, so UCX
+/// can call it with any signature.
+pub type Stub = unsafe extern "C" fn() -> Status;
+/// `uct_pack_callback_t`, which writes a message at `room` and returns its length.
+pub type PackCallback = unsafe extern "C" fn(room: *mut u8, arg: *mut c_void) -> usize;
+/// `uct_pending_purge_callback_t`, which takes back a request that will never run.
+pub type PurgeCallback = unsafe extern "C" fn(request: *mut PendingRequest, arg: *mut c_void);
+/// `ucs_cpu_set_t`, with a bit for each processor.
+pub type CpuSet = [u64; 16];
+
+/// `uct_iface_ops_t`, for a transport whose interfaces are `I` and whose endpoints are `E`.
+#[repr(C)]
+pub struct IfaceOps<I, E> {
+    pub ep_put_short: Stub,
+    pub ep_put_bcopy: Stub,
+    pub ep_put_zcopy: Stub,
+    pub ep_get_short: Stub,
+    pub ep_get_bcopy: Stub,
+    pub ep_get_zcopy: Stub,
+    pub ep_am_short:
+        unsafe extern "C" fn(*const E, id: u8, header: u64, payload: *const u8, len: c_uint) -> Status,
+    pub ep_am_short_iov: unsafe extern "C" fn(*const E, id: u8, *const Iov, count: usize) -> Status,
+    pub ep_am_bcopy:
+        unsafe extern "C" fn(*const E, id: u8, PackCallback, arg: *mut c_void, flags: c_uint) -> isize,
+    pub ep_am_zcopy: Stub,
+    pub ep_atomic_cswap64: Stub,
+    pub ep_atomic_cswap32: Stub,
+    pub ep_atomic32_post: Stub,
+    pub ep_atomic64_post: Stub,
+    pub ep_atomic32_fetch: Stub,
+    pub ep_atomic64_fetch: Stub,
+    pub ep_tag_eager_short: Stub,
+    pub ep_tag_eager_bcopy: Stub,
+    pub ep_tag_eager_zcopy: Stub,
+    pub ep_tag_rndv_zcopy: Stub,
+    pub ep_tag_rndv_cancel: Stub,
+    pub ep_tag_rndv_request: Stub,
+    pub iface_tag_recv_zcopy: Stub,
+    pub iface_tag_recv_cancel: Stub,
+    pub ep_pending_add: unsafe extern "C" fn(*const E, *mut PendingRequest, flags: c_uint) -> Status,
+    pub ep_pending_purge: unsafe extern "C" fn(*const E, Option<PurgeCallback>, arg: *mut c_void),
+    pub ep_flush: unsafe extern "C" fn(*const E, flags: c_uint, *mut Completion) -> Status,
+    pub ep_fence: Stub,
+    pub ep_check: Stub,
+    pub ep_create: unsafe extern "C" fn(*const EpParams, created: *mut *const E) -> Status,
+    pub ep_connect: Stub,
+    pub ep_disconnect: Stub,
+    pub cm_ep_conn_notify: Stub,
+    pub ep_destroy: unsafe extern "C" fn(*const E),
+    pub ep_get_address: Stub,
+    pub ep_connect_to_ep: Stub,
+    pub iface_accept: Stub,
+    pub iface_reject: Stub,
+    pub iface_flush: unsafe extern "C" fn(&I, flags: c_uint, *mut Completion) -> Status,
+    pub iface_fence: Stub,
+    pub iface_progress_enable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub iface_progress_disable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub iface_progress: unsafe extern "C" fn(&I) -> c_uint,
+    pub iface_event_fd_get: unsafe extern "C" fn(&I, &mut MaybeUninit<c_int>) -> Status,
+    pub iface_event_arm: unsafe extern "C" fn(&I, events: c_uint) -> Status,
+    pub iface_close: unsafe extern "C" fn(*mut I),
+    pub iface_query: unsafe extern "C" fn(&I, *mut IfaceAttr) -> Status,
+    pub iface_get_device_address: unsafe extern "C" fn(&I, room: *mut u8) -> Status,
+    pub iface_get_address: unsafe extern "C" fn(&I, room: *mut u8) -> Status,
+    pub iface_is_reachable: unsafe extern "C" fn(&I, dev_addr: *const u8, iface_addr: *const u8) -> c_int,
+}
+
+/// `uct_iface_attr_t`. UCX 1.22 has one more byte, which fits in the padding at the end.
+#[repr(C)]
+pub struct IfaceAttr {
+    pub cap: IfaceCaps,
+    pub device_addr_len: usize,
+    pub iface_addr_len: usize,
+    pub ep_addr_len: usize,
+    pub max_conn_priv: usize,
+    /// This is a `struct sockaddr_storage`.
+    pub listen_sockaddr: [u64; 16],
+    pub overhead: f64,
+    pub bandwidth: Bandwidth,
+    pub latency: LinearFunc,
+    pub priority: u8,
+    pub max_num_eps: usize,
+    pub dev_num_paths: c_uint,
+}
+
+/// `uct_iface_attr_t::cap`.
+#[repr(C)]
+pub struct IfaceCaps {
+    pub put: RmaCaps,
+    pub get: RmaCaps,
+    pub am: AmCaps,
+    pub tag: TagCaps,
+    pub atomic32: AtomicCaps,
+    pub atomic64: AtomicCaps,
+    pub flags: u64,
+    pub event_flags: u64,
+}
+
+#[repr(C)]
+pub struct RmaCaps {
+    pub max_short: usize,
+    pub max_bcopy: usize,
+    pub min_zcopy: usize,
+    pub max_zcopy: usize,
+    pub opt_zcopy_align: usize,
+    pub align_mtu: usize,
+    pub max_iov: usize,
+}
+
+#[repr(C)]
+pub struct AmCaps {
+    pub max_short: usize,
+    pub max_bcopy: usize,
+    pub min_zcopy: usize,
+    pub max_zcopy: usize,
+    pub opt_zcopy_align: usize,
+    pub align_mtu: usize,
+    pub max_hdr: usize,
+    pub max_iov: usize,
+}
+
+#[repr(C)]
+pub struct TagCaps {
+    pub recv: TagRecvCaps,
+    pub eager: TagEagerCaps,
+    pub rndv: TagRndvCaps,
+}
+
+#[repr(C)]
+pub struct TagRecvCaps {
+    pub min_recv: usize,
+    pub max_zcopy: usize,
+    pub max_iov: usize,
+    pub max_outstanding: usize,
+}
+
+#[repr(C)]
+pub struct TagEagerCaps {
+    pub max_short: usize,
+    pub max_bcopy: usize,
+    pub max_zcopy: usize,
+    pub max_iov: usize,
+}
+
+#[repr(C)]
+pub struct TagRndvCaps {
+    pub max_zcopy: usize,
+    pub max_hdr: usize,
+    pub max_iov: usize,
+}
+
+#[repr(C)]
+pub struct AtomicCaps {
+    pub op_flags: u64,
+    pub fop_flags: u64,
+}
+
+/// `uct_ppn_bandwidth_t`, in bytes a second.
+#[repr(C)]
+pub struct Bandwidth {
+    /// Each process gets this much.
+    pub dedicated: f64,
+    /// The processes of a host share this much.
+    pub shared: f64,
+}
+
+/// `ucs_linear_func_t`, which stands for `c + m * x`.
+#[derive(Default)]
+#[repr(C)]
+pub struct LinearFunc {
+    pub c: f64,
+    pub m: f64,
+}
+
+/// `uct_md_attr_t`, which a memory domain fills in under UCX 1.13.
+#[derive(Default)]
+#[repr(C)]
+pub struct MdAttr {
+    pub cap: MdCaps,
+    pub reg_cost: LinearFunc,
+    pub component_name: [u8; 16],
+    pub rkey_packed_size: usize,
+    pub local_cpus: CpuSet,
+}
+
+/// `uct_md_attr_t::cap`.
+#[derive(Default)]
+#[repr(C)]
+pub struct MdCaps {
+    pub max_alloc: u64,
+    pub max_reg: usize,
+    pub flags: u64,
+    pub reg_mem_types: u64,
+    pub detect_mem_types: u64,
+    pub alloc_mem_types: u64,
+    pub access_mem_types: u64,
+}
+
+/// The start of `uct_iface_params_t`, for an interface that is opened on a device.
+#[repr(C)]
+pub struct IfaceParams {
+    pub field_mask: u64,
+    pub cpu_mask: CpuSet,
+    pub open_mode: u64,
+    pub tl_name: *const c_char,
+    pub dev_name: *const c_char,
+}
+
+/// The start of `uct_ep_params_t`.
+#[repr(C)]
+pub struct EpParams {
+    pub field_mask: u64,
+    pub iface: *mut c_void,
+    pub user_data: *mut c_void,
+    pub dev_addr: *const u8,
+    pub iface_addr: *const u8,
+}
+
+/// `uct_iov_t`.
+#[repr(C)]
+pub struct Iov {
+    pub buffer: *const u8,
+    pub length: usize,
+    pub memh: *mut c_void,
+    pub stride: usize,
+    pub count: c_uint,
+}
+
+/// `uct_completion_t`. Its function is called once `count` operations have completed.
+#[repr(C)]
+pub struct Completion {
+    pub func: unsafe extern "C" fn(*mut Self),
+    pub count: c_int,
+    pub status: Status,
+}
+
+/// The start of `uct_pending_req_t`.
+#[repr(C)]
+pub struct PendingRequest {
+    pub func: unsafe extern "C" fn(*mut Self) -> Status,
+}
+
+/// `ucs_list_link_t`.
+#[repr(C)]
+pub struct ListLink {
+    pub prev: *mut Self,
+    pub next: *mut Self,
+}
+
+impl ListLink {
+    pub const UNLINKED: Self = Self { prev: std::ptr::null_mut(), next: std::ptr::null_mut() };
+}
