@@ -107,6 +107,23 @@ pub fn sees_through_a_wrapper() -> Result<()> {
     Ok(())
 }
 
+pub fn runs_ompi_info_only_if_needed() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (name, line) in [("mpiexec", "echo 'mpiexec (Open MPI) 5.0.0'"), ("ompi_info", ": >\"$MARK\"")] {
+        let script = folder.path().join(name);
+        fs::write(&script, format!("#!/bin/sh\n{line}\n"))?;
+        fs::set_permissions(&script, Permissions::from_mode(0o755))?;
+    }
+    let mark = folder.path().join("ompi_info-has-run");
+    for (flag, is_needed) in [("--all-traffic", false), ("--libfabric", true)] {
+        let job = Job::new("env").arg(format!("PATH={}", folder.path().display())).arg(rig::command()?);
+let job = job.args(["env", flag]).env("MARK", &mark).run()?;
+        rig::expect(&job, 0, &["export FI_PROVIDER=rsfab"])?;
+        ensure!(mark.exists() == is_needed, "with {flag}, ompi_info has run: {}", mark.exists());
+    }
+    Ok(())
+}
+
 pub fn finds_and_quotes_an_installed_plugin() -> Result<()> {
     let root = tempfile::tempdir()?;
     let prefix = root.path().join("it's $(echo a) \"prefix\"");

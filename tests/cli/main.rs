@@ -45,6 +45,7 @@ fn main() -> ExitCode {
         trial("env::follows_the_lists_delimiter", jobs::follow_the_lists_delimiter),
         trial("env::refuses_bad_usage_and_settings", exports::refuses_bad_usage_and_settings),
         trial("env::sees_through_a_wrapper", exports::sees_through_a_wrapper),
+        trial("env::runs_ompi_info_only_if_needed", exports::runs_ompi_info_only_if_needed),
         trial("env::finds_and_quotes_an_installed_plugin", exports::finds_and_quotes_an_installed_plugin),
     ];
     for mpi in Mpi::ALL {

@@ -92,13 +92,26 @@ pub struct Choice {
     all_traffic: bool,
 }
 
+impl Choice {
+    /// Returns whether the recipe depends on how the MPI was built, which takes a slow run of `ompi_info` to learn.
+    fn depends_on_build(self, kind: Kind) -> bool {
+        match kind {
+            // The site's own parameters decide how variables are passed to other hosts.
+            Kind::Openmpi4 => true,
+            Kind::Openmpi5 => self.ucx || !self.all_traffic,
+            Kind::Impi | Kind::Mpich | Kind::Mvapich => false,
+        }
+    }
+}
+
+/// Returns the variables that make an MPI use rsfab in the way that `choice` asks for.
 pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Variables> {
     ensure!(
         !choice.ucx || kind.is_open_mpi(),
         "--ucx is for Open MPI; {} reaches rsfab through libfabric",
         kind.title()
     );
-    let build = installed.filter(|_| kind.is_open_mpi()).and_then(|mpi| Build::of(mpi, shell));
+    let build = installed.filter(|_| choice.depends_on_build(kind)).and_then(|mpi| Build::of(mpi, shell));
     let mut recipe = Recipe { kind, build: build.as_ref(), shell, variables: Variables::new() };
     if choice.ucx {
         recipe.through_ucx(choice)?;
