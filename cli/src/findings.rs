@@ -1,4 +1,4 @@
-//! What is wrong, each with its cure.
+//! The problems that a subcommand finds, each with its cure.
 
 use std::fmt::{self, Display};
 use std::sync::Mutex;
@@ -44,7 +44,7 @@ impl Findings {
     }
 }
 
-/// Faults come last, where a long report leaves the eye.
+/// Faults come last, so that they are still on the screen after a long report.
 impl Display for Findings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         for (severity, label) in [(Severity::Warning, "warning"), (Severity::Fault, "FAULT")] {
@@ -67,7 +67,7 @@ impl Display for Findings {
     }
 }
 
-/// Keeps the engine's warnings for the report.
+/// A logger that keeps the engine's warnings for the report, instead of printing them.
 pub struct EngineWarnings(Mutex<Vec<String>>);
 
 impl EngineWarnings {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::output;
 
-/// In bytes. `None` is unlimited for locked memory, and unknown for the others.
+/// The limits, in bytes. `None` means unlimited for locked memory, and unknown for the others.
 #[derive(Serialize)]
 pub struct Limits {
     pub locked_memory: Option<u64>,

@@ -12,8 +12,8 @@ mod output;
 mod plugins;
 mod probe;
 mod process;
-mod progress;
 mod stat;
+mod status_line;
 mod sys;
 
 use std::process::ExitCode;

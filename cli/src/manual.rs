@@ -15,7 +15,7 @@ pub fn print_completions(shell: Shell) -> Result<Verdict> {
     Ok(Verdict::Healthy)
 }
 
-/// One page covers every subcommand, where `Man::render` would refer to a page for each.
+/// Prints one page that covers every subcommand. `Man::render` would instead refer to a page for each.
 pub fn print_page() -> Result<Verdict> {
     let mut command = Arguments::command().disable_help_subcommand(true);
     command.build();

@@ -1,4 +1,5 @@
-//! Moves verified data between two endpoints, and times it. One end drives, and the other serves.
+//! Moves verified data between two endpoints, and times it. One end sends and times while the other responds, and then
+//! they change roles.
 
 use std::iter;
 use std::ops::RangeInclusive;
@@ -16,7 +17,7 @@ const SHORT: usize = 8;
 const LONG: usize = 1 << 20;
 const BATCH: usize = 8;
 const PINGS: RangeInclusive<usize> = 16..=1000;
-/// The first pays for page faults.
+/// There are at least two batches, because the first pays for page faults.
 const BATCHES: RangeInclusive<usize> = 2..=1000;
 const TIME_FOR_EACH: Duration = Duration::from_millis(200);
 
@@ -33,7 +34,8 @@ mod kind {
 }
 
 const STARTS: usize = 1 << 16;
-/// The same on every host, whatever its build: the top bytes of Knuth's MMIX generator.
+/// Every payload is a slice of this. It must be the same in every build, so it is fixed as the top bytes of Knuth's
+/// MMIX generator.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let next = |state: &u64| Some(state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407));
     iter::successors(Some(1), next).map(|state| (state >> 56) as u8).take(STARTS + LONG).collect()
@@ -42,9 +44,10 @@ static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub path: String,
-    /// Half the best round trip of 8 bytes. The best, here and below, is what other work on a host disturbs least.
+    /// This is half the best round trip of 8 bytes. The best time is taken because other work on a host disturbs it
+    /// least.
     pub latency_us: f64,
-    /// The best batch of 1 MiB messages, in millions of bytes a second.
+    /// This is the rate of the best batch of 1 MiB messages, in millions of bytes a second.
     pub bandwidth_mb_s: f64,
 }
 
@@ -60,32 +63,47 @@ fn is_intact(message: &Message) -> bool {
     message.bytes == payload(message.tag as u8, (message.tag >> 8) as usize)
 }
 
-struct Meeting<'a> {
+/// Which direction one end of a pair takes first. The two ends must choose differently.
+#[derive(Clone, Copy)]
+pub enum Order {
+    SendFirst,
+    ReceiveFirst,
+}
+
+/// One end of a measurement that is under way.
+struct Measurement<'a> {
     conversation: Conversation<'a>,
     sent: usize,
 }
 
-/// Both ends call this, with opposite `goes_first`. Gives the figures for traffic from this end.
-pub fn meet(endpoint: &mut Endpoint, peer: Name, goes_first: bool, patience: Duration) -> Result<Figures> {
-    let mut meeting = Meeting { conversation: endpoint.talk_to(peer, patience)?, sent: 0 };
-    if goes_first {
-        let figures = meeting.drive()?;
-        meeting.serve().map(|()| figures)
-    } else {
-        meeting.serve()?;
-        meeting.drive()
+/// Measures a pair in both directions, and returns the figures for traffic from this end. Both ends call it.
+pub fn both_ways(endpoint: &mut Endpoint, peer: Name, order: Order, timeout: Duration) -> Result<Figures> {
+    let mut measurement = Measurement { conversation: endpoint.talk_to(peer, timeout)?, sent: 0 };
+    match order {
+        Order::SendFirst => {
+            let figures = measurement.send_and_time()?;
+            measurement.respond()?;
+            Ok(figures)
+        }
+        Order::ReceiveFirst => {
+            measurement.respond()?;
+            measurement.send_and_time()
+        }
     }
 }
 
+/// Returns the shortest time of `run`. It repeats it at least `runs.start()` times, and then until the time for one
+/// figure is up or `runs.end()` is reached.
 fn best_of(runs: RangeInclusive<usize>, mut run: impl FnMut() -> Result<Duration>) -> Result<Duration> {
-    let (start, mut best) = (Instant::now(), Duration::MAX);
+    let start = Instant::now();
+    let mut best = Duration::MAX;
     for _ in (0..*runs.end()).take_while(|done| done < runs.start() || start.elapsed() < TIME_FOR_EACH) {
         best = best.min(run()?);
     }
     Ok(best)
 }
 
-impl Meeting<'_> {
+impl Measurement<'_> {
     /// Each message starts elsewhere in the pattern, so that stale bytes cannot pass for fresh ones.
     fn send(&mut self, kind: u8) -> Result<()> {
         self.sent += 1;
@@ -107,7 +125,7 @@ impl Meeting<'_> {
         }
     }
 
-    fn drive(&mut self) -> Result<Figures> {
+    fn send_and_time(&mut self) -> Result<Figures> {
         let ping = best_of(PINGS, || self.time_ping())?;
         let batch =
             best_of(BATCHES, || self.time_batch()).context("short messages pass, but long ones fail")?;
@@ -138,7 +156,7 @@ impl Meeting<'_> {
         self.expect(kind::INTACT).map(|()| time)
     }
 
-    fn serve(&mut self) -> Result<()> {
+    fn respond(&mut self) -> Result<()> {
         let mut buffers = Vec::new();
         loop {
             match self.receive()? {
@@ -153,7 +171,8 @@ impl Meeting<'_> {
         }
     }
 
-    /// Checks the data only after the driver has stopped its clock. Gives the buffers back.
+    /// Receives a batch, and returns its buffers for the next. It checks the data only after the sender has stopped its
+    /// clock.
     fn take_batch(&mut self, buffers: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let slots =
             buffers.into_iter().map(|buffer| self.conversation.post(buffer)).collect::<Result<Vec<_>>>()?;

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{plugins, probe};
 
-/// Debian's have a suffix, so that several can be installed.
+/// Debian's launchers have a suffix, so that several MPIs can be installed together.
 const LAUNCHERS: [&str; 3] = ["mpiexec", "mpiexec.openmpi", "mpiexec.mpich"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
@@ -45,13 +45,14 @@ impl Kind {
     }
 }
 
+/// An installed MPI, known by its launcher.
 pub struct Mpi {
     pub kind: Kind,
     pub version: String,
     pub launcher: PathBuf,
 }
 
-/// In the order of `PATH`.
+/// Returns every launcher on `PATH`, in that order, and each file only once.
 pub fn launchers() -> Vec<PathBuf> {
     let mut seen = HashSet::new();
     let files =
@@ -59,11 +60,12 @@ pub fn launchers() -> Vec<PathBuf> {
     files.filter(|file| file.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
 }
 
-/// The first of such a kind on `PATH`.
+/// Finds the first MPI on `PATH` that is of a wanted kind.
 pub fn find(is_wanted: impl Fn(Kind) -> bool) -> Option<Mpi> {
     launchers().iter().filter_map(|file| Mpi::behind(file).ok()).find(|mpi| is_wanted(mpi.kind))
 }
 
+/// Reads the kind and the version of an MPI from what its launcher prints for `--version`.
 fn identify(banner: &str) -> Option<(Kind, String)> {
     let after = |mark| Some(banner.split_once(mark)?.1.split_whitespace().next()?.to_owned());
     if let Some(version) = after("(OpenRTE)") {
@@ -86,26 +88,28 @@ fn numbers(version: &str) -> Vec<u32> {
 }
 
 impl Mpi {
+    /// Asks a launcher which MPI it belongs to.
     pub fn behind(launcher: &Path) -> Result<Self> {
         let mut banner = probe::output_of(Command::new(launcher).arg("--version"))?;
-        let teller = launcher.with_file_name("mpichversion");
+        let program = launcher.with_file_name("mpichversion");
         // MVAPICH's launcher is MPICH's, and gives MPICH's version.
-        if banner.contains("HYDRA") && teller.exists() {
-            banner = probe::output_of(&mut Command::new(teller))?;
+        if banner.contains("HYDRA") && program.exists() {
+            banner = probe::output_of(&mut Command::new(program))?;
         }
         let Some((kind, version)) = identify(&banner) else {
-            bail!("it belongs to no MPI that rsfab knows{}", probe::last_words(&banner));
+            bail!("it belongs to no MPI that rsfab knows{}", probe::explanation(&banner));
         };
         Ok(Self { kind, version, launcher: launcher.into() })
     }
 
-    /// The one that `mpiexec` would run.
+    /// Finds the MPI that `mpiexec` would run.
     pub fn detect() -> Result<Self> {
         let launcher = launchers().into_iter().next().context("there is no mpiexec on PATH")?;
         Self::behind(&launcher).with_context(|| launcher.display().to_string())
     }
 
-    /// The launcher, awaiting a program. Even inside an allocation it goes to no other host.
+    /// Returns the launcher's command, to which the caller adds a program. Even inside an allocation it starts nothing
+    /// on another host.
     pub fn launcher_on_this_host(&self, ranks: i32) -> Command {
         const SCHEDULERS: [&str; 7] = ["PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "LOADL_", "COBALT_", "FLUX_"];
         let mut command = Command::new(&self.launcher);
@@ -115,7 +119,7 @@ impl Mpi {
             command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]);
         }
         if self.kind == Kind::Openmpi4 {
-            // It would otherwise insist on finding ssh.
+            // Open MPI 4 would otherwise insist on finding ssh.
             command.args(["--mca", "plm", "isolated"]);
         }
         for (name, _) in env::vars_os() {
@@ -127,7 +131,7 @@ impl Mpi {
         command
     }
 
-    /// A library that was installed with this MPI.
+    /// Finds a library that was installed with this MPI.
     pub fn library(&self, name: &str) -> Option<PathBuf> {
         const INTEL_FOLDERS: [&str; 3] = ["lib/release", "opt/mpi/libfabric/lib", "libfabric/lib"];
         let launcher = self.launcher.canonicalize().ok()?;

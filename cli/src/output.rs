@@ -44,7 +44,7 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
-/// A byte count such as `1.5 MiB`.
+/// Formats a byte count, such as `1.5 MiB`.
 pub fn bytes(count: u64) -> String {
     const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     let power = count.max(1).ilog(1024);
@@ -52,7 +52,7 @@ pub fn bytes(count: u64) -> String {
     format!("{} {}", number.trim_end_matches(".0"), UNITS[power as usize])
 }
 
-/// Left-aligned columns. Every cell goes through [`printable`].
+/// A table with left-aligned columns. Every cell goes through [`printable`].
 #[derive(Default)]
 pub struct Table {
     rows: Vec<Vec<String>>,

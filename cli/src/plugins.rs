@@ -15,12 +15,13 @@ pub fn folders_in(variable: &str) -> Vec<PathBuf> {
     env::split_paths(&list).filter_map(|folder| path::absolute(folder).ok()).collect()
 }
 
-/// The library folders of a prefix, under every distribution's custom.
+/// Returns the folders in which the various distributions keep a prefix's libraries.
 pub fn library_folders(prefix: &Path) -> [PathBuf; 3] {
     [format!("lib/{}-linux-gnu", env::consts::ARCH).as_str(), "lib64", "lib"].map(|name| prefix.join(name))
 }
 
-/// The user's choice comes first, then the build tree, then the prefix that the command is installed in.
+/// Finds a plugin. The folders in the user's `variables` come first, then the build tree, and then the prefix that the
+/// command is installed in.
 fn find(variables: &[&str], installed_in: &str, names: &[&str]) -> Result<PathBuf> {
     let command = env::current_exe()?;
     let beside = command.parent().context("the command has no folder")?;

@@ -18,15 +18,15 @@ use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
 
 use crate::findings::EngineWarnings;
-use crate::measure::{self, Figures};
+use crate::measure::{self, Figures, Order};
 use crate::output::{self, Verdict};
 use crate::plugins;
 use crate::sys::endpoint::Endpoint;
-use crate::sys::hosts::{self, Loaded};
+use crate::sys::libraries::{self, Loaded};
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Libraries print too.
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// This starts the line of the answer, since the libraries that an experiment loads may print lines too.
 const ANSWER_MARK: &str = "rsfab probe answer: ";
 /// With these an MPI would join the job that the command itself was started in.
 const LAUNCHER_VARIABLES: [&str; 4] = ["PMI_", "PMIX_", "SLURM_", "OMPI_MCA_ess"];
@@ -45,13 +45,14 @@ pub enum Experiment {
     Mpi {
         file: PathBuf,
     },
-    /// The one in FI_RSFAB_PATHS
+    /// Move data over the path in FI_RSFAB_PATHS
     Path,
 }
 
+/// The answer of [`Experiment::Path`].
 #[derive(Serialize, Deserialize)]
 pub struct PathProof {
-    /// `None` if an endpoint does not get this path.
+    /// This is `None` if an endpoint does not get the path at all.
     pub figures: Option<Figures>,
     pub offered_addresses: Vec<IpAddr>,
     pub offered_gid: Option<IpAddr>,
@@ -60,9 +61,9 @@ pub struct PathProof {
 
 pub fn run(experiment: Experiment) -> Result<Verdict> {
     match experiment {
-        Experiment::Plugin { file } => answer(hosts::plugin(&file)),
-        Experiment::Libfabric { file } => answer(hosts::libfabric(&file)),
-        Experiment::Ucx { file } => answer(hosts::ucx(&file)),
+        Experiment::Plugin { file } => answer(libraries::plugin(&file)),
+        Experiment::Libfabric { file } => answer(libraries::libfabric(&file)),
+        Experiment::Ucx { file } => answer(libraries::ucx(&file)),
         Experiment::Mpi { file } => answer(crate::sys::mpi::wrong_results(&file)),
         Experiment::Path => answer(prove_path()),
     }
@@ -77,12 +78,15 @@ fn answer(outcome: Result<impl Serialize>) -> Result<Verdict> {
 fn prove_path() -> Result<PathProof> {
     let warnings = EngineWarnings::collect();
     let settings = Settings::from_environment().map_err(|bad| anyhow!(bad[0].clone()))?;
-    let (mut one, mut other) = (Endpoint::open(settings.clone())?, Endpoint::open(settings.clone())?);
-    let (name, other_name) = (one.name, other.name);
+    let mut one = Endpoint::open(settings.clone())?;
+    let mut other = Endpoint::open(settings.clone())?;
+    let name = one.name;
+    let other_name = other.name;
     let figures = name.paths().contains(settings.paths).then(|| {
         thread::scope(|scope| {
-            let served = scope.spawn(|| measure::meet(&mut other, name, false, PATIENCE));
-            let figures = measure::meet(&mut one, other_name, true, PATIENCE)?;
+            let served =
+                scope.spawn(|| measure::both_ways(&mut other, name, Order::ReceiveFirst, PEER_TIMEOUT));
+            let figures = measure::both_ways(&mut one, other_name, Order::SendFirst, PEER_TIMEOUT)?;
             served.join().map_err(|_| anyhow!("the other end panicked"))?.map(|_| figures)
         })
     });
@@ -96,7 +100,7 @@ fn prove_path() -> Result<PathProof> {
 
 /// Runs a command under the time limit, and gives all that it printed.
 pub fn output_of(command: &mut Command) -> Result<String> {
-    // A grandchild could hold a pipe open.
+    // The output goes to a file, because a grandchild could hold a pipe open for ever.
     let mut file = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
     let mut child =
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?).spawn()?;
@@ -108,24 +112,26 @@ pub fn output_of(command: &mut Command) -> Result<String> {
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes).into_owned();
-    if status.success() { Ok(text) } else { bail!("it ended with {status}{}", last_words(&text)) }
+    if status.success() { Ok(text) } else { bail!("it ended with {status}{}", explanation(&text)) }
 }
 
-/// The line that best explains a failure, after a colon: rsfab's own if there is one.
-pub fn last_words(output: &str) -> String {
+/// Returns a colon and the line of `output` that best explains a failure, which is rsfab's own if there is one. It
+/// returns nothing if no line has words.
+pub fn explanation(output: &str) -> String {
     let mut lines = output.lines().map(str::trim).filter(|line| !line.starts_with(ANSWER_MARK));
     let own = lines.clone().find(|line| line.starts_with("rsfab: "));
     let line = own.or_else(|| lines.find(|line| line.contains(char::is_alphabetic)));
     line.map(|line| format!(": {:.300}", line.trim_start_matches("rsfab: "))).unwrap_or_default()
 }
 
-/// A child that runs an experiment.
+/// A child process that will run an experiment. It is built like a `Command`, and started by [`Self::run`].
 pub struct Probe {
     command: Command,
 }
 
 impl Probe {
-    /// Bad settings are left out, so that each is one finding and does not fail every experiment.
+    /// Prepares an experiment. Bad settings are left out, so that each is one finding and does not fail every
+    /// experiment.
     pub fn new(experiment: &str, file: Option<&Path>) -> Self {
         let mut command = Command::new("/proc/self/exe");
         command
@@ -156,16 +162,16 @@ impl Probe {
         self
     }
 
-    /// The answer, and all that was printed.
+    /// Runs the experiment, and returns its answer and all that it printed.
     pub fn run<T: DeserializeOwned>(mut self) -> Result<(T, String)> {
         let output = output_of(&mut self.command)?;
         let json = output.lines().find_map(|line| line.strip_prefix(ANSWER_MARK));
-        let json = json.with_context(|| format!("it ended early{}", last_words(&output)))?;
+        let json = json.with_context(|| format!("it ended early{}", explanation(&output)))?;
         let answer = serde_json::from_str::<Result<T, String>>(json)?.map_err(|error| anyhow!(error))?;
         Ok((answer, output))
     }
 
-    /// `None` unsets a variable.
+    /// Changes the child's environment. A value of `None` unsets its variable.
     pub fn changed(
         mut self,
         changes: impl IntoIterator<Item = (impl AsRef<OsStr>, Option<impl AsRef<OsStr>>)>,
@@ -187,30 +193,46 @@ impl Probe {
     }
 }
 
-/// The variable that makes a library load a plugin.
-pub type Way<'a> = (&'static str, &'a Path);
+/// A way to make a library load a plugin: an environment variable, and the path to put in it.
+#[derive(Clone, Copy)]
+pub struct LoadMethod<'a> {
+    pub variable: &'static str,
+    pub path: &'a Path,
+}
 
+/// The outcome of one attempt to make a library load a plugin.
 pub struct Loading<'a> {
     pub library: Loaded,
-    /// `None` if the environment suffices as it is.
-    pub way: Option<Way<'a>>,
+    /// This is `None` if the environment was left as it is.
+    pub method: Option<LoadMethod<'a>>,
     pub output: String,
 }
 
-/// Tries each way until one works. If none does, gives the last attempt.
-pub fn try_loading<'a>(probe: impl Fn() -> Probe, ways: &[Option<Way<'a>>]) -> Result<Loading<'a>> {
+/// Tries each method until one works. If none does, it returns the last attempt.
+pub fn try_loading<'a>(
+    new_probe: impl Fn() -> Probe,
+    methods: &[Option<LoadMethod<'a>>],
+) -> Result<Loading<'a>> {
     let mut last = None;
-    for &way in ways {
-        let probe = way.into_iter().fold(probe(), |probe, (name, value)| probe.env(name, value));
-        let (library, output) = probe.run::<Loaded>()?;
-        if last.insert(Loading { library, way, output }).library.offers_rsfab {
-            break;
+    for &method in methods {
+        let mut probe = new_probe();
+        if let Some(LoadMethod { variable, path }) = method {
+            probe = probe.env(variable, path);
         }
+        let (library, output) = probe.run::<Loaded>()?;
+        let loading = Loading { library, method, output };
+        if loading.library.lists_rsfab {
+            return Ok(loading);
+        }
+        last = Some(loading);
     }
     last.context("there is no way to try")
 }
 
-/// UCX 1.13 has no plugin path.
-pub fn ucx_ways(plugin: &Path) -> [Option<Way<'_>>; 2] {
-    [Some(("UCX_PLUGIN_PATH", plugins::folder_of(plugin))), Some(("LD_PRELOAD", plugin))]
+/// Returns the ways to load the UCX transport. UCX 1.13 has no plugin path, so the plugin is preloaded there.
+pub fn ucx_methods(plugin: &Path) -> [Option<LoadMethod<'_>>; 2] {
+    [
+        Some(LoadMethod { variable: "UCX_PLUGIN_PATH", path: plugins::folder_of(plugin) }),
+        Some(LoadMethod { variable: "LD_PRELOAD", path: plugin }),
+    ]
 }

@@ -1,25 +1,32 @@
 //! `rsfab check`: moves verified data between hosts, and finds the odd one out.
 
-mod board;
-mod card;
-mod judge;
+mod diagnosis;
+mod kvs;
+mod rank_info;
+mod rank_map;
 mod report;
 mod schedule;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 
 use crate::findings::EngineWarnings;
-use crate::measure;
+use crate::measure::{self, Order};
 use crate::output::{Format, Verdict};
-use crate::progress::Progress;
-use board::{Board, DEFAULT_PORT};
-use card::Card;
+use crate::status_line::StatusLine;
+use kvs::{DEFAULT_PORT, KeyValueStore};
+use rank_info::RankInfo;
+use rank_map::RankMap;
 use report::{Link, Report};
 use schedule::Schedule;
+
+/// Each rank publishes its [`RankInfo`] under this topic. The names of the topics stay the same in every release, so
+/// that a check can report the hosts that run another.
+const RANK_INFO_TOPIC: &str = "card";
+/// Each rank publishes the links that it has measured under this topic, with the engine's warnings.
+const RESULTS_TOPIC: &str = "links";
 
 #[derive(Args)]
 pub struct Options {
@@ -38,98 +45,77 @@ pub struct Options {
 }
 
 pub fn run(options: Options, format: Format) -> Result<Verdict> {
-    let patience = Duration::from_secs(options.timeout.into());
-    let mut board = match (&options.host, &options.server) {
-        (Some(host), _) => board::call(host, patience)?,
-        (_, Some(place)) => board::serve(place.as_ref().unwrap_or(&DEFAULT_PORT.to_string()), patience)?,
-        _ => Board::of_launcher()?,
+    let timeout = Duration::from_secs(options.timeout.into());
+    let mut store = match (&options.host, &options.server) {
+        (Some(host), _) => kvs::connect(host, timeout)?,
+        (_, Some(place)) => kvs::listen(place.as_ref().unwrap_or(&DEFAULT_PORT.to_string()), timeout)?,
+        _ => KeyValueStore::of_launcher()?,
     };
-    let is_reporter = board.rank == 0 || options.host.is_some();
+    let is_reporter = store.rank == 0 || options.host.is_some();
 
     let warnings = EngineWarnings::collect();
-    let mut endpoint = card::open_endpoint();
-    board.pin("card", &Card::new(&endpoint, warnings.take()))?;
-    board.fence()?;
-    let cards = (0..board.size).map(|rank| board.read("card", rank)).collect::<Result<Vec<Card>>>()?;
-    let seating = Seating::new(&cards);
-    let schedule = Schedule::new(seating.working.len(), options.partners as usize);
+    let mut endpoint = rank_info::open_endpoint();
+    store.publish(RANK_INFO_TOPIC, &RankInfo::new(&endpoint, warnings.take()))?;
+    store.barrier()?;
+    let infos =
+        (0..store.size).map(|rank| store.lookup(RANK_INFO_TOPIC, rank)).collect::<Result<Vec<RankInfo>>>()?;
+    let rank_map = RankMap::new(&infos);
+    let schedule = Schedule::new(rank_map.working.len(), options.partners as usize);
 
-    let (progress, mut links) = (is_reporter.then(|| Progress), Vec::new());
+    let status_line = is_reporter.then(|| StatusLine);
+    let mut links = Vec::new();
     for round in 0..=schedule.rounds {
-        progress
-            .iter()
-            .for_each(|line| line.show(format_args!("round {} of {}", round + 1, schedule.rounds + 1)));
-        if let (Ok(endpoint), Some(partner)) = (&mut endpoint, seating.partner(board.rank, &schedule, round))
-            && let Some(name) = cards[partner].endpoint()
-        {
-            let outcome = name.and_then(|name| measure::meet(endpoint, name, board.rank < partner, patience));
-            links.push(Link::new(seating.host_of[board.rank], seating.host_of[partner], outcome));
+        if let Some(line) = &status_line {
+            line.show(format_args!("round {} of {}", round + 1, schedule.rounds + 1));
         }
-        board.fence()?;
+        if let (Ok(endpoint), Some(partner)) = (&mut endpoint, rank_map.partner(store.rank, &schedule, round))
+            && let Some(name) = infos[partner].endpoint()
+        {
+            let order = if store.rank < partner { Order::SendFirst } else { Order::ReceiveFirst };
+            let outcome = name.and_then(|name| measure::both_ways(endpoint, name, order, timeout));
+            links.push(Link::new(rank_map.host_of[store.rank], rank_map.host_of[partner], outcome));
+        }
+        store.barrier()?;
     }
-    drop(progress);
-    board.pin("links", &(links, warnings.take()))?;
-    board.fence()?;
+    drop(status_line);
+    store.publish(RESULTS_TOPIC, &(links, warnings.take()))?;
+    store.barrier()?;
 
     let mut verdict = Verdict::Healthy;
     if is_reporter {
-        let report = gather(&mut board, &cards, &seating, schedule.is_sampled())?;
+        let report = gather(&mut store, &infos, &rank_map, &schedule)?;
         format.print(&report)?;
         verdict = report.findings.verdict();
     }
-    // After the report, because a launcher ends the job when any rank fails.
-    board.leave()?;
+    // No rank may exit before the report is out, because a launcher ends the whole job when any rank fails.
+    store.finalize()?;
     Ok(verdict)
 }
 
-/// Which rank speaks for each host. Its first does, and its second is the partner within the host.
-struct Seating {
-    ranks_of: Vec<Vec<usize>>,
-    host_of: Vec<usize>,
-    /// The hosts that have an endpoint, in order.
-    working: Vec<usize>,
-}
-
-impl Seating {
-    fn new(cards: &[Card]) -> Self {
-        let (mut numbers, mut ranks_of, mut host_of) = (HashMap::new(), Vec::<Vec<_>>::new(), Vec::new());
-        for (rank, card) in cards.iter().enumerate() {
-            let host = *numbers.entry(&card.machine).or_insert(ranks_of.len());
-            ranks_of.resize(numbers.len(), Vec::new());
-            ranks_of[host].push(rank);
-            host_of.push(host);
-        }
-        let working =
-            (0..ranks_of.len()).filter(|&host| cards[ranks_of[host][0]].host.error.is_none()).collect();
-        Self { ranks_of, host_of, working }
-    }
-
-    /// The round after the schedule's last is the one within each host.
-    fn partner(&self, rank: usize, schedule: &Schedule, round: usize) -> Option<usize> {
-        let host = self.host_of[rank];
-        match self.ranks_of[host][..] {
-            [first, second, ..] if round == schedule.rounds && rank <= second => Some(first + second - rank),
-            [first, ..] if round < schedule.rounds && rank == first => {
-                let seat = schedule.partner(self.working.binary_search(&host).ok()?, round)?;
-                Some(self.ranks_of[self.working[seat]][0])
-            }
-            _ => None,
-        }
-    }
-}
-
-fn gather(board: &mut Board, cards: &[Card], seating: &Seating, is_sampled: bool) -> Result<Report> {
-    let (mut hosts, mut links) = (Vec::new(), Vec::new());
-    for ranks in &seating.ranks_of {
-        let mut host = cards[ranks[0]].host.clone();
-        host.error = ranks.iter().find_map(|&rank| cards[rank].host.error.clone());
-        let (own, warnings): (Vec<Link>, Vec<String>) = board.read("links", ranks[0])?;
-        // After a failure they would only repeat it.
+/// Collects every host's results into one report.
+fn gather(
+    store: &mut KeyValueStore,
+    infos: &[RankInfo],
+    rank_map: &RankMap,
+    schedule: &Schedule,
+) -> Result<Report> {
+    let mut hosts = Vec::new();
+    let mut links = Vec::new();
+    for ranks in &rank_map.ranks_of {
+        let mut host = infos[ranks[0]].host.clone();
+        host.error = ranks.iter().find_map(|&rank| infos[rank].host.error.clone());
+        let (own, warnings): (Vec<Link>, Vec<String>) = store.lookup(RESULTS_TOPIC, ranks[0])?;
+        // After a failure, the engine's warnings would only repeat it.
         if own.iter().all(|link| link.error.is_none()) {
             host.warnings.extend(warnings);
         }
         hosts.push(host);
-        links.extend(own.into_iter().filter(|link| link.from.max(link.to) < seating.ranks_of.len()));
+        links.extend(own.into_iter().filter(|link| link.from.max(link.to) < rank_map.ranks_of.len()));
     }
-    Ok(Report { findings: judge::judge(&hosts, &links), is_sampled, hosts, links })
+    Ok(Report {
+        findings: diagnosis::diagnose(&hosts, &links),
+        is_sampled: schedule.is_sampled(),
+        hosts,
+        links,
+    })
 }

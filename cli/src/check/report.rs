@@ -6,8 +6,8 @@ use std::fmt::{self, Display};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::card::Host;
-use super::judge::median;
+use super::diagnosis::median;
+use super::rank_info::Host;
 use crate::findings::Findings;
 use crate::measure::Figures;
 use crate::output::Table;
@@ -22,7 +22,7 @@ pub struct Report {
     pub findings: Findings,
 }
 
-/// Traffic in one direction between two of [`Report::hosts`]. It has figures or an error.
+/// The result of sending in one direction between two of [`Report::hosts`]. It has either figures or an error.
 #[derive(Serialize, Deserialize)]
 pub struct Link {
     pub from: usize,
@@ -57,7 +57,9 @@ impl Report {
     fn medians(&self) -> Table {
         let mut table = Table::new(["HOST", "PARTNERS", "FAILED", "PATH", "MEDIAN us", "MEDIAN MB/s"]);
         let mut links_of = vec![Vec::new(); self.hosts.len()];
-        self.links.iter().filter(|link| link.from != link.to).for_each(|link| links_of[link.from].push(link));
+        for link in self.links.iter().filter(|link| link.from != link.to) {
+            links_of[link.from].push(link);
+        }
         for (host, links) in self.hosts.iter().zip(links_of) {
             let figures: Vec<_> = links.iter().filter_map(|link| link.figures.as_ref()).collect();
             let paths: BTreeSet<_> = figures.iter().map(|figures| figures.path.as_str()).collect();

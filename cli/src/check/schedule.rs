@@ -1,6 +1,8 @@
-//! Who meets whom, and when. A host has at most one partner in a round, so that it is never measured while shared.
+//! Which hosts test each other, and in which round. A host has at most one partner in a round, so that no other traffic
+//! disturbs its figures.
 
-/// The rounds of a tournament in which all play all, or `most` of them, evenly spread.
+/// The rounds of a round-robin tournament. If there would be more than `most`, an evenly spread sample of them is
+/// taken.
 pub struct Schedule {
     hosts: usize,
     pub rounds: usize,
@@ -12,7 +14,8 @@ impl Schedule {
         Self { hosts, rounds: if hosts < 2 { 0 } else { all.min(most) } }
     }
 
-    /// All hosts sit in a circle of odd size, but for the last of an even number.
+    /// Returns the size of the circle that the hosts are placed on. It is odd, so the last of an even number stays
+    /// outside.
     fn circle(&self) -> usize {
         self.hosts.saturating_sub(1) | 1
     }
@@ -21,7 +24,8 @@ impl Schedule {
         self.hosts > 1 && self.rounds < self.circle()
     }
 
-    /// Partners' seats add up to twice the pivot's. The pivot is left over, and meets the host outside the circle.
+    /// Returns a host's partner in a round. The numbers of two partners add up to twice the round's pivot, modulo the
+    /// circle. That leaves the pivot itself over, and it takes the host outside the circle if there is one.
     pub fn partner(&self, host: usize, round: usize) -> Option<usize> {
         let circle = self.circle();
         // Equal steps would join the hosts in small closed groups.

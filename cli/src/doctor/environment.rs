@@ -7,7 +7,7 @@ use rsfab::settings::{self, Misspelt, PREFIX, Request};
 
 use crate::findings::Findings;
 
-/// Those that are set, by their full names.
+/// The values of the settings that are set, by their full names.
 pub type Settings = BTreeMap<String, String>;
 
 pub fn examine(findings: &mut Findings) -> Settings {

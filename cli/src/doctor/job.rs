@@ -24,10 +24,11 @@ struct Outcome {
     wrong_results: Vec<String>,
 }
 
-/// `is_first` marks the MPI that `mpiexec` runs, which the environment is taken to be set up for.
-pub fn examine(mpi: &Mpi, is_first: bool, findings: &mut Findings) -> Option<Needs> {
+/// Runs a job under `mpi`, and returns `None` if it cannot be made to use rsfab. `is_default` says that this is the MPI
+/// which `mpiexec` runs, and so the one that the environment is taken to be set up for.
+pub fn examine(mpi: &Mpi, is_default: bool, findings: &mut Findings) -> Option<Needs> {
     let title = format!("{} {} ({})", mpi.kind.title(), mpi.version, mpi.launcher.display());
-    if is_first && asks_for_rsfab() {
+    if is_default && asks_for_rsfab() {
         match run(mpi, Changes::new()) {
             Ok(Outcome { opened_rsfab: true, wrong_results }) => {
                 for wrong in wrong_results {

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::findings::Findings;
 use crate::output::{Format, Table, Verdict};
-use crate::progress::Progress;
+use crate::status_line::StatusLine;
 
 #[derive(Serialize)]
 struct Report {
@@ -27,31 +27,35 @@ struct Report {
 }
 
 pub fn run(format: Format) -> Result<Verdict> {
-    let (progress, mut findings) = (Progress, Findings::default());
+    let status_line = StatusLine;
+    let mut findings = Findings::default();
     let report = Report {
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         build: rsfab::BUILD,
         settings: environment::examine(&mut findings),
-        software: software::examine(&mut findings, &progress),
-        network: network::examine(&mut findings, &progress)?,
+        software: software::examine(&mut findings, &status_line),
+        network: network::examine(&mut findings, &status_line)?,
         findings,
     };
-    drop(progress);
+    drop(status_line);
     format.print(&report)?;
     Ok(report.findings.verdict())
 }
 
-/// A table and a blank line, or nothing if there are no rows.
+/// Writes a table and a blank line, or nothing if there are no rows.
 fn section<const COLUMNS: usize>(
     out: &mut fmt::Formatter,
     headings: [&str; COLUMNS],
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) -> fmt::Result {
-    let (mut table, mut rows) = (Table::new(headings), rows.into_iter().peekable());
+    let mut rows = rows.into_iter().peekable();
     if rows.peek().is_none() {
         return Ok(());
     }
-    rows.for_each(|row| table.row(row));
+    let mut table = Table::new(headings);
+    for row in rows {
+        table.row(row);
+    }
     writeln!(out, "{table}")
 }
 

@@ -15,12 +15,12 @@ use crate::limits::Limits;
 use crate::measure::{Figures, path_names};
 use crate::output;
 use crate::probe::{PathProof, Probe};
-use crate::progress::Progress;
+use crate::status_line::StatusLine;
 use crate::sys::interfaces::{self, Interface};
 
-/// What each socket asks for.
+/// Each of the engine's sockets asks for buffers of this size.
 const SOCKET_BUFFER: u64 = 4 << 20;
-/// An endpoint's pools, and a few transfers by RDMA.
+/// This much locked memory covers an endpoint's pools, and a few transfers by RDMA.
 const ENOUGH_LOCKED_MEMORY: u64 = 64 << 20;
 
 #[derive(Serialize)]
@@ -28,7 +28,7 @@ pub struct Network {
     paths: Vec<PathEntry>,
     rdma_ports: Vec<RdmaPort>,
     interfaces: Vec<Interface>,
-    /// The addresses and the GID that an endpoint gives its peers.
+    /// These two are the addresses and the GID that an endpoint gives its peers.
     offered_addresses: Vec<IpAddr>,
     offered_gid: Option<IpAddr>,
     limits: Limits,
@@ -39,6 +39,27 @@ struct PathEntry {
     name: String,
     state: &'static str,
     figures: Option<Figures>,
+}
+
+/// The outcome of trying one path within this host.
+enum PathState {
+    /// `FI_RSFAB_PATHS` leaves it out.
+    Off,
+    /// The host lacks what it needs.
+    Absent,
+    Failed,
+    Works(Figures),
+}
+
+impl PathEntry {
+    fn new(name: String, state: PathState) -> Self {
+        match state {
+            PathState::Off => Self { name, state: "off", figures: None },
+            PathState::Absent => Self { name, state: "absent", figures: None },
+            PathState::Failed => Self { name, state: "failed", figures: None },
+            PathState::Works(figures) => Self { name, state: "works", figures: Some(figures) },
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -59,7 +80,7 @@ struct Gid {
     is_roce_v2: bool,
 }
 
-pub fn examine(findings: &mut Findings, progress: &Progress) -> Result<Network> {
+pub fn examine(findings: &mut Findings, status_line: &StatusLine) -> Result<Network> {
     let mut network = Network {
         paths: Vec::new(),
         rdma_ports: rdma_ports(findings),
@@ -72,15 +93,14 @@ pub fn examine(findings: &mut Findings, progress: &Progress) -> Result<Network> 
     let allowed = only_paths.map_or(Paths::all(), |settings| settings.paths);
     for path in [Paths::SHM, Paths::VERBS, Paths::UDP] {
         let name = path_names(path);
-        progress.show(format_args!("moving data over {name}"));
-        let (state, figures) =
-            if allowed.contains(path) { network.prove(path, findings) } else { ("off", None) };
-        network.paths.push(PathEntry { name, state, figures });
+        status_line.show(format_args!("moving data over {name}"));
+        let state = if allowed.contains(path) { network.prove(path, findings) } else { PathState::Off };
+        network.paths.push(PathEntry::new(name, state));
     }
     if network.paths.iter().all(|path| matches!(path.state, "off" | "absent")) {
         findings.fault("FI_RSFAB_PATHS allows no path that this host has", "unset FI_RSFAB_PATHS");
     }
-    network.judge_limits(findings);
+    network.examine_limits(findings);
     Ok(network)
 }
 
@@ -125,7 +145,8 @@ fn cure_for(path: Paths) -> &'static str {
 }
 
 impl Network {
-    fn prove(&mut self, path: Paths, findings: &mut Findings) -> (&'static str, Option<Figures>) {
+    /// Moves verified data over one path, in a child process.
+    fn prove(&mut self, path: Paths, findings: &mut Findings) -> PathState {
         let name = path_names(path);
         if path == Paths::VERBS && verbs::device_names().unwrap_or_default().is_empty() {
             if in_environment("DEVICE")
@@ -136,13 +157,13 @@ impl Network {
                     "unset FI_RSFAB_DEVICE",
                 );
             }
-            return ("absent", None);
+            return PathState::Absent;
         }
         let proof = match Probe::new("path", None).env("FI_RSFAB_PATHS", &name).run::<PathProof>() {
             Ok((proof, _)) => proof,
             Err(error) => {
                 findings.fault(format!("the {name} path does not work: {error:#}"), cure_for(path));
-                return ("failed", None);
+                return PathState::Failed;
             }
         };
         self.offered_gid = self.offered_gid.or(proof.offered_gid);
@@ -157,21 +178,23 @@ impl Network {
         }
         match (&proof.figures, proof.warnings.first()) {
             (Some(_), _) => {
-                proof.warnings.into_iter().for_each(|warning| findings.warn(warning, cure_for(path)))
+                for warning in proof.warnings {
+                    findings.warn(warning, cure_for(path));
+                }
             }
             (None, Some(reason)) => {
                 findings.fault(reason, cure_for(path));
-                return ("failed", None);
+                return PathState::Failed;
             }
             (None, None) => findings.warn(
                 "no RDMA port is active and has a GID that fits, so other hosts are reached by UDP",
                 "check the cable, the subnet manager, the port's address and FI_RSFAB_GID",
             ),
         }
-        (if proof.figures.is_some() { "works" } else { "absent" }, proof.figures)
+        proof.figures.map_or(PathState::Absent, PathState::Works)
     }
 
-    fn judge_limits(&self, findings: &mut Findings) {
+    fn examine_limits(&self, findings: &mut Findings) {
         let Limits { locked_memory, rmem_max, wmem_max } = self.limits;
         if let Some(limit) =
             locked_memory.filter(|&limit| limit < ENOUGH_LOCKED_MEMORY && !self.rdma_ports.is_empty())
@@ -206,7 +229,8 @@ impl Display for Network {
         section(out, ["PATH", "STATE", "LATENCY", "BANDWIDTH (within this host)"], paths)?;
 
         let ports = self.rdma_ports.iter().map(|port| {
-            let (state, rate) = (word(port.is_active, "active", "down"), format!("{} Gb/s", port.gigabits));
+            let state = word(port.is_active, "active", "down");
+            let rate = format!("{} Gb/s", port.gigabits);
             [port.name.clone(), state, port.link.into(), rate, port.mtu.to_string(), port.lid.to_string()]
         });
         section(out, ["RDMA PORT", "STATE", "LINK", "RATE", "MTU", "LID"], ports)?;

@@ -12,8 +12,8 @@ use super::section;
 use crate::findings::Findings;
 use crate::mpi::{self, Mpi};
 use crate::plugins;
-use crate::probe::{self, Loading, Probe};
-use crate::progress::Progress;
+use crate::probe::{self, LoadMethod, Loading, Probe};
+use crate::status_line::StatusLine;
 
 #[derive(Serialize)]
 pub struct Software {
@@ -28,16 +28,16 @@ struct Entry {
     version: String,
     file: PathBuf,
     loads_rsfab: bool,
-    /// What had to be added to the environment.
+    /// This names what had to be added to the environment before it loaded rsfab.
     needs: Option<&'static str>,
 }
 
-pub fn examine(findings: &mut Findings, progress: &Progress) -> Software {
+pub fn examine(findings: &mut Findings, status_line: &StatusLine) -> Software {
     let provider = plugins::provider().and_then(loadable);
     let provider = provider.map_err(|error| findings.fault(format!("{error:#}"), plugins::CURE)).ok();
     let ucx_transport = plugins::ucx_transport().and_then(loadable);
 
-    progress.show("looking for MPIs");
+    status_line.show("looking for MPIs");
     let mut mpis = Vec::new();
     for launcher in mpi::launchers() {
         match Mpi::behind(&launcher) {
@@ -49,13 +49,15 @@ pub fn examine(findings: &mut Findings, progress: &Progress) -> Software {
         }
     }
 
-    let mut survey = Survey { findings, progress, mpis: &mpis, entries: Vec::new() };
-    survey.libfabrics(provider.as_deref());
-    survey.ucxs(&ucx_transport);
+    let mut inventory = Inventory { findings, status_line, mpis: &mpis, entries: Vec::new() };
+    inventory.libfabrics(provider.as_deref());
+    inventory.ucxs(&ucx_transport);
     for (index, mpi) in mpis.iter().enumerate() {
-        survey.mpi(mpi, index == 0, provider.is_some());
+        let is_default = index == 0;
+        let needs = if provider.is_some() { inventory.start_job(mpi, is_default) } else { None };
+        inventory.add_mpi(mpi, needs);
     }
-    let software = survey.entries;
+    let software = inventory.entries;
     if software.is_empty() {
         findings.warn(
             "there is no libfabric, UCX or MPI here to load rsfab",
@@ -72,29 +74,32 @@ fn loadable(plugin: PathBuf) -> Result<PathBuf> {
     Ok(plugin)
 }
 
-struct Survey<'a> {
+/// The software that has been tried so far.
+struct Inventory<'a> {
     findings: &'a mut Findings,
-    progress: &'a Progress,
+    status_line: &'a StatusLine,
     mpis: &'a [Mpi],
     entries: Vec<Entry>,
 }
 
-impl Survey<'_> {
-    /// Tries the library that the loader finds by itself, those on `LD_LIBRARY_PATH`, and each MPI's own. Gives those
-    /// that did not take the plugin.
+impl Inventory<'_> {
+    /// Tries each copy of a library: the one that the loader finds by itself, those on `LD_LIBRARY_PATH`, and each
+    /// MPI's own. It returns those that did not take the plugin.
     fn try_each<'a>(
         &mut self,
-        (name, file_name): (&'static str, &str),
+        name: &'static str,
+        file_name: &str,
         load: impl Fn(&Path) -> Result<Loading<'a>>,
     ) -> Vec<Loading<'a>> {
         let listed = plugins::folders_in("LD_LIBRARY_PATH").into_iter().map(|folder| folder.join(file_name));
         let files = listed.chain(self.mpis.iter().filter_map(|mpi| mpi.library(file_name)));
-        let (mut seen, mut refusals) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut refusals = Vec::new();
         for file in [file_name.into()].into_iter().chain(files.filter_map(|file| file.canonicalize().ok())) {
             if !seen.insert(file.clone()) {
                 continue;
             }
-            self.progress.show(format_args!("loading {}", file.display()));
+            self.status_line.show(format_args!("loading {}", file.display()));
             match load(&file) {
                 Ok(loading) => {
                     let library = &loading.library;
@@ -103,10 +108,12 @@ impl Survey<'_> {
                         name,
                         version: library.version.clone(),
                         file: library.file.clone(),
-                        loads_rsfab: library.offers_rsfab,
-                        needs: loading.way.filter(|_| library.offers_rsfab).map(|(variable, _)| variable),
+                        loads_rsfab: library.lists_rsfab,
+                        needs: loading.method.filter(|_| library.lists_rsfab).map(|method| method.variable),
                     });
-                    refusals.extend((!library.offers_rsfab).then_some(loading));
+                    if !library.lists_rsfab {
+                        refusals.push(loading);
+                    }
                 }
                 Err(error) if error.to_string().starts_with(&format!("{file_name}: cannot open")) => {}
                 Err(error) => self.findings.warn(
@@ -119,39 +126,52 @@ impl Survey<'_> {
     }
 
     fn libfabrics(&mut self, plugin: Option<&Path>) {
-        let ways = [None, plugin.map(|plugin| ("FI_PROVIDER_PATH", plugins::folder_of(plugin)))];
-        let refusals = self.try_each(("libfabric", "libfabric.so.1"), |file| {
-            probe::try_loading(|| Probe::new("libfabric", Some(file)).env("FI_PROVIDER", "rsfab"), &ways)
+        let methods = [
+            None,
+            plugin
+                .map(|plugin| LoadMethod { variable: "FI_PROVIDER_PATH", path: plugins::folder_of(plugin) }),
+        ];
+        let refusals = self.try_each("libfabric", "libfabric.so.1", |file| {
+            probe::try_loading(|| Probe::new("libfabric", Some(file)).env("FI_PROVIDER", "rsfab"), &methods)
         });
         for Loading { library, output, .. } in refusals.into_iter().filter(|_| plugin.is_some()) {
             self.findings.fault(
-                format!("{} does not offer rsfab{}", library.file.display(), probe::last_words(&output)),
+                format!("{} does not offer rsfab{}", library.file.display(), probe::explanation(&output)),
                 "use libfabric 1.17 or later; `FI_LOG_LEVEL=debug fi_info -p rsfab` gives its reason",
             );
         }
     }
 
-    /// Only warns, since every MPI can take libfabric instead.
+    /// Tries each UCX. A failure is only a warning, since every MPI can take libfabric instead.
     fn ucxs(&mut self, plugin: &Result<PathBuf>) {
-        let mut ways = vec![None];
-        ways.extend(plugin.iter().flat_map(|plugin| probe::ucx_ways(plugin)));
-        let refusals = self.try_each(("UCX", "libucp.so.0"), |file| {
-            probe::try_loading(|| Probe::new("ucx", Some(file)), &ways)
+        let mut methods = vec![None];
+        methods.extend(plugin.iter().flat_map(|plugin| probe::ucx_methods(plugin)));
+        let refusals = self.try_each("UCX", "libucp.so.0", |file| {
+            probe::try_loading(|| Probe::new("ucx", Some(file)), &methods)
         });
         match plugin {
             Err(error) if !refusals.is_empty() => self.findings.warn(format!("{error:#}"), plugins::CURE),
-            _ => refusals.iter().for_each(|Loading { library, output, .. }| {
-                self.findings.warn(
-                    format!("{} does not offer rsfab{}", library.file.display(), probe::last_words(output)),
-                    "use UCX 1.13 or 1.22; with another, `rsfab env` goes through libfabric",
-                );
-            }),
+            _ => {
+                for Loading { library, output, .. } in &refusals {
+                    self.findings.warn(
+                        format!(
+                            "{} does not offer rsfab{}",
+                            library.file.display(),
+                            probe::explanation(output)
+                        ),
+                        "use UCX 1.13 or 1.22; with another, `rsfab env` goes through libfabric",
+                    );
+                }
+            }
         }
     }
 
-    fn mpi(&mut self, mpi: &Mpi, is_first: bool, has_plugin: bool) {
-        self.progress.show(format_args!("starting {} {}", mpi.kind.title(), mpi.version));
-        let needs = has_plugin.then(|| job::examine(mpi, is_first, self.findings)).flatten();
+    fn start_job(&mut self, mpi: &Mpi, is_default: bool) -> Option<Needs> {
+        self.status_line.show(format_args!("starting {} {}", mpi.kind.title(), mpi.version));
+        job::examine(mpi, is_default, self.findings)
+    }
+
+    fn add_mpi(&mut self, mpi: &Mpi, needs: Option<Needs>) {
         self.entries.push(Entry {
             name: mpi.kind.title(),
             version: mpi.version.clone(),

@@ -13,13 +13,13 @@ use crate::mpi::Kind;
 
 /// Open MPI 5 passes on the variables that match a pattern in this.
 pub const HARVESTED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
-/// Open MPI 4's list of names. Its `mpiexec` refuses every `-x` beside this one.
+/// Open MPI 4 passes on the variables that this one lists. While it is set, `mpiexec` refuses every `-x`.
 pub const LISTED: &str = "OMPI_MCA_mca_base_env_list";
-/// What separates the items of [`LISTED`], and of no other list.
+/// This holds the character that separates the items of [`LISTED`], and of no other list.
 pub const DELIMITER: &str = "OMPI_MCA_mca_base_env_list_delimiter";
-/// Open MPI 4's parameter files. Their `-x` lines add to those of `--tune` files and of the command line.
+/// This lists Open MPI 4's parameter files. Their `-x` lines add to those of `--tune` files and of the command line.
 pub const FILES: &str = "OMPI_MCA_mca_base_param_files";
-/// Where Open MPI 4 gathers the `-x` lines of all files. Setting it replaces them.
+/// Open MPI 4 gathers the `-x` lines of all files in this variable, so setting it replaces them.
 pub const GATHERED: &str = "OMPI_MCA_mca_base_env_list_internal";
 
 /// Adds the variable that makes the launcher pass on the others.
@@ -45,7 +45,7 @@ fn add_list(variables: &mut Variables, build: Option<&Build>, shell: &Shell) -> 
         ensure!(delimiter.len() == 1, "{DELIMITER} must be one character, not {delimiter:?}");
         let items = items(variables, shell, &delimiter)?;
         variables.insert(LISTED.to_owned(), appended(&list, &items, &delimiter));
-        // It may come from a file, and `--undo` needs it.
+        // The delimiter is exported because it may come from a file, and `--undo` needs to know it.
         variables.insert(DELIMITER.to_owned(), delimiter);
         return Ok(());
     }
@@ -62,7 +62,7 @@ fn add_list(variables: &mut Variables, build: Option<&Build>, shell: &Shell) -> 
     Ok(())
 }
 
-/// Those that a job is likeliest to unset come last.
+/// Returns an item for each variable that must be passed on. Those that a job is likeliest to unset come last.
 fn items(recipe: &Variables, shell: &Shell, delimiter: &str) -> Result<Vec<String>> {
     let mut passed =
         Vec::from_iter(recipe.clone().into_iter().filter(|(name, _)| !name.starts_with("OMPI_")));
@@ -82,7 +82,7 @@ fn items(recipe: &Variables, shell: &Shell, delimiter: &str) -> Result<Vec<Strin
     passed.into_iter().map(item_for).collect()
 }
 
-/// The variables of libfabric and its providers that are set.
+/// Returns the names of the variables of libfabric and its providers that are set.
 fn libfabric_names() -> BTreeSet<String> {
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     names.filter(|name| name.starts_with("FI_") && shell::is_identifier(name)).collect()

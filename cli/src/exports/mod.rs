@@ -85,7 +85,7 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
     }
     let (kind, installed) = match options.mpi.as_deref().map(|name| Kind::from_str(name, true)) {
         Some(Ok(kind)) => (kind, kind.is_open_mpi().then(|| mpi::find(|other| other == kind)).flatten()),
-        // The one name that is of no single kind.
+        // `openmpi` is the one name that stands for more than one kind.
         Some(Err(_)) => {
             let mpi = mpi::find(Kind::is_open_mpi)
                 .context("no Open MPI is on PATH; load its module, or name openmpi4 or openmpi5")?;
@@ -100,12 +100,12 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
     Ok(Exports::new(Some(kind), changes_for(kind, installed.as_ref(), options.choice, shell)?))
 }
 
-/// What takes `shell` from where it is to the recipe for an MPI.
+/// Returns the changes that take `shell` from where it is to the recipe for an MPI.
 pub fn changes_for(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Changes> {
     shell.setting(recipe::choose(kind, installed, choice, shell)?)
 }
 
-/// For a command line that did not parse, and so can only be searched.
+/// Prints the refusal if a command line that did not parse looks like one of `rsfab env`.
 pub fn refuse_if_meant() -> Result<()> {
     let words = Vec::from_iter(env::args_os().skip(1));
     let subcommand = words.iter().find(|word| !word.as_encoded_bytes().starts_with(b"-"));
@@ -115,7 +115,8 @@ pub fn refuse_if_meant() -> Result<()> {
     Ok(())
 }
 
-/// `eval` does not see this command's status, so the job script would go on, over the MPI's own transport.
+/// Prints exports with which no MPI starts. `eval` does not see this command's status, so a job script would otherwise
+/// go on, over the MPI's own transport.
 fn print_refusal() -> Result<()> {
     if io::stdout().is_terminal() {
         return Ok(());

@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::{env, fs};
 
-/// The file's path, or `None` if it cannot be written or Open MPI would misread it. It is named after its text, so
-/// jobs side by side never change each other's.
+/// Writes the file and returns its path, or `None` if it cannot be written or Open MPI would misread it. The file is
+/// named after its text, so jobs side by side never change each other's.
 pub fn with_x_lines(items: &[String]) -> Option<String> {
     let text = String::from_iter(items.iter().map(|item| format!("-x {item}\n")));
     let mut hasher = DefaultHasher::new();

@@ -32,15 +32,15 @@ const UCX_WINDOWS: Lines = &[(BTL, "self"), (OSC, "sm,ucx")];
 const OPEN_MPI_4_WINDOWS: Lines = &[
     (BTL, "self,vader"),
     (OSC, "sm,rdma,ucx"),
-    // Above `ucx`, and below `sm`, since it crashes in the windows that `sm` can serve.
+    // This ranks `rdma` above `ucx`, and below `sm`, since it crashes in the windows that `sm` can serve.
     ("OMPI_MCA_osc_rdma_priority", "90"),
-    // It declines a window between hosts, and would call that an error.
+    // `rdma` declines a window between hosts, and would print that as an error.
     ("OMPI_MCA_bml_r2_show_unreach_errors", "0"),
 ];
 const LIBFABRIC_WINDOWS: Lines = &[(BTL, "self,ofi"), (OSC, "sm,rdma")];
 const ALL_UCX_WINDOWS: Lines = &[(BTL, "self"), (OSC, "ucx")];
 
-/// The MPI keeps its own shared memory, and rsfab joins the hosts.
+/// Returns the recipe in which the MPI keeps its own shared memory, and rsfab joins the hosts.
 fn between_hosts(kind: Kind) -> Lines {
     const OB1: (&str, &str) = (PML, "ob1");
     const MESSAGES_TOO: (&str, &str) = ("OMPI_MCA_btl_ofi_mode", "2");
@@ -62,6 +62,7 @@ fn between_hosts(kind: Kind) -> Lines {
     }
 }
 
+/// Returns the recipe in which rsfab carries the traffic within a host too.
 fn all_traffic(kind: Kind) -> Lines {
     const CM: (&str, &str) = (PML, "cm");
     match kind {
@@ -72,7 +73,7 @@ fn all_traffic(kind: Kind) -> Lines {
     }
 }
 
-/// With these no MPI starts, and its complaint says why.
+/// Returns variables with which no MPI starts, and whose values show in its complaint.
 pub fn refusal() -> Variables {
     const ABSENT: &str = "rsfab-env-failed";
     let lines = [(PML, ABSENT), ("FI_PROVIDER", ABSENT), ("I_MPI_OFI_PROVIDER", ABSENT), OFI_NETMOD];
@@ -126,9 +127,10 @@ pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell
     Ok(recipe.variables)
 }
 
+/// The variables of a recipe while they are being gathered.
 struct Recipe<'a> {
     kind: Kind,
-    /// Of Open MPI, if its `ompi_info` is found.
+    /// This is `None` unless the recipe depends on Open MPI's build, and its `ompi_info` was found.
     build: Option<&'a Build>,
     shell: &'a Shell,
     variables: Variables,
@@ -151,8 +153,8 @@ impl Recipe<'_> {
     fn through_ucx(&mut self, choice: Choice) -> Result<()> {
         let plugin = plugins::ucx_transport().map_err(with_cure)?;
         let ucx = self.build.map_or(Ok("libucp.so.0".into()), Build::ucx)?;
-        let (list, item) = open_mpi::way_into_ucx(&ucx, &plugin)?;
-        self.prepend(list, item)?;
+        let method = open_mpi::ucx_load_method(&ucx, &plugin)?;
+        self.prepend(method.variable, method.path)?;
         self.set(UCX_MESSAGES);
         // A list of other transports' devices would leave rsfab's out.
         self.overrule("UCX_NET_DEVICES", "all")?;
@@ -196,7 +198,7 @@ impl Recipe<'_> {
         self.variables.extend(lines.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())));
     }
 
-    /// For a variable that is harmless while unset.
+    /// Sets a variable only if the user has set it, since it does no harm while unset.
     fn overrule(&mut self, name: &str, value: &str) -> Result<()> {
         if self.shell.get(name)?.is_some() {
             self.set(&[(name, value)]);

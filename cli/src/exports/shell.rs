@@ -11,9 +11,10 @@ use super::recipe::Variables;
 
 const RECORD: &str = "RSFAB_ENV_UNDO";
 
-/// `None` unsets a variable.
+/// Changes to an environment, by variable. A value of `None` unsets its variable.
 pub type Changes = BTreeMap<String, Option<String>>;
 
+/// What the record keeps of one variable: its value before `rsfab env`, and the value that was set.
 #[derive(Serialize, Deserialize)]
 struct Entry {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,7 +47,7 @@ impl Shell {
         self.undoing.get(name).map_or_else(|| variable(name), |own| Ok(own.clone()))
     }
 
-    /// The list in the variable `name`, with `items` at its front and nowhere else.
+    /// Returns the list in the variable `name`, with `items` at its front and nowhere else.
     pub fn prepended(&self, name: &str, items: &[String]) -> Result<String> {
         let separator = &*separator_of(name).context("the variable is not a list")?;
         let former = self.get(name)?.unwrap_or_default();
@@ -55,13 +56,15 @@ impl Shell {
         Ok(Vec::from_iter(items.iter().copied().chain(others)).join(separator))
     }
 
+    /// Returns the changes that undo the last recipe.
     pub fn undoing(&self) -> Changes {
         self.undoing.clone()
     }
 
-    /// Undoes the last recipe, sets `variables`, and records what they were.
+    /// Returns the changes that undo the last recipe, set `variables`, and record what those were before.
     pub fn setting(&self, variables: Variables) -> Result<Changes> {
-        let (mut changes, mut record) = (self.undoing(), BTreeMap::new());
+        let mut changes = self.undoing();
+        let mut record = BTreeMap::new();
         for (name, set) in variables {
             changes.insert(name.clone(), Some(set.clone()));
             let was = self.get(&name)?;
@@ -73,7 +76,8 @@ impl Shell {
 }
 
 impl Entry {
-    /// What the user has changed since is the user's. From a list, only the items that were added go.
+    /// Returns what the variable should be once the recipe is undone. A value that the user has changed since is kept,
+    /// and from a list only the items that the recipe added are taken out.
     fn taken_back(self, now: Option<String>, separator: Option<&str>) -> Option<String> {
         match (now, separator) {
             (Some(now), _) if now == self.set => self.was,
@@ -105,7 +109,7 @@ fn variable(name: &str) -> Result<Option<String>> {
     }
 }
 
-/// Names go to the shell unquoted.
+/// Returns whether `name` is safe as a variable's name, which goes to the shell unquoted.
 pub fn is_identifier(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphabetic())
         && name.chars().all(|each| each.is_ascii_alphanumeric() || each == '_')

@@ -1,6 +1,6 @@
 //! `rsfab stat`: what running processes wait for.
 
-mod ask;
+mod client;
 mod mpi;
 mod report;
 mod text;
@@ -12,7 +12,7 @@ use anyhow::Result;
 use rsfab::stat::socket::MOST_LISTED;
 
 use crate::output::{Format, Verdict};
-use ask::NotFound;
+use client::NotFound;
 use report::Report;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -33,8 +33,8 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, format: Format) -> Result<Verdict> {
-    let survey = || ask::all(options.pid, options.limit.into()).map(Report::new);
-    let mut report = survey()?;
+    let take_report = || client::query(options.pid, options.limit.into()).map(Report::new);
+    let mut report = take_report()?;
     if !options.watch {
         format.print(&report)?;
         return Ok(report.verdict());
@@ -45,13 +45,13 @@ pub fn run(options: &Options, format: Format) -> Result<Verdict> {
             Format::Text if io::stdout().is_terminal() => format!("{CLEAR_SCREEN}{report}"),
             Format::Text => format!("{report}\n"),
         };
-        // Not `output::print`, which would hide that the reader has gone.
+        // `output::print` would hide that the reader has gone, and so this loop would never end.
         match io::stdout().write_all(page.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(report.verdict()),
             written => written?,
         }
         std::thread::sleep(options.interval);
-        report = match survey() {
+        report = match take_report() {
             Err(error) if error.is::<NotFound>() => return Ok(Verdict::Healthy),
             next => next?,
         };

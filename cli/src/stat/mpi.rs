@@ -9,19 +9,21 @@ use serde::Serialize;
 use crate::process;
 
 const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
-/// The ends of the names of settings that move the fields.
+/// A variable whose name ends in one of these moves the fields of the tag.
 const LAYOUT_SETTINGS: [&str; 5] =
     ["mtl_ofi_tag_mode", "OFI_TAG_BITS", "OFI_RANK_BITS", "OFI_CONTEXT_ID_BITS", "OFI_ENABLE_DATA"];
 
+/// How an MPI packs its envelope into a tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Layout {
     OpenMpi,
-    /// MVAPICH too.
+    /// MVAPICH has this layout too.
     Mpich,
     IntelMpi,
 }
 
+/// A run of bits in a tag.
 #[derive(Clone, Copy)]
 struct Field {
     shift: u32,
@@ -41,18 +43,19 @@ impl Field {
 struct Fields {
     tag: Field,
     context: Field,
-    /// Without it, the sender's rank travels as the message's data.
+    /// Where this is `None`, the sender's rank travels as the message's data.
     source: Option<Field>,
     protocol: Field,
 }
 
+/// What an operation means to the MPI that posted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Envelope {
-    /// `None` for `MPI_ANY_TAG`.
+    /// This is `None` for `MPI_ANY_TAG`.
     pub tag: Option<i32>,
-    /// The MPI's own number for it. 0 is `MPI_COMM_WORLD`.
+    /// This is the MPI's own number for the communicator, which is 0 for `MPI_COMM_WORLD`.
     pub communicator: u64,
-    /// The sender's rank in that communicator, where the operation holds it.
+    /// This is the sender's rank in that communicator, if the operation holds it.
     pub source: Option<u64>,
     pub purpose: Purpose,
 }
@@ -62,17 +65,18 @@ pub struct Envelope {
 pub enum Purpose {
     PointToPoint,
     Collective,
-    /// A receive of the MPI's own, such as that for the acknowledgement of an `MPI_Ssend`.
+    /// The MPI posted the receive for itself, such as for the acknowledgement of an `MPI_Ssend`.
     Protocol,
 }
 
-/// In `MPI_COMM_WORLD`, by its launcher's word.
+/// Returns a process's rank in `MPI_COMM_WORLD`, as its launcher set it in the environment.
 pub fn rank(pid: u32) -> Option<u32> {
     let environment = process::environment(pid);
     RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
 }
 
 impl Layout {
+    /// Returns the layout of the MPI that a process has loaded, unless its environment may have changed that layout.
     pub fn of_process(pid: u32) -> Option<Self> {
         let is_moved = |name: &OsString| {
             LAYOUT_SETTINGS.iter().any(|setting| name.as_encoded_bytes().ends_with(setting.as_bytes()))
@@ -107,7 +111,7 @@ impl Layout {
         }
     }
 
-    /// False if the operation shows that the fields lie elsewhere, as a file of settings can make them.
+    /// Returns false if the operation shows that the fields lie elsewhere, as a file of settings can make them.
     pub fn fits(self, operation: &Operation) -> bool {
         let Fields { tag, context, source, .. } = self.fields();
         context.of(operation.ignore) == 0

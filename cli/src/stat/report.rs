@@ -1,4 +1,5 @@
-//! The surveys, with what this host can add to them: ranks, and MPI's reading of the tags. It is what `--json` prints.
+//! The report, which is also what `--json` prints. It adds what this host knows to the snapshots: each process's rank,
+//! and what the tags mean to its MPI.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,7 +7,7 @@ use rsfab::stat::{self, Counters, Kind, Listing, Path, Wait};
 use rsfab::transport::fingerprint::Fingerprint;
 use serde::Serialize;
 
-use super::ask::Answer;
+use super::client::Response;
 use super::mpi::{self, Envelope, Layout};
 use crate::output::Verdict;
 use crate::process;
@@ -18,16 +19,16 @@ pub struct Report {
 
 #[derive(Default, Serialize)]
 pub struct Process {
-    /// `None` if it is outside our PID namespace.
+    /// This is `None` if the process is outside the command's PID namespace.
     pub pid: Option<u32>,
-    /// In its own namespace, as its peers know it.
+    /// This is the PID in the process's own namespace, by which its peers know it.
     pub own_pid: Option<u32>,
     pub name: Option<String>,
     pub host: Option<String>,
     pub build: Option<String>,
     pub rank: Option<u32>,
     pub tag_layout: Option<Layout>,
-    /// Why the report is not whole.
+    /// This says why the report of this process is incomplete.
     pub problem: Option<String>,
     pub endpoints: Vec<Endpoint>,
 }
@@ -43,10 +44,11 @@ pub struct Endpoint {
     pub sends: Listing<Operation>,
 }
 
+/// Who a peer is, in every way that the command can tell.
 #[derive(Clone, PartialEq, Serialize)]
 pub struct Party {
     pub id: String,
-    /// In the address vector. It need not be the rank.
+    /// This is the peer's `fi_addr_t`, which need not be its rank.
     pub address: Option<u64>,
     pub rank: Option<u32>,
     pub pid: Option<u32>,
@@ -66,7 +68,7 @@ pub struct Peer {
     pub ending: Option<String>,
 }
 
-/// Words of 64 bits are hexadecimal strings, which no JSON reader rounds.
+/// An operation that waits. Its 64-bit words are hexadecimal strings, which no JSON reader rounds.
 #[derive(PartialEq, Serialize)]
 pub struct Operation {
     pub kind: Kind,
@@ -79,19 +81,19 @@ pub struct Operation {
     pub mpi: Option<Envelope>,
 }
 
-/// By endpoint id.
+/// The MPI rank of each endpoint, by the endpoint's id.
 type Ranks = HashMap<Fingerprint, u32>;
 
 impl Report {
-    pub fn new(answers: Vec<Answer>) -> Self {
+    pub fn new(responses: Vec<Response>) -> Self {
         let mut ranks = Ranks::new();
-        for answer in &answers {
-            if let (Some(rank), Ok(survey)) = (answer.pid.and_then(mpi::rank), &answer.survey) {
-                ranks.extend(survey.endpoints.iter().map(|endpoint| (endpoint.id, rank)));
+        for response in &responses {
+            if let (Some(rank), Ok(snapshot)) = (response.pid.and_then(mpi::rank), &response.snapshot) {
+                ranks.extend(snapshot.endpoints.iter().map(|endpoint| (endpoint.id, rank)));
             }
         }
         let mut processes: Vec<_> =
-            answers.into_iter().map(|answer| Process::new(answer, &mut ranks)).collect();
+            responses.into_iter().map(|response| Process::new(response, &mut ranks)).collect();
         processes.sort_by_key(|process| (process.rank, process.pid));
         Self { processes }
     }
@@ -103,28 +105,30 @@ impl Report {
 }
 
 impl Process {
-    fn new(Answer { pid, survey }: Answer, ranks: &mut Ranks) -> Self {
+    fn new(Response { pid, snapshot }: Response, ranks: &mut Ranks) -> Self {
         let known =
             Self { pid, name: pid.and_then(process::name), rank: pid.and_then(mpi::rank), ..Self::default() };
-        let survey = match survey {
-            Ok(survey) => survey,
-            Err(trouble) => return Self { problem: Some(trouble.to_string()), ..known },
+        let snapshot = match snapshot {
+            Ok(snapshot) => snapshot,
+            Err(error) => return Self { problem: Some(error.to_string()), ..known },
         };
-        // Neighbours that were not asked, or did not answer. Their PIDs mean something only in our own namespace.
-        let peers = survey.endpoints.iter().flat_map(|endpoint| &endpoint.peers);
-        for peer in peers.filter(|peer| peer.path == Path::Shm && pid == Some(survey.pid)) {
-            if !ranks.contains_key(&peer.party.id) {
-                ranks.extend(
-                    peer.process.as_ref().and_then(|(pid, _)| Some((peer.party.id, mpi::rank(*pid)?))),
-                );
+        // This finds the ranks of peers on this host that were not asked or did not reply. Their PIDs mean something
+        // only if the process shares the command's PID namespace.
+        let peers = snapshot.endpoints.iter().flat_map(|endpoint| &endpoint.peers);
+        for peer in peers.filter(|peer| peer.path == Path::Shm && pid == Some(snapshot.pid)) {
+            if !ranks.contains_key(&peer.party.id)
+                && let Some((peer_pid, _)) = peer.process
+                && let Some(rank) = mpi::rank(peer_pid)
+            {
+                ranks.insert(peer.party.id, rank);
             }
         }
-        let receives = || survey.endpoints.iter().flat_map(|endpoint| &endpoint.receives.oldest);
+        let receives = || snapshot.endpoints.iter().flat_map(|endpoint| &endpoint.receives.oldest);
         let tag_layout = pid.and_then(Layout::of_process).filter(|layout| {
-            survey.endpoints.iter().any(|endpoint| endpoint.matches_tags)
+            snapshot.endpoints.iter().any(|endpoint| endpoint.matches_tags)
                 && receives().all(|receive| receive.tag.is_none() || layout.fits(receive))
         });
-        let problem = match (survey.busy, survey.broken) {
+        let problem = match (snapshot.busy, snapshot.broken) {
             (0, 0) => None,
             (busy, 0) => Some(format!(
                 "busy: the application kept the lock of {busy} of its domains or UCX interfaces, so they are left out. \
@@ -135,14 +139,14 @@ impl Process {
             }
         };
         Self {
-            endpoints: survey
+            endpoints: snapshot
                 .endpoints
                 .iter()
                 .map(|endpoint| Endpoint::new(endpoint, ranks, tag_layout))
                 .collect(),
-            own_pid: Some(survey.pid),
-            host: Some(survey.host),
-            build: Some(survey.build),
+            own_pid: Some(snapshot.pid),
+            host: Some(snapshot.host),
+            build: Some(snapshot.build),
             tag_layout,
             problem,
             ..known
@@ -151,9 +155,9 @@ impl Process {
 }
 
 impl Endpoint {
-    fn new(survey: &stat::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
+    fn new(snapshot: &stat::Endpoint, ranks: &Ranks, layout: Option<Layout>) -> Self {
         let processes: HashMap<Fingerprint, &(u32, String)> =
-            survey.peers.iter().filter_map(|peer| Some((peer.party.id, peer.process.as_ref()?))).collect();
+            snapshot.peers.iter().filter_map(|peer| Some((peer.party.id, peer.process.as_ref()?))).collect();
         let party = |stat::Party { id, address, .. }| {
             let (pid, host) = processes.get(&id).map(|&process| process.clone()).unzip();
             Party { id: id.to_string(), address, rank: ranks.get(&id).copied(), pid, host }
@@ -186,21 +190,21 @@ impl Endpoint {
             silence_ms: peer.silence_ms,
             ending: peer.ending.clone(),
         };
-        let mut peers: Vec<Peer> = survey.peers.iter().map(peer).collect();
+        let mut peers: Vec<Peer> = snapshot.peers.iter().map(peer).collect();
         peers.sort_by_key(|peer| (peer.party.address.is_none(), peer.party.address, peer.party.rank));
         Self {
-            id: survey.id.to_string(),
-            matches_tags: survey.matches_tags,
-            totals: survey.totals.iter().map(|(path, counters)| (word(path), *counters)).collect(),
+            id: snapshot.id.to_string(),
+            matches_tags: snapshot.matches_tags,
+            totals: snapshot.totals.iter().map(|(path, counters)| (word(path), *counters)).collect(),
             peers,
-            receives: list(&survey.receives),
-            unexpected: list(&survey.unexpected),
-            sends: list(&survey.sends),
+            receives: list(&snapshot.receives),
+            unexpected: list(&snapshot.unexpected),
+            sends: list(&snapshot.sends),
         }
     }
 }
 
-/// What JSON calls a variant.
+/// Returns the name that an enum's variant has in JSON.
 pub fn word(variant: impl Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
 }

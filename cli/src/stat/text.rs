@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rsfab::stat::{Kind, Listing, Path, Wait};
 
+use super::mpi::Layout;
 use super::report::{Endpoint, Operation, Party, Peer, Process, Report, word};
 use crate::output::{Table, bytes, printable};
 
@@ -33,25 +34,25 @@ impl Display for Process {
             None => {}
         }
         for endpoint in &self.endpoints {
-            write_endpoint(out, endpoint, self.tag_layout.is_some())?;
+            write_endpoint(out, endpoint, self.tag_layout)?;
         }
         Ok(())
     }
 }
 
-fn write_endpoint(out: &mut Formatter, endpoint: &Endpoint, is_mpi: bool) -> fmt::Result {
+fn write_endpoint(out: &mut Formatter, endpoint: &Endpoint, layout: Option<Layout>) -> fmt::Result {
     let face = if endpoint.matches_tags { "libfabric" } else { "UCX" };
     writeln!(out, "  Endpoint {} ({face}), peers: {}", endpoint.id, endpoint.peers.len())?;
     if !endpoint.peers.is_empty() {
         write_peers(out, &endpoint.peers)?;
     }
     if endpoint.matches_tags {
-        write_operations(out, ("Posted receives", "FROM"), &endpoint.receives, is_mpi)?;
+        write_operations(out, "Posted receives", "FROM", &endpoint.receives, layout)?;
     } else {
         writeln!(out, "  Posted receives and tags: kept by UCX, out of rsfab's sight")?;
     }
-    write_operations(out, ("Unexpected messages", "FROM"), &endpoint.unexpected, is_mpi)?;
-    write_operations(out, ("Blocked sends", "TO"), &endpoint.sends, is_mpi)
+    write_operations(out, "Unexpected messages", "FROM", &endpoint.unexpected, layout)?;
+    write_operations(out, "Blocked sends", "TO", &endpoint.sends, layout)
 }
 
 fn write_peers(out: &mut Formatter, peers: &[Peer]) -> fmt::Result {
@@ -83,9 +84,10 @@ fn write_peers(out: &mut Formatter, peers: &[Peer]) -> fmt::Result {
 
 fn write_operations(
     out: &mut Formatter,
-    (title, direction): (&str, &str),
+    title: &str,
+    direction: &str,
     Listing { total, oldest }: &Listing<Operation>,
-    is_mpi: bool,
+    layout: Option<Layout>,
 ) -> fmt::Result {
     let shown = if oldest.len() < *total {
         format!(" (the oldest {}; see --limit)", oldest.len())
@@ -96,6 +98,7 @@ fn write_operations(
     if oldest.is_empty() {
         return Ok(());
     }
+    let is_mpi = layout.is_some();
     let headings = ["COUNT", "KIND", direction, "SIZE", "TAG", "IGNORE", "WAITS FOR"];
     let mut table = Table::new(headings.into_iter().chain(is_mpi.then_some("IN MPI'S TERMS")));
     let mut operations: Vec<&Operation> = oldest.iter().collect();

@@ -9,7 +9,7 @@ use nix::net::if_::InterfaceFlags;
 use rsfab::sys::interfaces::socket_address;
 use serde::Serialize;
 
-/// An interface with several addresses appears once for each.
+/// One address of an interface. An interface with several appears once for each.
 #[derive(Serialize)]
 pub struct Interface {
     pub name: String,
@@ -31,7 +31,7 @@ pub fn list() -> Result<Vec<Interface>> {
     Ok(described.collect())
 }
 
-/// /sys would describe the network namespace of whoever mounted it.
+/// Asks the kernel for an interface's MTU. /sys would describe the network namespace of whoever mounted it.
 fn mtu(interface: &str) -> Option<u32> {
     let socket = UnixDatagram::unbound().ok()?;
     // SAFETY: the request is plain data, its name keeps a final zero, and the call fills in the member that is read.

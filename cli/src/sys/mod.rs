@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 pub mod endpoint;
-pub mod hosts;
 pub mod interfaces;
+pub mod libraries;
 pub mod mpi;
 pub mod pmix;
 
@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-/// The library stays loaded, since it may have started threads.
+/// Loads a library for good, since it may start threads.
 fn load(library: impl AsRef<OsStr>) -> Result<&'static Library> {
     // SAFETY: these are the libraries that a job would load, and so have constructors that are safe to run.
     Ok(Box::leak(Box::new(unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }?)))
@@ -27,12 +27,12 @@ fn mapped_file(pid: u32, name_start: &str) -> Option<PathBuf> {
     files.find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(name_start)))
 }
 
-/// A copy of a descriptor that the parent has left open.
+/// Returns a copy of a descriptor that the parent has left open.
 pub fn inherited(descriptor: RawFd) -> Result<fs::File> {
     // SAFETY: the call checks the descriptor, and gives a new one that nothing else owns.
     match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) } {
         -1 => Err(std::io::Error::last_os_error()).with_context(|| format!("descriptor {descriptor}")),
-        // SAFETY: as above.
+        // SAFETY: the descriptor is new, so nothing else owns it.
         copy => Ok(unsafe { fs::File::from_raw_fd(copy) }),
     }
 }

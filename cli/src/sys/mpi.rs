@@ -20,7 +20,7 @@ macro_rules! call {
     }};
 }
 
-/// Gives a sentence for each wrong result. The ranks do alike, so either's answer stands for both.
+/// Returns a sentence for each wrong result. Both ranks do the same, so either's answer stands for both.
 pub fn wrong_results(file: &Path) -> Result<Vec<String>> {
     let library = load(file)?;
     // SAFETY: only the symbol's address is taken.
@@ -50,7 +50,7 @@ pub fn wrong_results(file: &Path) -> Result<Vec<String>> {
     }
 }
 
-/// `Handle` is the type of every handle in the library's ABI, and the fields are constants of its `mpi.h`.
+/// A loaded MPI. `Handle` is the type of every handle in its ABI, and the other fields are constants of its `mpi.h`.
 struct Mpi<Handle> {
     library: &'static Library,
     world: Handle,
@@ -60,7 +60,7 @@ struct Mpi<Handle> {
     shared_type: c_int,
 }
 
-/// More than an `MPI_Status` takes in either ABI.
+/// Room for an `MPI_Status`, with some to spare in either ABI.
 type Status = [u64; 8];
 
 impl<Handle: Copy + Default> Mpi<Handle> {
@@ -70,7 +70,7 @@ impl<Handle: Copy + Default> Mpi<Handle> {
             call!(self, "MPI_Init", null_mut() => *mut c_int, null_mut() => *mut c_void);
             call!(self, "MPI_Comm_set_errhandler", self.world => Handle, self.errors_return => Handle);
         }
-        let (rank, size) = self.place_in(self.world)?;
+        let (rank, size) = self.rank_and_size(self.world)?;
         ensure!(size == RANKS, "its launcher started {size} rank instead of {RANKS}");
         let host = self.split_by_host()?;
         let outcomes = [
@@ -84,9 +84,10 @@ impl<Handle: Copy + Default> Mpi<Handle> {
         Ok(outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.to_string())).collect())
     }
 
-    /// This rank's number, and the number of ranks.
-    fn place_in(&self, communicator: Handle) -> Result<(c_int, c_int)> {
-        let (mut rank, mut size) = (0, 0);
+    /// Returns this process's rank in a communicator, and the communicator's size.
+    fn rank_and_size(&self, communicator: Handle) -> Result<(c_int, c_int)> {
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: the types are the standard's.
         unsafe {
             call!(self, "MPI_Comm_rank", communicator => Handle, &mut rank => *mut c_int);
@@ -95,7 +96,7 @@ impl<Handle: Copy + Default> Mpi<Handle> {
         Ok((rank, size))
     }
 
-    /// The type of one int at each of `places`.
+    /// Makes a datatype with one int at each of `places`.
     fn ints_at(&self, places: [c_int; 2]) -> Result<Handle> {
         let mut made = Handle::default();
         // SAFETY: the types are the standard's, and the count is that of `places`.
@@ -109,9 +110,12 @@ impl<Handle: Copy + Default> Mpi<Handle> {
 
     fn matched_receive(&self, rank: c_int) -> Result<()> {
         static SENT: [c_int; 2] = [1, 2];
-        let (other, strided) = (1 - rank, self.ints_at([0, 4])?);
-        let (mut got, mut status) = ([0; 5], Status::default());
-        let (mut request, mut message) = (Handle::default(), Handle::default());
+        let other = 1 - rank;
+        let strided = self.ints_at([0, 4])?;
+        let mut got = [0; 5];
+        let mut status = Status::default();
+        let mut request = Handle::default();
+        let mut message = Handle::default();
         // SAFETY: the types are the standard's. `SENT` outlives the send, and `strided` ends within `got`.
         unsafe {
             call!(self, "MPI_Isend", SENT.as_ptr() => *const c_int, 2 => c_int, self.int => Handle, other => c_int,
@@ -125,10 +129,11 @@ impl<Handle: Copy + Default> Mpi<Handle> {
         expect("MPI_Mrecv into a strided type", &got, &[1, 0, 0, 0, 2])
     }
 
-    /// Each send type is contiguous, but starts at an offset.
+    /// Calls `MPI_Alltoallw` with send types that are contiguous, but start at an offset.
     fn alltoallw(&self, rank: c_int) -> Result<()> {
         let sent = [0, 1, 2, 3, 4].map(|index| 10 * rank + index);
-        let (send_types, receive_types) = ([self.ints_at([1, 2])?, self.ints_at([3, 4])?], [self.int; 2]);
+        let send_types = [self.ints_at([1, 2])?, self.ints_at([3, 4])?];
+        let receive_types = [self.int; 2];
         let mut got = [0; 4];
         // SAFETY: the types are the standard's. Each array has an item for each rank, and each type fits its buffer.
         unsafe {
@@ -151,7 +156,7 @@ impl<Handle: Copy + Default> Mpi<Handle> {
     }
 
     fn sees_both(&self, host: Handle) -> Result<()> {
-        let (_, size) = self.place_in(host)?;
+        let (_, size) = self.rank_and_size(host)?;
         ensure!(size == RANKS, "MPI_Comm_split_type gives {size} of the {RANKS} ranks on this host");
         Ok(())
     }
@@ -159,11 +164,13 @@ impl<Handle: Copy + Default> Mpi<Handle> {
     /// Each rank stores into its own segment, and loads from the next one's.
     fn shared_window(&self, host: Handle) -> Result<()> {
         const LENGTH: isize = size_of::<c_int>() as isize;
-        let (rank, size) = self.place_in(host)?;
+        let (rank, size) = self.rank_and_size(host)?;
         let next = (rank + 1) % size;
-        let (mut window, mut own, mut theirs) = (Handle::default(), null_mut::<c_int>(), null_mut::<c_int>());
+        let mut window = Handle::default();
+        let mut own = null_mut::<c_int>();
+        let mut theirs = null_mut::<c_int>();
         // SAFETY: the types are the standard's. Each segment holds an int until the window is freed, and the fences
-        // part the store from the load.
+        // separate the store from the load.
         let got = unsafe {
             call!(self, "MPI_Win_allocate_shared", LENGTH => isize, 1 => c_int, self.no_info => Handle, host => Handle,
                 &mut own => *mut *mut c_int, &mut window => *mut Handle);

@@ -1,4 +1,4 @@
-//! The little of a PMIx client that exchanges strings. These layouts have been fixed since PMIx 2.
+//! As much of a PMIx client as it takes to exchange strings. Its layouts have been fixed since PMIx 2.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::process::parent_id;
@@ -43,6 +43,7 @@ struct Info {
     value: Value,
 }
 
+/// A connection to the launcher's PMIx server, from [`Self::connect`] until [`Self::finalize`].
 pub struct Pmix {
     library: &'static Library,
     own: Process,
@@ -86,7 +87,9 @@ impl Pmix {
     fn read<T>(&self, rank: u32, key: &str, kind: u16, take: impl FnOnce(&Data) -> T) -> Result<T> {
         type Get =
             unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int;
-        let (process, name, mut value) = (Process { rank, ..self.own }, CString::new(key)?, null_mut());
+        let process = Process { rank, ..self.own };
+        let name = CString::new(key)?;
+        let mut value = null_mut();
         // SAFETY: the type is that of pmix.h. On success `value` points to a value from malloc.
         unsafe {
             let get = self.library.get::<Get>(b"PMIx_Get")?;
@@ -100,7 +103,8 @@ impl Pmix {
 
     pub fn put(&self, key: &str, text: &str) -> Result<()> {
         type Put = unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int;
-        let (key, text) = (CString::new(key)?, CString::new(text)?);
+        let key = CString::new(key)?;
+        let text = CString::new(text)?;
         let mut value = Value { kind: STRING, data: Data { string: text.as_ptr() } };
         // SAFETY: the type is that of pmix.h, and the call copies both strings.
         checked("PMIx_Put", unsafe {
@@ -108,7 +112,7 @@ impl Pmix {
         })
     }
 
-    /// Waits for every rank. What they have put can then be got.
+    /// Calls `PMIx_Fence`, which is PMIx's barrier. After it, [`Self::get`] finds all that the ranks have put.
     pub fn fence(&self) -> Result<()> {
         type Fence = unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int;
         const COLLECT: &[u8] = b"pmix.collect";

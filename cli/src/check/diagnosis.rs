@@ -1,36 +1,37 @@
-//! Finds the hosts that cannot be reached, are slow or differ. Pure logic, on the results.
+//! Finds the hosts that cannot be reached, are slow or differ. It only reads the results, and does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::card::Host;
+use super::rank_info::Host;
 use super::report::Link;
 use crate::findings::Findings;
 use crate::measure::Figures;
 
-/// Names and pairs beyond these are only counted.
+/// A finding lists this many names or pairs, and only counts the rest.
 const MOST_LISTED: usize = 8;
 const OPEN_THE_WAY: &str = "let UDP in (FI_RSFAB_PORTS narrows the ports), check routes and the MTU, \
                             or choose the network with FI_RSFAB_IFACE";
 const CHECK_THE_LINK: &str = "check the link's speed, its error counters, and what else is running";
 
-/// A way of being slow.
-struct Measure {
+/// A figure by which a link can be slow.
+struct Metric {
     name: &'static str,
-    /// Higher is worse.
+    /// This turns a link's figures into a number that is higher the slower the link is.
     cost: fn(&Figures) -> f64,
     shown: fn(f64) -> String,
-    /// How many times the usual cost is too much. Latency varies more, with the number of switches on the way.
+    /// A link is slow if its cost is over this many times the usual one. Latency gets more room, since it varies with
+    /// the number of switches on the way.
     tolerance: f64,
 }
 
-const MEASURES: [Measure; 2] = [
-    Measure {
+const METRICS: [Metric; 2] = [
+    Metric {
         name: "bandwidth",
         cost: |figures| figures.bandwidth_mb_s.recip(),
         shown: |cost| format!("{:.0} MB/s", cost.recip()),
         tolerance: 2.0,
     },
-    Measure {
+    Metric {
         name: "latency",
         cost: |figures| figures.latency_us,
         shown: |cost| format!("{cost:.1} us"),
@@ -38,7 +39,7 @@ const MEASURES: [Measure; 2] = [
     },
 ];
 
-/// The lower of two middle values.
+/// Returns the median, which for an even count is the lower of the two middle values.
 pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
@@ -53,28 +54,30 @@ fn listed(items: impl IntoIterator<Item = String>) -> String {
     }
 }
 
-pub fn judge(hosts: &[Host], links: &[Link]) -> Findings {
-    let mut judge = Judge { hosts, findings: Findings::default() };
-    judge.own_reports();
-    judge.differences();
+pub fn diagnose(hosts: &[Host], links: &[Link]) -> Findings {
+    let mut diagnosis = Diagnosis { hosts, findings: Findings::default() };
+    diagnosis.own_reports();
+    diagnosis.differences();
     for link in links.iter().filter(|link| link.from == link.to) {
         if let Some(error) = &link.error {
             let problem = format!("two processes on {} cannot talk: {error}", hosts[link.from].name);
-            judge.findings.fault(problem, "run `rsfab doctor` there");
+            diagnosis.findings.fault(problem, "run `rsfab doctor` there");
         }
     }
     let between: Vec<_> = links.iter().filter(|link| link.from != link.to).collect();
-    judge.failures(&between);
+    diagnosis.failures(&between);
     let working: Vec<_> = between.into_iter().filter(|link| link.figures.is_some()).collect();
-    judge.fallbacks(&working);
-    MEASURES.iter().for_each(|measure| judge.slowness(&working, measure));
+    diagnosis.fallbacks(&working);
+    for metric in &METRICS {
+        diagnosis.slowness(&working, metric);
+    }
     if hosts.len() == 1 {
-        judge.findings.warn(
+        diagnosis.findings.warn(
             "every process is on one host, so no network was tested",
             "start one on each host, as with `srun --ntasks-per-node 1`, `--map-by node` or `-ppn 1`",
         );
     }
-    judge.findings
+    diagnosis.findings
 }
 
 /// Bad links, divided between the hosts that explain them and the rest.
@@ -88,24 +91,31 @@ fn blame<'a>(links: &[&'a Link], is_bad: impl Fn(&Link) -> bool) -> Blame<'a> {
     let (bad, good): (Vec<&Link>, Vec<&Link>) = links.iter().partition(|link| is_bad(link));
     let sends_well: BTreeSet<_> = good.iter().map(|link| link.from).collect();
     let receives_well: BTreeSet<_> = good.iter().map(|link| link.to).collect();
-    let has_witness = |host| good.iter().any(|link| link.from != host && link.to != host);
+    let others_work = |host| good.iter().any(|link| link.from != host && link.to != host);
     let mut blame = Blame { hosts: BTreeMap::new(), unexplained: Vec::new() };
     for link in bad {
         let ends = [(link.from, &sends_well), (link.to, &receives_well)];
-        let culprits: Vec<_> =
-            ends.into_iter().filter(|(host, well)| !well.contains(host) && has_witness(*host)).collect();
-        culprits.iter().for_each(|&(host, _)| blame.hosts.entry(host).or_default().push(link));
-        blame.unexplained.extend(culprits.is_empty().then_some(link));
+        let mut is_explained = false;
+        for (host, healthy) in ends {
+            if !healthy.contains(&host) && others_work(host) {
+                blame.hosts.entry(host).or_default().push(link);
+                is_explained = true;
+            }
+        }
+        if !is_explained {
+            blame.unexplained.push(link);
+        }
     }
     blame
 }
 
-struct Judge<'a> {
+/// The findings so far. Each of its methods looks for one kind of problem, and adds what it finds.
+struct Diagnosis<'a> {
     hosts: &'a [Host],
     findings: Findings,
 }
 
-impl Judge<'_> {
+impl Diagnosis<'_> {
     fn pairs(&self, links: &[&Link]) -> String {
         let pairs: BTreeSet<_> =
             links.iter().map(|link| (link.from.min(link.to), link.from.max(link.to))).collect();
@@ -119,7 +129,9 @@ impl Judge<'_> {
     fn own_reports(&mut self) {
         let mut errors = BTreeMap::<_, Vec<_>>::new();
         for Host { name, error, warnings, .. } in self.hosts {
-            error.iter().for_each(|error| errors.entry(error).or_default().push(name.clone()));
+            if let Some(error) = error {
+                errors.entry(error).or_default().push(name.clone());
+            }
             for warning in warnings {
                 self.findings.warn(format!("{name}: {warning}"), "run `rsfab doctor` there");
             }
@@ -195,7 +207,7 @@ impl Judge<'_> {
     }
 
     /// The usual cost is the median of each host's best, since among three hosts most links touch the slow one.
-    fn slowness(&mut self, links: &[&Link], &Measure { name, cost, shown, tolerance }: &Measure) {
+    fn slowness(&mut self, links: &[&Link], &Metric { name, cost, shown, tolerance }: &Metric) {
         let cost = |link: &Link| link.figures.as_ref().map_or(f64::INFINITY, cost);
         let mut bests = BTreeMap::new();
         for link in links {
@@ -237,7 +249,7 @@ mod tests {
         Ok(Figures { path: path.into(), latency_us, bandwidth_mb_s })
     }
 
-    /// The problems when the links that `is_odd` picks give `odd`, and the others vary a little.
+    /// Returns the problems that are found when the links that `is_odd` picks give `odd`, and the others vary a little.
     fn problems(
         hosts: &[Host],
         is_odd: fn(usize, usize) -> bool,
@@ -248,7 +260,7 @@ mod tests {
             let usual = figures("verbs", 1.0 + (from % 3) as f64 / 2.0, 1000.0 - (to % 2) as f64 * 100.0);
             Link::new(from, to, if is_odd(from, to) { odd() } else { usual })
         });
-        judge(hosts, &Vec::from_iter(links)).0.into_iter().map(|finding| finding.problem).collect()
+        diagnose(hosts, &Vec::from_iter(links)).0.into_iter().map(|finding| finding.problem).collect()
     }
 
     fn silence() -> Result<Figures> {

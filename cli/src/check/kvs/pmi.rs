@@ -7,32 +7,34 @@ use std::io::{BufRead, BufReader, Write};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Board, Store};
+use super::{Backend, KeyValueStore};
 use crate::sys;
 
 struct Pmi {
     socket: BufReader<File>,
-    space: String,
+    kvs_name: String,
 }
 
-pub fn join() -> Result<Board> {
+pub fn join() -> Result<KeyValueStore> {
     let number = |name| {
         env::var(name)
             .ok()
             .and_then(|text| text.parse().ok())
             .with_context(|| format!("{name} is not a number"))
     };
-    let (rank, size): (usize, usize) = (number("PMI_RANK")?, number("PMI_SIZE")?);
+    let rank: usize = number("PMI_RANK")?;
+    let size: usize = number("PMI_SIZE")?;
     ensure!(rank < size, "PMI_RANK is not below PMI_SIZE");
     let socket = BufReader::new(sys::inherited(number("PMI_FD")?.try_into()?)?);
-    let mut pmi = Pmi { socket, space: String::new() };
-    pmi.ask("init pmi_version=1 pmi_subversion=1")?;
-    pmi.space = pmi.ask("get_my_kvsname")?.remove("kvsname").context("the launcher names no store")?;
-    Ok(Board { store: Box::new(pmi), rank, size })
+    let mut pmi = Pmi { socket, kvs_name: String::new() };
+    pmi.request("init pmi_version=1 pmi_subversion=1")?;
+    pmi.kvs_name = pmi.request("get_my_kvsname")?.remove("kvsname").context("the launcher names no store")?;
+    Ok(KeyValueStore { backend: Box::new(pmi), rank, size })
 }
 
 impl Pmi {
-    fn ask(&mut self, command: &str) -> Result<HashMap<String, String>> {
+    /// Sends one command, and returns the fields of the launcher's response.
+    fn request(&mut self, command: &str) -> Result<HashMap<String, String>> {
         self.socket.get_mut().write_all(format!("cmd={command}\n").as_bytes())?;
         let mut line = String::new();
         ensure!(self.socket.read_line(&mut line)? > 0, "the launcher has gone");
@@ -43,21 +45,21 @@ impl Pmi {
     }
 }
 
-impl Store for Pmi {
+impl Backend for Pmi {
     fn put(&mut self, key: &str, value: &str) -> Result<()> {
-        self.ask(&format!("put kvsname={} key={key} value={value}", self.space)).map(drop)
+        self.request(&format!("put kvsname={} key={key} value={value}", self.kvs_name)).map(drop)
     }
 
-    fn fence(&mut self) -> Result<()> {
-        self.ask("barrier_in").map(drop)
+    fn barrier(&mut self) -> Result<()> {
+        self.request("barrier_in").map(drop)
     }
 
     fn get(&mut self, _: usize, key: &str) -> Result<String> {
-        let mut answer = self.ask(&format!("get kvsname={} key={key}", self.space))?;
+        let mut answer = self.request(&format!("get kvsname={} key={key}", self.kvs_name))?;
         answer.remove("value").with_context(|| format!("the launcher has no {key}"))
     }
 
-    fn leave(&mut self) -> Result<()> {
-        self.ask("finalize").map(drop)
+    fn finalize(&mut self) -> Result<()> {
+        self.request("finalize").map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! Two processes without a launcher, over one TCP connection. At each fence they swap a line of JSON.
+//! A store for two processes without a launcher, over one TCP connection. At each barrier they exchange a line of JSON.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{Board, Store};
+use super::{Backend, KeyValueStore};
 
 pub const DEFAULT_PORT: u16 = 7463;
 const GREETING: &str = "rsfab check 1";
+const SERVER_RANK: usize = 0;
+const CLIENT_RANK: usize = 1;
 const LONGEST_LINE: u64 = 1 << 20;
-const BETWEEN_CALLS: Duration = Duration::from_millis(100);
-/// The other end may still be waiting out its own timeouts when this one reaches a fence.
-const FENCE_ALLOWANCE: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// The other end may still be waiting out its own timeouts when this one reaches a barrier.
+const BARRIER_ALLOWANCE: Duration = Duration::from_secs(60);
 
 struct Direct {
     socket: BufReader<TcpStream>,
@@ -24,8 +26,8 @@ struct Direct {
     other: HashMap<String, String>,
 }
 
-/// `place` is a port, an address, or both. Waits for one client, and ignores whatever else connects.
-pub fn serve(place: &str, patience: Duration) -> Result<Board> {
+/// Waits for one client, and ignores whatever else connects. `place` is a port, an address, or both.
+pub fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
     let addresses = match place.parse::<u16>() {
         Ok(port) => vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()],
         Err(_) => resolve(place)?,
@@ -36,31 +38,33 @@ pub fn serve(place: &str, patience: Duration) -> Result<Board> {
     eprintln!("rsfab: waiting for `rsfab check {host}:{port}` on the other host");
     loop {
         let (socket, client) = listener.accept()?;
-        match greet(socket, 0, patience) {
-            Ok(board) => return Ok(board),
+        match handshake(socket, SERVER_RANK, timeout) {
+            Ok(store) => return Ok(store),
             Err(error) => eprintln!("rsfab: ignoring {client}: {error}"),
         }
     }
 }
 
-/// Tries again while the connection is refused, as the server may only be starting.
-pub fn call(server: &str, patience: Duration) -> Result<Board> {
+/// Connects to a server. It tries again while the connection is refused, since the server may only be starting.
+pub fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> {
     let (addresses, start) = (resolve(server)?, Instant::now());
     loop {
         let mut last_error = io::Error::from(ErrorKind::AddrNotAvailable);
         for address in &addresses {
-            match TcpStream::connect_timeout(address, patience) {
-                Ok(socket) => return greet(socket, 1, patience).with_context(|| address.to_string()),
+            match TcpStream::connect_timeout(address, timeout) {
+                Ok(socket) => {
+                    return handshake(socket, CLIENT_RANK, timeout).with_context(|| address.to_string());
+                }
                 Err(error) => last_error = error,
             }
         }
-        if last_error.kind() != ErrorKind::ConnectionRefused || start.elapsed() >= patience {
+        if last_error.kind() != ErrorKind::ConnectionRefused || start.elapsed() >= timeout {
             let port = addresses.first().map_or(DEFAULT_PORT, SocketAddr::port);
             return Err(anyhow!(
                 "cannot connect to {server}: {last_error}; run `rsfab check --server` there, and let TCP port {port} in"
             ));
         }
-        thread::sleep(BETWEEN_CALLS);
+        thread::sleep(RETRY_INTERVAL);
     }
 }
 
@@ -73,25 +77,26 @@ fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
     Ok(found.with_context(|| format!("cannot find {place}"))?.collect())
 }
 
-fn greet(socket: TcpStream, rank: usize, patience: Duration) -> Result<Board> {
+/// Checks that the other end is `rsfab check` too, and takes `rank` in a store of two.
+fn handshake(socket: TcpStream, rank: usize, timeout: Duration) -> Result<KeyValueStore> {
     socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(patience))?;
+    socket.set_read_timeout(Some(timeout))?;
     let mut direct = Direct {
         socket: BufReader::new(socket),
         own: HashMap::new(),
         unsent: Vec::new(),
         other: HashMap::new(),
     };
-    ensure!(direct.swap(GREETING).is_ok_and(|line| line == GREETING), "it is not `rsfab check`");
+    ensure!(direct.exchange(GREETING).is_ok_and(|line| line == GREETING), "it is not `rsfab check`");
     direct
         .socket
         .get_ref()
-        .set_read_timeout(Some(patience.saturating_mul(2).saturating_add(FENCE_ALLOWANCE)))?;
-    Ok(Board { store: Box::new(direct), rank, size: 2 })
+        .set_read_timeout(Some(timeout.saturating_mul(2).saturating_add(BARRIER_ALLOWANCE)))?;
+    Ok(KeyValueStore { backend: Box::new(direct), rank, size: 2 })
 }
 
 impl Direct {
-    fn swap(&mut self, line: &str) -> Result<String> {
+    fn exchange(&mut self, line: &str) -> Result<String> {
         self.socket.get_mut().write_all(format!("{line}\n").as_bytes())?;
         let mut answer = String::new();
         self.socket.by_ref().take(LONGEST_LINE).read_line(&mut answer)?;
@@ -100,16 +105,16 @@ impl Direct {
     }
 }
 
-impl Store for Direct {
+impl Backend for Direct {
     fn put(&mut self, key: &str, value: &str) -> Result<()> {
         self.own.insert(key.into(), value.into());
         self.unsent.push((key.into(), value.into()));
         Ok(())
     }
 
-    fn fence(&mut self) -> Result<()> {
+    fn barrier(&mut self) -> Result<()> {
         let line = serde_json::to_string(&std::mem::take(&mut self.unsent))?;
-        let answer = self.swap(&line).context("lost touch with the other end")?;
+        let answer = self.exchange(&line).context("lost touch with the other end")?;
         self.other.extend(serde_json::from_str::<Vec<(String, String)>>(&answer)?);
         Ok(())
     }
@@ -122,7 +127,7 @@ impl Store for Direct {
             .with_context(|| format!("the other end sent no {key}"))
     }
 
-    fn leave(&mut self) -> Result<()> {
+    fn finalize(&mut self) -> Result<()> {
         Ok(())
     }
 }

@@ -13,21 +13,23 @@ use crate::measure::path_names;
 use crate::sys::endpoint::Endpoint;
 use crate::sys::interfaces;
 
+/// One rank's description of its host and its endpoint.
 #[derive(Serialize, Deserialize)]
-pub struct Card {
-    /// Equal for the processes of a host. Names alone may not be unique.
+pub struct RankInfo {
+    /// This is equal for the processes of one host, and differs between hosts even if their names do not.
     pub machine: String,
     pub host: Host,
-    /// The endpoint's name, if it opened.
+    /// This is the endpoint's name in hexadecimal, unless no endpoint could be opened.
     endpoint: Option<String>,
 }
 
+/// A host as the report lists it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Host {
     pub name: String,
-    /// What should be the same on every host.
+    /// These are the versions, limits and settings that should be the same on every host.
     pub traits: BTreeMap<String, String>,
-    /// Why no endpoint could be opened.
+    /// This says why no endpoint could be opened.
     pub error: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -37,7 +39,7 @@ pub fn open_endpoint() -> Result<Endpoint> {
     Endpoint::open(Settings::from_environment().map_err(listed)?)
 }
 
-impl Card {
+impl RankInfo {
     pub fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
         let system = rustix::system::uname();
         let name = system.nodename().to_string_lossy().into_owned();
@@ -64,12 +66,13 @@ impl Card {
         }
     }
 
-    /// `None` if the endpoint did not open.
+    /// Returns the name of the rank's endpoint, or `None` if it could not open one.
     pub fn endpoint(&self) -> Option<Result<Name>> {
         self.endpoint.as_ref().map(|name| Ok(Name::parse(&hex::decode(name)?)?))
     }
 }
 
+/// Returns the MTU of the interface that has the endpoint's preferred address.
 fn best_mtu(name: &Name) -> Option<u32> {
     let best = name.addresses().next()?.ip();
     interfaces::list().ok()?.into_iter().find(|interface| interface.address == best)?.mtu

@@ -1,4 +1,4 @@
-//! Finds the processes' sockets, and gets a survey from each.
+//! The client of the stat server in each process. It finds their sockets, and gets a snapshot from each.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,24 +13,27 @@ use serde::de::IgnoredAny;
 
 use crate::process::{self, State};
 
-/// Longer than a process tries for its own locks.
-const PATIENCE: Duration = Duration::from_secs(6);
-/// For one that looks stopped. Under strace, or a debugger that stops single threads, it still answers.
-const SHORT_PATIENCE: Duration = Duration::from_millis(500);
-const GLANCE: Duration = Duration::from_millis(10);
+/// A process gets this long to reply, which is longer than it tries for its own locks.
+const TIMEOUT: Duration = Duration::from_secs(6);
+/// A process that looks stopped gets this long. Under strace, or a debugger that stops single threads, it still
+/// replies.
+const STOPPED_TIMEOUT: Duration = Duration::from_millis(500);
+const STATE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_REPLY: usize = 1 << 30;
 
+/// There is no process to ask. The text says why not.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotFound(String);
 
+/// Why one process gave no snapshot.
 #[derive(Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum QueryError {
     #[error("it is stopped, so it cannot answer. Resume it (fg, or kill -CONT) and ask again")]
     Stopped,
     #[error("it is held by a debugger, so it cannot answer. Let it continue and ask again")]
     Traced,
-    #[error("it did not answer in {} s: is it frozen, starved of CPU, or out of descriptors?", PATIENCE.as_secs())]
+    #[error("it did not answer in {} s: is it frozen, starved of CPU, or out of descriptors?", TIMEOUT.as_secs())]
     Silent,
     #[error("it has ended")]
     Gone,
@@ -44,49 +47,54 @@ pub enum Trouble {
     Unreadable(String),
 }
 
-pub struct Answer {
-    /// In our PID namespace, if it can be seen from there.
+pub struct Response {
+    /// This is the PID in the command's namespace, if the process can be seen from there.
     pub pid: Option<u32>,
-    pub survey: Result<Process, Trouble>,
+    pub snapshot: Result<Process, QueryError>,
 }
 
-struct Call {
+struct Connection {
     pid: Option<u32>,
-    /// `None` if so many calls wait already that the kernel takes no more.
+    /// This is `None` if so many connections wait already that the kernel takes no more.
     stream: Option<UnixStream>,
 }
 
-/// Asks `pid`, or all of the caller's processes.
-pub fn all(pid: Option<u32>, limit: usize) -> Result<Vec<Answer>> {
+/// Gets a snapshot from process `pid`, or from all of the caller's processes.
+pub fn query(pid: Option<u32>, limit: usize) -> Result<Vec<Response>> {
     let request = serde_json::to_string(&Request { limit })? + "\n";
     let inner_pid = pid.map(process::inner_pid);
-    let mut calls = Vec::new();
-    // All are asked before any is heard, so that the surveys are of one moment and the waits overlap.
+    let mut connections = Vec::new();
+    // Every request is sent before any reply is read, so that the snapshots are of one moment and the waits overlap.
     for (claimed, name) in
         sockets()?.into_iter().filter(|(claimed, _)| inner_pid.is_none_or(|pid| pid == *claimed))
     {
-        let call = Call::place(&name, claimed, pid).context("cannot call a process")?;
-        if let Some(mut stream) = call.as_ref().and_then(|call| call.stream.as_ref()) {
+        let connection = Connection::open(&name, claimed, pid).context("cannot call a process")?;
+        if let Some(mut stream) = connection.as_ref().and_then(|connection| connection.stream.as_ref()) {
             // A refusal closes the socket at once, and can still be read.
             _ = stream.write_all(request.as_bytes());
         }
-        calls.extend(call);
+        connections.extend(connection);
     }
     let start = Instant::now();
-    let answers = calls.into_iter().map(|call| Answer { pid: call.pid, survey: call.hear(start) });
+    let responses = connections
+        .into_iter()
+        .map(|connection| Response { pid: connection.pid, snapshot: connection.read_reply(start) });
     // A forked child keeps its dead parent's socket open.
-    let answers: Vec<Answer> =
-        answers.filter(|answer| !matches!(answer.survey, Err(Trouble::Gone))).collect();
-    match (pid, &answers[..]) {
+    let responses: Vec<Response> =
+        responses.filter(|response| !matches!(response.snapshot, Err(QueryError::Gone))).collect();
+    match (pid, &responses[..]) {
         (_, []) => Err(NotFound(explain_absence(pid)).into()),
-        (Some(pid), [Answer { survey: Err(trouble @ (Trouble::Refused | Trouble::Version(_))), .. }]) => {
-            bail!("cannot ask process {pid}: {trouble}")
+        (
+            Some(pid),
+            [Response { snapshot: Err(error @ (QueryError::Refused | QueryError::Version(_))), .. }],
+        ) => {
+            bail!("cannot ask process {pid}: {error}")
         }
-        _ => Ok(answers),
+        _ => Ok(responses),
     }
 }
 
-/// Each with the PID that its name claims.
+/// Lists the names of the stat sockets in this network namespace, each after the PID that it claims.
 fn sockets() -> Result<BTreeSet<(u32, String)>> {
     // procfs rejects the whole table for one name with a newline in it, and any user can bind such a name.
     let table = std::fs::read("/proc/net/unix").context("cannot list sockets in /proc/net/unix")?;
@@ -109,9 +117,10 @@ fn explain_absence(pid: Option<u32>) -> String {
     }
 }
 
-impl Call {
-    /// `None` unless the socket is that of `wanted`, or without that of one of the caller's processes.
-    fn place(name: &str, claimed: u32, wanted: Option<u32>) -> io::Result<Option<Self>> {
+impl Connection {
+    /// Connects to a socket. It returns `None` unless the socket belongs to process `wanted`, or, if no process is
+    /// wanted in particular, to the caller's user.
+    fn open(name: &str, claimed: u32, wanted: Option<u32>) -> io::Result<Option<Self>> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let stream =
             UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
@@ -126,51 +135,56 @@ impl Call {
         let listener = socket::other_end(&stream)?;
         let is_wanted = if wanted.is_some() { listener.pid == wanted } else { listener.is_own_user() };
         stream.set_nonblocking(false)?;
-        stream.set_read_timeout(Some(GLANCE))?;
+        stream.set_read_timeout(Some(STATE_CHECK_INTERVAL))?;
         Ok(is_wanted.then_some(Self { pid: listener.pid, stream: Some(stream) }))
     }
 
-    fn hear(&self, start: Instant) -> Result<Process, Trouble> {
-        let mut stream = self.stream.as_ref().ok_or_else(|| self.excuse().unwrap_or(Trouble::Silent))?;
+    fn read_reply(&self, start: Instant) -> Result<Process, QueryError> {
+        let mut stream =
+            self.stream.as_ref().ok_or_else(|| self.known_obstacle().unwrap_or(QueryError::Silent))?;
         let (mut reply, mut piece) = (Vec::new(), vec![0; 1 << 16]);
         while reply.last() != Some(&b'\n') {
             match stream.read(&mut piece) {
-                Ok(1..) if reply.len() > LONGEST_REPLY || start.elapsed() >= 2 * PATIENCE => {
-                    return Err(Trouble::Unreadable("it does not end".to_owned()));
+                Ok(1..) if reply.len() > LONGEST_REPLY || start.elapsed() >= 2 * TIMEOUT => {
+                    return Err(QueryError::Unreadable("it does not end".to_owned()));
                 }
                 Ok(len @ 1..) => reply.extend(&piece[..len]),
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                    match self.excuse() {
-                        Some(trouble) if start.elapsed() >= SHORT_PATIENCE => return Err(trouble),
-                        _ if start.elapsed() >= PATIENCE => return Err(Trouble::Silent),
+                    match self.known_obstacle() {
+                        Some(error) if start.elapsed() >= STOPPED_TIMEOUT => return Err(error),
+                        _ if start.elapsed() >= TIMEOUT => return Err(QueryError::Silent),
                         _ => {}
                     }
                 }
                 // A process that is ending closes its sockets some time before /proc shows it.
                 Ok(0) | Err(_) => {
-                    std::thread::sleep(SHORT_PATIENCE.saturating_sub(start.elapsed()));
-                    return Err(self.excuse().unwrap_or(Trouble::Unreadable("it is cut short".to_owned())));
+                    std::thread::sleep(STOPPED_TIMEOUT.saturating_sub(start.elapsed()));
+                    return Err(self
+                        .known_obstacle()
+                        .unwrap_or(QueryError::Unreadable("it is cut short".to_owned())));
                 }
             }
         }
         decode(&reply)
     }
 
-    /// Why it cannot answer, if /proc knows.
-    fn excuse(&self) -> Option<Trouble> {
+    /// Returns why the process cannot reply, if /proc knows.
+    fn known_obstacle(&self) -> Option<QueryError> {
         match process::state(self.pid?) {
             State::Running => None,
-            State::Stopped => Some(Trouble::Stopped),
-            State::Traced => Some(Trouble::Traced),
-            State::Gone => Some(Trouble::Gone),
+            State::Stopped => Some(QueryError::Stopped),
+            State::Traced => Some(QueryError::Traced),
+            State::Gone => Some(QueryError::Gone),
         }
     }
 }
 
-fn decode(reply: &[u8]) -> Result<Process, Trouble> {
-    let unreadable = |error: serde_json::Error| Trouble::Unreadable(error.to_string());
+fn decode(reply: &[u8]) -> Result<Process, QueryError> {
+    let unreadable = |error: serde_json::Error| QueryError::Unreadable(error.to_string());
     match serde_json::from_slice::<Reply<IgnoredAny>>(reply).map_err(unreadable)?.version {
-        VERSION => serde_json::from_slice::<Reply>(reply).map_err(unreadable)?.survey.ok_or(Trouble::Refused),
-        other => Err(Trouble::Version(other)),
+        VERSION => {
+            serde_json::from_slice::<Reply>(reply).map_err(unreadable)?.survey.ok_or(QueryError::Refused)
+        }
+        other => Err(QueryError::Version(other)),
     }
 }

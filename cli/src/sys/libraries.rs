@@ -1,4 +1,5 @@
-//! Loads the libraries that host the plugins. Any of this can crash or hang, so it runs in a child process.
+//! Loads libfabric and UCX, to see whether they take the plugins. That can crash or hang, so it runs in a child
+//! process.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
@@ -10,14 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{load, mapped_file};
 
+/// A library that has been loaded, and whether it lists rsfab among its providers or transports.
 #[derive(Serialize, Deserialize)]
 pub struct Loaded {
     pub file: PathBuf,
     pub version: String,
-    pub offers_rsfab: bool,
+    pub lists_rsfab: bool,
 }
 
-/// Asks for any endpoint, so `FI_PROVIDER` must be `rsfab`.
+/// Loads a libfabric and asks it for any endpoint, so `FI_PROVIDER` must be `rsfab`.
 pub fn libfabric(file: &Path) -> Result<Loaded> {
     type GetInfo = unsafe extern "C" fn(
         u32,
@@ -36,7 +38,7 @@ pub fn libfabric(file: &Path) -> Result<Loaded> {
     Ok(Loaded {
         file: mapped_file(std::process::id(), "libfabric.so").unwrap_or_else(|| file.into()),
         version: format!("{}.{}", version >> 16, version & 0xffff),
-        offers_rsfab: status == 0,
+        lists_rsfab: status == 0,
     })
 }
 
@@ -50,7 +52,7 @@ struct ComponentAttributes {
     rest: [u64; 16],
 }
 
-/// `file` is libucp, which brings libuct with it.
+/// Loads a UCX and looks for rsfab among its components. `file` must bring in libucp, and so libuct.
 pub fn ucx(file: &Path) -> Result<Loaded> {
     const NAME_AND_RESOURCE_COUNT: u64 = 0b11;
     type List = unsafe extern "C" fn(*mut *mut *mut c_void, *mut c_uint) -> i8;
@@ -59,12 +61,13 @@ pub fn ucx(file: &Path) -> Result<Loaded> {
     // SAFETY: the types are those of ucp.h and uct.h. The list holds `count` components, and is never released.
     unsafe {
         let version = library.get::<unsafe extern "C" fn() -> *const c_char>(b"ucp_get_version_string")?();
-        let (mut components, mut count) = (null_mut(), 0);
+        let mut components = null_mut();
+        let mut count = 0;
         // A preloaded plugin takes this function's place, but only in the global scope.
         let status = Library::this().get::<List>(b"uct_query_components")?(&mut components, &mut count);
         ensure!(status == 0, "uct_query_components failed with status {status}");
         let query = library.get::<Query>(b"uct_component_query")?;
-        let offers_rsfab = (0..count as usize).any(|index| {
+        let lists_rsfab = (0..count as usize).any(|index| {
             let mut found = ComponentAttributes { field_mask: NAME_AND_RESOURCE_COUNT, ..Default::default() };
             query(*components.add(index), &mut found) == 0
                 && found.name.starts_with(b"rsfab\0")
@@ -73,12 +76,12 @@ pub fn ucx(file: &Path) -> Result<Loaded> {
         Ok(Loaded {
             file: mapped_file(std::process::id(), "libucp.so").unwrap_or_else(|| file.into()),
             version: CStr::from_ptr(version).to_string_lossy().into_owned(),
-            offers_rsfab,
+            lists_rsfab,
         })
     }
 }
 
-/// Gives the loader's reason, which libfabric and UCX keep to themselves.
+/// Loads a plugin by itself. An error has the loader's reason, which libfabric and UCX keep to themselves.
 pub fn plugin(file: &Path) -> Result<()> {
     load(file).map(drop)
 }

@@ -6,19 +6,19 @@ use std::io::{IsTerminal, Write, stderr};
 use crate::output::printable;
 
 const ERASE_LINE: &str = "\r\x1b[K";
-/// A line that wraps could not be erased.
+/// The line is cut to this width, because one that wraps could not be erased.
 const WIDTH: usize = 78;
 
-/// The line goes when this is dropped.
-pub struct Progress;
+/// The status line, which is erased when this is dropped.
+pub struct StatusLine;
 
-impl Progress {
+impl StatusLine {
     pub fn show(&self, step: impl Display) {
         replace_line(&printable(&step.to_string()));
     }
 }
 
-impl Drop for Progress {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         replace_line("");
     }
