@@ -1,4 +1,4 @@
-//! A call for haste that takes effect only if the application stops polling.
+//! A timer that wakes the helper thread only if the application stops polling.
 //!
 //! Between hosts some timer is always about to run out. Visiting each millisecond for that would take a tenth of a busy
 //! rank's core, whereas putting off an alarm takes one system call.
@@ -13,13 +13,15 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 
 use super::wakeups::Wakeups;
 
-/// Nanoseconds from setting the alarm until it rings.
+/// The alarm rings this many nanoseconds after it is set.
 const DELAY: u64 = 1_500_000;
-/// How close to ringing it is put off, and how long after ringing it can be set again.
+/// The alarm is put off once it is this close to ringing, and can be set again this long after it has rung.
 const MARGIN: u64 = 500_000;
 
+/// One client's alarm. A send calls [`Self::set`], and each poll calls [`Self::put_off`]. If it rings all the same, the
+/// helper thread visits the client every millisecond for a while.
 pub struct Alarm {
-    /// `None` where the host refuses one.
+    /// This is `None` where the host refuses a `timerfd`.
     timer: Option<OwnedFd>,
     wakeups: &'static Wakeups,
     start: Instant,
@@ -30,17 +32,19 @@ impl Alarm {
     pub(super) fn new(wakeups: &'static Wakeups, token: u64) -> Self {
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
         let timer = wakeups.check("timerfd_create", timer);
-        timer.iter().for_each(|timer| wakeups.add(timer, token, EventFlags::IN | EventFlags::ET));
+        if let Some(timer) = &timer {
+            wakeups.add(timer, token, EventFlags::IN | EventFlags::ET);
+        }
         Self { timer, wakeups, start: Instant::now(), rings_at: 0.into() }
     }
 
-    /// Nanoseconds on the alarm's clock.
+    /// Returns the time on the alarm's clock, in nanoseconds.
     #[inline]
     pub fn now(&self) -> u64 {
         self.start.elapsed().as_nanos() as u64
     }
 
-    /// Sets it, unless it is set or has only just rung, which the naps that follow make up for.
+    /// Sets the alarm, unless it is set already or has only just rung. The fast visits after a ring cover that gap.
     #[inline]
     pub fn set(&self, now: u64) {
         if now >= self.rings_at.load(Relaxed) + MARGIN {
@@ -48,7 +52,7 @@ impl Alarm {
         }
     }
 
-    /// Sets it or puts it off. Only for a poll, which does all that the helper would.
+    /// Sets the alarm or puts it off. Only a poll may call this, since a poll does all that the helper thread would.
     #[inline]
     pub fn put_off(&self, now: u64) {
         if now + MARGIN >= self.rings_at.load(Relaxed) {

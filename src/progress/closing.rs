@@ -1,24 +1,26 @@
 //! Waiting, at close or at exit, until what was reported complete no longer depends on this process.
 
-use std::sync::Arc;
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
+use crate::sys::exit::ExitStatus;
 use crate::sys::lock::LockError;
 
-use super::{Client, Helper, TICK};
+use super::TICK;
+use super::helper::Helper;
 
-const NAP: Duration = Duration::from_micros(200);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 /// A process that exits with an error is likely to be ending its job, which a stuck peer must not hold up for long.
-const PATIENCE_AFTER_ERROR: Duration = Duration::from_secs(10);
+const TIMEOUT_AFTER_ERROR: Duration = Duration::from_secs(10);
 /// A lock that stays held for this long belongs to the exiting thread, which a signal has interrupted.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a step of closing went.
 #[derive(Clone, Copy, Debug)]
 pub struct CloseStep {
     pub is_done: bool,
     pub has_worked: bool,
-    /// Changes whenever a peer takes something.
+    /// This changes whenever a peer takes something. Its value means nothing else.
     pub delivered: u32,
 }
 
@@ -26,31 +28,38 @@ impl CloseStep {
     pub const DONE: Self = Self { is_done: true, has_worked: false, delivered: 0 };
 }
 
-/// Repeats `step` until it is done. It is told once no peer has taken anything for `patience`, and must be done then.
-pub fn linger<E>(patience: Duration, mut step: impl FnMut(bool) -> Result<CloseStep, E>) -> Result<(), E> {
-    let (mut last_step, mut stalled, mut delivered) = (Instant::now(), Duration::ZERO, 0);
+/// Repeats `step` until it is done. Its argument says whether the wait is overdue, which it is once no peer has taken
+/// anything for `timeout`. The step must then give up, and report that it is done.
+pub fn linger<E>(timeout: Duration, mut step: impl FnMut(bool) -> Result<CloseStep, E>) -> Result<(), E> {
+    let mut last_step = Instant::now();
+    let mut stalled = Duration::ZERO;
+    let mut delivered = 0;
     loop {
-        let closing = step(stalled >= patience)?;
+        let is_overdue = stalled >= timeout;
+        let closing = step(is_overdue)?;
         if closing.is_done {
             return Ok(());
         } else if !closing.has_worked {
             // A long wait need not keep a core busy.
-            std::thread::sleep((stalled / 16).clamp(NAP, TICK / 10));
+            std::thread::sleep((stalled / 16).clamp(SHORTEST_SLEEP, TICK / 10));
         }
-        // A longer gap means that this process was stopped, for which its peers are not blamed.
-        stalled += std::mem::replace(&mut last_step, Instant::now()).elapsed().min(3 * TICK);
-        if std::mem::replace(&mut delivered, closing.delivered) != closing.delivered {
+        let now = Instant::now();
+        if closing.delivered == delivered {
+            // A longer gap means that this process was stopped, for which its peers are not blamed.
+            stalled += (now - last_step).min(3 * TICK);
+        } else {
+            delivered = closing.delivered;
             stalled = Duration::ZERO;
         }
+        last_step = now;
     }
 }
 
 /// Delivers for the endpoints that are still open as the process exits.
-pub(super) fn finish_clients(helper: &Helper, has_failed: bool) {
-    let clients: Vec<Arc<dyn Client>> =
-        helper.clients().iter().filter_map(|(_, (client, _))| client.as_ref()?.upgrade()).collect();
+pub(super) fn finish_clients(helper: &Helper, status: ExitStatus) {
+    let clients: Vec<_> = helper.registered_clients().iter().filter_map(Weak::upgrade).collect();
     for client in clients {
-        let Ok(patience) = retry(|| client.begin_exit()) else {
+        let Ok(timeout) = retry(|| client.begin_exit()) else {
             log::warn!(
                 "process {} exits from inside a call to rsfab, so messages that it has sent may be lost",
                 std::process::id()
@@ -58,19 +67,20 @@ pub(super) fn finish_clients(helper: &Helper, has_failed: bool) {
             continue;
         };
         // The acknowledgement of the last message received falls due meanwhile.
-        std::thread::sleep(NAP);
-        let patience = if has_failed { patience.min(PATIENCE_AFTER_ERROR) } else { patience };
-        _ = linger(patience, |is_overdue| retry(|| client.continue_exit(is_overdue)));
+        std::thread::sleep(SHORTEST_SLEEP);
+        let timeout = if status == ExitStatus::Failure { timeout.min(TIMEOUT_AFTER_ERROR) } else { timeout };
+        _ = linger(timeout, |is_overdue| retry(|| client.continue_exit(is_overdue)));
     }
 }
 
+/// Repeats a call that tries a lock, until it gets the lock or [`LOCK_TIMEOUT`] has passed.
 fn retry<R>(mut visit: impl FnMut() -> Result<R, LockError>) -> Result<R, LockError> {
     let mut waited = Duration::ZERO;
     loop {
         match visit() {
-            Err(LockError::Busy) if waited < LOCK_PATIENCE => std::thread::sleep(NAP),
+            Err(LockError::Busy) if waited < LOCK_TIMEOUT => std::thread::sleep(SHORTEST_SLEEP),
             outcome => return outcome,
         }
-        waited += NAP;
+        waited += SHORTEST_SLEEP;
     }
 }

@@ -1,4 +1,4 @@
-//! How the application and the helper take turns at one piece of locked state.
+//! How the application and the helper thread take turns at one piece of locked state.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,33 +7,42 @@ use crate::sys::signal::Signal;
 
 use super::{Attended, HelperHandle, TICK};
 
-const REVIEW_PERIOD: Duration = Duration::from_secs(1);
-/// How long the helper keeps the lock at a time, and so how long a returning application can wait for it.
+const LIVENESS_PERIOD: Duration = Duration::from_secs(1);
+/// The helper thread keeps the lock for at most this long at a time, which bounds the wait of a returning application.
 const HELPER_SLICE: Duration = Duration::from_micros(200);
-/// How long the helper polls after work, since more is likely and a wake-up costs the peer a system call.
-const HELPER_LINGER: Duration = Duration::from_micros(10);
+/// The helper thread polls this long after any work, since more is likely and a wake-up costs the peer a system call.
+const HELPER_SPIN: Duration = Duration::from_micros(10);
 
+/// What [`Progress`] keeps between its calls: the sleeping threads, and when timed work was last done. It lives under
+/// the client's lock.
 pub struct Handoff {
-    watch: Arc<HelperHandle>,
-    /// Those that threads may be asleep on.
+    helper: Arc<HelperHandle>,
+    /// Threads may be asleep on these signals.
     signals: Vec<Arc<Signal>>,
     automatic_progress: bool,
     last_tick: Instant,
-    since_review: Duration,
+    since_liveness_check: Duration,
 }
 
 /// The timed work that is due.
 #[derive(Clone, Copy, Debug)]
 pub struct Due {
-    /// Given at a tick. It leaves out time in which this process did not run.
+    /// At a tick this is the time since the last, without any in which this process did not run. Otherwise it is
+    /// `None`.
     pub elapsed: Option<Duration>,
+    /// This is set once a second, when the liveness of peers is to be checked.
     pub review: bool,
 }
 
 impl Handoff {
-    pub fn new(watch: Arc<HelperHandle>, automatic_progress: bool) -> Self {
-        let (last_tick, since_review) = (Instant::now(), Duration::ZERO);
-        Self { watch, signals: Vec::new(), automatic_progress, last_tick, since_review }
+    pub fn new(helper: Arc<HelperHandle>, automatic_progress: bool) -> Self {
+        Self {
+            helper,
+            signals: Vec::new(),
+            automatic_progress,
+            last_tick: Instant::now(),
+            since_liveness_check: Duration::ZERO,
+        }
     }
 
     pub fn has_automatic_progress(&self) -> bool {
@@ -46,11 +55,11 @@ impl Handoff {
         let elapsed = (now - self.last_tick >= TICK / 2).then(|| (now - self.last_tick).min(3 * TICK));
         if let Some(elapsed) = elapsed {
             self.last_tick = now;
-            self.since_review += elapsed;
+            self.since_liveness_check += elapsed;
         }
-        let review = self.since_review >= REVIEW_PERIOD;
+        let review = self.since_liveness_check >= LIVENESS_PERIOD;
         if review {
-            self.since_review = Duration::ZERO;
+            self.since_liveness_check = Duration::ZERO;
         }
         Due { elapsed, review }
     }
@@ -61,88 +70,99 @@ impl Handoff {
     }
 }
 
-/// State that either side can advance.
+/// The state behind a client's lock, which either the application or the helper thread can advance.
+///
+/// A client implements the first few methods, and calls the provided ones with its lock held. The application calls
+/// [`Self::begin_poll`] and then [`Self::progress`] in each poll, and [`Self::prepare_sleep`] before it blocks. The
+/// helper thread calls [`Self::attend`].
 pub trait Progress {
     fn handoff(&mut self) -> &mut Handoff;
-    /// True if anything happened.
+    /// Takes in what has come and sends what is queued. It returns true if anything happened.
     fn progress(&mut self) -> bool;
-    /// The work that is too slow for every poll.
+    /// Does the work that is too slow for every poll, and the timed work that is `due`.
     fn upkeep(&mut self, due: Due);
-    /// Has anything that could advance the state wake the helper.
+    /// Has anything that could advance the state wake the helper thread.
     fn arm(&mut self);
     /// Undoes [`Self::arm`].
     fn disarm(&mut self);
 
-    /// Whether peers are held back until the application shows that it is waiting.
+    /// Returns whether peers are held back until the application shows that it is waiting.
     fn has_stopped_senders(&self) -> bool {
         false
     }
 
-    /// The application has polled, or is about to sleep.
+    /// Tells the state that the application has polled, or is about to sleep.
     fn note_presence(&mut self) {}
 
+    /// Does the work that is too slow for every poll, with whatever the clock says is due.
     fn service(&mut self) {
         let due = self.handoff().due();
         self.upkeep(due);
     }
 
-    /// Due at the start of each of the application's polls.
+    /// Does the service if the helper thread has requested it. Each of the application's polls starts with this.
     #[inline(always)]
     fn begin_poll(&mut self) {
-        if self.handoff().watch.is_nudged() {
-            self.answer_nudge();
+        if self.handoff().helper.is_service_requested() {
+            self.answer_service_request();
         }
     }
 
     #[cold]
-    fn answer_nudge(&mut self) {
-        self.handoff().watch.set_nudged(false);
+    fn answer_service_request(&mut self) {
+        self.handoff().helper.clear_service_request();
         self.service();
-        self.attend_to_stopped_senders();
+        self.note_waiting();
         if self.handoff().has_sleepers() {
             self.hand_over();
             return;
         }
         self.disarm();
         if self.handoff().automatic_progress {
-            self.handoff().watch.wake_soon();
+            self.handoff().helper.wake_soon();
         }
     }
 
-    /// For an application that is waiting, and whose waits must be noted again soon.
-    fn attend_to_stopped_senders(&mut self) {
+    /// Notes that the application is waiting. While senders are stopped, it has the next request for service come soon,
+    /// so that the wait is noted again.
+    fn note_waiting(&mut self) {
         self.note_presence();
         if self.has_stopped_senders() {
-            self.handoff().watch.wake_soon();
+            self.handoff().helper.wake_soon();
         }
     }
 
-    /// Leaves progress to the helper. False if something happened meanwhile, and the hand-over may be incomplete.
+    /// Leaves progress to the helper thread. It returns false if something happened meanwhile, in which case the
+    /// hand-over may be incomplete.
     fn hand_over(&mut self) -> bool {
         self.arm();
         !self.progress()
     }
 
-    /// Has the helper make progress until `signal`, which is armed, fires. False if the caller should poll on.
+    /// Has the helper thread make progress until `signal`, which is armed, fires. It returns false if the caller should
+    /// poll again instead of sleeping.
     fn prepare_sleep(&mut self, signal: &Arc<Signal>) -> bool {
         let handoff = self.handoff();
         if !handoff.signals.iter().any(|known| Arc::ptr_eq(known, signal)) {
             handoff.signals.push(signal.clone());
         }
-        if handoff.watch.is_nudged() {
+        if handoff.helper.is_service_requested() {
             self.service();
         }
-        self.attend_to_stopped_senders();
-        self.handoff().watch.set_nudged(true);
+        self.note_waiting();
+        self.handoff().helper.request_service();
         self.hand_over()
     }
 
-    /// The helper's turn.
+    /// Takes the helper thread's turn. If the application is away or asleep, it goes on until the work runs out or its
+    /// slice of time does.
     fn attend(&mut self, away: bool) -> Attended {
         self.service();
         if self.has_stopped_senders() {
             // A signal stays armed after a wait has timed out. Only a thread that still waits comes back.
-            self.handoff().signals.iter().for_each(|signal| signal.notify());
+            for signal in &self.handoff().signals {
+                signal.notify();
+            }
         }
         let start = Instant::now();
         let mut last_work = None;
@@ -156,7 +176,7 @@ pub trait Progress {
                 return Attended::More;
             } else if worked {
                 last_work = Some(now);
-            } else if last_work.is_none_or(|last| now - last >= HELPER_LINGER) && self.hand_over() {
+            } else if last_work.is_none_or(|last| now - last >= HELPER_SPIN) && self.hand_over() {
                 return Attended::Done;
             }
         }

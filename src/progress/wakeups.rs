@@ -10,13 +10,17 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, Result};
 
-use super::NAP;
+use super::FAST_PERIOD;
 
-const KICK_TOKEN: u64 = u64::MAX;
+const WAKE_TOKEN: u64 = u64::MAX;
 
+/// The epoll set that the helper thread sleeps on, with an `eventfd` through which other threads wake it.
+///
+/// No method fails. A refused system call makes the set unreliable instead, and [`Self::wait`] then never sleeps for
+/// more than a millisecond.
 pub struct Wakeups {
     epoll: Result<OwnedFd>,
-    kick: Result<OwnedFd>,
+    event: Result<OwnedFd>,
     is_unreliable: AtomicBool,
 }
 
@@ -24,28 +28,28 @@ impl Wakeups {
     pub fn new() -> Self {
         let wakeups = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC),
-            kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK),
+            event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK),
             is_unreliable: false.into(),
         };
-        // Edge-triggered, so the count never needs reading.
-        if let Some(kick) = wakeups.check("eventfd", wakeups.kick.as_ref().map_err(|error| *error)) {
-            wakeups.add(kick, KICK_TOKEN, EventFlags::IN | EventFlags::ET);
+        // The `eventfd` is edge-triggered, so its count never needs reading.
+        if let Some(event) = wakeups.check("eventfd", wakeups.event.as_ref().map_err(|error| *error)) {
+            wakeups.add(event, WAKE_TOKEN, EventFlags::IN | EventFlags::ET);
         }
         wakeups
     }
 
-    /// Whether the thread may sleep through something, and so must look at everything each time that it wakes.
+    /// Returns whether the thread may sleep through something, and so must look at everything each time that it wakes.
     pub fn is_unreliable(&self) -> bool {
         self.is_unreliable.load(Relaxed)
     }
 
-    /// For the outcome of a system call that a wake-up depends on.
+    /// Takes the outcome of a system call that a wake-up depends on. A failure makes the set unreliable.
     pub fn check<T>(&self, call: &str, outcome: Result<T>) -> Option<T> {
         if let Err(error) = outcome
             && !self.is_unreliable.swap(true, Relaxed)
         {
             log::info!("{call} has failed, so the helper thread now wakes every millisecond: {error}");
-            self.kick();
+            self.wake();
         }
         outcome.ok()
     }
@@ -65,29 +69,33 @@ impl Wakeups {
     }
 
     pub fn remove(&self, descriptor: impl AsFd) {
-        self.epoll().map(|epoll| epoll::delete(epoll, descriptor));
+        if let Some(epoll) = self.epoll() {
+            _ = epoll::delete(epoll, descriptor);
+        }
     }
 
     #[cold]
-    pub fn kick(&self) {
-        self.kick.iter().for_each(|kick| _ = rustix::io::write(kick, &1u64.to_ne_bytes()));
+    pub fn wake(&self) {
+        if let Ok(event) = &self.event {
+            _ = rustix::io::write(event, &1u64.to_ne_bytes());
+        }
     }
 
-    /// Sleeps for at most `timeout`, and returns the tokens of the descriptors that have news.
+    /// Sleeps for at most `timeout`, and adds the tokens of the descriptors that have events to `tokens`.
     pub fn wait(&self, timeout: Duration, tokens: &mut Vec<u64>) {
-        let timeout = if self.is_unreliable() { timeout.min(NAP) } else { timeout };
+        let timeout = if self.is_unreliable() { timeout.min(FAST_PERIOD) } else { timeout };
         let mut space = [MaybeUninit::uninit(); 64];
-        let waited = self.epoll().and_then(|epoll| {
-            match epoll::wait(epoll, &mut space, timeout.try_into().ok().as_ref()) {
-                // A process that was stopped and continued sees this, though the thread blocks signals.
-                Err(Errno::INTR) => Some(()),
-                outcome => self
-                    .check("epoll_pwait", outcome)
-                    .map(|(events, _)| tokens.extend(events.iter().map(|event| { event.data }.u64()))),
+        if let Some(epoll) = self.epoll() {
+            let outcome = epoll::wait(epoll, &mut space, timeout.try_into().ok().as_ref());
+            // A process that was stopped and continued sees this error, though the thread blocks signals.
+            if matches!(outcome, Err(Errno::INTR)) {
+                return;
             }
-        });
-        if waited.is_none() {
-            std::thread::sleep(timeout.min(NAP));
+            if let Some((events, _)) = self.check("epoll_pwait", outcome) {
+                tokens.extend(events.iter().map(|event| { event.data }.u64()));
+                return;
+            }
         }
+        std::thread::sleep(timeout.min(FAST_PERIOD));
     }
 }

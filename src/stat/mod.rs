@@ -1,8 +1,10 @@
-//! What a process waits for, as plain data: the reply to `rsfab stat`, and the source of the libfabric extension.
+//! Snapshots of what a process waits for, as plain data. They are the reply to `rsfab stat`, and the source of the
+//! libfabric extension.
 //!
-//! A survey only reads what the engine keeps anyway. Readers ignore fields that they do not know, so a new field needs
-//! a default but no new [`socket::VERSION`].
+//! A snapshot only reads what the engine keeps anyway. Readers ignore fields that they do not know, so a new field
+//! needs a default but no new [`socket::VERSION`].
 
+pub(crate) mod server;
 pub mod socket;
 
 use serde::{Deserialize, Serialize};
@@ -10,23 +12,25 @@ use serde::{Deserialize, Serialize};
 use crate::transport::fingerprint::Fingerprint;
 use crate::transport::name::PeerKey;
 
+/// The snapshot of a whole process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Process {
-    /// In its own PID namespace.
+    /// This is the PID in the process's own namespace.
     pub pid: u32,
     pub host: String,
     pub build: String,
     pub endpoints: Vec<Endpoint>,
-    /// Domains and ports that are left out because the application kept their lock.
+    /// This counts the domains and ports that are left out because the application kept their lock.
     pub busy: usize,
-    /// Those left out because an internal error has made them unusable.
+    /// This counts those that are left out because an internal error has made them unusable.
     pub broken: usize,
 }
 
+/// The snapshot of one endpoint, or of one port for active messages.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Endpoint {
     pub id: Fingerprint,
-    /// False for active messages, whose caller has the posted receives and the tags.
+    /// This is false for active messages, whose caller keeps the posted receives and the tags.
     pub matches_tags: bool,
     pub totals: Vec<(Path, Counters)>,
     pub peers: Vec<Peer>,
@@ -35,6 +39,7 @@ pub struct Endpoint {
     pub sends: Listing<Operation>,
 }
 
+/// How a peer is reached, or why it is not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Path {
@@ -51,7 +56,7 @@ pub enum Path {
     Ended,
 }
 
-/// What one path has carried, for past peers too. Bytes are payload.
+/// What one path has carried, to and from past peers too. The bytes are those of payloads.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub sent_messages: u64,
@@ -66,12 +71,12 @@ pub struct Counters {
 /// How the application and the engine know a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Party {
-    /// Its endpoint's id, or a hash of the socket address that names it. It never leaves this process.
+    /// This is the peer's endpoint id, or a hash of the socket address that names it. It never leaves this process.
     #[serde(skip)]
     pub(crate) key: PeerKey,
     #[serde(rename = "key")]
     pub id: Fingerprint,
-    /// Its place in the address vector.
+    /// This is the peer's index in the address vector.
     pub address: Option<u64>,
 }
 
@@ -81,25 +86,26 @@ impl Party {
     }
 }
 
+/// The snapshot of one session.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Peer {
     pub party: Party,
-    /// The peer's own word for its process and host.
+    /// This is the PID and the host name that the peer gave for itself.
     pub process: Option<(u32, String)>,
     pub path: Path,
     /// Between hosts these two include each frame's header, and leave out what went by RDMA.
     pub sent_bytes: u64,
     pub received_bytes: u64,
     pub resent_packets: u64,
-    /// Smoothed. Shared memory has none.
+    /// This is the smoothed round-trip time. Shared memory has none.
     pub round_trip_ns: Option<u64>,
-    /// How long it has owed a sign of life.
+    /// This says how long the peer has owed a sign of life.
     pub silence_ms: u64,
-    /// Why the session has [`Path::Ended`].
+    /// This says why the session has [`Path::Ended`].
     pub ending: Option<String>,
 }
 
-/// The first few of many.
+/// The length of a queue, and its oldest few items.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing<T> {
     pub total: usize,
@@ -116,7 +122,8 @@ impl<T> Listing<T> {
     /// Takes the fronts of several queues, each oldest first. Nothing records which of two queues' items is older, so
     /// they take turns, and a long queue cannot hide a short one.
     pub(crate) fn merge(queues: impl IntoIterator<Item = Self>, limit: usize) -> Self {
-        let (mut total, mut placed) = (0, Vec::new());
+        let mut total = 0;
+        let mut placed = Vec::new();
         for queue in queues {
             total += queue.total;
             placed.extend(queue.oldest.into_iter().enumerate());
@@ -129,22 +136,23 @@ impl<T> Listing<T> {
         Self { total, oldest: placed.into_iter().take(limit).map(|(_, item)| item).collect() }
     }
 
+    /// Counts `items`, and keeps the first `limit` of them.
     pub(crate) fn of(mut items: impl Iterator<Item = T>, limit: usize) -> Self {
         let oldest: Vec<T> = items.by_ref().take(limit).collect();
         Self { total: oldest.len() + if oldest.len() == limit { items.count() } else { 0 }, oldest }
     }
 }
 
-/// A receive, a message or a send.
+/// A posted receive, an unexpected message, or a send that has not completed.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Operation {
     pub kind: Kind,
-    /// `None` for a receive from anyone, and where it is not kept.
+    /// This is `None` for a receive from anyone, and where the engine does not keep the peer.
     pub peer: Option<Party>,
     pub tag: Option<u64>,
-    /// The bits of the tag that a receive does not compare.
+    /// A receive does not compare these bits of the tag.
     pub ignore: u64,
-    /// The word for the receiver's completion.
+    /// This is the remote CQ data, which goes into the receiver's completion.
     pub data: Option<u64>,
     pub bytes: Option<u64>,
     pub waits_for: Wait,
@@ -169,24 +177,25 @@ pub enum Kind {
     Flush,
 }
 
+/// What an operation waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Wait {
-    /// A message that matches.
+    /// It waits for a message that matches.
     Message,
-    /// A receive that matches.
+    /// It waits for a receive that matches.
     Receive,
-    /// The rest of a payload that is matched and on its way.
+    /// It is matched, and the rest of its payload is on its way.
     Payload,
-    /// First contact.
+    /// It waits for first contact with the peer.
     Contact,
-    /// Room on the path, or the operations ahead of it.
+    /// It waits for room on the path, or for the operations ahead of it.
     Room,
-    /// Earlier operations, because of a fence.
+    /// It waits for earlier operations, because of `FI_FENCE`.
     Fence,
-    /// The peer's word that it has consumed or done it.
+    /// It waits for the peer to say that it has consumed the message or done the operation.
     Answer,
-    /// A poll by the application that it has come to.
+    /// It has arrived, and waits for the receiving application to poll.
     Poll,
 }
 

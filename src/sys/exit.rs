@@ -5,7 +5,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-static HANDLER: OnceLock<fn(bool)> = OnceLock::new();
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitStatus {
+    Success,
+    Failure,
+}
+
+static HANDLER: OnceLock<fn(ExitStatus)> = OnceLock::new();
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// A handler from `atexit` would run before those that the application registered earlier, which may still send.
@@ -18,8 +24,9 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-/// `handler` is told whether the exit status is an error. It also runs in a forked child. Only the first call counts.
-pub fn at_exit(handler: fn(bool)) {
+/// Has `handler` run as the process exits, and as a forked child does. Only the first call counts. Without glibc the
+/// status is not known, and is taken for a success.
+pub fn at_exit(handler: fn(ExitStatus)) {
     if HANDLER.set(handler).is_ok() {
         // SAFETY: the plugins are linked so that they are never unloaded, and so the function stays valid.
         #[cfg(target_env = "gnu")]
@@ -35,6 +42,8 @@ extern "C" fn note_status(status: c_int, _: *mut c_void) {
 
 extern "C" fn finish() {
     crate::error::catch_panic((), || {
-        HANDLER.get().into_iter().for_each(|handler| handler(HAS_FAILED.load(Relaxed)))
+        if let Some(handler) = HANDLER.get() {
+            handler(if HAS_FAILED.load(Relaxed) { ExitStatus::Failure } else { ExitStatus::Success });
+        }
     });
 }

@@ -183,7 +183,7 @@ fn decode(reply: &[u8]) -> Result<Process, QueryError> {
     let unreadable = |error: serde_json::Error| QueryError::Unreadable(error.to_string());
     match serde_json::from_slice::<Reply<IgnoredAny>>(reply).map_err(unreadable)?.version {
         VERSION => {
-            serde_json::from_slice::<Reply>(reply).map_err(unreadable)?.survey.ok_or(QueryError::Refused)
+            serde_json::from_slice::<Reply>(reply).map_err(unreadable)?.snapshot.ok_or(QueryError::Refused)
         }
         other => Err(QueryError::Version(other)),
     }
