@@ -6,6 +6,7 @@ use std::{fmt, io};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Why a call was refused. The call has then started nothing.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("no room for now; poll and try again")]
@@ -20,7 +21,7 @@ pub enum Error {
     System { action: Cow<'static, str>, source: io::Error },
 }
 
-/// Says what a system call was for.
+/// Turns the error of a system call into an [`Error`] that says what the call was for.
 pub(crate) trait Doing<T> {
     fn doing(self, action: &'static str) -> Result<T>;
 }
@@ -31,6 +32,7 @@ impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
     }
 }
 
+/// The kind of a [`Failure`], which each face turns into its own error code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Truncated,
@@ -48,10 +50,11 @@ pub enum Fault {
     Mismatch,
 }
 
+/// Why an operation that was accepted has failed. It is reported in the operation's completion.
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub fault: Fault,
-    /// Names the peer, if there is one, and the cause.
+    /// This names the peer, if there is one, and the cause.
     pub text: Cow<'static, str>,
 }
 
@@ -67,8 +70,8 @@ impl fmt::Display for Failure {
     }
 }
 
-/// The body of every C entry point that does more than return a constant. A panic has printed its message already, and
-/// has poisoned any lock that it held.
+/// Runs `body`, and returns `on_panic` if it panics. Every C entry point that does more than return a constant goes
+/// through this. A panic has printed its message already, and has poisoned any lock that it held.
 #[inline(always)]
 pub fn catch_panic<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)

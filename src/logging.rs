@@ -3,8 +3,11 @@
 use std::fmt::Arguments;
 use std::io::Write;
 
-/// Takes the messages that healthy jobs have too.
-pub struct Logger(pub fn(Arguments<'_>));
+/// A plugin's logger, which it installs once. It prints warnings and errors itself.
+pub struct Logger {
+    /// This takes the messages that healthy jobs have too, and passes them to the host library's log.
+    pub log_info: fn(Arguments<'_>),
+}
 
 impl Logger {
     pub fn install(&'static self) {
@@ -14,7 +17,7 @@ impl Logger {
     }
 }
 
-/// In one write, so that the ranks of a job do not mix their lines.
+/// Prints a line on standard error. It takes one write, so that the ranks of a job do not mix their lines.
 pub fn print(message: Arguments<'_>) {
     _ = std::io::stderr().write_all(format!("rsfab: {message}\n").as_bytes());
 }
@@ -25,7 +28,11 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        if record.level() <= log::Level::Warn { print(*record.args()) } else { self.0(*record.args()) }
+        if record.level() <= log::Level::Warn {
+            print(*record.args())
+        } else {
+            (self.log_info)(*record.args())
+        }
     }
 
     fn flush(&self) {}

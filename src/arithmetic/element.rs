@@ -6,11 +6,12 @@ use rustc_apfloat::Float;
 
 use super::Family;
 
+/// A type of number that operations can be applied to.
 pub(super) trait Element: Copy {
     const SIZE: usize;
     const FAMILY: Family;
 
-    /// Both take exactly [`Self::SIZE`] bytes.
+    /// Reads a number from exactly [`Self::SIZE`] bytes, which is also what [`Self::write`] takes.
     fn read(bytes: &[u8]) -> Self;
     fn write(self, bytes: &mut [u8]);
     fn zero() -> Self;
@@ -18,7 +19,7 @@ pub(super) trait Element: Copy {
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    /// `None` for values that are unequal and have no order.
+    /// Compares two values, and returns `None` if they are unequal and have no order.
     fn order(self, other: Self) -> Option<Ordering>;
 }
 
@@ -105,45 +106,50 @@ impl<F: Float, const BYTES: usize> Element for Soft<F, BYTES> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Complex<T>(T, T);
+pub(super) struct Complex<T> {
+    re: T,
+    im: T,
+}
 
 impl<T: Element> Element for Complex<T> {
     const SIZE: usize = 2 * T::SIZE;
     const FAMILY: Family = Family::Complex;
 
     fn read(bytes: &[u8]) -> Self {
-        Self(T::read(&bytes[..T::SIZE]), T::read(&bytes[T::SIZE..]))
+        Self { re: T::read(&bytes[..T::SIZE]), im: T::read(&bytes[T::SIZE..]) }
     }
 
     fn write(self, bytes: &mut [u8]) {
-        self.0.write(&mut bytes[..T::SIZE]);
-        self.1.write(&mut bytes[T::SIZE..]);
+        self.re.write(&mut bytes[..T::SIZE]);
+        self.im.write(&mut bytes[T::SIZE..]);
     }
 
     fn zero() -> Self {
-        Self(T::zero(), T::zero())
+        Self { re: T::zero(), im: T::zero() }
     }
 
     fn one() -> Self {
-        Self(T::one(), T::zero())
+        Self { re: T::one(), im: T::zero() }
     }
 
     fn plus(self, other: Self) -> Self {
-        Self(self.0.plus(other.0), self.1.plus(other.1))
+        Self { re: self.re.plus(other.re), im: self.im.plus(other.im) }
     }
 
     fn minus(self, other: Self) -> Self {
-        Self(self.0.minus(other.0), self.1.minus(other.1))
+        Self { re: self.re.minus(other.re), im: self.im.minus(other.im) }
     }
 
     fn times(self, other: Self) -> Self {
-        Self(
-            self.0.times(other.0).minus(self.1.times(other.1)),
-            self.0.times(other.1).plus(self.1.times(other.0)),
-        )
+        Self {
+            re: self.re.times(other.re).minus(self.im.times(other.im)),
+            im: self.re.times(other.im).plus(self.im.times(other.re)),
+        }
     }
 
     fn order(self, other: Self) -> Option<Ordering> {
-        self.0.order(other.0).filter(|order| order.is_eq() && self.1.order(other.1) == Some(Ordering::Equal))
+        self.re
+            .order(other.re)
+            .filter(|order| order.is_eq() && self.im.order(other.im) == Some(Ordering::Equal))
     }
 }

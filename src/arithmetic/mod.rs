@@ -24,7 +24,7 @@ enum Family {
 
 macro_rules! datatypes {
     ($($name:ident: $element:ty,)*) => {
-        /// Numbered as in libfabric.
+        /// The type of an array's elements. The variants are numbered as in libfabric's `fi_datatype`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Datatype { $($name,)* }
 
@@ -92,7 +92,7 @@ impl Op {
         self as u8 <= Self::BitXor as u8
     }
 
-    /// The arrays that it takes beside the target.
+    /// Returns how many arrays the operation takes beside the target.
     pub fn inputs(self) -> usize {
         usize::from(self != Self::Read) + usize::from(self.compares())
     }
@@ -106,7 +106,8 @@ pub struct Arithmetic {
 }
 
 impl Arithmetic {
-    /// `None` for unknown numbers, for bits of anything but an integer, and for the order of complex numbers.
+    /// Takes libfabric's numbers. It returns `None` if either is unknown, for a bitwise operation on anything but an
+    /// integer, and for one that would order complex numbers.
     pub fn new(datatype: u32, op: u32) -> Option<Self> {
         use Op::*;
         let datatype = *Datatype::ALL.get(datatype as usize)?;
@@ -165,7 +166,7 @@ fn compute<T: Element>(target: &mut [u8], operand: &[u8], result: impl Fn(T, T) 
     }
 }
 
-/// `orders` are those of the compared value to the target.
+/// Replaces each element of `target` whose element of `compare` stands to it in one of `orders`.
 fn swap_if<T: Element>(target: &mut [u8], operand: &[u8], compare: &[u8], orders: &[Option<Ordering>]) {
     let inputs = operand.chunks_exact(T::SIZE).zip(compare.chunks_exact(T::SIZE));
     for (old, (new, compared)) in target.chunks_exact_mut(T::SIZE).zip(inputs) {
@@ -188,7 +189,7 @@ mod tests {
 
     #[test]
     fn small_floats_have_their_standard_encodings() {
-        // 1.5, 2, 3 and 3.5 in each.
+        // These are 1.5, 2, 3 and 3.5 in each type.
         let encodings = [
             (Datatype::Float16, [0x3e00, 0x4000, 0x4200, 0x4300]),
             (Datatype::BrainFloat16, [0x3fc0, 0x4000, 0x4040, 0x4060]),

@@ -9,18 +9,21 @@ use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU64, AtomicUsize, Site, load_word};
 
 const FIRST_CAPACITY: usize = if cfg!(loom) { 1 } else { 16 };
-/// Each doubles the capacity; memory runs out first.
+/// Each generation doubles the capacity, so memory runs out before they do.
 const GENERATIONS: usize = if cfg!(loom) { 4 } else { 32 };
 
 type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
 
+/// The entries of a completion queue, each of `WORDS` words.
+///
+/// The holder of the domain's lock calls [`Self::push`], and readers call [`Self::pop`] without that lock.
 pub struct GrowingRing<const WORDS: usize> {
     head: AtomicUsize,
     tail: AtomicUsize,
     generation: AtomicUsize,
-    /// Outgrown ones stay, since a reader may still be in one. Together they are smaller than the current one.
+    /// Outgrown generations stay, since a reader may still be in one. Together they are smaller than the current one.
     generations: [OnceLock<Box<Cells<WORDS>>>; GENERATIONS],
-    /// Whether readers can race each other, and so need a compare-and-swap.
+    /// This says whether readers can race each other, and so need a compare-and-swap.
     shared: bool,
 }
 
@@ -46,7 +49,7 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
             .expect("a generation is allocated before it is published")
     }
 
-    /// For one thread at a time.
+    /// Adds an entry. Only one thread at a time may call this.
     #[inline(always)]
     pub fn push(&self, entry: [u64; WORDS]) {
         let tail = self.tail.load(Relaxed);
@@ -62,20 +65,25 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
     #[cold]
     fn grow(&self, unread: std::ops::Range<usize>) -> &Cells<WORDS> {
         let generation = self.generation.load(Relaxed) + 1;
-        let (old, new) = (self.cells(), self.allocate(generation));
-        unread.for_each(|position| store(new, position, load(old, position, false)));
+        let old = self.cells();
+        let new = self.allocate(generation);
+        // Only this thread writes cells, so nothing can overwrite one while it is copied.
+        let contended = false;
+        for position in unread {
+            store(new, position, load(old, position, contended));
+        }
         self.generation.store(generation, Site::QueueGrow.order(Release));
         new
     }
 
-    /// An estimate unless the caller is the only thread.
+    /// Returns the number of unread entries, which is only an estimate while other threads use the ring.
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail.load(Relaxed).saturating_sub(self.head.load(Relaxed))
     }
 
-    /// Offers up to `most` entries to `take`, with their index, until it declines one, and returns how many it took.
-    /// If another reader wins them, the offers start again from index 0.
+    /// Gives up to `most` entries to `take`, with their index, until it declines one, and returns how many it took. If
+    /// another reader claims them first, it starts again from index 0.
     #[inline(always)]
     pub fn pop(&self, most: usize, mut take: impl FnMut(usize, [u64; WORDS]) -> bool) -> usize {
         loop {

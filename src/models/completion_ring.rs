@@ -6,7 +6,7 @@ use crate::completion::ring::GrowingRing;
 
 use super::{explore, explore_reaching, spawn};
 
-/// Two words, so that an entry can tear.
+/// Each entry has two words, so that it can tear.
 type Queue = GrowingRing<2>;
 
 fn entry(serial: u64) -> [u64; 2] {
@@ -63,7 +63,8 @@ pub fn two_readers_share_the_entries() {
 #[test]
 fn a_declined_entry_stays_for_the_other_reader() {
     explore(|| {
-        let queue = Arc::new(Queue::new(true));
+        let has_many_readers = true;
+        let queue = Arc::new(Queue::new(has_many_readers));
         (0..2).for_each(|serial| queue.push(entry(serial)));
         let choosy = spawn(&queue, |queue| queue.pop(2, |_, offered| offered == entry(0)));
         let mut entries = read(&queue, 1);

@@ -67,7 +67,7 @@ struct Receiver {
 }
 
 impl Receiver {
-    /// With new rings, which every poll reads.
+    /// Makes a receiver with new rings, which every poll reads.
     fn polling(peers: usize) -> Self {
         let rings = (0..peers).map(|_| Ring::default()).collect();
         let memory = Arc::new(Memory { rings, lanes: Lanes::default(), doorbell: Doorbell::default() });
@@ -77,7 +77,7 @@ impl Receiver {
         Self { poll_set, inbound: Inbound { memory, consumers, delivered: 0 } }
     }
 
-    /// With rings that have left the poll set. The next poll does not glance.
+    /// Makes a receiver whose rings have left the poll set. Its next poll does not read a quiet ring.
     fn quiet(peers: usize) -> Self {
         let mut receiver = Self::polling(peers);
         assert_eq!(receiver.poll(POLLS_TO_GO_QUIET), 0);
@@ -97,7 +97,7 @@ impl Receiver {
         self.inbound.delivered
     }
 
-    /// As `Shm::arm`. True if a sender may miss the request for the bell.
+    /// Arms the receiver as `Shm::arm` does. It returns true if a sender may miss the request for the bell.
     fn arm(&mut self) -> bool {
         let asked = self.poll_set.ask_for_bells(&mut self.inbound);
         self.doorbell().set_asleep(true);

@@ -26,7 +26,7 @@ impl Mode {
     }
 }
 
-/// One thread's use of the lock. Returns how often it got in.
+/// One thread's use of the lock, which returns how often it got in.
 type Role = fn(&Lock<u32>) -> u32;
 
 fn count(entries: &mut u32) -> u32 {

@@ -21,7 +21,7 @@ struct Memory {
     lanes: Lanes,
 }
 
-/// A header word and a payload that differ from those of any other frame.
+/// Returns a header word and a payload that differ from those of any other frame.
 fn contents(serial: u16, len: usize) -> (u64, Vec<u8>) {
     (!u64::from(serial), (0..len).map(|index| (index * 7) as u8 ^ serial as u8).collect())
 }

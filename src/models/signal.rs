@@ -16,7 +16,7 @@ const CONTEXT: u64 = 7;
 struct Domain {
     lock: Lock<()>,
     queue: CompletionQueue,
-    /// Stands in for the queue's own flag, which loom does not see.
+    /// This stands in for the queue's own flag, which loom does not see.
     interrupted: AtomicBool,
 }
 
@@ -26,7 +26,7 @@ impl Domain {
         Arc::new(Self { lock: mode.lock(()), queue, interrupted: AtomicBool::new(false) })
     }
 
-    /// As the helper thread does.
+    /// Pushes a completion, as the helper thread does.
     fn complete(&self) {
         self.lock.visit(|()| self.queue.push(Completion::bare(CONTEXT, Flags::SEND))).unwrap();
     }
@@ -47,7 +47,7 @@ impl Domain {
         }
     }
 
-    /// The steps before a sleep. `None` if they found an outcome.
+    /// Takes the steps before a sleep, and returns `None` if they found an outcome.
     fn prepare_sleep(&self) -> Option<Armed> {
         let armed = self.queue.signal.arm();
         self.lock.enter(|()| ()).unwrap();

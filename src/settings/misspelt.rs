@@ -4,15 +4,16 @@ use std::fmt;
 
 use super::{PREFIX, TABLE};
 
+/// An environment variable that looks like a setting, but is none.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Misspelt {
     pub name: String,
-    /// The full name of the nearest setting, if any is near.
+    /// This is the full name of the nearest setting, if any is near.
     pub meant: Option<String>,
 }
 
 impl Misspelt {
-    /// Those in this process's environment.
+    /// Finds those in this process's environment.
     pub fn all() -> impl Iterator<Item = Self> {
         std::env::vars_os().filter_map(|(name, _)| Self::of(&name.to_string_lossy()))
     }
@@ -47,21 +48,21 @@ pub fn full_names() -> impl Iterator<Item = String> {
     TABLE.iter().map(|setting| format!("{PREFIX}{}", setting.name))
 }
 
-/// The setting that an unknown name was probably meant to be.
+/// Returns the setting that an unknown name was probably meant to be.
 fn meant(name: &str) -> Option<String> {
     let name = name.to_uppercase();
-    let slips = |known: &String| strsim::damerau_levenshtein(&name, known);
-    // Other providers' names can be close, as FI_PSM3_GID is, so outside the prefix one slip is the most.
+    let typos = |known: &String| strsim::damerau_levenshtein(&name, known);
+    // Other providers' names can be close, as FI_PSM3_GID is, so outside the prefix one typo is the most.
     let Some(rest) = name.strip_prefix(PREFIX) else {
-        // A job has hundreds of variables, and counting the slips of each would slow its start.
-        let is_near = |known: &String| known.len().abs_diff(name.len()) <= 1 && slips(known) <= 1;
+        // A job has hundreds of variables, and counting the typos of each would slow its start.
+        let is_near = |known: &String| known.len().abs_diff(name.len()) <= 1 && typos(known) <= 1;
         return full_names().find(|known| is_near(known) || known.strip_prefix("FI_") == Some(&name));
     };
     let overlaps = |known: &String| {
         rest.len() > 2 && (known[PREFIX.len()..].contains(rest) || rest.contains(&known[PREFIX.len()..]))
     };
-    let is_close = |known: &String| slips(known) <= rest.len().div_ceil(2).min(4) || overlaps(known);
-    full_names().filter(is_close).min_by_key(|known| (!overlaps(known), slips(known)))
+    let is_close = |known: &String| typos(known) <= rest.len().div_ceil(2).min(4) || overlaps(known);
+    full_names().filter(is_close).min_by_key(|known| (!overlaps(known), typos(known)))
 }
 
 #[cfg(test)]
@@ -69,8 +70,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slips_get_a_suggestion_and_strangers_none() {
-        let slips = [
+    fn typos_get_a_suggestion_and_other_names_none() {
+        let typos = [
             ("FI_RSFAB_PATH", "PATHS"),
             ("FI_RSFAB_PORT", "PORTS"),
             ("FI_RSFAB_TIMEOUT", "PEER_TIMEOUT"),
@@ -81,7 +82,7 @@ mod tests {
             ("fi_rsfab_verify", "VERIFY"),
             ("RSFAB_DEVICE", "DEVICE"),
         ];
-        for (name, setting) in slips {
+        for (name, setting) in typos {
             assert_eq!(Misspelt::of(name).unwrap().meant, Some(format!("{PREFIX}{setting}")), "{name}");
         }
         for name in ["FI_RSFAB_COLOUR", "FI_RSFAB_"] {

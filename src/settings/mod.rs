@@ -40,7 +40,7 @@ pub enum GidChoice {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VerbsSettings {
-    /// Those that were named. Empty for any that is not excluded.
+    /// These are the devices that were named. If there are none, any that is not excluded may be used.
     pub devices: Vec<DeviceChoice>,
     pub excluded_devices: Vec<DeviceChoice>,
     pub gid: GidChoice,
@@ -52,7 +52,7 @@ pub struct VerbsSettings {
 }
 
 impl VerbsSettings {
-    /// Without a port, whether any of the device's may be used.
+    /// Returns whether a port may be used. Without a port, it returns whether any of the device's may.
     pub fn allows(&self, device: &str, port: Option<u8>) -> bool {
         let names = |choice: &DeviceChoice| {
             choice.pattern.matches(device) && choice.port.zip(port).is_none_or(|(one, other)| one == other)
@@ -72,6 +72,7 @@ impl VerbsSettings {
     }
 }
 
+/// The value of every setting. It is made by [`Self::read`], since `default()` does not apply the table's defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub interfaces: Selection<InterfaceChoice>,
@@ -84,13 +85,15 @@ pub struct Settings {
     pub verbs: VerbsSettings,
 }
 
+/// One row of [`TABLE`].
 #[derive(Debug)]
 pub struct Setting {
-    /// Without [`PREFIX`].
+    /// The name lacks [`PREFIX`].
     pub name: &'static str,
     pub help: &'static str,
     pub accepts: &'static str,
     pub default: &'static str,
+    /// This parses a value into its field, and returns `None` if the value is bad.
     apply: fn(&mut Settings, &str) -> Option<()>,
 }
 
@@ -111,7 +114,7 @@ pub const TABLE: &[Setting] = &[
         help: "Offer rsfab to a job that does not name it in FI_PROVIDER, UCX_TLS or its hints",
         accepts: SWITCH,
         default: "no",
-        // `Request` reads it, before any other setting.
+        // The value is only checked here. `Request` reads it, before any other setting.
         apply: |_, text| switch(text).map(drop),
     },
     Setting {
@@ -217,7 +220,7 @@ pub struct BadSetting {
     pub accepts: &'static str,
 }
 
-/// The text of the setting `name`, which lacks [`PREFIX`].
+/// Returns the text of a setting in the environment. `name` lacks [`PREFIX`].
 pub fn in_environment(name: &str) -> Option<String> {
     std::env::var_os(format!("{PREFIX}{name}")).map(|value| value.to_string_lossy().into_owned())
 }
@@ -241,11 +244,18 @@ impl Settings {
         if bad.is_empty() { Ok(settings) } else { Err(bad) }
     }
 
-    /// As [`Self::read`], when a job first asks for rsfab. `None` if some are bad, which has then been said.
+    /// As [`Self::read`], for when a job first asks for rsfab. It warns of misspelt and bad settings, and returns
+    /// `None` if any is bad.
     pub fn read_or_warn(lookup: impl FnMut(&str) -> Option<String>) -> Option<Self> {
         log::info!("rsfab {}", crate::BUILD);
-        Misspelt::all().for_each(|variable| log::warn!("{variable}"));
-        Self::read(lookup).inspect_err(|bad| bad.iter().for_each(|setting| log::warn!("{setting}"))).ok()
+        for variable in Misspelt::all() {
+            log::warn!("{variable}");
+        }
+        let settings = Self::read(lookup);
+        for bad in settings.as_ref().err().into_iter().flatten() {
+            log::warn!("{bad}");
+        }
+        settings.ok()
     }
 }
 

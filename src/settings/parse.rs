@@ -1,4 +1,4 @@
-//! Values as people type them. Each parser is given trimmed text.
+//! Parsers for values as people type them. Each is given trimmed text, and returns `None` if that is bad.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -62,7 +62,7 @@ fn subnet(text: &str) -> Option<IpNet> {
     text.parse().or(text.parse::<IpAddr>().map(IpNet::from)).ok()
 }
 
-/// Decimal, or hexadecimal after `0x`.
+/// Parses a decimal number, or a hexadecimal one after `0x`.
 pub fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
     let text = text.to_lowercase();
     text.strip_prefix("0x")
@@ -83,12 +83,13 @@ pub fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
 }
 
 pub fn gid(text: &str) -> Option<GidChoice> {
-    is_auto(text)
-        .then_some(GidChoice::Auto)
-        .or(number(text).map(GidChoice::Index))
-        .or(subnet(text).map(GidChoice::Subnet))
+    if is_auto(text) {
+        return Some(GidChoice::Auto);
+    }
+    number(text).map(GidChoice::Index).or_else(|| subnet(text).map(GidChoice::Subnet))
 }
 
+/// Parses a partition key. Its top bit only marks full membership, so the other bits must not all be 0.
 pub fn partition(text: &str) -> Option<Option<u16>> {
     if is_auto(text) { Some(None) } else { number::<u16>(text).filter(|key| key << 1 != 0).map(Some) }
 }

@@ -9,7 +9,7 @@ use super::parse::is_auto;
 pub enum Selection<T> {
     #[default]
     Any,
-    /// Best first.
+    /// Only these may be used, and the best comes first.
     Only(Vec<T>),
     AllBut(Vec<T>),
 }
@@ -18,15 +18,17 @@ pub enum Selection<T> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
     Whole,
-    /// As in NCCL, where `^docker` excludes `docker0`. A number is not cut, so `^mlx5_1` spares `mlx5_10`, as in UCX.
+    /// The start must match, as in NCCL, where `^docker` excludes `docker0`. A number is not cut, so `^mlx5_1` spares
+    /// `mlx5_10`, as in UCX.
     Stem,
+    /// The start must match, wherever it ends.
     Start,
 }
 
 /// The name of an interface or a device, or the start of several.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
-    /// In lower case.
+    /// The text is kept in lower case.
     text: String,
     reach: Reach,
 }
@@ -61,11 +63,12 @@ pub enum InterfaceChoice {
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceChoice {
     pub(super) pattern: Pattern,
-    /// `None` for all of the device's.
+    /// This is `None` for all of the device's ports.
     pub(super) port: Option<u8>,
 }
 
-/// Takes `mark` from the front of the first item, or of every item. `None` if only some of the others have it.
+/// Takes `mark` from the front of the first item, or of every item, and returns whether it was there. It returns `None`
+/// if the list is empty, or if only some of the later items have the mark.
 fn take_mark(items: &mut Vec<&str>, mark: char) -> Option<bool> {
     let marked = items.iter().filter(|item| item.starts_with(mark)).count();
     let is_first_marked = items.first()?.starts_with(mark);

@@ -1,4 +1,5 @@
-//! The host's IP addresses. Sandboxes often refuse the netlink socket that the C library asks them from.
+//! The host's IP addresses. Sandboxes often refuse the netlink socket through which the C library asks for them, so
+//! there is a second way.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -53,7 +54,8 @@ fn list_without_netlink() -> io::Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-/// The fields are the address, the interface's index, the prefix length, the scope, the flags and the name.
+/// Parses a line of `/proc/net/if_inet6`. Its fields are the address, the interface's index, the prefix length, the
+/// scope, the flags and the name.
 fn ipv6_network(line: &str) -> Option<(String, IpNet)> {
     let [address, _, prefix, _, _, name] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
@@ -64,7 +66,7 @@ fn ipv6_network(line: &str) -> Option<(String, IpNet)> {
 
 fn ipv4_networks(socket: &OwnedFd) -> io::Result<Vec<(String, IpNet)>> {
     let mut requests = Vec::new();
-    // Without a buffer, the kernel says how long one must be.
+    // The first call has no buffer, so the kernel only says how long one must be. The second fills it.
     let mut buffer = std::ptr::null_mut();
     for _ in 0..2 {
         let ifc_len = size_of_val(&requests[..]) as libc::c_int;
@@ -80,7 +82,7 @@ fn ipv4_networks(socket: &OwnedFd) -> io::Result<Vec<(String, IpNet)>> {
         let name: Vec<u8> =
             request.ifr_name.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0).collect();
         // The address in the request picks among those of one interface.
-        let mask = ask(socket, libc::SIOCGIFNETMASK, request)?;
+        let mask = ioctl(socket, libc::SIOCGIFNETMASK, request)?;
         let network = IpNet::with_netmask(ipv4_in(&request), ipv4_in(&mask)).ok()?;
         Some((String::from_utf8_lossy(&name).into_owned(), network))
     });
@@ -88,13 +90,13 @@ fn ipv4_networks(socket: &OwnedFd) -> io::Result<Vec<(String, IpNet)>> {
 }
 
 fn flags(socket: &OwnedFd, name: &str) -> Option<InterfaceFlags> {
-    let answer = ask(socket, libc::SIOCGIFFLAGS, request_for(name))?;
+    let answer = ioctl(socket, libc::SIOCGIFFLAGS, request_for(name))?;
     // SAFETY: every request starts as zeros, so each member of its union is initialised.
     Some(InterfaceFlags::from_bits_truncate(unsafe { answer.ifr_ifru.ifru_flags } as u16 as _))
 }
 
 fn ipv4_in(request: &libc::ifreq) -> IpAddr {
-    // SAFETY: as in `flags`.
+    // SAFETY: every request starts as zeros, so each member of its union is initialised.
     let [_, _, a, b, c, d, ..] = unsafe { request.ifr_ifru.ifru_addr }.sa_data.map(|byte| byte as u8);
     Ipv4Addr::new(a, b, c, d).into()
 }
@@ -102,16 +104,15 @@ fn ipv4_in(request: &libc::ifreq) -> IpAddr {
 fn request_for(name: &str) -> libc::ifreq {
     // SAFETY: the structure is plain data.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(name.bytes())
-        .for_each(|(to, from)| *to = from as _);
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *to = from as _;
+    }
     request
 }
 
-fn ask(socket: &OwnedFd, question: libc::c_ulong, mut request: libc::ifreq) -> Option<libc::ifreq> {
-    // SAFETY: each of this module's questions reads and fills one `ifreq`.
-    (unsafe { libc::ioctl(socket.as_raw_fd(), question as _, &mut request) } == 0).then_some(request)
+fn ioctl(socket: &OwnedFd, operation: libc::c_ulong, mut request: libc::ifreq) -> Option<libc::ifreq> {
+    // SAFETY: each of this module's operations reads and fills one `ifreq`.
+    (unsafe { libc::ioctl(socket.as_raw_fd(), operation as _, &mut request) } == 0).then_some(request)
 }
 
 #[cfg(test)]

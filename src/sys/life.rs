@@ -14,6 +14,7 @@ use rustix::fs::{SealFlags, fcntl_add_seals};
 
 use super::segment::{self, Mapping, Shareable};
 
+/// The contents of the page, which peers map read-only.
 #[repr(C)]
 pub struct Life {
     heartbeat: AtomicU64,
@@ -26,7 +27,7 @@ unsafe impl Sync for Life {}
 unsafe impl Shareable for Life {}
 
 impl Life {
-    /// Advances while the process runs.
+    /// Returns a count that advances while the process runs, and so tells a stopped process from a busy one.
     pub fn heartbeat(&self) -> u64 {
         self.heartbeat.load(Relaxed)
     }
@@ -42,14 +43,15 @@ impl Life {
     }
 }
 
+/// This process's own page. The helper thread makes it, and calls [`Self::beat`] at each tick.
 pub struct OwnLife {
     segment: OwnedFd,
-    /// Never unmapped: the holder's robust list points into it.
+    /// The page is never unmapped, because the holder's robust list points into it.
     page: &'static Mapping<Life>,
 }
 
 impl OwnLife {
-    /// Starts a life that ends with the calling thread.
+    /// Makes the page, and locks its mutex for good. Peers take the end of the calling thread for that of the process.
     pub fn hold() -> io::Result<Self> {
         let segment = segment::create("rsfab-life", size_of::<Life>())?;
         let page = Box::leak(Box::new(Mapping::<Life>::writable(&segment, 0)?));

@@ -16,19 +16,22 @@ use super::udp::is_refusal;
 
 const MAX_DESCRIPTORS: usize = 3;
 
+/// A non-blocking socket for first contact between the processes of a host.
 #[derive(Debug)]
 pub struct LocalSocket(OwnedFd);
 
+/// What came with a received datagram.
 #[derive(Debug)]
 pub struct Datagram {
     pub len: usize,
-    /// `None` if the kernel was not allowed to say.
+    /// This is the sender's user, or `None` if the kernel was not allowed to say.
     pub uid: Option<u32>,
-    /// Fewer than were sent if this process is at its limit, or may not take them.
+    /// There are fewer of these than were sent if this process is at its limit, or may not take them.
     pub descriptors: Vec<OwnedFd>,
 }
 
-/// Whether a call that has failed so may work a little later. Descriptors in flight are limited for each user.
+/// Returns whether a call that has failed with `error` may work a little later. `TOOMANYREFS` counts because each user
+/// may have only so many descriptors in flight.
 pub fn is_transient(error: Errno) -> bool {
     matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::TOOMANYREFS)
 }
@@ -46,7 +49,7 @@ impl LocalSocket {
         Ok(socket)
     }
 
-    /// Fails with `CONNREFUSED` if no socket has the name. Sends nothing.
+    /// Checks that a socket has the name, without sending anything. It fails with `CONNREFUSED` if none has.
     pub fn probe(name: &str) -> Result<()> {
         net::connect(Self::unnamed()?, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }

@@ -1,6 +1,7 @@
 //! A lock that can be biased to one side, which then pays no atomic read-modify-write and no fence.
 //!
-//! The owner raises `inside` and then reads `gate`; a visitor closes `gate` and then reads `inside`. That needs a
+//! The *owner* is the application, whose calls never overlap. A *visitor* is any other thread, such as the helper
+//! thread. The owner sets `inside` and then reads `gate`; a visitor closes `gate` and then reads `inside`. That needs a
 //! fence on both sides, and `membarrier` lets the visitor run the owner's for it.
 
 use std::sync::TryLockError;
@@ -28,7 +29,7 @@ pub enum LockError {
     Poisoned,
 }
 
-/// For the ways in that wait, which only poison refuses.
+/// This is for the calls that wait for the lock, which fail only if it is poisoned.
 impl From<LockError> for Error {
     #[cold]
     fn from(_: LockError) -> Self {
@@ -54,11 +55,17 @@ impl Serialized {
     }
 }
 
+/// A mutex that can be biased to its owner.
+///
+/// The application calls [`Self::enter`], and any other thread [`Self::visit`]. Each runs a closure on the value. The
+/// lock is not re-entrant, and a panic in a closure poisons it for good. Without a bias it is a plain mutex.
 pub struct Lock<T> {
     biased: bool,
+    /// The owner holds the lock, or is about to look at the gate.
     inside: AtomicBool,
+    /// This holds the flags above. While it is 0, the owner may enter with no more ado.
     gate: AtomicU32,
-    /// Threads blocked on `visitors`, which [`Lock::try_visit`] must not overtake for ever.
+    /// This counts the threads blocked on `visitors`, which [`Lock::try_visit`] must not overtake for ever.
     queued: AtomicU32,
     visitors: Mutex<()>,
     value: UnsafeCell<T>,
@@ -67,7 +74,14 @@ pub struct Lock<T> {
 // SAFETY: the lock gives the value to one thread at a time.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-/// Poisons the lock unless it is forgotten.
+/// What a call does if another thread holds the lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfHeld {
+    GiveUp,
+    Wait,
+}
+
+/// A guard that poisons the lock if it is dropped, as it is only by a panic.
 struct Unwinding<'a, T>(&'a Lock<T>);
 
 impl<T> Drop for Unwinding<'_, T> {
@@ -97,7 +111,7 @@ impl<T> Lock<T> {
 
     /// Spares the owner its fence from now on. The process must have registered for `membarrier`.
     pub fn drop_fence(&self) {
-        // Under the mutex, so that no visitor is relying on the owner's fence just now.
+        // The flag is cleared under the mutex, so that no visitor is relying on the owner's fence just now.
         let may_drop = || self.gate.load(Relaxed) & (FENCED | REFUSED) == FENCED;
         if may_drop()
             && let Ok(_visiting) = self.visitors.try_lock()
@@ -107,13 +121,14 @@ impl<T> Lock<T> {
         }
     }
 
-    /// The owner's way in; every thread's if there is no bias.
+    /// Takes the lock as its owner. If there is no bias, any thread may call this.
     #[inline(always)]
     pub fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
-        self.enter_or_wait(true, work)
+        self.enter_with(IfHeld::Wait, work)
     }
 
-    /// As [`Self::enter`], but only if that costs nothing, so that no call or guard burdens `work`.
+    /// As [`Self::enter`], but it returns `None` unless the lock is biased and its gate is open. With no slow path in
+    /// it, the fast path's `work` is compiled without a call or a guard around it.
     #[inline(always)]
     pub fn enter_for_free<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         if !self.biased {
@@ -128,18 +143,19 @@ impl<T> Lock<T> {
         result
     }
 
-    /// As [`Self::enter`], but gives up if another thread holds the lock.
+    /// As [`Self::enter`], but without a bias it gives up if another thread holds the lock. An owner still waits, since
+    /// a visitor soon leaves.
     #[inline(always)]
     pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
-        self.enter_or_wait(self.biased, work)
+        self.enter_with(if self.biased { IfHeld::Wait } else { IfHeld::GiveUp }, work)
     }
 
     #[inline(always)]
-    fn enter_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+    fn enter_with<R>(&self, if_held: IfHeld, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         let guard = if self.biased && (self.finds_gate_open() || self.pass_gate_with_fence()) {
             None
         } else {
-            Some(self.lock_visitors(wait)?)
+            Some(self.lock_visitors(if_held)?)
         };
         // SAFETY: past the gate no visitor is inside. Holding the mutex no visitor is either, and no other owner.
         let result = unsafe { self.run(work) };
@@ -169,9 +185,9 @@ impl<T> Lock<T> {
         open
     }
 
-    /// The way in for any thread at any time. On a biased lock it costs a system call.
+    /// Takes the lock from any thread, at any time. On a biased lock that costs a system call.
     pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
-        self.visit_or_wait(true, work)
+        self.visit_with(IfHeld::Wait, work)
     }
 
     /// As [`Self::visit`], but gives up if the lock is held or waited for.
@@ -179,18 +195,19 @@ impl<T> Lock<T> {
         if self.queued.load(Relaxed) != 0 || self.inside.load(Relaxed) {
             return Err(LockError::Busy);
         }
-        self.visit_or_wait(false, work)
+        self.visit_with(IfHeld::GiveUp, work)
     }
 
-    fn visit_or_wait<R>(&self, wait: bool, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
-        let _visiting = self.lock_visitors(wait)?;
+    fn visit_with<R>(&self, if_held: IfHeld, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+        let _visiting = self.lock_visitors(if_held)?;
         // SAFETY: the mutex keeps other visitors out, and the closed gate the owner.
-        let result = self.close_gate(wait).map(|()| unsafe { self.run(work) });
+        let result = self.close_gate(if_held).map(|()| unsafe { self.run(work) });
         self.gate.fetch_and(!CLOSED, Site::LockReopen.order(Release));
         result
     }
 
-    fn close_gate(&self, wait: bool) -> Result<(), LockError> {
+    /// Keeps the owner out, and checks that it has left. The caller holds `visitors`.
+    fn close_gate(&self, if_held: IfHeld) -> Result<(), LockError> {
         if !self.biased {
             return Ok(());
         }
@@ -201,7 +218,7 @@ impl<T> Lock<T> {
             _ => fence(SeqCst),
         }
         while self.inside.load(Site::LockObserve.order(Acquire)) {
-            if !wait {
+            if if_held == IfHeld::GiveUp {
                 return Err(LockError::Busy);
             }
             yield_now();
@@ -210,11 +227,11 @@ impl<T> Lock<T> {
     }
 
     #[inline(never)]
-    fn lock_visitors(&self, wait: bool) -> Result<impl Sized, LockError> {
+    fn lock_visitors(&self, if_held: IfHeld) -> Result<impl Sized, LockError> {
         let guard = match self.visitors.try_lock() {
             Ok(guard) => guard,
             Err(TryLockError::Poisoned(_)) => return Err(LockError::Poisoned),
-            Err(TryLockError::WouldBlock) if !wait => return Err(LockError::Busy),
+            Err(TryLockError::WouldBlock) if if_held == IfHeld::GiveUp => return Err(LockError::Busy),
             Err(TryLockError::WouldBlock) => {
                 self.queued.fetch_add(1, Relaxed);
                 let guard = self.visitors.lock();

@@ -17,7 +17,7 @@ pub mod udp;
 pub mod users;
 pub mod verbs;
 
-/// For a mutex whose value is whole after any panic.
+/// Locks a mutex and ignores poison. It is only for a mutex whose value is whole after any panic.
 pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -12,7 +12,7 @@ pub use nix::sys::resource::Resource;
 use nix::sys::resource::{RLIM_INFINITY, getrlimit};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-/// From the kernel, so that a forked child draws differently.
+/// Returns random bits. They come from the kernel, so that a forked child draws differently.
 pub fn random_word() -> io::Result<u64> {
     let mut bytes = [0; 8];
     if rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).is_err() {
@@ -25,11 +25,11 @@ pub fn random_word() -> io::Result<u64> {
 #[repr(C)]
 struct Page<T> {
     value: AtomicPtr<T>,
-    /// The next in [`UNWIPED`].
+    /// This links the pages of [`UNWIPED`].
     next: AtomicPtr<Page<()>>,
 }
 
-/// The pages that the kernel has refused to wipe.
+/// This lists the pages that the kernel has refused to wipe, which [`wipe_in_child`] wipes instead.
 static UNWIPED: AtomicPtr<Page<()>> = AtomicPtr::new(ptr::null_mut());
 
 extern "C" fn wipe_in_child() {
@@ -48,14 +48,14 @@ pub struct PerProcess<T> {
     value: PhantomData<T>,
 }
 
-/// The value of the process that asked for it.
+/// The value of a [`PerProcess`], which knows whether it is still in the process that asked for it.
 pub struct Instance<T: 'static> {
     slot: &'static AtomicPtr<T>,
     pub value: &'static T,
 }
 
 impl<T> Instance<T> {
-    /// False in a forked child.
+    /// Returns false in a forked child.
     #[inline(always)]
     pub fn is_current(&self) -> bool {
         ptr::eq(self.slot.load(Relaxed), self.value)
@@ -67,6 +67,7 @@ impl<T: Default + Sync> PerProcess<T> {
         Self { page: AtomicPtr::new(ptr::null_mut()), value: PhantomData }
     }
 
+    /// Returns this process's value, which the first call makes.
     pub fn get(&self) -> io::Result<Instance<T>> {
         let slot = &install(&self.page, Self::map_page)?.value;
         Ok(Instance { slot, value: install(slot, || Ok(Box::leak(Box::default())))? })
@@ -79,7 +80,8 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 
     fn map_page() -> io::Result<&'static Page<T>> {
-        let (len, access) = (size_of::<Page<T>>(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = size_of::<Page<T>>();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a fresh private page, whose zeros are null pointers. The handler's library is never unloaded.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
@@ -109,11 +111,14 @@ const FAULTS: [libc::c_int; 6] =
 
 /// Starts a thread with every signal but the [`FAULTS`] blocked from its first instruction.
 pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let (mut all, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut previous = MaybeUninit::uninit();
     // SAFETY: `all` is filled before it is read, and the call fills `previous`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
-        FAULTS.into_iter().for_each(|fault| _ = libc::sigdelset(all.as_mut_ptr(), fault));
+        for fault in FAULTS {
+            libc::sigdelset(all.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), previous.as_mut_ptr());
     }
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
@@ -122,7 +127,8 @@ pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -
     spawned.map(drop)
 }
 
-/// `None` if there is none, or if the call is refused, after which rustix's would read uninitialised memory.
+/// Returns a soft limit, or `None` if there is none or the call is refused. It is nix's call, because rustix's would
+/// read uninitialised memory after a refusal.
 pub fn soft_limit(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }

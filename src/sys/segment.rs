@@ -22,7 +22,7 @@ pub const ALIGNMENT: usize = 64 << 10;
 /// Every bit pattern is valid, and every field is an atomic or `SharedBytes`.
 pub unsafe trait Shareable: Sync {}
 
-/// A segment of `len` zero bytes, which nobody can shrink under a mapping.
+/// Creates a segment of `len` zero bytes, which nobody can shrink under a mapping.
 pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit would raise SIGXFSZ.
     if soft_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| limit < len as u64) {
@@ -34,7 +34,7 @@ pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(segment)
 }
 
-/// Clones share the memory, which is unmapped with the last of them.
+/// A `T` in a segment, mapped into this process. Clones share the memory, which is unmapped with the last of them.
 #[derive(Debug)]
 pub struct Mapping<T: Shareable> {
     start: NonNull<T>,
@@ -49,7 +49,7 @@ struct Pages {
 
 // SAFETY: a mapping is a shared reference to a `Sync` value.
 unsafe impl<T: Shareable> Send for Mapping<T> {}
-// SAFETY: as above.
+// SAFETY: a mapping is a shared reference to a `Sync` value.
 unsafe impl<T: Shareable> Sync for Mapping<T> {}
 
 impl<T: Shareable> Mapping<T> {
@@ -57,12 +57,12 @@ impl<T: Shareable> Mapping<T> {
         Self::new(segment, offset, ProtFlags::READ | ProtFlags::WRITE)
     }
 
-    /// A write through this mapping faults.
+    /// Maps a segment so that any write through the mapping faults.
     pub fn read_only(segment: impl AsFd, offset: usize) -> io::Result<Self> {
         Self::new(segment, offset, ProtFlags::READ)
     }
 
-    /// Zeros that no other process can map. It needs no segment.
+    /// Maps zeros that no other process can map, and so needs no segment.
     pub fn private() -> io::Result<Self> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, and the result is a new mapping of a whole `T`.

@@ -11,20 +11,24 @@ use crate::error::{Doing, Result};
 use super::sync::Ordering::{Acquire, Relaxed, Release};
 use super::sync::{Futex, Site};
 
-/// The word's lowest bit. The others count wake-ups.
+/// This bit of the futex word says that a thread may be waiting. The other bits count wake-ups.
 const ARMED: u32 = 1;
 
-/// A waiter arms the signal, takes and leaves the lock that producers hold, checks its condition, and only then
-/// waits. The lock orders the arming before the check of any later producer.
+/// Wakes the threads that wait for a queue or a counter.
+///
+/// A waiter calls [`Self::arm`], takes and leaves the lock that producers hold, checks its condition, and only then
+/// calls [`Self::wait`]. A producer calls [`Self::notify`] under that lock. The lock orders the arming before the check
+/// of any later producer.
 #[derive(Debug, Default)]
 pub struct Signal {
     futex: Futex,
-    /// For an application that waits in its own event loop.
+    /// An application that waits in its own event loop polls this descriptor.
     descriptor: Option<OwnedFd>,
-    /// The other end, where the host refuses an `eventfd` and the descriptor is a pipe.
+    /// Where the host refuses an `eventfd`, the descriptor is a pipe and this is its writing end.
     pipe: Option<OwnedFd>,
 }
 
+/// The futex word as it was when the signal was armed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Armed(u32);
 
@@ -39,7 +43,7 @@ impl Signal {
         Ok(Self { futex: Futex::default(), descriptor: Some(descriptor), pipe })
     }
 
-    /// Readable from a wake-up until the next [`Self::arm_descriptor`].
+    /// Returns a descriptor that is readable from a wake-up until the next [`Self::arm_descriptor`].
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.descriptor.as_ref().map(AsFd::as_fd)
     }
@@ -60,13 +64,13 @@ impl Signal {
         self.futex.word.load(Relaxed) & ARMED != 0
     }
 
-    /// Returns once there has been a wake-up since `armed`, or on timeout, or spuriously. True if a Unix signal
-    /// has interrupted it.
+    /// Sleeps until there has been a wake-up since `armed`, or until the timeout. It may also return for no reason. It
+    /// returns true if a Unix signal has interrupted it.
     pub fn wait(&self, armed: Armed, timeout: Option<Duration>) -> bool {
         self.futex.wait(armed.0, timeout)
     }
 
-    /// For a producer that holds the lock.
+    /// Wakes the waiters, if there may be any. The caller holds the lock.
     #[inline(always)]
     pub fn notify(&self) {
         if self.is_armed() {
@@ -74,15 +78,14 @@ impl Signal {
         }
     }
 
-    /// For any thread.
+    /// Wakes the waiters. Any thread may call this, with or without the lock.
     #[cold]
     pub fn wake(&self) {
         let disarm = |word: u32| Some((word | ARMED).wrapping_add(1));
         _ = self.futex.word.fetch_update(Site::SignalWake.order(Release), Relaxed, disarm);
         self.futex.wake_all();
-        self.pipe
-            .as_ref()
-            .or(self.descriptor.as_ref())
-            .map(|writer| rustix::io::write(writer, &1u64.to_ne_bytes()));
+        if let Some(writer) = self.pipe.as_ref().or(self.descriptor.as_ref()) {
+            _ = rustix::io::write(writer, &1u64.to_ne_bytes());
+        }
     }
 }

@@ -4,9 +4,10 @@
 use std::marker::PhantomData;
 use std::ptr;
 
-/// Elsewhere [`SpanMut::fill_past_cache`] is a plain copy.
+/// This says whether the processor has non-temporal stores. Without them [`SpanMut::fill_past_cache`] is a plain copy.
 pub const CAN_PASS_CACHE: bool = cfg!(target_arch = "x86_64");
 
+/// Bytes that can be copied from, like a `&[u8]` whose contents may change at any time.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     start: *const u8,
@@ -14,6 +15,7 @@ pub struct Span<'a> {
     memory: PhantomData<&'a [u8]>,
 }
 
+/// Bytes that can be copied to, like a `&mut [u8]` that others may read or write at any time.
 #[derive(Debug)]
 pub struct SpanMut<'a>(Span<'a>);
 
@@ -42,20 +44,20 @@ impl<'a> Span<'a> {
         self.start
     }
 
-    /// The first `count` bytes, or all if there are fewer.
+    /// Returns the first `count` bytes, or all if there are fewer.
     #[inline(always)]
     pub fn take(self, count: usize) -> Self {
         Self { len: self.len.min(count), ..self }
     }
 
-    /// What follows the first `count` bytes, if anything.
+    /// Returns what follows the first `count` bytes, which may be nothing.
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         let count = self.len.min(count);
         Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
     }
 
-    /// The `index`th little-endian word, or 0 past the end.
+    /// Reads the `index`th little-endian word, which is 0 past the end.
     #[inline(always)]
     pub fn word(self, index: usize) -> u64 {
         if index >= self.len / 8 {
@@ -67,7 +69,7 @@ impl<'a> Span<'a> {
         u64::from_le(unsafe { self.start.cast::<Unaligned>().add(index).read_volatile() }.0)
     }
 
-    /// Starts to fetch all its lines.
+    /// Starts to fetch all the span's cache lines.
     #[inline(always)]
     pub fn prefetch(self) {
         (0..self.len).step_by(64).for_each(|at| prefetch(self.start.wrapping_add(at)));
@@ -134,7 +136,8 @@ impl<'a> SpanMut<'a> {
     pub fn fill_past_cache(&mut self, source: Span<'_>) -> usize {
         let count = self.0.len.min(source.len);
         let head = self.0.start.align_offset(64).min(count);
-        let (lines, to) = ((count - head) / 64, self.0.start.cast_mut());
+        let lines = (count - head) / 64;
+        let to = self.0.start.cast_mut();
         let tail = head + 64 * lines;
         // SAFETY: both spans hold `count` bytes, this one is writable, and the lines are aligned in it.
         unsafe {
@@ -163,7 +166,7 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     }
 }
 
-/// Starts to take the cache line of `value` for writing. A hint, which never faults.
+/// Starts to take the cache line of `value` for writing. It is only a hint, and never faults.
 #[inline(always)]
 pub fn prefetch_for_write<T>(value: *const T) {
     // SAFETY: a prefetch has no effect that a program can see.
@@ -195,7 +198,7 @@ unsafe fn copy_lines_past_cache(from: *const u8, to: *mut u8, lines: usize) {
     }
 }
 
-/// Starts to fetch the cache line of `value`. A hint, which never faults.
+/// Starts to fetch the cache line of `value`. It is only a hint, and never faults.
 #[inline(always)]
 fn prefetch<T>(value: *const T) {
     // SAFETY: a prefetch has no effect that a program can see.
@@ -207,7 +210,7 @@ fn prefetch<T>(value: *const T) {
     }
 }
 
-/// `memcpy` without the call for the commonest small sizes.
+/// Copies as `memcpy` does, but without a call for the commonest small sizes.
 ///
 /// # Safety
 /// `count` bytes are readable at `from` and writable at `to`. Ranges that overlap get wrong bytes, and no worse.
@@ -219,8 +222,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
         let last = count - size_of::<T>();
         // SAFETY: the caller gives at least one `T`, so both moves lie within `count`.
         unsafe {
-            let (head, tail) =
-                (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+            let head = from.cast::<T>().read_unaligned();
+            let tail = from.add(last).cast::<T>().read_unaligned();
             to.cast::<T>().write_unaligned(head);
             to.add(last).cast::<T>().write_unaligned(tail);
         }
@@ -275,7 +278,7 @@ unsafe fn copy_in_vectors(from: *const u8, to: *mut u8, count: usize) {
     let mut at = size_of::<Block>() - to.addr() % 64;
     while at < last {
         block(at);
-        // Keeps the compiler from turning the loop back into a call.
+        // This keeps the compiler from turning the loop back into a call.
         std::hint::black_box(());
         at += size_of::<Block>();
     }

@@ -36,6 +36,7 @@ pub enum Site {
 }
 
 impl Site {
+    /// Returns `ordering`, unless a model has weakened this site.
     #[inline(always)]
     pub fn order(self, ordering: Ordering) -> Ordering {
         if is_weakened(self) { Ordering::Relaxed } else { ordering }
@@ -64,7 +65,7 @@ impl<const LEN: usize> Default for SharedBytes<LEN> {
 }
 
 impl<const LEN: usize> SharedBytes<LEN> {
-    /// `None` if the range lies outside.
+    /// Returns the range for reading, or `None` if any of it lies outside.
     #[inline(always)]
     pub fn read(&self, offset: usize, len: usize) -> Option<Span<'_>> {
         (offset.checked_add(len)? <= LEN).then(|| {
@@ -82,7 +83,7 @@ impl<const LEN: usize> SharedBytes<LEN> {
             .for_each(|at| prefetch_for_write(self.bytes.get().cast::<u8>().wrapping_add(at)));
     }
 
-    /// The range, cut short where it leaves the array.
+    /// Returns the range for writing, cut short where it leaves the array.
     #[inline(always)]
     pub fn write(&self, offset: usize, len: usize) -> SpanMut<'_> {
         let end = offset.saturating_add(len).min(LEN);
@@ -140,8 +141,8 @@ mod real {
         std::sync::atomic::compiler_fence(super::Ordering::SeqCst);
     }
 
-    /// Runs a fence on every thread of the process, which must have registered for `membarrier`. False if a
-    /// filter installed since then refuses it; the thread has then waited until the others' earlier stores show.
+    /// Runs a fence on every thread of the process, which must have registered for `membarrier`. It returns false if a
+    /// filter installed since then refuses the call, and has then waited until the other threads' earlier stores show.
     pub fn heavy_barrier() -> bool {
         // A running core drains its stores within microseconds, and switching threads is a fence.
         const DRAIN_TIME: Duration = Duration::from_millis(20);
@@ -160,7 +161,7 @@ mod real {
     }
 
     impl Futex {
-        /// Sleeps while the word equals `expected`. May return early, and says if a signal made it.
+        /// Sleeps while the word equals `expected`. It may return early, and returns true if a Unix signal made it.
         pub fn wait(&self, expected: u32, timeout: Option<Duration>) -> bool {
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
             futex::wait(&self.word, futex::Flags::PRIVATE, expected, timeout.as_ref())

@@ -1,7 +1,8 @@
 //! User ids, as this process's user namespace shows them.
 #![deny(unsafe_code)]
 
-/// False for the one id that stands for every user whom the namespace does not map, and so tells nobody apart.
+/// Returns whether `uid` names one user. It does not if it is the id that stands for every user whom the namespace does
+/// not map.
 pub fn is_mapped(uid: u32) -> bool {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     uid != read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)

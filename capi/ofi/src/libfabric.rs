@@ -61,7 +61,7 @@ fn core() -> Option<&'static Core> {
 
 pub(crate) fn attach() {
     ATTACHED.store(true, Relaxed);
-    static LOGGER: Logger = Logger(|message| log(FI_LOG_INFO, message));
+    static LOGGER: Logger = Logger { log_info: |message| log(FI_LOG_INFO, message) };
     LOGGER.install();
 }
 

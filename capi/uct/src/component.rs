@@ -15,11 +15,13 @@ use crate::ucx::{Library, Ucx, Version, ucx};
 
 const NAME: &str = "rsfab";
 
-static LOGGER: Logger = Logger(|message| {
-    if Ucx::logs_info() {
-        logging::print(message);
-    }
-});
+static LOGGER: Logger = Logger {
+    log_info: |message| {
+        if Ucx::logs_info() {
+            logging::print(message);
+        }
+    },
+};
 
 /// UCX 1.22 calls this in each plugin that it finds in `UCX_PLUGIN_PATH`.
 #[unsafe(no_mangle)]

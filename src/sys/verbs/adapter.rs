@@ -16,6 +16,7 @@ use super::{Costs, checked, made};
 
 const HOP_LIMIT: u8 = 64;
 
+/// An open RDMA device. Every queue, registration and address handle that is made on it holds it in an `Arc`.
 pub struct Adapter {
     pub(super) domain: NonNull<ibv_pd>,
     pub(super) channel: *mut ibv_comp_channel,
@@ -26,9 +27,10 @@ pub struct Adapter {
 
 // SAFETY: libibverbs is thread safe.
 unsafe impl Send for Adapter {}
-// SAFETY: as above.
+// SAFETY: libibverbs is thread safe.
 unsafe impl Sync for Adapter {}
 
+/// An asynchronous event of the device. Those of a port carry its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     PortDown(u8),
@@ -46,19 +48,19 @@ impl Adapter {
         // SAFETY: the context is open.
         let domain = made(unsafe { ibv_alloc_pd(context.0.as_ptr()) })?;
         let mut adapter = Self { domain, channel: null_mut(), context, limits, costs: Costs::default() };
-        // SAFETY: as above.
+        // SAFETY: the context is open.
         adapter.channel = made(unsafe { ibv_create_comp_channel(adapter.context.0.as_ptr()) })?.as_ptr();
         fcntl_setfl(adapter.notifications(), OFlags::NONBLOCK)?;
         fcntl_setfl(adapter.events(), OFlags::NONBLOCK)?;
         Ok(Arc::new(adapter))
     }
 
-    /// The most entries that a queue pair's queue and its completion queue can both have.
+    /// Returns the most entries that a queue pair's queue and its completion queue can both have.
     pub fn deepest_queue(&self) -> usize {
         self.limits.max_qp_wr.min(self.limits.max_cqe) as usize
     }
 
-    /// By index; 0 marks an entry that is not in use.
+    /// Returns a port's partition keys, by index. A key of 0 marks an entry that is not in use.
     pub fn partition_keys(&self, port: u8) -> io::Result<Vec<u16>> {
         let read = |index| {
             let mut key = 0;
@@ -69,14 +71,15 @@ impl Adapter {
         (0..self.context.port(port)?.pkey_tbl_len.into()).map(read).collect()
     }
 
-    /// Readable once a completion queue that was armed has a new entry.
+    /// Returns a descriptor that is readable once a completion queue that was armed has a new entry.
     pub fn notifications(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
     }
 
     pub fn clear_notifications(&self) {
-        let (mut queue, mut context) = (null_mut(), null_mut());
+        let mut queue = null_mut();
+        let mut context = null_mut();
         // SAFETY: a queue cannot be destroyed between the two calls, since that waits for the second.
         unsafe {
             while ibv_get_cq_event(self.channel, &mut queue, &mut context) == 0 {
@@ -85,6 +88,7 @@ impl Adapter {
         }
     }
 
+    /// Returns a descriptor that is readable while [`Self::next_event`] has something.
     pub fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the context keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw(self.context.0.as_ref().async_fd) }
@@ -131,7 +135,7 @@ pub struct Route {
     pub service_level: u8,
     pub traffic_class: u8,
     pub lid: u16,
-    /// Unspecified where the LID is enough.
+    /// This is unspecified where the LID is enough.
     pub gid: Ipv6Addr,
 }
 
@@ -166,7 +170,8 @@ pub struct AddressHandle {
 unsafe impl Send for AddressHandle {}
 
 impl AddressHandle {
-    /// On Ethernet this blocks until the peer's MAC address is known, or for a second or more.
+    /// Makes a handle for a route. On Ethernet this blocks until the peer's MAC address is known, or for a second or
+    /// more.
     pub fn new(adapter: Arc<Adapter>, route: Route) -> io::Result<Self> {
         // SAFETY: the domain is there.
         let handle = made(unsafe { ibv_create_ah(adapter.domain.as_ptr(), &mut route.attributes()) })?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Only the holder of the domain's lock changes it, so it needs no locked instruction.
+/// A counter that only the holder of the domain's lock changes, so that it needs no locked instruction.
 #[derive(Debug, Default)]
 pub struct Count(AtomicU64);
 
@@ -37,23 +37,23 @@ macro_rules! costs {
 }
 
 costs! {
-    /// Calls of `ibv_post_send`.
+    /// This counts the calls of `ibv_post_send`.
     send_posts,
-    /// Calls of `ibv_post_recv`.
+    /// This counts the calls of `ibv_post_recv`.
     receive_posts,
-    /// Calls of `ibv_poll_cq` that found something.
+    /// This counts the calls of `ibv_poll_cq` that found something.
     fruitful_polls,
-    /// Sends and RDMA operations.
+    /// This counts sends and RDMA operations.
     work_requests,
     inline_requests,
     signalled_requests,
-    /// Headers included.
+    /// This includes rsfab's own headers.
     datagram_bytes,
     rdma_sent_bytes,
     rdma_received_bytes,
     registrations,
     peak_pinned_bytes,
-    /// RC queue pairs connected.
+    /// This counts the RC queue pairs that were connected.
     connections,
 }
 

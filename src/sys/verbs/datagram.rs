@@ -15,9 +15,9 @@ use super::{Adapter, AddressHandle, Membership};
 
 /// Every receive starts with room for a global route header.
 pub const GRH_LEN: usize = 40;
-/// Puts the datagram after it on a cache line.
+/// The header starts at this offset in its slot, so that the datagram after it starts on a cache line.
 const GRH_OFFSET: usize = 64 - GRH_LEN;
-/// The top bit would make it a privileged one.
+/// The Q_Key has its top bit clear, since a key with that bit set needs privileges.
 const QUEUE_KEY: u32 = u32::from_be_bytes(*b"rsfb");
 const MOST_CHAINED: usize = 64;
 const POLL_BATCH: usize = 16;
@@ -25,7 +25,7 @@ const REPOST_BATCH: usize = 16;
 const LONGEST_SIGNAL_PERIOD: usize = 64;
 
 struct Shared {
-    /// First, so that the adapter lets go of the slots before they are unmapped.
+    /// This field is dropped first, so that the adapter lets go of the slots before they are unmapped.
     pair: QueuePair,
     outgoing: Slots,
     incoming: Slots,
@@ -33,10 +33,12 @@ struct Shared {
     mtu: usize,
 }
 
+/// The sending half of a UD queue pair. It copies each datagram into a registered slot, and posts it from there.
 pub struct DatagramSender {
     shared: Arc<Shared>,
+    /// Request `n` uses slot `n % depth`. The depth is a power of two.
     depth: usize,
-    /// Request `n` uses slot `n % depth`. Both are powers of two, as is this.
+    /// One request in this many is signalled. It is a power of two too.
     signal_period: usize,
     posted: usize,
     completed: usize,
@@ -44,20 +46,22 @@ pub struct DatagramSender {
     pub has_failed: bool,
 }
 
+/// The receiving half of a UD queue pair. It lends out each datagram in its slot, and posts the slots again in batches.
 pub struct DatagramReceiver {
     shared: Arc<Shared>,
     depth: usize,
-    /// The slots that the adapter does not have.
+    /// These slots have been read, and wait to be posted again.
     spent: Vec<usize>,
     is_ipv4: bool,
     pub has_failed: bool,
 }
 
+/// Where a datagram came from.
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
-    /// Unspecified without a global route header.
+    /// This is unspecified if the datagram had no global route header.
     pub gid: Ipv6Addr,
-    /// 0 on Ethernet.
+    /// This is 0 on Ethernet.
     pub lid: u16,
     pub queue: u32,
 }
@@ -98,7 +102,8 @@ pub fn restart_datagrams(sender: &mut DatagramSender, receiver: &mut DatagramRec
     start(sender, receiver)
 }
 
-/// A new queue pair is not reset first: on Intel's adapters that would be its end.
+/// Takes a queue pair from the reset state to a working one. A new one is not reset first, since on Intel's adapters
+/// that would be its end.
 fn start(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Result<()> {
     use ibv_qp_attr_mask as Mask;
     let Shared { pair, membership, .. } = &*sender.shared;
@@ -106,14 +111,19 @@ fn start(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Re
         ibv_qp_state::IBV_QPS_INIT,
         Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,
         |to| {
-            (to.pkey_index, to.port_num, to.qkey) = (membership.partition_index, membership.port, QUEUE_KEY);
+            to.pkey_index = membership.partition_index;
+            to.port_num = membership.port;
+            to.qkey = QUEUE_KEY;
         },
     )?;
     receiver.spent = (0..receiver.depth).collect();
     receiver.repost()?;
     pair.enter(ibv_qp_state::IBV_QPS_RTR, Mask(0), |_| {})?;
     pair.enter(ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})?;
-    (sender.posted, sender.completed, sender.has_failed, receiver.has_failed) = (0, 0, false, false);
+    sender.posted = 0;
+    sender.completed = 0;
+    sender.has_failed = false;
+    receiver.has_failed = false;
     Ok(())
 }
 
@@ -122,7 +132,8 @@ impl DatagramSender {
         self.shared.pair.number()
     }
 
-    /// Sends each datagram, which is given in two parts, with one call. False if there is no room for them all.
+    /// Sends the datagrams, each of which is given in two parts, with one call. It returns false if there is no room
+    /// for them all.
     #[inline]
     pub fn send<'a>(
         &mut self,
@@ -140,7 +151,8 @@ impl DatagramSender {
         let Shared { pair, outgoing, .. } = &*self.shared;
         let mut pieces = ArrayVec::<ibv_sge, MOST_CHAINED>::new();
         for (sequence, [head, body]) in (self.posted..).zip(datagrams.take(count)) {
-            let (index, len) = (sequence & (self.depth - 1), head.len() + body.len());
+            let index = sequence & (self.depth - 1);
+            let len = head.len() + body.len();
             // SAFETY: the request that last used the slot has completed.
             let slot = unsafe { outgoing.slot(index) };
             slot[..head.len()].copy_from_slice(head);
@@ -151,11 +163,12 @@ impl DatagramSender {
         let mut requests = ArrayVec::<ibv_send_wr, MOST_CHAINED>::new();
         for piece in &mut pieces {
             self.posted += 1;
-            let mut request =
-                pair.request(ibv_wr_opcode::IBV_WR_SEND, piece, self.posted & (self.signal_period - 1) == 0);
+            let is_signalled = self.posted & (self.signal_period - 1) == 0;
+            let mut request = pair.request(ibv_wr_opcode::IBV_WR_SEND, piece, is_signalled);
             request.wr_id = self.posted as u64;
             request.wr.ud.ah = handle.handle.as_ptr();
-            (request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) = (queue, QUEUE_KEY);
+            request.wr.ud.remote_qpn = queue;
+            request.wr.ud.remote_qkey = QUEUE_KEY;
             requests.push(request);
         }
         // SAFETY: the slots outlive the queue pair.
@@ -175,7 +188,7 @@ impl DatagramSender {
 }
 
 impl DatagramReceiver {
-    /// Hands over a batch of datagrams. True if there were any.
+    /// Gives a batch of datagrams to `take`, and returns true if there were any.
     #[inline]
     pub fn receive(&mut self, mut take: impl FnMut(Source, &[u8])) -> bool {
         let Shared { pair, incoming, membership, .. } = &*self.shared;
@@ -204,7 +217,7 @@ impl DatagramReceiver {
             }
             self.spent.push(completion.wr_id as usize);
         }
-        // In a poll that finds nothing if possible, so that no message waits for it.
+        // If possible, slots are posted again in a poll that finds nothing, so that no message waits for that.
         let batch = if completions.is_empty() { REPOST_BATCH } else { MOST_CHAINED };
         if self.spent.len() >= batch.min(self.depth / 4) {
             self.has_failed |= self.repost().is_err();
@@ -237,7 +250,8 @@ impl DatagramReceiver {
     }
 }
 
-/// RoCE v2 puts an IPv4 header in the last 20 bytes, and leaves the others undefined.
+/// Reads the sender's GID from a global route header. For IPv4, RoCE v2 puts an IP header in the last 20 bytes instead,
+/// and leaves the others undefined.
 #[inline]
 fn source_gid(header: &[u8; GRH_LEN], is_ipv4: bool) -> Ipv6Addr {
     if is_ipv4 {

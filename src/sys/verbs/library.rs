@@ -134,10 +134,10 @@ pub fn ibv_get_device_list(count: &mut c_int) -> io::Result<*mut *mut ibv_device
     Ok(unsafe { (library.ibv_get_device_list)(count) })
 }
 
-/// A library that cannot tell is taken not to guard.
+/// Returns whether libibverbs guards pinned pages against a fork. A library that cannot tell is taken not to.
 pub fn ibv_is_fork_initialized() -> ibv_fork_status::Type {
     let ask = LIBRARY.as_ref().ok().and_then(|library| library.ibv_is_fork_initialized);
-    // SAFETY: no requirements.
+    // SAFETY: the function has no preconditions.
     ask.map_or(ibv_fork_status::IBV_FORK_DISABLED, |ask| unsafe { ask() })
 }
 
@@ -151,7 +151,8 @@ pub unsafe fn ibv_query_gid_table(
     unsafe { query(context, entries, room, 0, size_of::<ibv_gid_entry>()) }
 }
 
-/// `attributes` must be zeroed. The exported function fills only the fields of old, which lack `flags`.
+/// Queries a port as the header's inline function does, since the exported one fills only the oldest fields, which lack
+/// `flags`. `attributes` must be zeroed.
 pub unsafe fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: *mut ibv_port_attr) -> c_int {
     // SAFETY: an extended context ends a `verbs_context` of `sz` bytes, which grows at its start.
     unsafe {

@@ -23,12 +23,12 @@ pub use ports::{Gid, Port, device_names, own_numa_node, survey};
 pub use queue::Membership;
 pub use reliable::{BOUNCE_LEN, Direction, Failed, Local, Partner, ReliableQueue};
 
-/// For calls that return an object, or null and set `errno`.
+/// Takes the result of a call that returns an object, or else returns null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
 
-/// For calls that return an error number.
+/// Takes the result of a call that returns an error number, or else -1 with `errno` set.
 fn checked(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),

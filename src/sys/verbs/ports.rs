@@ -14,15 +14,16 @@ const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
 const GRH_REQUIRED: u8 = 1;
 
+/// One port of an RDMA device, as it was when it was queried.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Port {
     pub device: String,
     pub number: u8,
     pub is_active: bool,
     pub is_ethernet: bool,
-    /// 0 on Ethernet.
+    /// This is 0 on Ethernet.
     pub lid: u16,
-    /// Even within a subnet, as for a virtual function.
+    /// Packets need a global route header even within a subnet, as on Ethernet or a virtual function.
     pub needs_gids: bool,
     pub mtu: usize,
     pub longest_transfer: usize,
@@ -38,20 +39,24 @@ pub struct Gid {
     pub is_roce_v2: bool,
 }
 
-struct Devices(NonNull<*mut ibv_device>, usize);
+/// libibverbs' list of devices.
+struct Devices {
+    list: NonNull<*mut ibv_device>,
+    count: usize,
+}
 
 impl Devices {
     fn list() -> io::Result<Self> {
         let mut count = 0;
         let list = made(ibv_get_device_list(&mut count)?)?;
-        Ok(Self(list, count as usize))
+        Ok(Self { list, count: count as usize })
     }
 
-    /// Without iWARP and usNIC, which have no datagrams of this kind.
+    /// Lists the devices by name. It leaves out iWARP and usNIC, which have no UD queue pairs of this kind.
     fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
         // SAFETY: the list holds that many devices, each with a name, until it is dropped.
-        (0..self.1).filter_map(|index| unsafe {
-            let device = *self.0.as_ptr().add(index);
+        (0..self.count).filter_map(|index| unsafe {
+            let device = *self.list.as_ptr().add(index);
             let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
             ((*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB).then_some((name, device))
         })
@@ -61,7 +66,7 @@ impl Devices {
 impl Drop for Devices {
     fn drop(&mut self) {
         // SAFETY: a device that was opened outlives the list.
-        unsafe { ibv_free_device_list(self.0.as_ptr()) };
+        unsafe { ibv_free_device_list(self.list.as_ptr()) };
     }
 }
 
@@ -92,7 +97,7 @@ impl Context {
         }
     }
 
-    /// The entries in use, of all ports. `room` is the sum of their tables' sizes.
+    /// Returns the GID entries in use, of all ports. `room` is the sum of the sizes of their tables.
     fn gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
         let mut entries = Vec::with_capacity(room);
         // SAFETY: the call fills as many entries as it returns, and no more than there is room for.
@@ -112,7 +117,7 @@ impl Drop for Context {
     }
 }
 
-/// Fails where libibverbs or the kernel's RDMA support is missing.
+/// Lists the devices. It fails where libibverbs or the kernel's RDMA support is missing.
 pub fn device_names() -> io::Result<Vec<String>> {
     Ok(Devices::list()?.iter().map(|(name, _)| name).collect())
 }
@@ -148,14 +153,16 @@ fn describe(entry: &ibv_gid_entry) -> Option<Gid> {
     })
 }
 
-/// The whole number that a file starts with, as in `2.5 Gb/sec (1X SDR)`. An unknown NUMA node is -1.
+/// Reads the whole number that a file starts with, as in `2.5 Gb/sec (1X SDR)`. The -1 of an unknown NUMA node gives
+/// `None`.
 fn sysfs_number(device: &str, file: &str) -> Option<u32> {
     let text = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/{file}")).ok()?;
     text.split([' ', '.', '\n']).next()?.parse().ok()
 }
 
 pub fn own_numa_node() -> Option<u32> {
-    let (mut processor, mut node) = (0u32, 0u32);
+    let mut processor = 0u32;
+    let mut node = 0u32;
     // SAFETY: the call writes the two numbers, and its third argument is unused.
     (unsafe { libc::syscall(libc::SYS_getcpu, &mut processor, &mut node, 0usize) } == 0).then_some(node)
 }

@@ -1,4 +1,4 @@
-//! Queue pairs and completion queues, as both transports use them.
+//! Queue pairs and completion queues, as both UD and RC use them.
 
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
@@ -12,7 +12,7 @@ use super::{Adapter, checked, made};
 /// No attribute tells how much a device takes inline, so these are tried in turn. More would lengthen every request.
 const INLINE_SIZES: [u32; 5] = [188, 96, 64, 32, 0];
 
-/// Where a queue pair belongs.
+/// The port and the partition that a queue pair belongs to.
 #[derive(Clone, Copy, Debug)]
 pub struct Membership {
     pub port: u8,
@@ -20,6 +20,7 @@ pub struct Membership {
     pub partition_index: u16,
 }
 
+/// A completion queue of the adapter's.
 pub(super) struct Completions {
     queue: NonNull<ibv_cq>,
     adapter: Arc<Adapter>,
@@ -59,6 +60,7 @@ impl Drop for Completions {
     }
 }
 
+/// A queue pair, with a completion queue of its own for each direction.
 pub(super) struct QueuePair {
     pair: NonNull<ibv_qp>,
     pub(super) sent: Completions,
@@ -68,7 +70,7 @@ pub(super) struct QueuePair {
 
 // SAFETY: libibverbs is thread safe.
 unsafe impl Send for QueuePair {}
-// SAFETY: as above.
+// SAFETY: libibverbs is thread safe.
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
@@ -78,17 +80,17 @@ impl QueuePair {
         sends: usize,
         receives: usize,
     ) -> io::Result<Self> {
-        let (sent, received) = (Completions::new(adapter, sends)?, Completions::new(adapter, receives)?);
+        let sent = Completions::new(adapter, sends)?;
+        let received = Completions::new(adapter, receives)?;
         let create = |max_inline_data| {
-            let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
             // SAFETY: the attributes are plain data, and the queues outlive the pair.
             unsafe {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: sent.queue.as_ptr(),
                     recv_cq: received.queue.as_ptr(),
                     cap: ibv_qp_cap {
-                        max_send_wr,
-                        max_recv_wr,
+                        max_send_wr: sends as u32,
+                        max_recv_wr: receives as u32,
                         max_send_sge: 1,
                         max_recv_sge: 1,
                         max_inline_data,
@@ -116,7 +118,7 @@ impl QueuePair {
         unsafe { self.pair.as_ref() }.qp_num
     }
 
-    /// `set` fills in the attributes that `mask` names.
+    /// Moves the queue pair to `state`. `set` fills in the attributes that `mask` names.
     pub(super) fn enter(
         &self,
         state: ibv_qp_state::Type,
@@ -135,7 +137,7 @@ impl QueuePair {
         }
     }
 
-    /// A work request for one piece, counted as posted. A read cannot be inline.
+    /// Makes a work request for one piece, and counts it as posted. It is inline if it fits and is not a read.
     #[inline]
     pub(super) fn request(
         &self,
@@ -155,7 +157,7 @@ impl QueuePair {
         ibv_send_wr { sg_list: piece, num_sge: 1, opcode, send_flags, ..unsafe { zeroed() } }
     }
 
-    /// Posts them all with one call.
+    /// Posts all the requests with one call.
     ///
     /// # Safety
     /// Their pieces are valid now, and what those name until the requests complete.
@@ -165,7 +167,9 @@ impl QueuePair {
         let first = requests.as_mut_ptr();
         // SAFETY: each link stays inside the slice; the rest is passed on from the caller.
         unsafe {
-            (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            for index in 1..requests.len() {
+                (*first.add(index - 1)).next = first.add(index);
+            }
             checked(ibv_post_send(self.pair.as_ptr(), first, &mut null_mut()))
         }
     }
@@ -177,7 +181,9 @@ impl QueuePair {
         let first = requests.as_mut_ptr();
         // SAFETY: each link stays inside the slice; the rest is passed on from the caller.
         unsafe {
-            (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            for index in 1..requests.len() {
+                (*first.add(index - 1)).next = first.add(index);
+            }
             checked(ibv_post_recv(self.pair.as_ptr(), first, &mut null_mut()))
         }
     }
