@@ -5,7 +5,7 @@ use fastrand::Rng;
 use rsfab::transport::datagram::{MICROSECOND, NEVER, Time};
 use rsfab::transport::frame::RawFrame;
 
-use crate::node::{Fall, Node};
+use crate::node::{EndedSession, Node};
 use crate::world::{Conditions, Job, World};
 use crate::{Rank, SECOND, noise};
 
@@ -89,7 +89,8 @@ impl Member {
 impl Job for Exchange {
     fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()> {
         ensure!(frame.payload.to_vec() == noise::slice(from, LEN), "wrong bytes from {from} at {to}");
-        (self.undelivered, self.last_delivery) = (self.undelivered - 1, now);
+        self.undelivered -= 1;
+        self.last_delivery = now;
         Ok(())
     }
 
@@ -103,11 +104,11 @@ impl Job for Exchange {
         Ok(NEVER)
     }
 
-    fn fell(&mut self, at: Rank, fall: Fall) -> Result<()> {
-        bail!("rank {at} wrongly failed rank {}: {}", fall.peer, fall.failure)
+    fn session_ended(&mut self, at: Rank, ended: EndedSession) -> Result<()> {
+        bail!("rank {at} wrongly failed rank {}: {}", ended.peer, ended.failure)
     }
 
-    fn watch(&mut self, now: Time) -> Result<()> {
+    fn check_progress(&mut self, now: Time) -> Result<()> {
         ensure!(now < TIME_LIMIT, "{} messages never arrived", self.undelivered);
         self.is_quiet = self.undelivered == 0 && now - self.last_delivery >= QUIET_TIME;
         Ok(())

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
+use rsfab::transport::datagram::MICROSECOND;
 use rsfab::transport::datagram::packet::{self, HEADER_LEN};
-use rsfab::transport::datagram::{Carrier, MICROSECOND};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup, id_of};
@@ -118,7 +118,7 @@ impl Conversation {
         }
         for node in &mut self.nodes {
             node.advance();
-            while node.reap().is_some() {}
+            while node.take_ended().is_some() {}
             assert!(node.engine.memory() <= node.directory.iter().count() * SESSION_MEMORY_LIMIT);
             node.socket.room = isize::MAX;
             self.under_way.append(&mut node.socket.sent);
@@ -134,15 +134,11 @@ impl Conversation {
             || packet::decode(&bytes).is_err()
             || packet::addressee(&bytes) != Some(id_of(*to));
         let node = &mut self.nodes[*to];
-        let dropped = node.engine.counts[Carrier::Udp].dropped_packets;
+        let dropped = node.counts().dropped_packets;
         node.receive(*from, &bytes, |_, _| assert!(!must_drop, "a bad datagram was delivered"));
         if must_drop {
-            assert_eq!(
-                node.engine.counts[Carrier::Udp].dropped_packets,
-                dropped + 1,
-                "a bad datagram was not counted"
-            );
-            assert!(!node.directory.has_fallen(), "a bad datagram failed a peer");
+            assert_eq!(node.counts().dropped_packets, dropped + 1, "a bad datagram was not counted");
+            assert!(!node.directory.has_failed_sessions(), "a bad datagram failed a peer");
         }
     }
 }

@@ -9,6 +9,7 @@ use crate::Rank;
 
 /// The bytes that Ethernet, IP and UDP add to a datagram.
 const FRAMING: usize = 66;
+const LONGEST_BURST: u32 = 10;
 
 #[derive(Clone, Debug)]
 pub struct Datagram {
@@ -56,20 +57,24 @@ pub struct Faults {
     pub reordering: f64,
     /// The most that a duplicate or a reordered datagram is late.
     pub lateness: Time,
-    /// The rate at which bursts start, and the most datagrams that one loses.
-    pub bursts: (f64, u32),
+    /// Bursts of loss start at this rate, and lose at most [`LONGEST_BURST`] datagrams.
+    pub bursts: f64,
     /// Longer datagrams vanish.
     pub silent_mtu: Option<usize>,
     pub partitions: Vec<Partition>,
 }
 
+/// What becomes of a datagram on one link.
 pub enum Hop {
-    /// At the next switch at this time.
+    /// It reaches the next switch at this time.
     Switch(Time),
+    /// It reaches its host at this time.
     Host(Time),
     Dropped,
 }
 
+/// The links between the hosts. The world moves each datagram over them with [`Self::forward`], and passes what reaches
+/// a host through [`Self::disturb`].
 pub struct Network {
     topology: Topology,
     faults: Faults,
@@ -84,7 +89,8 @@ pub struct Network {
 impl Network {
     pub fn new(topology: Topology, faults: Faults, mut random: Rng) -> Self {
         let links = topology.hosts + topology.hosts.div_ceil(topology.hosts_per_leaf) * topology.spines;
-        let (idle_at, salt) = (vec![0; 2 * links], random.u64(..));
+        let idle_at = vec![0; 2 * links];
+        let salt = random.u64(..);
         Self { topology, faults, idle_at, burst_left: 0, random, salt, overflows: 0 }
     }
 
@@ -114,8 +120,8 @@ impl Network {
     /// Applies the faults, and passes on each copy that survives with the time of its arrival.
     pub fn disturb(&mut self, now: Time, mut datagram: Datagram, mut arrive: impl FnMut(Time, Datagram)) {
         let Self { faults, random, burst_left, .. } = self;
-        if *burst_left == 0 && random.f64() < faults.bursts.0 {
-            *burst_left = random.u32(1..=faults.bursts.1);
+        if *burst_left == 0 && random.f64() < faults.bursts {
+            *burst_left = random.u32(1..=LONGEST_BURST);
         }
         let is_in_burst = *burst_left > 0;
         *burst_left = burst_left.saturating_sub(1);

@@ -3,16 +3,20 @@
 use fastrand::Rng;
 use rsfab::error::Failure;
 use rsfab::settings::Paths;
-use rsfab::transport::datagram::packet::{Introduction, Packet};
-use rsfab::transport::datagram::{ByCarrier, Carrier, Config, Engine, Time, Wire};
-use rsfab::transport::directory::Directory;
-use rsfab::transport::frame::{Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
+use rsfab::transport::datagram::packet::Packet;
+use rsfab::transport::datagram::{ByCarrier, Carrier, Config, Counts, Engine, Goodbyes, Time, Wire};
+use rsfab::transport::directory::{Directory, FailedSession, Process};
+use rsfab::transport::frame::{
+    EndpointIndex, Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
+};
 use rsfab::transport::name::{EndpointId, Name};
 use rsfab::transport::secret::Secret;
 
 use crate::Rank;
 use crate::network::Datagram;
 
+/// The index of the one endpoint on each node.
+const ENDPOINT: EndpointIndex = 0;
 const FIRST_ID: EndpointId = 0x5157_1d00_0000_0000;
 
 pub fn id_of(rank: Rank) -> EndpointId {
@@ -33,6 +37,7 @@ pub struct Setup {
     pub wraps: bool,
 }
 
+/// A node's wire. What it sends waits in [`Self::sent`] for the world to take.
 pub struct Socket {
     rank: Rank,
     mtu: usize,
@@ -45,7 +50,15 @@ impl Wire for Socket {
     type Address = Rank;
 
     fn carrier(_: &Rank) -> Carrier {
-        Carrier::Udp
+        Carrier::Basic
+    }
+
+    fn path(_: Carrier) -> Paths {
+        Paths::UDP
+    }
+
+    fn advice(_: Carrier) -> &'static str {
+        "is the network cut?"
     }
 
     fn send(&mut self, to: Rank, packets: &[Packet<'_>]) -> bool {
@@ -70,11 +83,13 @@ impl Wire for Socket {
     }
 }
 
-struct Deliver<F>(F);
+struct Deliver<F> {
+    deliver: F,
+}
 
 impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
-        (self.0)(rank_of(from.key), frame);
+        (self.deliver)(rank_of(from.key), frame);
         Ok(())
     }
 
@@ -89,13 +104,14 @@ impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {
 
 /// The end of a session.
 #[derive(Debug)]
-pub struct Fall {
+pub struct EndedSession {
     pub peer: Rank,
     pub failure: Failure,
     /// The peer had acknowledged everything.
-    pub was_flushed: bool,
+    pub was_acknowledged: bool,
 }
 
+/// One rank: a datagram engine with one endpoint. The world sets [`Self::now`] before each call.
 pub struct Node {
     pub rank: Rank,
     pub now: Time,
@@ -107,52 +123,54 @@ pub struct Node {
 
 impl Node {
     pub fn new(rank: Rank, setup: Setup, seed: u64) -> Self {
-        let (name, secret) = (Name::new(id_of(rank), Paths::UDP), Secret::default());
         let first_position: fn(&mut Rng) -> u64 = if setup.wraps {
-            // Both the unsigned and the signed edge.
+            // It is near either the unsigned or the signed edge.
             |random| (random.u64(1..=2) << 47) - random.u64(..20_000)
         } else {
             |random| random.u64(..)
         };
         let config = Config {
-            introduction: Introduction::new(name, rank as u32, "simulated"),
-            secret,
-            receive_capacity: ByCarrier([setup.buffer / 2, 0]),
+            process: Process { pid: rank as u32, host: "simulated".into() },
+            receive_capacity: ByCarrier::from_fn(|_| setup.buffer / 2),
             checked: setup.checked,
             first_position,
         };
         let socket = Socket { rank, mtu: setup.mtu, room: setup.buffer as isize, sent: Vec::new() };
-        let (engine, directory) = (Engine::new(config, seed), Directory::default());
+        let mut engine = Engine::new(config, seed);
+        let mut directory = Directory::default();
+        let name = Name::new(id_of(rank), Paths::UDP);
+        engine.add_endpoint(directory.add_endpoint(ENDPOINT, name, Secret::default()));
         Self { rank, now: 0, engine, directory, socket, has_exited: false }
     }
 
-    fn reach(&mut self, rank: Rank) -> Peer {
-        self.directory.find_id(id_of(rank)).unwrap_or_else(|| {
-            let peer = self.directory.add(Name::new(id_of(rank), Paths::UDP));
+    fn connect(&mut self, rank: Rank) -> Peer {
+        self.directory.find_id(ENDPOINT, id_of(rank)).unwrap_or_else(|| {
+            let peer = self.directory.add(ENDPOINT, Name::new(id_of(rank), Paths::UDP));
             self.engine.dial(&mut self.socket, self.now, peer, vec![rank], &self.directory);
             peer
         })
     }
 
-    fn settle(&mut self, peer: Peer, kind: u16) {
-        if self.engine.settle(peer, kind) {
+    fn end_batch(&mut self, peer: Peer, kind: u16) {
+        if self.engine.end_batch(peer, kind) {
             self.engine.flush(&mut self.socket, self.now, peer);
         }
     }
 
-    /// Sends a whole frame. False if there is no room yet.
+    /// Sends a whole frame. Returns false if there is no room yet.
     pub fn send(&mut self, to: Rank, kind: u16, words: &[u64], payload: &[u8]) -> bool {
-        let peer = self.reach(to);
+        let peer = self.connect(to);
         let pushed = self.engine.push(peer, kind, words, payload.into());
         if pushed {
-            self.settle(peer, kind);
+            self.end_batch(peer, kind);
         }
         pushed
     }
 
     /// Sends as much of `payload` as there is room for, and returns how much.
     pub fn stream(&mut self, to: Rank, kind: u16, payload: &[u8]) -> usize {
-        let (peer, mut done) = (self.reach(to), 0);
+        let peer = self.connect(to);
+        let mut done = 0;
         while done < payload.len()
             && let Some(len) = self.engine.push_part(peer, kind, &[], payload[done..].into())
         {
@@ -162,25 +180,42 @@ impl Node {
             }
         }
         if done > 0 {
-            self.settle(peer, kind);
+            self.end_batch(peer, kind);
         }
         done
     }
 
     /// Queries are no part of the engine, so one that comes back is counted here, as the UDP path counts a stray one.
     pub fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, RawFrame<'_>)) {
-        let (socket, directory, sink) = (&mut self.socket, &mut self.directory, &mut Deliver(deliver));
-        let query = self.engine.receive(socket, self.now, (from, bytes), directory, sink);
-        self.engine.counts[Carrier::Udp].dropped_packets += u64::from(query.is_some());
+        let sink = &mut Deliver { deliver };
+        if self.engine.receive(&mut self.socket, self.now, from, bytes, &mut self.directory, sink).is_some() {
+            self.engine.count_dropped(from, bytes, &self.directory);
+        }
+    }
+
+    /// Takes the ICMP error for a datagram to `rank`.
+    pub fn port_unreachable(&mut self, rank: Rank) {
+        if let Some(peer) = self.directory.find_id(ENDPOINT, id_of(rank)) {
+            self.engine.port_unreachable(peer, rank, &mut self.directory);
+        }
     }
 
     pub fn advance(&mut self) {
         self.engine.advance(&mut self.socket, self.now, &mut self.directory);
     }
 
-    pub fn reap(&mut self) -> Option<Fall> {
-        let (peer, record, failure) = self.directory.remove_fallen()?;
-        let was_flushed = self.engine.sent(peer) == self.engine.remove(peer);
-        Some(Fall { peer: rank_of(record.key), failure, was_flushed })
+    pub fn say_goodbye(&mut self) {
+        self.engine.say_goodbye(self.now, ENDPOINT, Goodbyes::OnceAcknowledged, &mut self.directory);
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.engine.counts(ENDPOINT, &self.directory)[Carrier::Basic]
+    }
+
+    /// Removes one of the sessions that are over.
+    pub fn take_ended(&mut self) -> Option<EndedSession> {
+        let FailedSession { peer, record, failure } = self.directory.take_failed()?;
+        let was_acknowledged = self.engine.sent(peer) == self.engine.remove(peer);
+        Some(EndedSession { peer: rank_of(record.key), failure, was_acknowledged })
     }
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use rsfab::transport::datagram::{Carrier, Counts, MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::transport::datagram::{Counts, MICROSECOND, MILLISECOND, NEVER, Time};
 use rsfab::transport::frame::RawFrame;
 use slab::Slab;
 
 use crate::Rank;
 use crate::network::{Datagram, Faults, Hop, Network, Topology};
-use crate::node::{Fall, Node, Setup, id_of};
+use crate::node::{EndedSession, Node, Setup};
 
 const TICK: Time = 100 * MILLISECOND;
 const READS_PER_POLL: usize = 32;
@@ -24,11 +24,11 @@ const READ_TIME: Time = 300;
 /// The application on every node.
 pub trait Job {
     fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()>;
-    /// Called in each poll. Returns when to poll again if nothing arrives.
+    /// This is called in each poll. Returns when to poll again if nothing arrives.
     fn act(&mut self, node: &mut Node) -> Result<Time>;
-    fn fell(&mut self, at: Rank, fall: Fall) -> Result<()>;
-    /// Called ten times a second. It must fail a job that is stuck.
-    fn watch(&mut self, now: Time) -> Result<()>;
+    fn session_ended(&mut self, at: Rank, ended: EndedSession) -> Result<()>;
+    /// This is called ten times a second. It must fail a job that is stuck.
+    fn check_progress(&mut self, now: Time) -> Result<()>;
     fn is_done(&self) -> bool;
 }
 
@@ -67,22 +67,28 @@ impl Conditions {
 enum Event {
     Tick,
     Poll(Rank),
-    /// With the number of links crossed.
-    Switch(Datagram, usize),
+    /// A datagram reaches a switch, having crossed `hop` links.
+    Switch {
+        datagram: Datagram,
+        hop: usize,
+    },
     Arrival(Datagram),
-    /// The second rank's port is closed, as ICMP tells the first.
-    Refusal(Rank, Rank),
+    /// ICMP tells `rank` that the port of `peer` is closed.
+    PortUnreachable {
+        rank: Rank,
+        peer: Rank,
+    },
 }
 
 /// Events in order of time, and then of scheduling.
 #[derive(Default)]
-struct Agenda {
+struct EventQueue {
     order: BinaryHeap<Reverse<(Time, u64, usize)>>,
     events: Slab<Event>,
     count: u64,
 }
 
-impl Agenda {
+impl EventQueue {
     fn add(&mut self, at: Time, event: Event) {
         self.count += 1;
         self.order.push(Reverse((at, self.count, self.events.insert(event))));
@@ -99,16 +105,18 @@ impl Agenda {
 struct Process {
     inbox: VecDeque<Datagram>,
     inbox_bytes: usize,
-    refusals: Vec<Rank>,
+    /// ICMP has reported the ports of these ranks closed.
+    closed_ports: Vec<Rank>,
     poll_at: Option<Time>,
     busy_until: Time,
 }
 
+/// The nodes and the network between them, in virtual time. [`Self::run`] drives a [`Job`] on it to its end.
 pub struct World {
     now: Time,
     conditions: Conditions,
     network: Network,
-    agenda: Agenda,
+    events_due: EventQueue,
     nodes: Vec<Node>,
     processes: Vec<Process>,
     datagrams: u64,
@@ -132,7 +140,7 @@ impl World {
         Self {
             now: 0,
             network: Network::new(conditions.topology.clone(), conditions.faults.clone(), random.fork()),
-            agenda: Agenda::default(),
+            events_due: EventQueue::default(),
             nodes: ranks.clone().map(|rank| Node::new(rank, conditions.setup, random.u64(..))).collect(),
             processes: ranks.map(|_| Process::default()).collect(),
             conditions,
@@ -142,28 +150,28 @@ impl World {
     }
 
     pub fn run(&mut self, job: &mut impl Job) -> Result<Totals> {
-        self.agenda.add(TICK, Event::Tick);
-        (0..self.nodes.len()).for_each(|rank| self.wake(rank, 0));
+        self.events_due.add(TICK, Event::Tick);
+        for rank in 0..self.nodes.len() {
+            self.wake(rank, 0);
+        }
         while !job.is_done() {
-            let event;
-            (self.now, event) = self.agenda.next();
+            let (now, event) = self.events_due.next();
+            self.now = now;
             match event {
                 Event::Tick => self.tick(job)?,
                 Event::Poll(rank) if self.processes[rank].poll_at == Some(self.now) => {
                     self.poll(rank, job)?
                 }
                 Event::Poll(_) => {}
-                Event::Switch(datagram, hop) => self.forward(datagram, hop),
+                Event::Switch { datagram, hop } => self.forward(datagram, hop),
                 Event::Arrival(datagram) => self.arrive(datagram),
-                Event::Refusal(rank, peer) => {
-                    self.processes[rank].refusals.push(peer);
+                Event::PortUnreachable { rank, peer } => {
+                    self.processes[rank].closed_ports.push(peer);
                     self.wake(rank, self.now);
                 }
             }
         }
-        let sum = |count: fn(&Counts) -> u64| {
-            self.nodes.iter().map(|node| count(&node.engine.counts[Carrier::Udp])).sum()
-        };
+        let sum = |count: fn(&Counts) -> u64| self.nodes.iter().map(|node| count(&node.counts())).sum();
         Ok(Totals {
             time: self.now,
             datagrams: self.datagrams,
@@ -178,7 +186,7 @@ impl World {
         self.nodes
     }
 
-    /// The end of the pause that `rank` is in at `time`.
+    /// Returns the end of the pause that `rank` is in at `time`.
     fn paused_until(&self, rank: Rank, time: Time) -> Option<Time> {
         let mut pauses = self.conditions.pauses.iter();
         pauses.find(|pause| pause.rank == rank && pause.time.contains(&time)).map(|pause| pause.time.end)
@@ -191,23 +199,23 @@ impl World {
         }
         if at < self.processes[rank].poll_at.unwrap_or(NEVER) && !self.nodes[rank].has_exited {
             self.processes[rank].poll_at = Some(at);
-            self.agenda.add(at, Event::Poll(rank));
+            self.events_due.add(at, Event::Poll(rank));
         }
     }
 
     /// It wakes no node that has nothing to report, so that it cannot cover for a timer that the engine forgot.
     fn tick(&mut self, job: &mut impl Job) -> Result<()> {
-        self.agenda.add(self.now + TICK, Event::Tick);
+        self.events_due.add(self.now + TICK, Event::Tick);
         for rank in 0..self.nodes.len() {
             if self.paused_until(rank, self.now).is_none() {
                 let Node { engine, directory, .. } = &mut self.nodes[rank];
                 engine.tick(self.now, Duration::from_nanos(TICK), directory);
-                if directory.has_fallen() {
+                if directory.has_failed_sessions() {
                     self.wake(rank, self.now);
                 }
             }
         }
-        job.watch(self.now)
+        job.check_progress(self.now)
     }
 
     fn forward(&mut self, datagram: Datagram, hop: usize) {
@@ -220,19 +228,20 @@ impl World {
             }
         }
         match self.network.forward(self.now, &datagram, hop) {
-            Hop::Switch(at) => self.agenda.add(at, Event::Switch(datagram, hop + 1)),
+            Hop::Switch(at) => self.events_due.add(at, Event::Switch { datagram, hop: hop + 1 }),
             Hop::Host(at) => {
-                self.network.disturb(at, datagram, |at, copy| self.agenda.add(at, Event::Arrival(copy)))
+                self.network.disturb(at, datagram, |at, copy| self.events_due.add(at, Event::Arrival(copy)))
             }
             Hop::Dropped => {}
         }
     }
 
     fn arrive(&mut self, datagram: Datagram) {
-        let (rank, process) = (datagram.to, &mut self.processes[datagram.to]);
+        let rank = datagram.to;
+        let process = &mut self.processes[rank];
         if self.nodes[rank].has_exited {
             let at = self.now + 2 * self.conditions.topology.hop_delay;
-            self.agenda.add(at, Event::Refusal(datagram.from, rank));
+            self.events_due.add(at, Event::PortUnreachable { rank: datagram.from, peer: rank });
         } else if process.inbox_bytes + charge(&datagram) > self.conditions.setup.buffer {
             self.buffer_overflows += 1;
         } else {
@@ -243,10 +252,13 @@ impl World {
     }
 
     fn poll(&mut self, rank: Rank, job: &mut impl Job) -> Result<()> {
-        let (now, node, process) = (self.now, &mut self.nodes[rank], &mut self.processes[rank]);
+        let now = self.now;
+        let node = &mut self.nodes[rank];
+        let process = &mut self.processes[rank];
         let reads = process.inbox.len().min(READS_PER_POLL);
-        (node.now, process.poll_at, process.busy_until) =
-            (now, None, now + POLL_TIME + READ_TIME * reads as Time);
+        node.now = now;
+        process.poll_at = None;
+        process.busy_until = now + POLL_TIME + READ_TIME * reads as Time;
         for datagram in process.inbox.drain(..reads) {
             process.inbox_bytes -= charge(&datagram);
             let mut verdict = Ok(());
@@ -258,12 +270,13 @@ impl World {
             verdict?;
         }
         if process.inbox.is_empty() {
-            let refusals = process.refusals.drain(..);
-            refusals.for_each(|peer| node.engine.refused(id_of(peer), peer, &mut node.directory));
+            for peer in process.closed_ports.drain(..) {
+                node.port_unreachable(peer);
+            }
         }
         node.advance();
-        while let Some(fall) = node.reap() {
-            job.fell(rank, fall)?;
+        while let Some(ended) = node.take_ended() {
+            job.session_ended(rank, ended)?;
         }
         let wanted = job.act(node)?;
         // A node that spins on a full send buffer is woken when there is room, which comes to the same.
@@ -278,7 +291,7 @@ impl World {
     }
 }
 
-/// What a datagram takes of a receive buffer, with the kernel's bookkeeping.
+/// Returns what a datagram takes of a receive buffer, with the kernel's bookkeeping.
 fn charge(datagram: &Datagram) -> usize {
     datagram.bytes.len() + 832
 }

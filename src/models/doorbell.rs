@@ -12,9 +12,9 @@ use crate::transport::shm::ring::{Consumer, Lanes, Producer, Ring};
 
 use super::{explore, explore_reaching, spawn};
 
-/// Under loom a period and the time between glances are two polls each, and an idle ring lasts three periods.
+/// Under loom a period and the time between spot checks are two polls each, and an idle ring lasts three periods.
 const POLLS_TO_GO_QUIET: usize = 6;
-const POLLS_PER_GLANCE: usize = 2;
+const POLLS_PER_SPOT_CHECK: usize = 2;
 const PAYLOAD: &[u8] = b"payload";
 
 struct Memory {
@@ -40,7 +40,7 @@ impl Rings for Inbound {
 
     fn drain(&mut self, peer: Peer) -> bool {
         let before = self.delivered;
-        let drained = self.consumers[peer].drain((&self.memory.rings[peer], &self.memory.lanes), |frame| {
+        let drained = self.consumers[peer].drain(&self.memory.rings[peer], &self.memory.lanes, |frame| {
             assert_eq!(frame.payload.to_vec(), PAYLOAD);
             self.delivered += 1;
             Ok(true)
@@ -100,7 +100,7 @@ impl Receiver {
     /// Arms the receiver as `Shm::arm` does. It returns true if a sender may miss the request for the bell.
     fn arm(&mut self) -> bool {
         let asked = self.poll_set.ask_for_bells(&mut self.inbound);
-        self.doorbell().set_asleep(true);
+        self.doorbell().arm();
         asked
     }
 
@@ -141,7 +141,7 @@ fn a_frame_is_delivered_though_its_bell_is_lost() {
         // The frame is visible by now, so only a ring that is no longer polled can hide it.
         let is_stranded = receiver.poll(1) == 0;
         assert!(!is_stranded || told == Told::Nothing, "a bell was ignored");
-        assert_eq!(receiver.poll(POLLS_PER_GLANCE - 1), 1, "the glance missed the frame");
+        assert_eq!(receiver.poll(POLLS_PER_SPOT_CHECK - 1), 1, "the glance missed the frame");
         is_stranded
     });
 }

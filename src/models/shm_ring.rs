@@ -112,7 +112,7 @@ fn audits_never_blame_a_sound_ring() {
         });
         let mut consumer = Consumer::default();
         assert_eq!(consumer.audit(&memory.ring), Ok(()));
-        assert_eq!(consumer.drain((&memory.ring, &memory.lanes), |_| Ok(true)), Ok(()));
+        assert_eq!(consumer.drain(&memory.ring, &memory.lanes, |_| Ok(true)), Ok(()));
         assert_eq!(consumer.audit(&memory.ring), Ok(()));
         sender.join().unwrap();
     });

@@ -58,6 +58,12 @@ pub fn start() -> Result<Started> {
 }
 
 impl Started {
+    /// Returns a handle for a test that does all the polling itself.
+    #[cfg(all(test, not(loom)))]
+    pub fn without_client(self) -> HelperHandle {
+        self.handle
+    }
+
     /// Has the helper thread visit `client` from now on.
     pub fn watch(self, client: Weak<dyn Client>) -> HelperHandle {
         let Self { handle } = self;

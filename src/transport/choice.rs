@@ -9,76 +9,81 @@ use crate::warn_once;
 use super::Purpose;
 use super::SystemTransport;
 use super::directory::FIRST_CONTACT_LIMIT;
-use super::frame::{Peer, SessionMerge, Sink};
+use super::frame::{EndpointIndex, Peer, SessionMerge, Sink};
 use super::name::Name;
 use super::network::{Caller, Found};
 use super::shm::{Abandoned, Obstacle};
 
 impl SystemTransport {
-    pub(super) fn start_session(&mut self, name: &Name, purpose: Purpose) -> Peer {
-        let known = self.directory.find(self.directory.endpoint, name.key());
-        let peer = known.unwrap_or_else(|| self.directory.add(*name));
+    pub(super) fn start_session(&mut self, endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer {
+        let known = self.directory.find(endpoint, name.key());
+        let peer = known.unwrap_or_else(|| self.directory.add(endpoint, *name));
         self.directory[peer].contact_limit =
             if purpose == Purpose::Monitor { self.settings.peer_timeout } else { FIRST_CONTACT_LIMIT };
-        match (name.socket().filter(|_| name.id() == 0), &mut self.network) {
-            _ if known.is_some() => {}
-            (Some(address), Some(network)) => network.query(peer, address, purpose != Purpose::SendAgain),
+        if known.is_some() {
+            return peer;
+        }
+        match (name.bare_socket(), &mut self.network) {
+            (Some(address), Some(network)) => network.query(peer, address, purpose, &self.directory),
             _ => self.dial(peer, None),
         }
         peer
     }
 
-    fn dial(&mut self, peer: Peer, address: Option<SocketAddr>) {
-        let name = self.directory[peer].name;
-        let path = self.name.paths_to(&name);
-        match &mut self.network {
-            _ if path == Paths::SHM => {
-                self.shm.dial(peer, address, &mut self.directory, &self.watch);
-                self.fall_back();
-            }
-            Some(network) if !path.is_empty() => network.dial(peer, address, path, &mut self.directory),
-            _ => {
-                let place = if self.name.is_neighbour_of(&name) {
-                    ""
-                } else {
-                    "is on another host or has another user, and "
-                };
-                let cause = format_args!(
-                    "{place}shares no usable path with this endpoint; check FI_RSFAB_PATHS and the RDMA devices on both"
-                );
-                self.directory.fail(peer, Fault::Unreachable, cause);
-            }
+    /// Begins first contact on the best path. `answered_at` is a socket address at which the peer has just been heard.
+    fn dial(&mut self, peer: Peer, answered_at: Option<SocketAddr>) {
+        let own = self.directory.endpoint_of(peer).name;
+        let theirs = self.directory[peer].name;
+        let paths = own.paths_to(&theirs);
+        if paths == Paths::SHM {
+            self.shm.dial(peer, answered_at, &mut self.directory, &self.helper);
+            self.fall_back();
+        } else if let Some(network) = &mut self.network
+            && !paths.is_empty()
+        {
+            network.dial(peer, answered_at, paths, &mut self.directory);
+        } else {
+            let distance = if own.is_neighbour_of(&theirs) {
+                ""
+            } else {
+                "is on another host or has another user, and "
+            };
+            let cause = format_args!(
+                "{distance}shares no usable path with this endpoint; check FI_RSFAB_PATHS and the RDMA devices on both"
+            );
+            self.directory.fail(peer, Fault::Unreachable, cause);
         }
     }
 
     /// Takes the peers that shared memory has given up to the network.
     pub(super) fn fall_back(&mut self) {
         while let Some(Abandoned { peer, obstacle, answered_at }) = self.shm.abandoned.pop() {
+            if matches!(obstacle, Obstacle::OtherKey) {
+                self.directory.fail(peer, Fault::AccessDenied, obstacle);
+                continue;
+            }
             let record = &mut self.directory[peer];
             let mut paths = self.name.network_paths_to(&record.name);
-            match (&obstacle, self.network.as_mut().filter(|_| !paths.is_empty())) {
-                (Obstacle::OtherKey, _) => self.directory.fail(peer, Fault::AccessDenied, obstacle),
-                (_, None) => {
-                    let cause = format_args!(
-                        "{obstacle}. No network path is open to both endpoints; check FI_RSFAB_PATHS on both"
-                    );
-                    self.directory.fail(peer, Fault::Unreachable, cause);
-                }
-                (_, Some(network)) => {
-                    match obstacle {
-                        Obstacle::Ours(_) => {
-                            warn_once!("{record} {obstacle}. The network is used, which is slower")
-                        }
-                        _ => log::info!("{record} {obstacle}. The network is tried"),
-                    }
-                    // It has most likely died, which UDP finds out at once and verbs never does.
-                    if matches!(obstacle, Obstacle::Absent) && network.has_addresses_of(&record.name) {
-                        paths = Some(paths & Paths::UDP).filter(|udp| !udp.is_empty()).unwrap_or(paths);
-                    }
-                    record.first_refusal = Some(obstacle.to_string().into());
-                    network.dial(peer, answered_at, paths, &mut self.directory);
-                }
+            let Some(network) = self.network.as_mut().filter(|_| !paths.is_empty()) else {
+                let cause = format_args!(
+                    "{obstacle}. No network path is open to both endpoints; check FI_RSFAB_PATHS on both"
+                );
+                self.directory.fail(peer, Fault::Unreachable, cause);
+                continue;
+            };
+            match obstacle {
+                Obstacle::Ours(_) => warn_once!("{record} {obstacle}. The network is used, which is slower"),
+                _ => log::info!("{record} {obstacle}. The network is tried"),
             }
+            // The peer has most likely died, which UDP finds out at once and verbs never does.
+            if matches!(obstacle, Obstacle::Absent)
+                && network.has_addresses_of(&record.name)
+                && paths.contains(Paths::UDP)
+            {
+                paths = Paths::UDP;
+            }
+            record.shm_obstacle = Some(obstacle.to_string().into());
+            network.dial(peer, answered_at, paths, &mut self.directory);
         }
     }
 
@@ -96,7 +101,7 @@ impl SystemTransport {
         while let Some(Caller { peer, address }) =
             self.network.as_mut().and_then(|network| network.callers.pop())
         {
-            self.shm.give_way(peer, address, &mut self.directory, &self.watch);
+            self.shm.give_way(peer, address, &mut self.directory, &self.helper);
         }
         self.fall_back();
     }
@@ -107,24 +112,20 @@ impl SystemTransport {
         while let Some(Found { peer, name, address }) =
             self.network.as_mut().and_then(|network| network.found.pop())
         {
-            if self.directory.is_falling(peer) {
+            if self.directory.has_failed(peer) {
                 continue;
             }
+            let endpoint = self.directory[peer].endpoint;
             let alias = self.directory[peer].key;
-            let known = self.directory.find_id(name.id());
+            let known = self.directory.find_id(endpoint, name.id());
             if known.is_some() {
                 self.directory.remove(peer);
             } else {
                 self.directory.identify(peer, name);
                 self.dial(peer, Some(address));
             }
-            sink.session_merged(SessionMerge {
-                endpoint: self.directory.endpoint,
-                from: peer,
-                alias,
-                into: known.unwrap_or(peer),
-                key: name.key(),
-            });
+            let into = known.unwrap_or(peer);
+            sink.session_merged(SessionMerge { endpoint, from: peer, alias, into, key: name.key() });
         }
     }
 }

@@ -8,8 +8,8 @@ pub mod datagram;
 pub mod directory;
 pub mod fingerprint;
 pub mod frame;
-mod health;
 mod interface;
+mod liveness;
 pub mod name;
 mod network;
 pub mod secret;
@@ -17,6 +17,8 @@ pub(crate) mod shm;
 mod snapshot;
 pub mod stats;
 mod system;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod udp;
 mod verbs;
 mod verify;
@@ -25,6 +27,7 @@ pub use interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transpor
 pub use system::{Identity, SystemTransport};
 pub use verbs::{Link, has_device as has_verbs_device};
 
+// Each of these causes continues a sentence that starts with the peer.
 const CLOSED: &str = "closed its endpoint";
 const GAVE_UP: &str = "gave up on this endpoint; its log says why";
 const OTHER_KEY: &str = "does not have the same auth_key as this endpoint";

@@ -1,11 +1,11 @@
-//! An endpoint's `auth_key`. It keeps strangers out; it does not stop someone who can read the traffic.
+//! An endpoint's `auth_key`. It keeps unauthorised peers out; it does not stop someone who can read the traffic.
 
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
 use super::name::{EndpointId, Name};
 
-/// The start of an HMAC-SHA-256, or zeros from an endpoint without a key.
+/// A proof is the start of an HMAC-SHA-256, or zeros from an endpoint without a key.
 pub type Proof = [u8; 16];
 
 /// What a proof vouches for. It is of no use in another kind of message, to another endpoint or in another contact.
@@ -26,15 +26,16 @@ pub enum Medium {
     Datagram,
 }
 
+/// The digest of an endpoint's `auth_key`, with which it proves its greetings and checks those of peers.
 #[derive(Clone, Copy, Default)]
 pub struct Secret(Option<[u8; 32]>);
 
-/// Tells keys apart within this process, and is never sent.
+/// A tag tells keys apart within this process, and is never sent.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct SecretTag(u64);
 
 impl Secret {
-    /// An empty key is none.
+    /// An empty key counts as no key.
     pub fn new(key: &[u8]) -> Self {
         Self((!key.is_empty()).then(|| Sha256::digest(key).into()))
     }

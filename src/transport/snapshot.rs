@@ -3,32 +3,35 @@
 use crate::stat::{self, Counters, Party, Path};
 
 use super::SystemTransport;
-use super::datagram::{ByCarrier, Carrier, Counts};
+use super::datagram::Counts;
 use super::fingerprint::Fingerprint;
 use super::frame::{EndpointIndex, Peer};
-use super::network::Network;
+use super::stats::{Carried, PathCounts};
 use crate::settings::Paths;
 
 impl SystemTransport {
-    /// The endpoint, with its peers but without addresses or operations.
+    /// Describes the endpoint and its peers. The protocol adds their addresses and operations.
     pub fn snapshot(&self, endpoint: EndpointIndex) -> stat::Endpoint {
-        let peers = self.directory.iter().map(|(peer, _)| self.peer_snapshot(peer)).collect();
         stat::Endpoint {
-            id: Fingerprint::of(self.name.id()),
+            id: Fingerprint::of(self.directory.endpoint(endpoint).name.id()),
             totals: self.totals(endpoint).into(),
-            peers,
+            peers: self.directory.peers(endpoint).map(|peer| self.peer_snapshot(peer)).collect(),
             ..Default::default()
         }
     }
 
     pub fn peer_snapshot(&self, peer: Peer) -> stat::Peer {
         let record = &self.directory[peer];
-        let measured = self.shm.snapshot(peer).or_else(|| self.network.as_ref()?.snapshot(peer));
+        let measured = if record.is_connecting() {
+            Some(stat::Peer { silence_ms: record.contact_time.as_millis() as u64, ..Default::default() })
+        } else {
+            self.shm.snapshot(peer).or_else(|| self.network.as_ref()?.engine.snapshot(peer))
+        };
         stat::Peer {
             party: self.party(peer),
-            process: record.process.as_ref().map(|(pid, host)| (*pid, host.to_string())),
+            process: record.process.as_ref().map(|process| (process.pid, process.host.to_string())),
             path: match record.path {
-                Paths::SHM if record.name.id() == self.name.id() => Path::Own,
+                Paths::SHM if record.name.id() == self.directory.endpoint_of(peer).name.id() => Path::Own,
                 Paths::SHM => Path::Shm,
                 Paths::UDP => Path::Udp,
                 Paths::VERBS => Path::Verbs,
@@ -43,24 +46,24 @@ impl SystemTransport {
     }
 
     pub fn is_connecting(&self, peer: Peer) -> bool {
-        self.directory[peer].path.is_empty()
+        self.directory[peer].is_connecting()
     }
 
-    pub fn totals(&self, _endpoint: EndpointIndex) -> [(Path, Counters); 4] {
-        let [own, shm] = self.shm.carried().map(|carried| Counts { carried, ..Counts::default() });
-        let ByCarrier([udp, verbs]) = self.network_counts();
-        [(Path::Own, own), (Path::Shm, shm), (Path::Udp, udp), (Path::Verbs, verbs)]
-            .map(|(path, counts)| (path, counts.into()))
+    /// Returns what each path has carried for the endpoint, in sessions that have ended too.
+    pub fn totals(&self, endpoint: EndpointIndex) -> [(Path, Counters); 4] {
+        let PathCounts { own, shm, udp, verbs } = self.path_counts(endpoint);
+        [
+            (Path::Own, own.into()),
+            (Path::Shm, shm.into()),
+            (Path::Udp, udp.into()),
+            (Path::Verbs, verbs.into()),
+        ]
     }
+}
 
-    /// With the bytes that went by RDMA.
-    pub(super) fn network_counts(&self) -> ByCarrier<Counts> {
-        let mut counts = self.network.as_ref().map(|network| network.engine.counts).unwrap_or_default();
-        if let Some(costs) = self.network.as_ref().and_then(Network::verbs_costs) {
-            counts[Carrier::Verbs].carried.sent.bytes += costs.rdma_sent_bytes.get();
-            counts[Carrier::Verbs].carried.received.bytes += costs.rdma_received_bytes.get();
-        }
-        counts
+impl From<Carried> for Counters {
+    fn from(carried: Carried) -> Self {
+        Counts { carried, ..Counts::default() }.into()
     }
 }
 

@@ -1,4 +1,8 @@
-//! What each path has carried.
+//! What each path has carried for an endpoint, and the lines that `FI_RSFAB_STATS` prints.
+//!
+//! Some counts belong to no one endpoint: those of datagrams that name none, and the costs of the RDMA adapter. The
+//! transport's [lead endpoint](super::directory::Directory::lead_endpoint) reports them, and they restart when it is
+//! removed. So the lines of a process add up, and no endpoint's count ever falls.
 
 use std::fmt;
 use std::io::Write;
@@ -7,11 +11,12 @@ use std::ops::AddAssign;
 use crate::sys::verbs::Costs;
 
 use super::SystemTransport;
-use super::datagram::Carrier;
+use super::datagram::Counts;
 use super::fingerprint::Fingerprint;
-use super::frame::COUNTED;
-use super::network::Network;
+use super::frame::{COUNTED, EndpointIndex};
+use super::network::{UDP, VERBS};
 
+/// What has gone one way.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub messages: u64,
@@ -26,6 +31,14 @@ impl Tally {
     }
 }
 
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+    }
+}
+
+/// What has gone both ways.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Carried {
     pub sent: Tally,
@@ -34,10 +47,8 @@ pub struct Carried {
 
 impl AddAssign for Carried {
     fn add_assign(&mut self, other: Self) {
-        for (sum, part) in [(&mut self.sent, other.sent), (&mut self.received, other.received)] {
-            sum.messages += part.messages;
-            sum.bytes += part.bytes;
-        }
+        self.sent += other.sent;
+        self.received += other.received;
     }
 }
 
@@ -49,21 +60,51 @@ impl fmt::Display for Carried {
     }
 }
 
-impl Drop for SystemTransport {
-    fn drop(&mut self) {
-        if self.settings.stats {
-            let (id, pid, [own, shm]) =
-                (Fingerprint::of(self.name.id()), std::process::id(), self.shm.carried());
-            let counts = self.network_counts();
-            let absent = Costs::default();
-            let costs = self.network.as_ref().and_then(Network::verbs_costs).unwrap_or(&absent);
-            let verbs = format!("{} {costs}", counts[Carrier::Verbs]);
-            let paths: [(&str, &dyn fmt::Display); 4] =
-                [("self", &own), ("shm", &shm), ("udp", &counts[Carrier::Udp]), ("verbs", &verbs)];
-            let lines = paths
-                .map(|(path, counts)| format!("rsfab: stats endpoint={id} pid={pid} path={path} {counts}\n"));
-            // In one write, so that the ranks of a job do not mix their lines.
-            _ = std::io::stderr().write_all(lines.concat().as_bytes());
+/// One endpoint's counts on every path.
+#[derive(Debug, Default)]
+pub(super) struct PathCounts {
+    pub own: Carried,
+    pub shm: Carried,
+    pub udp: Counts,
+    /// It includes the bytes that went by RDMA.
+    pub verbs: Counts,
+}
+
+impl SystemTransport {
+    pub(super) fn is_lead(&self, endpoint: EndpointIndex) -> bool {
+        self.directory.lead_endpoint().is_some_and(|lead| lead.index == endpoint)
+    }
+
+    fn adapter_costs(&self, endpoint: EndpointIndex) -> Option<&Costs> {
+        self.network.as_ref()?.verbs_costs().filter(|_| self.is_lead(endpoint))
+    }
+
+    pub(super) fn path_counts(&self, endpoint: EndpointIndex) -> PathCounts {
+        let shm = self.shm.totals(endpoint, &self.directory);
+        let mut counts = PathCounts { own: shm.with_itself, shm: shm.with_others, ..PathCounts::default() };
+        if let Some(network) = &self.network {
+            let datagrams = network.engine.counts(endpoint, &self.directory);
+            counts.udp = datagrams[UDP];
+            counts.verbs = datagrams[VERBS];
         }
+        if let Some(costs) = self.adapter_costs(endpoint) {
+            counts.verbs.carried.sent.bytes += costs.rdma_sent_bytes.get();
+            counts.verbs.carried.received.bytes += costs.rdma_received_bytes.get();
+        }
+        counts
+    }
+
+    pub(super) fn print_stats(&self, endpoint: EndpointIndex) {
+        let id = Fingerprint::of(self.directory.endpoint(endpoint).name.id());
+        let prefix = format!("rsfab: stats endpoint={id} pid={}", std::process::id());
+        let PathCounts { own, shm, udp, verbs } = self.path_counts(endpoint);
+        let no_costs = Costs::default();
+        let costs = self.adapter_costs(endpoint).unwrap_or(&no_costs);
+        let lines = format!(
+            "{prefix} path=self {own}\n{prefix} path=shm {shm}\n{prefix} path=udp {udp}\n\
+             {prefix} path=verbs {verbs} {costs}\n"
+        );
+        // One write keeps the ranks of a job from mixing their lines.
+        _ = std::io::stderr().write_all(lines.as_bytes());
     }
 }

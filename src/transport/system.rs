@@ -6,18 +6,20 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::error::{Fault, Result};
+use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
+use crate::sys::process::random_word;
 use crate::sys::span::Span;
 
-use super::directory::Directory;
+use super::datagram::Goodbyes;
+use super::directory::{Directory, FailedSession, Stage};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
 use super::interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
-use super::name::Name;
+use super::name::{EndpointId, Name};
 use super::network::Network;
 use super::secret::Secret;
-use super::shm::Shm;
+use super::shm::{Ending, Shm};
 use super::verbs::Link;
 use super::verify::{self, Verifying};
 
@@ -34,73 +36,104 @@ pub struct Identity {
     pub secret: Secret,
 }
 
-/// All the paths of the endpoints that share it.
+/// The transport that ships. It takes each session by shared memory, UDP or verbs, and is driven through [`Transport`].
+///
+/// Its endpoints share everything that costs a descriptor or a poll: the sockets, the UD queue pair, the pool of lanes
+/// and the doorbell. Sessions are still kept for each pair of endpoints, so order, flow control, keys and goodbyes are
+/// as if each endpoint had a transport of its own.
+///
+/// [`Self::open`] brings the first endpoint and [`Self::try_add_endpoint`] the others. Dropping the transport removes
+/// those that are left.
 pub struct SystemTransport {
     pub(super) shm: Shm,
+    /// This is `FI_RSFAB_VERIFY`, kept where a send reads it without following a pointer.
     verifies: bool,
     pub(super) network: Option<Network>,
     pub(super) directory: Directory,
+    /// What the names of all its endpoints have in common, which is everything but the id.
     pub(super) name: Name,
     pub(super) settings: Arc<Settings>,
-    pub(super) watch: Arc<HelperHandle>,
+    pub(super) helper: Arc<HelperHandle>,
     pub(super) silence_warnings: usize,
-    /// Each time that it wraps, a poll checks on the helper.
+    /// Each time that this count wraps, a poll checks on the helper thread.
     polls: u8,
-    is_closing: bool,
 }
 
 impl SystemTransport {
     /// Opens a transport with its first endpoint.
     pub fn open(
         endpoint: EndpointIndex,
-        Identity { address, secret }: Identity,
+        identity: Identity,
         settings: Arc<Settings>,
-        watch: Arc<HelperHandle>,
+        helper: Arc<HelperHandle>,
     ) -> Result<Self> {
-        let mut shm = Shm::open(Name::generate(settings.paths - Paths::VERBS)?, secret, &watch)?;
-        let name = shm.name;
-        let needs_network = settings.paths.intersects(Paths::NETWORK) || address.is_some();
-        let network = needs_network
-            .then(|| Network::open(name, address, secret, &settings, watch.clone()))
-            .transpose()?;
-        let name = network.as_ref().map_or(name, |network| *network.name());
-        shm.name = name;
-        let mut directory = Directory::default();
-        directory.endpoint = endpoint;
-        Ok(Self {
+        let mut name = Name::of_new_transport(settings.paths - Paths::VERBS)?;
+        let mut network = None;
+        if settings.paths.intersects(Paths::NETWORK) || identity.address.is_some() {
+            network = Some(Network::open(&mut name, identity.address, &settings, helper.clone())?);
+        }
+        // The Unix socket is named after the network's addresses, so it comes second.
+        let shm = Shm::open(&mut name, &helper)?;
+        let mut transport = Self {
             shm,
             verifies: settings.verify,
             network,
-            directory,
+            directory: Directory::default(),
             name,
             settings,
-            watch,
+            helper,
             silence_warnings: 0,
             polls: 0,
-            is_closing: false,
-        })
+        };
+        transport.add_endpoint(endpoint, identity.secret)?;
+        Ok(transport)
     }
 
-    /// Adds a further endpoint. Returns false if that needs a transport of its own.
-    pub fn try_add_endpoint(&mut self, _endpoint: EndpointIndex, _identity: Identity) -> Result<bool> {
-        Ok(false)
+    /// Adds a further endpoint. Returns false if that needs a transport of its own, as one that is known by a socket
+    /// address does: the address could not say which of several endpoints is meant.
+    pub fn try_add_endpoint(&mut self, endpoint: EndpointIndex, identity: Identity) -> Result<bool> {
+        if identity.address.is_some() || self.name.socket().is_some() {
+            return Ok(false);
+        }
+        self.add_endpoint(endpoint, identity.secret)?;
+        Ok(true)
     }
 
-    /// Keeps a C handler that overwrites its frame from faulting. Due before the first contact.
+    fn add_endpoint(&mut self, endpoint: EndpointIndex, secret: Secret) -> Result<()> {
+        let name = self.name.with_id(self.draw_id()?);
+        let number = self.directory.add_endpoint(endpoint, name, secret);
+        if let Some(network) = &mut self.network {
+            network.engine.add_endpoint(number);
+        }
+        Ok(())
+    }
+
+    /// Each id comes from the kernel, so that knowing one endpoint's says nothing of its siblings'.
+    fn draw_id(&self) -> Result<EndpointId> {
+        loop {
+            let id = random_word().doing("draw an endpoint id")?;
+            if id != 0 && self.directory.endpoint_with_id(id).is_none() {
+                return Ok(id);
+            }
+        }
+    }
+
+    /// Keeps a C handler that overwrites its frame from faulting. It must come before the first contact.
     pub fn make_frames_writable(&mut self) {
-        self.shm.has_writable_frames = true;
+        self.shm.make_frames_writable();
     }
 
-    /// The speed of the RDMA port in use.
+    /// Returns the speed of the RDMA port in use.
     pub fn verbs_gigabits(&self) -> Option<u32> {
         self.network.as_ref()?.verbs_gigabits()
     }
 
-    /// As [`Link::open`]. `None` too if the peer is not on verbs.
+    /// Opens an RC queue pair as [`Link::open`] does. Returns `None` too if the peer is not on verbs.
     pub fn open_link<T>(&self, peer: Peer) -> Option<Link<T>> {
         self.network.as_ref().filter(|_| !self.verifies)?.open_link(peer, &self.directory[peer])
     }
 
+    /// Sends a frame that could not go straight into a ring.
     #[inline(never)]
     fn send_otherwise(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
         if !self.verifies {
@@ -112,14 +145,14 @@ impl SystemTransport {
     }
 
     #[inline]
-    fn network_owing(&mut self, peer: Peer) -> Option<&mut Network> {
+    fn network_with_unsent(&mut self, peer: Peer) -> Option<&mut Network> {
         self.network.as_mut().filter(|network| network.engine.has_unsent(peer))
     }
 
     #[cold]
     #[inline(never)]
     fn stand_in_for_helper(&mut self, sink: &mut impl Sink) {
-        if self.watch.stands_in() {
+        if self.helper.stands_in() {
             self.service(sink, None);
         }
     }
@@ -134,19 +167,19 @@ impl SystemTransport {
         any
     }
 
+    /// Removes the sessions that have failed from the paths, and tells the protocol.
     #[cold]
-    fn reap(&mut self, sink: &mut impl Sink) {
-        while let Some((peer, record, failure)) = self.directory.remove_fallen() {
+    fn end_failed_sessions(&mut self, sink: &mut impl Sink) {
+        while let Some(FailedSession { peer, record, failure }) = self.directory.take_failed() {
+            let local = self.directory.endpoint(record.endpoint);
             // No operation is left to fail, which is how the application would otherwise hear of it.
-            let has_unflushed = |network: &Network| network.engine.unflushed().any(|other| other == peer);
-            if self.is_closing
+            if local.stage != Stage::Open
                 && failure.fault == Fault::PeerSilent
-                && self.network.as_ref().is_some_and(has_unflushed)
+                && self.network.as_ref().is_some_and(|network| network.engine.has_unacknowledged(peer))
             {
                 log::warn!("closing an endpoint drops messages that were not acknowledged: {failure}");
             }
-            let consumed = self.shm.remove(peer).or_else(|| self.network.as_mut()?.remove(peer));
-            let consumed = consumed.unwrap_or_default();
+            let consumed = self.remove_from_paths(peer, Ending::GaveUp).unwrap_or_default();
             sink.session_ended(SessionEnd {
                 endpoint: record.endpoint,
                 peer,
@@ -156,16 +189,29 @@ impl SystemTransport {
             });
         }
     }
+
+    /// Returns how far the peer had consumed, if first contact had succeeded.
+    fn remove_from_paths(&mut self, peer: Peer, ending: Ending) -> Option<SequenceNumber> {
+        self.shm.remove(peer, ending).or_else(|| self.network.as_mut()?.remove(peer))
+    }
+}
+
+impl Drop for SystemTransport {
+    fn drop(&mut self) {
+        while let Some(endpoint) = self.directory.lead_endpoint().map(|lead| lead.index) {
+            self.remove_endpoint(endpoint);
+        }
+    }
 }
 
 impl Host for SystemTransport {
     fn now(&self) -> Duration {
-        Duration::from_nanos(self.watch.alarm.now())
+        Duration::from_nanos(self.helper.alarm.now())
     }
 
     #[inline]
     fn wake_helper_soon(&self) {
-        self.watch.wake_soon();
+        self.helper.wake_soon();
     }
 
     fn return_free_memory(&self) {
@@ -179,12 +225,12 @@ impl Transport for SystemTransport {
         &self.directory
     }
 
-    fn name(&self, _endpoint: EndpointIndex) -> &Name {
-        &self.name
+    fn name(&self, endpoint: EndpointIndex) -> &Name {
+        &self.directory.endpoint(endpoint).name
     }
 
-    fn connect(&mut self, _endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer {
-        self.start_session(name, purpose)
+    fn connect(&mut self, endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer {
+        self.start_session(endpoint, name, purpose)
     }
 
     #[inline]
@@ -229,21 +275,21 @@ impl Transport for SystemTransport {
 
     #[inline]
     fn end_batch(&mut self, peer: Peer, last_kind: u16) {
-        if let Some(network) = self.network_owing(peer) {
-            network.settle(peer, last_kind);
+        if let Some(network) = self.network_with_unsent(peer) {
+            network.end_batch(peer, last_kind);
         }
     }
 
     #[inline]
     fn flush(&mut self, peer: Peer) {
-        if let Some(network) = self.network_owing(peer) {
+        if let Some(network) = self.network_with_unsent(peer) {
             network.flush(peer);
         }
     }
 
     #[inline]
     fn has_partial_burst(&mut self, peer: Peer) -> bool {
-        self.network_owing(peer).is_some()
+        self.network_with_unsent(peer).is_some()
     }
 
     fn suspend_run(&mut self, peer: Peer) {
@@ -274,8 +320,8 @@ impl Transport for SystemTransport {
 
     #[inline(always)]
     fn await_room(&mut self, peer: Peer) {
-        if self.shm.await_room_if_dozing(peer) {
-            self.watch.wake_soon();
+        if self.shm.await_room_if_armed(peer) {
+            self.helper.wake_soon();
         }
     }
 
@@ -289,15 +335,15 @@ impl Transport for SystemTransport {
         if self.network.as_ref().is_some_and(Network::is_in_use) {
             any |= self.poll_network(sink);
         }
-        if self.directory.has_fallen() {
-            self.reap(sink);
+        if self.directory.has_failed_sessions() {
+            self.end_failed_sessions(sink);
             return true;
         }
         any
     }
 
     fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>) {
-        self.shm.service(&mut self.directory, &self.watch, &mut Verifying(sink));
+        self.shm.service(&mut self.directory, &self.helper, &mut Verifying(sink));
         self.fall_back();
         if let Some(network) = &mut self.network {
             network.service(&mut self.directory, &mut Verifying(sink));
@@ -309,12 +355,12 @@ impl Transport for SystemTransport {
     }
 
     fn check_liveness(&mut self, awaited: HashSet<Peer>) {
-        self.review(awaited);
+        self.judge_peers(awaited);
     }
 
     fn arm(&mut self, sink: &mut impl Sink) {
         if self.shm.arm(&mut self.directory, &mut Verifying(sink)) {
-            self.watch.wake_soon();
+            self.helper.wake_soon();
         }
         if let Some(network) = &mut self.network {
             network.arm();
@@ -325,27 +371,47 @@ impl Transport for SystemTransport {
         self.shm.disarm();
     }
 
-    fn begin_close(&mut self, _endpoint: EndpointIndex) {
-        self.is_closing = true;
+    fn begin_close(&mut self, endpoint: EndpointIndex) {
+        let local = self.directory.endpoint_mut(endpoint);
+        if local.stage == Stage::Open {
+            local.stage = Stage::Closing;
+        }
     }
 
-    fn continue_close(&mut self, _endpoint: EndpointIndex, request: CloseRequest) -> bool {
-        let CloseRequest { mode, is_overdue } = request;
+    fn continue_close(&mut self, endpoint: EndpointIndex, request: CloseRequest) -> bool {
+        // Frames in a ring outlive their sender, so only the network has anything to wait for.
         let Some(network) = &mut self.network else { return true };
-        for peer in network.engine.unflushed().filter(|_| is_overdue) {
-            log::warn!(
-                "closing an endpoint drops messages that {} has not acknowledged",
-                self.directory[peer]
-            );
+        let mut is_delivered = true;
+        for peer in self.directory.peers(endpoint).filter(|&peer| network.engine.has_unacknowledged(peer)) {
+            is_delivered = false;
+            if request.is_overdue {
+                let record = &self.directory[peer];
+                log::warn!("closing an endpoint drops messages that {record} has not acknowledged");
+            }
         }
-        if mode == CloseMode::Silent {
-            return is_overdue || network.engine.unflushed().next().is_none();
+        if request.mode == CloseMode::Silent {
+            return request.is_overdue || is_delivered;
         }
-        network.part(is_overdue, &mut self.directory);
-        is_overdue || !network.engine.has_open_sessions()
+        let to_whom = if request.is_overdue { Goodbyes::ToAll } else { Goodbyes::OnceAcknowledged };
+        network.say_goodbye(endpoint, to_whom, &mut self.directory);
+        request.is_overdue || !self.directory.peers(endpoint).any(|peer| network.engine.is_open(peer))
     }
 
-    fn remove_endpoint(&mut self, _endpoint: EndpointIndex) {}
+    fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
+        if self.settings.stats {
+            self.print_stats(endpoint);
+        }
+        for peer in self.directory.peers(endpoint).collect::<Vec<Peer>>() {
+            self.remove_from_paths(peer, Ending::Goodbye);
+        }
+        self.shm.remove_endpoint(endpoint);
+        if self.is_lead(endpoint)
+            && let Some(network) = &mut self.network
+        {
+            network.restart_shared_counts();
+        }
+        self.directory.remove_endpoint(endpoint);
+    }
 }
 
 /// What `src/endpoint` and `src/active` call beside the trait.
@@ -367,7 +433,11 @@ impl SystemTransport {
     }
 
     pub fn is_closing(&self) -> bool {
-        self.is_closing
+        self.directory.endpoint(0).stage != Stage::Open
+    }
+
+    pub fn review(&mut self, awaited: HashSet<Peer>) {
+        self.judge_peers(awaited);
     }
 
     pub fn patience(&self) -> Duration {

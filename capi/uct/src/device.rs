@@ -10,7 +10,8 @@ use rsfab::transport::name::Name;
 
 use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
 
-/// A name is a byte too long for UCP's interface addresses, so its magic and version go in the device address.
+/// A name's magic and version go in the device address, whose length is the same in every wire version. So a peer of
+/// another version is refused as such, whatever the length of its names.
 const NAME_IN_DEVICE: usize = 4;
 pub const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
 pub const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;

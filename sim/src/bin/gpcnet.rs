@@ -1,7 +1,7 @@
 //! Runs the GPCNeT-shaped job on each seed given (1 to 5 if none is), and prints a table of the slowdowns.
 
 use anyhow::{Context, Result};
-use rsfab_sim::gpcnet::{self, MEASUREMENTS};
+use rsfab_sim::gpcnet::{self, Load, MEASUREMENTS};
 
 fn main() -> Result<()> {
     let seeds: Result<Vec<u64>, _> = std::env::args().skip(1).map(|seed| seed.parse()).collect();
@@ -13,11 +13,12 @@ fn main() -> Result<()> {
     println!("|---|---|---|---|---|---|---|");
     for seed in if seeds.is_empty() { (1..=5).collect() } else { seeds } {
         for measurement in MEASUREMENTS {
-            let run = |is_congested| {
+            let run = |load| {
                 let replay = || format!("seed {seed} failed; replay it with: make simulate SEEDS={seed}");
-                gpcnet::run(seed, measurement, is_congested).with_context(replay)
+                gpcnet::run(seed, measurement, load).with_context(replay)
             };
-            let (quiet, congested) = (run(false)?, run(true)?);
+            let quiet = run(Load::Quiet)?;
+            let congested = run(Load::Congested)?;
             println!(
                 "| {seed} | {} | {} | {} | {} | {} | {} |",
                 measurement.name,

@@ -8,10 +8,20 @@ use super::{HOSTS, RANKS_PER_HOST};
 use crate::node::Node;
 use crate::{Rank, noise};
 
-/// Hosts, with a number of bytes for each. A rank talks only to those with its own index on their hosts.
-pub type Transfers = Vec<(usize, usize)>;
+/// So many bytes go to or come from a host. A rank talks only to those with its own index on their hosts.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub host: usize,
+    pub len: usize,
+}
 
-/// Bytes since the start.
+/// What a rank sends in one round, and what it waits for.
+pub struct Round {
+    pub sends: Vec<Transfer>,
+    pub receives: Vec<Transfer>,
+}
+
+/// It counts bytes since the start.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     done: usize,
@@ -19,7 +29,7 @@ struct Tally {
 }
 
 pub struct Member {
-    /// By host.
+    /// The tallies are indexed by host.
     sent: [Tally; HOSTS],
     received: [Tally; HOSTS],
     /// The hosts that are still owed bytes, in the order of sending.
@@ -34,10 +44,15 @@ impl Member {
         Self { sent: tallies, received: tallies, owed: Vec::new(), rounds_done: 0, round_began: None }
     }
 
-    pub fn begin(&mut self, now: Time, (sends, receives): (Transfers, Transfers)) {
-        sends.iter().for_each(|&(host, len)| self.sent[host].wanted += len);
-        receives.iter().for_each(|&(host, len)| self.received[host].wanted += len);
-        (self.owed, self.round_began) = (sends.into_iter().map(|(host, _)| host).collect(), Some(now));
+    pub fn begin(&mut self, now: Time, round: Round) {
+        for send in &round.sends {
+            self.sent[send.host].wanted += send.len;
+        }
+        for receive in &round.receives {
+            self.received[receive.host].wanted += receive.len;
+        }
+        self.owed = round.sends.iter().map(|send| send.host).collect();
+        self.round_began = Some(now);
     }
 
     /// Sends what there is room for. If that ends the round, returns how long it took.
@@ -56,7 +71,8 @@ impl Member {
     }
 
     pub fn receive(&mut self, from: Rank, frame: RawFrame<'_>) -> Result<()> {
-        let (done, payload) = (&mut self.received[from / RANKS_PER_HOST].done, frame.payload.to_vec());
+        let done = &mut self.received[from / RANKS_PER_HOST].done;
+        let payload = frame.payload.to_vec();
         ensure!(payload == noise::slice(from + *done, payload.len()), "wrong bytes from {from} after {done}");
         *done += payload.len();
         Ok(())

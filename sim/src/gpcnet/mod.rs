@@ -7,10 +7,10 @@ use fastrand::Rng;
 use rsfab::transport::datagram::{MILLISECOND, NEVER, Time};
 use rsfab::transport::frame::RawFrame;
 
-use crate::node::{Fall, Node};
+use crate::node::{EndedSession, Node};
 use crate::world::{Conditions, Job, Totals, World};
 use crate::{Rank, SECOND};
-use member::{Member, Transfers};
+use member::{Member, Round, Transfer};
 
 const HOSTS: usize = 47;
 const RANKS_PER_HOST: usize = 32;
@@ -38,6 +38,13 @@ pub const MEASUREMENTS: [Measurement; 2] = [
     Measurement { name: "128 KiB bandwidth", len: 128 << 10, rings: 2, rounds: 4 },
 ];
 
+/// What the hosts that do not measure are doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    Quiet,
+    Congested,
+}
+
 /// How long the timed rounds took.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
@@ -54,14 +61,14 @@ struct Benchmark {
     incast: Vec<usize>,
     all_to_all: Vec<usize>,
     members: Vec<Member>,
-    /// Unlimited until the measuring is done.
+    /// It is unlimited until the measuring is done.
     congesting_rounds: usize,
     measuring: usize,
     samples: Vec<Time>,
 }
 
 /// The same seed gives the same placement and routes, with congestion or without.
-pub fn run(seed: u64, measurement: Measurement, is_congested: bool) -> Result<Outcome> {
+pub fn run(seed: u64, measurement: Measurement, load: Load) -> Result<Outcome> {
     let random = &mut Rng::with_seed(seed);
     let mut hosts: Vec<usize> = (0..HOSTS).collect();
     random.shuffle(&mut hosts);
@@ -75,7 +82,7 @@ pub fn run(seed: u64, measurement: Measurement, is_congested: bool) -> Result<Ou
         incast: incast.to_vec(),
         all_to_all: all_to_all.to_vec(),
         members: (0..HOSTS * RANKS_PER_HOST).map(|_| Member::new()).collect(),
-        congesting_rounds: if is_congested { usize::MAX } else { 0 },
+        congesting_rounds: if load == Load::Congested { usize::MAX } else { 0 },
         measuring: MEASURING_HOSTS * RANKS_PER_HOST,
         samples: Vec::new(),
     };
@@ -97,26 +104,26 @@ impl Benchmark {
             >= if self.measures(rank) { rings * rounds } else { self.congesting_rounds }
     }
 
-    /// What `rank` sends in its next round, and what it waits for.
-    fn next_round(&self, rank: Rank) -> (Transfers, Transfers) {
+    fn next_round(&self, rank: Rank) -> Round {
         let host = rank / RANKS_PER_HOST;
-        // The rest of a group, starting after this host.
-        let others = |group: &[usize], len| -> Transfers {
+        // This lists the rest of a group, starting after this host.
+        let others = |group: &[usize], len| -> Vec<Transfer> {
             let after = group.iter().cycle().skip_while(|&&other| other != host).skip(1);
-            after.take(group.len() - 1).map(|&other| (other, len)).collect()
+            after.take(group.len() - 1).map(|&host| Transfer { host, len }).collect()
         };
         if self.measures(rank) {
             let ring = &self.rings[self.members[rank].rounds_done / self.measurement.rounds];
             let ring = others(ring, self.measurement.len);
             let neighbours = vec![ring[0], ring[ring.len() - 1]];
-            (neighbours.clone(), neighbours)
+            Round { sends: neighbours.clone(), receives: neighbours }
         } else if self.all_to_all.contains(&host) {
             let all = others(&self.all_to_all, ALL_TO_ALL_LEN);
-            (all.clone(), all)
+            Round { sends: all.clone(), receives: all }
         } else if host == self.incast[0] {
-            (others(&self.incast, 8), others(&self.incast, INCAST_LEN))
+            Round { sends: others(&self.incast, 8), receives: others(&self.incast, INCAST_LEN) }
         } else {
-            (vec![(self.incast[0], INCAST_LEN)], vec![(self.incast[0], 8)])
+            let with_target = |len| vec![Transfer { host: self.incast[0], len }];
+            Round { sends: with_target(INCAST_LEN), receives: with_target(8) }
         }
     }
 
@@ -140,7 +147,8 @@ impl Job for Benchmark {
     }
 
     fn act(&mut self, node: &mut Node) -> Result<Time> {
-        let (rank, measures) = (node.rank, self.measures(node.rank));
+        let rank = node.rank;
+        let measures = self.measures(rank);
         if measures && node.now < WARM_UP {
             return Ok(WARM_UP);
         }
@@ -158,11 +166,11 @@ impl Job for Benchmark {
         Ok(NEVER)
     }
 
-    fn fell(&mut self, at: Rank, fall: Fall) -> Result<()> {
-        bail!("rank {at} wrongly failed rank {}: {}", fall.peer, fall.failure)
+    fn session_ended(&mut self, at: Rank, ended: EndedSession) -> Result<()> {
+        bail!("rank {at} wrongly failed rank {}: {}", ended.peer, ended.failure)
     }
 
-    fn watch(&mut self, now: Time) -> Result<()> {
+    fn check_progress(&mut self, now: Time) -> Result<()> {
         for (rank, member) in self.members.iter().enumerate() {
             let is_late = member.round_began.is_some_and(|began| now - began > ROUND_LIMIT);
             ensure!(!is_late, "rank {rank} has stalled in round {}", member.rounds_done);

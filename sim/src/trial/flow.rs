@@ -11,7 +11,7 @@ use crate::{Rank, noise};
 struct Message {
     due: Time,
     kind: u16,
-    /// None in a message that is streamed, and so may arrive in pieces.
+    /// There are none in a message that is streamed, and so may arrive in pieces.
     words: Vec<u64>,
     payload: &'static [u8],
 }
@@ -23,7 +23,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// True at the end of the message.
+    /// Returns true at the end of the message.
     fn advance(&mut self, len: usize, message: &Message) -> bool {
         self.offset += len;
         let is_end = self.offset == message.payload.len();
@@ -43,9 +43,10 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// At least `volume` bytes. Half of the flows start at once, so that hellos cross.
+    /// Makes a flow of at least `volume` bytes. Half of the flows start at once, so that hellos cross.
     pub fn new(volume: usize, random: &mut Rng) -> Self {
-        let (mut messages, mut total) = (Vec::new(), 0);
+        let mut messages = Vec::new();
+        let mut total = 0;
         let mut due = if random.bool() { 0 } else { random.u64(..5 * MILLISECOND) };
         let bulk_percent = [0, 2, 20][random.usize(..3)];
         while total < volume {
@@ -95,7 +96,8 @@ impl Flow {
     pub fn receive(&mut self, now: Time, frame: RawFrame<'_>) -> Result<()> {
         let Cursor { message: index, offset } = self.received;
         ensure!(!self.is_received(), "a frame came after the last");
-        let (message, payload) = (&self.messages[index], frame.payload.to_vec());
+        let message = &self.messages[index];
+        let payload = frame.payload.to_vec();
         let words: Vec<u64> = (0..frame.words.len() / 8).map(|index| frame.words.word(index)).collect();
         ensure!(frame.kind == message.kind && words == message.words, "message {index} has the wrong header");
         let rest = &message.payload[offset..];

@@ -10,7 +10,7 @@ use rsfab::transport::datagram::{NEVER, Time};
 use rsfab::transport::frame::RawFrame;
 
 use crate::Rank;
-use crate::node::{Fall, Node};
+use crate::node::{EndedSession, Node};
 pub use crate::world::Totals;
 use crate::world::{Job, World};
 use flow::Flow;
@@ -28,7 +28,7 @@ enum Stage {
 }
 
 struct Trial {
-    /// By sender, then by receiver.
+    /// They are indexed by sender, and then by receiver.
     flows: Vec<Vec<Flow>>,
     stages: Vec<Stage>,
     /// Which rank has seen its session with which end.
@@ -57,7 +57,8 @@ impl Job for Trial {
     }
 
     fn act(&mut self, node: &mut Node) -> Result<Time> {
-        let (rank, now, memory) = (node.rank, node.now, node.engine.memory());
+        let Node { rank, now, .. } = *node;
+        let memory = node.engine.memory();
         let limit = node.directory.iter().count() * SESSION_MEMORY_LIMIT;
         ensure!(memory <= limit, "rank {rank} holds {memory} bytes");
         let flows = self.flows[rank].iter_mut().enumerate();
@@ -74,25 +75,30 @@ impl Job for Trial {
         if self.stages[rank] == Stage::Working {
             self.stages[rank] = Stage::Closing(now);
         }
-        node.engine.part(now, false);
+        node.say_goodbye();
         if !node.engine.has_open_sessions() {
-            (self.stages[rank], node.has_exited) = (Stage::Exited, true);
+            self.stages[rank] = Stage::Exited;
+            node.has_exited = true;
         }
         Ok(NEVER)
     }
 
-    fn fell(&mut self, at: Rank, Fall { peer, failure, was_flushed }: Fall) -> Result<()> {
+    fn session_ended(&mut self, at: Rank, ended: EndedSession) -> Result<()> {
+        let EndedSession { peer, failure, was_acknowledged } = ended;
         // A closing endpoint reports nothing, and nothing waits on a session that a late hello began.
         if self.stages[at] == Stage::Working && !self.ended.contains(&(at, peer)) {
             let has_closed = self.stages[peer] != Stage::Working && failure.fault == Fault::PeerClosed;
             ensure!(has_closed, "rank {at} wrongly failed rank {peer}: {failure}");
-            ensure!(was_flushed, "rank {at} never had the last acknowledgement of rank {peer}: {failure}");
+            ensure!(
+                was_acknowledged,
+                "rank {at} never had the last acknowledgement of rank {peer}: {failure}"
+            );
         }
         self.ended.push((at, peer));
         Ok(())
     }
 
-    fn watch(&mut self, now: Time) -> Result<()> {
+    fn check_progress(&mut self, now: Time) -> Result<()> {
         let is_stalled = |since: Time| now.saturating_sub(since.max(self.whole_at)) > self.stall_limit;
         for (from, row) in self.flows.iter().enumerate() {
             for (to, since) in row.iter().map(Flow::waits_since).enumerate() {

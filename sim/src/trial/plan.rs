@@ -66,7 +66,7 @@ impl Plan {
             corruption: if setup.checked { pick(random, &[0.0, 0.01, 0.05]) } else { 0.0 },
             reordering: pick(random, &[0.0, 0.0, 0.01, 0.3]),
             lateness: pick(random, &[20 * MICROSECOND, MILLISECOND, 100 * MILLISECOND]),
-            bursts: pick(random, &[(0.0, 1), (0.0, 1), (0.002, 10)]),
+            bursts: pick(random, &[0.0, 0.0, 0.002]),
             silent_mtu: pick(random, &[None, None, None, Some(SAFE_MTU), Some(1400)]),
             partitions,
         };
@@ -95,7 +95,7 @@ impl Plan {
     /// and where chance loses datagrams it can lose several of them in a row.
     pub fn stall_limit(&self) -> Time {
         let Faults { loss, corruption, bursts, reordering, lateness, .. } = self.conditions.faults;
-        let is_lossy = loss + corruption + bursts.0 > 0.0;
+        let is_lossy = loss + corruption + bursts > 0.0;
         (if is_lossy { 8 * SECOND } else { SECOND }) + if reordering > 0.0 { 10 * lateness } else { 0 }
     }
 }

@@ -28,6 +28,14 @@ macro_rules! costs {
             pinned_bytes: Count,
         }
 
+        impl Costs {
+            /// Counts from 0 again, but for the peak, which starts at what is pinned now.
+            pub fn restart(&self) {
+                $(self.$name.0.store(0, Relaxed);)*
+                self.peak_pinned_bytes.add(self.pinned_bytes.get() as usize);
+            }
+        }
+
         impl fmt::Display for Costs {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(&[$(format!("{}={}", stringify!($name), self.$name.get())),*].join(" "))

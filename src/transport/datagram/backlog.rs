@@ -33,7 +33,7 @@ impl Backlog {
         if self.len() + more > self.bytes.len() {
             self.grow(more);
         } else if self.start == self.end {
-            // Reuses the lines that are in the cache.
+            // Starting over reuses the lines that are in the cache.
             self.origin = self.start;
         }
     }
@@ -45,10 +45,11 @@ impl Backlog {
             grown.extend_from_slice(self.run(self.start + grown.len() as u64, usize::MAX));
         }
         grown.resize(grown.capacity(), 0);
-        (self.bytes, self.origin) = (grown.into(), self.start);
+        self.bytes = grown.into();
+        self.origin = self.start;
     }
 
-    /// Needs the room to be reserved.
+    /// The room must have been reserved.
     #[inline(always)]
     pub fn append(&mut self, source: Span<'_>) {
         let index = self.index(self.end);
@@ -59,7 +60,7 @@ impl Backlog {
         self.end += source.len() as u64;
     }
 
-    /// Up to `most` bytes from `position`, ending early at the ring's edge.
+    /// Returns up to `most` bytes from `position`, ending early at the ring's edge.
     #[inline]
     pub fn run(&self, position: u64, most: usize) -> &[u8] {
         let rest = &self.bytes[self.index(position)..];

@@ -1,46 +1,56 @@
-//! Who an engine is, and the packets that it can send without a session.
+//! What an engine is set up with, and the packets that it can send without a session.
 
 use std::mem::offset_of;
 
 use zerocopy::IntoBytes;
 
+use crate::transport::directory::{LocalEndpoint, Process};
 use crate::transport::name::Name;
-use crate::transport::secret::{Claim, Medium, Secret};
+use crate::transport::secret::{Claim, Medium};
 
 use super::packet::{Header, Introduction, Kind, Packet, Reason};
 use super::{ByCarrier, Wire};
 
+/// What holds for all the endpoints of an engine.
 pub struct Config {
-    pub introduction: Introduction,
-    pub secret: Secret,
-    /// The payload that the receive buffer holds.
+    /// Peers are told of it, for their messages.
+    pub process: Process,
+    /// How many bytes of payload each carrier's receive buffers hold.
     pub receive_capacity: ByCarrier<usize>,
-    /// Every datagram carries a checksum.
+    /// Whether every datagram carries a checksum.
     pub checked: bool,
-    /// Picks where a stream starts, of which 48 bits count.
+    /// It picks where a stream starts, of which 48 bits count.
     pub first_position: fn(&mut fastrand::Rng) -> u64,
 }
 
 impl Config {
-    pub fn introduce<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header) -> bool {
-        let proof = self.secret.prove(claim(&self.introduction.name, &header));
-        let introduction = Introduction { proof, mtu: (wire.mtu(to) as u16).into(), ..self.introduction };
+    /// Sends `header` with an introduction of the endpoint `from`. Returns false if there was no room.
+    pub fn introduce<W: Wire>(
+        &self,
+        wire: &mut W,
+        to: W::Address,
+        from: &LocalEndpoint,
+        header: Header,
+    ) -> bool {
+        let proof = from.secret.prove(claim(&from.name, &header));
+        let introduction = Introduction::new(from.name, proof, &self.process, wire.mtu(to));
         self.send(wire, to, header, introduction.as_bytes())
     }
 
-    /// Whether the sender of a datagram has our `auth_key`.
-    pub fn accepts(&self, header: &Header, theirs: &Introduction) -> bool {
-        self.secret.accepts(claim(&theirs.name, header), &theirs.proof)
-    }
-
     pub fn reset<W: Wire>(&self, wire: &mut W, to: W::Address, offender: &Header, reason: Reason) {
-        self.send(wire, to, offender.reply(Kind::Reset), &[reason as u8]);
+        self.send(wire, to, offender.reply(Kind::Reset), reason.as_bytes());
     }
 
-    /// For packets that are repeated if lost. False if there was no room.
+    /// Sends a packet that is no part of a stream, and so is repeated by whoever needs it to arrive. Returns false if
+    /// there was no room.
     pub fn send<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header, body: &[u8]) -> bool {
         wire.send(to, &[Packet::new(header, body, self.checked)])
     }
+}
+
+/// Whether the sender of a datagram has the `auth_key` of `local`.
+pub fn has_key_of(local: &LocalEndpoint, header: &Header, theirs: &Introduction) -> bool {
+    local.secret.accepts(claim(&theirs.name, header), &theirs.proof)
 }
 
 /// The fresh values are the header's two positions: the sender's random first one, and in an answer the caller's.

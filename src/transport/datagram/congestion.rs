@@ -3,27 +3,28 @@
 use super::{ACK_DELAY, MICROSECOND, MILLISECOND, Time};
 
 const FIRST_WINDOW: usize = 64 << 10;
-/// Fills 100 Gbit/s at a round trip of 80 µs.
+/// This fills 100 Gbit/s at a round trip of 80 µs.
 pub const MAX_WINDOW: usize = 1 << 20;
 /// However long a peer or a link has been away, traffic resumes within this time of its return.
 pub const MAX_PROBE_INTERVAL: Time = 500 * MILLISECOND;
 
-/// Slow start, then additive increase and multiplicative decrease.
+/// How much the network is thought to take. It follows slow start, and then additive increase and multiplicative
+/// decrease.
 #[derive(Debug)]
-pub struct Window {
+pub struct CongestionWindow {
     bytes: u32,
     threshold: u32,
-    /// Acknowledged since the last increase.
+    /// How many bytes have been acknowledged since the last increase.
     credit: u32,
 }
 
-impl Default for Window {
+impl Default for CongestionWindow {
     fn default() -> Self {
         Self { bytes: FIRST_WINDOW as u32, threshold: MAX_WINDOW as u32, credit: 0 }
     }
 }
 
-impl Window {
+impl CongestionWindow {
     pub fn bytes(&self) -> usize {
         self.bytes as usize
     }
@@ -40,19 +41,20 @@ impl Window {
         }
     }
 
-    /// Once for each round trip with loss.
+    /// Call it once for each round trip with loss.
     pub fn shrink(&mut self, segment: usize) {
         self.bytes = (self.bytes() * 7 / 10).max(2 * segment) as u32;
         self.threshold = self.bytes;
     }
 
-    /// After a pause, when what was learnt about the network is stale.
+    /// Call it after a pause, when what was learnt about the network is stale.
     pub fn restart(&mut self) {
         self.threshold = self.threshold.max(self.bytes);
         self.bytes = self.bytes.min(FIRST_WINDOW as u32);
     }
 }
 
+/// A running estimate of the round trip and of its variation, as TCP's.
 #[derive(Debug)]
 pub struct RoundTrip {
     pub smoothed: Time,
@@ -73,7 +75,7 @@ impl RoundTrip {
         self.smoothed = (7 * self.smoothed + time) / 8;
     }
 
-    /// How long to wait before the next probe. `jitter` keeps senders that lost together from retrying together.
+    /// Returns how long to wait for the next probe. `jitter` keeps senders that lost together from retrying together.
     pub fn probe_interval(&self, unanswered: u8, jitter: u64) -> Time {
         let base = self.smoothed + (4 * self.variation).max(ACK_DELAY / 2) + ACK_DELAY;
         // The second probe is as quick as the first, since one lost probe is no sign of congestion.

@@ -5,11 +5,12 @@ use super::{MILLISECOND, Time};
 
 const PERIOD: Time = 16 * MILLISECOND;
 
+/// Counts the sessions that have sent bulk lately, over all the endpoints that share the buffer.
 #[derive(Debug, Default)]
 pub struct Grants {
     period: u32,
-    /// In this period and in the one before.
-    senders: [usize; 2],
+    senders_now: usize,
+    senders_before: usize,
 }
 
 impl Grants {
@@ -18,17 +19,18 @@ impl Grants {
     pub fn note(&mut self, now: Time, last_period: &mut u32, is_bulk: bool) {
         let period = (now / PERIOD + 1) as u32;
         if period != self.period {
-            self.senders = [0, if period == self.period.wrapping_add(1) { self.senders[0] } else { 0 }];
+            self.senders_before = if period == self.period.wrapping_add(1) { self.senders_now } else { 0 };
+            self.senders_now = 0;
             self.period = period;
         }
         if is_bulk && std::mem::replace(last_period, period) != period {
-            self.senders[0] += 1;
+            self.senders_now += 1;
         }
     }
 
-    /// Each peer's grant, as a header states it.
+    /// Returns each peer's grant, as a header states it.
     pub fn window(&self, capacity: usize) -> u16 {
-        let senders = self.senders[0].max(self.senders[1]).max(1);
+        let senders = self.senders_now.max(self.senders_before).max(1);
         (capacity / WINDOW_UNIT / senders).min(u16::MAX.into()) as u16
     }
 }

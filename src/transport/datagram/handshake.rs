@@ -7,46 +7,70 @@
 use std::time::Duration;
 
 use crate::error::Fault;
-use crate::transport::directory::Directory;
-use crate::transport::frame::Peer;
+use crate::transport::directory::{Directory, Stage};
+use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::{CLOSED, GAVE_UP, OTHER_KEY};
 
+use super::config::has_key_of;
 use super::congestion::MAX_PROBE_INTERVAL;
 use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::session::Session;
-use super::{ByCarrier, Carrier, Engine, MILLISECOND, News, Time, Wire};
+use super::{ACK_DELAY, ByCarrier, Carrier, Engine, Event, MILLISECOND, Time, Wire};
 
 /// The best address has this head start, and it is the first of the doubling intervals between rounds.
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
-/// The rounds, half a second's worth, in which only verbs is tried. It gets as many again once UDP has shown the peer
-/// to be awake.
-const VERBS_ROUNDS: u8 = 8;
+/// For so many rounds, half a second's worth, only the preferred carrier is tried. It gets as many again once the basic
+/// one has shown the peer to be awake.
+const PREFERRED_ROUNDS: u8 = 8;
 /// Below this, headers would leave no room for data.
 const LEAST_MTU: usize = 256;
 
-#[derive(Debug)]
-pub struct Opening<A> {
-    /// Best first, with whether each has refused.
-    addresses: Vec<(A, bool)>,
-    first: Position,
-    /// The header and MTU of the peer's hello.
-    theirs: ByCarrier<Option<(Header, u16)>>,
-    rounds: u8,
-    has_answered_by_udp: bool,
-    /// The last hello by verbs could not leave, most likely because its route is still being found.
-    awaits_route: bool,
-    pub hello_at: Time,
-    pub waited: Duration,
+/// An address at which the peer may be.
+#[derive(Clone, Copy, Debug)]
+struct Candidate<A> {
+    address: A,
+    has_refused: bool,
 }
 
-impl<A: Copy + PartialEq + std::fmt::Display> Opening<A> {
+/// What a peer's hello or welcome says of its side of the session.
+#[derive(Clone, Copy, Debug)]
+struct PeerParameters {
+    first: Position,
+    window: u16,
+    mtu: u16,
+}
+
+/// A session whose handshake is under way.
+#[derive(Debug)]
+pub struct Opening<A> {
+    /// The best comes first. A hello's serial is its index here, which the answer quotes.
+    candidates: Vec<Candidate<A>>,
+    /// Our stream will start here.
+    first: Position,
+    /// What the peer has said in a hello by each carrier.
+    theirs: ByCarrier<Option<PeerParameters>>,
+    rounds: u8,
+    has_answered_by_second_best: bool,
+    /// The last hello by the preferred carrier could not leave, most likely because its route is still being found.
+    awaits_route: bool,
+    pub hello_at: Time,
+}
+
+impl<A: std::fmt::Display> Opening<A> {
+    /// Lists the addresses and what has come of each, for a message.
     fn tried(&self) -> String {
-        let each = self.addresses.iter().map(|(address, refused)| {
-            format!("{address} ({})", if *refused { "refused" } else { "no answer" })
+        let each = self.candidates.iter().map(|Candidate { address, has_refused }| {
+            format!("{address} ({})", if *has_refused { "refused" } else { "no answer" })
         });
         each.collect::<Vec<String>>().join(", ")
+    }
+
+    /// Returns the address of the hello that `answer` quotes, if it quotes one of ours.
+    fn answered_address(&self, answer: &Header) -> Option<&A> {
+        let candidate = self.candidates.get(usize::from(answer.serial.get()))?;
+        (answer.acknowledged == self.first).then_some(&candidate.address)
     }
 }
 
@@ -60,69 +84,74 @@ impl<W: Wire> Engine<W> {
         addresses: Vec<W::Address>,
         directory: &Directory,
     ) {
-        self.begin(now, peer, addresses);
+        self.begin_opening(now, peer, addresses);
         self.say_hello(wire, now, peer, directory);
     }
 
-    fn begin(&mut self, now: Time, peer: Peer, addresses: Vec<W::Address>) {
-        let addresses = addresses.into_iter().map(|address| (address, false)).collect();
-        let (first, hello_at) =
-            (Position::of((self.config.first_position)(&mut self.random)), now + FIRST_INTERVAL);
-        self.openings.insert(
-            peer,
-            Opening {
-                addresses,
-                first,
-                theirs: ByCarrier::default(),
-                rounds: 0,
-                has_answered_by_udp: false,
-                awaits_route: false,
-                hello_at,
-                waited: Duration::ZERO,
-            },
-        );
-        self.deadline = self.deadline.min(hello_at);
+    fn begin_opening(&mut self, now: Time, peer: Peer, addresses: Vec<W::Address>) {
+        let opening = Opening {
+            candidates: addresses
+                .into_iter()
+                .map(|address| Candidate { address, has_refused: false })
+                .collect(),
+            first: Position::of((self.config.first_position)(&mut self.random)),
+            theirs: ByCarrier::default(),
+            rounds: 0,
+            has_answered_by_second_best: false,
+            awaits_route: false,
+            hello_at: now + FIRST_INTERVAL,
+        };
+        self.deadline = self.deadline.min(opening.hello_at);
+        self.openings.insert(peer, opening);
     }
 
+    /// Sends one round of hellos, and sets the time of the next.
     pub(super) fn say_hello(&mut self, wire: &mut W, now: Time, peer: Peer, directory: &Directory) {
-        let templates = self.templates();
+        let grants = self.current_grants();
         let Some(opening) = self.openings.get_mut(&peer) else { return };
-        let to = directory[peer].name.id().into();
-        let head_start = if W::carrier(&opening.addresses[0].0) == Carrier::Verbs { VERBS_ROUNDS } else { 1 };
+        let local = directory.endpoint_of(peer);
+        let head_start = match W::carrier(&opening.candidates[0].address) {
+            Carrier::Preferred => PREFERRED_ROUNDS,
+            Carrier::Basic => 1,
+        };
         let count = if opening.rounds < head_start { 1 } else { usize::MAX };
-        for (index, &(address, _)) in opening.addresses.iter().enumerate().take(count) {
+        for (index, &Candidate { address, .. }) in opening.candidates.iter().enumerate().take(count) {
+            let carrier = W::carrier(&address);
             let header = Header {
-                to,
                 position: opening.first,
                 serial: (index as u16).into(),
-                ..templates[W::carrier(&address)].with_kind(Kind::Hello)
+                window: grants[carrier].into(),
+                ..Header::new(Kind::Hello, local.name.id(), directory[peer].name.id())
             };
-            let has_left = self.config.introduce(wire, address, header);
-            opening.awaits_route = !has_left && W::carrier(&address) == Carrier::Verbs;
+            let has_left = self.config.introduce(wire, address, local, header);
+            opening.awaits_route = !has_left && carrier == Carrier::Preferred;
         }
         let interval = (FIRST_INTERVAL << opening.rounds.min(16)).min(MAX_PROBE_INTERVAL);
         opening.hello_at = now + interval - self.random.u64(..interval / 4);
-        opening.rounds = opening.rounds.saturating_add(u8::from(!opening.awaits_route));
-    }
-
-    /// Repeats the hello of an open session to another address. A peer that is there answers, and nothing changes.
-    pub fn knock(&mut self, wire: &mut W, peer: Peer, address: W::Address) {
-        if let Some(session) = self.session(peer) {
-            let hello = self.templates()[W::carrier(&address)].with_kind(Kind::Hello);
-            self.config.introduce(
-                wire,
-                address,
-                Header { to: session.id.into(), position: session.firsts[0], ..hello },
-            );
+        if !opening.awaits_route {
+            opening.rounds = opening.rounds.saturating_add(1);
         }
     }
 
-    /// A hello or a welcome. False if it is stray.
-    pub(super) fn greeted(
+    /// Repeats the hello of an open session to another address. A peer that is there answers, and nothing changes.
+    pub fn repeat_hello(&mut self, wire: &mut W, peer: Peer, address: W::Address, directory: &Directory) {
+        if let Some(session) = self.session(peer) {
+            let header = Header {
+                position: session.own_first,
+                window: self.current_grants()[W::carrier(&address)].into(),
+                ..Header::new(Kind::Hello, session.own_id, session.their_id)
+            };
+            self.config.introduce(wire, address, directory.endpoint_of(peer), header);
+        }
+    }
+
+    /// Takes a hello or a welcome for `endpoint`. Returns false if it is stray.
+    pub(super) fn handle_handshake(
         &mut self,
         wire: &mut W,
         now: Time,
         from: W::Address,
+        endpoint: EndpointIndex,
         packet: Received<'_>,
         directory: &mut Directory,
     ) -> bool {
@@ -131,15 +160,16 @@ impl<W: Wire> Engine<W> {
         else {
             return false;
         };
-        if !self.config.accepts(header, &theirs) {
+        let local = directory.endpoint(endpoint);
+        if !has_key_of(local, header, &theirs) {
             self.config.reset(wire, from, header, Reason::WrongKey);
             return false;
         }
-        let peer = match directory.find_id(theirs.name.id()) {
+        let peer = match directory.find_id(endpoint, theirs.name.id()) {
             Some(peer) => peer,
-            None if kind == Kind::Hello && !self.closing => {
-                let peer = directory.add(theirs.name);
-                self.begin(now, peer, vec![from]);
+            None if kind == Kind::Hello && local.stage != Stage::SayingGoodbye => {
+                let peer = directory.add(endpoint, theirs.name);
+                self.begin_opening(now, peer, vec![from]);
                 peer
             }
             None => {
@@ -147,56 +177,56 @@ impl<W: Wire> Engine<W> {
                 return false;
             }
         };
+        let carrier = W::carrier(&from);
+        let parameters =
+            PeerParameters { first: header.position, window: header.window.get(), mtu: theirs.mtu.get() };
         let first = match (self.openings.get_mut(&peer), self.sessions.get(peer).and_then(Option::as_ref)) {
-            // An answer by UDP would have the peer give up on verbs.
-            (Some(opening), _) if opening.awaits_route && W::carrier(&from) == Carrier::Udp => return true,
+            // An answer by the basic carrier would have the peer give up on the preferred one.
+            (Some(opening), _) if opening.awaits_route && carrier == Carrier::Basic => return true,
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
-                opening.theirs[W::carrier(&from)] = Some((*header, theirs.mtu.get()));
+                opening.theirs[carrier] = Some(parameters);
                 opening.first
             }
             (Some(opening), _) => {
-                let address =
-                    opening.addresses.get(usize::from(header.serial.get())).map(|(address, _)| *address);
-                let Some(address) = address.filter(|_| header.acknowledged == opening.first) else {
-                    return false;
-                };
+                let Some(&address) = opening.answered_address(header) else { return false };
                 directory[peer].process = Some(theirs.process());
-                let is_second_best = W::carrier(&address) != W::carrier(&opening.addresses[0].0);
-                if is_second_best && !std::mem::replace(&mut opening.has_answered_by_udp, true) {
-                    (opening.rounds, opening.hello_at, self.deadline) = (0, now, now);
-                } else if !is_second_best || opening.rounds > VERBS_ROUNDS {
-                    self.open(wire, now, peer, address, (*header, theirs.mtu.get()), directory);
+                let is_second_best = W::carrier(&address) != W::carrier(&opening.candidates[0].address);
+                if is_second_best && !opening.has_answered_by_second_best {
+                    // The peer may have been asleep until now, so the preferred carrier gets its rounds again.
+                    opening.has_answered_by_second_best = true;
+                    opening.rounds = 0;
+                    opening.hello_at = now;
+                    self.deadline = now;
+                } else if !is_second_best || opening.rounds > PREFERRED_ROUNDS {
+                    self.open(wire, now, peer, address, parameters, directory);
                 }
                 return true;
             }
-            (None, Some(session)) if session.firsts[1] == header.position => session.firsts[0],
+            (None, Some(session)) if session.their_first == header.position => session.own_first,
             // The peer has given this session up, and what it had not acknowledged is lost.
             (None, Some(_)) if kind == Kind::Hello => {
                 directory.fail(peer, Fault::PeerDied, GAVE_UP);
                 return true;
             }
-            (None, None) if kind == Kind::Hello && directory[peer].path.is_empty() => {
-                wire.tell(News::Called { peer, address: from });
+            (None, None) if kind == Kind::Hello && directory[peer].is_connecting() => {
+                wire.notify(Event::Called { peer, address: from });
                 return true;
             }
             (None, _) => return false,
         };
         if kind == Kind::Hello {
-            let window = self.templates()[W::carrier(&from)].window;
-            self.config.introduce(
-                wire,
-                from,
-                Header { position: first, window, ..header.reply(Kind::Welcome) },
-            );
+            let window = self.current_grants()[carrier].into();
+            let welcome = Header { position: first, window, ..header.reply(Kind::Welcome) };
+            self.config.introduce(wire, from, directory.endpoint(endpoint), welcome);
         } else {
-            wire.tell(News::Answered { peer, address: from });
+            wire.notify(Event::Answered { peer, address: from });
         }
         true
     }
 
     /// Opens the session if `header` shows that the peer has had our welcome.
-    pub(super) fn confirm(
+    pub(super) fn confirm_opening(
         &mut self,
         wire: &mut W,
         now: Time,
@@ -205,8 +235,10 @@ impl<W: Wire> Engine<W> {
         header: &Header,
         directory: &mut Directory,
     ) {
-        let opening = self.openings.get(&peer).filter(|opening| opening.first == header.acknowledged);
-        if let Some(theirs) = opening.and_then(|opening| opening.theirs[W::carrier(&from)]) {
+        if let Some(opening) = self.openings.get(&peer)
+            && opening.first == header.acknowledged
+            && let Some(theirs) = opening.theirs[W::carrier(&from)]
+        {
             self.open(wire, now, peer, from, theirs, directory);
         }
     }
@@ -217,39 +249,44 @@ impl<W: Wire> Engine<W> {
         now: Time,
         peer: Peer,
         address: W::Address,
-        (theirs, their_mtu): (Header, u16),
+        theirs: PeerParameters,
         directory: &mut Directory,
     ) {
         let Some(opening) = self.openings.remove(&peer) else { return };
-        let mtu = wire.mtu(address).min(their_mtu.into()).max(LEAST_MTU);
+        let mtu = wire.mtu(address).min(theirs.mtu.into()).max(LEAST_MTU);
+        let local = directory.endpoint_of(peer);
         let mut session = Session {
-            id: theirs.from.get(),
+            own_id: local.name.id(),
+            their_id: directory[peer].name.id(),
+            endpoint_number: local.number as u32,
             address,
-            sender: Sender::new(opening.first.first(), mtu, theirs.window.get(), self.config.checked),
-            receiver: Receiver::new(theirs.position.first()),
-            firsts: [opening.first, theirs.position],
-            silence: Duration::ZERO,
+            sender: Sender::new(opening.first.first(), mtu, theirs.window, self.config.checked),
+            receiver: Receiver::new(theirs.first.first()),
+            own_first: opening.first,
+            their_first: theirs.first,
+            silent_milliseconds: 0,
             idle_milliseconds: 0,
             expects_answer: false,
             poll: 0,
             sends: 0,
             bulk_period: 0,
-            listed: false,
-            parting: None,
+            is_scheduled: false,
+            goodbye: None,
         };
-        // Opens the peer's side, should we have nothing to send.
-        session.receiver.acknowledge_at = now + super::ACK_DELAY;
+        // This acknowledgement opens the peer's side, should we have nothing to send.
+        session.receiver.acknowledge_at = now + ACK_DELAY;
         if self.sessions.len() <= peer {
             self.sessions.resize_with(peer + 1, || None);
         }
         self.sessions[peer] = Some(session.into());
-        self.open_sessions[W::carrier(&address)] += 1;
-        directory.establish(peer, W::carrier(&address).path());
-        wire.tell(News::Opened { peer, address, their_mtu: their_mtu.into() });
-        self.enlist(peer, now);
+        let carrier = W::carrier(&address);
+        self.open_sessions[carrier] += 1;
+        directory.establish(peer, W::path(carrier));
+        wire.notify(Event::Opened { peer, address, their_mtu: theirs.mtu.into() });
+        self.schedule(peer, now);
     }
 
-    /// The host at `address` has no endpoint with the peer's id, or will not have us.
+    /// Notes that the host at `address` has no endpoint with the peer's id, or will not have us.
     pub(super) fn hello_refused(
         &mut self,
         peer: Peer,
@@ -258,15 +295,13 @@ impl<W: Wire> Engine<W> {
         directory: &mut Directory,
     ) {
         let Some(opening) = self.openings.get_mut(&peer) else { return };
-        opening
-            .addresses
-            .iter_mut()
-            .filter(|(tried, _)| *tried == address)
-            .for_each(|(_, refused)| *refused = true);
+        for candidate in &mut opening.candidates {
+            candidate.has_refused |= candidate.address == address;
+        }
         match reason {
             Reason::WrongKey => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
             Reason::NoSession => directory.fail(peer, Fault::PeerClosed, CLOSED),
-            Reason::OtherEndpoint if opening.addresses.iter().all(|(_, refused)| *refused) => {
+            Reason::OtherEndpoint if opening.candidates.iter().all(|candidate| candidate.has_refused) => {
                 let cause = format_args!(
                     "is not there: tried {}. It has closed its endpoint or died, or a firewall rejects UDP",
                     opening.tried()
@@ -277,39 +312,28 @@ impl<W: Wire> Engine<W> {
         }
     }
 
-    /// A reset that quotes one of our hellos or welcomes.
-    pub(super) fn opening_reset(
+    /// Takes a reset that should quote one of our hellos or welcomes. Returns false if it does not.
+    pub(super) fn handle_reset_of_opening(
         &mut self,
         peer: Peer,
         header: &Header,
         reason: Reason,
         directory: &mut Directory,
     ) -> bool {
-        let opening = self.openings.get(&peer).filter(|opening| opening.first == header.acknowledged);
-        let address = opening.and_then(|opening| opening.addresses.get(usize::from(header.serial.get())));
-        address
-            .map(|(address, _)| *address)
-            .map(|address| self.hello_refused(peer, address, reason, directory))
-            .is_some()
+        let Some(&address) = self.openings.get(&peer).and_then(|opening| opening.answered_address(header))
+        else {
+            return false;
+        };
+        self.hello_refused(peer, address, reason, directory);
+        true
     }
 
-    pub(super) fn check_openings(&mut self, elapsed: Duration, directory: &mut Directory) {
-        for (&peer, opening) in &mut self.openings {
-            opening.waited += elapsed;
-            if opening.waited >= directory[peer].contact_limit {
-                let cause = format_args!(
-                    "did not answer a first contact for {} s: tried {}. Is it stopped, or {}",
-                    opening.waited.as_secs(),
-                    opening.tried(),
-                    match opening.addresses.last().map(|(address, _)| W::carrier(address)) {
-                        Some(Carrier::Verbs) =>
-                            "on another fabric? FI_RSFAB_DEVICE, FI_RSFAB_GID and FI_RSFAB_PKEY choose it",
-                        _ =>
-                            "does a firewall drop UDP? FI_RSFAB_PORTS and FI_RSFAB_IFACE choose the ports and the network",
-                    }
-                );
-                directory.fail(peer, Fault::Unreachable, cause);
-            }
+    pub(super) fn tick_openings(&self, elapsed: Duration, directory: &mut Directory) {
+        for (&peer, opening) in &self.openings {
+            directory.time_first_contact(peer, elapsed, || {
+                let last = opening.candidates.last().map_or(Carrier::Basic, |last| W::carrier(&last.address));
+                format!(": tried {}. Is it stopped, or {}", opening.tried(), W::advice(last))
+            });
         }
     }
 }

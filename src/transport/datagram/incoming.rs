@@ -2,55 +2,83 @@
 
 use crate::error::Fault;
 use crate::transport::directory::Directory;
-use crate::transport::frame::{Peer, RawFrame, Sink};
-use crate::transport::name::{EndpointId, speaks_other_version};
+use crate::transport::frame::{EndpointIndex, Peer, RawFrame, Sink};
+use crate::transport::name::speaks_other_version;
 use crate::transport::{CLOSED, GAVE_UP};
 
-use super::packet::{self, Defect, Kind, Reason, Received};
-use super::{Engine, Time, Wire};
+use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
+use super::{Counts, Engine, Time, Wire};
+
+/// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
+#[derive(Clone, Copy, Debug)]
+pub struct Sessionless {
+    pub header: Header,
+    /// It is `None` if the body is empty, is malformed or is of another wire version.
+    pub introduction: Option<Introduction>,
+}
 
 impl<W: Wire> Engine<W> {
-    /// Takes one datagram. Call [`Self::advance`] after a batch. Queries and identities are returned to the caller.
+    /// Takes one datagram. Call [`Self::advance`] after a batch.
     #[inline]
-    pub fn receive<'a>(
+    pub fn receive(
         &mut self,
         wire: &mut W,
         now: Time,
-        (from, bytes): (W::Address, &'a [u8]),
+        from: W::Address,
+        bytes: &[u8],
         directory: &mut Directory,
         sink: &mut impl Sink,
-    ) -> Option<Received<'a>> {
+    ) -> Option<Sessionless> {
         let packet = match packet::decode(bytes) {
             // Damage can clear the very flag that announces the checksum, so it is not optional among those who check.
             Ok(packet) if self.config.checked && !packet.checked => Err(self.unchecked(from, packet)),
             decoded => decoded,
         };
-        let is_accepted = match packet {
-            Ok(packet) if matches!(packet.kind, Kind::Query | Kind::Identity) => return Some(packet),
-            Ok(packet) if packet.header.to != self.id() => {
-                // Tells a peer that its partner has been replaced by another process on the same port.
+        let packet = match packet {
+            Ok(packet) => packet,
+            Err(defect) => return self.handle_defect(from, bytes, defect, directory),
+        };
+        if matches!(packet.kind, Kind::Query | Kind::Identity) {
+            return Some(Sessionless {
+                header: *packet.header,
+                introduction: Introduction::parse(packet.body),
+            });
+        }
+        let is_accepted = match directory.endpoint_with_id(packet.header.to.get()).map(|local| local.index) {
+            None => {
+                // This tells the peer that its partner has closed, or that another process has taken the port.
                 if packet.kind != Kind::Reset {
                     self.config.reset(wire, from, packet.header, Reason::OtherEndpoint);
                 }
                 false
             }
-            Ok(packet) if matches!(packet.kind, Kind::Hello | Kind::Welcome) => {
-                self.greeted(wire, now, from, packet, directory)
+            Some(endpoint) if matches!(packet.kind, Kind::Hello | Kind::Welcome) => {
+                self.handle_handshake(wire, now, from, endpoint, packet, directory)
             }
-            Ok(packet) => self.in_session(wire, now, from, packet, directory, sink),
-            Err(Defect::Version(_)) if packet::decode_other_version(bytes).is_some() => {
-                return packet::decode_other_version(bytes);
-            }
-            Err(defect) => self.defective(from, bytes, defect),
+            Some(endpoint) => self.handle_in_session(wire, now, from, endpoint, packet, directory, sink),
         };
-        self.counts[W::carrier(&from)].dropped_packets += u64::from(!is_accepted);
+        if !is_accepted {
+            self.count_dropped(from, bytes, directory);
+        }
         None
+    }
+
+    /// Counts a datagram that is dropped, for the endpoint that it names if there is one.
+    #[cold]
+    pub fn count_dropped(&mut self, from: W::Address, bytes: &[u8], directory: &Directory) -> &mut Counts {
+        let counts = match packet::addressee(bytes).and_then(|id| directory.endpoint_with_id(id)) {
+            Some(local) => &mut self.counts[local.number],
+            None => &mut self.shared_counts,
+        };
+        let counts = &mut counts[W::carrier(&from)];
+        counts.dropped_packets += 1;
+        counts
     }
 
     #[cold]
     fn unchecked(&mut self, from: W::Address, packet: Received<'_>) -> Defect {
         if matches!(packet.kind, Kind::Hello | Kind::Query | Kind::Identity)
-            && packet::Introduction::parse(packet.body).is_some()
+            && Introduction::parse(packet.body).is_some()
             && !std::mem::replace(&mut self.warned_of_mismatch, true)
         {
             log::warn!(
@@ -61,53 +89,63 @@ impl<W: Wire> Engine<W> {
     }
 
     #[cold]
-    fn defective(&mut self, from: W::Address, bytes: &[u8], defect: Defect) -> bool {
-        let is_for_us = packet::addressee(bytes) == Some(self.id());
+    fn handle_defect(
+        &mut self,
+        from: W::Address,
+        bytes: &[u8],
+        defect: Defect,
+        directory: &Directory,
+    ) -> Option<Sessionless> {
+        if let Some(header) = packet::decode_other_version(bytes) {
+            return Some(Sessionless { header, introduction: None });
+        }
+        let is_for_us = packet::addressee(bytes).is_some_and(|id| directory.endpoint_with_id(id).is_some());
+        let counts = self.count_dropped(from, bytes, directory);
         match defect {
             Defect::Checksum if is_for_us => {
-                let count = &mut self.counts[W::carrier(&from)].corrupt_packets;
-                *count += 1;
-                if *count == 1 {
+                counts.corrupt_packets += 1;
+                if counts.corrupt_packets == 1 {
                     log::warn!(
                         "a datagram from {from} failed its checksum: the network damages data. It will be resent"
                     );
                 }
             }
-            Defect::Version(version)
-                if is_for_us
-                    && !self.config.checked
-                    && !std::mem::replace(&mut self.warned_of_mismatch, true) =>
-            {
+            Defect::Version(version) if is_for_us && !self.config.checked && !self.warned_of_mismatch => {
+                self.warned_of_mismatch = true;
                 log::warn!("the endpoint at {from} {}", speaks_other_version(version));
             }
             _ => {}
         }
-        false
+        None
     }
 
-    /// False if the packet is stray.
+    /// Takes a packet that only a session of `endpoint` can have a use for. Returns false if it is stray.
     #[inline]
-    fn in_session(
+    #[expect(clippy::too_many_arguments, reason = "the engine is handed its I/O with each call")]
+    fn handle_in_session(
         &mut self,
         wire: &mut W,
         now: Time,
         from: W::Address,
-        Received { kind, header, body, .. }: Received<'_>,
+        endpoint: EndpointIndex,
+        packet: Received<'_>,
         directory: &mut Directory,
         sink: &mut impl Sink,
     ) -> bool {
-        let Some(peer) = directory.find_id(header.from.get()).filter(|&peer| !directory.is_falling(peer))
-        else {
+        let Received { kind, header, body, .. } = packet;
+        let peer = directory.find_id(endpoint, header.from.get());
+        let Some(peer) = peer.filter(|&peer| !directory.has_failed(peer)) else {
             if kind != Kind::Reset {
                 self.config.reset(wire, from, header, Reason::NoSession);
             }
             return false;
         };
         if kind == Kind::Reset {
-            return Reason::parse(body).is_some_and(|reason| self.was_reset(peer, header, reason, directory));
+            return Reason::parse(body)
+                .is_some_and(|reason| self.handle_reset(peer, header, reason, directory));
         }
         if !self.openings.is_empty() {
-            self.confirm(wire, now, peer, from, header, directory);
+            self.confirm_opening(wire, now, peer, from, header, directory);
         }
         let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) else { return false };
         let len = if kind == Kind::Data { body.len() } else { 0 };
@@ -118,7 +156,7 @@ impl<W: Wire> Engine<W> {
             return false;
         }
         self.has_crossed_carriers |= W::carrier(&from) != W::carrier(&session.address);
-        (session.silence, session.idle_milliseconds, session.expects_answer) = Default::default();
+        session.note_heard();
         if session.sender.is_shrunk() && !was_shrunk && !std::mem::replace(&mut self.warned_of_mtu, true) {
             log::warn!(
                 "large datagrams to {} at {} vanish while small ones arrive, so they now stay under {} bytes. Check the \
@@ -132,8 +170,9 @@ impl<W: Wire> Engine<W> {
             Kind::Data => {
                 let is_bulk = len >= session.sender.segment_len().min(packet::SAFE_MTU) / 2;
                 self.grants.note(now, &mut session.bulk_period, is_bulk);
-                let (origin, received) =
-                    (directory.origin(peer), &mut self.counts[W::carrier(&from)].carried.received);
+                let origin = directory.origin(peer);
+                let received =
+                    &mut self.counts[session.endpoint_number()][W::carrier(&from)].carried.received;
                 let handled = session.receiver.receive(now, header, body, &mut |frame: RawFrame<'_>| {
                     received.count(frame.kind, frame.payload.len());
                     sink.frame(origin, frame)
@@ -151,21 +190,21 @@ impl<W: Wire> Engine<W> {
         // Only what cannot wait has the session looked at now; a reply will most likely carry the acknowledgement.
         let due =
             if session.unsent() > 0 || kind == Kind::Ack { now } else { session.receiver.acknowledge_at };
-        self.enlist(peer, due);
+        self.schedule(peer, due);
         true
     }
 
-    fn was_reset(
+    fn handle_reset(
         &mut self,
         peer: Peer,
-        header: &packet::Header,
+        header: &Header,
         reason: Reason,
         directory: &mut Directory,
     ) -> bool {
         let Some(session) = self.session(peer) else {
-            return self.opening_reset(peer, header, reason, directory);
+            return self.handle_reset_of_opening(peer, header, reason, directory);
         };
-        // It must quote a position that is still unacknowledged, or the next, which are too few for a stranger to guess.
+        // It must quote a position that is still unacknowledged, or the next, which are too few to guess.
         // One about a hello is late, and may come from another of the addresses tried.
         let quoted = header.acknowledged.near(session.sender.next);
         let is_ours = (session.sender.backlog.start..=session.sender.next).contains(&quoted);
@@ -173,12 +212,12 @@ impl<W: Wire> Engine<W> {
             return false;
         }
         match reason {
-            _ if session.parting.is_some() => directory.fail(peer, Fault::PeerClosed, "has had our goodbye"),
+            _ if session.goodbye.is_some() => directory.fail(peer, Fault::PeerClosed, "has had our goodbye"),
             Reason::OtherEndpoint => {
                 directory.fail(
                     peer,
                     Fault::PeerDied,
-                    format_args!("died: another endpoint now has {}", session.address),
+                    format_args!("died or closed: another endpoint now has {}", session.address),
                 );
             }
             _ => directory.fail(peer, Fault::PeerDied, GAVE_UP),
@@ -186,9 +225,8 @@ impl<W: Wire> Engine<W> {
         true
     }
 
-    /// Nothing listens at `address`, where a datagram for `id` was sent.
-    pub fn refused(&mut self, id: EndpointId, address: W::Address, directory: &mut Directory) {
-        let Some(peer) = directory.find_id(id) else { return };
+    /// Notes that nothing listens at `address`, where a datagram for `peer` was sent.
+    pub fn port_unreachable(&mut self, peer: Peer, address: W::Address, directory: &mut Directory) {
         match self.session(peer) {
             Some(session) if session.address == address => {
                 directory.fail(peer, Fault::PeerDied, vanished_from(address))
@@ -199,6 +237,7 @@ impl<W: Wire> Engine<W> {
     }
 }
 
+/// Returns the cause for a peer whose port has closed.
 pub fn vanished_from(address: impl std::fmt::Display) -> String {
     format!("died, or exited without closing its endpoint: nothing listens at {address}")
 }

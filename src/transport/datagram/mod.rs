@@ -1,8 +1,4 @@
 //! Reliable, ordered frames over unreliable datagrams. `docs/protocol.md` describes the protocol.
-//!
-//! [`Engine`] does no I/O and reads no clock: datagrams and the time come in as arguments, and datagrams leave through
-//! a [`Wire`]. Its owner calls [`Engine::receive`] for each arrival, [`Engine::advance`] on every poll and at
-//! [`Engine::deadline`], and [`Engine::tick`] about ten times a second.
 #![forbid(unsafe_code)]
 
 mod backlog;
@@ -26,17 +22,16 @@ use std::time::Duration;
 use crate::error::Fault;
 use crate::sys::span::Span;
 
-use super::directory::Directory;
-use super::frame::{FOLLOWED, Peer, SequenceNumber};
-use super::name::EndpointId;
+use super::directory::{Directory, EndpointNumber, Stage};
+use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
 use super::stats::Carried;
-pub use config::Config;
+pub use config::{Config, has_key_of};
 use grants::Grants;
 use handshake::Opening;
-pub use incoming::vanished_from;
-use packet::{Header, Kind, Packet};
-use session::Session;
-pub use wire::{ByCarrier, Carrier, MAX_BURST, MAX_BURST_BYTES, News, Wire};
+pub use incoming::{Sessionless, vanished_from};
+use records::Delivery;
+use session::{Goodbye, Session};
+pub use wire::{ByCarrier, Carrier, Event, MAX_BURST, MAX_BURST_BYTES, Wire};
 
 /// Nanoseconds since some start.
 pub type Time = u64;
@@ -46,17 +41,25 @@ pub const NEVER: Time = Time::MAX;
 
 /// How long an acknowledgement waits for a data packet to carry it.
 const ACK_DELAY: Time = 50 * MICROSECOND;
-/// Sends to one peer between two polls that leave at once. Later ones share datagrams.
+/// So many sends to one peer between two polls leave at once. Later ones share datagrams.
 const PROMPT_SENDS: u8 = 2;
-/// Goodbyes end with an answer, or after this many, which take two seconds at most.
-const GOODBYES: u8 = 16;
-const MAX_GOODBYE_INTERVAL: Time = 250 * MILLISECOND;
+/// A record that is handed over whole is copied once more if datagrams cut it, so a streamed one is kept this short.
+const WHOLE_PART: usize = 1024;
 
+/// Which sessions of a closing endpoint get their goodbye now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goodbyes {
+    /// Those do whose peers have acknowledged everything.
+    OnceAcknowledged,
+    ToAll,
+}
+
+/// What one carrier has done for one endpoint.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub carried: Carried,
     pub resent_packets: u64,
-    /// Stray, stale, malformed or corrupt.
+    /// These were stray, stale, malformed or corrupt.
     pub dropped_packets: u64,
     pub corrupt_packets: u64,
 }
@@ -69,27 +72,40 @@ impl fmt::Display for Counts {
     }
 }
 
+/// The datagram protocol, for all the endpoints of a transport. It does no I/O and reads no clock: datagrams and the
+/// time come in as arguments, and datagrams leave through a [`Wire`]. It reports a session's end to the [`Directory`].
+///
+/// Its owner calls:
+///
+/// - [`Self::add_endpoint`] for each local endpoint, and [`Self::dial`] for each session that one starts;
+/// - [`Self::push`] or [`Self::push_part`] to queue frames, and then [`Self::flush`] if [`Self::end_batch`] says so;
+/// - [`Self::receive`] for each arrival, and [`Self::port_unreachable`] for each such ICMP error;
+/// - [`Self::advance`] on every poll and at [`Self::deadline`], which looks only at sessions with work or a timer;
+/// - [`Self::tick`] about ten times a second;
+/// - [`Self::say_goodbye`] while an endpoint closes, and [`Self::remove`] for each session that is over.
 pub struct Engine<W: Wire> {
     sessions: Vec<Option<Box<Session<W::Address>>>>,
     open_sessions: ByCarrier<usize>,
-    /// Ordered, so that a seed replays exactly.
+    /// The map is ordered, so that a seed replays exactly.
     openings: BTreeMap<Peer, Opening<W::Address>>,
-    /// The sessions with something to send or a timer running.
-    listed: Vec<Peer>,
+    /// These sessions have something to send or a timer running.
+    scheduled: Vec<Peer>,
     deadline: Time,
     polls: u32,
     grants: Grants,
     /// Some peer sends by another carrier than it is sent to by.
     has_crossed_carriers: bool,
-    closing: bool,
     warned_of_mismatch: bool,
     warned_of_mtu: bool,
     random: fastrand::Rng,
     pub config: Config,
-    pub counts: ByCarrier<Counts>,
+    /// Each endpoint's counts lie at its number.
+    counts: Vec<ByCarrier<Counts>>,
+    /// These count the datagrams that name no endpoint here.
+    shared_counts: ByCarrier<Counts>,
 }
 
-static_assertions::const_assert!(size_of::<Session<std::net::SocketAddr>>() <= 384);
+const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 384);
 
 impl<W: Wire> Engine<W> {
     pub fn new(config: Config, seed: u64) -> Self {
@@ -97,37 +113,51 @@ impl<W: Wire> Engine<W> {
             sessions: Vec::new(),
             open_sessions: ByCarrier::default(),
             openings: BTreeMap::new(),
-            listed: Vec::new(),
+            scheduled: Vec::new(),
             deadline: NEVER,
             polls: 0,
             grants: Grants::default(),
             has_crossed_carriers: false,
-            closing: false,
             warned_of_mismatch: false,
             warned_of_mtu: false,
             random: fastrand::Rng::with_seed(seed),
             config,
-            counts: ByCarrier::default(),
+            counts: Vec::new(),
+            shared_counts: ByCarrier::default(),
         }
     }
 
-    /// For the token of a query.
+    /// Starts the counts of an endpoint that has just been added to the directory.
+    pub fn add_endpoint(&mut self, number: EndpointNumber) {
+        if self.counts.len() <= number {
+            self.counts.resize(number + 1, ByCarrier::default());
+        }
+        self.counts[number] = ByCarrier::default();
+    }
+
+    /// Returns an endpoint's counts. The lead endpoint's include the datagrams that named no endpoint.
+    pub fn counts(&self, endpoint: EndpointIndex, directory: &Directory) -> ByCarrier<Counts> {
+        let own = &self.counts[directory.endpoint(endpoint).number];
+        let is_lead = directory.lead_endpoint().is_some_and(|lead| lead.index == endpoint);
+        ByCarrier::from_fn(|carrier| {
+            let shared = if is_lead { self.shared_counts[carrier].dropped_packets } else { 0 };
+            Counts { dropped_packets: own[carrier].dropped_packets + shared, ..own[carrier] }
+        })
+    }
+
+    /// Call it when the lead endpoint is removed, so that the next does not report its counts again.
+    pub fn restart_shared_counts(&mut self) {
+        self.shared_counts = ByCarrier::default();
+    }
+
+    /// Returns a random number, for the token of a query.
     pub fn draw(&mut self) -> u64 {
         self.random.u64(..)
     }
 
-    fn id(&self) -> EndpointId {
-        self.config.introduction.name.id()
-    }
-
-    fn templates(&self) -> ByCarrier<Header> {
-        let header = Header::new(Kind::Data, self.id(), 0);
-        ByCarrier(
-            self.config
-                .receive_capacity
-                .0
-                .map(|capacity| Header { window: self.grants.window(capacity).into(), ..header }),
-        )
+    /// Returns how much a peer on each carrier may have in flight, as a header states it.
+    fn current_grants(&self) -> ByCarrier<u16> {
+        ByCarrier::from_fn(|carrier| self.grants.window(self.config.receive_capacity[carrier]))
     }
 
     fn session(&self, peer: Peer) -> Option<&Session<W::Address>> {
@@ -136,6 +166,15 @@ impl<W: Wire> Engine<W> {
 
     fn session_mut(&mut self, peer: Peer) -> Option<&mut Session<W::Address>> {
         self.sessions.get_mut(peer)?.as_deref_mut()
+    }
+
+    pub fn is_open(&self, peer: Peer) -> bool {
+        self.session(peer).is_some()
+    }
+
+    #[inline(always)]
+    pub fn has_open_sessions(&self) -> bool {
+        self.open_sessions[Carrier::Basic] | self.open_sessions[Carrier::Preferred] != 0
     }
 
     #[inline(always)]
@@ -154,30 +193,36 @@ impl<W: Wire> Engine<W> {
         self.session(peer).map(|session| session.address)
     }
 
-    /// When [`Self::advance`] is next due.
+    /// Returns when [`Self::advance`] is next due.
     pub fn deadline(&self) -> Time {
         self.deadline
     }
 
-    fn enlist(&mut self, peer: Peer, due: Time) {
-        if self.session_mut(peer).is_some_and(|session| !std::mem::replace(&mut session.listed, true)) {
-            self.listed.push(peer);
+    /// Has [`Self::advance`] look at the session by `due`.
+    fn schedule(&mut self, peer: Peer, due: Time) {
+        if let Some(session) = self.session_mut(peer)
+            && !session.is_scheduled
+        {
+            session.is_scheduled = true;
+            self.scheduled.push(peer);
         }
         self.deadline = self.deadline.min(due);
     }
 
-    /// Queues a whole frame, for [`Self::settle`] or the next poll to send. False if there is no room yet.
+    /// Queues a whole frame, for [`Self::flush`] or the next poll to send. Returns false if there is no room yet.
     pub fn push(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
-        self.push_record(peer, kind, words, payload, false)
+        self.push_record(peer, kind, words, payload, Delivery::Whole)
     }
 
     /// Queues part of `payload`, and returns how much. A frame without words may arrive in several pieces.
     pub fn push_part(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
-        let divisible = words.is_empty() && !payload.is_empty();
-        // An undivided record is copied once more if datagrams cut it, so it is kept short.
-        let most = if divisible { self.session(peer)?.rest_of_burst().min(records::MAX_LEN) } else { 1024 };
-        let part = payload.take(most);
-        self.push_record(peer, kind, words, part, divisible).then_some(part.len())
+        let delivery =
+            if words.is_empty() && !payload.is_empty() { Delivery::InPieces } else { Delivery::Whole };
+        let part = payload.take(match delivery {
+            Delivery::InPieces => self.session(peer)?.rest_of_burst().min(records::MAX_LEN),
+            Delivery::Whole => WHOLE_PART,
+        });
+        self.push_record(peer, kind, words, part, delivery).then_some(part.len())
     }
 
     #[inline]
@@ -187,19 +232,20 @@ impl<W: Wire> Engine<W> {
         kind: u16,
         words: &[u64],
         payload: Span<'_>,
-        divisible: bool,
+        delivery: Delivery,
     ) -> bool {
         let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) else { return false };
-        let pushed = session.push(kind, words, payload, divisible);
+        let pushed = session.push(kind, words, payload, delivery);
         if pushed {
-            self.counts[W::carrier(&session.address)].carried.sent.count(kind, payload.len());
+            let counts = &mut self.counts[session.endpoint_number()][W::carrier(&session.address)];
+            counts.carried.sent.count(kind, payload.len());
         }
         pushed
     }
 
-    /// After pushing an operation of this `kind`: whether to [`Self::flush`] now. If not, it leaves in a whole
-    /// burst or at the next poll.
-    pub fn settle(&mut self, peer: Peer, kind: u16) -> bool {
+    /// Notes that an operation of this `kind` has been pushed, and returns whether to [`Self::flush`] now. If not, it
+    /// leaves in a whole burst or at the next poll.
+    pub fn end_batch(&mut self, peer: Peer, kind: u16) -> bool {
         let polls = self.polls;
         let Some(session) = self.session_mut(peer).filter(|session| session.unsent() > 0) else {
             return false;
@@ -210,12 +256,12 @@ impl<W: Wire> Engine<W> {
         let leaves = session.sends < PROMPT_SENDS && kind & FOLLOWED == 0;
         session.sends += u8::from(leaves);
         if !leaves {
-            self.enlist(peer, 0);
+            self.schedule(peer, 0);
         }
         leaves
     }
 
-    /// The application has paused between sends, so the next may be its last for a while.
+    /// Notes that the application has paused between sends, so that the next may be its last for a while.
     pub fn note_pause(&mut self) {
         self.polls = self.polls.wrapping_add(1);
     }
@@ -229,38 +275,41 @@ impl<W: Wire> Engine<W> {
         self.session(peer).is_some_and(|session| session.unsent() >= session.sender.burst_len())
     }
 
-    /// As [`Self::flush`] while more is being pushed: what is left over after whole bursts waits for that.
+    /// Flushes while more is being pushed. What is left over after whole bursts waits for that.
     pub fn flush_bursts(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        let was_corked = self.set_corked(peer, true);
+        let Some(session) = self.session_mut(peer) else { return };
+        let was_corked = session.sender.is_corked;
+        session.sender.is_corked = true;
         self.flush(wire, now, peer);
-        self.set_corked(peer, was_corked);
+        if let Some(session) = self.session_mut(peer) {
+            session.sender.is_corked = was_corked;
+        }
     }
 
     /// Until [`Self::resume_run`], polls are not the end of a run of sends to `peer`.
     pub fn suspend_run(&mut self, peer: Peer) {
-        self.set_corked(peer, true);
+        if let Some(session) = self.session_mut(peer) {
+            session.sender.is_corked = true;
+        }
     }
 
     pub fn resume_run(&mut self, peer: Peer) {
         let polls = self.polls;
         if let Some(session) = self.session_mut(peer) {
-            (session.sender.is_corked, session.poll) = (false, polls);
-            self.enlist(peer, 0);
+            session.sender.is_corked = false;
+            session.poll = polls;
+            self.schedule(peer, 0);
         }
-    }
-
-    fn set_corked(&mut self, peer: Peer, is_corked: bool) -> bool {
-        self.session_mut(peer)
-            .is_some_and(|session| std::mem::replace(&mut session.sender.is_corked, is_corked))
     }
 
     /// Sends what is queued for `peer`, as far as the windows allow.
     pub fn flush(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        let (templates, checked) = (self.templates(), self.config.checked);
         if let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) {
             let carrier = W::carrier(&session.address);
-            let due = session.transmit(wire, now, (templates[carrier], checked), &mut self.counts[carrier]);
-            self.enlist(peer, due);
+            let grant = self.grants.window(self.config.receive_capacity[carrier]);
+            let due =
+                session.transmit(wire, now, grant, &mut self.counts[session.endpoint_number()][carrier]);
+            self.schedule(peer, due);
         }
     }
 
@@ -274,33 +323,26 @@ impl<W: Wire> Engine<W> {
     }
 
     fn advance_due(&mut self, wire: &mut W, now: Time, directory: &mut Directory) {
-        let hellos =
-            self.openings.iter().filter(|(_, opening)| now >= opening.hello_at).map(|(peer, _)| *peer);
-        hellos.collect::<Vec<Peer>>().into_iter().for_each(|peer| self.say_hello(wire, now, peer, directory));
+        let hellos = self.openings.iter().filter(|(_, opening)| now >= opening.hello_at);
+        for peer in hellos.map(|(peer, _)| *peer).collect::<Vec<Peer>>() {
+            self.say_hello(wire, now, peer, directory);
+        }
         self.deadline = self.openings.values().map(|opening| opening.hello_at).min().unwrap_or(NEVER);
-        let (templates, checked) = (self.templates(), self.config.checked);
-        self.listed.retain(|&peer| {
+        let grants = self.current_grants();
+        self.scheduled.retain(|&peer| {
             let Some(session) = self.sessions[peer].as_deref_mut() else { return false };
             let carrier = W::carrier(&session.address);
-            let template = templates[carrier];
-            let mut due = session.transmit(wire, now, (template, checked), &mut self.counts[carrier]);
-            if let Some((sent, at)) = session.parting {
-                if now >= at && sent == GOODBYES {
-                    directory.fail(peer, Fault::PeerClosed, "did not answer our goodbye");
-                } else if now >= at {
-                    wire.send(
-                        session.address,
-                        &[Packet::new(session.header(template.with_kind(Kind::Goodbye)), &[], checked)],
-                    );
-                    let interval =
-                        session.sender.round_trip.probe_interval(sent, now).min(MAX_GOODBYE_INTERVAL);
-                    session.parting = Some((sent + 1, now + interval));
-                }
-                due = due.min(session.parting.map_or(NEVER, |(_, at)| at));
+            let counts = &mut self.counts[session.endpoint_number()][carrier];
+            let mut due = session.transmit(wire, now, grants[carrier], counts);
+            if !session.repeat_goodbye(wire, now, grants[carrier]) {
+                directory.fail(peer, Fault::PeerClosed, "did not answer our goodbye");
+            }
+            if let Some(goodbye) = session.goodbye {
+                due = due.min(goodbye.next_at);
             }
             self.deadline = self.deadline.min(due);
-            session.listed = due != NEVER;
-            session.listed
+            session.is_scheduled = due != NEVER;
+            session.is_scheduled
         });
     }
 
@@ -312,71 +354,76 @@ impl<W: Wire> Engine<W> {
         self.session(peer).map(|session| SequenceNumber(session.sender.backlog.start as u32))
     }
 
-    /// The peers that have not acknowledged all that was queued for them.
-    pub fn unflushed(&self) -> impl Iterator<Item = Peer> {
-        self.listed
-            .iter()
-            .copied()
-            .filter(|&peer| self.session(peer).is_some_and(|session| !session.is_flushed()))
+    /// Whether `peer` has yet to acknowledge something that was queued for it.
+    pub fn has_unacknowledged(&self, peer: Peer) -> bool {
+        self.session(peer).is_some_and(|session| !session.is_acknowledged())
+    }
+
+    /// Lists the peers that have yet to acknowledge something.
+    pub fn unacknowledged(&self) -> impl Iterator<Item = Peer> {
+        self.scheduled.iter().copied().filter(|&peer| self.has_unacknowledged(peer))
     }
 
     /// Asks `peer` for a sign of life if none has come for `patience`, and returns how long it has owed one.
     pub fn probe(&mut self, now: Time, peer: Peer, patience: Duration) -> Option<Duration> {
-        if let Some(opening) = self.openings.get(&peer) {
-            return Some(opening.waited);
-        }
         let session = self.session_mut(peer)?;
-        let silence = session.silence;
+        let silence = Duration::from_millis(session.silent_milliseconds);
         if u128::from(session.idle_milliseconds) >= patience.as_millis() {
             session.sender.probe(now);
-            self.enlist(peer, now);
+            self.schedule(peer, now);
         }
         Some(silence)
     }
 
-    /// `elapsed` leaves out time in which this process did not run, and so could not have heard an answer.
+    /// Runs the slow timers, and gives idle sessions' memory back. `elapsed` leaves out time in which this process did
+    /// not run, and so could not have heard an answer.
     pub fn tick(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
-        self.check_openings(elapsed, directory);
+        self.tick_openings(elapsed, directory);
+        // Rounding to the nearest keeps the error from adding up.
+        let milliseconds = (elapsed + Duration::from_micros(500)).as_millis() as u32;
         for session in self.sessions.iter_mut().flatten() {
             if session.idle_milliseconds > 0 {
                 session.receiver.trim();
             }
-            session.idle_milliseconds = session.idle_milliseconds.saturating_add(elapsed.as_millis() as u32);
-            session.silence += if session.expects_answer { elapsed } else { Duration::ZERO };
+            session.idle_milliseconds = session.idle_milliseconds.saturating_add(milliseconds);
+            if session.expects_answer {
+                session.silent_milliseconds += u64::from(milliseconds);
+            }
             session.sender.trim(now);
         }
     }
 
-    /// Says goodbye to each peer that has acknowledged everything, or to all. A session falls once that is answered;
-    /// the goodbye is repeated because it carries our last acknowledgement.
-    pub fn part(&mut self, now: Time, all: bool) {
-        self.closing = true;
-        for peer in 0..self.sessions.len() {
-            if let Some(session) = self
-                .session_mut(peer)
-                .filter(|session| session.parting.is_none() && (all || session.is_flushed()))
+    /// Starts the goodbyes of a closing endpoint, which takes no new session from now on. A session ends once its
+    /// goodbye is answered. The goodbye is repeated until then because it carries our last acknowledgement.
+    pub fn say_goodbye(
+        &mut self,
+        now: Time,
+        endpoint: EndpointIndex,
+        to_whom: Goodbyes,
+        directory: &mut Directory,
+    ) {
+        directory.endpoint_mut(endpoint).stage = Stage::SayingGoodbye;
+        for peer in directory.peers(endpoint) {
+            if let Some(session) = self.session_mut(peer)
+                && session.goodbye.is_none()
+                && (to_whom == Goodbyes::ToAll || session.is_acknowledged())
             {
-                session.parting = Some((0, now));
-                self.enlist(peer, now);
+                session.goodbye = Some(Goodbye { sent: 0, next_at: now });
+                self.schedule(peer, now);
             }
         }
     }
 
-    #[inline(always)]
-    pub fn has_open_sessions(&self) -> bool {
-        self.open_sessions.0 != [0; 2]
-    }
-
-    /// Forgets a peer, and returns how far it had consumed.
+    /// Forgets a session, and returns how far its peer had consumed.
     pub fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.openings.remove(&peer);
         let consumed = self.consumed(peer)?;
         self.open_sessions[W::carrier(&self.sessions[peer].take()?.address)] -= 1;
-        self.listed.retain(|&listed| listed != peer);
+        self.scheduled.retain(|&scheduled| scheduled != peer);
         Some(consumed)
     }
 
-    /// What the sessions hold on the heap.
+    /// Returns how many bytes the sessions hold on the heap.
     pub fn memory(&self) -> usize {
         let sessions = self.sessions.iter().flatten();
         sessions

@@ -1,16 +1,21 @@
 //! The datagrams' format, as `docs/protocol.md` draws it.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
+use crate::transport::directory::Process;
 use crate::transport::name::{EndpointId, Name, WIRE_VERSION};
 use crate::transport::secret::Proof;
 
 pub const HEADER_LEN: usize = size_of::<Header>();
+/// Every wire version keeps this much of the header in a query and in an empty identity, so that a client can say why a
+/// server will not have it.
+const STABLE_HEADER_LEN: usize = offset_of!(Header, ack_delay);
 const CHECKSUM_LEN: usize = 4;
-/// Crosses every IPv6 link, and any IPv4 link that a cluster has.
+/// A datagram of this size crosses every IPv6 link, and any IPv4 link that a cluster has.
 pub const SAFE_MTU: usize = 1232;
 pub const MAX_RANGES: usize = 64;
 pub const WINDOW_UNIT: usize = 256;
@@ -23,32 +28,37 @@ const CHECKED: u8 = 1 << 5;
 /// An `Ack` had no room for all its ranges, so it says nothing of what lies beyond the last.
 pub const PARTIAL: u8 = 1 << 6;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub enum Kind {
-    /// Bytes of the stream; a probe if there are none.
+    /// It carries bytes of the stream, and is a probe if there are none.
     Data,
-    /// The ranges received beyond the first gap.
+    /// It lists the ranges received beyond the first gap.
     Ack,
     Hello,
     Welcome,
     Goodbye,
     /// There is no such session, for a [`Reason`].
     Reset,
-    /// Who is at this socket address?
+    /// It asks who is at a socket address.
     Query,
+    /// It answers a query.
     Identity,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The body of a reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
 pub enum Reason {
     NoSession,
+    /// No endpoint at this address has the id.
     OtherEndpoint,
     WrongKey,
 }
 
 impl Reason {
     pub fn parse(body: &[u8]) -> Option<Self> {
-        [Self::NoSession, Self::OtherEndpoint, Self::WrongKey].get(usize::from(*body.first()?)).copied()
+        Self::try_read_from_bytes(body.get(..1)?).ok()
     }
 }
 
@@ -65,14 +75,14 @@ impl Position {
         Self(low)
     }
 
-    /// The position with these bits that is nearest to `reference`.
+    /// Returns the position with these bits that is nearest to `reference`.
     pub fn near(self, reference: u64) -> u64 {
         let mut bytes = [0; 8];
         bytes[..6].copy_from_slice(&self.0);
         reference.wrapping_add_signed((u64::from_le_bytes(bytes).wrapping_sub(reference) << 16) as i64 >> 16)
     }
 
-    /// As a stream's first position, far enough from 0 and from overflow for plain comparisons.
+    /// Returns it as a stream's first position, far enough from 0 and from overflow for plain comparisons.
     pub fn first(self) -> u64 {
         self.near(1 << 56)
     }
@@ -85,18 +95,28 @@ pub struct Header {
     pub flags: u8,
     pub to: U64,
     pub from: U64,
-    /// Of the first byte carried, or else of the next byte to send.
+    /// This is the position of the first byte carried, or else of the next byte to send.
     pub position: Position,
     /// Everything before this has been received and handed over.
     pub acknowledged: Position,
-    /// Counts the sender's data packets, resends and probes included.
+    /// It counts the sender's data packets, resends and probes included.
     pub serial: U16,
     /// The highest serial received.
     pub echo: U16,
     /// How much the peer may have in flight, in [`WINDOW_UNIT`]s.
     pub window: U16,
-    /// Of the whole datagram. It lets a reader split datagrams that the kernel has joined, without asking it how.
+    /// The length of the whole datagram lets a reader split datagrams that the kernel has joined, without asking it how.
     pub len: U16,
+    // The rest is room for congestion control and for several rails. It is sent as zeros, which mean "not measured" and
+    // "the first rail", and is ignored on arrival.
+    /// How many microseconds ago the packet that `echo` names arrived.
+    pub ack_delay: U16,
+    /// How many packets have arrived with ECN's mark of congestion, modulo 2^16.
+    pub congested_count: U16,
+    /// How many have arrived marked as capable of ECN, modulo 2^8.
+    pub ecn_capable_count: u8,
+    /// Which of the sender's rails the packet left by.
+    pub rail: u8,
 }
 
 impl Header {
@@ -112,7 +132,7 @@ impl Header {
         self.flags & KIND
     }
 
-    /// An answer that quotes this header's ids, position, serial and (as the echo) kind, and so reveals nothing.
+    /// Returns an answer that quotes this header's ids, position, serial and (as the echo) kind, and so reveals nothing.
     pub fn reply(&self, kind: Kind) -> Self {
         Self {
             acknowledged: self.position,
@@ -128,34 +148,39 @@ impl Header {
 #[repr(C)]
 pub struct Introduction {
     pub name: Name,
-    /// That the sender has the `auth_key`.
+    /// It shows that the sender has the `auth_key`.
     pub proof: Proof,
     pub pid: U32,
     /// The largest datagram that the sender's route to the receiver takes.
     pub mtu: U16,
-    /// Padded with zeros.
+    /// The host name is padded with zeros.
     pub host: [u8; 64],
 }
 
 impl Introduction {
-    /// Without the proof and the MTU, which differ from one datagram to the next.
-    pub fn new(name: Name, pid: u32, host: &str) -> Self {
-        let host = std::array::from_fn(|index| host.as_bytes().get(index).copied().unwrap_or(0));
-        Self { name, proof: Proof::default(), pid: pid.into(), mtu: 0.into(), host }
+    pub fn new(name: Name, proof: Proof, process: &Process, mtu: usize) -> Self {
+        let host = std::array::from_fn(|index| process.host.as_bytes().get(index).copied().unwrap_or(0));
+        Self { name, proof, pid: process.pid.into(), mtu: (mtu as u16).into(), host }
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
         Self::read_from_bytes(body).ok().filter(|introduction| Name::parse(introduction.name.bytes()).is_ok())
     }
 
-    pub fn process(&self) -> (u32, Box<str>) {
-        (self.pid.get(), String::from_utf8_lossy(&self.host).trim_end_matches('\0').into())
+    pub fn process(&self) -> Process {
+        Process {
+            pid: self.pid.get(),
+            host: String::from_utf8_lossy(&self.host).trim_end_matches('\0').into(),
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
-struct Head(Header, U32);
+struct Head {
+    header: Header,
+    checksum: U32,
+}
 
 /// A datagram to send, in two parts.
 #[derive(Clone, Copy, Debug)]
@@ -173,16 +198,16 @@ impl<'a> Packet<'a> {
         packet
     }
 
-    /// Needs [`Self::seal`]. A burst's packets are amended where they lie, since copying a header that was just
-    /// written in small parts stalls the processor.
+    /// Returns a packet that still needs [`Self::seal`]. A burst's packets are amended where they lie, since copying a
+    /// header that was just written in small parts stalls the processor.
     #[inline]
     pub fn draft(header: Header, body: &'a [u8], checked: bool) -> Self {
-        Self { head: Head(header, U32::ZERO), checked, body }
+        Self { head: Head { header, checksum: U32::ZERO }, checked, body }
     }
 
     #[inline]
     pub fn seal(&mut self, amend: impl FnOnce(&mut Header)) {
-        let Head(header, sum) = &mut self.head;
+        let Head { header, checksum: sum } = &mut self.head;
         amend(header);
         header.len = ((overhead(self.checked) + self.body.len()) as u16).into();
         if self.checked {
@@ -221,7 +246,6 @@ pub struct Received<'a> {
 
 #[inline]
 pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
-    use Kind::*;
     let (header, mut body) = Header::ref_from_prefix(bytes).map_err(|_| Defect::Malformed)?;
     let checked = header.flags & CHECKED != 0;
     if header.version != WIRE_VERSION {
@@ -232,31 +256,34 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
     }
     if checked {
         let (sum, rest) = body.split_first_chunk().ok_or(Defect::Malformed)?;
-        body = Some(rest)
-            .filter(|rest| checksum(header, rest) == u32::from_le_bytes(*sum))
-            .ok_or(Defect::Checksum)?;
+        if checksum(header, rest) != u32::from_le_bytes(*sum) {
+            return Err(Defect::Checksum);
+        }
+        body = rest;
     }
-    let kinds = [Data, Ack, Hello, Welcome, Goodbye, Reset, Query, Identity];
-    let kind = *kinds.get(usize::from(header.flags & KIND)).ok_or(Defect::Malformed)?;
+    let kind = Kind::try_read_from_bytes(&[header.kind_bits()]).map_err(|_| Defect::Malformed)?;
     Ok(Received { kind, header, checked, body })
 }
 
-/// A query of another wire version, or the empty identity with which that answers ours. Every version keeps the header
-/// of these two, so that a client can say why a server will not have it.
+/// Returns the header of a query of another wire version, or of the empty identity with which that answers ours.
 #[cold]
-pub fn decode_other_version(bytes: &[u8]) -> Option<Received<'_>> {
-    let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
-    let checked = header.flags & CHECKED != 0;
-    let body = rest.get(overhead(checked) - HEADER_LEN..)?;
-    let kind = match header.kind_bits() {
-        bits if bits == Kind::Query as u8 && Name::version_of(body) == Some(header.version) => Kind::Query,
-        bits if bits == Kind::Identity as u8 && body.is_empty() => Kind::Identity,
-        _ => return None,
-    };
-    Some(Received { kind, header, checked, body })
+pub fn decode_other_version(bytes: &[u8]) -> Option<Header> {
+    let (stable, rest) = bytes.split_at_checked(STABLE_HEADER_LEN)?;
+    let mut header = Header::default();
+    header.as_mut_bytes()[..STABLE_HEADER_LEN].copy_from_slice(stable);
+    if header.version == WIRE_VERSION || usize::from(header.len.get()) != bytes.len() {
+        return None;
+    }
+    // Where a query's name starts depends on its version's header.
+    let has_name = || (0..rest.len()).any(|start| Name::version_of(&rest[start..]) == Some(header.version));
+    match Kind::try_read_from_bytes(&[header.kind_bits()]).ok()? {
+        Kind::Query if has_name() => Some(header),
+        Kind::Identity => Some(header),
+        _ => None,
+    }
 }
 
-/// The datagrams that one read returned. Whatever has no sound length is left in one piece, for [`decode`] to refuse.
+/// Lists the datagrams that one read returned. Whatever has no sound length stays in one piece, for [`decode`] to refuse.
 #[inline]
 pub fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(bytes);
@@ -270,9 +297,18 @@ pub fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// The receiver's id, from as much of a datagram as an ICMP error quotes.
-pub fn addressee(quoted: &[u8]) -> Option<EndpointId> {
-    Some(u64::from_le_bytes(*quoted.get(std::mem::offset_of!(Header, to)..)?.first_chunk()?))
+/// Reads the receiver's id from the start of a datagram, such as an ICMP error quotes.
+pub fn addressee(start: &[u8]) -> Option<EndpointId> {
+    id_at(start, offset_of!(Header, to))
+}
+
+/// Reads the sender's id likewise.
+pub fn sender(start: &[u8]) -> Option<EndpointId> {
+    id_at(start, offset_of!(Header, from))
+}
+
+fn id_at(bytes: &[u8], offset: usize) -> Option<EndpointId> {
+    Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
 pub fn encode_ranges(base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Vec<u8> {

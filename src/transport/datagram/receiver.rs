@@ -1,23 +1,46 @@
 //! The receiving half of a session: puts datagrams in order, and knows when to acknowledge them.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::transport::frame::{RawFrame, Violation};
 
 use super::congestion::MAX_WINDOW;
-use super::packet::{self, Header, MAX_RANGES, PARTIAL, Position, URGENT};
+use super::packet::{self, Header, MAX_RANGES, Position, URGENT};
 use super::records::Splitter;
 use super::sender::MAX_SEGMENTS;
 use super::{ACK_DELAY, NEVER, Time};
 
 const MAX_EARLY: usize = 2 * MAX_SEGMENTS;
 
+/// Bytes that have arrived beyond a gap.
+#[derive(Debug)]
+struct Early {
+    position: u64,
+    bytes: Box<[u8]>,
+}
+
+impl Early {
+    fn range(&self) -> Range<u64> {
+        self.position..self.position + self.bytes.len() as u64
+    }
+}
+
+/// What an `Ack` says of the bytes beyond a gap.
+pub struct AckRanges {
+    pub body: Vec<u8>,
+    /// Some ranges did not fit.
+    pub is_partial: bool,
+}
+
+/// The receiving half of a session. Each data packet that passes [`Self::expects`] goes to [`Self::receive`], and the
+/// session sends an acknowledgement by [`Self::acknowledge_at`].
 #[derive(Debug)]
 pub struct Receiver {
     /// Everything before this has been handed over.
     pub next: u64,
-    /// What came after a gap: in order, without overlap, and within [`MAX_WINDOW`] of `next`.
-    early: VecDeque<(u64, Box<[u8]>)>,
+    /// These are in order, without overlap, and within [`MAX_WINDOW`] of `next`.
+    early: VecDeque<Early>,
     splitter: Splitter,
     pub acknowledge_at: Time,
     highest_serial: u16,
@@ -49,7 +72,8 @@ impl Receiver {
         body: &[u8],
         deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
-        let (position, serial) = (header.position.near(self.next), header.serial.get());
+        let position = header.position.near(self.next);
+        let serial = header.serial.get();
         // A probe always counts: the serial may have gone half-way round while nothing got through.
         if serial.wrapping_sub(self.highest_serial) as i16 > 0 || body.is_empty() {
             self.highest_serial = serial;
@@ -61,7 +85,9 @@ impl Receiver {
             return Ok(());
         }
         self.hand_over(position, body, deliver)?;
-        while let Some((position, bytes)) = self.early.pop_front_if(|(position, _)| *position <= self.next) {
+        while let Some(Early { position, bytes }) =
+            self.early.pop_front_if(|early| early.position <= self.next)
+        {
             self.hand_over(position, &bytes, deliver)?;
         }
         Ok(())
@@ -81,17 +107,16 @@ impl Receiver {
 
     /// Keeps the parts of `bytes` that are not held yet. Resends may be cut differently from the first copy.
     fn keep(&mut self, start: u64, bytes: &[u8]) {
-        let (mut position, end) = (start, start + bytes.len() as u64);
-        let mut index = self.early.partition_point(|(held, bytes)| held + bytes.len() as u64 <= position);
+        let end = start + bytes.len() as u64;
+        let mut position = start;
+        let mut index = self.early.partition_point(|early| early.range().end <= position);
         while position < end && self.early.len() < MAX_EARLY {
-            match self.early.get(index).map(|(held, bytes)| (*held, held + bytes.len() as u64)) {
-                Some((held, held_end)) if held <= position => position = held_end,
+            match self.early.get(index).map(Early::range) {
+                Some(held) if held.start <= position => position = held.end,
                 following => {
-                    let until = following.map_or(end, |(held, _)| held.min(end));
-                    self.early.insert(
-                        index,
-                        (position, bytes[(position - start) as usize..(until - start) as usize].into()),
-                    );
+                    let until = following.map_or(end, |held| held.start.min(end));
+                    let bytes = bytes[(position - start) as usize..(until - start) as usize].into();
+                    self.early.insert(index, Early { position, bytes });
                     position = until;
                 }
             }
@@ -104,10 +129,9 @@ impl Receiver {
         Header { acknowledged: Position::of(self.next), echo: self.highest_serial.into(), ..header }
     }
 
-    /// The flags and the body of an `Ack` that has `room` bytes for that.
-    pub fn ranges(&self, room: usize) -> (u8, Vec<u8>) {
-        let mut pieces =
-            self.early.iter().map(|(position, bytes)| *position..position + bytes.len() as u64).peekable();
+    /// Returns the ranges for an `Ack` that has `room` bytes for them.
+    pub fn ranges(&self, room: usize) -> AckRanges {
+        let mut pieces = self.early.iter().map(Early::range).peekable();
         let mut joined = std::iter::from_fn(|| {
             let mut range = pieces.next()?;
             while let Some(adjacent) = pieces.next_if(|piece| piece.start == range.end) {
@@ -116,7 +140,7 @@ impl Receiver {
             Some(range)
         });
         let body = packet::encode_ranges(self.next, joined.by_ref().take(MAX_RANGES.min(room / 8)));
-        (if joined.next().is_some() { PARTIAL } else { 0 }, body)
+        AckRanges { body, is_partial: joined.next().is_some() }
     }
 
     pub fn trim(&mut self) {
@@ -126,6 +150,6 @@ impl Receiver {
 
     pub fn memory(&self) -> usize {
         self.splitter.memory()
-            + self.early.iter().map(|(_, bytes)| bytes.len() + size_of::<(u64, Box<[u8]>)>()).sum::<usize>()
+            + self.early.iter().map(|early| early.bytes.len() + size_of::<Early>()).sum::<usize>()
     }
 }

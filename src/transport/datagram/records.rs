@@ -7,18 +7,27 @@ use crate::sys::span::Span;
 use crate::transport::frame::{MAX_PAYLOAD, MAX_WORDS, RawFrame, Violation};
 
 pub const PREFIX_LEN: usize = 4;
-/// In the place of the number of words: a payload that may be handed over in pieces, as its datagrams come.
+/// This number of words stands for [`Delivery::InPieces`].
 const DIVISIBLE: usize = 7;
 pub const MAX_LEN: usize = (1 << 14) - 1;
 const KIND: u16 = (1 << 15) - 1;
 
-static_assertions::const_assert!(MAX_PAYLOAD <= MAX_LEN && MAX_WORDS < DIVISIBLE);
+const _: () = assert!(MAX_PAYLOAD <= MAX_LEN && MAX_WORDS < DIVISIBLE);
 
-pub fn prefix(kind: u16, words: usize, len: usize, divisible: bool) -> [u8; PREFIX_LEN] {
-    let shape = if divisible { DIVISIBLE } else { words } | len << 3;
+/// How the receiver hands a record's payload over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    Whole,
+    /// Each piece is handed over as its datagram comes. Such a record has no words.
+    InPieces,
+}
+
+pub fn prefix(kind: u16, words: usize, len: usize, delivery: Delivery) -> [u8; PREFIX_LEN] {
+    let shape = if delivery == Delivery::InPieces { DIVISIBLE } else { words } | len << 3;
     (u32::from(kind & KIND) | (shape as u32) << 15).to_le_bytes()
 }
 
+/// A record's prefix, decoded.
 #[derive(Clone, Copy)]
 struct Shape {
     kind: u16,
@@ -32,18 +41,25 @@ impl Shape {
         Some(Self { kind: bits as u16 & KIND, words: (bits >> 15) as usize & 7, len: (bits >> 18) as usize })
     }
 
-    /// The bytes that must be at hand together.
+    /// Returns how many bytes must be at hand together.
     fn whole(self) -> usize {
         PREFIX_LEN + if self.words == DIVISIBLE { 0 } else { 8 * self.words + self.len }
     }
 }
 
+/// What is still to come of a payload that is handed over in pieces.
+#[derive(Clone, Copy, Debug, Default)]
+struct Remainder {
+    kind: u16,
+    len: u16,
+}
+
+/// Turns the bytes of a stream back into frames, copying only a record that lies across two datagrams.
 #[derive(Debug, Default)]
 pub struct Splitter {
     /// The start of a record that the last datagram cut.
     partial: Vec<u8>,
-    /// The kind of the divisible payload under way, and how much of it is to come.
-    flowing: (u16, u16),
+    remainder: Remainder,
 }
 
 impl Splitter {
@@ -55,17 +71,17 @@ impl Splitter {
         deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
         while !bytes.is_empty() {
-            let (kind, left) = self.flowing;
+            let Remainder { kind, len: left } = self.remainder;
             let used;
             if left > 0 {
                 used = bytes.len().min(left.into());
-                self.flowing.1 -= used as u16;
+                self.remainder.len -= used as u16;
                 deliver(RawFrame { kind, words: Span::EMPTY, payload: bytes[..used].into() })?;
             } else if let Some(shape) =
                 Shape::parse(bytes).filter(|shape| self.partial.is_empty() && shape.whole() <= bytes.len())
             {
                 used = shape.whole();
-                self.flowing = open(shape, &bytes[..used], deliver)?;
+                self.remainder = begin_record(shape, &bytes[..used], deliver)?;
             } else {
                 let wanted = Shape::parse(&self.partial).map_or(PREFIX_LEN, Shape::whole);
                 used = bytes.len().min(wanted - self.partial.len());
@@ -73,7 +89,7 @@ impl Splitter {
                 if let Some(shape) =
                     Shape::parse(&self.partial).filter(|shape| shape.whole() == self.partial.len())
                 {
-                    self.flowing = open(shape, &self.partial, deliver)?;
+                    self.remainder = begin_record(shape, &self.partial, deliver)?;
                     self.partial.clear();
                 }
             }
@@ -91,16 +107,17 @@ impl Splitter {
     }
 }
 
-/// Hands over a whole record, or returns the flow that a divisible one starts.
+/// Hands over a whole record, or returns what is to come of one that is handed over in pieces.
 #[inline(always)]
-fn open(
+fn begin_record(
     shape: Shape,
     record: &[u8],
     deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
-) -> Result<(u16, u16), Violation> {
+) -> Result<Remainder, Violation> {
     if shape.words == DIVISIBLE {
-        return Ok((shape.kind, shape.len as u16));
+        return Ok(Remainder { kind: shape.kind, len: shape.len as u16 });
     }
     let (words, payload) = record[PREFIX_LEN..].split_at(8 * shape.words);
-    deliver(RawFrame { kind: shape.kind, words: words.into(), payload: payload.into() }).map(|()| (0, 0))
+    deliver(RawFrame { kind: shape.kind, words: words.into(), payload: payload.into() })?;
+    Ok(Remainder::default())
 }

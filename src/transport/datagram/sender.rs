@@ -8,18 +8,18 @@ use std::collections::VecDeque;
 use arrayvec::ArrayVec;
 
 use super::backlog::Backlog;
-use super::congestion::{MAX_WINDOW, RoundTrip, Window};
+use super::congestion::{CongestionWindow, MAX_WINDOW, RoundTrip};
 use super::packet::{self, Header, PARTIAL, Packet, Position, SAFE_MTU, URGENT, WINDOW_UNIT};
 use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
 
 /// A datagram is lost once one sent this much later has arrived.
 const REORDERING: i16 = 3;
-/// Keeps serials unambiguous.
+/// No more datagrams are unacknowledged at once, which keeps serials unambiguous.
 pub const MAX_SEGMENTS: usize = 4096;
-/// Room that the backlog always has: two of the largest records.
+/// The backlog always has this much room, which is two of the largest records.
 const LEAST_BACKLOG: usize = 40 << 10;
 const IDLE_RESTART: Time = 20 * MILLISECOND;
-/// Rounds in which large datagrams were lost and none arrived, that show a hop with a smaller MTU.
+/// So many rounds in which large datagrams were lost and none arrived show a hop with a smaller MTU.
 const BLACK_HOLE_ROUNDS: u8 = 10;
 /// How long until the full MTU is tried again, which also waits for a pause.
 const BLACK_HOLE_TIME: Time = 60_000 * MILLISECOND;
@@ -31,6 +31,7 @@ enum Fate {
     Arrived,
 }
 
+/// The part of the stream that one datagram has carried.
 #[derive(Clone, Copy, Debug)]
 struct Segment {
     position: u64,
@@ -46,10 +47,12 @@ impl Segment {
     }
 }
 
+/// The sending half of a session. The session appends to [`Self::backlog`] as far as [`Self::room`] allows, and passes
+/// each arriving header to [`Self::acknowledge`]. It calls [`Self::transmit`] after either, and at [`Self::deadline`].
 #[derive(Debug)]
 pub struct Sender {
     pub backlog: Backlog,
-    /// From the backlog's start to `next`, without gaps.
+    /// They reach from the backlog's start to `next`, without gaps.
     segments: VecDeque<Segment>,
     /// The first byte never sent.
     pub next: u64,
@@ -57,26 +60,31 @@ pub struct Sender {
     pub awaited: u64,
     /// Losses before this position have shrunk the window already.
     recovery: u64,
-    window: Window,
+    window: CongestionWindow,
     pub round_trip: RoundTrip,
     last_sent: Time,
     probe_at: Time,
-    /// Until when datagrams stay small; 0 if they are not.
+    /// Datagrams stay small until this time. It is 0 if they are not.
     shrunk_until: Time,
     /// The peer's grant.
     granted: u32,
     in_flight: u32,
-    /// Bytes sent since an acknowledgement was last asked for.
+    /// How many bytes have been sent since an acknowledgement was last asked for.
     unprompted: u32,
-    /// Datagrams, over the whole session.
+    /// How many datagrams have been resent over the whole session.
     pub resent: u32,
+    /// How many segments wait to be resent.
     lost: u16,
     mtu: u16,
+    /// The last serial sent.
     serial: u16,
+    /// The highest serial that the peer has received.
     echoed: u16,
+    /// How many probes in a row have had no answer.
     unanswered: u8,
+    /// It counts towards [`BLACK_HOLE_ROUNDS`].
     large_losses: u8,
-    checked: bool,
+    pub checked: bool,
     /// Only whole bursts may leave.
     pub is_corked: bool,
 }
@@ -98,7 +106,7 @@ impl Sender {
             next: first,
             awaited: first,
             recovery: first,
-            window: Window::default(),
+            window: CongestionWindow::default(),
             round_trip: RoundTrip::default(),
             last_sent: 0,
             probe_at: NEVER,
@@ -118,13 +126,13 @@ impl Sender {
         }
     }
 
-    /// The stream bytes in a full datagram.
+    /// Returns how many bytes of the stream go in a full datagram.
     pub fn segment_len(&self) -> usize {
         let mtu = if self.is_shrunk() { SAFE_MTU.min(self.mtu.into()) } else { self.mtu.into() };
         mtu - packet::overhead(self.checked)
     }
 
-    /// The stream bytes that one call of the wire can take.
+    /// Returns how many bytes of the stream one call of the wire can take.
     pub fn burst_len(&self) -> usize {
         let full = self.segment_len();
         full * MAX_BURST.min(MAX_BURST_BYTES / (full + packet::overhead(self.checked)))
@@ -138,12 +146,12 @@ impl Sender {
         self.window.bytes().min(self.granted as usize).max(2 * self.segment_len())
     }
 
-    /// What the backlog can take now.
+    /// Returns how much the backlog can take now.
     pub fn room(&self) -> usize {
         (2 * self.allowance()).clamp(LEAST_BACKLOG, MAX_WINDOW).saturating_sub(self.backlog.len())
     }
 
-    /// When [`Self::transmit`] is next due, if nothing arrives.
+    /// Returns when [`Self::transmit`] is next due, if nothing arrives.
     pub fn deadline(&self) -> Time {
         self.probe_at
     }
@@ -155,10 +163,11 @@ impl Sender {
         }
     }
 
-    /// Takes in a packet's view of our stream. `ranges` is given for an `Ack`, the only kind that reports gaps. False
-    /// if the packet cannot belong to this session.
+    /// Takes in a packet's view of our stream. `ranges` is given for an `Ack`, the only kind that reports gaps. Returns
+    /// false if the packet cannot belong to this session.
     pub fn acknowledge(&mut self, now: Time, header: &Header, ranges: Option<&[u8]>) -> bool {
-        let (acknowledged, echo) = (header.acknowledged.near(self.next), header.echo.get());
+        let acknowledged = header.acknowledged.near(self.next);
+        let echo = header.echo.get();
         if acknowledged > self.next || self.next - acknowledged > u64::from(u32::MAX) {
             return false;
         }
@@ -176,14 +185,15 @@ impl Sender {
         if let Some(first) = self.segments.front_mut().filter(|first| first.position < acknowledged) {
             // A larger, earlier copy has arrived after all.
             let cut = (acknowledged - first.position) as u16;
-            (first.position, first.len) = (acknowledged, first.len - cut);
+            first.position = acknowledged;
+            first.len -= cut;
             self.in_flight -= if first.fate == Fate::InFlight { cut.into() } else { 0 };
         }
         if was_limited && acknowledged > self.recovery {
             self.window.grow(progress, self.segment_len());
         }
         if let Some(ranges) = ranges {
-            self.find_losses(now, ranges, header.flags & PARTIAL == 0);
+            self.find_losses(now, header, ranges);
         }
         if progress > 0 || (is_news && ranges.is_some()) {
             self.unanswered = 0;
@@ -212,10 +222,12 @@ impl Sender {
         usize::from(segment.len) + packet::overhead(self.checked) > SAFE_MTU
     }
 
-    fn find_losses(&mut self, now: Time, ranges: &[u8], is_complete: bool) {
+    fn find_losses(&mut self, now: Time, header: &Header, ranges: &[u8]) {
+        let is_complete = header.flags & PARTIAL == 0;
         let mut ranges = packet::decode_ranges(self.backlog.start, ranges).peekable();
         let overdue = now.saturating_sub(self.round_trip.smoothed * 5 / 4);
-        let (mut any_new, mut any_large) = (false, false);
+        let mut any_new = false;
+        let mut any_large = false;
         for index in 0..self.segments.len() {
             let segment = self.segments[index];
             while ranges.next_if(|range| range.end < segment.end()).is_some() {}
@@ -245,7 +257,8 @@ impl Sender {
         }
         self.large_losses += u8::from(any_large);
         if self.large_losses >= BLACK_HOLE_ROUNDS {
-            (self.large_losses, self.shrunk_until) = (0, now + BLACK_HOLE_TIME);
+            self.large_losses = 0;
+            self.shrunk_until = now + BLACK_HOLE_TIME;
         }
     }
 
@@ -300,7 +313,8 @@ impl Sender {
         // The first goes whatever is in flight: everything behind it waits for it.
         while self.lost > 0 && (output.resent == 0 || (self.in_flight as usize) < self.allowance()) {
             index += self.segments.range(index..).take_while(|segment| segment.fate != Fate::Lost).count();
-            let (segment, serial) = (self.segments[index], self.serial.wrapping_add(1));
+            let segment = self.segments[index];
+            let serial = self.serial.wrapping_add(1);
             let body = self.backlog.run(segment.position, self.segment_len().min(segment.len.into()));
             let header = Header { position: Position::of(segment.position), serial: serial.into(), ..header };
             if !emit(&[Packet::new(header, body, self.checked)]) {
@@ -319,12 +333,14 @@ impl Sender {
             } else {
                 self.lost -= 1;
             }
-            (self.serial, self.in_flight) = (serial, self.in_flight + u32::from(len));
-            (output.packets, output.resent) = (output.packets + 1, output.resent + 1);
+            self.serial = serial;
+            self.in_flight += u32::from(len);
+            output.packets += 1;
+            output.resent += 1;
         }
     }
 
-    /// False if there was nothing to send.
+    /// Returns false if there was nothing to send.
     fn send_burst(
         &mut self,
         now: Time,
@@ -332,17 +348,19 @@ impl Sender {
         emit: &mut impl FnMut(&[Packet<'_>]) -> bool,
         output: &mut Output,
     ) -> bool {
-        let (full, allowance) = (self.segment_len(), self.allowance());
+        let full = self.segment_len();
+        let allowance = self.allowance();
         let waiting = (self.backlog.end - self.next) as usize;
         let room = allowance.saturating_sub(self.in_flight as usize);
         let most = self.burst_len().min(full * MAX_SEGMENTS.saturating_sub(self.segments.len()));
-        // Whole datagrams only, unless the rest fits: a window is not worth filling with scraps.
+        // Only whole datagrams go, unless the rest fits: a window is not worth filling with scraps.
         let len = if waiting <= room { waiting } else { room / full * full }.min(most);
         if len == 0 || self.is_corked && waiting < most {
             return false;
         }
         let bytes = self.backlog.run(self.next, len);
-        let (end, in_flight) = (self.next + bytes.len() as u64, self.in_flight as usize + bytes.len());
+        let end = self.next + bytes.len() as u64;
+        let in_flight = self.in_flight as usize + bytes.len();
         // After a last burst a reply is likely, which acknowledges for free. A first may have only a tail to follow.
         let is_in_stream = self.in_flight > 0 && (self.is_corked || end < self.backlog.end);
         let period = allowance / if is_in_stream { 4 } else { 2 };
@@ -363,7 +381,8 @@ impl Sender {
             output.blocked = true;
             return false;
         }
-        let (first, serial) = (self.next, self.serial);
+        let first = self.next;
+        let serial = self.serial;
         self.segments.extend(packets.iter().enumerate().map(|(index, packet)| Segment {
             position: first + (index * full) as u64,
             sent_at: now,
@@ -371,7 +390,8 @@ impl Sender {
             serial: serial.wrapping_add(1 + index as u16),
             fate: Fate::InFlight,
         }));
-        (self.next, self.serial) = (end, serial.wrapping_add(packets.len() as u16));
+        self.next = end;
+        self.serial = serial.wrapping_add(packets.len() as u16);
         self.unprompted = if is_urgent { 0 } else { self.unprompted.saturating_add(bytes.len() as u32) };
         self.in_flight = in_flight as u32;
         output.packets += packets.len();

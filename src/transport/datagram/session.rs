@@ -1,28 +1,46 @@
 //! An open session with one peer: both halves of the stream, and what is known of the peer's health.
 
-use std::time::Duration;
-
 use crate::sys::span::Span;
+use crate::transport::directory::EndpointNumber;
 use crate::transport::frame::AWAITED;
 use crate::transport::name::EndpointId;
 
-use super::packet::{Header, Kind, Packet, Position};
+use super::packet::{Header, Kind, PARTIAL, Packet, Position};
 use super::receiver::Receiver;
-use super::records::{self, PREFIX_LEN};
+use super::records::{self, Delivery, PREFIX_LEN};
 use super::sender::Sender;
-use super::{Counts, NEVER, Time, Wire};
+use super::{Counts, MILLISECOND, NEVER, Time, Wire};
 
+/// Goodbyes end with an answer, or after this many, which take two seconds at most.
+const GOODBYES: u8 = 16;
+const MAX_GOODBYE_INTERVAL: Time = 250 * MILLISECOND;
+
+/// How far the goodbyes of a session have come.
+#[derive(Clone, Copy, Debug)]
+pub struct Goodbye {
+    pub sent: u8,
+    pub next_at: Time,
+}
+
+/// The datagram engine's state for one open session. `A` is the wire's kind of address.
+///
+/// Frames enter by [`Self::push`] and leave in [`Self::transmit`], which also sends acknowledgements and probes, and
+/// says when it is next due. Arriving packets go straight to the two halves.
 #[derive(Debug)]
 pub struct Session<A> {
-    pub id: EndpointId,
+    pub own_id: EndpointId,
+    pub their_id: EndpointId,
+    /// It is narrowed to keep a session small.
+    pub endpoint_number: u32,
     pub address: A,
     pub sender: Sender,
     pub receiver: Receiver,
-    /// Where each stream began, ours and then theirs. They tell this session from another between the same ids.
-    pub firsts: [Position; 2],
-    /// Time spent waiting for an answer, as the ticks count it.
-    pub silence: Duration,
-    /// Time since the peer was last heard, likewise.
+    /// Where each stream began. These tell this session from another between the same ids.
+    pub own_first: Position,
+    pub their_first: Position,
+    /// How long we have waited for an answer, as the ticks count it.
+    pub silent_milliseconds: u64,
+    /// How long ago the peer was last heard, as the ticks count it.
     pub idle_milliseconds: u32,
     pub expects_answer: bool,
     /// The poll in which `sends` were made.
@@ -30,24 +48,37 @@ pub struct Session<A> {
     pub sends: u8,
     /// The last period in which the peer sent bulk.
     pub bulk_period: u32,
-    /// In the engine's list of sessions with work or timers.
-    pub listed: bool,
-    /// Goodbyes sent, and when the next is due.
-    pub parting: Option<(u8, Time)>,
+    /// Whether it is in the engine's list of sessions with work or timers.
+    pub is_scheduled: bool,
+    pub goodbye: Option<Goodbye>,
 }
 
 impl<A: Copy> Session<A> {
+    #[inline(always)]
+    pub fn endpoint_number(&self) -> EndpointNumber {
+        self.endpoint_number as usize
+    }
+
+    #[inline]
+    pub fn note_heard(&mut self) {
+        self.silent_milliseconds = 0;
+        self.idle_milliseconds = 0;
+        self.expects_answer = false;
+    }
+
     /// Appends a record, if there is room.
     #[inline]
-    pub fn push(&mut self, kind: u16, words: &[u64], payload: Span<'_>, divisible: bool) -> bool {
+    pub fn push(&mut self, kind: u16, words: &[u64], payload: Span<'_>, delivery: Delivery) -> bool {
         let len = PREFIX_LEN + 8 * words.len() + payload.len();
         if len > self.sender.room() {
             return false;
         }
         let backlog = &mut self.sender.backlog;
         backlog.reserve(len);
-        backlog.append(records::prefix(kind, words.len(), payload.len(), divisible)[..].into());
-        words.iter().for_each(|word| backlog.append(word.to_le_bytes()[..].into()));
+        backlog.append(records::prefix(kind, words.len(), payload.len(), delivery)[..].into());
+        for word in words {
+            backlog.append(word.to_le_bytes()[..].into());
+        }
         backlog.append(payload);
         if kind & AWAITED != 0 {
             self.sender.awaited = self.sender.backlog.end;
@@ -55,36 +86,34 @@ impl<A: Copy> Session<A> {
         true
     }
 
-    /// Bytes that have never been sent.
+    /// Returns how many bytes have never been sent.
     pub fn unsent(&self) -> usize {
         (self.sender.backlog.end - self.sender.next) as usize
     }
 
-    /// The payload with which one more record would complete a burst, or else the burst after it.
+    /// Returns the payload with which one more record would complete a burst, or else the burst after it.
     pub fn rest_of_burst(&self) -> usize {
         let burst = self.sender.burst_len();
         burst - (self.unsent() + PREFIX_LEN) % burst
     }
 
-    pub fn is_flushed(&self) -> bool {
+    pub fn is_acknowledged(&self) -> bool {
         self.sender.backlog.start == self.sender.backlog.end
     }
 
-    /// `template` has the kind, our id and the window.
-    pub fn header(&self, template: Header) -> Header {
+    /// Returns a header with the state of both streams. `grant` is how much the peer may have in flight.
+    fn header(&self, kind: Kind, grant: u16) -> Header {
         self.receiver.report(Header {
-            to: self.id.into(),
             position: Position::of(self.sender.next),
-            ..template
+            window: grant.into(),
+            ..Header::new(kind, self.own_id, self.their_id)
         })
     }
 
-    fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, header: Header, checked: bool) -> bool {
-        let (flags, ranges) = self.receiver.ranges(self.sender.segment_len());
-        wire.send(
-            self.address,
-            &[Packet::new(Header { flags: Kind::Ack as u8 | flags, ..header }, &ranges, checked)],
-        )
+    fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, mut header: Header) -> bool {
+        let ranges = self.receiver.ranges(self.sender.segment_len());
+        header.flags = Kind::Ack as u8 | if ranges.is_partial { PARTIAL } else { 0 };
+        wire.send(self.address, &[Packet::new(header, &ranges.body, self.sender.checked)])
     }
 
     /// Sends what is queued or due, and returns when to come again.
@@ -92,20 +121,34 @@ impl<A: Copy> Session<A> {
         &mut self,
         wire: &mut W,
         now: Time,
-        template: (Header, bool),
+        grant: u16,
         counts: &mut Counts,
     ) -> Time {
-        let ((template, checked), address) = (template, self.address);
-        let header = self.header(template);
+        let address = self.address;
+        let header = self.header(Kind::Data, grant);
         let output = self.sender.transmit(now, header, &mut |packets| wire.send(address, packets));
         counts.resent_packets += output.resent as u64;
         self.expects_answer |= output.packets > 0;
         // Data packets acknowledge too, but only an `Ack` can answer a probe or show a gap.
         let is_due = now >= self.receiver.acknowledge_at;
-        let is_acknowledged = if is_due { self.send_ack(wire, header, checked) } else { output.packets > 0 };
-        if is_acknowledged {
+        let has_acknowledged = if is_due { self.send_ack(wire, header) } else { output.packets > 0 };
+        if has_acknowledged {
             self.receiver.acknowledge_at = NEVER;
         }
         if output.blocked { now } else { self.sender.deadline().min(self.receiver.acknowledge_at) }
+    }
+
+    /// Sends a goodbye if one is due. Returns false once the last has gone unanswered.
+    pub fn repeat_goodbye<W: Wire<Address = A>>(&mut self, wire: &mut W, now: Time, grant: u16) -> bool {
+        let Some(Goodbye { sent, .. }) = self.goodbye.filter(|goodbye| now >= goodbye.next_at) else {
+            return true;
+        };
+        if sent == GOODBYES {
+            return false;
+        }
+        wire.send(self.address, &[Packet::new(self.header(Kind::Goodbye, grant), &[], self.sender.checked)]);
+        let interval = self.sender.round_trip.probe_interval(sent, now).min(MAX_GOODBYE_INTERVAL);
+        self.goodbye = Some(Goodbye { sent: sent + 1, next_at: now + interval });
+        true
     }
 }

@@ -8,37 +8,47 @@ use crate::transport::frame::Peer;
 
 use super::packet::Packet;
 
-/// What one call of [`Wire::send`] takes at most: the limits of UDP segmentation offload.
+/// One call of [`Wire::send`] takes at most so many packets, and so many bytes. These are the limits of UDP segmentation
+/// offload.
 pub const MAX_BURST: usize = 64;
 pub const MAX_BURST_BYTES: usize = 65_000;
 
+/// The engine's way out. A wire has one or two [`Carrier`]s, and each of its addresses belongs to one of them.
 pub trait Wire {
     type Address: Copy + PartialEq + fmt::Display;
 
     fn carrier(address: &Self::Address) -> Carrier;
-    /// Sends packets that are equally long but for the last. False if there is no room for now; other failures count
-    /// as loss.
+    /// Returns the path that a session on `carrier` is said to be on.
+    fn path(carrier: Carrier) -> Paths;
+    /// Returns what the user should check if nothing answers by `carrier`. It continues "Is it stopped, or".
+    fn advice(carrier: Carrier) -> &'static str;
+    /// Sends packets that are equally long but for the last. Returns false if there is no room for now; other failures
+    /// count as loss.
     fn send(&mut self, to: Self::Address, packets: &[Packet<'_>]) -> bool;
-    /// The largest datagram that the local route takes, at most [`MAX_BURST_BYTES`].
+    /// Returns the largest datagram that the local route takes, at most [`MAX_BURST_BYTES`].
     fn mtu(&mut self, to: Self::Address) -> usize;
-    fn tell(&mut self, _: News<Self::Address>) {}
+    fn notify(&mut self, _: Event<Self::Address>) {}
 }
 
-/// Each has receive buffers and counts of its own. Verbs is preferred.
+/// A way for datagrams to travel, with receive buffers and counts of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Carrier {
-    Udp,
-    Verbs,
+    /// It is the likelier to reach a peer, and the only carrier of a wire that has one.
+    Basic,
+    /// It is faster, so first contact tries it alone for a while. It may need time to find a route.
+    Preferred,
 }
 
-impl Carrier {
-    pub fn path(self) -> Paths {
-        if self == Self::Udp { Paths::UDP } else { Paths::VERBS }
+/// One value for each [`Carrier`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ByCarrier<T>([T; 2]);
+
+impl<T> ByCarrier<T> {
+    #[inline]
+    pub fn from_fn(mut value: impl FnMut(Carrier) -> T) -> Self {
+        Self([value(Carrier::Basic), value(Carrier::Preferred)])
     }
 }
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ByCarrier<T>(pub [T; 2]);
 
 impl<T> Index<Carrier> for ByCarrier<T> {
     type Output = T;
@@ -56,26 +66,18 @@ impl<T> IndexMut<Carrier> for ByCarrier<T> {
     }
 }
 
+/// What the engine has learnt in a handshake, for the owner of the wire.
 #[derive(Clone, Copy, Debug)]
-pub enum News<A> {
-    Opened {
-        peer: Peer,
-        address: A,
-        their_mtu: usize,
-    },
+pub enum Event<A> {
+    /// A session has opened.
+    Opened { peer: Peer, address: A, their_mtu: usize },
     /// A peer with an open session has answered a hello from here.
-    Answered {
-        peer: Peer,
-        address: A,
-    },
+    Answered { peer: Peer, address: A },
     /// A peer that another path is still trying to reach has said hello. It gets no answer until it is dialled here.
-    Called {
-        peer: Peer,
-        address: A,
-    },
+    Called { peer: Peer, address: A },
 }
 
-impl<A> News<A> {
+impl<A> Event<A> {
     pub fn peer(&self) -> Peer {
         let (Self::Opened { peer, .. } | Self::Answered { peer, .. } | Self::Called { peer, .. }) = self;
         *peer

@@ -3,7 +3,6 @@
 mod hosts;
 mod queries;
 mod reading;
-mod snapshot;
 mod wires;
 
 use std::fmt::Display;
@@ -20,88 +19,103 @@ use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
 use crate::sys::verbs::{Costs, DatagramReceiver};
 
-use super::datagram::packet::Introduction;
-use super::datagram::{ByCarrier, Carrier, Config, Engine, MICROSECOND, MILLISECOND, Time};
-use super::directory::Directory;
-use super::frame::{Peer, SequenceNumber};
+use super::datagram::{ByCarrier, Carrier, Config, Engine, Goodbyes, MICROSECOND, MILLISECOND, Time};
+use super::directory::{Directory, Process};
+use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
-use super::secret::Secret;
 use super::udp::{self, Interfaces};
 use super::verbs::{Link, Verbs};
 pub use hosts::Caller;
-use hosts::{Host, HostKey};
+use hosts::{HostKey, KnownHost};
 pub use queries::Found;
 use queries::Query;
 use reading::Pace;
 use wires::{Address, Wires};
+pub use wires::{UDP, VERBS};
 
-/// Later timers are left to the helper's tick.
-const HURRY_HORIZON: Time = 16 * MILLISECOND;
+/// The helper thread is woken for timers that are due within this time. Later ones are left to its tick.
+const WAKE_HORIZON: Time = 16 * MILLISECOND;
 
 /// Sends that are further apart come from an application that computes between them, and are not held back.
 const SEND_GAP: Time = 10 * MICROSECOND;
 
+/// The UDP and verbs paths of a transport, which its endpoints share. It gives the datagram [`Engine`] its clock and
+/// its I/O, and chooses the addresses that first contact tries.
+///
+/// [`Self::dial`] begins a first contact, and [`Self::query`] one with a bare socket address. [`Self::poll`] and
+/// [`Self::service`] read what has come, after which the owner must empty [`Self::found`] and [`Self::callers`]. The
+/// calls that take a session do nothing for one that is not on the network.
 pub struct Network {
     pub engine: Engine<Wires>,
     wires: Wires,
     ud_receiver: Option<DatagramReceiver>,
+    /// The transport's name, which lacks an id.
+    name: Name,
     interfaces: Interfaces,
-    hosts: HashMap<HostKey, Host>,
+    hosts: HashMap<HostKey, KnownHost>,
     queries: HashMap<Peer, Query>,
     pub found: Vec<Found>,
     pub callers: Vec<Caller>,
+    /// The sockets are read into this.
     buffer: Box<[u8]>,
     /// When the last send ended.
     last_send: Time,
     pace: Pace,
-    watch: Arc<HelperHandle>,
+    helper: Arc<HelperHandle>,
 }
 
 impl Network {
     /// Opens what the settings allow and the host has, and completes `name` with it. The socket is at `address` if
     /// the application has chosen one.
     pub fn open(
-        name: Name,
+        name: &mut Name,
         address: Option<SocketAddr>,
-        secret: Secret,
         settings: &Settings,
-        watch: Arc<HelperHandle>,
+        helper: Arc<HelperHandle>,
     ) -> Result<Self> {
-        let interfaces = Interfaces::survey(&settings.interfaces)?;
-        let open_verbs = || Verbs::open(&settings.verbs, interfaces.networks(), &watch);
-        let (verbs, ud_receiver) = settings.paths.contains(Paths::VERBS).then(open_verbs).flatten().unzip();
-        let name = verbs
-            .as_ref()
-            .map_or(name, |verbs| name.with_queue(verbs.address(), verbs.place.port.needs_gids));
-        // A socket address needs the socket for its queries, even if that may carry nothing else.
-        let needs_socket = settings.paths.contains(Paths::UDP) || address.is_some();
-        let (udp, name) = match needs_socket.then(|| udp::open(name, address, &interfaces, settings)) {
-            Some(Ok((udp, listening))) => (Some(udp), listening),
-            // A chosen address or port that cannot be had is the user's to correct.
-            Some(Err(error)) if udp::is_refused(&error) && address.is_none() && settings.ports.is_none() => {
-                crate::warn_once!("process {} cannot use UDP: {error}", std::process::id());
-                (None, name.without(Paths::UDP))
+        let interfaces = Interfaces::list(&settings.interfaces)?;
+        let mut receive_capacity = ByCarrier::default();
+        let mut wires = Wires { udp: None, verbs: None, events: Vec::new() };
+        let mut ud_receiver = None;
+        if settings.paths.contains(Paths::VERBS)
+            && let Some((verbs, receiver)) = Verbs::open(&settings.verbs, interfaces.networks(), &helper)
+        {
+            *name = name.with_queue(verbs.address());
+            if verbs.place.port.needs_gids {
+                *name = name.needing_gids();
             }
-            Some(Err(error)) => return Err(error),
-            None => (None, name),
-        };
-        let mut receive_capacity = ByCarrier([0, verbs.as_ref().map_or(0, |verbs| verbs.receive_capacity)]);
-        for socket in udp.iter().flat_map(|udp| udp.sockets()) {
+            receive_capacity[VERBS] = verbs.receive_capacity;
+            wires.verbs = Some(verbs);
+            ud_receiver = Some(receiver);
+        }
+        // A socket address needs the socket for its queries, even if that may carry nothing else.
+        if settings.paths.contains(Paths::UDP) || address.is_some() {
+            match udp::open(name, address, &interfaces, settings) {
+                Ok(udp) => wires.udp = Some(udp),
+                // A chosen address or port that cannot be had is the user's to correct.
+                Err(error) if udp::is_refused(&error) && address.is_none() && settings.ports.is_none() => {
+                    crate::warn_once!("process {} cannot use UDP: {error}", std::process::id());
+                    *name = name.without(Paths::UDP);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        for socket in wires.udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
-            receive_capacity[Carrier::Udp] = socket.receive_buffer() / 2;
-            watch.observe_once(socket, true);
+            receive_capacity[UDP] = socket.receive_buffer() / 2;
+            helper.observe_once(socket, true);
         }
         let config = Config {
-            introduction: Introduction::new(name, std::process::id(), &host_name()),
-            secret,
+            process: Process { pid: std::process::id(), host: host_name().into() },
             receive_capacity,
             checked: settings.verify,
             first_position: |random| random.u64(..),
         };
         Ok(Self {
             engine: Engine::new(config, random_word().doing("draw a random number")?),
-            wires: Wires { udp, verbs, news: Vec::new() },
+            wires,
             ud_receiver,
+            name: *name,
             interfaces,
             hosts: HashMap::new(),
             queries: HashMap::new(),
@@ -110,22 +124,18 @@ impl Network {
             buffer: vec![0; 64 << 10].into(),
             last_send: 0,
             pace: Pace::default(),
-            watch,
+            helper,
         })
     }
 
-    pub fn name(&self) -> &Name {
-        &self.engine.config.introduction.name
-    }
-
     fn now(&self) -> Time {
-        self.watch.alarm.now()
+        self.helper.alarm.now()
     }
 
     pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
         let pushed = self.engine.push(peer, kind, words, payload);
         if pushed {
-            self.settle(peer, kind);
+            self.end_batch(peer, kind);
         }
         pushed
     }
@@ -145,29 +155,29 @@ impl Network {
         }
     }
 
-    pub fn settle(&mut self, peer: Peer, kind: u16) {
+    pub fn end_batch(&mut self, peer: Peer, kind: u16) {
         let now = self.now();
         if now - std::mem::replace(&mut self.last_send, now) > SEND_GAP {
             self.engine.note_pause();
         }
-        if self.engine.settle(peer, kind) {
+        if self.engine.end_batch(peer, kind) {
             self.flush_at(now, peer);
         } else {
             self.flush_bursts(peer);
         }
-        self.watch.alarm.set(self.last_send);
+        self.helper.alarm.set(self.last_send);
     }
 
     pub fn flush(&mut self, peer: Peer) {
         self.flush_at(self.now(), peer);
-        self.watch.alarm.set(self.last_send);
+        self.helper.alarm.set(self.last_send);
     }
 
     pub fn resume_run(&mut self, peer: Peer) {
         if self.engine.address(peer).is_some() {
             self.engine.resume_run(peer);
             self.last_send = self.now();
-            self.watch.alarm.set(self.last_send);
+            self.helper.alarm.set(self.last_send);
         }
     }
 
@@ -183,7 +193,7 @@ impl Network {
         }
     }
 
-    /// Without peers it is left to the helper.
+    /// Whether polls should read the network. Without peers that is left to the helper thread.
     #[inline(always)]
     pub fn is_in_use(&self) -> bool {
         self.engine.has_peers() || !self.queries.is_empty()
@@ -196,38 +206,46 @@ impl Network {
 
     fn advance(&mut self, now: Time, directory: &mut Directory) {
         self.engine.advance(&mut self.wires, now, directory);
-        if !self.wires.news.is_empty() {
-            self.take_news(directory);
+        if !self.wires.events.is_empty() {
+            self.handle_events(directory);
         }
         let deadline = if self.queries.is_empty() {
             self.engine.deadline()
         } else {
-            self.engine.deadline().min(self.ask(now))
+            self.engine.deadline().min(self.send_queries(now, directory))
         };
-        if deadline < now + HURRY_HORIZON {
-            self.watch.alarm.put_off(now);
+        if deadline < now + WAKE_HORIZON {
+            self.helper.alarm.put_off(now);
         }
     }
 
     pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
         self.engine.tick(self.now(), elapsed, directory);
-        self.check_queries(elapsed, directory);
+        self.tick_queries(elapsed, directory);
     }
 
-    /// As [`Engine::part`], sending the goodbyes at once.
-    pub fn part(&mut self, all: bool, directory: &mut Directory) {
+    /// Starts goodbyes as [`Engine::say_goodbye`] does, and sends them at once.
+    pub fn say_goodbye(&mut self, endpoint: EndpointIndex, to_whom: Goodbyes, directory: &mut Directory) {
         let now = self.now();
-        self.engine.part(now, all);
+        self.engine.say_goodbye(now, endpoint, to_whom, directory);
         self.advance(now, directory);
     }
 
-    /// As [`Engine::remove`].
+    /// Restarts the counts that belong to no one endpoint.
+    pub fn restart_shared_counts(&mut self) {
+        self.engine.restart_shared_counts();
+        if let Some(costs) = self.verbs_costs() {
+            costs.restart();
+        }
+    }
+
+    /// Forgets a session as [`Engine::remove`] does, or a query.
     pub fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
         self.engine.remove(peer)
     }
 
-    /// As [`Link::open`]. `None` too if the peer is not on verbs.
+    /// Opens an RC queue pair as [`Link::open`] does. Returns `None` too if the peer is not on verbs.
     pub fn open_link<T>(&self, peer: Peer, described: impl Display) -> Option<Link<T>> {
         let Address::Ud(address) = self.engine.address(peer)? else { return None };
         Link::open(&self.wires.verbs.as_ref()?.place, address, described)

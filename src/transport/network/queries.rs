@@ -4,29 +4,30 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::error::Fault;
-use crate::transport::OTHER_KEY;
-use crate::transport::datagram::packet::{Header, Introduction, Kind, Position, Received};
-use crate::transport::datagram::{MILLISECOND, NEVER, Time};
+use crate::transport::datagram::packet::{Header, Kind, Position};
+use crate::transport::datagram::{MILLISECOND, NEVER, Sessionless, Time, has_key_of};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::{Name, WIRE_VERSION, speaks_other_version};
+use crate::transport::{OTHER_KEY, Purpose};
 
 use super::{Address, Network};
 
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
 const MAX_INTERVAL: Time = 128 * MILLISECOND;
 
+/// A query that has not been answered yet.
 #[derive(Debug)]
 pub struct Query {
     address: SocketAddr,
+    /// The answer must quote this random value.
     token: Position,
     interval: Time,
     next_at: Time,
-    pub waited: Duration,
     /// Nothing listened at the last try.
-    refused: bool,
+    was_refused: bool,
     /// A server may not have started yet, unless it is known to have been there.
-    outwaits_refusal: bool,
+    waits_for_server: bool,
 }
 
 /// An answered query.
@@ -38,90 +39,104 @@ pub struct Found {
 }
 
 impl Network {
-    pub fn query(&mut self, peer: Peer, address: SocketAddr, outwaits_refusal: bool) {
-        let (token, waited) = (Position::of(self.engine.draw()), Duration::ZERO);
+    /// Asks who is at `address`. The answer appears in [`Self::found`].
+    pub fn query(&mut self, peer: Peer, address: SocketAddr, purpose: Purpose, directory: &Directory) {
         let query = Query {
             address,
-            token,
+            token: Position::of(self.engine.draw()),
             interval: FIRST_INTERVAL,
             next_at: 0,
-            waited,
-            refused: false,
-            outwaits_refusal,
+            was_refused: false,
+            waits_for_server: purpose != Purpose::SendAgain,
         };
         self.queries.insert(peer, query);
-        self.ask(self.now());
-        self.watch.wake_soon();
+        self.send_queries(self.now(), directory);
+        self.helper.wake_soon();
     }
 
-    /// Repeats the queries that are due, and returns when the next is.
-    pub(super) fn ask(&mut self, now: Time) -> Time {
-        let header = Header::new(Kind::Query, self.name().id(), 0);
-        for query in self.queries.values_mut().filter(|query| now >= query.next_at) {
-            self.engine.config.introduce(
-                &mut self.wires,
-                Address::Udp(query.address),
-                Header { position: query.token, ..header },
-            );
-            (query.next_at, query.interval) = (now + query.interval, (2 * query.interval).min(MAX_INTERVAL));
+    /// Sends the queries that are due, and returns when the next is.
+    pub(super) fn send_queries(&mut self, now: Time, directory: &Directory) -> Time {
+        for (&peer, query) in self.queries.iter_mut().filter(|(_, query)| now >= query.next_at) {
+            let local = directory.endpoint_of(peer);
+            let header = Header { position: query.token, ..Header::new(Kind::Query, local.name.id(), 0) };
+            self.engine.config.introduce(&mut self.wires, Address::Udp(query.address), local, header);
+            query.next_at = now + query.interval;
+            query.interval = (2 * query.interval).min(MAX_INTERVAL);
         }
         self.queries.values().map(|query| query.next_at).min().unwrap_or(NEVER)
     }
 
+    /// Notes that nothing listens at `address`, where a query was sent.
     pub(super) fn query_refused(&mut self, address: SocketAddr, directory: &mut Directory) {
         for (&peer, query) in self.queries.iter_mut().filter(|(_, query)| query.address == address) {
-            query.refused = true;
-            if !query.outwaits_refusal {
+            query.was_refused = true;
+            if !query.waits_for_server {
                 directory.fail(peer, Fault::Unreachable, "is gone: nothing listens there any more");
             }
         }
     }
 
-    pub(super) fn check_queries(&mut self, elapsed: Duration, directory: &mut Directory) {
-        for (&peer, query) in &mut self.queries {
-            query.waited += elapsed;
-            if query.waited >= directory[peer].contact_limit {
-                let why = match query.refused {
-                    true => "nothing listens there",
-                    false => "is it stopped or of an older rsfab release, or does a firewall drop UDP?",
-                };
-                let cause =
-                    format_args!("did not answer a first contact for {} s: {why}", query.waited.as_secs());
-                directory.fail(peer, Fault::Unreachable, cause);
-            }
+    pub(super) fn tick_queries(&self, elapsed: Duration, directory: &mut Directory) {
+        for (&peer, query) in &self.queries {
+            let advice = if query.was_refused {
+                ": nothing listens there"
+            } else {
+                ": is it stopped or of an older rsfab release, or does a firewall drop UDP?"
+            };
+            directory.time_first_contact(peer, elapsed, || advice.to_owned());
         }
     }
 
-    /// Answers a query, or takes in an identity. False if the packet is stray.
-    pub(super) fn hear(&mut self, from: SocketAddr, packet: Received<'_>, directory: &mut Directory) -> bool {
-        let config = &self.engine.config;
-        let theirs = Introduction::parse(packet.body);
-        let is_friend = theirs.is_some_and(|theirs| config.accepts(packet.header, &theirs));
-        let version = packet.header.version;
-        if packet.kind == Kind::Query {
-            let is_public =
-                (theirs.is_some() || version != WIRE_VERSION) && config.introduction.name.socket().is_some();
-            let identity = packet.header.reply(Kind::Identity);
-            if is_public && version != WIRE_VERSION {
+    /// Answers a query, or takes in an identity. Returns false if the packet is stray.
+    pub(super) fn handle_sessionless(
+        &mut self,
+        from: SocketAddr,
+        packet: &Sessionless,
+        directory: &mut Directory,
+    ) -> bool {
+        if packet.header.kind_bits() == Kind::Query as u8 {
+            self.answer_query(from, packet, directory)
+        } else {
+            self.handle_identity(packet, directory)
+        }
+    }
+
+    fn answer_query(&mut self, from: SocketAddr, query: &Sessionless, directory: &Directory) -> bool {
+        // Only an endpoint that is known by a socket address answers, and such a one has its transport to itself.
+        let Some(local) = directory.lead_endpoint().filter(|local| local.name.socket().is_some()) else {
+            return false;
+        };
+        let identity = query.header.reply(Kind::Identity);
+        let version = query.header.version;
+        match &query.introduction {
+            Some(theirs) if has_key_of(local, &query.header, theirs) => {
+                self.engine.config.introduce(&mut self.wires, Address::Udp(from), local, identity);
+                return true;
+            }
+            Some(_) => {}
+            None if version != WIRE_VERSION => {
                 crate::warn_once!("the endpoint at {from} {}", speaks_other_version(version));
             }
-            match (is_public, is_friend) {
-                (true, true) => _ = config.introduce(&mut self.wires, Address::Udp(from), identity),
-                // Without our name, which is what would let the stranger talk to us.
-                (true, false) => _ = config.send(&mut self.wires, Address::Udp(from), identity, &[]),
-                (false, _) => {}
-            }
-            return is_public && is_friend;
+            None => return false,
         }
-        let asked = self.queries.iter().find(|(_, query)| query.token == packet.header.acknowledged);
+        // This answer lacks our name, which is what would let the caller talk to us.
+        self.engine.config.send(&mut self.wires, Address::Udp(from), identity, &[]);
+        false
+    }
+
+    fn handle_identity(&mut self, identity: &Sessionless, directory: &mut Directory) -> bool {
+        let header = &identity.header;
+        let asked = self.queries.iter().find(|(_, query)| query.token == header.acknowledged);
         let Some((&peer, &Query { address, .. })) = asked else { return false };
         self.queries.remove(&peer);
-        match theirs.filter(|_| is_friend) {
-            Some(theirs) => self.found.push(Found { peer, name: theirs.name, address }),
-            None if version != WIRE_VERSION => {
-                directory.fail(peer, Fault::Unreachable, speaks_other_version(version));
+        match &identity.introduction {
+            Some(theirs) if has_key_of(directory.endpoint_of(peer), header, theirs) => {
+                self.found.push(Found { peer, name: theirs.name, address });
             }
-            None => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
+            _ if header.version != WIRE_VERSION => {
+                directory.fail(peer, Fault::Unreachable, speaks_other_version(header.version));
+            }
+            _ => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
         }
         true
     }

@@ -8,17 +8,17 @@ use crate::transport::directory::Directory;
 use crate::transport::frame::Sink;
 use crate::transport::name::UdAddress;
 
-use super::{Address, Network};
+use super::{Address, Network, UDP, VERBS};
 
 /// For this long after traffic every poll reads the socket.
 const BUSY_TIME: Time = 200 * MICROSECOND;
 /// After that it is read this often, so that an idle socket does not slow the other paths.
 const IDLE_INTERVAL: Time = 2 * MICROSECOND;
-/// Bounds the time that a flood can take from one poll.
+/// These bound the time that a flood can take from one poll.
 const READS_PER_POLL: usize = 32;
 const BATCHES_PER_POLL: usize = 8;
 
-/// When to read the socket.
+/// What decides when to read the socket.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
     pub last_read: Time,
@@ -31,9 +31,10 @@ impl Network {
     /// It reads the clock, since counting polls would make an application that seldom polls wait many of them.
     #[inline(never)]
     pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let (now, Pace { last_read, last_traffic, streaming }) = (self.now(), self.pace);
-        let mut any = self.uses(Carrier::Verbs) && self.read_queue(now, directory, sink);
-        if self.uses(Carrier::Udp) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
+        let now = self.now();
+        let Pace { last_read, last_traffic, streaming } = self.pace;
+        let mut any = self.uses(VERBS) && self.read_queue(now, directory, sink);
+        if self.uses(UDP) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
             // After a wait the first datagram is most likely the only one, and someone waits for it.
             let most = if streaming || now - last_read > 10 * IDLE_INTERVAL { READS_PER_POLL } else { 1 };
             any |= self.read_socket(now, most, directory, sink);
@@ -48,15 +49,17 @@ impl Network {
             verbs.service(receiver);
         }
         // A carrier that polls pass over must wake the helper, for a first contact.
-        [Carrier::Verbs, Carrier::Udp].into_iter().for_each(|carrier| {
+        for carrier in [VERBS, UDP] {
             if !self.uses(carrier) {
                 self.arm_carrier(carrier);
             }
-        });
-        // Verbs first, so that it wins where hellos have come both ways.
+        }
+        // Verbs is read first, so that it wins where hellos have come both ways.
         self.read_queue(now, directory, sink);
         if let Some(udp) = &mut self.wires.udp {
-            udp.unused_sockets().for_each(|socket| self.watch.observe_once(socket, false));
+            for socket in udp.unused_sockets() {
+                self.helper.observe_once(socket, false);
+            }
             udp.check_unused_sockets();
             udp.has_errors = true;
         }
@@ -66,17 +69,19 @@ impl Network {
 
     /// Has the next datagram wake the helper.
     pub fn arm(&mut self) {
-        self.arm_carrier(Carrier::Verbs);
-        self.arm_carrier(Carrier::Udp);
+        self.arm_carrier(VERBS);
+        self.arm_carrier(UDP);
     }
 
     fn arm_carrier(&mut self, carrier: Carrier) {
         match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
-            (Carrier::Udp, Some(udp), _) => {
-                udp.sockets().for_each(|socket| self.watch.observe_once(socket, false));
+            (UDP, Some(udp), _) => {
+                for socket in udp.sockets() {
+                    self.helper.observe_once(socket, false);
+                }
                 self.pace.last_read = 0;
             }
-            (Carrier::Verbs, _, Some((verbs, receiver))) => verbs.arm(receiver, &self.watch),
+            (VERBS, _, Some((verbs, receiver))) => verbs.arm(receiver, &self.helper),
             _ => {}
         }
     }
@@ -86,9 +91,11 @@ impl Network {
         let Self { ud_receiver: Some(receiver), engine, wires, .. } = self else { return false };
         let mut batch = || {
             receiver.receive(|Source { gid, lid, queue }, bytes| {
-                let from = UdAddress { gid, lid, queue };
-                let query = engine.receive(wires, now, (Address::Ud(from), bytes), directory, sink);
-                engine.counts[Carrier::Verbs].dropped_packets += u64::from(query.is_some());
+                let from = Address::Ud(UdAddress { gid, lid, queue });
+                // Queries are for socket addresses, so none has any business here.
+                if engine.receive(wires, now, from, bytes, directory, sink).is_some() {
+                    engine.count_dropped(from, bytes, directory);
+                }
             })
         };
         (0..BATCHES_PER_POLL).take_while(|_| batch()).count() > 0
@@ -108,19 +115,17 @@ impl Network {
             match udp.receive(&mut buffer) {
                 Ok((from, len)) => {
                     any = true;
+                    let address = Address::Udp(from);
                     for bytes in packet::split(&buffer[..len]) {
-                        let query = self.engine.receive(
-                            &mut self.wires,
-                            now,
-                            (Address::Udp(from), bytes),
-                            directory,
-                            sink,
-                        );
-                        let is_stray = query.is_some_and(|query| !self.hear(from, query, directory));
-                        self.engine.counts[Carrier::Udp].dropped_packets += u64::from(is_stray);
+                        if let Some(packet) =
+                            self.engine.receive(&mut self.wires, now, address, bytes, directory, sink)
+                            && !self.handle_sessionless(from, &packet, directory)
+                        {
+                            self.engine.count_dropped(address, bytes, directory);
+                        }
                     }
                 }
-                // Errors only after the datagrams, which may hold the goodbye that explains them.
+                // Errors are read only after the datagrams, which may hold the goodbye that explains them.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     if std::mem::take(&mut udp.has_errors) {
                         self.read_errors(directory);
@@ -143,10 +148,17 @@ impl Network {
         let mut quoted = [0; packet::HEADER_LEN];
         while let Some(error) = self.wires.udp.as_ref().and_then(|udp| udp.receive_error(&mut quoted)) {
             // Anything but a closed port may pass, like a link that is down, and is left to the timeouts.
-            match packet::addressee(&quoted[..error.len]).filter(|_| error.is_port_closed) {
-                Some(0) => self.query_refused(error.to, directory),
-                Some(id) => self.refused(id, error.to, directory),
-                None => {}
+            if !error.is_port_closed {
+                continue;
+            }
+            let quoted = &quoted[..error.len];
+            let Some(their_id) = packet::addressee(quoted) else { continue };
+            if their_id == 0 {
+                self.query_refused(error.to, directory);
+            } else if let Some(local) = packet::sender(quoted).and_then(|id| directory.endpoint_with_id(id))
+                && let Some(peer) = directory.find_id(local.index, their_id)
+            {
+                self.port_unreachable(peer, error.to, directory);
             }
         }
     }

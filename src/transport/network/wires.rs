@@ -3,11 +3,15 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use crate::settings::Paths;
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
-use crate::transport::datagram::{Carrier, News, Wire};
+use crate::transport::datagram::{Carrier, Event, Wire};
 use crate::transport::name::UdAddress;
 use crate::transport::udp::UdpWire;
 use crate::transport::verbs::Verbs;
+
+pub const UDP: Carrier = Carrier::Basic;
+pub const VERBS: Carrier = Carrier::Preferred;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -24,10 +28,12 @@ impl fmt::Display for Address {
     }
 }
 
+/// The datagram engine's wire. A datagram for a carrier that is not open counts as lost.
 pub struct Wires {
     pub udp: Option<UdpWire>,
     pub verbs: Option<Verbs>,
-    pub news: Vec<News<Address>>,
+    /// The network handles these once the engine has returned.
+    pub events: Vec<Event<Address>>,
 }
 
 impl Wire for Wires {
@@ -35,7 +41,20 @@ impl Wire for Wires {
 
     #[inline]
     fn carrier(address: &Address) -> Carrier {
-        if matches!(address, Address::Ud(_)) { Carrier::Verbs } else { Carrier::Udp }
+        if matches!(address, Address::Ud(_)) { VERBS } else { UDP }
+    }
+
+    fn path(carrier: Carrier) -> Paths {
+        if carrier == VERBS { Paths::VERBS } else { Paths::UDP }
+    }
+
+    fn advice(carrier: Carrier) -> &'static str {
+        match carrier {
+            VERBS => "on another fabric? FI_RSFAB_DEVICE, FI_RSFAB_GID and FI_RSFAB_PKEY choose it",
+            UDP => {
+                "does a firewall drop UDP? FI_RSFAB_PORTS and FI_RSFAB_IFACE choose the ports and the network"
+            }
+        }
     }
 
     #[inline]
@@ -53,7 +72,7 @@ impl Wire for Wires {
         }
     }
 
-    fn tell(&mut self, news: News<Address>) {
-        self.news.push(news);
+    fn notify(&mut self, event: Event<Address>) {
+        self.events.push(event);
     }
 }

@@ -17,20 +17,22 @@ pub const LEAST_UNCACHED: usize = 1 << 10;
 /// Fetching a line from a cache that is shared takes 20 to 70 ns, and from another about as long as from memory.
 const FAR: Duration = Duration::from_nanos(80);
 const MOST_VOTES: i8 = 3;
-/// Long payloads between trials, while these agree and otherwise. A trial costs about as much as a small message.
+/// So many long payloads go between trials while the trials agree, since one costs about as much as a small message.
 const SETTLED_INTERVAL: u8 = 255;
+/// So many go between trials that disagree.
 const UNSETTLED_INTERVAL: u8 = 8;
 
+/// What the trials of one session have found.
 #[derive(Debug, Default)]
 pub struct Distance {
-    /// Above 0 for a peer that is far.
+    /// It is above 0 for a peer that is far.
     votes: i8,
     until_trial: u8,
     last_beacon: u32,
 }
 
 impl Distance {
-    /// Due for each long payload.
+    /// Call it for each long payload.
     #[inline(always)]
     pub fn is_far(&mut self, ring: &Ring) -> bool {
         match self.until_trial.checked_sub(1) {

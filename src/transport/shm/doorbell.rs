@@ -13,15 +13,16 @@ use super::ring::Ring;
 
 /// Peers share a bell when their indices are equal modulo this.
 pub const BELLS: usize = 63;
-const ASLEEP: u64 = 1 << BELLS;
+const ARMED: u64 = 1 << BELLS;
 
 /// What a ring's consumer wants the bell rung for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
     /// It is polling the ring.
     None,
+    /// It wants to hear of new frames.
     Frames,
-    /// Also for progress on the opposite ring, since it sleeps with frames unconsumed there.
+    /// It also wants to hear of progress on the opposite ring, since it sleeps with frames unconsumed there.
     FramesAndRoom,
 }
 
@@ -36,42 +37,46 @@ impl Interest {
     }
 }
 
-/// One word for the bells and the sleep flag, so that ringing and dozing are ordered without a fence.
+/// A transport's bells, and whether it is armed. They share one word, so that ringing and arming are ordered without
+/// a fence.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Doorbell(AtomicU64);
 
-// SAFETY: one atomic.
+// SAFETY: it is one atomic.
 unsafe impl Shareable for Doorbell {}
 
 impl Doorbell {
-    /// `ringer` is the sender's index at the receiver. True if this sender must now wake the receiver.
-    pub fn ring(&self, ringer: Peer) -> bool {
-        let before = self.0.fetch_or(1 << (ringer % BELLS), Site::BellRing.order(Release));
-        before & ASLEEP != 0 && self.0.fetch_and(!ASLEEP, Relaxed) & ASLEEP != 0
+    /// Rings the bell of the session that has the index `sender` at the receiver. Returns true if the caller must now
+    /// wake the receiver.
+    pub fn ring(&self, sender: Peer) -> bool {
+        let before = self.0.fetch_or(1 << (sender % BELLS), Site::BellRing.order(Release));
+        before & ARMED != 0 && self.0.fetch_and(!ARMED, Relaxed) & ARMED != 0
     }
 
     #[inline(always)]
     pub fn has_rung(&self) -> bool {
-        self.0.load(Relaxed) & !ASLEEP != 0
+        self.0.load(Relaxed) & !ARMED != 0
     }
 
     #[inline(always)]
-    pub fn is_asleep(&self) -> bool {
-        self.0.load(Relaxed) & ASLEEP != 0
+    pub fn is_armed(&self) -> bool {
+        self.0.load(Relaxed) & ARMED != 0
     }
 
     /// Takes the bells that have rung, a bit for each.
     pub fn answer(&self) -> u64 {
-        self.0.fetch_and(ASLEEP, Site::BellHear.order(Acquire)) & !ASLEEP
+        self.0.fetch_and(ARMED, Site::BellHear.order(Acquire)) & !ARMED
     }
 
-    /// The receiver must poll once more after falling asleep, for the bells rung before.
-    pub fn set_asleep(&self, asleep: bool) {
-        if asleep {
-            self.0.fetch_or(ASLEEP, Relaxed);
-        } else if self.is_asleep() {
-            self.0.fetch_and(!ASLEEP, Relaxed);
+    /// Has the next ring wake the receiver. That must poll once more afterwards, for the bells rung before.
+    pub fn arm(&self) {
+        self.0.fetch_or(ARMED, Relaxed);
+    }
+
+    pub fn disarm(&self) {
+        if self.is_armed() {
+            self.0.fetch_and(!ARMED, Relaxed);
         }
     }
 }

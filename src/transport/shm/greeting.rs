@@ -1,44 +1,68 @@
 //! The datagrams of a first contact on one host.
 
-use sha2::{Digest, Sha256};
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-use crate::transport::name::{EndpointId, Name};
+use crate::transport::name::Name;
 use crate::transport::secret::{Claim, Medium, Proof};
 
-/// No descriptors: those in flight are limited per user, so none is sent to a peer that has not spoken.
-pub const HELLO: u8 = 1;
-/// With the sender's outbound ring, its pool and its life page.
-pub const OFFER: u8 = 2;
-/// The sender will not go on. It may answer a stranger, so it carries no proof.
-pub const REFUSAL: u8 = 3;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+pub enum Kind {
+    /// A caller sends this first. It carries no descriptors: those in flight are limited for each user, so none is
+    /// sent to a peer that has not spoken.
+    Hello = 1,
+    /// It carries the descriptors of the sender's outbound ring, of its pool and of its life page.
+    Segments = 2,
+    /// The sender will not go on. It may answer an unauthorised peer, so it carries no proof.
+    Refusal = 3,
+    /// It asks whether the receiver still exists, and is answered only with a refusal if not. The socket cannot show
+    /// that, because it lasts as long as any endpoint of its transport.
+    Probe = 4,
+}
 
-#[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Greeting {
     pub from: Name,
-    /// Proves that the sender was given the receiver's name; the socket's name is public.
+    /// The receiver's id picks one of the socket's endpoints, and proves that the sender was given its name.
     pub to: U64,
-    /// Drawn for each contact. A refusal quotes the one that it refuses, which nobody else has seen.
+    /// It is drawn for each contact. A refusal quotes the one that it refuses, which nobody else has seen.
     pub nonce: U64,
     pub pid: U32,
-    /// In an offer, the receiver's index at the sender. In a refusal, its reason.
+    /// With segments this is the session's index at the sender, and in a refusal it is the reason.
     pub detail: U32,
-    pub kind: u8,
-    /// That the sender has the `auth_key`.
+    pub kind: Kind,
+    /// It shows that the sender has the `auth_key`.
     pub proof: Proof,
 }
 
 impl Greeting {
+    /// Returns a greeting without detail or proof.
+    pub fn new(kind: Kind, from: &Name, to: &Name, nonce: u64) -> Self {
+        Self {
+            from: *from,
+            to: to.id().into(),
+            nonce: nonce.into(),
+            pid: std::process::id().into(),
+            detail: U32::ZERO,
+            kind,
+            proof: Proof::default(),
+        }
+    }
+
     pub fn claim(&self) -> Claim<'_> {
-        let (to, fresh) = (self.to.get(), self.nonce.as_bytes());
-        Claim { medium: Medium::LocalSocket, kind: self.kind, from: &self.from, to, fresh }
+        Claim {
+            medium: Medium::LocalSocket,
+            kind: self.kind as u8,
+            from: &self.from,
+            to: self.to.get(),
+            fresh: self.nonce.as_bytes(),
+        }
     }
 }
 
-/// Any user can list it, so it is a digest.
-pub fn socket_name(id: EndpointId) -> String {
-    let digest = Sha256::digest(id.to_le_bytes());
-    format!("rsfab-{:032x}", u128::from_le_bytes(std::array::from_fn(|index| digest[index])))
+/// Returns the abstract name of the Unix socket that an endpoint shares with its siblings. Any user can list it.
+pub fn socket_name(name: &Name) -> String {
+    format!("rsfab-{:032x}", name.transport_digest())
 }

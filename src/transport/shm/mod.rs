@@ -4,11 +4,11 @@ mod contact;
 mod distance;
 pub(crate) mod doorbell;
 mod greeting;
-mod link;
 mod obstacle;
 pub(crate) mod poll_set;
 mod pool;
 pub(crate) mod ring;
+mod ring_pair;
 mod snapshot;
 
 use std::time::Duration;
@@ -22,105 +22,142 @@ use crate::sys::process::random_word;
 use crate::sys::span::{CAN_PASS_CACHE, Span};
 
 use super::directory::Directory;
-use super::frame::{MAX_PAYLOAD, Origin, Payload, Peer, SequenceNumber, Sink};
+use super::frame::{EndpointIndex, MAX_PAYLOAD, Origin, Payload, Peer, SequenceNumber, Sink};
 use super::name::Name;
-use super::secret::Secret;
 use super::stats::Carried;
 use crate::settings::Paths;
 pub use contact::Abandoned;
 use contact::Contact;
 use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
-use link::{Ending, Link};
 pub use obstacle::Obstacle;
 use poll_set::{PollSet, Rings};
-use pool::{Borrower, Pool};
+use pool::{LaneAccess, LaneHolder, Pool};
 use ring::{Area, Producer};
+pub use ring_pair::Ending;
+use ring_pair::RingPair;
 
-/// The pieces in which a stream crosses a lane, while both cores copy.
+/// A stream crosses a lane in pieces of this size, so that both cores copy at once.
 const CHUNK: usize = 32 << 10;
-/// The pieces in which it trickles through the pair's own area when no lane is free.
+/// When no lane is free, it trickles through the ring's own area in pieces of this size.
 const TRICKLE: usize = MAX_PAYLOAD / 2;
 /// A run of longer payloads to one peer takes a lane, whose lines have left the peer's cache when they come round again:
 /// writing lines that it still holds adds a third to the latency. Scattered ones keep to the small areas, which
 /// many ranks can keep in a shared cache.
 const RUN_PAYLOAD: usize = 2 << 10;
 
-type Links = Vec<Option<Box<Link>>>;
+/// The open sessions, by their indices.
+type Pairs = Vec<Option<Box<RingPair>>>;
 
+/// What one endpoint has carried in shared memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub with_itself: Carried,
+    pub with_others: Carried,
+}
+
+impl Totals {
+    fn add(&mut self, pair: &RingPair) {
+        if pair.is_own() {
+            self.with_itself += pair.carried;
+        } else {
+            self.with_others += pair.carried;
+        }
+    }
+}
+
+/// The shared-memory path of a transport. Its endpoints share one Unix socket for first contacts and wake-ups, one pool
+/// of lanes, one doorbell and one poll set. Each session has its own [`RingPair`].
+///
+/// [`Self::dial`] begins a first contact, and [`Self::service`] takes it on, as it does those that peers begin. A contact
+/// that cannot succeed appears in [`Self::abandoned`], which the owner must empty after each of those calls. The calls
+/// that take a session return `None` if it is not open here, and those that send do so too if there is no room yet.
+/// [`Self::poll`] makes no system call, and [`Self::tick`] is what notices that a peer has closed or died.
 pub struct Shm {
-    links: Links,
+    pairs: Pairs,
     poll_set: PollSet,
     pool: Pool,
-    /// Who got the last payload over [`RUN_PAYLOAD`].
+    /// This session got the last payload over [`RUN_PAYLOAD`].
     last_in_run: Option<Peer>,
-    /// Peers' lanes are otherwise mapped read-only, so that a stray write cannot reach a third party's data.
-    pub has_writable_frames: bool,
-    /// For a payload that is packed on its way past the cache.
+    /// Peers' lanes are usually mapped read-only, so that a stray write cannot reach a third party's data.
+    peers_lanes: LaneAccess,
+    /// A payload that is packed on its way past the cache is staged here.
     scratch: Box<[u8]>,
     socket: Option<LocalSocket>,
-    /// The network adds its addresses, before the first contact.
-    pub name: Name,
-    secret: Secret,
+    /// The transport's name, which lacks an id.
+    name: Name,
     /// A user id that the namespace has been found to map, which spares each greeting a read of `/proc`.
     mapped_uid: Option<u32>,
     random: fastrand::Rng,
     contacts: HashMap<Peer, Contact>,
-    /// Contacts for the network to take over.
+    /// These contacts are for the network to take over.
     pub abandoned: Vec<Abandoned>,
-    /// Links that have ended while the peer may still read from its lane. There are no more of them than lanes.
-    former_links: Vec<Link>,
-    /// By links that have ended: to oneself, and to others.
-    carried: [Carried; 2],
+    /// These sessions have ended while the peer may still read from their lanes. There are no more of them than lanes.
+    ended_with_lanes: Vec<RingPair>,
+    /// What each endpoint has carried in sessions that have ended.
+    ended_totals: HashMap<EndpointIndex, Totals>,
 }
 
 impl Shm {
-    /// Where the host refuses something that sharing needs, the name stops offering it, and the endpoint can still send
-    /// to itself.
-    pub fn open(name: Name, secret: Secret, watch: &HelperHandle) -> Result<Self> {
-        let open_socket = || {
-            let socket = LocalSocket::named(&greeting::socket_name(name.id())).doing("open a Unix socket")?;
-            watch.observe(&socket);
-            Result::Ok(socket)
+    /// Opens the path for the transport with this name. Where the host refuses something that sharing needs, the name
+    /// stops offering shared memory, and each endpoint can still send to itself.
+    pub fn open(name: &mut Name, helper: &HelperHandle) -> Result<Self> {
+        // The socket is wanted in any case, since it also wakes an endpoint that has sent to itself.
+        let (socket, socket_error) = match LocalSocket::named(&greeting::socket_name(name)) {
+            Ok(socket) => (Some(socket), None),
+            Err(error) => (None, Some(error)),
         };
-        // The socket also wakes an endpoint that has sent to itself.
-        let (socket, pool) = match open_socket() {
-            Ok(socket) => (Some(socket), name.paths().contains(Paths::SHM).then(|| shared_pool(watch))),
-            Err(error) => (None, name.paths().contains(Paths::SHM).then_some(Err(error))),
-        };
-        let (name, pool) = match pool.and_then(|pool| pool.inspect_err(warn_of_no_sharing).ok()) {
-            Some(pool) => (name, pool),
-            None => (name.without(Paths::SHM), Pool::private().doing("map memory")?),
+        if let Some(socket) = &socket {
+            helper.observe(socket);
+        }
+        let mut pool = None;
+        if name.paths().contains(Paths::SHM) {
+            let shared = match socket_error {
+                Some(error) => Err(error).doing("open a Unix socket"),
+                None => shared_pool(helper),
+            };
+            pool = shared.inspect_err(warn_of_no_sharing).ok();
+        }
+        let pool = match pool {
+            Some(pool) => pool,
+            None => {
+                *name = name.without(Paths::SHM);
+                Pool::private().doing("map memory")?
+            }
         };
         Ok(Self {
-            links: Vec::new(),
+            pairs: Vec::new(),
             poll_set: PollSet::default(),
             pool,
             last_in_run: None,
-            has_writable_frames: false,
+            peers_lanes: LaneAccess::ReadOnly,
             scratch: vec![0; MAX_PAYLOAD].into(),
             socket,
-            name,
-            secret,
+            name: *name,
             mapped_uid: None,
             random: fastrand::Rng::with_seed(random_word().doing("draw a random number")?),
             contacts: HashMap::new(),
             abandoned: Vec::new(),
-            former_links: Vec::new(),
-            carried: Default::default(),
+            ended_with_lanes: Vec::new(),
+            ended_totals: HashMap::new(),
         })
     }
 
-    fn has_link(&self, peer: Peer) -> bool {
-        matches!(self.links.get(peer), Some(Some(_)))
+    /// Maps the lanes of later peers so that the frames in them can be written to.
+    pub fn make_frames_writable(&mut self) {
+        self.peers_lanes = LaneAccess::Writable;
     }
 
-    fn add_link(&mut self, peer: Peer, link: Link, directory: &mut Directory) {
+    fn is_open(&self, peer: Peer) -> bool {
+        matches!(self.pairs.get(peer), Some(Some(_)))
+    }
+
+    fn add_pair(&mut self, peer: Peer, pair: RingPair, directory: &mut Directory) {
         directory.establish(peer, Paths::SHM);
-        if self.links.len() <= peer {
-            self.links.resize_with(peer + 1, || None);
+        if self.pairs.len() <= peer {
+            self.pairs.resize_with(peer + 1, || None);
         }
-        self.links[peer] = Some(Box::new(link));
+        self.pairs[peer] = Some(Box::new(pair));
         self.poll_set.admit(peer);
     }
 
@@ -132,16 +169,16 @@ impl Shm {
         words: &[u64],
         payload: &mut impl Payload,
     ) -> Option<usize> {
-        let link = link_of(&mut self.links, peer)?;
-        if !link.producer.has_slot(&link.outbound) {
+        let pair = pair_of(&mut self.pairs, peer)?;
+        if !pair.producer.has_slot(&pair.outbound) {
             return None;
         }
         if !Producer::fits_slot(words.len(), payload.most()) {
             return self.send_in_area(peer, kind, words, payload);
         }
-        let len = link.producer.push_in_slot(&link.outbound, kind, words, payload);
-        link.carried.sent.count(kind, len);
-        link.tell(Interest::Frames, &self.socket);
+        let len = pair.producer.push_in_slot(&pair.outbound, kind, words, payload);
+        pair.carried.sent.count(kind, len);
+        pair.notify(Interest::Frames, &self.socket);
         Some(len)
     }
 
@@ -169,8 +206,8 @@ impl Shm {
         if payload.len() <= TRICKLE {
             return self.send(peer, kind, words, &mut payload);
         }
-        let link = link_of(&mut self.links, peer)?;
-        if !link.producer.has_slot(&link.outbound) {
+        let pair = pair_of(&mut self.pairs, peer)?;
+        if !pair.producer.has_slot(&pair.outbound) {
             return None;
         }
         let (area, limit) = self.lane(peer).map_or((Area::Own, TRICKLE), |lane| (Area::Lane(lane), CHUNK));
@@ -186,63 +223,63 @@ impl Shm {
         words: &[u64],
         payload: &mut impl Payload,
     ) -> Option<usize> {
-        let link = link_of(&mut self.links, peer)?;
+        let pair = pair_of(&mut self.pairs, peer)?;
         let is_far =
-            CAN_PASS_CACHE && payload.most() >= LEAST_UNCACHED && link.distance.is_far(&link.outbound);
-        let memory = (&*link.outbound, &*self.pool.view.lanes);
+            CAN_PASS_CACHE && payload.most() >= LEAST_UNCACHED && pair.distance.is_far(&pair.outbound);
+        let lanes = &*self.pool.view.lanes;
         let len = if is_far {
             let payload = &mut Uncached { payload, scratch: &mut self.scratch };
-            link.producer.push_in_area(memory, area, kind, words, payload)
+            pair.producer.push_in_area(&pair.outbound, lanes, area, kind, words, payload)
         } else {
-            link.producer.push_in_area(memory, area, kind, words, payload)
+            pair.producer.push_in_area(&pair.outbound, lanes, area, kind, words, payload)
         }?;
-        link.carried.sent.count(kind, len);
-        link.tell(Interest::Frames, &self.socket);
+        pair.carried.sent.count(kind, len);
+        pair.notify(Interest::Frames, &self.socket);
         if !is_far && matches!(area, Area::Own) {
-            link.producer.prepare_own_area(&link.outbound, len);
+            pair.producer.prepare_own_area(&pair.outbound, len);
         }
         Some(len)
     }
 
+    /// Returns the lane that `peer` holds, and tries to get it one if it has none.
     fn lane(&mut self, peer: Peer) -> Option<usize> {
-        if let Some(lane) = link_of(&mut self.links, peer)?.lane {
+        if let Some(lane) = pair_of(&mut self.pairs, peer)?.lane {
             return Some(lane);
         }
-        let lane = self.pool.lend(peer, |holder| {
+        let lane = self.pool.assign_lane(peer, |holder| {
             let idle =
-                link_of(&mut self.links, holder).filter(|link| link.producer.is_lane_empty(&link.outbound));
-            idle.is_some_and(|link| link.lane.take().is_some())
+                pair_of(&mut self.pairs, holder).filter(|pair| pair.producer.is_lane_empty(&pair.outbound));
+            idle.is_some_and(|pair| pair.lane.take().is_some())
         });
-        link_of(&mut self.links, peer)?.lane = lane;
+        pair_of(&mut self.pairs, peer)?.lane = lane;
         lane
     }
 
     #[inline(always)]
     pub fn sent(&mut self, peer: Peer) -> Option<SequenceNumber> {
-        link_of(&mut self.links, peer).map(|link| link.producer.sent())
+        pair_of(&mut self.pairs, peer).map(|pair| pair.producer.sent())
     }
 
     #[inline(always)]
     pub fn consumed(&mut self, peer: Peer) -> Option<SequenceNumber> {
-        link_of(&mut self.links, peer).map(Link::consumed)
+        pair_of(&mut self.pairs, peer).map(RingPair::consumed)
     }
 
     pub fn silence(&mut self, peer: Peer) -> Option<Duration> {
-        let waited = self.contacts.get(&peer).map(|contact| contact.waited);
-        waited.or(link_of(&mut self.links, peer).map(|link| link.silence))
+        pair_of(&mut self.pairs, peer).map(|pair| pair.silence)
     }
 
     #[inline(always)]
     pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let mut rings = Reader { links: &mut self.links, socket: &self.socket, directory, sink };
+        let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
         self.poll_set.poll(&self.pool.view.doorbell, &mut rings)
     }
 
-    /// The work that needs a system call, and the rereading of all rings that makes up for a lost bell.
-    pub fn service(&mut self, directory: &mut Directory, watch: &HelperHandle, sink: &mut impl Sink) {
-        self.greet(directory, watch);
+    /// Does the work that needs a system call, and rereads all rings, which makes up for a lost bell.
+    pub fn service(&mut self, directory: &mut Directory, helper: &HelperHandle, sink: &mut impl Sink) {
+        self.service_contacts(directory, helper);
         self.poll_set.admit_all_ready(&mut Reader {
-            links: &mut self.links,
+            pairs: &mut self.pairs,
             socket: &self.socket,
             directory,
             sink,
@@ -250,77 +287,74 @@ impl Shm {
     }
 
     pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
-        self.check_contacts(elapsed, directory);
+        self.tick_contacts(elapsed, directory);
         self.take_lanes_back();
-        for (peer, link) in self.links.iter_mut().enumerate() {
-            if let Some((fault, cause)) = link.as_mut().and_then(|link| link.check(elapsed)) {
+        for (peer, pair) in self.pairs.iter_mut().enumerate() {
+            if let Some((fault, cause)) = pair.as_mut().and_then(|pair| pair.tick(elapsed)) {
                 directory.fail(peer, fault, cause);
             }
         }
     }
 
-    /// Has peers wake the helper from now on. True if one might miss that, so that the rings need rereading soon.
+    /// Has peers wake the helper thread from now on. Returns true if one might miss that, so that the rings need
+    /// rereading soon.
     pub fn arm(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let mut rings = Reader { links: &mut self.links, socket: &self.socket, directory, sink };
+        let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
         let mut asked = self.poll_set.ask_for_bells(&mut rings);
-        for link in self.links.iter_mut().flatten() {
-            asked |= link.ask_for_room();
+        for pair in self.pairs.iter_mut().flatten() {
+            asked |= pair.ask_for_room();
         }
-        self.pool.view.doorbell.set_asleep(true);
+        self.pool.view.doorbell.arm();
         asked
     }
 
-    /// True if this endpoint dozes, so that the link needs another look soon.
+    /// Asks to be woken when `peer` consumes frames. Returns true if the path is armed, so that the session needs
+    /// another look soon.
     #[inline(always)]
-    pub fn await_room_if_dozing(&mut self, peer: Peer) -> bool {
-        self.pool.view.doorbell.is_asleep()
-            && link_of(&mut self.links, peer).map(Link::ask_for_room).is_some()
+    pub fn await_room_if_armed(&mut self, peer: Peer) -> bool {
+        self.pool.view.doorbell.is_armed()
+            && pair_of(&mut self.pairs, peer).map(RingPair::ask_for_room).is_some()
     }
 
     pub fn disarm(&self) {
-        self.pool.view.doorbell.set_asleep(false);
+        self.pool.view.doorbell.disarm();
     }
 
-    /// Forgets a peer, and returns how far it had consumed.
-    pub fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
-        if let Some(contact) = self.contacts.remove(&peer) {
-            contact.end(Ending::GaveUp);
-        }
-        let mut link = self.links.get_mut(peer)?.take()?;
+    /// Ends a session and tells its peer how. Returns how far the peer had consumed. The frames in the ring and the
+    /// lane stay readable, so there is nothing to wait for.
+    pub fn remove(&mut self, peer: Peer, ending: Ending) -> Option<SequenceNumber> {
+        self.remove_contact(peer, ending);
+        let mut pair = self.pairs.get_mut(peer)?.take()?;
         self.poll_set.remove(peer);
-        link.end(Ending::GaveUp, &self.socket);
-        self.carried[usize::from(link.id != self.name.id())] += link.carried;
-        let consumed = link.consumed();
-        if let Some(lane) = link.lane {
-            self.pool.borrowers[lane] = Borrower::Former;
-            self.former_links.push(*link);
+        pair.end(ending, &self.socket);
+        self.ended_totals.entry(pair.endpoint).or_default().add(&pair);
+        let consumed = pair.consumed();
+        if let Some(lane) = pair.lane {
+            self.pool.holders[lane] = LaneHolder::EndedSession;
+            self.ended_with_lanes.push(*pair);
             self.take_lanes_back();
         }
         Some(consumed)
     }
 
+    /// Forgets an endpoint whose sessions have been removed.
+    pub fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
+        self.ended_totals.remove(&endpoint);
+    }
+
     fn take_lanes_back(&mut self) {
-        let done = self.former_links.extract_if(.., |link| !link.may_read_lane());
-        for lane in done.filter_map(|link| link.lane) {
-            self.pool.borrowers[lane] = Borrower::Nobody;
+        let done = self.ended_with_lanes.extract_if(.., |pair| !pair.may_read_lane());
+        for lane in done.filter_map(|pair| pair.lane) {
+            self.pool.holders[lane] = LaneHolder::Nobody;
         }
     }
 
-    /// To oneself, and to others.
-    pub fn carried(&self) -> [Carried; 2] {
-        let mut carried = self.carried;
-        for link in self.links.iter().flatten() {
-            carried[usize::from(link.id != self.name.id())] += link.carried;
+    pub fn totals(&self, endpoint: EndpointIndex, directory: &Directory) -> Totals {
+        let mut totals = self.ended_totals.get(&endpoint).copied().unwrap_or_default();
+        for pair in directory.peers(endpoint).filter_map(|peer| self.pairs.get(peer)?.as_deref()) {
+            totals.add(pair);
         }
-        carried
-    }
-}
-
-impl Drop for Shm {
-    /// Frames already in a ring outlive their sender, so there is nothing to wait for.
-    fn drop(&mut self) {
-        self.links.iter().flatten().for_each(|link| link.end(Ending::Goodbye, &self.socket));
-        self.contacts.values().for_each(|contact| contact.end(Ending::Goodbye));
+        totals
     }
 }
 
@@ -332,19 +366,20 @@ fn warn_of_no_sharing(error: &Error) {
     );
 }
 
-fn shared_pool(watch: &HelperHandle) -> Result<Pool> {
+fn shared_pool(helper: &HelperHandle) -> Result<Pool> {
     let pool = Pool::create().doing("create a segment")?;
-    watch.life().ok_or(Error::BadState("peers could not be shown whether it lives"))?;
+    helper.life().ok_or(Error::BadState("peers could not be shown whether it lives"))?;
     Ok(pool)
 }
 
 #[inline(always)]
-fn link_of(links: &mut Links, peer: Peer) -> Option<&mut Link> {
-    links.get_mut(peer)?.as_deref_mut()
+fn pair_of(pairs: &mut Pairs, peer: Peer) -> Option<&mut RingPair> {
+    pairs.get_mut(peer)?.as_deref_mut()
 }
 
+/// The rings as the poll set reads them, with the sink that their frames go to.
 struct Reader<'a, S> {
-    links: &'a mut Links,
+    pairs: &'a mut Pairs,
     socket: &'a Option<LocalSocket>,
     directory: &'a mut Directory,
     sink: &'a mut S,
@@ -352,32 +387,31 @@ struct Reader<'a, S> {
 
 impl<S: Sink> Rings for Reader<'_, S> {
     fn bound(&self) -> usize {
-        self.links.len()
+        self.pairs.len()
     }
 
     fn has_frame(&self, peer: Peer) -> bool {
-        matches!(self.links.get(peer), Some(Some(link)) if link.has_frame())
+        matches!(self.pairs.get(peer), Some(Some(pair)) if pair.has_frame())
     }
 
     #[inline(always)]
     fn drain(&mut self, peer: Peer) -> bool {
-        let Some(link) = link_of(self.links, peer).filter(|link| link.has_frame()) else { return false };
-        let from =
-            Origin { endpoint: self.directory.endpoint, peer, key: link.key, directory: self.directory };
-        let drained = link.drain(
+        let Some(pair) = pair_of(self.pairs, peer).filter(|pair| pair.has_frame()) else { return false };
+        let from = Origin { endpoint: pair.endpoint, peer, key: pair.key, directory: self.directory };
+        let drained = pair.drain(
             #[inline(always)]
             |frame| self.sink.frame(from, frame).map(|()| !self.sink.should_pause()),
         );
         if let Err(violation) = drained {
             self.directory.fail(peer, Fault::Corrupt, violation);
         }
-        link.tell(Interest::FramesAndRoom, self.socket);
+        pair.notify(Interest::FramesAndRoom, self.socket);
         true
     }
 
     fn declare(&mut self, peer: Peer, interest: Interest) {
-        if let Some(link) = link_of(self.links, peer) {
-            link.declare(interest);
+        if let Some(pair) = pair_of(self.pairs, peer) {
+            pair.declare(interest);
         }
     }
 }

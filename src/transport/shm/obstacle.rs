@@ -4,14 +4,15 @@ use std::{fmt, io};
 
 use rustix::io::Errno;
 
-/// The reasons in a refusal. Any other number is the sender's `errno`.
+// These are the reasons in a refusal. Any other number is the sender's `errno`.
 const OTHER_KEY: u32 = u32::MAX;
 const OTHER_USER: u32 = u32::MAX - 1;
 const WITHDRAWN: u32 = u32::MAX - 2;
+const ABSENT: u32 = u32::MAX - 3;
 
 #[derive(Debug)]
 pub enum Obstacle {
-    /// No socket here has its name: it has ended, or is on another host with the same identity.
+    /// No socket here has an endpoint with its name: it has ended, or is on another host with the same identity.
     Absent,
     OtherKey,
     /// The kernel does not say that both run as one user.
@@ -20,23 +21,25 @@ pub enum Obstacle {
     Withdrawn,
     /// A system call has failed in this process.
     Ours(io::Error),
-    /// One has failed in the peer.
+    /// A system call has failed in the peer.
     Theirs(io::Error),
 }
 
 impl Obstacle {
-    /// As a refusal gives it.
+    /// Returns the reason that a refusal gives for it. [`Self::Absent`] is then about the refusal's own sender.
     pub fn code(&self) -> u32 {
         match self {
+            Self::Absent => ABSENT,
             Self::OtherKey => OTHER_KEY,
             Self::OtherUser => OTHER_USER,
             Self::Ours(error) => error.raw_os_error().unwrap_or(libc::EPROTO) as u32,
-            Self::Absent | Self::Withdrawn | Self::Theirs(_) => WITHDRAWN,
+            Self::Withdrawn | Self::Theirs(_) => WITHDRAWN,
         }
     }
 
     pub fn from_code(code: u32) -> Self {
         match code {
+            ABSENT => Self::Absent,
             OTHER_KEY => Self::OtherKey,
             OTHER_USER => Self::OtherUser,
             WITHDRAWN => Self::Withdrawn,
@@ -45,7 +48,7 @@ impl Obstacle {
     }
 }
 
-/// Continues a sentence that starts with the peer.
+/// The text continues a sentence that starts with the peer.
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -5,52 +5,54 @@ use crate::transport::frame::Peer;
 use super::doorbell::{BELLS, Doorbell, Interest};
 
 /// Every so many polls, one quiet ring is read in case its bell was lost.
-const POLLS_PER_GLANCE: u32 = if cfg!(loom) { 2 } else { 64 };
+const POLLS_PER_SPOT_CHECK: u32 = if cfg!(loom) { 2 } else { 64 };
 /// A ring that is idle for one period asks for the bell, and is dropped after one more, its grace period.
 const POLLS_PER_PERIOD: u32 = if cfg!(loom) { 2 } else { 1024 };
 /// Reading this many idle rings costs less than a bell adds to one message.
 const ALWAYS_POLLED: usize = if cfg!(loom) { 0 } else { 4 };
 
+/// The inbound rings that a [`PollSet`] chooses among.
 pub trait Rings {
-    /// One more than the highest peer.
+    /// Returns one more than the highest peer.
     fn bound(&self) -> usize;
-    /// False for a peer without a ring.
+    /// Returns false for a peer without a ring.
     fn has_frame(&self, peer: Peer) -> bool;
-    /// Hands over the ring's frames. True if there were any.
+    /// Hands over the ring's frames. Returns true if there were any.
     fn drain(&mut self, peer: Peer) -> bool;
     fn declare(&mut self, peer: Peer, interest: Interest);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Heat {
+enum Activity {
     Busy,
     Idle,
-    /// Has asked for the bell.
+    /// The ring has asked for the bell, and is in its grace period.
     Leaving,
 }
 
+/// The rings that every poll reads. A ring enters when it is new or its bell rings, and leaves after it has been idle.
 #[derive(Debug, Default)]
 pub struct PollSet {
-    polled: Vec<(Peer, Heat)>,
+    polled: Vec<(Peer, Activity)>,
     polls: u32,
-    next_glance: Peer,
+    next_spot_check: Peer,
 }
 
 impl PollSet {
-    /// True if any frame was handed over.
+    /// Returns true if any frame was handed over.
     #[inline(always)]
     pub fn poll(&mut self, doorbell: &Doorbell, rings: &mut impl Rings) -> bool {
         self.polls = self.polls.wrapping_add(1);
-        if doorbell.has_rung() || self.polls.is_multiple_of(POLLS_PER_GLANCE) {
+        if doorbell.has_rung() || self.polls.is_multiple_of(POLLS_PER_SPOT_CHECK) {
             self.revise(doorbell, rings);
         }
         let mut any = false;
-        for (peer, heat) in &mut self.polled {
+        for (peer, activity) in &mut self.polled {
             if rings.drain(*peer) {
-                if *heat == Heat::Leaving {
+                if *activity == Activity::Leaving {
                     rings.declare(*peer, Interest::None);
                 }
-                *heat = Heat::Busy;
+                *activity = Activity::Busy;
                 any = true;
             }
         }
@@ -66,24 +68,24 @@ impl PollSet {
             }
             bells &= bells - 1;
         }
-        if self.polls.is_multiple_of(POLLS_PER_GLANCE) && rings.bound() > self.polled.len() {
-            self.next_glance = (self.next_glance + 1) % rings.bound();
-            self.admit_if_ready(self.next_glance, rings);
+        if self.polls.is_multiple_of(POLLS_PER_SPOT_CHECK) && rings.bound() > self.polled.len() {
+            self.next_spot_check = (self.next_spot_check + 1) % rings.bound();
+            self.admit_if_ready(self.next_spot_check, rings);
         }
         if self.polls.is_multiple_of(POLLS_PER_PERIOD) && self.polled.len() > ALWAYS_POLLED {
-            self.cool(rings);
+            self.drop_idle(rings);
         }
     }
 
-    fn cool(&mut self, rings: &mut impl Rings) {
-        self.polled.retain_mut(|(peer, heat)| {
-            match heat {
-                Heat::Busy => *heat = Heat::Idle,
-                Heat::Idle => {
+    fn drop_idle(&mut self, rings: &mut impl Rings) {
+        self.polled.retain_mut(|(peer, activity)| {
+            match activity {
+                Activity::Busy => *activity = Activity::Idle,
+                Activity::Idle => {
                     rings.declare(*peer, Interest::Frames);
-                    *heat = Heat::Leaving;
+                    *activity = Activity::Leaving;
                 }
-                Heat::Leaving => return rings.has_frame(*peer),
+                Activity::Leaving => return rings.has_frame(*peer),
             }
             true
         });
@@ -96,9 +98,9 @@ impl PollSet {
         }
     }
 
-    /// For a new ring, whose interest is still [`Interest::None`].
+    /// Adds a new ring, whose interest is still [`Interest::None`].
     pub fn admit(&mut self, peer: Peer) {
-        self.polled.push((peer, Heat::Busy));
+        self.polled.push((peer, Activity::Busy));
     }
 
     pub fn remove(&mut self, peer: Peer) {
@@ -110,12 +112,13 @@ impl PollSet {
         (0..rings.bound()).for_each(|peer| self.admit_if_ready(peer, rings));
     }
 
-    /// Asks every sender for the bell. True if some had not been asked, and so may miss it just now.
+    /// Asks every sender for the bell. Returns true if some had not been asked, and so may miss it just now.
     pub fn ask_for_bells(&mut self, rings: &mut impl Rings) -> bool {
         let mut asked = false;
-        for (peer, heat) in self.polled.iter_mut().filter(|(_, heat)| *heat != Heat::Leaving) {
+        for (peer, activity) in self.polled.iter_mut().filter(|(_, activity)| *activity != Activity::Leaving)
+        {
             rings.declare(*peer, Interest::Frames);
-            *heat = Heat::Leaving;
+            *activity = Activity::Leaving;
             asked = true;
         }
         asked

@@ -1,6 +1,6 @@
-//! An endpoint's own segment: its doorbell, and the lanes that it lends to peers for streaming.
+//! A transport's own segment: its doorbell, and the lanes through which its sessions stream.
 //!
-//! A peer gets at most one lane, so a stopped receiver cannot capture the pool.
+//! A session gets at most one lane, so one stopped receiver cannot capture the pool.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,7 +11,13 @@ use crate::transport::frame::Peer;
 use super::doorbell::Doorbell;
 use super::ring::{LANES, Lanes};
 
-/// A segment as its owner or a peer maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneAccess {
+    ReadOnly,
+    Writable,
+}
+
+/// A pool as its owner or a peer maps it.
 #[derive(Clone)]
 pub struct PoolView {
     pub doorbell: Mapping<Doorbell>,
@@ -19,52 +25,57 @@ pub struct PoolView {
 }
 
 impl PoolView {
-    pub fn map(segment: BorrowedFd<'_>, is_writable: bool) -> io::Result<Self> {
-        let map = if is_writable { Mapping::writable } else { Mapping::read_only };
-        Ok(Self { doorbell: Mapping::writable(segment, 0)?, lanes: map(segment, ALIGNMENT)? })
+    pub fn map(segment: BorrowedFd<'_>, access: LaneAccess) -> io::Result<Self> {
+        let doorbell = Mapping::writable(segment, 0)?;
+        let lanes = match access {
+            LaneAccess::ReadOnly => Mapping::read_only(segment, ALIGNMENT)?,
+            LaneAccess::Writable => Mapping::writable(segment, ALIGNMENT)?,
+        };
+        Ok(Self { doorbell, lanes })
     }
 }
 
+/// The owner's side of a pool, which knows who holds each lane.
 pub struct Pool {
     pub view: PoolView,
-    /// `None` for a pool that serves only the endpoint itself.
+    /// It is `None` for a pool that serves only endpoints that send to themselves.
     segment: Option<OwnedFd>,
-    pub borrowers: [Borrower; LANES],
+    pub holders: [LaneHolder; LANES],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Borrower {
+pub enum LaneHolder {
     Nobody,
-    Peer(Peer),
-    /// A peer that was given up on, for as long as it may wake and read what the lane holds.
-    Former,
+    Session(Peer),
+    /// The session has ended here, but its peer may still read what the lane holds.
+    EndedSession,
 }
 
 impl Pool {
     pub fn create() -> io::Result<Self> {
         let segment = segment::create("rsfab-pool", ALIGNMENT + size_of::<Lanes>())?;
-        let view = PoolView::map(segment.as_fd(), true)?;
-        Ok(Self { view, segment: Some(segment), borrowers: [Borrower::Nobody; LANES] })
+        let view = PoolView::map(segment.as_fd(), LaneAccess::Writable)?;
+        Ok(Self { view, segment: Some(segment), holders: [LaneHolder::Nobody; LANES] })
     }
 
     pub fn private() -> io::Result<Self> {
         let view = PoolView { doorbell: Mapping::private()?, lanes: Mapping::private()? };
-        Ok(Self { view, segment: None, borrowers: [Borrower::Nobody; LANES] })
+        Ok(Self { view, segment: None, holders: [LaneHolder::Nobody; LANES] })
     }
 
     pub fn segment(&self) -> Option<BorrowedFd<'_>> {
         self.segment.as_ref().map(AsFd::as_fd)
     }
 
-    /// Lends `peer` the first lane that is free, or that `take_back` can get from its borrower. Low lanes come
-    /// first so that few pages are ever touched.
-    pub fn lend(&mut self, peer: Peer, mut take_back: impl FnMut(Peer) -> bool) -> Option<usize> {
-        let lane = self.borrowers.iter().position(|borrower| match *borrower {
-            Borrower::Nobody => true,
-            Borrower::Peer(holder) => take_back(holder),
-            Borrower::Former => false,
+    /// Gives `peer` the first lane that is free, or that `take_back` can get from its holder. Low lanes come first so
+    /// that few pages are ever touched.
+    pub fn assign_lane(&mut self, peer: Peer, mut take_back: impl FnMut(Peer) -> bool) -> Option<usize> {
+        let lane = self.holders.iter().position(|holder| match *holder {
+            LaneHolder::Nobody => true,
+            LaneHolder::Session(holder) => take_back(holder),
+            LaneHolder::EndedSession => false,
         })?;
-        self.borrowers[lane] = Borrower::Peer(peer);
+        self.holders[lane] = LaneHolder::Session(peer);
         Some(lane)
     }
 }

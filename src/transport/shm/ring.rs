@@ -1,7 +1,7 @@
 //! One direction between two endpoints: a single-producer ring of cache-line slots.
 //!
 //! ```text
-//! slot:     | control: lap 16, kind 16, length 24, words 4, place 4 | body, 56 bytes |
+//! slot:     | control: lap 16, kind 16, length 24, words 4, location 4 | body, 56 bytes |
 //! body:     | header words | payload |             when both fit
 //!           | header words | ... | offset, end |   when the payload is in an area
 //! ```
@@ -18,10 +18,10 @@ use crate::transport::frame::{MAX_PAYLOAD, MAX_WORDS, Payload, RawFrame, Sequenc
 pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
 const BODY: usize = 56;
 const LOCATOR_WORD: usize = 6;
-/// Twice the largest frame, so that one always fits an empty area without wrapping.
+/// This is twice the largest frame, so that one always fits an empty area without wrapping.
 pub const OWN_BYTES: usize = if cfg!(loom) { 128 } else { 2 * MAX_PAYLOAD };
-/// Larger than a core's L2, so that the receiver has let go of a line by the time the sender reuses it: 27 GB/s,
-/// against 22 at 256 KiB.
+/// A lane is larger than a core's L2, so that the receiver has let go of a line by the time the sender reuses it. That
+/// gives 27 GB/s, against 22 at 256 KiB.
 pub const LANE_BYTES: usize = if cfg!(loom) { 128 } else { 1 << 20 };
 pub const LANES: usize = if cfg!(loom) { 1 } else { 8 };
 
@@ -36,17 +36,26 @@ pub enum Area {
     Lane(usize),
 }
 
+/// Where an [`Area`] lies.
+struct Extent {
+    /// The number that stands for the area in a slot.
+    location: usize,
+    capacity: usize,
+    /// Its offset in the ring's bytes, or in the lanes.
+    base: usize,
+}
+
 impl Area {
-    /// Its number in a slot, its size, and where it starts.
     #[inline(always)]
-    fn extent(self) -> (usize, usize, usize) {
+    fn extent(self) -> Extent {
         match self {
-            Self::Own => (IN_OWN, OWN_BYTES, 0),
-            Self::Lane(lane) => (IN_LANE, LANE_BYTES, lane * LANE_BYTES),
+            Self::Own => Extent { location: IN_OWN, capacity: OWN_BYTES, base: 0 },
+            Self::Lane(lane) => Extent { location: IN_LANE, capacity: LANE_BYTES, base: lane * LANE_BYTES },
         }
     }
 }
 
+// A slot says with one of these where its payload is.
 const IN_OWN: usize = 0;
 const IN_LANE: usize = 1;
 const IN_SLOT: usize = 2;
@@ -58,7 +67,7 @@ struct Slot {
     body: SharedBytes<BODY>,
 }
 
-/// Written by the consumer. The producer reads it only when it is short of room or awaits delivery.
+/// The consumer writes this. The producer reads it only when it is short of room or awaits delivery.
 #[derive(Default)]
 #[repr(C)]
 struct Consumed {
@@ -66,7 +75,7 @@ struct Consumed {
     area_ends: [AtomicU32; 2],
 }
 
-/// Seldom written, so that the check after each send hits the cache.
+/// These words are seldom written, so that the check after each send hits the cache.
 #[derive(Default)]
 #[repr(C)]
 pub struct Notes {
@@ -76,17 +85,19 @@ pub struct Notes {
     pub ending: AtomicU32,
     /// Frames sent as of the producer's last audit.
     announced: AtomicU32,
-    /// What has become of the offer of this ring. It changes once.
-    offer: AtomicU32,
+    /// Whether the consumer has accepted this ring, or the producer has withdrawn it. It changes once.
+    acceptance: AtomicU32,
 }
 
-const OFFERED: u32 = 0;
+const PENDING: u32 = 0;
 const ACCEPTED: u32 = 1;
 const WITHDRAWN: u32 = 2;
 
+/// The shared memory of one direction. A [`Producer`] in one process writes it, and a [`Consumer`] in another reads it.
 #[repr(C)]
 pub struct Ring {
-    /// First, so that a page-sized payload does not straddle two: the hardware prefetches within a page.
+    /// The ring's own area comes first, so that a page-sized payload does not straddle two pages: the hardware
+    /// prefetches only within one.
     bytes: SharedBytes<OWN_BYTES>,
     consumed: Isolated<Consumed>,
     /// The consumer writes it after each payload in an area, for the producer to time a read of.
@@ -96,12 +107,12 @@ pub struct Ring {
 }
 
 #[cfg(not(loom))]
-static_assertions::const_assert!(size_of::<Slot>() == 64 && size_of::<Ring>() <= 32 << 10);
-static_assertions::const_assert!(MAX_WORDS <= LOCATOR_WORD);
+const _: () = assert!(size_of::<Slot>() == 64 && size_of::<Ring>() <= 32 << 10);
+const _: () = assert!(MAX_WORDS <= LOCATOR_WORD);
 
-// SAFETY: atomics and shared bytes throughout.
+// SAFETY: it is atomics and shared bytes throughout.
 unsafe impl Shareable for Ring {}
-// SAFETY: shared bytes only.
+// SAFETY: it is shared bytes only.
 unsafe impl Shareable for Lanes {}
 
 impl Default for Ring {
@@ -118,19 +129,19 @@ impl Default for Ring {
 }
 
 impl Ring {
-    /// For the consumer, once it has mapped all that was offered. False if that is too late.
+    /// The consumer calls this once it has mapped all the segments. Returns false if the ring has been withdrawn.
     pub fn accept(&self) -> bool {
-        self.notes.0.offer.compare_exchange(OFFERED, ACCEPTED, SeqCst, Relaxed).is_ok()
+        self.notes.0.acceptance.compare_exchange(PENDING, ACCEPTED, SeqCst, Relaxed).is_ok()
     }
 
-    /// For the producer. False if that is too late.
+    /// The producer calls this to give first contact up. Returns false if the ring has been accepted.
     pub fn withdraw(&self) -> bool {
-        self.notes.0.offer.compare_exchange(OFFERED, WITHDRAWN, Relaxed, Relaxed) != Err(ACCEPTED)
+        self.notes.0.acceptance.compare_exchange(PENDING, WITHDRAWN, Relaxed, Relaxed) != Err(ACCEPTED)
     }
 
     /// Of two sides that each accept a ring and then ask this of their own, at least one gets a yes.
     pub fn is_accepted(&self) -> bool {
-        self.notes.0.offer.load(SeqCst) == ACCEPTED
+        self.notes.0.acceptance.load(SeqCst) == ACCEPTED
     }
 
     #[inline(always)]
@@ -144,12 +155,13 @@ impl Ring {
     }
 }
 
-/// Starts at 1, since fresh memory is 0.
+/// Laps start at 1, since fresh memory is 0.
 #[inline(always)]
 fn lap(position: u32) -> u16 {
     (position / SLOTS + 1) as u16
 }
 
+/// The producer's position in one area.
 #[derive(Clone, Copy, Debug, Default)]
 struct Cursor {
     end: u32,
@@ -161,7 +173,8 @@ impl Cursor {
     /// Finds the position of `len` free contiguous bytes that start on a cache line.
     #[inline(always)]
     fn find(&mut self, len: usize, capacity: usize, echo: &AtomicU32) -> Option<u32> {
-        let (len, capacity) = (len.next_multiple_of(64) as u32, capacity as u32);
+        let len = len.next_multiple_of(64) as u32;
+        let capacity = capacity as u32;
         let to_edge = capacity - (self.end & (capacity - 1));
         let start = if len > to_edge { self.end.wrapping_add(to_edge) } else { self.end };
         let end = start.wrapping_add(len);
@@ -175,6 +188,7 @@ impl Cursor {
     }
 }
 
+/// The sender's private state for one ring. Each push must follow a [`Self::has_slot`] that returned true.
 #[derive(Debug, Default)]
 pub struct Producer {
     sent: u32,
@@ -212,15 +226,17 @@ impl Producer {
     #[inline(always)]
     pub fn push_in_area(
         &mut self,
-        (ring, lanes): (&Ring, &Lanes),
+        ring: &Ring,
+        lanes: &Lanes,
         area: Area,
         kind: u16,
         words: &[u64],
         payload: &mut impl Payload,
     ) -> Option<usize> {
-        let (place, capacity, base) = area.extent();
-        let (cursor, most) = (&mut self.areas[place], payload.most());
-        let start = cursor.find(most, capacity, &ring.consumed.0.area_ends[place])?;
+        let Extent { location, capacity, base } = area.extent();
+        let cursor = &mut self.areas[location];
+        let most = payload.most();
+        let start = cursor.find(most, capacity, &ring.consumed.0.area_ends[location])?;
         let offset = base + (start as usize & (capacity - 1));
         let mut room = match area {
             Area::Own => ring.bytes.write(offset, most),
@@ -234,7 +250,7 @@ impl Producer {
         cursor.end = start.wrapping_add(len.next_multiple_of(64) as u32);
         let locator = offset as u64 | u64::from(cursor.end) << 32;
         ring.slot(self.sent).body.write(0, BODY).set_word(LOCATOR_WORD, locator);
-        self.publish(ring, kind, words, len, place);
+        self.publish(ring, kind, words, len, location);
         Some(len)
     }
 
@@ -248,11 +264,11 @@ impl Producer {
     }
 
     #[inline(always)]
-    fn publish(&mut self, ring: &Ring, kind: u16, words: &[u64], len: usize, place: usize) {
+    fn publish(&mut self, ring: &Ring, kind: u16, words: &[u64], len: usize, location: usize) {
         let slot = ring.slot(self.sent);
         let mut body = slot.body.write(0, BODY);
         words.iter().enumerate().for_each(|(index, word)| body.set_word(index, *word));
-        let shape = len as u64 | (words.len() as u64) << 24 | (place as u64) << 28;
+        let shape = len as u64 | (words.len() as u64) << 24 | (location as u64) << 28;
         let control = u64::from(lap(self.sent)) | u64::from(kind) << 16 | shape << 32;
         slot.control.store(control, Site::RingPublish.order(Release));
         self.sent = self.sent.wrapping_add(1);
@@ -293,6 +309,7 @@ impl Producer {
     }
 }
 
+/// The receiver's private state for one ring. It trusts nothing that it reads there.
 #[derive(Debug, Default)]
 pub struct Consumer {
     next: u32,
@@ -309,7 +326,8 @@ impl Consumer {
     #[inline(always)]
     pub fn drain(
         &mut self,
-        (ring, lanes): (&Ring, &Lanes),
+        ring: &Ring,
+        lanes: &Lanes,
         mut handle: impl FnMut(RawFrame<'_>) -> Result<bool, Violation>,
     ) -> Result<(), Violation> {
         const DAMAGED: Violation = Violation(&"a frame in its ring is damaged");
@@ -321,18 +339,20 @@ impl Consumer {
             if control as u16 != lap(self.next) {
                 break;
             }
-            let (kind, len) = ((control >> 16) as u16, (control >> 32) as usize & 0xff_ffff);
-            let (header_len, place) = (8 * ((control >> 56) as usize & 0xf), (control >> 60) as usize);
+            let kind = (control >> 16) as u16;
+            let len = (control >> 32) as usize & 0xff_ffff;
+            let header_len = 8 * ((control >> 56) as usize & 0xf);
+            let location = (control >> 60) as usize;
             let words = slot.body.read(0, header_len).ok_or(DAMAGED)?;
             let locator = slot.body.read(0, BODY).ok_or(DAMAGED)?.word(LOCATOR_WORD);
-            let payload = match place {
+            let payload = match location {
                 IN_SLOT => slot.body.read(header_len, len),
                 IN_OWN => ring.bytes.read(locator as u32 as usize, len),
                 IN_LANE => lanes.0.read(locator as u32 as usize, len),
                 _ => None,
             };
             let wants_more = handle(RawFrame { kind, words, payload: payload.ok_or(DAMAGED)? })?;
-            if let Some(echo) = consumed.area_ends.get(place) {
+            if let Some(echo) = consumed.area_ends.get(location) {
                 echo.store((locator >> 32) as u32, Site::BytesRelease.order(Release));
                 #[cfg(not(loom))]
                 ring.beacon.0.store(self.next, Relaxed);
@@ -401,7 +421,7 @@ mod tests {
                 let sent = producer.has_slot(&ring) && if Producer::fits_slot(words.len(), most) {
                     producer.push_in_slot(&ring, kind, &words, payload) == len
                 } else {
-                    producer.push_in_area((&ring, &lanes), area, kind, &words, payload) == Some(len)
+                    producer.push_in_area(&ring, &lanes, area, kind, &words, payload) == Some(len)
                 };
                 prop_assert!(sent || !in_flight.is_empty());
                 if sent {
@@ -409,7 +429,7 @@ mod tests {
                 }
                 prop_assert_eq!((producer.audit(&ring), consumer.audit(&ring)), (Ok(()), Ok(())));
                 if choice == 0 {
-                    consumer.drain((&ring, &lanes), |frame| {
+                    consumer.drain(&ring, &lanes, |frame| {
                         let words = (0..frame.words.len() / 8).map(|index| frame.words.word(index)).collect();
                         assert_eq!(in_flight.pop_front(), Some((frame.kind, words, frame.payload.to_vec())));
                         Ok(true)
@@ -418,18 +438,43 @@ mod tests {
                 }
             }
         }
+    }
+
+    /// Returns a length or an offset that is most likely at one of the edges that the consumer must check.
+    fn near_an_edge() -> impl Strategy<Value = usize> {
+        let edge = prop::sample::select(vec![0, BODY, OWN_BYTES, LANES * LANE_BYTES]);
+        let near = (edge, -40..40isize).prop_map(|(edge, step)| edge.saturating_add_signed(step));
+        prop_oneof![4 => near, 1 => 0..1usize << 24]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4096, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn garbage_is_never_followed_outside_the_ring(shape: u32, locator: u64) {
-            let ((_, ring), (_, lanes)) = (mapped::<Ring>(), mapped::<Lanes>());
-            ring.slot(0).body.write(0, BODY).set_word(LOCATOR_WORD, locator & 0x7f_ffff);
-            ring.slot(0).control.store(1 | u64::from(shape & 0x377f_ffff) << 32, Relaxed);
-            let mut read = None;
-            let result = Consumer::default().drain((&ring, &lanes), |frame| {
-                read = Some(frame.payload.to_vec().len());
+        fn garbage_is_never_followed_outside_the_ring(
+            location in prop_oneof![6 => 0..=IN_SLOT, 1 => 0..16usize],
+            words in prop_oneof![4 => 0..=8usize, 1 => 0..16usize],
+            offset in prop_oneof![8 => near_an_edge(), 1 => 0..=u32::MAX as usize],
+            len in near_an_edge(),
+        ) {
+            let ring = Mapping::<Ring>::private().unwrap();
+            let lanes = Mapping::<Lanes>::private().unwrap();
+            ring.slot(0).body.write(0, BODY).set_word(LOCATOR_WORD, offset as u64);
+            let shape = len | words << 24 | location << 28;
+            ring.slot(0).control.store(u64::from(lap(0)) | (shape as u64) << 32, Relaxed);
+            let lies_inside = 8 * words <= BODY && match location {
+                IN_SLOT => 8 * words + len <= BODY,
+                IN_OWN => offset + len <= OWN_BYTES,
+                IN_LANE => offset + len <= LANES * LANE_BYTES,
+                _ => false,
+            };
+            let mut handed_over = None;
+            let result = Consumer::default().drain(&ring, &lanes, |frame| {
+                handed_over = Some((frame.words.len(), frame.payload.len()));
                 Ok(true)
             });
-            prop_assert_eq!(result.is_ok(), read.is_some_and(|len| len <= LANES * LANE_BYTES));
+            prop_assert_eq!(handed_over, lies_inside.then_some((8 * words, len)));
+            prop_assert_eq!(result.is_ok(), lies_inside);
         }
     }
 }

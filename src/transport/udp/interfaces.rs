@@ -9,7 +9,7 @@ use crate::settings::{InterfaceChoice, Selection};
 use crate::sys::interfaces::{self, Interface, InterfaceFlags};
 use crate::transport::name::Name;
 
-/// Bridges and links that stay inside a host, by the names that their makers give them.
+/// The makers of bridges and links that stay inside a host start their names so.
 const LOCAL_PREFIXES: [&str; 9] = ["docker", "virbr", "br-", "cni", "podman", "lxc", "lxd", "flannel", "tap"];
 
 impl Interface {
@@ -34,9 +34,10 @@ impl Interface {
     }
 }
 
+/// This host's IP networks as the transport found them when it opened, and which `FI_RSFAB_IFACE` has chosen.
 #[derive(Debug)]
 pub struct Interfaces {
-    /// Best first.
+    /// The best comes first.
     chosen: Vec<IpNet>,
     own: Vec<IpNet>,
     is_narrowed: bool,
@@ -44,7 +45,7 @@ pub struct Interfaces {
 }
 
 impl Interfaces {
-    pub fn survey(selection: &Selection<InterfaceChoice>) -> Result<Self> {
+    pub fn list(selection: &Selection<InterfaceChoice>) -> Result<Self> {
         match interfaces::list().doing("list the network interfaces") {
             Err(error) if *selection == Selection::Any => {
                 crate::warn_once!("other hosts cannot call process {} by UDP: {error}", std::process::id());
@@ -91,12 +92,12 @@ impl Interfaces {
         })
     }
 
-    /// Best first.
+    /// Lists the chosen addresses, best first.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.chosen.iter().map(IpNet::addr)
     }
 
-    /// All of them, chosen or not.
+    /// Returns all the networks, chosen or not.
     pub fn networks(&self) -> &[IpNet] {
         &self.own
     }
@@ -110,19 +111,19 @@ impl Interfaces {
         self.is_narrowed
     }
 
-    /// Where to listen: at the chosen addresses that are `wanted`, or if there is none at `loopback`.
-    pub fn places(&self, wanted: impl Fn(IpAddr) -> bool, loopback: IpAddr) -> Vec<IpNet> {
-        let mut places = Vec::<IpNet>::new();
+    /// Returns where to listen: at the chosen addresses that are `wanted`, or if there is none at `loopback`.
+    pub fn listening_networks(&self, wanted: impl Fn(IpAddr) -> bool, loopback: IpAddr) -> Vec<IpNet> {
+        let mut networks = Vec::<IpNet>::new();
         for &network in self.chosen.iter().filter(|network| wanted(network.addr())) {
             // Two interfaces can have one address.
-            if places.iter().all(|place| place.addr() != network.addr()) {
-                places.push(network);
+            if networks.iter().all(|other| other.addr() != network.addr()) {
+                networks.push(network);
             }
         }
-        if places.is_empty() { vec![loopback.into()] } else { places }
+        if networks.is_empty() { vec![loopback.into()] } else { networks }
     }
 
-    /// Where to look for `peer`, best first. `may_share_host` is what its name suggests.
+    /// Returns where to look for `peer`, best first. `may_share_host` is what its name suggests.
     pub fn candidates(&self, peer: &Name, may_share_host: bool) -> Vec<SocketAddr> {
         let is_neighbour =
             |address: &SocketAddr| self.chosen.iter().any(|network| network.contains(&address.ip()));

@@ -12,23 +12,25 @@ use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 
 /// A send that fails for an earlier datagram's ICMP error has sent nothing, and clears that error.
 const TRIES: usize = 4;
-/// Strangers are answered too, so the memory of routes must be bounded.
+/// Unauthorised senders are answered too, so the memory of routes must be bounded.
 const MOST_SOURCES: usize = 1 << 16;
 
 #[derive(Debug)]
 struct Listener {
     socket: UdpSocket,
     /// Its address and subnet.
-    place: IpNet,
+    network: IpNet,
     /// It has sent or received. Polls pass over the others, which are left to the helper.
     is_in_use: bool,
 }
 
+/// The UDP sockets of a transport, which all have one port. A send picks the socket by its destination, and a receive
+/// takes them in turn.
 #[derive(Debug)]
 pub struct UdpWire {
-    /// Best first, and never none.
+    /// The best comes first, and there is at least one.
     listeners: Vec<Listener>,
-    /// Where there are several, the one that sends to each host.
+    /// Where there are several listeners, this says which sends to each host.
     sources: HashMap<IpAddr, usize>,
     last_read: usize,
     can_segment: bool,
@@ -44,7 +46,7 @@ impl UdpWire {
             can_segment: sockets.iter().all(|(socket, _)| socket.can_segment()),
             listeners: sockets
                 .into_iter()
-                .map(|(socket, place)| Listener { socket, place, is_in_use })
+                .map(|(socket, network)| Listener { socket, network, is_in_use })
                 .collect(),
             sources: HashMap::new(),
             last_read: 0,
@@ -72,7 +74,7 @@ impl UdpWire {
         self.listeners.iter().any(|listener| listener.can_reach(address))
     }
 
-    /// As [`UdpSocket::receive`].
+    /// Receives as [`UdpSocket::receive`] does.
     #[inline]
     pub fn receive(&mut self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
         match &self.listeners[..] {
@@ -97,7 +99,7 @@ impl UdpWire {
         self.sockets().find_map(|socket| socket.receive_error(quoted).ok())
     }
 
-    /// The index of the listener that sends to `to`.
+    /// Returns the index of the listener that sends to `to`.
     #[inline]
     fn source(&mut self, to: SocketAddr) -> usize {
         if self.listeners.len() == 1 { 0 } else { self.choose_source(to) }
@@ -113,8 +115,8 @@ impl UdpWire {
             let fit = |listener: &Listener| {
                 (
                     !listener.can_reach(to),
-                    Some(listener.place.addr()) != routed,
-                    !listener.place.contains(&to.ip()),
+                    Some(listener.network.addr()) != routed,
+                    !listener.network.contains(&to.ip()),
                 )
             };
             let best =
@@ -137,15 +139,16 @@ impl UdpWire {
         result
     }
 
-    /// Packets that are equally long but for the last. They are joined first: that copy is 4% of a sender's time,
-    /// and saves the kernel a list of 88 short parts.
+    /// Sends packets that are equally long but for the last. They are joined first: that copy is 4% of a sender's
+    /// time, and saves the kernel a list of 88 short parts.
     fn send_joined(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> io::Result<()> {
-        let (source, mut joined) = (self.source(to), std::mem::take(&mut self.joined));
+        let source = self.source(to);
+        let mut joined = std::mem::take(&mut self.joined);
         joined.clear();
-        packets
-            .iter()
-            .flat_map(|packet| [packet.head(), packet.body])
-            .for_each(|part| joined.extend_from_slice(part));
+        for packet in packets {
+            joined.extend_from_slice(packet.head());
+            joined.extend_from_slice(packet.body);
+        }
         let result = self.retrying(source, |socket| match packets {
             [first, _, ..] => socket.send_segmented(to, &joined, first.head().len() + first.body.len()),
             _ => socket.send_whole(to, &joined),
@@ -154,7 +157,7 @@ impl UdpWire {
         result
     }
 
-    /// As [`Wire::send`](crate::transport::datagram::Wire::send).
+    /// Sends as [`Wire::send`](crate::transport::datagram::Wire::send) does.
     pub fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
         if self.can_segment {
             match self.send_joined(to, packets) {
@@ -182,7 +185,7 @@ impl UdpWire {
 impl Listener {
     /// The IPv6 wildcard takes IPv4 too.
     fn can_reach(&self, address: SocketAddr) -> bool {
-        let own = self.place.addr();
+        let own = self.network.addr();
         own.to_canonical().is_ipv4() == address.is_ipv4() || own.is_ipv6() && own.is_unspecified()
     }
 }

@@ -1,4 +1,4 @@
-//! Which port, GID and partition to use. Pure logic, on a description of the machine.
+//! Which port, GID and partition to use. This is pure logic, on a description of the machine.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -12,9 +12,9 @@ const FULL_MEMBER: u16 = 1 << 15;
 
 /// Where this process runs.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat {
+pub struct Placement {
     pub numa_node: Option<u32>,
-    /// Differs among the ranks of a host, and best by counting them.
+    /// It differs among the ranks of a host, and best by counting them.
     pub number: usize,
 }
 
@@ -53,7 +53,7 @@ pub fn choose<'a>(
     ports: &'a [Port],
     networks: &[IpNet],
     settings: &VerbsSettings,
-    seat: Seat,
+    placement: Placement,
 ) -> Result<Choice<'a>, String> {
     let listed = |ports: &[&Port]| {
         ports.iter().map(|port| format!("{}:{}", port.device, port.number)).collect::<Vec<_>>().join(", ")
@@ -77,7 +77,7 @@ pub fn choose<'a>(
         equals.retain(|choice| fabric(choice) == best);
     }
     let is_near =
-        |choice: &Choice<'_>| choice.port.numa_node.is_some() && choice.port.numa_node == seat.numa_node;
+        |choice: &Choice<'_>| choice.port.numa_node.is_some() && choice.port.numa_node == placement.numa_node;
     if equals.iter().any(is_near) {
         equals.retain(is_near);
     }
@@ -93,12 +93,12 @@ pub fn choose<'a>(
             listed(&active)
         )),
         // A launcher that maps by socket leaves only every second number on this one.
-        count if count.is_multiple_of(2) => Ok(equals[(seat.number + seat.number / count) % count]),
-        count => Ok(equals[seat.number % count]),
+        count if count.is_multiple_of(2) => Ok(equals[(placement.number + placement.number / count) % count]),
+        count => Ok(equals[placement.number % count]),
     }
 }
 
-/// The index of the key that is wanted, or else of the first with full membership: limited members cannot talk to
+/// Returns the index of the key that is wanted, or else of the first with full membership: limited members cannot talk to
 /// each other.
 pub fn choose_partition(keys: &[u16], wanted: Option<u16>) -> Option<u16> {
     let fits =
@@ -164,7 +164,8 @@ mod tests {
         numa_node: Option<u32>,
     ) -> Vec<String> {
         let networks: Vec<IpNet> = networks.iter().map(|network| network.parse().unwrap()).collect();
-        let choice = |number| choose(ports, &networks, &settings(given), Seat { numa_node, number }).unwrap();
+        let choice =
+            |number| choose(ports, &networks, &settings(given), Placement { numa_node, number }).unwrap();
         (0..4).map(choice).map(|Choice { port, gid }| format!("{}/{}", port.device, gid.index)).collect()
     }
 
@@ -180,9 +181,12 @@ mod tests {
     fn ranks_that_are_mapped_by_socket_spread_too() {
         let (ports, settings) = (ten_adapters(), settings(&[]));
         for (numa_node, adapters) in [(0, 3), (1, 4)] {
-            let seats = (0..adapters)
-                .map(|index| Seat { numa_node: Some(numa_node), number: 2 * index + numa_node as usize });
-            let devices = seats.map(|seat| &choose(&ports, &[], &settings, seat).unwrap().port.device);
+            let placements = (0..adapters).map(|index| Placement {
+                numa_node: Some(numa_node),
+                number: 2 * index + numa_node as usize,
+            });
+            let devices =
+                placements.map(|placement| &choose(&ports, &[], &settings, placement).unwrap().port.device);
             assert_eq!(devices.collect::<std::collections::HashSet<_>>().len(), adapters);
         }
     }
@@ -210,8 +214,8 @@ mod tests {
 
     #[test]
     fn a_refusal_names_its_cause() {
-        let (ports, seat) = (ten_adapters(), Seat { numa_node: None, number: 0 });
-        let refusal = |given: &[(&str, &str)]| choose(&ports, &[], &settings(given), seat).unwrap_err();
+        let (ports, placement) = (ten_adapters(), Placement { numa_node: None, number: 0 });
+        let refusal = |given: &[(&str, &str)]| choose(&ports, &[], &settings(given), placement).unwrap_err();
         assert!(refusal(&[("DEVICE", "mlx5_0:2")]).contains("FI_RSFAB_DEVICE"));
         assert!(refusal(&[("DEVICE", "mlx5_2")]).contains("active among mlx5_2:1"));
         assert!(refusal(&[("GID", "9")]).contains("FI_RSFAB_GID"));

@@ -17,11 +17,13 @@ use crate::sys::verbs::{
 };
 
 use super::datagram::packet::Packet;
-use super::name::UdAddress;
+use super::name::{Name, UdAddress};
 pub use link::Link;
 pub use opening::has_device;
 use routes::{Handle, Handles};
 
+/// The sending side of a transport's UD queue pair, as a carrier for the datagram engine. The receiving side is kept
+/// apart, so that the engine can send while it handles a datagram. [`Self::service`] is due with the transport's.
 pub struct Verbs {
     sender: DatagramSender,
     handles: Handles,
@@ -59,11 +61,12 @@ impl Place {
         }
     }
 
-    /// How to address a peer that has this in its name. `None` if it is on another kind of fabric.
-    pub fn reach(&self, theirs: UdAddress, needs_gids: bool) -> Option<UdAddress> {
+    /// Returns how to address the endpoint with this name, or `None` if it has no queue pair on this kind of fabric.
+    pub fn address_of(&self, name: &Name) -> Option<UdAddress> {
+        let theirs = name.queue()?;
         let kind = |lid: u16, gid: Ipv6Addr| (lid == 0, gid.to_ipv4_mapped().is_some());
         let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
-        let by_lid = !self.port.needs_gids && !needs_gids && subnet(theirs.gid) == subnet(self.gid);
+        let by_lid = !self.port.needs_gids && !name.needs_gids() && subnet(theirs.gid) == subnet(self.gid);
         let gid = if by_lid { Ipv6Addr::UNSPECIFIED } else { theirs.gid };
         (kind(theirs.lid, theirs.gid) == kind(self.port.lid, self.gid)).then_some(UdAddress { gid, ..theirs })
     }
@@ -85,7 +88,7 @@ impl Verbs {
         UdAddress { gid: self.place.gid, lid: self.place.port.lid, queue: self.sender.queue_number() }
     }
 
-    /// As [`Wire::send`](super::datagram::Wire::send).
+    /// Sends as [`Wire::send`](super::datagram::Wire::send) does.
     #[inline]
     pub fn send(&mut self, to: UdAddress, packets: &[Packet<'_>]) -> bool {
         if self.is_port_down || self.sender.has_failed {
@@ -102,7 +105,8 @@ impl Verbs {
 
     /// Hears of the port's state, and mends the queue pair. What is lost meanwhile is resent as any loss is.
     pub fn service(&mut self, receiver: &mut DatagramReceiver) {
-        let (place, own) = (&self.place, self.place.port.number);
+        let place = &self.place;
+        let own = place.port.number;
         place.adapter.clear_notifications();
         while let Some(event) = place.adapter.next_event() {
             match event {
@@ -140,8 +144,8 @@ impl Verbs {
     }
 
     /// Has the next datagram, or the next completion on a link that is armed, wake the helper.
-    pub fn arm(&self, receiver: &DatagramReceiver, watch: &HelperHandle) {
+    pub fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
         receiver.arm();
-        watch.observe_once(self.place.adapter.notifications(), false);
+        helper.observe_once(self.place.adapter.notifications(), false);
     }
 }

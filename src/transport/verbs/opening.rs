@@ -12,11 +12,11 @@ use crate::sys::process::{Resource, soft_limit};
 use crate::sys::verbs::{self, Adapter, DatagramReceiver, GRH_LEN, Membership, Port};
 use crate::warn_once;
 
-use super::choice::{Choice, Seat, choose, choose_partition};
+use super::choice::{Choice, Placement, choose, choose_partition};
 use super::routes::Handles;
 use super::{Place, Verbs};
 
-/// The pools of an endpoint take at most these many datagrams, whatever the size of the job.
+/// The pools of a transport take at most these many datagrams, whatever the size of the job.
 const MOST_RECEIVES: usize = 1024;
 const MOST_SENDS: usize = 256;
 /// With less, one burst would overrun them.
@@ -37,19 +37,19 @@ pub(super) fn memory_limit() -> String {
     format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
 }
 
-/// Half of what may be pinned, to leave some for transfers and for other libraries.
+/// Returns half of what may be pinned, to leave some for transfers and for other libraries.
 fn pool_budget() -> usize {
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     soft_limit(Resource::RLIMIT_MEMLOCK).filter(|_| !is_exempt).map_or(usize::MAX, |limit| limit as usize / 2)
 }
 
-fn seat() -> Seat {
+fn placement() -> Placement {
     let local_rank = LOCAL_RANKS.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
-    Seat { numa_node: verbs::own_numa_node(), number: local_rank.unwrap_or(std::process::id() as usize) }
+    Placement { numa_node: verbs::own_numa_node(), number: local_rank.unwrap_or(std::process::id() as usize) }
 }
 
-enum Obstacle {
-    /// As on any healthy host without RDMA.
+enum OpenError {
+    /// Nothing is wrong, as on any healthy host without RDMA.
     Absent(String),
     Fault(String),
 }
@@ -59,14 +59,14 @@ impl Verbs {
     pub fn open(
         settings: &VerbsSettings,
         networks: &[IpNet],
-        watch: &HelperHandle,
+        helper: &HelperHandle,
     ) -> Option<(Self, DatagramReceiver)> {
-        match Self::open_best(settings, networks, watch) {
+        match Self::open_best(settings, networks, helper) {
             Ok(opened) => return Some(opened),
-            Err(Obstacle::Absent(reason)) if settings.devices.is_empty() => {
+            Err(OpenError::Absent(reason)) if settings.devices.is_empty() => {
                 log::info!("no verbs path: {reason}")
             }
-            Err(Obstacle::Absent(reason) | Obstacle::Fault(reason)) => {
+            Err(OpenError::Absent(reason) | OpenError::Fault(reason)) => {
                 warn_once!("process {} cannot use verbs: {reason}", std::process::id());
             }
         }
@@ -76,15 +76,17 @@ impl Verbs {
     fn open_best(
         settings: &VerbsSettings,
         networks: &[IpNet],
-        watch: &HelperHandle,
-    ) -> Result<(Self, DatagramReceiver), Obstacle> {
-        let absent =
-            |error| Obstacle::Absent(format!("libibverbs or the kernel's RDMA support is missing ({error})"));
+        helper: &HelperHandle,
+    ) -> Result<(Self, DatagramReceiver), OpenError> {
+        let absent = |error| {
+            OpenError::Absent(format!("libibverbs or the kernel's RDMA support is missing ({error})"))
+        };
         let names = verbs::device_names().map_err(absent)?;
         if names.is_empty() {
-            return Err(Obstacle::Absent("this host has no RDMA device with datagrams".to_owned()));
+            return Err(OpenError::Absent("this host has no RDMA device with datagrams".to_owned()));
         }
-        let (mut ports, mut fault) = (Vec::<Port>::new(), None);
+        let mut ports = Vec::<Port>::new();
+        let mut fault = None;
         for name in names.iter().filter(|name| settings.allows(name, None)) {
             match verbs::survey(name) {
                 Ok(found) => ports.extend(found),
@@ -97,13 +99,14 @@ impl Verbs {
         }
         loop {
             // An adapter without a cable is no fault: many hosts have one.
-            let choice = choose(&ports, networks, settings, seat()).map_err(|reason| match fault.take() {
-                Some(fault) => Obstacle::Fault(fault),
-                None if ports.iter().any(|port| port.is_active) => Obstacle::Fault(reason),
-                None => Obstacle::Absent(reason),
-            })?;
+            let choice =
+                choose(&ports, networks, settings, placement()).map_err(|reason| match fault.take() {
+                    Some(fault) => OpenError::Fault(fault),
+                    None if ports.iter().any(|port| port.is_active) => OpenError::Fault(reason),
+                    None => OpenError::Absent(reason),
+                })?;
             let port = choice.port.clone();
-            match Self::open_port(choice, settings, watch) {
+            match Self::open_port(choice, settings, helper) {
                 Ok(opened) => return Ok(opened),
                 Err(error)
                     if matches!(
@@ -111,7 +114,7 @@ impl Verbs {
                         io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied
                     ) =>
                 {
-                    return Err(Obstacle::Fault(format!(
+                    return Err(OpenError::Fault(format!(
                         "{} cannot pin its buffers: {}",
                         port.device,
                         memory_limit()
@@ -128,7 +131,7 @@ impl Verbs {
     fn open_port(
         Choice { port, gid }: Choice<'_>,
         settings: &VerbsSettings,
-        watch: &HelperHandle,
+        helper: &HelperHandle,
     ) -> io::Result<(Self, DatagramReceiver)> {
         let budget =
             Some(pool_budget()).filter(|&budget| budget >= LEAST_POOLS).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -139,14 +142,15 @@ impl Verbs {
             io::Error::other(format!("FI_RSFAB_PKEY is not among its partitions {keys:04x?}"))
         })?;
         let membership = Membership { port: port.number, is_ethernet: port.is_ethernet, partition_index };
-        let (slots, deepest) = (budget / (port.mtu + GRH_LEN.next_power_of_two()), adapter.deepest_queue());
+        let slots = budget / (port.mtu + GRH_LEN.next_power_of_two());
+        let deepest = adapter.deepest_queue();
         let sends = (slots / 3).min(MOST_SENDS).min(deepest);
         let receives = (slots - sends).min(MOST_RECEIVES).min(deepest);
         let is_ipv4 = gid.is_roce_v2 && gid.value.to_ipv4_mapped().is_some();
         let (sender, receiver) =
             verbs::open_datagrams(&adapter, membership, (port.mtu, is_ipv4), (sends, receives))?;
-        watch.observe(adapter.events());
-        watch.observe_once(adapter.notifications(), true);
+        helper.observe(adapter.events());
+        helper.observe_once(adapter.notifications(), true);
         receiver.arm();
         let place = Arc::new(Place {
             adapter,

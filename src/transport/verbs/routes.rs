@@ -13,9 +13,9 @@ use crate::transport::name::UdAddress;
 
 use super::Place;
 
-/// Enough for a neighbour that answers. One that does not must not hold up the domain.
+/// This is enough for a neighbour that answers. One that does not must not hold up the domain.
 const PATIENCE: Duration = Duration::from_millis(2);
-/// Long enough for a first contact to settle for UDP.
+/// This is long enough for a first contact to settle for UDP.
 const RETRY_AFTER: Duration = Duration::from_secs(3);
 
 pub enum Handle {
@@ -25,12 +25,14 @@ pub enum Handle {
 }
 
 #[derive(Default)]
-pub struct Handles(HashMap<(Ipv6Addr, u16), Handle>);
+pub struct Handles {
+    by_gid_and_lid: HashMap<(Ipv6Addr, u16), Handle>,
+}
 
 impl Handles {
     #[inline]
     pub fn get(&mut self, place: &Place, to: UdAddress) -> &Handle {
-        let handle = self.0.entry((to.gid, to.lid)).or_insert_with(|| Handle::begin(place, to));
+        let handle = self.by_gid_and_lid.entry((to.gid, to.lid)).or_insert_with(|| Handle::begin(place, to));
         if !matches!(handle, Handle::Ready(_)) {
             handle.renew(place, to);
         }
@@ -46,10 +48,12 @@ impl Handle {
 
     #[cold]
     fn begin(place: &Place, to: UdAddress) -> Self {
-        let (adapter, route) = (place.adapter.clone(), place.route(to));
+        let adapter = place.adapter.clone();
+        let route = place.route(to);
         if !place.port.is_ethernet {
             return Self::of(AddressHandle::new(adapter, route), place, to);
         }
+        // On Ethernet the kernel resolves the neighbour first, which can block for seconds.
         let (made, making) = mpsc::channel();
         let spawned =
             spawn_without_signals("rsfab-route", move || _ = made.send(AddressHandle::new(adapter, route)));

@@ -8,7 +8,7 @@
 struct node;
 struct scenario;
 
-enum { MAX_RANKS = 320, NAME_SIZE = 64, LOSS_PERCENT = 5 };
+enum { MAX_RANKS = 320, NAME_SIZE = 56, LOSS_PERCENT = 5 };
 
 extern int rank, ranks;
 

@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 
 // Where things are in a name.
-enum { NAME_VERSION_AT = 3, NAME_ID_AT = 4, NAME_HOST_AT = 12, NAME_PORT_AT = 18 };
+enum { NAME_VERSION_AT = 3, NAME_ID_AT = 4, NAME_HOST_AT = 12, NAME_PORT_AT = 16 };
 
 enum datagram_kind { DATA_KIND, HELLO_KIND = 2, WELCOME_KIND, RESET_KIND = 5, QUERY_KIND, IDENTITY_KIND };
 
@@ -15,7 +15,8 @@ struct __attribute__((packed)) datagram_header {
     uint8_t version, kind;
     uint64_t to, from;
     uint8_t position[6], acknowledged[6];
-    uint16_t serial, echo, window, length;
+    uint16_t serial, echo, window, length, ack_delay, congested_count;
+    uint8_t ecn_capable_count, rail;
 };
 
 // These read the name in a slot.

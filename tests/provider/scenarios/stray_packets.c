@@ -7,7 +7,7 @@
 
 enum { DEPARTED = 2, SAMPLES = 60, MAX_DATAGRAM = 1500 };
 // Where things are in a datagram and in a name.
-enum { KIND_AT = 1, RECEIVER_AT = 2, SENDER_AT = 10, HEADER_SIZE = 38, PORT_AT = 18 };
+enum { KIND_AT = 1, RECEIVER_AT = 2, SENDER_AT = 10, HEADER_SIZE = 44, PORT_AT = 16 };
 enum { KIND_MASK = 0xf, HELLO = 2 };
 
 struct datagram {

@@ -1,7 +1,7 @@
 // What a message asks of the adapter. docs/verbs.md has the table that these bounds guard.
 #include "../harness/scenario.h"
 
-enum { DATAGRAM_HEADER = 38, RECORD_HEADER = 4, MESSAGE_HEADER = 16 };
+enum { DATAGRAM_HEADER = 44, RECORD_HEADER = 4, MESSAGE_HEADER = 16 };
 
 static const char *stats;
 

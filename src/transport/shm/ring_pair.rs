@@ -1,4 +1,4 @@
-//! An established pair of rings with one peer.
+//! An open session in shared memory: a ring each way.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,20 +11,21 @@ use crate::sys::life::Life;
 use crate::sys::local_socket::LocalSocket;
 use crate::sys::segment::Mapping;
 use crate::sys::sync::Ordering::{Acquire, Release};
-use crate::transport::frame::{Peer, RawFrame, SequenceNumber, Violation};
-use crate::transport::name::{EndpointId, Name, PeerKey};
+use crate::transport::directory::Record;
+use crate::transport::frame::{EndpointIndex, Peer, RawFrame, SequenceNumber, Violation};
+use crate::transport::name::PeerKey;
 use crate::transport::stats::Carried;
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::distance::Distance;
 use super::doorbell::Interest;
-use super::greeting;
+use super::greeting::socket_name;
 use super::obstacle::Obstacle;
-use super::pool::PoolView;
+use super::pool::{LaneAccess, PoolView};
 use super::ring::{Consumer, Producer, Ring};
 
-/// A producer's last word. The values are unlikely garbage.
-#[derive(Clone, Copy, Debug)]
+/// What a producer leaves in its ring when it ends the session. The values are unlikely to be garbage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Goodbye = 0x600d_b1e5,
     GaveUp = 0x6a7e_0bad,
@@ -36,30 +37,38 @@ impl Ending {
     }
 }
 
-/// What a peer's offer gives access to.
-pub struct Offered {
+/// The memory that a peer has shared with us in first contact.
+pub struct PeerSegments {
+    /// The peer produces into this ring.
     ring: Mapping<Ring>,
     pool: PoolView,
-    /// `None` for the endpoint itself.
+    /// It is `None` if the peer is the local endpoint itself.
     life: Option<Mapping<Life>>,
-    /// Our index at the peer, which picks our bell.
-    ringer: Peer,
+    /// The session's index at the peer picks the bell that we ring.
+    our_index: Peer,
 }
 
-impl Offered {
-    pub fn accept(descriptors: &[OwnedFd], ringer: Peer, is_writable: bool) -> Result<Self, Obstacle> {
-        let map = || {
-            let [ring, pool, life] = descriptors else { return Err(io::Error::from(Errno::MFILE)) };
-            let (ring, life) = (Mapping::writable(ring, 0)?, Some(Mapping::read_only(life, 0)?));
-            Ok(Self { ring, pool: PoolView::map(pool.as_fd(), is_writable)?, life, ringer })
-        };
-        let offered = map().map_err(Obstacle::Ours)?;
-        if offered.ring.accept() { Ok(offered) } else { Err(Obstacle::Withdrawn) }
+impl PeerSegments {
+    /// Maps the segments, and tells the peer so through its ring.
+    pub fn accept(descriptors: &[OwnedFd], our_index: Peer, access: LaneAccess) -> Result<Self, Obstacle> {
+        let segments = Self::map(descriptors, our_index, access).map_err(Obstacle::Ours)?;
+        if segments.ring.accept() { Ok(segments) } else { Err(Obstacle::Withdrawn) }
     }
 
-    /// For an endpoint's link to itself.
-    pub fn own(ring: Mapping<Ring>, pool: PoolView, ringer: Peer) -> Self {
-        Self { ring, pool, life: None, ringer }
+    fn map(descriptors: &[OwnedFd], our_index: Peer, access: LaneAccess) -> io::Result<Self> {
+        // The kernel leaves out the descriptors that this process has no room for.
+        let [ring, pool, life] = descriptors else { return Err(Errno::MFILE.into()) };
+        Ok(Self {
+            ring: Mapping::writable(ring, 0)?,
+            life: Some(Mapping::read_only(life, 0)?),
+            pool: PoolView::map(pool.as_fd(), access)?,
+            our_index,
+        })
+    }
+
+    /// Returns what an endpoint reads from in its session with itself.
+    pub fn own(ring: Mapping<Ring>, pool: PoolView, our_index: Peer) -> Self {
+        Self { ring, pool, life: None, our_index }
     }
 
     fn has_died(&self) -> bool {
@@ -67,30 +76,36 @@ impl Offered {
     }
 }
 
-/// Has the helper of the endpoint `id` attend to it. If its queue is full it wakes anyway, and its tick covers any other
-/// failure.
-pub fn wake(id: EndpointId, socket: Option<&LocalSocket>) {
-    if let Some(socket) = socket {
-        _ = socket.send(&greeting::socket_name(id), &[], &[]);
+/// Wakes the helper thread behind the socket with this name. If its queue is full it wakes anyway, and its tick covers
+/// any other failure.
+pub fn wake(their_socket: &str, own_socket: Option<&LocalSocket>) {
+    if let Some(socket) = own_socket {
+        _ = socket.send(their_socket, &[], &[]);
     }
 }
 
-pub struct Link {
+/// The shared-memory state of one open session. It holds copies of what a frame's origin needs, so that a poll does not
+/// read the directory.
+pub struct RingPair {
     pub outbound: Mapping<Ring>,
     pub producer: Producer,
+    /// The lane of our pool that the session holds.
     pub lane: Option<usize>,
     pub distance: Distance,
-    theirs: Offered,
+    theirs: PeerSegments,
     consumer: Consumer,
+    pub endpoint: EndpointIndex,
     pub key: PeerKey,
-    pub id: EndpointId,
+    their_socket: String,
     pub carried: Carried,
+    /// The peer's heartbeat as the last tick read it.
     heartbeat: Option<u64>,
+    /// How long that heartbeat has stood still.
     pub silence: Duration,
 }
 
-impl Link {
-    pub fn new(name: &Name, outbound: Mapping<Ring>, theirs: Offered) -> Self {
+impl RingPair {
+    pub fn new(record: &Record, outbound: Mapping<Ring>, theirs: PeerSegments) -> Self {
         Self {
             outbound,
             producer: Producer::default(),
@@ -99,16 +114,22 @@ impl Link {
             heartbeat: theirs.life.as_deref().map(Life::heartbeat),
             theirs,
             consumer: Consumer::default(),
-            key: name.key(),
-            id: name.id(),
+            endpoint: record.endpoint,
+            key: record.key,
+            their_socket: socket_name(&record.name),
             carried: Carried::default(),
             silence: Duration::ZERO,
         }
     }
 
+    /// Whether this is an endpoint's session with itself.
+    pub fn is_own(&self) -> bool {
+        self.theirs.life.is_none()
+    }
+
     /// Rings the peer's bell if it wants to hear of `news`.
     #[inline(always)]
-    pub fn tell(&self, news: Interest, socket: &Option<LocalSocket>) {
+    pub fn notify(&self, news: Interest, socket: &Option<LocalSocket>) {
         if news.is_covered_by(&self.outbound) {
             self.ring_bell(socket);
         }
@@ -116,8 +137,8 @@ impl Link {
 
     #[cold]
     fn ring_bell(&self, socket: &Option<LocalSocket>) {
-        if self.theirs.pool.doorbell.ring(self.theirs.ringer) {
-            wake(self.id, socket.as_ref());
+        if self.theirs.pool.doorbell.ring(self.theirs.our_index) {
+            wake(&self.their_socket, socket.as_ref());
         }
     }
 
@@ -133,7 +154,8 @@ impl Link {
     ) -> Result<(), Violation> {
         let received = &mut self.carried.received;
         self.consumer.drain(
-            (&self.theirs.ring, &self.theirs.pool.lanes),
+            &self.theirs.ring,
+            &self.theirs.pool.lanes,
             #[inline(always)]
             |frame| {
                 received.count(frame.kind, frame.payload.len());
@@ -146,7 +168,7 @@ impl Link {
         interest.declare(&self.theirs.ring);
     }
 
-    /// Asks to hear of the peer's progress, if it has any to make. True if it had not been asked.
+    /// Asks to hear of the peer's progress, if it has any to make. Returns true if it had not been asked.
     pub fn ask_for_room(&mut self) -> bool {
         let ask = self.consumed() != self.producer.sent()
             && !Interest::FramesAndRoom.is_covered_by(&self.theirs.ring);
@@ -163,22 +185,22 @@ impl Link {
 
     pub fn end(&self, ending: Ending, socket: &Option<LocalSocket>) {
         ending.write_to(&self.outbound);
-        self.tell(Interest::Frames, socket);
+        self.notify(Interest::Frames, socket);
     }
 
-    /// Whether the peer could still read from its lane. A peer ends its side of the link only after its last read.
+    /// Whether the peer could still read from its lane. A peer ends its side of the session only after its last read.
     pub fn may_read_lane(&self) -> bool {
         let has_ended = self.theirs.has_died() || self.theirs.ring.notes.0.ending.load(Acquire) != 0;
         !has_ended && !self.producer.is_lane_empty(&self.outbound)
     }
 
     /// Notes that `elapsed` has passed. Gives the reason if the session is over and its last frame has been read.
-    pub fn check(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
+    pub fn tick(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
         let heartbeat = self.theirs.life.as_deref().map(Life::heartbeat);
         let is_silent = heartbeat.is_some() && heartbeat == self.heartbeat;
         self.silence = if is_silent { self.silence + elapsed } else { Duration::ZERO };
         self.heartbeat = heartbeat;
-        // In this order: a process closes before it ends, and sends before it closes.
+        // The order of these reads matters: a process closes before it ends, and sends before it closes.
         let died = self.theirs.has_died();
         let ending = self.theirs.ring.notes.0.ending.load(Acquire);
         if let Err(violation) =

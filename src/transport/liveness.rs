@@ -1,0 +1,83 @@
+//! When a peer's silence is worth a warning, and when it is a failure.
+
+use std::time::Duration;
+
+use hashbrown::HashSet;
+use log::Level;
+
+use crate::error::Fault;
+
+use super::SystemTransport;
+use super::frame::Peer;
+
+const SILENCE_WARNING: Duration = Duration::from_secs(10);
+/// A dead host takes many peers with it. Those past this number are named at info level.
+const MOST_SILENCE_WARNINGS: usize = 8;
+/// How long a peer on the network may go unheard before it is probed, when something waits for it.
+const AWAITED_PATIENCE: Duration = Duration::from_millis(500);
+/// How long it may go unheard when nothing waits for it. Only peers known by socket address are probed then: they are
+/// the clients that come and go, whereas a large job's ranks must not all probe each other.
+const IDLE_PATIENCE: Duration = Duration::from_secs(3);
+
+impl SystemTransport {
+    /// Runs every session's timers. `elapsed` leaves out time in which this process did not run.
+    pub(super) fn tick(&mut self, elapsed: Duration) {
+        self.shm.tick(elapsed, &mut self.directory);
+        if let Some(network) = &mut self.network {
+            network.tick(elapsed, &mut self.directory);
+        }
+    }
+
+    /// Judges the silence of the peers in `awaited`, and of those that the transport itself waits for.
+    pub(super) fn judge_peers(&mut self, mut awaited: HashSet<Peer>) {
+        if let Some(network) = &mut self.network {
+            awaited.extend(network.engine.unacknowledged());
+            for (peer, record) in self.directory.iter() {
+                if record.is_on_network()
+                    && record.name.socket().is_some()
+                    && let Some(silence) = network.probe(peer, IDLE_PATIENCE, &self.directory)
+                    && silence >= self.settings.peer_timeout
+                {
+                    awaited.insert(peer);
+                }
+            }
+        }
+        for peer in awaited {
+            self.judge(peer);
+        }
+    }
+
+    /// Returns how long `peer` has owed a sign of life, and asks for one where that takes a probe.
+    fn silence(&mut self, peer: Peer) -> Option<Duration> {
+        let record = &self.directory[peer];
+        if record.is_connecting() {
+            return Some(record.contact_time);
+        }
+        self.shm
+            .silence(peer)
+            .or_else(|| self.network.as_mut()?.probe(peer, AWAITED_PATIENCE, &self.directory))
+    }
+
+    fn judge(&mut self, peer: Peer) {
+        let silence = self.silence(peer).unwrap_or_default();
+        let timeout = self.settings.peer_timeout;
+        let record = &mut self.directory[peer];
+        let limit = if record.is_connecting() && record.contact_limit < timeout {
+            format!("{} (first contact)", humantime::format_duration(record.contact_limit))
+        } else {
+            format!("{} (FI_RSFAB_PEER_TIMEOUT)", humantime::format_duration(timeout))
+        };
+        let was_warned = std::mem::replace(&mut record.warned_of_silence, silence >= SILENCE_WARNING);
+        if silence >= timeout {
+            self.directory.fail(peer, Fault::PeerSilent, format_args!("was silent for {limit}"));
+        } else if record.warned_of_silence && !was_warned {
+            self.silence_warnings += 1;
+            log::log!(
+                if self.silence_warnings <= MOST_SILENCE_WARNINGS { Level::Warn } else { Level::Info },
+                "{record} has been silent for {} s: is it stopped, in a debugger, or cut off? Operations that wait for \
+                 it fail after {limit}",
+                silence.as_secs()
+            );
+        }
+    }
+}
