@@ -24,12 +24,16 @@ const TAIL_LEN: usize = 37;
 /// low half and that of IPv6 addresses in its high half, and then the addresses in that order.
 const COUNTS_AT: usize = 2;
 const ADDRESSES_AT: usize = 3;
-/// With verbs, the tail ends with a GID, a LID and a queue pair's number.
-const QUEUE_LEN: usize = 16 + 2 + 3;
-const QUEUE_AT: usize = TAIL_LEN - QUEUE_LEN;
+/// With verbs, the tail ends with a GID or its low half, a LID of two bytes and a queue pair's number of three.
+const LID_AT: usize = TAIL_LEN - 5;
+const QUEUE_NUMBER_AT: usize = LID_AT + 2;
+const LONG_GID_AT: usize = LID_AT - 16;
+const SHORT_GID_AT: usize = LID_AT - 8;
 
 // These bits of the flags lie above the [`Paths`].
-/// The tail holds one IPv6 address and the queue pair, which leave no room for the uid and the counts.
+/// Only the low half of the GID is there, and [`expand_gid`] gives the rest.
+const SHORT_GID: u8 = 1 << 3;
+/// The tail holds one IPv6 address and a whole GID, which leave no room for the uid and the counts.
 const COMPACT: u8 = 1 << 4;
 /// The endpoint listens at the addresses in its name alone, and so not on loopback.
 const ONLY_LISTED: u8 = 1 << 5;
@@ -84,7 +88,7 @@ pub struct Name {
     tail: [u8; TAIL_LEN],
 }
 
-const _: () = assert!(size_of::<Name>() == Name::LEN && QUEUE_AT == size_of::<Ipv6Addr>());
+const _: () = assert!(size_of::<Name>() == Name::LEN && LONG_GID_AT == size_of::<Ipv6Addr>());
 
 impl Name {
     /// This is the most that NCCL's plugin and NIXL allow.
@@ -129,10 +133,19 @@ impl Name {
 
     /// Offers verbs. That leaves less room for IP addresses, so it comes before [`Self::listening`].
     pub fn with_queue(mut self, address: UdAddress) -> Self {
-        let bytes =
-            [&address.gid.octets()[..], &address.lid.to_le_bytes(), &address.queue.to_le_bytes()[..3]];
-        self.tail[QUEUE_AT..].copy_from_slice(&bytes.concat());
-        Self { flags: self.flags | Paths::VERBS.bits(), ..self }
+        self.flags |= Paths::VERBS.bits();
+        if expand_gid(address.gid.to_bits() as u64) == address.gid {
+            self.flags |= SHORT_GID;
+        }
+        let gid_at = self.gid_at();
+        self.tail[gid_at..LID_AT].copy_from_slice(&address.gid.octets()[gid_at - LONG_GID_AT..]);
+        self.tail[LID_AT..QUEUE_NUMBER_AT].copy_from_slice(&address.lid.to_le_bytes());
+        self.tail[QUEUE_NUMBER_AT..].copy_from_slice(&address.queue.to_le_bytes()[..3]);
+        self
+    }
+
+    fn gid_at(&self) -> usize {
+        if self.flags & SHORT_GID != 0 { SHORT_GID_AT } else { LONG_GID_AT }
     }
 
     /// Says that the queue pair takes only packets that carry a GID.
@@ -148,22 +161,27 @@ impl Name {
         if !self.paths().contains(Paths::VERBS) {
             return None;
         }
-        let (gid, rest) = self.tail[QUEUE_AT..].split_first_chunk::<16>()?;
-        let (lid, queue) = rest.split_first_chunk::<2>()?;
-        let queue = u32::from_le_bytes([queue[0], queue[1], queue[2], 0]);
-        Some(UdAddress { gid: Ipv6Addr::from(*gid), lid: u16::from_le_bytes(*lid), queue })
+        let gid = match self.gid_at() {
+            SHORT_GID_AT => expand_gid(u64::from_be_bytes(*self.tail[SHORT_GID_AT..].first_chunk()?)),
+            _ => Ipv6Addr::from(*self.tail[LONG_GID_AT..].first_chunk::<16>()?),
+        };
+        let lid = u16::from_le_bytes(*self.tail[LID_AT..].first_chunk()?);
+        let [low, middle, high] = *self.tail[QUEUE_NUMBER_AT..].first_chunk()?;
+        Some(UdAddress { gid, lid, queue: u32::from_le_bytes([low, middle, high, 0]) })
     }
 
     /// Takes as many of `addresses`, which come best first, as fit. The first always does.
     pub fn listening(mut self, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
         self.port = port.into();
         let mut addresses = addresses.into_iter().peekable();
-        let has_queue = self.paths().contains(Paths::VERBS);
-        if has_queue && let Some(IpAddr::V6(best)) = addresses.peek() {
-            self.tail[..QUEUE_AT].copy_from_slice(&best.octets());
+        let end = if self.paths().contains(Paths::VERBS) { self.gid_at() } else { TAIL_LEN };
+        let room = end - ADDRESSES_AT;
+        if room < 16
+            && let Some(IpAddr::V6(best)) = addresses.peek()
+        {
+            self.tail[..end].copy_from_slice(&best.octets());
             return Self { flags: self.flags | COMPACT, ..self };
         }
-        let room = if has_queue { QUEUE_AT } else { TAIL_LEN } - ADDRESSES_AT;
         let mut v4 = Vec::new();
         let mut v6 = Vec::new();
         for address in addresses {
@@ -341,6 +359,14 @@ impl fmt::Display for Name {
     }
 }
 
+/// Completes the two usual kinds of GID from their low half: an IPv4 address, as RoCE has, and one with the link-local
+/// prefix, which is InfiniBand's default.
+fn expand_gid(low: u64) -> Ipv6Addr {
+    let is_ipv4 = low >> 32 == 0xffff;
+    let prefix: u128 = if is_ipv4 { 0 } else { 0xfe80 << 112 };
+    Ipv6Addr::from_bits(prefix | u128::from(low))
+}
+
 /// The text continues a sentence that starts with the peer.
 pub fn speaks_other_version(version: u8) -> String {
     format!(
@@ -394,6 +420,16 @@ mod tests {
         let address = "[2001:db8::1]:7000".parse().unwrap();
         assert_eq!(verbs.at(address).socket(), Some(address));
         assert_eq!(verbs.at(address).key(), Name::of_socket(address).key());
+    }
+
+    #[test]
+    fn a_usual_gid_leaves_room_for_more() {
+        for gid in ["fe80::1122:3344:5566:7788", "::ffff:10.1.2.3"] {
+            let queue = UdAddress { gid: gid.parse().unwrap(), ..QUEUE };
+            let verbs = Name::of_new_transport(Paths::UDP).unwrap().with_queue(queue);
+            assert_eq!(verbs.queue(), Some(queue));
+            assert_eq!(addresses_kept(verbs, "10.0.0.1 2001:db8::1 10.0.0.2"), "10.0.0.1 2001:db8::1");
+        }
     }
 
     #[test]

@@ -30,10 +30,10 @@ SCENARIO(a_dead_tunnel, ON_TWO_HOSTS) {
     meet_and_converse(USUAL);
 }
 
-// There are more addresses than a name holds.
+// There are more addresses than a name holds. The eight that it does hold must leave the bridges out.
 SCENARIO(many_of_them, ON_TWO_HOSTS) {
     add_dead_ends("br-", 12);
-    add_dead_ends("ens", 8);
+    add_dead_ends("ens", 7);
     meet_and_converse(USUAL);
 }
 
