@@ -154,14 +154,14 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "PORTS",
-        help: "The UDP ports that endpoints may take, one each",
+        help: "The UDP ports that may be taken, one for each domain or socket address",
         accepts: "any, a port such as 5000, or a range such as 5000-5100",
         default: "any",
         apply: |settings, text| ports(text).map(|value| settings.ports = value),
     },
     Setting {
         name: "RC_LIMIT",
-        help: "How many peers of an endpoint may get an RC queue pair for RDMA; 0 keeps to UD",
+        help: "How many RC queue pairs for RDMA the endpoints of a domain may have; 0 keeps to UD",
         accepts: "a whole number",
         default: "64",
         apply: |settings, text| number(text).map(|value| settings.verbs.rc_limit = value),
