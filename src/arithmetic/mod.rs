@@ -182,7 +182,8 @@ mod tests {
     use super::*;
 
     fn result(datatype: Datatype, op: Op, old: u16, new: u16) -> u16 {
-        let (mut target, size) = (old.to_le_bytes(), datatype.size());
+        let mut target = old.to_le_bytes();
+        let size = datatype.size();
         Arithmetic { datatype, op }.apply(&mut target[..size], &new.to_le_bytes()[..size], &[]);
         u16::from_le_bytes(target)
     }

@@ -66,7 +66,8 @@ pub(super) fn finish_clients(helper: &Helper, status: ExitStatus) {
             );
             continue;
         };
-        // The acknowledgement of the last message received falls due meanwhile.
+        // This pause lets the delayed acknowledgement of the last message received fall due, so that the next step
+        // sends it.
         std::thread::sleep(SHORTEST_SLEEP);
         let timeout = if status == ExitStatus::Failure { timeout.min(TIMEOUT_AFTER_ERROR) } else { timeout };
         _ = linger(timeout, |is_overdue| retry(|| client.continue_exit(is_overdue)));

@@ -68,7 +68,7 @@ pub struct Counters {
     pub corrupt_packets: u64,
 }
 
-/// How the application and the engine know a peer.
+/// A peer, by the names that the application and the engine have for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Party {
     /// This is the peer's endpoint id, or a hash of the socket address that names it. It never leaves this process.

@@ -117,7 +117,7 @@ pub fn runs_ompi_info_only_if_needed() -> Result<()> {
     let mark = folder.path().join("ompi_info-has-run");
     for (flag, is_needed) in [("--all-traffic", false), ("--libfabric", true)] {
         let job = Job::new("env").arg(format!("PATH={}", folder.path().display())).arg(rig::command()?);
-let job = job.args(["env", flag]).env("MARK", &mark).run()?;
+        let job = job.args(["env", flag]).env("MARK", &mark).run()?;
         rig::expect(&job, 0, &["export FI_PROVIDER=rsfab"])?;
         ensure!(mark.exists() == is_needed, "with {flag}, ompi_info has run: {}", mark.exists());
     }

@@ -69,7 +69,8 @@ mod tests {
         for hosts in (17..200).chain([1000, 1005, 4096]) {
             let schedule = Schedule::new(hosts, 15);
             assert!(schedule.is_sampled() && schedule.rounds == 15);
-            let (mut reached, mut next) = (HashSet::from([0]), vec![0]);
+            let mut reached = HashSet::from([0]);
+            let mut next = vec![0];
             while let Some(host) = next.pop() {
                 let met = partners(&schedule, host);
                 assert!(met.len() >= 14);

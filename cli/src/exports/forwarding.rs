@@ -54,7 +54,7 @@ fn add_list(variables: &mut Variables, build: Option<&Build>, shell: &Shell) -> 
         && let Some(files) = current(FILES)?
         && let Some(ours) = param_file::with_x_lines(&items)
     {
-        // The first file is read last.
+        // Our file goes first, because Open MPI reads the list from its end.
         variables.insert(FILES.to_owned(), format!("{ours},{files}"));
     } else {
         variables.insert(GATHERED.to_owned(), appended(&current(GATHERED)?.unwrap_or_default(), &items, ";"));

@@ -83,7 +83,8 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
     if let Err(bad) = Settings::from_environment() {
         bail!("{}", Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
     }
-    let (kind, installed) = match options.mpi.as_deref().map(|name| Kind::from_str(name, true)) {
+    let ignore_case = true;
+    let (kind, installed) = match options.mpi.as_deref().map(|name| Kind::from_str(name, ignore_case)) {
         Some(Ok(kind)) => (kind, kind.is_open_mpi().then(|| mpi::find(|other| other == kind)).flatten()),
         // `openmpi` is the one name that stands for more than one kind.
         Some(Err(_)) => {

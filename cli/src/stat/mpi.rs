@@ -119,7 +119,9 @@ impl Layout {
     }
 
     pub fn decode(self, operation: &Operation) -> Option<Envelope> {
-        let (fields, bits, ignore) = (self.fields(), operation.tag?, operation.ignore);
+        let fields = self.fields();
+        let bits = operation.tag?;
+        let ignore = operation.ignore;
         let context = fields.context.of(bits);
         let (tag, communicator, is_collective) = match self {
             Self::OpenMpi => (bits as i32, context, (bits as i32) < 0),

@@ -47,7 +47,8 @@ pub fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
 
 /// Connects to a server. It tries again while the connection is refused, since the server may only be starting.
 pub fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> {
-    let (addresses, start) = (resolve(server)?, Instant::now());
+    let addresses = resolve(server)?;
+    let start = Instant::now();
     loop {
         let mut last_error = io::Error::from(ErrorKind::AddrNotAvailable);
         for address in &addresses {
