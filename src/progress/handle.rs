@@ -9,11 +9,10 @@ use rustix::event::epoll::EventFlags;
 
 use crate::error::{Doing, Error, Result};
 use crate::sys::exit::at_exit;
-use crate::sys::life::OwnLife;
+use crate::sys::liveness_page::OwnLivenessPage;
 use crate::sys::process::{Instance, PerProcess};
 
 use super::helper::{ALARM_TOKEN, FAST_VISITS, Flags, Helper, HelperSlot, Registration};
-use super::wakeups::Wakeups;
 use super::{Alarm, Client, closing};
 
 /// A helper thread that is this late is taken to be kept off its core, as it is by a real-time thread that polls.
@@ -115,7 +114,7 @@ impl HelperHandle {
 
     /// Returns true if the helper thread is late, in which case the caller must do its work. A thread that polls calls
     /// this now and then, since it may be what keeps the helper thread off the core.
-    pub fn stands_in(&self) -> bool {
+    pub fn take_over_if_late(&self) -> bool {
         let now = Instant::now();
         let is_late = now >= self.helper.due_at() + LATENESS;
         if is_late {
@@ -129,19 +128,23 @@ impl HelperHandle {
     }
 
     /// Has the helper thread make progress whenever something new arrives on `descriptor`, until that is closed.
-    pub fn observe(&self, descriptor: impl AsFd) {
+    pub fn add_descriptor(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);
     }
 
     /// Has the helper thread make progress once, when `descriptor` is next readable.
-    pub fn observe_once(&self, descriptor: impl AsFd, is_new: bool) {
-        let register = if is_new { Wakeups::add } else { Wakeups::modify };
-        register(&self.helper.wakeups, descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
+    pub fn add_oneshot(&self, descriptor: impl AsFd) {
+        self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
+    }
+
+    /// Has a descriptor that was given to [`Self::add_oneshot`] wake the helper thread once more.
+    pub fn rearm_oneshot(&self, descriptor: impl AsFd) {
+        self.helper.wakeups.modify(descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
     }
 
     /// Returns the segment through which peers see that this process lives, unless the host has refused it.
-    pub fn life(&self) -> Option<BorrowedFd<'_>> {
-        self.helper.life.as_ref().map(OwnLife::segment)
+    pub fn liveness_page(&self) -> Option<BorrowedFd<'_>> {
+        self.helper.liveness_page.as_ref().map(OwnLivenessPage::segment)
     }
 }
 

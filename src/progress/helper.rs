@@ -13,7 +13,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 
 use crate::stat::server::{EventLoop, Server, Source};
-use crate::sys::life::OwnLife;
+use crate::sys::liveness_page::OwnLivenessPage;
 use crate::sys::locked;
 use crate::sys::process::spawn_without_signals;
 
@@ -57,7 +57,7 @@ pub(super) struct Helper {
     /// The thread should next be running this many nanoseconds after `start`.
     due_at: AtomicU64,
     /// This is `None` where the host refuses shared memory.
-    pub life: Option<OwnLife>,
+    pub liveness_page: Option<OwnLivenessPage>,
     /// The process has registered for `membarrier`.
     barrier_ready: AtomicBool,
     clients: Mutex<Slab<Registration>>,
@@ -110,7 +110,9 @@ impl Helper {
             wakeups: Wakeups::new(),
             start: Instant::now(),
             due_at: AtomicU64::new(0),
-            life: OwnLife::hold().inspect_err(|error| log::info!("no shared memory here: {error}")).ok(),
+            liveness_page: OwnLivenessPage::hold()
+                .inspect_err(|error| log::info!("no shared memory here: {error}"))
+                .ok(),
             barrier_ready: AtomicBool::new(false),
             clients: Mutex::default(),
         }
@@ -136,8 +138,8 @@ impl Helper {
 
     /// Shows the peers on this host that the process is running.
     pub(super) fn beat(&self) {
-        if let Some(life) = &self.life {
-            life.beat();
+        if let Some(liveness_page) = &self.liveness_page {
+            liveness_page.beat();
         }
     }
 

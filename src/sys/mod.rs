@@ -5,7 +5,7 @@ pub mod buffer;
 pub mod exit;
 mod icmp;
 pub mod interfaces;
-pub mod life;
+pub mod liveness_page;
 pub mod local_socket;
 pub mod lock;
 pub mod process;

@@ -152,7 +152,7 @@ impl SystemTransport {
     #[cold]
     #[inline(never)]
     fn stand_in_for_helper(&mut self, sink: &mut impl Sink) {
-        if self.helper.stands_in() {
+        if self.helper.take_over_if_late() {
             self.service(sink, None);
         }
     }

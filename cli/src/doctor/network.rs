@@ -115,7 +115,7 @@ fn rdma_ports(findings: &mut Findings) -> Vec<RdmaPort> {
         );
     }
     // A device that cannot be opened is reported by the proof of its path.
-    let ports = devices.iter().flat_map(|device| verbs::survey(device).unwrap_or_default());
+    let ports = devices.iter().flat_map(|device| verbs::query_ports(device).unwrap_or_default());
     let described = ports.map(|port| RdmaPort {
         name: format!("{}:{}", port.device, port.number),
         is_active: port.is_active,

@@ -66,13 +66,24 @@ pub struct Source {
     pub queue: u32,
 }
 
-/// `is_ipv4` says that peers will address a RoCE v2 GID that stands for an IPv4 address.
+/// What a UD queue pair is opened with.
+#[derive(Clone, Copy, Debug)]
+pub struct DatagramConfig {
+    pub membership: Membership,
+    pub mtu: usize,
+    /// Peers will address a RoCE v2 GID that stands for an IPv4 address.
+    pub is_ipv4: bool,
+    /// The send queue gets this many entries, rounded down to a power of two.
+    pub sends: usize,
+    pub receives: usize,
+}
+
+/// Opens a UD queue pair, with all its receives posted.
 pub fn open_datagrams(
     adapter: &Arc<Adapter>,
-    membership: Membership,
-    (mtu, is_ipv4): (usize, bool),
-    (sends, receives): (usize, usize),
+    config: DatagramConfig,
 ) -> io::Result<(DatagramSender, DatagramReceiver)> {
+    let DatagramConfig { membership, mtu, is_ipv4, sends, receives } = config;
     let sends = 1 << sends.ilog2();
     let outgoing = Slots::new(adapter, sends, mtu)?;
     let incoming = Slots::new(adapter, receives, GRH_OFFSET + GRH_LEN + mtu)?;
@@ -137,7 +148,8 @@ impl DatagramSender {
     #[inline]
     pub fn send<'a>(
         &mut self,
-        (handle, queue): (&AddressHandle, u32),
+        handle: &AddressHandle,
+        queue: u32,
         datagrams: impl ExactSizeIterator<Item = [&'a [u8]; 2]>,
     ) -> bool {
         // Requests after the last signalled one hold their slots, so a burst could otherwise never fit.

@@ -17,9 +17,11 @@ use std::ptr::NonNull;
 
 pub use adapter::{Adapter, AddressHandle, Event, Route};
 pub use costs::Costs;
-pub use datagram::{DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams};
+pub use datagram::{
+    DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams,
+};
 pub use memory::{Access, Pin, is_pinning_fork_safe};
-pub use ports::{Gid, Port, device_names, own_numa_node, survey};
+pub use ports::{Gid, Port, device_names, own_numa_node, query_ports};
 pub use queue::Membership;
 pub use reliable::{BOUNCE_LEN, Direction, Failed, Local, Partner, ReliableQueue};
 

@@ -122,7 +122,8 @@ pub fn device_names() -> io::Result<Vec<String>> {
     Ok(Devices::list()?.iter().map(|(name, _)| name).collect())
 }
 
-pub fn survey(device: &str) -> io::Result<Vec<Port>> {
+/// Opens a device, and describes each of its ports.
+pub fn query_ports(device: &str) -> io::Result<Vec<Port>> {
     let context = Context::open(device)?;
     let numbers = 1..=context.attributes()?.phys_port_cnt;
     let ports = numbers.clone().map(|number| context.port(number)).collect::<io::Result<Vec<_>>>()?;

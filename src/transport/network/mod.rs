@@ -103,7 +103,7 @@ impl Network {
         for socket in wires.udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
             receive_capacity[UDP] = socket.receive_buffer() / 2;
-            helper.observe_once(socket, true);
+            helper.add_oneshot(socket);
         }
         let config = Config {
             process: Process { pid: std::process::id(), host: host_name().into() },

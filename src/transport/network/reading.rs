@@ -58,7 +58,7 @@ impl Network {
         self.read_queue(now, directory, sink);
         if let Some(udp) = &mut self.wires.udp {
             for socket in udp.unused_sockets() {
-                self.helper.observe_once(socket, false);
+                self.helper.rearm_oneshot(socket);
             }
             udp.check_unused_sockets();
             udp.has_errors = true;
@@ -77,7 +77,7 @@ impl Network {
         match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
             (UDP, Some(udp), _) => {
                 for socket in udp.sockets() {
-                    self.helper.observe_once(socket, false);
+                    self.helper.rearm_oneshot(socket);
                 }
                 self.pace.last_read = 0;
             }

@@ -280,7 +280,7 @@ impl Shm {
     ) -> io::Result<()> {
         match contact.owed_greeting() {
             Some(Kind::Segments) => {
-                let (pool, life) = self.pool.segment().zip(helper.life()).ok_or(Errno::OPNOTSUPP)?;
+                let (pool, life) = self.pool.segment().zip(helper.liveness_page()).ok_or(Errno::OPNOTSUPP)?;
                 let segment = segment::create("rsfab-ring", size_of::<Ring>())?;
                 let ring = Mapping::writable(&segment, 0)?;
                 contact.send(Kind::Segments, peer, directory, &[segment.as_fd(), pool, life])?;

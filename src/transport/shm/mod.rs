@@ -108,7 +108,7 @@ impl Shm {
             Err(error) => (None, Some(error)),
         };
         if let Some(socket) = &socket {
-            helper.observe(socket);
+            helper.add_descriptor(socket);
         }
         let mut pool = None;
         if name.paths().contains(Paths::SHM) {
@@ -368,7 +368,7 @@ fn warn_of_no_sharing(error: &Error) {
 
 fn shared_pool(helper: &HelperHandle) -> Result<Pool> {
     let pool = Pool::create().doing("create a segment")?;
-    helper.life().ok_or(Error::BadState("peers could not be shown whether it lives"))?;
+    helper.liveness_page().ok_or(Error::BadState("peers could not be shown whether it lives"))?;
     Ok(pool)
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::error::Fault;
-use crate::sys::life::Life;
+use crate::sys::liveness_page::LivenessPage;
 use crate::sys::local_socket::LocalSocket;
 use crate::sys::segment::Mapping;
 use crate::sys::sync::Ordering::{Acquire, Release};
@@ -43,7 +43,7 @@ pub struct PeerSegments {
     ring: Mapping<Ring>,
     pool: PoolView,
     /// It is `None` if the peer is the local endpoint itself.
-    life: Option<Mapping<Life>>,
+    life: Option<Mapping<LivenessPage>>,
     /// The session's index at the peer picks the bell that we ring.
     our_index: Peer,
 }
@@ -111,7 +111,7 @@ impl RingPair {
             producer: Producer::default(),
             lane: None,
             distance: Distance::default(),
-            heartbeat: theirs.life.as_deref().map(Life::heartbeat),
+            heartbeat: theirs.life.as_deref().map(LivenessPage::heartbeat),
             theirs,
             consumer: Consumer::default(),
             endpoint: record.endpoint,
@@ -196,7 +196,7 @@ impl RingPair {
 
     /// Notes that `elapsed` has passed. Gives the reason if the session is over and its last frame has been read.
     pub fn tick(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
-        let heartbeat = self.theirs.life.as_deref().map(Life::heartbeat);
+        let heartbeat = self.theirs.life.as_deref().map(LivenessPage::heartbeat);
         let is_silent = heartbeat.is_some() && heartbeat == self.heartbeat;
         self.silence = if is_silent { self.silence + elapsed } else { Duration::ZERO };
         self.heartbeat = heartbeat;

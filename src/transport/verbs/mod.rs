@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::progress::HelperHandle;
 use crate::settings::VerbsSettings;
 use crate::sys::verbs::{
-    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Port, Route, restart_datagrams, survey,
+    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Port, Route, query_ports, restart_datagrams,
 };
 
 use super::datagram::packet::Packet;
@@ -73,7 +73,7 @@ impl Place {
 
     /// An address that comes back after an outage may have another index.
     fn find_gid_again(&self) {
-        let ports = survey(&self.port.device).unwrap_or_default();
+        let ports = query_ports(&self.port.device).unwrap_or_default();
         let was_v2 = self.port.gids.iter().any(|gid| gid.value == self.gid && gid.is_roce_v2);
         let mut gids =
             ports.iter().filter(|port| port.number == self.port.number).flat_map(|port| &port.gids);
@@ -95,9 +95,9 @@ impl Verbs {
             return true;
         }
         match self.handles.get(&self.place, to) {
-            Handle::Ready(handle) => self
-                .sender
-                .send((handle, to.queue), packets.iter().map(|packet| [packet.head(), packet.body])),
+            Handle::Ready(handle) => {
+                self.sender.send(handle, to.queue, packets.iter().map(|packet| [packet.head(), packet.body]))
+            }
             Handle::Resolving(_) => false,
             Handle::FailedAt(_) => true,
         }
@@ -146,6 +146,6 @@ impl Verbs {
     /// Has the next datagram, or the next completion on a link that is armed, wake the helper.
     pub fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
         receiver.arm();
-        helper.observe_once(self.place.adapter.notifications(), false);
+        helper.rearm_oneshot(self.place.adapter.notifications());
     }
 }

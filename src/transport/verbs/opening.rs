@@ -88,7 +88,7 @@ impl Verbs {
         let mut ports = Vec::<Port>::new();
         let mut fault = None;
         for name in names.iter().filter(|name| settings.allows(name, None)) {
-            match verbs::survey(name) {
+            match verbs::query_ports(name) {
                 Ok(found) => ports.extend(found),
                 Err(error) => {
                     fault = Some(format!(
@@ -147,10 +147,10 @@ impl Verbs {
         let sends = (slots / 3).min(MOST_SENDS).min(deepest);
         let receives = (slots - sends).min(MOST_RECEIVES).min(deepest);
         let is_ipv4 = gid.is_roce_v2 && gid.value.to_ipv4_mapped().is_some();
-        let (sender, receiver) =
-            verbs::open_datagrams(&adapter, membership, (port.mtu, is_ipv4), (sends, receives))?;
-        helper.observe(adapter.events());
-        helper.observe_once(adapter.notifications(), true);
+        let config = verbs::DatagramConfig { membership, mtu: port.mtu, is_ipv4, sends, receives };
+        let (sender, receiver) = verbs::open_datagrams(&adapter, config)?;
+        helper.add_descriptor(adapter.events());
+        helper.add_oneshot(adapter.notifications());
         receiver.arm();
         let place = Arc::new(Place {
             adapter,

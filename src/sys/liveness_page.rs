@@ -16,17 +16,17 @@ use super::segment::{self, Mapping, Shareable};
 
 /// The contents of the page, which peers map read-only.
 #[repr(C)]
-pub struct Life {
+pub struct LivenessPage {
     heartbeat: AtomicU64,
     mutex: UnsafeCell<libc::pthread_mutex_t>,
 }
 
-// SAFETY: only `OwnLife::hold` and the kernel write the mutex; others read one word of it atomically.
-unsafe impl Sync for Life {}
+// SAFETY: only `OwnLivenessPage::hold` and the kernel write the mutex; others read one word of it atomically.
+unsafe impl Sync for LivenessPage {}
 // SAFETY: to a peer the mutex is plain bytes.
-unsafe impl Shareable for Life {}
+unsafe impl Shareable for LivenessPage {}
 
-impl Life {
+impl LivenessPage {
     /// Returns a count that advances while the process runs, and so tells a stopped process from a busy one.
     pub fn heartbeat(&self) -> u64 {
         self.heartbeat.load(Relaxed)
@@ -44,17 +44,17 @@ impl Life {
 }
 
 /// This process's own page. The helper thread makes it, and calls [`Self::beat`] at each tick.
-pub struct OwnLife {
+pub struct OwnLivenessPage {
     segment: OwnedFd,
     /// The page is never unmapped, because the holder's robust list points into it.
-    page: &'static Mapping<Life>,
+    page: &'static Mapping<LivenessPage>,
 }
 
-impl OwnLife {
+impl OwnLivenessPage {
     /// Makes the page, and locks its mutex for good. Peers take the end of the calling thread for that of the process.
     pub fn hold() -> io::Result<Self> {
-        let segment = segment::create("rsfab-life", size_of::<Life>())?;
-        let page = Box::leak(Box::new(Mapping::<Life>::writable(&segment, 0)?));
+        let segment = segment::create("rsfab-life", size_of::<LivenessPage>())?;
+        let page = Box::leak(Box::new(Mapping::<LivenessPage>::writable(&segment, 0)?));
         // The C library keeps list pointers in the mutex, so no peer may be able to write it. Linux before 5.1 lacks
         // the seal; peers map the page read-only all the same.
         _ = fcntl_add_seals(&segment, SealFlags::FUTURE_WRITE);
