@@ -7,6 +7,8 @@ pub mod mangle;
 mod network;
 mod node;
 mod noise;
+#[cfg(test)]
+mod siblings;
 pub mod trial;
 mod world;
 

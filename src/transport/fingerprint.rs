@@ -15,7 +15,7 @@ pub struct Fingerprint(u64);
 impl Fingerprint {
     #[cold]
     pub fn of(key: PeerKey) -> Self {
-        // The label keeps it from giving away the name of the endpoint's socket, which is a digest too.
+        // The label keeps it from giving away any other digest of the id.
         let digest = Sha256::new_with_prefix("rsfab fingerprint").chain_update(key.to_le_bytes()).finalize();
         Self(u64::from_be_bytes(std::array::from_fn(|index| digest[index])))
     }

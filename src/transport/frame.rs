@@ -18,10 +18,10 @@ pub const AWAITED: u16 = 1 << 6;
 pub const COUNTED: u16 = 1 << 7;
 /// Another frame follows at once.
 pub const FOLLOWED: u16 = 1 << 8;
-/// Set and cleared below the [`Sink`]: the last word is a checksum.
+/// The last word is a checksum. The transport sets this bit, and clears it before a [`Sink`] sees the frame.
 pub const VERIFIED: u16 = 1 << 9;
 
-/// A peer's index among those that an endpoint has a session with. Reused after [`Sink::session_ended`].
+/// A session's index among those of its transport. It is reused after [`Sink::session_ended`].
 pub type Peer = usize;
 
 /// A local endpoint's index within its domain. It is reused once the endpoint has been removed.
@@ -74,11 +74,12 @@ impl SequenceNumber {
 
 /// The payload of a frame to be sent. It is written at most once, and only when there is room for it.
 pub trait Payload {
+    /// Returns the longest that it can turn out to be.
     fn most(&self) -> usize;
-    /// Returns the length.
+    /// Writes it at the start of `room`, and returns its length.
     fn write(&mut self, room: SpanMut<'_>) -> usize;
 
-    /// In place of [`Self::write`]: the bytes, in `scratch` unless they lie ready.
+    /// May be called in place of [`Self::write`]. Returns the bytes, in `scratch` unless they lie ready.
     fn staged<'a>(&'a mut self, scratch: &'a mut [u8]) -> Span<'a> {
         let len = self.write((&mut *scratch).into());
         scratch[..len].into()
@@ -157,7 +158,8 @@ pub struct SessionMerge {
 /// The layer above. It never refuses a well-formed frame.
 pub trait Sink {
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation>;
-    /// Asked after each frame, where the next can wait in place at no cost. True leaves it for the next poll.
+    /// This is asked after each frame, where the next can wait in place at no cost. Returning true leaves that for the
+    /// next poll.
     #[inline(always)]
     fn should_pause(&mut self) -> bool {
         false

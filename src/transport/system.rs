@@ -162,7 +162,7 @@ impl SystemTransport {
         let any = self
             .network
             .as_mut()
-            .is_some_and(|network| network.poll(&mut self.directory, &mut Verifying(sink)));
+            .is_some_and(|network| network.poll(&mut self.directory, &mut Verifying { sink }));
         self.follow_network(sink);
         any
     }
@@ -331,7 +331,7 @@ impl Transport for SystemTransport {
         if self.polls == 0 {
             self.stand_in_for_helper(sink);
         }
-        let mut any = self.shm.poll(&mut self.directory, &mut Verifying(sink));
+        let mut any = self.shm.poll(&mut self.directory, &mut Verifying { sink });
         if self.network.as_ref().is_some_and(Network::is_in_use) {
             any |= self.poll_network(sink);
         }
@@ -343,10 +343,10 @@ impl Transport for SystemTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>) {
-        self.shm.service(&mut self.directory, &self.helper, &mut Verifying(sink));
+        self.shm.service(&mut self.directory, &self.helper, &mut Verifying { sink });
         self.fall_back();
         if let Some(network) = &mut self.network {
-            network.service(&mut self.directory, &mut Verifying(sink));
+            network.service(&mut self.directory, &mut Verifying { sink });
         }
         self.follow_network(sink);
         if let Some(elapsed) = elapsed {
@@ -359,7 +359,7 @@ impl Transport for SystemTransport {
     }
 
     fn arm(&mut self, sink: &mut impl Sink) {
-        if self.shm.arm(&mut self.directory, &mut Verifying(sink)) {
+        if self.shm.arm(&mut self.directory, &mut Verifying { sink }) {
             self.helper.wake_soon();
         }
         if let Some(network) = &mut self.network {

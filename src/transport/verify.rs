@@ -10,14 +10,16 @@ fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
     [&kind.to_le_bytes(), words, payload].into_iter().fold(0, crc32c::crc32c_append).into()
 }
 
-/// The frame's kind and words with its checksum added as a last word.
+/// Returns the frame's kind and words with its checksum added as a last word.
 pub fn seal(kind: u16, words: &[u64], payload: Span<'_>) -> (u16, ArrayVec<u64, MAX_WORDS>) {
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
     (kind | VERIFIED, words.iter().copied().chain([checksum(kind, &bytes, &payload.to_vec())]).collect())
 }
 
-/// Checks the frames that are sealed.
-pub struct Verifying<'a, S>(pub &'a mut S);
+/// A sink that checks the frames that are sealed, and passes everything on.
+pub struct Verifying<'a, S> {
+    pub sink: &'a mut S,
+}
 
 impl<S: Sink> Verifying<'_, S> {
     #[cold]
@@ -29,7 +31,10 @@ impl<S: Sink> Verifying<'_, S> {
         words: Span<'_>,
         payload: Span<'_>,
     ) -> Result<(), Violation> {
-        let (kind, words, payload) = (kind & !VERIFIED, words.to_vec(), payload.to_vec());
+        let kind = kind & !VERIFIED;
+        // The copies are checked and handed over, since the peer can still write the originals.
+        let words = words.to_vec();
+        let payload = payload.to_vec();
         let sound = words
             .split_last_chunk()
             .filter(|(words, sum)| checksum(kind, words, &payload) == u64::from_le_bytes(**sum));
@@ -43,22 +48,22 @@ impl<S: Sink> Sink for Verifying<'_, S> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
         if frame.kind & VERIFIED == 0 {
-            self.0.frame(from, frame)
+            self.sink.frame(from, frame)
         } else {
-            Self::check(self.0, from, frame.kind, frame.words, frame.payload)
+            Self::check(self.sink, from, frame.kind, frame.words, frame.payload)
         }
     }
 
     #[inline(always)]
     fn should_pause(&mut self) -> bool {
-        self.0.should_pause()
+        self.sink.should_pause()
     }
 
     fn session_ended(&mut self, end: SessionEnd) {
-        self.0.session_ended(end);
+        self.sink.session_ended(end);
     }
 
     fn session_merged(&mut self, merge: SessionMerge) {
-        self.0.session_merged(merge);
+        self.sink.session_merged(merge);
     }
 }
