@@ -3,6 +3,7 @@
 #include "process.h"
 #include "support.h"
 
+#include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
 #include <sched.h>
@@ -95,4 +96,26 @@ void crowd_meet(const struct crowd *crowd, const struct endpoint *endpoint, cons
         if (leads)
             hear(crowd->sockets[index], &done, sizeof done);
     }
+}
+
+struct fid_ep **siblings_open(const struct endpoint *endpoint, struct fi_info *info, const struct pair *pair,
+                              size_t count) {
+    struct fid_ep **siblings = allocate((count + 1) * sizeof(struct fid_ep *));
+    for (size_t index = 0; index < count; index++) {
+        struct endpoint sibling = *endpoint;
+        TRY(fi_endpoint(sibling.domain, info, &sibling.ep, NULL));
+        TRY(fi_ep_bind(sibling.ep, &sibling.av->fid, 0));
+        TRY(fi_ep_bind(sibling.ep, &sibling.cq->fid, FI_TRANSMIT | FI_RECV));
+        TRY(fi_enable(sibling.ep));
+        TRY(fi_getname(&sibling.ep->fid, &sibling.name, &sibling.name_length));
+        endpoint_meet(&sibling, pair);
+        greet(&sibling, &sibling.peer, 1);
+        siblings[index] = sibling.ep;
+    }
+    return siblings;
+}
+
+void siblings_close(struct fid_ep **siblings, size_t count) {
+    for (size_t index = 0; index < count; index++)
+        TRY(fi_close(&siblings[index]->fid));
 }

@@ -23,6 +23,7 @@ struct link {
     size_t parked;
     const struct options *options;
     struct endpoint endpoint;
+    struct fid_ep **siblings;
     struct group group;
     struct fi_info *info;
     /* One for each operation in flight, then one for each parked receive. */
@@ -46,6 +47,7 @@ void link_connect(struct link *link, const struct pair *pair, void *memory, size
     link->endpoint = endpoint_open(link->info, family, memory, bytes);
     endpoint_meet(&link->endpoint, pair);
     crowd_meet(crowd, &link->endpoint, pair);
+    link->siblings = siblings_open(&link->endpoint, link->info, pair, link->options->idle_endpoints);
     if (family == COLLECTIVES)
         link->group = group_join(&link->endpoint);
     link->inject_size = link->info->tx_attr->inject_size;
@@ -60,6 +62,7 @@ void link_describe(const struct link *link) {
 void link_close(struct link *link) {
     if (link->group.set)
         group_leave(&link->group);
+    siblings_close(link->siblings, link->options->idle_endpoints);
     endpoint_close(&link->endpoint);
     fi_freeinfo(link->info);
 }

@@ -33,6 +33,8 @@ static const char usage[] =
     "  --both-ways      both processes stream at once, and the figure is their sum\n"
     "  --addresses N    how many to insert (10000)\n"
     "  --idle-peers N   first exchange a message with each of N more processes, which then sleep\n"
+    "  --idle-endpoints N\n"
+    "                   first open N more endpoints in each domain, which each exchange one message\n"
     "  --posted N       first post N receives that never match\n"
     "  --unexpected N   first send N messages that are never received; a window then arrives\n"
     "                   before its receives are posted\n"
@@ -89,6 +91,7 @@ static const struct option flags[] = {
     {"both-ways", no_argument, NULL, 'b'},
     {"addresses", required_argument, NULL, 'A'},
     {"idle-peers", required_argument, NULL, 'I'},
+    {"idle-endpoints", required_argument, NULL, 'E'},
     {0},
 };
 
@@ -166,7 +169,7 @@ static bool is_speed(const struct options *options) {
 
 bool options_are_plain(const struct options *options) {
     return is_speed(options) && !options->posted && !options->unexpected && !options->idle_peers &&
-           !options->ignore_bits && !options->any_source && !options->lossy;
+           !options->idle_endpoints && !options->ignore_bits && !options->any_source && !options->lossy;
 }
 
 static void refuse_if(bool contradictory, const char *reason) {
@@ -211,6 +214,8 @@ static struct options parse_measurement(int argc, char **argv, struct plan *plan
             options.addresses = parse_count("--addresses", optarg, 1, MAX_QUEUED);
         else if (flag == 'I')
             options.idle_peers = parse_count("--idle-peers", optarg, 0, MAX_IDLE_PEERS);
+        else if (flag == 'E')
+            options.idle_endpoints = parse_count("--idle-endpoints", optarg, 0, MAX_IDLE_PEERS);
         else if (flag == 'p')
             options.posted = parse_count("--posted", optarg, 0, MAX_QUEUED);
         else if (flag == 'u')

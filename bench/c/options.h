@@ -25,6 +25,7 @@ struct options {
     size_t unexpected;
     size_t addresses;
     size_t idle_peers;
+    size_t idle_endpoints;
     bool ignore_bits;
     bool any_source;
     bool touch;

@@ -257,6 +257,12 @@ def _crowd_columns() -> Iterator[Column]:
         yield Column(f"idle-{count}", f"{count} idle peers", MICROSECONDS, arguments, Growth(alone, 1.2))
 
 
+def _sibling_columns() -> tuple[Column, ...]:
+    alone = Column("siblings-0", "No idle endpoint", MICROSECONDS, "latency")
+    arguments = "latency --idle-endpoints 63"
+    return alone, Column("siblings-63", "63 idle endpoints", MICROSECONDS, arguments, Growth(alone, 1.2))
+
+
 def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
     shm, udp = rsfab.alone("shm"), rsfab.alone("udp")
     addresses, crowds = tuple(_address_columns()), tuple(_crowd_columns())
@@ -268,6 +274,10 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
         "scale/addresses", "Cost of each inserted address", (shm, who.LOOPBACK_TCP), addresses, rounds=3
     )
     yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), crowds, rounds=5)
+    title = "8 B latency among idle endpoints of the same domain"
+    yield Suite("scale/endpoints/shm", f"{title}, one host", (shm,), _sibling_columns(), rounds=5)
+    columns = _between_hosts(_sibling_columns())
+    yield Suite("scale/endpoints/udp", f"{title}, two hosts", (udp,), columns, rounds=5)
     yield Suite(
         "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_RIVALS), _STARTUP_COLUMNS, rounds=5
     )
