@@ -168,6 +168,21 @@ SCENARIO(with_devices_that_do_not_reach_each_other, ON_VERBS, .prepare = cut_lin
     meet_and_converse((struct options){0});
 }
 
+static void add_ipv6_address(void) {
+    configure_link("ip address add 2001:db8::1/64 dev veth0 nodad; sleep 0.2");
+}
+
+// Rank 0 has the fullest name there is: a whole GID and an IPv6 address. Rank 1 is on an IPv4 fabric.
+SCENARIO(with_only_ipv6_to_fall_back_on, ON_VERBS, .prepare = add_ipv6_address, .path = "udp",
+         .setting = "FI_RSFAB_IFACE=2001:db8::/64", .warns = "^rsfab: verbs on rxe1:1 does not reach",
+         .may_warn = "^rsfab: verbs on rxe0:1 does not reach") {
+    if (rank == 0)
+        OK(setenv("FI_RSFAB_GID", "2001:db8::/64", true));
+    struct node *node = JOIN();
+    RUN(node, rank == 1 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    node_leave(node);
+}
+
 static void ask_for_another_partition(void) {
     if (rank == 0)
         OK(setenv("FI_RSFAB_PKEY", "0x8012", true));
