@@ -43,8 +43,7 @@ demo:
 test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory build
-	cargo test --workspace --no-fail-fast
-	cargo test --lib -p rsfab --features loom models::
+	scripts/test
 	python3 -B -m unittest discover --quiet bench
 	conformance/run --suite unit multinode alltoallw --path shm
 

@@ -17,17 +17,8 @@ LAYOUT_SUFFIXES = {Route.LOSSY: "_on_two_hosts_with_loss", Route.UDP: "_on_two_h
 
 def build() -> str:
     """Returns the test program. Cargo may need the network, so this comes before any namespace."""
-    command = [
-        "cargo",
-        "test",
-        "-q",
-        "-p",
-        "rsfab-tests",
-        "--test",
-        "mpi",
-        "--no-run",
-        "--message-format=json",
-    ]
+    # For anything less than the workspace, cargo would not reuse what `make test` has built.
+    command = ["cargo", "test", "-q", "--workspace", "--test", "mpi", "--no-run", "--message-format=json"]
     built = subprocess.run(command, cwd=REPO, stdout=subprocess.PIPE, text=True, check=False)
     if built.returncode != 0:
         raise Unusable("tests/mpi does not build")
@@ -47,7 +38,7 @@ def entries(jobs: str, route: Route) -> Entries:
     """The tests named MPI::JOB, where JOB starts with a match of `jobs`."""
     listing = run([os.environ[PROGRAM_VARIABLE], "--list"], EVERY_JOB).output
     found = {}
-    for name in re.findall(rf"^(\w+::(?:{jobs})\w*): test$", listing, re.MULTILINE):
+    for name in re.findall(rf"^(?:\[alone\] )?(\w+::(?:{jobs})\w*): test$", listing, re.MULTILINE):
         if route is next(its for its, suffix in LAYOUT_SUFFIXES.items() if name.endswith(suffix)):
             found[name.removesuffix(LAYOUT_SUFFIXES[route])] = partial(run_one, name)
     return found

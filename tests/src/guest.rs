@@ -1,5 +1,6 @@
 //! The emulated guest with two soft-RoCE devices. It boots for the first job, and takes jobs through a shared folder.
 
+use std::env;
 use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -15,6 +16,9 @@ use crate::{Missing, program, repo, tool};
 /// For booting, and for what the guest does around a job.
 const MARGIN: Duration = Duration::from_secs(180);
 const LIFETIME_SECONDS: &str = "1800";
+/// With more, each spins in the guest's kernel whenever the host has descheduled another, and soft-RoCE resends packets
+/// that were not lost. `GUEST_CPUS` overrides it.
+const CPUS: &str = "1";
 
 static GUEST: Mutex<Option<Guest>> = Mutex::new(None);
 
@@ -37,7 +41,9 @@ impl Guest {
         let emulator = Command::new(repo().join("scripts/rdma-guest"))
             .arg(repo().join("tests/verbs/serve"))
             .env_remove("LD_LIBRARY_PATH")
-            .envs([("GUEST_SHARE", folder.path().as_os_str()), ("GUEST_SECONDS", LIFETIME_SECONDS.as_ref())])
+            .env("GUEST_SHARE", folder.path())
+            .env("GUEST_SECONDS", LIFETIME_SECONDS)
+            .env("GUEST_CPUS", env::var_os("GUEST_CPUS").unwrap_or(CPUS.into()))
             .stdin(Stdio::null())
             .stdout(console.try_clone()?)
             .stderr(console)

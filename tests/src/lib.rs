@@ -18,5 +18,5 @@ pub use hosts::Hosts;
 pub use places::{plugin, plugin_dir, repo, tool, tools_dir};
 pub use run::{Finished, Job, namespaces};
 pub use stats::{Link, PathStats, Stderr, check_paths};
-pub use trial::{Missing, program, run_suite, trial, trial_alone};
+pub use trial::{Missing, is_exhaustive, program, run_suite, trial, trial_alone};
 pub use wrapper::wrapped;

@@ -56,6 +56,11 @@ fn skippable(name: String, body: impl FnOnce() -> Result<()> + Send + 'static) -
     })
 }
 
+/// Whether `RSFAB_EXHAUSTIVE=1` asks for the runs that only repeat others on a further path, core or size.
+pub fn is_exhaustive() -> bool {
+    env::var_os("RSFAB_EXHAUSTIVE").is_some_and(|value| value == "1")
+}
+
 /// A program on `PATH`, or in `sbin`, which an ordinary user's `PATH` leaves out.
 pub fn program(name: &str) -> Result<PathBuf, Missing> {
     which::which(name)

@@ -5,10 +5,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use rsfab_tests::mpi::{Layout, Mpi, checker};
 use rsfab_tests::provider::{Program, scenarios};
-use rsfab_tests::{Job, guest, run_suite, trial};
+use rsfab_tests::{Job, guest, is_exhaustive, run_suite, trial};
 
 /// The most that soft-RoCE puts in a packet.
 const MTU: u64 = 4096;
+/// These take each way that data can travel on verbs. The checker's other sections try the MPI's matching and
+/// collectives, which do not depend on the path.
+const SECTIONS: [&str; 3] = ["blocking", "one_sided", "allocated_window"];
 
 fn packets_received() -> Result<Vec<u64>> {
     let counters = ["rxe0", "rxe1"]
@@ -20,7 +23,11 @@ fn packets_received() -> Result<Vec<u64>> {
 /// The devices' own counters must bear out rsfab's.
 fn check_mpi(mpi: Mpi) -> Result<()> {
     let before = packets_received()?;
-    let bytes = checker::all(mpi, Layout::RdmaGuest)?;
+    let bytes = if is_exhaustive() {
+        checker::all(mpi, Layout::RdmaGuest)?
+    } else {
+        checker::sections(mpi, Layout::RdmaGuest, &SECTIONS)?
+    };
     let packets: Vec<u64> =
         packets_received()?.iter().zip(before).map(|(after, before)| after - before).collect();
     let is_enough = packets.iter().all(|&count| count > 0) && packets.iter().sum::<u64>() * MTU >= bytes;

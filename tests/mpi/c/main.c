@@ -70,15 +70,16 @@ static int section_named(const char *name) {
 }
 
 static void choose_sections(int argc, char **argv, bool *chosen) {
-    if (argc == 2) {
-        chosen[section_named(argv[1])] = true;
+    if (argc > 1 && strcmp(argv[1], "--without") != 0) {
+        for (int i = 1; i < argc; i++)
+            chosen[section_named(argv[i])] = true;
         return;
     }
     for (int i = 0; i < LENGTH(sections); i++)
         chosen[i] = sections[i].check != check_threads && sections[i].check != check_transposes;
     for (int i = 1; i < argc; i += 2) {
         if (strcmp(argv[i], "--without") != 0 || i + 1 == argc)
-            fail("usage: %s SECTION | [--without SECTION]...", argv[0]);
+            fail("usage: %s SECTION... | [--without SECTION]...", argv[0]);
         chosen[section_named(argv[i + 1])] = false;
     }
 }

@@ -12,11 +12,12 @@
 
 #include "ranks.h"
 
-enum { POLLS_BETWEEN_NAPS = 128, POLLS_TO_LONGEST_NAP = 800, STACK_DEPTH = 12 };
+enum { POLLS_TO_LONGEST_NAP = 800, STACK_DEPTH = 12 };
 
 static _Thread_local char current_note[200];
 static _Thread_local uint64_t random_state;
 static double deadline, longest_nap;
+static unsigned polls_between_naps = 128;
 
 // Most checks sit in shared helpers, so their own line would not tell which step failed.
 static void print_stack(void) {
@@ -87,8 +88,12 @@ void set_patience(double seconds, double nap) {
     longest_nap = nap;
 }
 
+void nap_every(unsigned polls) {
+    polls_between_naps = polls;
+}
+
 void relax(unsigned polls, const char *condition) {
-    if (polls % POLLS_BETWEEN_NAPS != 0)
+    if (polls % polls_between_naps != 0)
         return;
     if (now() > deadline)
         fail("out of time, and still %s", condition);

@@ -30,7 +30,9 @@ void sleep_for(double seconds);
 // Runs a polling loop that shares the processor and fails once the scenario's time is up.
 #define WHILE_WAITING(condition) for (unsigned polls = 1; (condition); relax(polls++, #condition))
 void relax(unsigned polls, const char *condition);
+// Waits fail once `seconds` have passed from now, and sleep for at most `nap` seconds at a time.
 void set_patience(double seconds, double nap);
+void nap_every(unsigned polls);
 
 uint64_t mix(uint64_t value);
 // Every rank starts with the same sequence, so ranks that draw alike agree without talking.

@@ -65,9 +65,15 @@ static void print_as_json(const struct scenario *scenario) {
 static int run(struct scenario *scenario, const char *network) {
     const char *seed = getenv("RSFAB_TEST_SEED");
     seed_random(seed ? strtoull(seed, NULL, 0) : 0);
-    // The more ranks wait, the longer each naps, so that those with work get the processors.
     bool on_verbs = strstr(network, "verbs");
-    set_patience(time_allowed(scenario) * (on_verbs ? GUEST_SLOWNESS : 1), 20e-6 * scenario->ranks);
+    if (on_verbs) {
+        // The guest has one slow processor, which a rank that waits must leave to the rank with work.
+        set_patience(time_allowed(scenario) * GUEST_SLOWNESS, 4e-3);
+        nap_every(4);
+    } else {
+        // The more ranks wait, the longer each naps, so that those with work get the processors.
+        set_patience(time_allowed(scenario), 20e-6 * scenario->ranks);
+    }
     if (scenario->setting)
         OK(putenv((char *)scenario->setting));
     if (scenario->prepare)

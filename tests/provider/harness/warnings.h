@@ -20,6 +20,8 @@
 #define PEER_CORRUPT "^rsfab: " A_PEER " sent corrupt data"
 #define DATAGRAM_CORRUPT "^rsfab: a datagram from .* failed its checksum"
 
-// A scenario may allow these two only if it sets `breaks_rdma`.
+// A scenario may allow these only if it sets `breaks_rdma`.
 #define RDMA_UNANSWERED "^rsfab: RDMA with " A_PEER " has failed [(]transport retry counter exceeded"
+// Soft-RoCE reports this when it has no route for a packet.
+#define RDMA_NOT_SENT "^rsfab: RDMA with " A_PEER " has failed [(]local QP operation error"
 #define RDMA_STALLED "^rsfab: RDMA with " A_PEER " has failed [(]the adapter has completed nothing for 10 s"

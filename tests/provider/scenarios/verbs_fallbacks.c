@@ -42,6 +42,12 @@ SCENARIO(verbs_takes_over_from_refused_shared_memory, ON_VERBS,
     node_leave(node);
 }
 
+// This is several times the largest limit below. The guest needs a long time for the exhaustive size.
+static size_t beyond_any_limit(void) {
+    const char *exhaustive = getenv("RSFAB_EXHAUSTIVE");
+    return exhaustive && strcmp(exhaustive, "1") == 0 ? 256 * MIB : 24 * MIB;
+}
+
 static void move_with_limit(int limited_rank, size_t limit, size_t size) {
     if (rank == limited_rank) {
         OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit, limit}));
@@ -55,17 +61,17 @@ static void move_with_limit(int limited_rank, size_t limit, size_t size) {
 
 SCENARIO(with_no_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
          .warns = "^rsfab: .*cannot use verbs.*limit is 0 KiB.*ulimit -l") {
-    move_with_limit(1, 0, 256 * MIB);
+    move_with_limit(1, 0, beyond_any_limit());
 }
 
 SCENARIO(with_64_kib_of_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
          .warns = "^rsfab: .*cannot use verbs.*limit is 64 KiB.*ulimit -l") {
-    move_with_limit(0, 64 * KIB, 256 * MIB);
+    move_with_limit(0, 64 * KIB, beyond_any_limit());
 }
 
 SCENARIO(with_8_mib_of_locked_memory, ON_VERBS, .heavy = true,
          .warns = "^rsfab: .*copies large transfers.*limit is 8192 KiB.*ulimit -l") {
-    move_with_limit(1, 8 * MIB, 256 * MIB);
+    move_with_limit(1, 8 * MIB, beyond_any_limit());
 }
 
 SCENARIO(with_1_mib_of_locked_memory_at_the_sender, ON_VERBS,
@@ -210,7 +216,7 @@ SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAF
 SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
          .breaks_rdma = true,
          .may_warn = "^rsfab: RDMA port rxe1:1 is down"
-                     "|" RDMA_UNANSWERED) {
+                     "|" RDMA_UNANSWERED "|" RDMA_NOT_SENT) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
     struct transfer *transfers[8];

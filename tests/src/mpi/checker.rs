@@ -72,11 +72,16 @@ pub fn all_by(recipe: Recipe, mpi: Mpi, layout: Layout) -> Result<u64> {
 
 /// One section, even if [`all`] leaves it out.
 pub fn section(mpi: Mpi, layout: Layout, name: &str) -> Result<()> {
-    section_by(Recipe::AllTraffic, mpi, layout, name)
+    sections(mpi, layout, &[name]).map(drop)
 }
 
 pub fn section_by(recipe: Recipe, mpi: Mpi, layout: Layout, name: &str) -> Result<()> {
     judge(run(mpi, recipe, layout, &[name])?, mpi, recipe, layout).map(drop)
+}
+
+/// Runs only the named sections, with all traffic through rsfab. Returns the bytes that they verified.
+pub fn sections(mpi: Mpi, layout: Layout, names: &[&str]) -> Result<u64> {
+    judge(run(mpi, Recipe::AllTraffic, layout, names)?, mpi, Recipe::AllTraffic, layout)
 }
 
 /// Shows that each section can fail, and that none is left out without need.

@@ -5,7 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 use std::{env, fmt};
 
-use crate::{Core, Hosts, Job, Link, Missing, Stderr, check_paths, plugin, program, trial, trial_alone};
+use crate::{
+    Core, Hosts, Job, Link, Missing, Stderr, check_paths, is_exhaustive, plugin, program, trial, trial_alone,
+};
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use serde::Deserialize;
@@ -33,6 +35,24 @@ const VERBS_TOPICS: [&str; 9] = [
     "region_attributes",
     "rma",
     "verbs_",
+];
+
+/// These runs are slow, and reach no code of their path that others do not. What they add is the protocol's logic,
+/// which the simulator covers, and which the same scenario tries on another path. They need `RSFAB_EXHAUSTIVE=1`.
+const REPETITIONS: [&str; 13] = [
+    "atomics::agree_with_c::lossy-verbs",
+    "atomics::keep_all_four_orders::lossy-verbs",
+    "closing::many_injects_then_close::verbs",
+    "collectives::on_three_ranks::lossy-verbs",
+    "contexts::scalable_endpoints_keep_their_contexts_apart::verbs",
+    "contexts::shared_receives_serve_either_endpoint::verbs",
+    "matching::random_traffic_follows_the_model::lossy",
+    "messages::tagged_forms::lossy-verbs",
+    "messages::truncation::lossy-verbs",
+    "rma::a_refused_inject_is_reported::verbs",
+    "rma::many_in_flight_both_ways::lossy-verbs",
+    "threads::control_calls_beside_a_thread_domain::udp",
+    "threads::share_an_endpoint_and_its_queue::udp",
 ];
 
 /// What lies between the ranks.
@@ -152,10 +172,12 @@ fn soak_seconds() -> Result<u64> {
 impl Scenario {
     /// Returns the cores to run it over on a network, which may be none. `number` is its place in the list.
     fn cores(&self, network: Network, number: usize) -> &'static [Core] {
-        let is_exhaustive = env::var_os("RSFAB_EXHAUSTIVE").is_some_and(|value| value == "1");
+        let is_exhaustive = is_exhaustive();
         let topic = self.name.split("::").next().unwrap_or_default();
         let bears_on_verbs = VERBS_TOPICS.iter().any(|start| topic.starts_with(start));
+        let is_repetition = REPETITIONS.contains(&format!("{}::{network}", self.name).as_str());
         match network {
+            _ if is_repetition && !is_exhaustive => &[],
             Network::Shm if self.heavy => &[Core::Debian],
             Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL,
             Network::Shm => &Core::ALL[number % Core::ALL.len()..][..1],
