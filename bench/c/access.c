@@ -28,10 +28,10 @@ static void copy_window(struct traffic *traffic) {
     for (size_t slot = 0; slot < traffic->options->window; slot++) {
         char *from = traffic_outgoing(traffic, slot);
         char *to = traffic_incoming(traffic, slot);
-        link_access(traffic->link, writes ? WRITE : READ, writes ? from : to,
-                    offset_of(traffic, writes ? to : from), traffic->size);
+        backend_access(traffic->backend, writes ? WRITE : READ, writes ? from : to,
+                       offset_of(traffic, writes ? to : from), traffic->size);
     }
-    link_wait(traffic->link);
+    backend_wait(traffic->backend);
 }
 
 __attribute__((flatten)) static void run_copies(struct traffic *traffic, uint64_t count) {
@@ -45,7 +45,7 @@ static uint64_t *counter(const struct traffic *traffic) {
     return (uint64_t *)traffic_incoming(traffic, 0);
 }
 
-/* The operand, and then room for the value fetched. */
+/* The operand comes first, and then room for the value fetched. */
 static uint64_t *terms(const struct traffic *traffic) {
     return (uint64_t *)traffic_outgoing(traffic, 0);
 }
@@ -64,9 +64,9 @@ static void require_count(const struct traffic *traffic, uint64_t found) {
 static void add_window(struct traffic *traffic) {
     const enum operation operation = traffic->options->operation;
     for (size_t slot = 0; slot < traffic->options->window; slot++)
-        link_access(traffic->link, operation, terms(traffic), offset_of(traffic, counter(traffic)),
-                    sizeof(uint64_t));
-    link_wait(traffic->link);
+        backend_access(traffic->backend, operation, terms(traffic), offset_of(traffic, counter(traffic)),
+                       sizeof(uint64_t));
+    backend_wait(traffic->backend);
     if (operation == FETCH_ADD)
         require_count(traffic, terms(traffic)[1]);
 }

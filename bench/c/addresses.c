@@ -9,7 +9,7 @@
 static const char rsfab_magic[3] = {'r', 's', 'f'};
 enum { RSFAB_ID_OFFSET = 4 };
 
-/* Turns a copy of a real name into another for each number from 1. */
+/* Changes a copy of a real name so that it differs for each `number`, which starts at 1. */
 static void vary(char *name, uint32_t format, size_t number) {
     if (memcmp(name, rsfab_magic, sizeof rsfab_magic) == 0) {
         uint64_t id = number * 0x9e3779b97f4a7c15;

@@ -55,7 +55,7 @@ static void run(struct traffic *traffic, uint64_t count) {
     const enum operation operation = traffic->options->operation;
     char *into = result(traffic);
     for (uint64_t done = 0; done < count; done++)
-        link_collective(traffic->link, operation, traffic->memory, into, traffic->size);
+        backend_collective(traffic->backend, operation, traffic->memory, into, traffic->size);
     traffic->messages += count;
 }
 

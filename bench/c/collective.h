@@ -1,4 +1,4 @@
-/* Barriers, sums and all-to-all exchanges, one at a time. Each counts as one message. */
+/* Runs barriers, sums and all-to-all exchanges, one at a time. Each counts as one message. */
 #pragma once
 
 #include "traffic.h"

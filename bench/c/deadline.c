@@ -10,7 +10,8 @@
 static const double grace_seconds = 1;
 
 struct deadline {
-    /* Shared. The leader sets it before starting the last window, which the follower cannot finish sooner. */
+    /* Both processes see this. The leader sets it before it starts the last window, so the follower finds it
+     * set by the time that window has arrived. */
     _Atomic uint64_t *last_window;
     stall_handler *on_stall;
     const struct traffic *traffic;
@@ -31,8 +32,8 @@ static double seconds_per_message(const struct deadline *deadline) {
     return (seconds_now() - deadline->start) / (double)messages;
 }
 
-/* A thread, because a provider may be stuck inside a call. */
-static void *watch(void *argument) {
+/* The watchdog is a thread, because a provider may be stuck inside a call. */
+static void *run_watchdog(void *argument) {
     const struct deadline *deadline = argument;
     double limit = deadline->end + grace_seconds;
     struct timespec wake = {.tv_sec = (time_t)limit};
@@ -44,7 +45,7 @@ static void *watch(void *argument) {
     return NULL;
 }
 
-/* With empty messages, which give a stall the least chance to come before the watch is set. */
+/* This uses empty messages, which are the least likely to stall before the watchdog has started. */
 static void make_contact(struct traffic *traffic) {
     size_t size = traffic->size;
     traffic->size = 0;
@@ -72,13 +73,13 @@ double deadline_time_messages(struct deadline *deadline, struct traffic *traffic
     deadline->end = deadline->start + seconds;
 
     bool leads = traffic->pair->rank == LEADER;
-    pthread_t watcher;
-    if (leads && pthread_create(&watcher, NULL, watch, deadline) != 0)
+    pthread_t watchdog;
+    if (leads && pthread_create(&watchdog, NULL, run_watchdog, deadline) != 0)
         quit(STATUS_FAILED, "cannot start a thread");
     double mean = run_windows(deadline, traffic);
     if (leads) {
-        pthread_cancel(watcher);
-        pthread_join(watcher, NULL);
+        pthread_cancel(watchdog);
+        pthread_join(watchdog, NULL);
     }
     traffic_check(traffic);
     return mean;

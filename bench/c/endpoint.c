@@ -81,7 +81,7 @@ fi_addr_t endpoint_insert(const struct endpoint *endpoint, const struct name *na
     return address;
 }
 
-void endpoint_meet(struct endpoint *endpoint, const struct pair *pair) {
+void endpoint_exchange_names(struct endpoint *endpoint, const struct pair *pair) {
     pair_exchange(pair, &endpoint->name, &endpoint->peer_name, sizeof endpoint->name);
     pair_exchange(pair, &endpoint->exposed, &endpoint->peer_memory, sizeof endpoint->exposed);
     /* A collective group needs every member's name, in the same order everywhere. */

@@ -1,4 +1,4 @@
-/* A libfabric endpoint with one peer, opened the way an MPI opens it. */
+/* Opens a libfabric endpoint with one peer, the way an MPI opens it. */
 #pragma once
 
 #include "pair.h"
@@ -11,7 +11,7 @@ struct name {
     char bytes[256];
 };
 
-/* How a peer addresses registered memory. */
+/* A peer needs these to address registered memory. */
 struct remote_memory {
     uint64_t start;
     uint64_t key;
@@ -23,15 +23,15 @@ struct endpoint {
     struct fid_av *av;
     struct fid_cq *cq;
     struct fid_ep *ep;
-    /* NULL unless it is opened for collectives. */
+    /* This is NULL unless the endpoint is opened for collectives. */
     struct fid_eq *eq;
-    /* Both NULL unless the provider or the peer needs the buffers registered. */
+    /* Both are NULL unless the provider or the peer needs the buffers registered. */
     struct fid_mr *region;
     void *descriptor;
     struct remote_memory exposed;
     struct name name;
     size_t name_length;
-    /* These three come from endpoint_meet. */
+    /* These three come from endpoint_exchange_names. */
     fi_addr_t peer;
     struct name peer_name;
     struct remote_memory peer_memory;
@@ -40,14 +40,16 @@ struct endpoint {
 /* Fails with libfabric's text if `result` is negative. */
 void require_fabric(ssize_t result, const char *call);
 
-/* Of the first provider that FI_PROVIDER lists. Any others are there for that one to use. */
+/* Returns the fi_info of the first provider that FI_PROVIDER lists. Any others are there for that one to use.
+ */
 struct fi_info *endpoint_find(enum family family);
 
 struct endpoint endpoint_open(struct fi_info *info, enum family family, void *memory, size_t bytes);
 
 fi_addr_t endpoint_insert(const struct endpoint *endpoint, const struct name *name);
 
-void endpoint_meet(struct endpoint *endpoint, const struct pair *pair);
+/* Exchanges names and remote keys with the other process, and inserts its name. */
+void endpoint_exchange_names(struct endpoint *endpoint, const struct pair *pair);
 
 /* Makes progress, and returns how many operations completed. Fails if one has failed. */
 size_t endpoint_poll(const struct endpoint *endpoint);

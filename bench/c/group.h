@@ -1,4 +1,4 @@
-/* The two endpoints as a libfabric collective group. */
+/* Joins the two endpoints in a libfabric collective group. */
 #pragma once
 
 #include "endpoint.h"
@@ -9,7 +9,7 @@ struct group {
     fi_addr_t address;
 };
 
-/* After endpoint_meet, which inserts both names. */
+/* Call this after endpoint_exchange_names, which inserts both names. */
 struct group group_join(const struct endpoint *endpoint);
 
 void group_leave(const struct group *group);

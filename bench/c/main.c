@@ -33,12 +33,12 @@ static void make_round_trip(struct traffic *traffic) {
     traffic_check(traffic);
 }
 
-/* For each address. The first round trip keeps the cost of the real peer out of the figure. */
+/* Reports the cost of one address. The first round trip keeps the cost of the real peer out of the figure. */
 static struct figure measure_insertion(struct traffic *traffic) {
     const double count = (double)traffic->options->addresses;
     make_round_trip(traffic);
     double before = resident_bytes();
-    double seconds = link_insert_addresses(traffic->link, traffic->options->addresses);
+    double seconds = backend_insert_addresses(traffic->backend, traffic->options->addresses);
     make_round_trip(traffic);
     if (traffic->options->measurement == INSERT_TIME)
         return (struct figure){seconds * 1e9 / count, "ns"};
@@ -62,7 +62,7 @@ static struct figure speed(const struct traffic *traffic, double seconds_per_mes
 
 static void finish_report(const struct traffic *traffic, struct figure figure) {
     printf("value=%.5g unit=%s ", figure.value, figure.unit);
-    link_describe(traffic->link);
+    backend_describe(traffic->backend);
     printf("\n");
     require(fflush(stdout) == 0, "writing the result");
 }
@@ -80,13 +80,14 @@ static void report(const struct traffic *traffic, struct figure figure, struct t
     finish_report(traffic, figure);
 }
 
-/* What the measurements share, beside the traffic. */
+/* This is what the measurements of one command share, apart from the traffic. */
 struct bench {
     struct probe *probe;
     struct deadline *deadline;
     double seconds;
-    /* Just before the link was loaded, and just before it was connected. */
+    /* The clock is read just before the backend is loaded. */
     double start;
+    /* The resident memory is read just before the backend is connected. */
     double resident_before;
 };
 
@@ -111,24 +112,24 @@ static void measure(struct traffic *traffic, const struct bench *bench) {
         report(traffic, figure, timing);
 }
 
-static void keep_progressing(void *link) {
-    link_progress(link);
+static void keep_progressing(void *backend) {
+    backend_progress(backend);
 }
 
 int main(int argc, char **argv) {
     const struct plan plan = options_parse(argc, argv);
-    struct link *link = link_create(plan.measurements);
+    struct backend *backend = backend_create(plan.measurements);
     struct bench bench = {.deadline = deadline_create(report_stall), .seconds = plan.seconds};
     struct pair pair = pair_start(&plan);
-    struct traffic traffic = traffic_create(link, &pair, &plan);
+    struct traffic traffic = traffic_create(backend, &pair, &plan);
     bench.probe = probe_create(&pair);
 
     bench.start = seconds_now();
-    link_load(link);
+    backend_load(backend);
     bench.resident_before = plan.measurements->measurement == MEMORY ? resident_bytes() : 0;
-    link_connect(link, &pair, traffic.memory, traffic.memory_bytes);
+    backend_connect(backend, &pair, traffic.memory, traffic.memory_bytes);
     pair.idle = keep_progressing;
-    pair.idle_context = link;
+    pair.idle_context = backend;
 
     bool parked = true;
     for (size_t index = 0; index < plan.count; index++) {
@@ -144,7 +145,7 @@ int main(int argc, char **argv) {
     /* Neither closes until the other has stopped polling, and neither exits until both have closed. */
     pair.idle = NULL;
     pair_barrier(&pair);
-    link_close(link);
+    backend_close(backend);
     pair_barrier(&pair);
     pair_finish();
     if (!parked && pair.rank == LEADER)

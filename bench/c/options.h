@@ -1,21 +1,21 @@
-/* The command line. */
+/* Parses the command line. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 
-/* What is timed. */
+/* An operation is what gets timed. */
 enum operation { ROUND_TRIP, STREAM, WRITE, READ, FETCH_ADD, ADD, BARRIER, ALLREDUCE, ALLTOALL };
 
-/* What a link must be opened for. */
+/* A family is the operations that one backend can be opened for. */
 enum family { MESSAGES, RMA, ATOMICS, COLLECTIVES };
 
-/* What is reported. */
+/* A measurement is what gets reported. */
 enum measurement { LATENCY, RATE, BANDWIDTH, MIXED, MATCHING, MEMORY, INSERT_TIME, INSERT_MEMORY, STARTUP };
 
 enum { MAX_WINDOW = 512, MAX_MEASUREMENTS = 32, ANY_CPU = -1 };
 
-/* Of one measurement. */
+/* These are the options of one measurement. */
 struct options {
     enum measurement measurement;
     enum operation operation;
@@ -33,13 +33,13 @@ struct options {
     bool lossy;
 };
 
-/* Measurements that follow each other on one link, which the first one opens. */
+/* A plan's measurements follow each other on one backend, which is opened for the first. */
 struct plan {
     struct options measurements[MAX_MEASUREMENTS];
     size_t count;
     double seconds;
     int cpus[2];
-    /* Both NULL to stay in the caller's. */
+    /* If both are NULL, the processes stay in the caller's network namespace. */
     const char *namespaces[2];
 };
 
@@ -47,5 +47,6 @@ struct plan options_parse(int argc, char **argv);
 
 enum family options_family(const struct options *options);
 
-/* Whether it is a speed that needs nothing but an open link, and leaves the link as it was. */
+/* Returns whether the measurement is a speed that needs nothing but an open backend, and leaves the backend
+ * as it was. */
 bool options_are_plain(const struct options *options);

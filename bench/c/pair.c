@@ -1,4 +1,4 @@
-/* What every kind of pair builds on its pair_exchange. */
+/* Both kinds of pair share these functions, which are built on their pair_exchange. */
 #define _GNU_SOURCE
 #include "pair.h"
 
@@ -19,7 +19,7 @@ void pair_barrier(const struct pair *pair) {
     pair_exchange_number(pair, 0);
 }
 
-/* Through /proc, because each pretend host has its own /dev/shm. */
+/* The follower opens the leader's memory through /proc, because each pretend host has its own /dev/shm. */
 void *pair_share(const struct pair *pair, size_t bytes) {
     char mine[64] = {0};
     char leaders[sizeof mine];

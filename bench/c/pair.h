@@ -1,4 +1,4 @@
-/* Two pinned processes, and a way between them for everything that is not measured. A program is built with
+/* A pair is two pinned processes, which can exchange whatever is not measured. A program is built with
  * pair_forked.c or pair_mpi.c. Under MPI there may be several followers, for collectives. */
 #pragma once
 
@@ -11,11 +11,12 @@ enum rank { LEADER, FOLLOWER };
 
 struct pair {
     enum rank rank;
-    /* This process's number, from 0, and how many there are. */
+    /* `member` numbers this process, from 0, among `members`. */
     size_t member;
     size_t members;
     int socket;
-    /* If set, called while an exchange waits: the other process may need this one's progress to get there. */
+    /* If set, this is called while an exchange waits: the other process may need this one's progress to get
+     * there. */
     void (*idle)(void *context);
     void *idle_context;
 };
@@ -32,5 +33,5 @@ double pair_exchange_number(const struct pair *pair, double mine);
 
 void pair_barrier(const struct pair *pair);
 
-/* Zeroed memory that both see, even from two pretend hosts. */
+/* Returns zeroed memory that both see, even from two pretend hosts. */
 void *pair_share(const struct pair *pair, size_t bytes);

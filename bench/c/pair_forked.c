@@ -1,4 +1,4 @@
-/* Two children of the program, joined by a socket that works across network namespaces. */
+/* The pair is two children of the program, joined by a socket that works across network namespaces. */
 #define _GNU_SOURCE
 #include "pair.h"
 

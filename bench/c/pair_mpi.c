@@ -1,4 +1,4 @@
-/* The ranks of an MPI job, which take the two CPUs in turn. */
+/* The pair is the ranks of an MPI job, which take the two CPUs in turn. */
 #include "pair.h"
 
 #include "process.h"
@@ -32,7 +32,7 @@ void pair_finish(void) {
     MPI_Finalize();
 }
 
-/* Every follower hears the leader, and the leader hears the first follower. */
+/* Every follower gets the leader's bytes, and the leader gets those of the first follower. */
 void pair_exchange(const struct pair *pair, const void *mine, void *theirs, size_t bytes) {
     char *all = calloc(pair->members, bytes);
     if (!all)

@@ -1,4 +1,4 @@
-/* Message contents that differ in every word, and from one seed to the next. */
+/* Writes and checks message contents that differ in every word, and from one seed to the next. */
 #pragma once
 
 #include <stddef.h>

@@ -7,7 +7,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-/* The median batch leaves out one that was interrupted, or whose line has an unusually distant home. */
+/* Taking the median leaves out a batch that was interrupted, or whose line lies in an unusually distant
+ * cache. */
 enum { BATCHES = 9, HOPS = 400, LINE_PAIR = 128 };
 
 struct line {
@@ -15,7 +16,7 @@ struct line {
 };
 
 struct probe {
-    /* For each batch, the line that each rank writes. */
+    /* Each batch has a line for each rank to write. */
     struct line (*lines)[2];
     uint64_t hops;
 };

@@ -1,5 +1,5 @@
-/* How far apart the two processes are. Pinning does not fix that in a virtual machine, whose CPUs the
- * host moves between cores that share a cache and cores that do not. */
+/* Measures how far apart the two processes are. Pinning does not fix that in a virtual machine, whose CPUs
+ * the host moves between cores that share a cache and cores that do not. */
 #pragma once
 
 #include "pair.h"

@@ -18,7 +18,7 @@ bool process_fork(void) {
     require(child >= 0, "fork");
     if (child > 0)
         return false;
-    /* Not SIGKILL: some providers remove their files in a signal handler. */
+    /* SIGKILL would not do, because some providers remove their files in a signal handler. */
     require(prctl(PR_SET_PDEATHSIG, SIGTERM) == 0, "prctl");
     if (getppid() != parent)
         exit(STATUS_FAILED);

@@ -1,4 +1,4 @@
-/* Starting processes, and choosing their CPUs. */
+/* Starts processes, and chooses their CPUs. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 /* Forks, and returns true in the child, which ends when its parent does. */
 bool process_fork(void);
 
-/* The CPU at `index` among those that this process may use, or ANY_CPU if there are too few. */
+/* Returns the CPU at `index` among those that this process may use, or ANY_CPU if there are too few. */
 int process_allowed_cpu(int index);
 
 void process_pin(int cpu);

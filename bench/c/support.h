@@ -1,9 +1,9 @@
-/* Failure, time and memory, for every other file. */
+/* Every other file uses these to fail, to read the clock and to get memory. */
 #pragma once
 
 #include <stddef.h>
 
-/* Exit statuses that the runner tells apart. */
+/* The runner tells these exit statuses apart. */
 enum { STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_UNSUPPORTED = 3, STATUS_STALLED = 4 };
 
 /* Prints one line on stderr and exits. */
@@ -14,10 +14,11 @@ void require(int succeeded, const char *call);
 
 double seconds_now(void);
 
-/* Zeroed, page-aligned and already resident, so that no measurement pays for the page faults. */
+/* The memory is zeroed, page-aligned and already resident, so that no measurement pays for the page faults.
+ */
 void *allocate(size_t bytes);
 
-/* Like allocate, and shared with the processes forked later. */
+/* This is like allocate, but processes that are forked later share the memory. */
 void *allocate_shared(size_t bytes);
 
 void release(void *memory, size_t bytes);

@@ -4,10 +4,10 @@
 #include "collective.h"
 #include "support.h"
 
-/* Of the time asked for. */
+/* The warm-up lasts this share of the time asked for. */
 static const double warm_up_share = 0.2;
 
-/* Few enough that the pauses between them do not show, and enough to end close to the time asked for. */
+/* More batches would let the pauses between them show, and fewer would end far from the time asked for. */
 static const double batches_per_phase = 8;
 
 static const struct workload *const workloads[] = {[MESSAGES] = &message_workload,

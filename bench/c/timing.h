@@ -6,11 +6,11 @@
 
 struct timing {
     double seconds_per_message;
-    /* From probe_take, on either side of the timed phase. Zero if not taken. */
+    /* probe_take gives these just before and after the timed phase. They are zero if it took no probe. */
     double probe_before;
     double probe_after;
 };
 
 /* Warms up, runs for about `seconds` with no clock read or stop message inside the loop, and checks the
- * payloads after each of the two. */
+ * payloads after the warm-up and after the run. */
 struct timing time_messages(struct traffic *traffic, struct probe *probe, double seconds);

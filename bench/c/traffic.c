@@ -11,9 +11,9 @@ enum { MIXED_SIZES = 16, MIXED_STEP = 7 };
 enum tag_kind { TAG_DATA, TAG_SIGNAL, TAG_PARKED_RECEIVE, TAG_PARKED_MESSAGE };
 
 /* A provider that takes no entry for this long has run out of room. */
-static const double parking_patience_seconds = 0.5;
+static const double parking_timeout_seconds = 0.5;
 
-/* From the low end: the ignorable byte, a sequence number, the kind. */
+/* From its low end, a tag holds the ignorable byte, a sequence number and the kind. */
 static uint64_t make_tag(enum tag_kind kind, uint32_t sequence) {
     return (uint64_t)kind << TAG_KIND_SHIFT | (uint64_t)sequence << 8;
 }
@@ -22,17 +22,17 @@ static size_t stride_for(const struct options *options) {
     return options->size ? (options->size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE : CACHE_LINE;
 }
 
-struct traffic traffic_create(struct link *link, const struct pair *pair, const struct plan *plan) {
+struct traffic traffic_create(struct backend *backend, const struct pair *pair, const struct plan *plan) {
     size_t most = 0;
     for (const struct options *each = plan->measurements; each < plan->measurements + plan->count; each++) {
         size_t slots = each->operation == ALLTOALL ? pair->members : each->window;
         size_t bytes = 2 * slots * stride_for(each);
         most = bytes > most ? bytes : most;
     }
-    return (struct traffic){.link = link, .pair = pair, .memory = allocate(most), .memory_bytes = most};
+    return (struct traffic){.backend = backend, .pair = pair, .memory = allocate(most), .memory_bytes = most};
 }
 
-/* The generation runs on, so that what an earlier measurement left in a buffer passes no check. */
+/* The generation is not reset, so that what an earlier measurement left in a buffer passes no check. */
 void traffic_adapt(struct traffic *traffic, const struct options *options) {
     traffic->options = options;
     traffic->stride = stride_for(options);
@@ -40,7 +40,7 @@ void traffic_adapt(struct traffic *traffic, const struct options *options) {
     traffic->sender = options->operation == READ ? FOLLOWER : LEADER;
     traffic->size_step = options->measurement == MIXED ? MIXED_STEP : 0;
     traffic->messages = 0;
-    link_adapt(traffic->link, options);
+    backend_adapt(traffic->backend, options);
 }
 
 static bool is_round_trip(const struct traffic *traffic) {
@@ -110,29 +110,29 @@ static uint32_t tag_step(const struct traffic *traffic) {
 }
 
 static inline void send_window(struct traffic *traffic) {
-    struct link *link = traffic->link;
+    struct backend *backend = traffic->backend;
     const size_t window = traffic->options->window;
     const bool touch = traffic->options->touch;
     const uint32_t step = tag_step(traffic);
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step) {
         if (touch)
             write_slot(traffic, slot);
-        link_send(link, traffic_outgoing(traffic, slot), size_of(traffic, slot),
-                  make_tag(TAG_DATA, traffic->tag_sequence));
+        backend_send(backend, traffic_outgoing(traffic, slot), size_of(traffic, slot),
+                     make_tag(TAG_DATA, traffic->tag_sequence));
     }
 }
 
 static inline void post_window(struct traffic *traffic) {
-    struct link *link = traffic->link;
+    struct backend *backend = traffic->backend;
     const size_t window = traffic->options->window;
     const uint32_t step = tag_step(traffic);
     for (size_t slot = 0; slot < window; slot++, traffic->tag_sequence += step)
-        link_receive(link, traffic_incoming(traffic, slot), size_of(traffic, slot),
-                     make_tag(TAG_DATA, traffic->tag_sequence));
+        backend_receive(backend, traffic_incoming(traffic, slot), size_of(traffic, slot),
+                        make_tag(TAG_DATA, traffic->tag_sequence));
 }
 
 static inline void await_window(const struct traffic *traffic) {
-    link_wait(traffic->link);
+    backend_wait(traffic->backend);
     if (traffic->options->touch)
         traffic_check(traffic);
 }
@@ -143,12 +143,12 @@ static inline void receive_window(struct traffic *traffic) {
 }
 
 void traffic_send_signal(const struct traffic *traffic) {
-    link_send(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
+    backend_send(traffic->backend, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
 }
 
 void traffic_await_signal(const struct traffic *traffic) {
-    link_receive(traffic->link, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
-    link_wait(traffic->link);
+    backend_receive(traffic->backend, traffic->memory, 0, make_tag(TAG_SIGNAL, 0));
+    backend_wait(traffic->backend);
 }
 
 /* As with MPI_Send then MPI_Recv, a receive is posted while the message just sent is on its way. */
@@ -160,7 +160,7 @@ static inline void ping(struct traffic *traffic) {
 static inline void pong(struct traffic *traffic) {
     receive_window(traffic);
     send_window(traffic);
-    link_wait(traffic->link);
+    backend_wait(traffic->backend);
 }
 
 /* Under --unexpected a signal follows the window. Sends are ordered, so by the time it has been
@@ -194,7 +194,7 @@ static inline void repeat(struct traffic *traffic, uint64_t count, void (*step)(
     }
 }
 
-/* Flattened, so that the only calls left in a loop are the provider's. */
+/* This is flattened, so that the only calls left in a loop are the provider's. */
 __attribute__((flatten)) void traffic_run(struct traffic *traffic, uint64_t count) {
     bool first = traffic->pair->rank == traffic->sender;
     if (is_round_trip(traffic) && first)
@@ -212,11 +212,11 @@ __attribute__((flatten)) void traffic_run(struct traffic *traffic, uint64_t coun
 
 const struct workload message_workload = {traffic_renew, traffic_run, traffic_check};
 
-static bool park(struct link *link, bool (*park_one)(struct link *, uint64_t), enum tag_kind kind,
+static bool park(struct backend *backend, bool (*park_one)(struct backend *, uint64_t), enum tag_kind kind,
                  size_t count) {
     for (uint32_t index = 0; index < count; index++) {
-        double deadline = seconds_now() + parking_patience_seconds;
-        while (!park_one(link, make_tag(kind, index)))
+        double deadline = seconds_now() + parking_timeout_seconds;
+        while (!park_one(backend, make_tag(kind, index)))
             if (seconds_now() > deadline)
                 return false;
     }
@@ -226,14 +226,14 @@ static bool park(struct link *link, bool (*park_one)(struct link *, uint64_t), e
 bool traffic_park(struct traffic *traffic) {
     size_t posted = receives(traffic) ? traffic->options->posted : 0;
     size_t unexpected = sends(traffic) ? traffic->options->unexpected : 0;
-    bool fitted = park(traffic->link, link_park_message, TAG_PARKED_MESSAGE, unexpected) &&
-                  park(traffic->link, link_park_receive, TAG_PARKED_RECEIVE, posted);
+    bool fitted = park(traffic->backend, backend_park_message, TAG_PARKED_MESSAGE, unexpected) &&
+                  park(traffic->backend, backend_park_receive, TAG_PARKED_RECEIVE, posted);
     return pair_exchange_number(traffic->pair, fitted) != 0 && fitted;
 }
 
 void traffic_unpark(const struct traffic *traffic) {
     for (uint32_t index = 0; receives(traffic) && index < traffic->options->unexpected; index++) {
-        link_receive(traffic->link, traffic->memory, 0, make_tag(TAG_PARKED_MESSAGE, index));
-        link_wait(traffic->link);
+        backend_receive(traffic->backend, traffic->memory, 0, make_tag(TAG_PARKED_MESSAGE, index));
+        backend_wait(traffic->backend);
     }
 }

@@ -1,5 +1,5 @@
-/* Times the operations that a recipe must not slow, between two ranks. Prints a name and microseconds a line.
- */
+/* Times the operations that a recipe must not slow, between two ranks. Each line of output has a name
+ * and a time in microseconds. */
 #include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
@@ -10,7 +10,7 @@
 
 enum { SHORT = 8, MEDIUM = 64 << 10, LONG = 1 << 20, BATCHES = 21 };
 
-/* Far below a time slice, so that most batches escape any other work on the machine. */
+/* A batch is far shorter than a time slice, so that most batches escape any other work on the machine. */
 static const double BATCH_SECONDS = 0.0002;
 
 static int rank, length;

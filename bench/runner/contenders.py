@@ -1,4 +1,4 @@
-"""Who is measured: each program with the settings that confine it to one transport."""
+"""Lists the contenders: each program with the settings that confine it to one transport."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -80,7 +80,7 @@ INTEL_MPI_SHM = _intel_mpi("shm", I_MPI_FABRICS="shm")
 
 @dataclass(frozen=True)
 class Rsfab:
-    """Each way to run over rsfab. `path` is the one that must carry the traffic."""
+    """Makes a contender for each way to run over rsfab. `path` is the path that must carry the traffic."""
 
     plugin_folder: Path
 

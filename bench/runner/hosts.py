@@ -1,4 +1,4 @@
-"""Two pretend hosts, made afresh for each run by scripts/hosts."""
+"""Runs commands on two pretend hosts, which are made afresh for each run by scripts/hosts."""
 
 import subprocess
 from functools import cache
@@ -26,7 +26,7 @@ def on_first(loss_percent: float, command: list[str]) -> list[str]:
 
 @cache
 def obstacle(loss_percent: float) -> str | None:
-    """Why the hosts cannot be made here, if they cannot."""
+    """Returns why the hosts cannot be made here, if they cannot."""
     done = subprocess.run([*_rig(loss_percent), "true"], capture_output=True, text=True, check=False)
     if done.returncode == 0:
         return None

@@ -18,7 +18,7 @@ CPUS = 2
 
 @cache
 def all_traffic_recipe(plugin_folder: Path, mpi: str, *options: str) -> Mapping[str, str]:
-    """The variables with which `rsfab env` gives all of an MPI's traffic to the plugins in a folder."""
+    """Returns the variables with which `rsfab env` gives all of an MPI's traffic to the plugins in a folder."""
     command = plugin_folder / "rsfab"
     if not command.exists():
         command = PLUGIN_FOLDER / "rsfab"
@@ -39,9 +39,11 @@ def all_traffic_recipe(plugin_folder: Path, mpi: str, *options: str) -> Mapping[
 
 @dataclass(frozen=True)
 class OpenMpi:
+    """`transport` holds the launcher's flags that choose one. It is empty if the environment does."""
+
     transport: str
 
-    def launcher(self, ranks: int, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
+    def launcher(self, ranks: int, *, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
         command = [str(TOOLS / "openmpi5" / "bin" / "mpiexec"), "-n", str(ranks)]
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         command += ["--mca", "mpi_yield_when_idle", str(int(ranks > CPUS)), *shlex.split(self.transport)]
@@ -58,7 +60,7 @@ class OpenMpi:
 class IntelMpi:
     """Its transport is chosen in the environment."""
 
-    def launcher(self, ranks: int, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
+    def launcher(self, ranks: int, *, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
         if spans_hosts:
             raise NotImplementedError("no suite runs Intel MPI on two hosts")
         local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]

@@ -1,4 +1,4 @@
-"""Where sources, build products and third-party tools are."""
+"""Says where sources, build products and third-party tools are."""
 
 import os
 from pathlib import Path

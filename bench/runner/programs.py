@@ -1,4 +1,4 @@
-"""The C programs, and how to build them."""
+"""Lists the C programs, and builds them."""
 
 import os
 import shlex
@@ -11,9 +11,9 @@ from .places import PROGRAMS, SCRIPTS, SOURCES
 _FLAGS = ("-std=gnu11", "-O3", "-flto=auto", "-g", "-pthread", "-Wall", "-Wextra", "-Werror")
 _SHARED_SOURCES = (
     "access.c",
+    "backend_defaults.c",
     "collective.c",
     "deadline.c",
-    "link_defaults.c",
     "main.c",
     "options.c",
     "pair.c",
@@ -31,7 +31,7 @@ class Program:
     name: str
     sources: tuple[str, ...]
     libraries: tuple[str, ...] = ()
-    # The MPI whose compiler builds it, as scripts/mpi names it.
+    # This MPI's compiler builds the program. The name is one that scripts/mpi knows.
     mpi: str | None = None
 
     @property
@@ -51,12 +51,12 @@ class Program:
         subprocess.run([*compiler, *_FLAGS, *sources, *self.libraries, "-o", str(self.path)], check=True)
 
 
-# Linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
+# It is linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
 FABRIC = Program(
     "fabric",
-    ("addresses.c", "crowd.c", "endpoint.c", "group.c", "link_fabric.c", "pair_forked.c"),
+    ("addresses.c", "backend_fabric.c", "endpoint.c", "group.c", "idle.c", "pair_forked.c"),
     ("-lfabric",),
 )
-FLOOR = Program("floor", ("link_floor.c", "pair_forked.c"))
-OPEN_MPI = Program("openmpi5", ("link_mpi.c", "pair_mpi.c"), mpi="openmpi5")
-INTEL_MPI = Program("impi", ("link_mpi.c", "pair_mpi.c"), mpi="impi")
+FLOOR = Program("floor", ("backend_floor.c", "pair_forked.c"))
+OPEN_MPI = Program("openmpi5", ("backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
+INTEL_MPI = Program("impi", ("backend_mpi.c", "pair_mpi.c"), mpi="impi")

@@ -1,4 +1,4 @@
-"""One run of one contender in one column, or in several after each other."""
+"""Launches one contender for one column or several, and checks what it reports."""
 
 import os
 import shlex
@@ -10,12 +10,12 @@ from . import hosts, mpi
 from .model import Column, Contender
 from .places import SCRIPTS
 
-# As in support.h.
+# These two are defined in bench/c/support.h.
 _STATUS_UNSUPPORTED = 3
 _STATUS_STALLED = 4
 _STATS_PREFIX = "rsfab: stats "
 _TIMEOUT_SECONDS = 20
-# For each further column of a run. A slow provider needs this for a few messages of 64 MiB.
+# Each further column of a run adds this to its timeout. A slow provider needs it for a few messages of 64 MiB.
 _COLUMN_TIMEOUT_SECONDS = 2
 _GRACE_SECONDS = 5
 # An inherited folder could swap a rival for another build of the same name.
@@ -26,7 +26,7 @@ _NOT_INHERITED = ("FI_PROVIDER", "FI_PROVIDER_PATH", "UCX_PLUGIN_PATH")
 class Sample:
     value: float
     libfabric: str | None
-    # Microseconds for a cache line, before and after. Empty where placement does not matter.
+    # A cache line took this many microseconds, before and after. It is empty where placement does not matter.
     probes: tuple[float, ...]
     stalled: bool
 
@@ -97,15 +97,17 @@ def _reason(done: subprocess.CompletedProcess[str]) -> str:
     return "; ".join(dict.fromkeys(telling)) or f"exit status {done.returncode}"
 
 
-def _sample(result: dict[str, str], stalled: bool) -> Sample:
+def _sample(result: dict[str, str], *, stalled: bool) -> Sample:
     probes = tuple(float(each) for each in result.get("probes_us", "").split(",") if each)
     return Sample(float(result["value"]), result.get("libfabric"), probes, stalled)
 
 
 @dataclass(frozen=True)
 class Run:
+    """One launch of a benchmark program. `take` runs it, and `as_shell` gives the command to repeat it."""
+
     contender: Contender
-    # They agree in their hosts and ranks.
+    # The columns must agree in their hosts and ranks.
     columns: tuple[Column, ...]
     seconds: float
     cpus: str | None
@@ -120,13 +122,14 @@ class Run:
 
     @property
     def _command(self) -> list[str]:
-        loss, ranks = self.columns[0].loss_percent, self.columns[0].ranks
+        loss = self.columns[0].loss_percent
+        ranks = self.columns[0].ranks
         if not self.contender.mpi:
             return self._program if loss is None else hosts.across(loss, self._program)
-        job = [
-            *self.contender.mpi.launcher(ranks, loss is not None, self.contender.environment),
-            *self._program,
-        ]
+        launcher = self.contender.mpi.launcher(
+            ranks, spans_hosts=loss is not None, exported=self.contender.environment
+        )
+        job = [*launcher, *self._program]
         return job if loss is None else hosts.on_first(loss, job)
 
     def as_shell(self) -> str:
@@ -154,4 +157,4 @@ class Run:
                 return Failure("stalled, so there are no stats lines to prove the path")
             if shortfall := _unproven(done.stderr, path, sum(int(each["messages"]) for each in results)):
                 return Failure(shortfall)
-        return [_sample(each, stalled) for each in results]
+        return [_sample(each, stalled=stalled) for each in results]

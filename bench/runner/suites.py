@@ -249,7 +249,7 @@ def _address_columns() -> Iterator[Column]:
         yield Column(f"resident-{count}", title, BYTES, f"insert-memory --addresses {count}", Ceiling(128))
 
 
-def _crowd_columns() -> Iterator[Column]:
+def _idle_peer_columns() -> Iterator[Column]:
     alone = Column("idle-0", "No idle peer", MICROSECONDS, "latency")
     yield alone
     for count in (30, 300):
@@ -264,16 +264,18 @@ def _sibling_columns() -> tuple[Column, ...]:
 
 
 def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
-    shm, udp = rsfab.alone("shm"), rsfab.alone("udp")
-    addresses, crowds = tuple(_address_columns()), tuple(_crowd_columns())
-    meetings = tuple(
+    shm = rsfab.alone("shm")
+    udp = rsfab.alone("udp")
+    addresses = tuple(_address_columns())
+    idle_peers = tuple(_idle_peer_columns())
+    startups = tuple(
         Column(f"startup-{count}", f"With {count} more peers", MILLISECONDS, f"startup --idle-peers {count}")
         for count in (10, 100)
     )
     yield Suite(
         "scale/addresses", "Cost of each inserted address", (shm, who.LOOPBACK_TCP), addresses, rounds=3
     )
-    yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), crowds, rounds=5)
+    yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), idle_peers, rounds=5)
     title = "8 B latency among idle endpoints of the same domain"
     yield Suite("scale/endpoints/shm", f"{title}, one host", (shm,), _sibling_columns(), rounds=5)
     columns = _between_hosts(_sibling_columns())
@@ -281,9 +283,9 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
     yield Suite(
         "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_RIVALS), _STARTUP_COLUMNS, rounds=5
     )
-    title = "Start-up, while further local peers start one after another and are greeted"
+    title = "Start-up, while further local peers start one after another and are contacted"
     # The sizes are ones that shm can hold: it stops at 256 peers.
-    yield Suite("scale/startup/crowd", title, (shm, who.SHM), meetings, rounds=3)
+    yield Suite("scale/startup/peers", title, (shm, who.SHM), startups, rounds=3)
     columns = _between_hosts(_STARTUP_COLUMNS)
     yield Suite("scale/startup/udp", "Start-up, two hosts", (udp, *who.NETWORK_RIVALS), columns, rounds=5)
 
