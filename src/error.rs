@@ -59,6 +59,10 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub(crate) fn cancelled() -> Self {
+        Self::new(Fault::Canceled, "cancelled")
+    }
+
     pub fn new(fault: Fault, text: impl Into<Cow<'static, str>>) -> Self {
         Self { fault, text: text.into() }
     }

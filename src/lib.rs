@@ -1,17 +1,15 @@
 //! The rsfab engine: reliable, ordered, matched messaging and RMA between processes.
 //!
-//! Each layer uses only those after it: [`domain`], [`endpoint`], [`arithmetic`], [`completion`], [`active`],
-//! [`path`], [`helper`], [`survey`], [`sys`].
-//! `docs/architecture.md` gives the reasons for the shape.
+//! [`api`] is the way in. `docs/architecture.md` draws the layers behind it, and gives the reasons for their shape.
 
-pub mod active;
+pub mod api;
 pub mod arithmetic;
+pub mod bulk;
 pub mod completion;
-pub mod domain;
-pub mod endpoint;
 pub mod error;
 pub mod logging;
 pub mod progress;
+pub mod protocol;
 pub mod settings;
 pub mod stat;
 pub mod sys;

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use serde::Serialize;
 
-use rsfab::sys::locked;
+use rsfab::api::locked;
 
 use crate::output::{Verdict, printable};
 

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rsfab::api::Name;
 use rsfab::settings::Paths;
-use rsfab::transport::name::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::endpoint::{Conversation, Endpoint, Message};

@@ -4,14 +4,14 @@ mod counter;
 mod queue;
 pub(crate) mod ring;
 
-pub use counter::Counter;
-pub use queue::{CompletionQueue, Failed, Read};
+pub use counter::{Counter, Outcome};
+pub use queue::{CompletionQueue, Failed, Read, Readers};
 
 bitflags::bitflags! {
     /// What an operation is, and how it wants to complete. The values are libfabric's, so its face need not map them.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Flags: u32 {
-        /// Marks a failure's place in a queue; never seen outside it.
+        /// The engine's own: it marks a failure's place in a queue, and is never seen outside that.
         const FAILED = 1;
         const MESSAGE = 1 << 1;
         const RMA = 1 << 2;
@@ -24,21 +24,20 @@ bitflags::bitflags! {
         const SEND = 1 << 11;
         const REMOTE_READ = 1 << 12;
         const REMOTE_WRITE = 1 << 13;
-        /// On a receive, that it takes many messages; on a completion, that its buffer is released.
+        /// On a receive this says that it takes many messages, and on a completion that its buffer is released.
         const MULTI_RECEIVE = 1 << 16;
         /// The operation carries a word of data for the peer's completion.
         const DATA = 1 << 17;
         const MORE = 1 << 18;
-        /// Not even a failure is reported.
+        /// The engine's own: nothing is reported or counted, not even a failure.
         const SILENT = 1 << 19;
-        /// The completion does not go the default way. It shares the bit of `FI_TRIGGER`, so that one test keeps both
-        /// off the fast path.
-        const ROUTED = 1 << 20;
+        /// The operation must wait for a trigger, so no fast path takes it.
+        const TRIGGER = 1 << 20;
         const FENCE = 1 << 21;
-        /// On a receive, that the payload is dropped.
+        /// The receive drops the payload.
         const DISCARD = 1 << 22;
-        /// RDMA has been given up for this operation.
-        const COPY = 1 << 23;
+        /// The engine's own: the completion does not go to the endpoint's first context.
+        const REDIRECTED = 1 << 23;
         /// Success is reported. Failure always is.
         const REPORT = 1 << 24;
         /// The buffer goes back to the application when the call returns.
@@ -49,11 +48,20 @@ bitflags::bitflags! {
     }
 }
 
+impl Flags {
+    /// Whether a send completes only once the peer has consumed it.
+    #[inline(always)]
+    pub(crate) fn awaits_delivery(self) -> bool {
+        self.intersects(Self::TRANSMIT_COMPLETE.union(Self::DELIVERY_COMPLETE))
+    }
+}
+
 /// An index into an address vector.
 pub type Address = u64;
-/// No particular peer, or one that is not in the address vector.
+/// Stands for no particular peer, or for one that is not in the address vector.
 pub const NO_ADDRESS: Address = u64::MAX;
 
+/// An entry of a completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
     pub context: u64,

@@ -13,13 +13,14 @@ use crate::transport::name::Name;
 use super::ring::GrowingRing;
 use super::{Completion, Flags};
 
+/// The entry of an operation that has failed.
 #[derive(Clone, Debug)]
 pub struct Failed {
     pub completion: Completion,
-    /// Bytes that did not fit the receive.
+    /// So many bytes did not fit the receive.
     pub overflow: u64,
     pub failure: Failure,
-    /// With [`Fault::UnknownSender`](crate::error::Fault::UnknownSender).
+    /// It is given with [`Fault::UnknownSender`](crate::error::Fault::UnknownSender).
     pub sender: Option<Box<Name>>,
 }
 
@@ -37,11 +38,22 @@ pub enum Read {
     FailureNext,
 }
 
+/// How many threads may read a queue at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readers {
+    One,
+    Many,
+}
+
+/// Completions in the order in which they came, failures included. It grows instead of overrunning.
+///
+/// Bind it to an endpoint, poll the domain, and call [`Self::read`]. When that says that a failure is next,
+/// [`Self::read_failure`] takes it.
 pub struct CompletionQueue {
     ring: GrowingRing<7>,
-    /// The details of the entries marked [`Flags::FAILED`], in their order.
+    /// These are the details of the entries marked [`Flags::FAILED`], in their order.
     failures: Mutex<VecDeque<Failed>>,
-    /// Twice the number of interruptions, plus one while the last has ended no read.
+    /// It is twice the number of interruptions, plus one while the last has ended no read.
     interruptions: AtomicU64,
     pub signal: Arc<Signal>,
 }
@@ -52,9 +64,10 @@ fn is_failure(entry: &[u64; 7]) -> bool {
 }
 
 impl CompletionQueue {
-    /// `shared` says that several threads may read at once.
-    pub fn new(shared: bool, signal: Arc<Signal>) -> Self {
-        Self { ring: GrowingRing::new(shared), failures: Mutex::default(), interruptions: 0.into(), signal }
+    /// Each entry fires `signal`.
+    pub fn new(readers: Readers, signal: Arc<Signal>) -> Self {
+        let ring = GrowingRing::new(readers == Readers::Many);
+        Self { ring, failures: Mutex::default(), interruptions: 0.into(), signal }
     }
 
     #[inline(always)]
@@ -98,7 +111,7 @@ impl CompletionQueue {
         }
     }
 
-    /// The next entry, if it is a failure.
+    /// Takes the next entry, if it is a failure.
     pub fn read_failure(&self) -> Option<Failed> {
         let mut failures = self.failures();
         (self.ring.pop(1, |_, entry| is_failure(&entry)) == 1).then(|| failures.pop_front()).flatten()
@@ -110,7 +123,7 @@ impl CompletionQueue {
         self.signal.wake();
     }
 
-    /// For a blocking read that starts now: a test of whether it has been interrupted.
+    /// Returns a test of whether a blocking read that starts now has been interrupted.
     pub fn interruption(&self) -> impl Fn() -> bool {
         let start = self.interruptions.load(Relaxed) & !1;
         move || {

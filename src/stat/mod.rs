@@ -119,6 +119,14 @@ impl<T> Default for Listing<T> {
 }
 
 impl<T> Listing<T> {
+    /// Counts an item, and makes it only if it is among the first `limit`.
+    pub(crate) fn push_with(&mut self, limit: usize, item: impl FnOnce() -> T) {
+        self.total += 1;
+        if self.oldest.len() < limit {
+            self.oldest.push(item());
+        }
+    }
+
     /// Takes the fronts of several queues, each oldest first. Nothing records which of two queues' items is older, so
     /// they take turns, and a long queue cannot hide a short one.
     pub(crate) fn merge(queues: impl IntoIterator<Item = Self>, limit: usize) -> Self {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use crate::bulk::Bulk;
 use crate::sys::span::Span;
 
 use super::directory::Directory;
@@ -141,6 +142,10 @@ pub trait Transport: Host {
 
     /// Undoes [`Self::arm`].
     fn disarm(&mut self);
+
+    /// Opens our end of a bulk connection. Returns `None`, after telling the user why, if there can be none with this
+    /// peer.
+    fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>>;
 
     fn begin_close(&mut self, endpoint: EndpointIndex);
 

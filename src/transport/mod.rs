@@ -25,7 +25,7 @@ mod verify;
 
 pub use interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
 pub use system::{Identity, SystemTransport};
-pub use verbs::{Link, has_device as has_verbs_device};
+pub use verbs::has_device as has_verbs_device;
 
 // Each of these causes continues a sentence that starts with the peer.
 const CLOSED: &str = "closed its endpoint";

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use crate::bulk::Bulk;
 use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -20,7 +21,6 @@ use super::name::{EndpointId, Name};
 use super::network::Network;
 use super::secret::Secret;
 use super::shm::{Ending, Shm};
-use super::verbs::Link;
 use super::verify::{self, Verifying};
 
 /// Up to here a copy costs less than the round trip of a rendezvous.
@@ -126,11 +126,6 @@ impl SystemTransport {
     /// Returns the speed of the RDMA port in use.
     pub fn verbs_gigabits(&self) -> Option<u32> {
         self.network.as_ref()?.verbs_gigabits()
-    }
-
-    /// Opens an RC queue pair as [`Link::open`] does. Returns `None` too if the peer is not on verbs.
-    pub fn open_link<T>(&self, peer: Peer) -> Option<Link<T>> {
-        self.network.as_ref().filter(|_| !self.verifies)?.open_link(peer, &self.directory[peer])
     }
 
     /// Sends a frame that could not go straight into a ring.
@@ -371,6 +366,11 @@ impl Transport for SystemTransport {
         self.shm.disarm();
     }
 
+    fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>> {
+        let network = self.network.as_ref().filter(|_| !self.verifies)?;
+        Some(Box::new(network.open_rdma(peer, &self.directory[peer])?))
+    }
+
     fn begin_close(&mut self, endpoint: EndpointIndex) {
         let local = self.directory.endpoint_mut(endpoint);
         if local.stage == Stage::Open {
@@ -411,49 +411,5 @@ impl Transport for SystemTransport {
             network.restart_shared_counts();
         }
         self.directory.remove_endpoint(endpoint);
-    }
-}
-
-/// What `src/endpoint` and `src/active` call beside the trait.
-impl SystemTransport {
-    pub fn find(&self, key: super::name::PeerKey) -> Option<Peer> {
-        self.directory().find(0, key)
-    }
-
-    pub fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.directory().peers(0)
-    }
-
-    pub fn describe(&self, peer: Peer) -> impl std::fmt::Display {
-        &self.directory()[peer]
-    }
-
-    pub fn is_resending(&mut self) -> bool {
-        self.peers().collect::<Vec<Peer>>().into_iter().any(|peer| self.is_resending_to(peer))
-    }
-
-    pub fn is_closing(&self) -> bool {
-        self.directory.endpoint(0).stage != Stage::Open
-    }
-
-    pub fn review(&mut self, awaited: HashSet<Peer>) {
-        self.judge_peers(awaited);
-    }
-
-    pub fn patience(&self) -> Duration {
-        self.settings.peer_timeout
-    }
-
-    pub fn delivered(&mut self) -> u32 {
-        let peers: Vec<Peer> = self.peers().collect();
-        peers.into_iter().fold(0, |sum, peer| sum.wrapping_add(self.consumed(peer).0))
-    }
-
-    pub fn is_on_udp(&self, peer: Peer) -> bool {
-        self.limits(peer).eager_limit == UDP_EAGER_LIMIT
-    }
-
-    pub fn prefers_rdma(&self, peer: Peer, len: usize) -> bool {
-        self.limits(peer).bulk_threshold.is_some_and(|threshold| len >= threshold)
     }
 }

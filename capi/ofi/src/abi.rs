@@ -5,9 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 
 pub(crate) use generated::*;
-use rsfab::arithmetic::{Datatype, Op};
-use rsfab::completion::Flags;
-use rsfab::sys::span::{Span, SpanMut};
+use rsfab::api::{Access, Datatype, Flags, Op, Span, SpanMut};
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, clippy::use_self, unsafe_op_in_unsafe_fn)]
 mod generated {
@@ -53,7 +51,7 @@ same_flags! {
     SEND = FI_SEND, REMOTE_READ = FI_REMOTE_READ, REMOTE_WRITE = FI_REMOTE_WRITE, MULTI_RECEIVE = FI_MULTI_RECV,
     DATA = FI_REMOTE_CQ_DATA, MORE = FI_MORE, FENCE = FI_FENCE, REPORT = FI_COMPLETION, INJECT = FI_INJECT,
     TRANSMIT_COMPLETE = FI_TRANSMIT_COMPLETE, DELIVERY_COMPLETE = FI_DELIVERY_COMPLETE,
-    MATCH_COMPLETE = FI_MATCH_COMPLETE, ATOMIC = FI_ATOMIC, COLLECTIVE = FI_COLLECTIVE, ROUTED = FI_TRIGGER,
+    MATCH_COMPLETE = FI_MATCH_COMPLETE, ATOMIC = FI_ATOMIC, COLLECTIVE = FI_COLLECTIVE, TRIGGER = FI_TRIGGER,
 }
 
 const _: () = assert!(
@@ -65,6 +63,14 @@ const _: () = assert!(Op::Read as u32 == FI_ATOMIC_READ && Op::SwapMasked as u32
 #[inline(always)]
 pub(crate) fn engine_flags(flags: u64, mask: u64) -> Flags {
     Flags::from_bits_retain((flags & mask) as u32)
+}
+
+/// Returns what `FI_REMOTE_READ` and `FI_REMOTE_WRITE` among `flags` allow.
+pub(crate) fn remote_access(flags: u64) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::READ, flags & FI_REMOTE_READ != 0);
+    access.set(Access::WRITE, flags & FI_REMOTE_WRITE != 0);
+    access
 }
 
 impl fi_domain_attr {

@@ -2,10 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::domain::{Action, Trigger};
+use rsfab::api::{CounterChange, CounterUpdate, Outcome};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -15,20 +14,15 @@ use crate::wait::{self, Seen, Source, Wait, Watched};
 
 pub(crate) struct Counter {
     pub(crate) domain: Handle<Domain>,
-    pub(crate) counts: Arc<rsfab::completion::Counter>,
+    pub(crate) counts: Arc<rsfab::api::Counter>,
     pub(crate) wait: Wait,
-    rewinds: Arc<AtomicU64>,
     /// As the application last read it.
     seen: Seen,
 }
 
 impl Counter {
-    pub(crate) fn edit(&self, failures: bool, adds: bool, value: u64) -> Action {
-        Action::Count { counter: self.counts.clone(), rewinds: self.rewinds.clone(), failures, adds, value }
-    }
-
     pub(crate) fn source(&self, seen: Seen) -> Source {
-        Source::Counter { counts: self.counts.clone(), rewinds: self.rewinds.clone(), seen }
+        Source::Counter { counts: self.counts.clone(), seen }
     }
 }
 
@@ -36,14 +30,12 @@ impl Kind for Counter {
     type Fid = fid_cntr;
     const CLASS: u32 = FI_CLASS_CNTR;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.domain.engine)
     }
 
     fn close(&self) -> Status {
-        let waits_for_it = |trigger: &Trigger, _: &_| Arc::ptr_eq(&trigger.counter, &self.counts);
-        self.domain.engine.control(|state| Ok(state.triggers.withdraw(waits_for_it)))?;
-        Ok(())
+        Ok(self.domain.engine.forget_counter(&self.counts)?)
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -70,9 +62,8 @@ pub(crate) unsafe extern "C" fn open(
             return Err(UNSUPPORTED);
         }
         let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
-        let counts = Arc::new(rsfab::completion::Counter::new(wait.signal.clone()));
-        let counter =
-            Counter { domain: share(domain), counts, wait, rewinds: Arc::default(), seen: Seen::default() };
+        let counts = Arc::new(rsfab::api::Counter::new(wait.signal.clone()));
+        let counter = Counter { domain: share(domain), counts, wait, seen: Seen::default() };
         let (engine, source) = (Some(counter.domain.engine.clone()), counter.source(counter.seen.clone()));
         counter.wait.watch(Watched { engine, source });
         publish(counter, fid_cntr { fid: header::<Counter>(context), ops: table_pointer(&OPS) }, out)
@@ -98,8 +89,14 @@ unsafe extern "C" fn change<const FAILURES: bool, const ADDS: bool>(
     guard(|| {
         // SAFETY: the handle is open.
         let counter = unsafe { body::<Counter>(counter) };
-        // The slow way in, because a counter is how one thread wakes another at any threading level.
-        Ok(counter.domain.engine.control(|state| state.edit_counter(counter.edit(FAILURES, ADDS, value)))?)
+        let outcome = if FAILURES { Outcome::Failure } else { Outcome::Success };
+        let change = if ADDS { CounterChange::Add(value) } else { CounterChange::Set(value) };
+        // It is a control call, because a counter is how one thread wakes another at any threading level.
+        Ok(counter.domain.engine.update_counter(CounterUpdate {
+            counter: counter.counts.clone(),
+            outcome,
+            change,
+        })?)
     })
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-use rsfab::sys::lock::Serialized;
+use rsfab::api::{ProgressModel, Serialized};
 
 use crate::abi::*;
 use crate::endpoint::{atomic, collective, deferred, opening};
@@ -15,7 +15,7 @@ use crate::status::*;
 use crate::{address_vector, counter, poll_set, provider, queue, region};
 
 pub(crate) struct Domain {
-    pub(crate) engine: Arc<rsfab::domain::Domain>,
+    pub(crate) engine: Arc<rsfab::api::Domain>,
     pub(crate) fabric: Handle<Fabric>,
     pub(crate) mr_mode: c_int,
     pub(crate) address_format: u32,
@@ -29,7 +29,7 @@ impl Kind for Domain {
     type Fid = fid_domain;
     const CLASS: u32 = FI_CLASS_DOMAIN;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.engine)
     }
 
@@ -75,8 +75,12 @@ pub(crate) unsafe extern "C" fn open(
             unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?)) };
         // SAFETY: that is what `FI_THREAD_DOMAIN` obliges the application to. Control calls take the other way in.
         let serialized = (attr.threading == FI_THREAD_DOMAIN).then(|| unsafe { Serialized::promise() });
-        let automatic = attr.data_progress() == FI_PROGRESS_AUTO;
-        let engine = rsfab::domain::Domain::open(provider::settings()?, serialized, automatic)?;
+        let model = if attr.data_progress() == FI_PROGRESS_AUTO {
+            ProgressModel::Automatic
+        } else {
+            ProgressModel::Manual
+        };
+        let engine = rsfab::api::Domain::open(provider::settings()?, serialized, model)?;
         let fid = fid_domain {
             fid: header::<Domain>(context),
             ops: table_pointer(&OPS),

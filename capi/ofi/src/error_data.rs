@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 
-use rsfab::sys::locked;
+use rsfab::api::locked;
 
 use crate::abi::*;
 use crate::info::offer::ERROR_TEXT_LIMIT;

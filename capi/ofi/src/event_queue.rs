@@ -5,8 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use rsfab::sys::locked;
-use rsfab::sys::signal::Signal;
+use rsfab::api::{Signal, locked};
 
 use crate::abi::*;
 use crate::error_data::{ErrorData, explain};
@@ -65,7 +64,7 @@ impl Kind for EventQueue {
     type Fid = fid_eq;
     const CLASS: u32 = FI_CLASS_EQ;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         None
     }
 

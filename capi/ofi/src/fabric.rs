@@ -16,7 +16,7 @@ impl Kind for Fabric {
     type Fid = fid_fabric;
     const CLASS: u32 = FI_CLASS_FABRIC;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         None
     }
 }

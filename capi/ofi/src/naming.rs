@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
+use rsfab::api::Name;
 use rsfab::error::{Error, Result};
-use rsfab::transport::name::Name;
 use rustix::net::SocketAddrAny;
 
 use crate::abi::*;

@@ -21,7 +21,7 @@ pub(crate) trait Kind: Sized + Send + Sync + 'static {
     } up to ops_open);
 
     /// The engine's domain, if this object belongs to one.
-    fn engine(&self) -> Option<&rsfab::domain::Domain>;
+    fn engine(&self) -> Option<&rsfab::api::Domain>;
 
     fn close(&self) -> Status {
         Ok(())

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use rsfab::sys::locked;
+use rsfab::api::locked;
 
 use crate::abi::*;
 use crate::counter::Counter;
@@ -30,7 +30,7 @@ impl Kind for PollSet {
     type Fid = fid_poll;
     const CLASS: u32 = FI_CLASS_POLL;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.domain.engine)
     }
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use rsfab::completion::{Completion, CompletionQueue, Failed, Read};
+use rsfab::api::{Completion, CompletionQueue, Failed, Read, SleepEnd};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -14,7 +14,7 @@ use crate::status::*;
 use crate::wait::{self, Source, Wait, Watched};
 
 pub(crate) struct Queue {
-    engine: Arc<rsfab::domain::Domain>,
+    engine: Arc<rsfab::api::Domain>,
     pub(crate) entries: Arc<CompletionQueue>,
     pub(crate) domain: Handle<Domain>,
     pub(crate) wait: Wait,
@@ -25,7 +25,7 @@ impl Kind for Queue {
     type Fid = fid_cq;
     const CLASS: u32 = FI_CLASS_CQ;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.engine)
     }
 
@@ -119,7 +119,7 @@ pub(crate) unsafe extern "C" fn open(
         }
         // SAFETY: a wait set that is named is open.
         let (engine, wait) = (domain.engine.clone(), unsafe { Wait::new(attr.wait_obj, attr.wait_set) }?);
-        let entries = Arc::new(CompletionQueue::new(engine.is_thread_safe(), wait.signal.clone()));
+        let entries = Arc::new(CompletionQueue::new(engine.readers(), wait.signal.clone()));
         wait.watch(Watched { engine: Some(engine.clone()), source: Source::Queue(entries.clone()) });
         let queue = Queue { engine, entries, domain, wait, error_data: ErrorData::default() };
         // SAFETY: `out` is writable.
@@ -169,9 +169,9 @@ unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
         let queue = body::<Queue>(cq);
         let is_interrupted = queue.entries.interruption();
         // A threshold is a hint by which a provider may wait longer, so it is not read.
-        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), |by_signal| {
+        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), |sleep_end| {
             let taken = queue.take::<WORDS>(out, count, sources);
-            (taken != Err(AGAIN) || by_signal || is_interrupted()).then_some(taken)
+            (taken != Err(AGAIN) || sleep_end == SleepEnd::Interrupted || is_interrupted()).then_some(taken)
         })?;
         outcome.unwrap_or(Err(AGAIN))
     })

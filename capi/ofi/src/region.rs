@@ -5,8 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::sys::buffer::Buffer;
-use rsfab::transport::secret::Secret;
+use rsfab::api::{Buffer, RegionOptions, Secret};
 
 use crate::abi::*;
 use crate::counter::Counter;
@@ -43,16 +42,13 @@ impl Kind for Region {
     type Fid = fid_mr;
     const CLASS: u32 = FI_CLASS_MR;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.domain.engine)
     }
 
     fn close(&self) -> Status {
         let Some(key) = self.key else { return Ok(()) };
-        Ok(self.domain.engine.control(|state| {
-            state.remove_region(key);
-            Ok(())
-        })?)
+        Ok(self.domain.engine.deregister(key)?)
     }
 
     /// A region serves every endpoint of its domain from the start.
@@ -69,12 +65,8 @@ impl Kind for Region {
             return Err(BAD_FLAGS.because("a region's counter counts only FI_REMOTE_WRITE"));
         }
         self.counter.set(counter.clone()).map_err(|_| INVALID.because("the region has a counter already"))?;
-        Ok(self.domain.engine.control(|state| {
-            if let Some(key) = self.key {
-                state.count_writes(key, counter.counts.clone());
-            }
-            Ok(())
-        })?)
+        let Some(key) = self.key else { return Ok(()) };
+        Ok(self.domain.engine.bind_region_counter(key, counter.counts.clone())?)
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -210,12 +202,12 @@ impl Request<'_> {
         let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
         let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
-        let access = engine_flags(access, FI_REMOTE_READ | FI_REMOTE_WRITE);
+        let access = remote_access(access);
         if !access.is_empty() {
-            let mut region = rsfab::endpoint::Region::new(memory, base, access, has_mode(FI_MR_ALLOCATED));
             let auth_key = [auth_key, &domain.key].into_iter().find(|key| !key.is_empty());
-            region.auth_key = auth_key.map(|key| Secret::new(key).tag());
-            domain.engine.control(|state| state.resources.regions.insert(key, region))?;
+            let auth_key = auth_key.map(|key| Secret::new(key).tag());
+            let keeps_its_pages = has_mode(FI_MR_ALLOCATED);
+            domain.engine.register(key, RegionOptions { memory, base, access, auth_key, keeps_its_pages })?;
         }
         let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };
         // SAFETY: `out` is writable.

@@ -7,9 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use rsfab::completion::CompletionQueue;
-use rsfab::sys::locked;
-use rsfab::sys::signal::Signal;
+use rsfab::api::{CompletionQueue, Signal, locked};
 
 use crate::abi::*;
 use crate::counter::Counter;
@@ -25,14 +23,14 @@ pub(crate) type Seen = Arc<[AtomicU64; 3]>;
 #[derive(Clone)]
 pub(crate) enum Source {
     Queue(Arc<CompletionQueue>),
-    Counter { counts: Arc<rsfab::completion::Counter>, rewinds: Arc<AtomicU64>, seen: Seen },
+    Counter { counts: Arc<rsfab::api::Counter>, seen: Seen },
     Events(Arc<Events>),
 }
 
 /// Something to wait for, with the domain whose progress brings it.
 #[derive(Clone)]
 pub(crate) struct Watched {
-    pub(crate) engine: Option<Arc<rsfab::domain::Domain>>,
+    pub(crate) engine: Option<Arc<rsfab::api::Domain>>,
     pub(crate) source: Source,
 }
 
@@ -42,8 +40,8 @@ impl Watched {
         match &self.source {
             Source::Queue(entries) => entries.waiting() > 0,
             Source::Events(events) => !events.is_empty(),
-            Source::Counter { counts, rewinds, seen } => {
-                let now = [counts.successes(), counts.failures(), rewinds.load(Relaxed)];
+            Source::Counter { counts, seen } => {
+                let now = [counts.successes(), counts.failures(), counts.rewinds()];
                 [0, 1, 2].map(|index| seen[index].swap(now[index], Relaxed)) != now
             }
         }
@@ -168,7 +166,7 @@ impl Kind for WaitSet {
     type Fid = fid_wait;
     const CLASS: u32 = FI_CLASS_WAIT;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         None
     }
 
@@ -193,7 +191,7 @@ impl WaitSet {
     fn prepare_sleep(&self) -> Status<Outlook> {
         let (members, mut is_idle) = (self.open_members(), true);
         for engine in members.iter().filter_map(|watched| watched.engine.as_ref()) {
-            is_idle &= engine.prepare_visitors_sleep(&self.wait.signal)?;
+            is_idle &= engine.prepare_sleep_from_any_thread(&self.wait.signal)?;
         }
         // All are asked, so that one call uses up what each has to tell.
         let has_news = members.iter().filter(|watched| watched.has_news()).count() > 0;

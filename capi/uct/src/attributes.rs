@@ -3,8 +3,8 @@
 use std::ffi::{CString, c_int};
 use std::ptr::from_ref;
 
+use rsfab::api::MAX_PAYLOAD;
 use rsfab::error::catch_panic;
-use rsfab::transport::frame::MAX_PAYLOAD;
 
 use crate::abi::*;
 use crate::device::{Address, DEVICE_ADDRESS_LEN, Device, INCOMPLETE_ADDRESS, INTERFACE_ADDRESS_LEN};

@@ -4,9 +4,8 @@
 use std::ffi::c_uint;
 use std::net::{IpAddr, Ipv4Addr};
 
-use rsfab::active::Description;
+use rsfab::api::{Description, Name};
 use rsfab::settings::{InterfaceChoice, Paths, Selection, Settings};
-use rsfab::transport::name::Name;
 
 use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
 

@@ -6,10 +6,8 @@ use std::ffi::{c_uint, c_void};
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-use rsfab::active::{Destination, Flush, HANDLERS};
+use rsfab::api::{Destination, Flush, HANDLERS, MAX_PAYLOAD, Packed, Payload, Span, SpanMut};
 use rsfab::error::{Failure, Result, catch_panic};
-use rsfab::sys::span::{Span, SpanMut};
-use rsfab::transport::frame::{MAX_PAYLOAD, Packed, Payload};
 
 use crate::abi::*;
 use crate::device::Address;
@@ -196,7 +194,7 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
                 && payload.most() <= MAX_PAYLOAD
                 && let Some(len) = interface.in_port(
                     #[inline(always)]
-                    |port| port.send_at_once(&endpoint.to, handler, &mut payload),
+                    |port| port.try_send(&endpoint.to, handler, &mut payload),
                 )
             {
                 return Some(len as isize);

@@ -7,15 +7,12 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::ptr::from_ref;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 use hashbrown::HashMap;
-use rsfab::active::Port;
+use rsfab::api::{PeerKey, Port, Serialized, locked};
 use rsfab::error::{Result, catch_panic};
 use rsfab::settings::{Paths, Settings};
-use rsfab::sys::lock::Serialized;
-use rsfab::sys::locked;
-use rsfab::transport::name::PeerKey;
 use slab::Slab;
 
 use crate::abi::*;
@@ -42,7 +39,7 @@ pub struct PendingFlush {
 pub struct Interface {
     /// UCX fills this part in and changes it. It comes first, so that a pointer to it is one to the whole.
     pub base: UnsafeCell<MaybeUninit<BaseIface>>,
-    pub port: Arc<Port>,
+    pub port: Port,
     /// This is set while the port may be running one of UCX's callbacks. A send from there is refused, and so joins the
     /// pending requests, which run before the poll returns.
     pub is_in_port: Cell<bool>,

@@ -4,10 +4,8 @@ use std::ffi::c_uint;
 use std::ptr::from_ref;
 use std::rc::Rc;
 
-use rsfab::active::{Event, HANDLERS};
+use rsfab::api::{Event, HANDLERS, PeerKey, Span, SpanMut};
 use rsfab::error::{Error, Failure, Fault, Result, catch_panic};
-use rsfab::sys::span::{Span, SpanMut};
-use rsfab::transport::name::PeerKey;
 
 use crate::abi::*;
 use crate::endpoint::{Endpoint, State, complete};

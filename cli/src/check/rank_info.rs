@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Result, anyhow};
+use rsfab::api::Name;
 use rsfab::settings::{PREFIX, Settings, TABLE, in_environment};
-use rsfab::transport::name::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::Limits;

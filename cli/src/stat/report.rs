@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use rsfab::api::Fingerprint;
 use rsfab::stat::{self, Counters, Kind, Listing, Path, Wait};
-use rsfab::transport::fingerprint::Fingerprint;
 use serde::Serialize;
 
 use super::client::Response;

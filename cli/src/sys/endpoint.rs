@@ -5,19 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use rsfab::completion::{Address, Completion, CompletionQueue, Flags, Read};
-use rsfab::domain::Domain;
-use rsfab::endpoint::{Filter, Operation, Options, Receive, Route, Sources, Target, Ticket};
+use rsfab::api::{
+    self, Address, AddressVector, Buffer, Completion, CompletionInfo, CompletionQueue, Domain,
+    EndpointOptions, Filter, Flags, Name, ProgressModel, Read, Readers, Receive, Request, Side,
+};
 use rsfab::settings::{Paths, Settings};
-use rsfab::sys::buffer::Buffer;
-use rsfab::transport::Identity;
-use rsfab::transport::name::Name;
 
 /// It stays open until the process ends: closing would wait for peers that cannot be reached.
 pub struct Endpoint {
     domain: ManuallyDrop<Arc<Domain>>,
-    index: usize,
-    address_vector: usize,
+    engine: api::Endpoint,
+    addresses: AddressVector,
     pub name: Name,
     queue: Arc<CompletionQueue>,
     /// Tells a conversation's completions from the late ones of those before it.
@@ -42,29 +40,19 @@ pub struct Message {
 
 impl Endpoint {
     pub fn open(settings: Settings) -> Result<Self> {
-        let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, false)?);
-        let options = Options {
-            identity: Identity::default(),
-            sources: Sources::Hidden,
-            remote_access: Flags::empty(),
-        };
-        let index = domain.open_endpoint(options)?;
-        let queue = Arc::new(CompletionQueue::new(false, Arc::default()));
-        let (address_vector, name) = domain.with_endpoint(index, |endpoint, resources| {
-            let address_vector = resources.address_vectors.insert(Default::default());
-            endpoint.ledger.address_vector = Some(address_vector);
-            let bindings = endpoint.ledger.reports.bindings_mut(0);
-            (bindings.transmit_queue, bindings.receive_queue) = (Some(queue.clone()), Some(queue.clone()));
-            Ok((address_vector, *endpoint.name()))
-        })?;
-        Ok(Self { domain, index, address_vector, name, queue, conversations: 0 })
+        let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, ProgressModel::Manual)?);
+        let engine = api::Endpoint::open(&domain, EndpointOptions::default())?;
+        let addresses = AddressVector::open(&domain, 0)?;
+        let queue = Arc::new(CompletionQueue::new(Readers::One, Arc::default()));
+        engine.bind_address_vector(&addresses, None)?;
+        engine.bind_queue(Side::Transmit, &queue)?;
+        engine.bind_queue(Side::Receive, &queue)?;
+        Ok(Self { name: engine.name()?, domain, engine, addresses, queue, conversations: 0 })
     }
 
     /// A call fails once nothing has completed for `patience`.
     pub fn talk_to(&mut self, peer: Name, patience: Duration) -> Result<Conversation<'_>> {
-        let peer = self
-            .domain
-            .enter(|state| Ok(state.resources.address_vectors[self.address_vector].insert(peer)))?;
+        let peer = self.addresses.insert(peer)?;
         self.conversations += 1;
         Ok(Conversation {
             endpoint: self,
@@ -80,10 +68,7 @@ impl Endpoint {
 impl Conversation<'_> {
     /// Empty before first contact.
     pub fn path(&self) -> Result<Paths> {
-        Ok(self
-            .endpoint
-            .domain
-            .with_endpoint(self.endpoint.index, |endpoint, _| Ok(endpoint.path_to(self.peer)))?)
+        Ok(self.endpoint.engine.path_to(self.peer)?)
     }
 
     /// The context of an operation. Sends have no slot of their own.
@@ -94,11 +79,9 @@ impl Conversation<'_> {
     pub fn send(&mut self, tag: u64, bytes: &'static [u8]) -> Result<()> {
         // SAFETY: the bytes last for ever, and a send only reads them.
         let buffer = unsafe { Buffer::lent(bytes.as_ptr().cast_mut(), bytes.len()) };
-        let ticket = Ticket { context: self.context(0), flags: Flags::TAGGED | Flags::SEND | Flags::REPORT };
-        let operation = Operation::new(ticket, Target::Tag(tag), buffer);
-        self.endpoint.domain.with_endpoint(self.endpoint.index, |endpoint, resources| {
-            endpoint.transmit_by(resources, self.peer, operation, Route::default())
-        })?;
+        let completion =
+            CompletionInfo { context: self.context(0), flags: Flags::TAGGED | Flags::SEND | Flags::REPORT };
+        self.endpoint.engine.transmit(self.peer, Request::message(completion, tag, buffer))?;
         self.sends_under_way += 1;
         Ok(())
     }
@@ -113,9 +96,7 @@ impl Conversation<'_> {
         let receive =
             Receive::new(buffer, self.context(slot), Flags::TAGGED | Flags::RECEIVE | Flags::REPORT);
         let filter = Filter { from: self.peer, tag: 0, ignore: u64::MAX, context_index: 0 };
-        self.endpoint.domain.with_endpoint(self.endpoint.index, |endpoint, resources| {
-            endpoint.receive_by(resources, filter, receive, Route::default())
-        })?;
+        self.endpoint.engine.receive(filter, receive)?;
         Ok(slot)
     }
 

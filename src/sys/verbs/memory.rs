@@ -27,7 +27,14 @@ pub fn is_pinning_fork_safe() -> bool {
     ibv_is_fork_initialized() != ibv_fork_status::IBV_FORK_DISABLED
 }
 
-/// When it is dropped, the adapter's access ends.
+/// Says what the locked-memory limit is, and how to raise it.
+pub fn memory_limit() -> String {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    let limit = limit.map_or("none".to_owned(), |bytes| format!("{} KiB", bytes >> 10));
+    format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
+}
+
+/// Memory that is registered with an adapter. When it is dropped, the adapter's access ends.
 pub struct Pin {
     region: NonNull<ibv_mr>,
     pub adapter: Arc<Adapter>,
@@ -39,8 +46,8 @@ unsafe impl Send for Pin {}
 unsafe impl Sync for Pin {}
 
 impl Pin {
-    /// Pins up to `most` bytes from `offset`, as far as they lie in one piece. The pin uses the buffer's loan, so it
-    /// must be dropped before the operation completes or the region is closed.
+    /// Pins up to `most` bytes from `offset`, as far as they lie in one piece. The application has only lent them, so
+    /// the pin must be dropped before the operation completes or the region is closed.
     pub(crate) fn lent(
         adapter: &Arc<Adapter>,
         buffer: &Buffer,

@@ -19,11 +19,11 @@ pub const BOUNCE_LEN: usize = 8 << 10;
 const DEPTH: usize = 32;
 const POLL_BATCH: usize = 16;
 const MOST_READS: i32 = 16;
-/// 4.096 µs × 2^15, or 134 ms, for each of seven tries.
+/// Each of seven tries waits 4.096 µs × 2^15, or 134 ms.
 const TIMEOUT: u8 = 15;
-/// Soft-RoCE takes 7 to mean for ever, and so would never report a partner that has failed.
+/// Soft-RoCE takes 7 to mean for ever, and so would never report a peer that has failed.
 const RETRIES: u8 = 6;
-/// Far longer than the retries take, so only an adapter that has forgotten its work stays silent for so long.
+/// This is far longer than the retries take, so only an adapter that has forgotten its work stays silent for so long.
 const PATIENCE_SECONDS: u8 = 10;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
@@ -35,16 +35,16 @@ pub enum Direction {
 
 /// What each end must know of the other.
 #[derive(Clone, Copy, Debug)]
-pub struct Partner {
-    pub queue: u32,
+pub struct QueueParameters {
+    pub number: u32,
     pub first_sequence: u32,
     pub mtu: u32,
-    /// How many reads it serves at once.
+    /// It serves so many reads at once.
     pub reads: u8,
 }
 
 /// Our side of an operation.
-pub enum Local<'a> {
+pub enum LocalMemory<'a> {
     Pinned(Pin),
     /// At most [`BOUNCE_LEN`] bytes to write, which are copied now. For a read, only their number counts.
     Bounced(Span<'a>),
@@ -52,20 +52,20 @@ pub enum Local<'a> {
 
 /// What has broken the connection.
 #[derive(Clone, Copy, Debug)]
-pub enum Failed {
+pub enum QueueError {
     Operation(ibv_wc_status::Type),
     Stalled,
 }
 
-impl Failed {
+impl QueueError {
     /// One side had withdrawn its memory, which stops both.
-    pub fn is_refusal(self) -> bool {
+    pub fn is_withdrawal(self) -> bool {
         use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
         matches!(self, Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR))
     }
 }
 
-impl fmt::Display for Failed {
+impl fmt::Display for QueueError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Operation(status) => {
@@ -77,28 +77,28 @@ impl fmt::Display for Failed {
     }
 }
 
-struct Posted<T> {
-    token: T,
+struct Posted {
     direction: Direction,
     len: usize,
     pin: Option<Pin>,
 }
 
-/// `T` is the caller's note of an operation.
-pub struct ReliableQueue<T> {
-    /// First, so that the adapter lets go of the memory before that is released.
+/// An RC queue pair. Open it, connect it with the peer's parameters, and then post and poll. Dropping it ends all the
+/// access that was posted.
+pub struct ReliableQueue {
+    /// It comes first, so that the adapter lets go of the memory before that is released.
     pair: QueuePair,
-    posted: VecDeque<Posted<T>>,
+    posted: VecDeque<Posted>,
     /// Operation `n` has slot `n % depth`.
     bounce: Option<Slots>,
     completed: usize,
-    /// With operations posted, since one last completed.
+    /// Operations have been waiting for this long since one last completed.
     seconds_waited: u8,
     depth: usize,
-    pub own: Partner,
+    own: QueueParameters,
 }
 
-impl<T> ReliableQueue<T> {
+impl ReliableQueue {
     pub fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
         use ibv_qp_attr_mask as Mask;
         let depth = DEPTH.min(adapter.deepest_queue());
@@ -106,11 +106,12 @@ impl<T> ReliableQueue<T> {
         let access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
-            (to.pkey_index, to.port_num, to.qp_access_flags) =
-                (membership.partition_index, membership.port, access.0);
+            to.pkey_index = membership.partition_index;
+            to.port_num = membership.port;
+            to.qp_access_flags = access.0;
         })?;
-        let own = Partner {
-            queue: pair.number(),
+        let own = QueueParameters {
+            number: pair.number(),
             // Random, so that a packet for an earlier pair with this number is not taken for a new one.
             first_sequence: fastrand::u32(..) & SEQUENCE_MASK,
             mtu: mtu as u32,
@@ -119,14 +120,15 @@ impl<T> ReliableQueue<T> {
         Ok(Self { pair, posted: VecDeque::new(), bounce: None, completed: 0, seconds_waited: 0, depth, own })
     }
 
-    pub fn connect(&self, route: Route, partner: Partner) -> io::Result<()> {
+    pub fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
         use ibv_qp_attr_mask as Mask;
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
         self.pair.enter(ibv_qp_state::IBV_QPS_RTR, mask, |to| {
-            (to.ah_attr, to.path_mtu) =
-                (route.attributes(), (self.own.mtu.min(partner.mtu).max(256) / 128).ilog2());
-            (to.dest_qp_num, to.rq_psn) = (partner.queue, partner.first_sequence & SEQUENCE_MASK);
+            to.ah_attr = route.attributes();
+            to.path_mtu = (self.own.mtu.min(peer.mtu).max(256) / 128).ilog2();
+            to.dest_qp_num = peer.number;
+            to.rq_psn = peer.first_sequence & SEQUENCE_MASK;
             to.max_dest_rd_atomic = self.own.reads;
         })?;
         let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
@@ -134,8 +136,10 @@ impl<T> ReliableQueue<T> {
             ibv_qp_state::IBV_QPS_RTS,
             mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             |to| {
-                (to.timeout, to.retry_cnt, to.sq_psn) = (TIMEOUT, RETRIES, self.own.first_sequence);
-                to.max_rd_atomic = self.adapter().limits.max_qp_init_rd_atom.min(partner.reads.into()) as u8;
+                to.timeout = TIMEOUT;
+                to.retry_cnt = RETRIES;
+                to.sq_psn = self.own.first_sequence;
+                to.max_rd_atomic = self.adapter().limits.max_qp_init_rd_atom.min(peer.reads.into()) as u8;
             },
         )?;
         self.adapter().costs.connections.add(1);
@@ -150,30 +154,26 @@ impl<T> ReliableQueue<T> {
         self.posted.len() == self.depth
     }
 
-    pub fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.posted.is_empty()
     }
 
-    pub fn has_worked(&self) -> bool {
-        self.completed > 0
-    }
-
-    pub fn bytes_in_flight(&self) -> usize {
-        self.posted.iter().map(|posted| posted.len).sum()
+    pub fn parameters(&self) -> QueueParameters {
+        self.own
     }
 
     /// The queue must not be full.
     pub fn post(
         &mut self,
-        token: T,
         direction: Direction,
-        local: Local<'_>,
-        (address, key): (u64, u32),
+        local: LocalMemory<'_>,
+        address: u64,
+        remote_key: u32,
     ) -> io::Result<()> {
         assert!(!self.is_full());
         let (mut piece, pin) = match local {
-            Local::Pinned(pin) => (pin.piece(0, pin.size()), Some(pin)),
-            Local::Bounced(bytes) => {
+            LocalMemory::Pinned(pin) => (pin.piece(0, pin.size()), Some(pin)),
+            LocalMemory::Bounced(bytes) => {
                 let index = (self.completed + self.posted.len()) % self.depth;
                 let slots = match &mut self.bounce {
                     Some(slots) => slots,
@@ -191,21 +191,22 @@ impl<T> ReliableQueue<T> {
             Direction::Read => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_READ),
         };
         let mut request = self.pair.request(opcode, &mut piece, true);
-        (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
+        request.wr.rdma.remote_addr = address;
+        request.wr.rdma.rkey = remote_key;
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.
         unsafe { self.pair.post_sends(&mut [request]) }?;
-        self.posted.push_back(Posted { token, direction, len, pin });
+        self.posted.push_back(Posted { direction, len, pin });
         Ok(())
     }
 
     /// Reports finished operations in the order of posting, each once its memory is unpinned. A bounced read comes
     /// with its bytes. After a failure the queue is of no more use.
-    pub fn poll(&mut self, mut finished: impl FnMut(T, Span<'_>)) -> Result<(), Failed> {
+    pub fn poll(&mut self, mut finished: impl FnMut(Span<'_>)) -> Result<(), QueueError> {
         for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                return Err(Failed::Operation(completion.status));
+                return Err(QueueError::Operation(completion.status));
             }
-            let Some(Posted { token, direction, len, pin }) = self.posted.pop_front() else { break };
+            let Some(Posted { direction, len, pin }) = self.posted.pop_front() else { break };
             let costs = &self.pair.adapter().costs;
             if direction == Direction::Write { &costs.rdma_sent_bytes } else { &costs.rdma_received_bytes }
                 .add(len);
@@ -215,14 +216,15 @@ impl<T> ReliableQueue<T> {
                 // SAFETY: the operation that had the slot has just completed.
                 unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
             });
-            (self.completed, self.seconds_waited) = (self.completed + 1, 0);
-            finished(token, bytes);
+            self.completed += 1;
+            self.seconds_waited = 0;
+            finished(bytes);
         }
-        if self.seconds_waited > PATIENCE_SECONDS { Err(Failed::Stalled) } else { Ok(()) }
+        if self.seconds_waited > PATIENCE_SECONDS { Err(QueueError::Stalled) } else { Ok(()) }
     }
 
-    /// Due about once a second while the process runs.
-    pub fn review(&mut self) {
+    /// Is due about once a second while the process runs.
+    pub fn count_second(&mut self) {
         self.seconds_waited = self.seconds_waited.saturating_add((!self.is_idle()).into());
     }
 

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use crate::bulk::Rdma;
 use crate::error::{Doing, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -24,7 +25,7 @@ use super::directory::{Directory, Process};
 use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
 use super::udp::{self, Interfaces};
-use super::verbs::{Link, Verbs};
+use super::verbs::{Verbs, open_rdma};
 pub use hosts::Caller;
 use hosts::{HostKey, KnownHost};
 pub use queries::Found;
@@ -245,10 +246,10 @@ impl Network {
         self.engine.remove(peer)
     }
 
-    /// Opens an RC queue pair as [`Link::open`] does. Returns `None` too if the peer is not on verbs.
-    pub fn open_link<T>(&self, peer: Peer, described: impl Display) -> Option<Link<T>> {
+    /// Opens an RC queue pair to a peer that is on verbs.
+    pub(crate) fn open_rdma(&self, peer: Peer, described: impl Display) -> Option<Rdma> {
         let Address::Ud(address) = self.engine.address(peer)? else { return None };
-        Link::open(&self.wires.verbs.as_ref()?.place, address, described)
+        open_rdma(&self.wires.verbs.as_ref()?.place, address, described)
     }
 
     pub fn verbs_gigabits(&self) -> Option<u32> {

@@ -18,7 +18,7 @@ use crate::sys::verbs::{
 
 use super::datagram::packet::Packet;
 use super::name::{Name, UdAddress};
-pub use link::Link;
+pub(crate) use link::open_rdma;
 pub use opening::has_device;
 use routes::{Handle, Handles};
 

@@ -31,12 +31,6 @@ pub fn has_device(settings: &Settings) -> bool {
         && verbs::device_names().is_ok_and(|names| names.iter().any(|name| settings.verbs.allows(name, None)))
 }
 
-pub(super) fn memory_limit() -> String {
-    let limit = soft_limit(Resource::RLIMIT_MEMLOCK)
-        .map_or("none".to_owned(), |bytes| format!("{} KiB", bytes >> 10));
-    format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
-}
-
 /// Returns half of what may be pinned, to leave some for transfers and for other libraries.
 fn pool_budget() -> usize {
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
@@ -117,7 +111,7 @@ impl Verbs {
                     return Err(OpenError::Fault(format!(
                         "{} cannot pin its buffers: {}",
                         port.device,
-                        memory_limit()
+                        verbs::memory_limit()
                     )));
                 }
                 Err(error) => {

@@ -3,12 +3,10 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::net::IpAddr;
 
-use rsfab::completion::NO_ADDRESS;
+use rsfab::api::{AddressChange, NO_ADDRESS, Name};
 use rsfab::error::Error;
-use rsfab::transport::name::Name;
 
 use super::AddressVector;
-use super::journal::Change;
 use crate::abi::*;
 use crate::naming::{self, SOCKET_FORMATS};
 use crate::object::*;
@@ -121,8 +119,9 @@ unsafe fn insert(
             Errno(FI_ENOEQ as c_int).because("an address vector opened with FI_EVENT needs an event queue")
         );
     }
-    let inserted =
-        av.change(&names.iter().flatten().copied().map(Change::Insert).collect::<Vec<Change>>())?;
+    let inserted = av.change(
+        &names.iter().flatten().copied().map(AddressChange::Insert).collect::<Vec<AddressChange>>(),
+    )?;
     let (count, mut given) = (inserted.len(), inserted.into_iter().flatten());
     for (position, name) in names.iter().enumerate() {
         // SAFETY: each array that is given has a place for each name.

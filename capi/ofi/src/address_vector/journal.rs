@@ -10,8 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, fcntl};
-use rsfab::completion::{Address, NO_ADDRESS};
-use rsfab::transport::name::{Name, WIRE_VERSION};
+use rsfab::api::{Address, AddressChange, NO_ADDRESS, Name, WIRE_VERSION};
 use sha2::{Digest, Sha256};
 
 /// The address removed, or else the name inserted.
@@ -19,12 +18,6 @@ const RECORD: usize = size_of::<Address>() + Name::LEN;
 /// The bytes that are locked: one by whoever changes the file, and one, shared, by all who have it open.
 const CHANGING: i64 = 0;
 const PRESENT: i64 = 1;
-
-#[derive(Clone, Copy)]
-pub(super) enum Change {
-    Insert(Name),
-    Remove(Address),
-}
 
 pub(super) struct Journal {
     file: Arc<File>,
@@ -78,21 +71,21 @@ impl Journal {
     }
 
     /// The changes since the last call.
-    pub(super) fn replay(&mut self) -> io::Result<Vec<Change>> {
+    pub(super) fn replay(&mut self) -> io::Result<Vec<AddressChange>> {
         read_changes(&self.file, &mut self.replayed)
     }
 
     /// Replays from the start, apart from [`Self::replay`] and without its lock. What it cannot read, that reports.
-    pub(super) fn follower(&self) -> impl FnMut() -> Vec<Change> + Send + use<> {
+    pub(super) fn follower(&self) -> impl FnMut() -> Vec<AddressChange> + Send + use<> {
         let (file, mut replayed) = (self.file.clone(), 0);
         move || read_changes(&file, &mut replayed).unwrap_or_default()
     }
 
     /// Records all of them or none. This process's table gets them at the next replay, like any other's.
-    pub(super) fn append(&mut self, changes: &[Change]) -> io::Result<()> {
-        let record = |change: &Change| match change {
-            Change::Insert(name) => [&NO_ADDRESS.to_le_bytes(), name.bytes()].concat(),
-            Change::Remove(address) => [&address.to_le_bytes()[..], &[0; Name::LEN]].concat(),
+    pub(super) fn append(&mut self, changes: &[AddressChange]) -> io::Result<()> {
+        let record = |change: &AddressChange| match change {
+            AddressChange::Insert(name) => [&NO_ADDRESS.to_le_bytes(), name.bytes()].concat(),
+            AddressChange::Remove(address) => [&address.to_le_bytes()[..], &[0; Name::LEN]].concat(),
         };
         let bytes: Vec<u8> = changes.iter().flat_map(record).collect();
         (&*self.file).write_all(&bytes).inspect_err(|_| _ = self.file.set_len(self.replayed))
@@ -109,7 +102,7 @@ impl Drop for Journal {
     }
 }
 
-fn read_changes(file: &File, replayed: &mut u64) -> io::Result<Vec<Change>> {
+fn read_changes(file: &File, replayed: &mut u64) -> io::Result<Vec<AddressChange>> {
     let mut bytes = vec![0; file.metadata()?.len().saturating_sub(*replayed) as usize / RECORD * RECORD];
     file.read_exact_at(&mut bytes, *replayed)?;
     *replayed += bytes.len() as u64;
@@ -117,8 +110,8 @@ fn read_changes(file: &File, replayed: &mut u64) -> io::Result<Vec<Change>> {
         .split_first_chunk()
         .map(|(address, name)| (Address::from_le_bytes(*address), name))?
     {
-        (NO_ADDRESS, name) => Name::restore(name).map(Change::Insert),
-        (address, _) => Some(Change::Remove(address)),
+        (NO_ADDRESS, name) => Name::restore(name).map(AddressChange::Insert),
+        (address, _) => Some(AddressChange::Remove(address)),
     };
     bytes.chunks(RECORD).map(change).collect::<Option<_>>().ok_or(io::ErrorKind::InvalidData.into())
 }

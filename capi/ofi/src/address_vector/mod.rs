@@ -7,10 +7,8 @@ mod set;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use rsfab::completion::{Address, NO_ADDRESS};
+use rsfab::api::{Address, AddressChange, AddressChanges, locked};
 use rsfab::error::Error;
-use rsfab::sys::locked;
-use rsfab::transport::name::Name;
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -18,7 +16,7 @@ use crate::event_queue::EventQueue;
 use crate::naming;
 use crate::object::*;
 use crate::status::*;
-use journal::{Change, Journal};
+use journal::Journal;
 pub(crate) use set::AddressSet;
 
 /// The entries at `map_addr`, if the application expects no more.
@@ -27,7 +25,7 @@ const MOST_MAPPED: usize = 1 << 24;
 
 pub(crate) struct AddressVector {
     pub(crate) domain: Handle<Domain>,
-    pub(crate) index: usize,
+    pub(crate) table: rsfab::api::AddressVector,
     journal: Option<Mutex<Journal>>,
     /// What `map_addr` points to: the address of each entry, in the order of insertion.
     _mapped: Box<[Address]>,
@@ -40,13 +38,12 @@ impl Kind for AddressVector {
     type Fid = fid_av;
     const CLASS: u32 = FI_CLASS_AV;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.domain.engine)
     }
 
     fn close(&self) -> Status {
-        self.domain.engine.control(|state| Ok(state.resources.address_vectors.remove(self.index)))?;
-        Ok(())
+        Ok(self.table.close()?)
     }
 
     fn bind(&self, other: AnyHandle, _flags: u64) -> Status {
@@ -69,17 +66,11 @@ impl AddressVector {
     }
 
     /// Each gives the address that it has inserted or removed.
-    fn apply(&self, changes: &[Change]) -> Status<Vec<Result<Address, Error>>> {
+    fn apply(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
         if changes.is_empty() {
             return Ok(Vec::new());
         }
-        Ok(self.domain.engine.control(|state| {
-            let each = changes.iter().map(|&change| match change {
-                Change::Insert(name) => Ok(state.resources.address_vectors[self.index].insert(name)),
-                Change::Remove(address) => state.remove_address(self.index, address).map(|()| address),
-            });
-            Ok(each.collect())
-        })?)
+        Ok(self.table.apply(changes)?)
     }
 
     fn replay(&self, journal: &mut Journal) -> Status<Vec<Result<Address, Error>>> {
@@ -93,17 +84,12 @@ impl AddressVector {
     }
 
     /// What lets an endpoint name a sender that another process has inserted since the last [`Self::catch_up`].
-    pub(crate) fn follower(&self) -> Option<impl FnMut() -> Vec<(Option<Name>, Address)> + Send + use<>> {
-        let mut changes = self.journal()?.follower();
-        let parts = |change| match change {
-            Change::Insert(name) => (Some(name), NO_ADDRESS),
-            Change::Remove(address) => (None, address),
-        };
-        Some(move || changes().into_iter().map(parts).collect())
+    pub(crate) fn follower(&self) -> Option<AddressChanges> {
+        Some(Box::new(self.journal()?.follower()))
     }
 
     /// As [`Self::apply`], for all who share it.
-    fn change(&self, changes: &[Change]) -> Status<Vec<Result<Address, Error>>> {
+    fn change(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
         let Some(mut journal) = self.journal() else { return self.apply(changes) };
         if self.is_read_only {
             return Err(Errno(FI_EACCES).because("the address vector was opened with FI_READ"));
@@ -115,9 +101,10 @@ impl AddressVector {
         journal.end_changes().map_err(journal_failure).and(outcomes)
     }
 
-    fn inspect<R>(&self, look: impl FnOnce(&rsfab::endpoint::AddressVector) -> R) -> Status<R> {
+    /// Returns the table, with what other processes have changed.
+    fn latest(&self) -> Status<&rsfab::api::AddressVector> {
         self.catch_up()?;
-        Ok(self.domain.engine.control(|state| Ok(look(&state.resources.address_vectors[self.index])))?)
+        Ok(&self.table)
     }
 }
 
@@ -154,9 +141,7 @@ pub(crate) unsafe extern "C" fn open(
         let maps = journal.is_some() && asked.map_addr.is_null();
         let mut mapped: Box<[Address]> =
             (0..if maps { asked.count.clamp(LEAST_MAPPED, MOST_MAPPED) as Address } else { 0 }).collect();
-        let mut table = rsfab::endpoint::AddressVector::default();
-        table.context_bits = asked.rx_ctx_bits as u32;
-        let index = domain.engine.control(|state| Ok(state.resources.address_vectors.insert(table)))?;
+        let table = rsfab::api::AddressVector::open(&domain.engine, asked.rx_ctx_bits as u32)?;
         if maps {
             (*attr).map_addr = mapped.as_mut_ptr().cast();
         }
@@ -166,7 +151,7 @@ pub(crate) unsafe extern "C" fn open(
         let (journal, is_asynchronous, events) =
             (journal.map(Mutex::new), asked.flags & FI_EVENT != 0, OnceLock::new());
         let vector =
-            AddressVector { domain, index, journal, _mapped: mapped, is_read_only, is_asynchronous, events };
+            AddressVector { domain, table, journal, _mapped: mapped, is_read_only, is_asynchronous, events };
         publish(vector, fid_av { fid: header::<AddressVector>(context), ops: table_pointer(&OPS) }, out)
     })
 }
@@ -176,8 +161,8 @@ unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: u
         // SAFETY: the handle is open, and there are `count` addresses.
         let (av, addresses) = unsafe { (body::<AddressVector>(av), items(addresses, count)) };
         // One bad address does not keep the others in. The largest of all stands for none in a journal.
-        let changes: Vec<Change> =
-            addresses.iter().map(|&address| Change::Remove(address.min(Address::MAX - 1))).collect();
+        let changes: Vec<AddressChange> =
+            addresses.iter().map(|&address| AddressChange::Remove(address.min(Address::MAX - 1))).collect();
         Ok(av.change(&changes)?.into_iter().try_for_each(|outcome| outcome.map(drop))?)
     })
 }
@@ -185,8 +170,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: u
 unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
     guard(|| unsafe {
-        let name = body::<AddressVector>(av)
-            .inspect(|table| table.get(address & Address::MAX >> table.context_bits).copied())?;
+        let name = body::<AddressVector>(av).latest()?.lookup(address)?;
         // Asking is how callers find out whether an address is in use, so a miss is not printed.
         let name = naming::bytes_of(&name.ok_or(INVALID)?);
         copy_out(&name, out, len.replace(name.len()));

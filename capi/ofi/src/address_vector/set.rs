@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard};
 
-use rsfab::completion::{Address, NO_ADDRESS};
-use rsfab::sys::locked;
+use rsfab::api::{Address, NO_ADDRESS, locked};
 
 use super::AddressVector;
 use crate::abi::*;
@@ -21,7 +20,7 @@ impl Kind for AddressSet {
     type Fid = fid_av_set;
     const CLASS: u32 = FI_CLASS_AV_SET;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         self.vector.engine()
     }
 }
@@ -54,7 +53,7 @@ pub(super) unsafe extern "C" fn open(
                     && (attr.start_addr..=attr.end_addr).contains(address)
                     && (address - attr.start_addr).is_multiple_of(attr.stride)
         };
-        let members: Vec<Address> = vector.inspect(|table| table.addresses().filter(is_member).collect())?;
+        let members: Vec<Address> = vector.latest()?.addresses()?.into_iter().filter(is_member).collect();
         let fid = fid_av_set { fid: header::<AddressSet>(context), ops: table_pointer(&OPS) };
         // SAFETY: `out` is writable.
         unsafe { publish(AddressSet { vector, members: members.into() }, fid, out) }

@@ -1,14 +1,11 @@
 //! `fi_atomic`.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::arithmetic::{Arithmetic, Op};
-use rsfab::completion::Flags;
-use rsfab::domain::Action;
-use rsfab::endpoint::{ATOMIC_LIMIT, Atomic, Operation, Remote, Target};
-use rsfab::sys::buffer::Buffer;
-use rsfab::sys::span::Span;
+use rsfab::api::{
+    ATOMIC_LIMIT, Arithmetic, Atomic, AtomicInputs, Buffer, Flags, Op, RemoteAddress, Request, ShortAtomic,
+    Span, Transfer,
+};
 
 use super::Endpoint;
 use super::local::Elements;
@@ -127,7 +124,7 @@ impl Call {
     /// The usual case, with one array of operands. `None` if it is not that, and nothing was done.
     ///
     /// # Safety
-    /// As for [`Self::action`].
+    /// As for [`Self::transfer`].
     #[inline(always)]
     unsafe fn post_at_once(&self, endpoint: &Endpoint) -> Option<()> {
         let ((datatype, op), (to, address, key)) = (self.terms, self.place);
@@ -139,23 +136,23 @@ impl Call {
         (room == count && self.room.is_none_or(|room| room >= count)).then_some(())?;
         let len = count.checked_mul(arithmetic.datatype.size())?;
         let class = Flags::ATOMIC | if self.results.is_some() { Flags::READ } else { Flags::WRITE };
-        let (terms, place) =
-            (endpoint.terms(class, self.form, self.data, self.context), (to, Remote { key, address }));
+        let (completion, data) = endpoint.terms(class, self.form, self.data, self.context);
         // SAFETY: as above.
         let (operands, results) = unsafe { (Span::new(operands, len), move || Buffer::lent(results, len)) };
-        let is_done = endpoint.engine.try_at_once(
-            endpoint.fast_index.load(Relaxed),
-            #[inline(always)]
-            move |ours, resources| {
-                ours.update_at_once(resources, place, terms, (arithmetic, operands), results)
-            },
-        );
-        is_done.then_some(())
+        let atomic = ShortAtomic {
+            to,
+            completion,
+            remote: RemoteAddress { key, address },
+            arithmetic,
+            data,
+            operands,
+        };
+        endpoint.backing_endpoint().ok()?.try_atomic(atomic, results).then_some(())
     }
 
     /// # Safety
     /// The local memory is lent until the operation completes.
-    pub(super) unsafe fn action(&self, endpoint: &Endpoint) -> Status<Action> {
+    pub(super) unsafe fn transfer(&self, endpoint: &Endpoint) -> Status<Transfer> {
         let family =
             self.compared.map(|_| FI_COMPARE_ATOMIC).or(self.results.map(|_| FI_FETCH_ATOMIC)).unwrap_or(0);
         let ((datatype, op), (to, address, key)) = (self.terms, self.place);
@@ -186,11 +183,13 @@ impl Call {
         if fetches && endpoint.transmit.flags(self.form) & FI_INJECT != 0 {
             inputs = inputs.map(|input| Buffer::owned(input.to_vec()));
         }
-        let (ticket, data) = endpoint.terms(class, self.form, self.data, self.context);
-        let mut operation = Operation::new(ticket, Target::Region(Remote { key, address }), buffer);
-        (operation.data, operation.atomic) =
-            (data, Some(Atomic { arithmetic, inputs: fetches.then(|| inputs.into()) }));
-        endpoint.transmission(to, operation)
+        let (completion, data) = endpoint.terms(class, self.form, self.data, self.context);
+        let [operands, compared] = inputs;
+        let inputs = fetches.then(|| Box::new(AtomicInputs { operands, compared }));
+        let atomic = Atomic { remote: RemoteAddress { key, address }, arithmetic, inputs };
+        let mut request = Request::atomic(completion, atomic, buffer);
+        request.data = data;
+        Ok(Transfer::Transmit { to, request })
     }
 }
 
@@ -203,7 +202,7 @@ macro_rules! calls {
                 let endpoint = body::<Endpoint>(ep).ready()?;
                 match $call.post_at_once(endpoint) {
                     Some(()) => Ok(()),
-                    None => endpoint.launch($call.action(endpoint)?),
+                    None => endpoint.launch($call.transfer(endpoint)?),
                 }
             })
         }

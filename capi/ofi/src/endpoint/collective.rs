@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 
-use rsfab::arithmetic::{Arithmetic, Datatype};
-use rsfab::completion::Flags;
-use rsfab::endpoint::{Collective, Pattern};
+use rsfab::api::{
+    Arithmetic, Buffer, Collective, CollectiveBuffers, CollectiveKind, CollectiveLengths, Datatype, Flags,
+    GroupHandle,
+};
 use rsfab::error::{Error, Failure};
-use rsfab::sys::buffer::Buffer;
 
 use super::Endpoint;
 use super::local::Elements;
@@ -26,28 +26,25 @@ pub(super) static OPS: fi_ops_collective = table!(fi_ops_collective {
 
 struct Group {
     endpoint: Handle<Endpoint>,
-    number: usize,
+    handle: GroupHandle,
 }
 
 /// A group's address is this plus its number. The top bit sets it apart from a peer's, and the index from the
 /// groups of other endpoints.
-fn first_address(endpoint: &Endpoint) -> fi_addr_t {
-    1 << 63 | (endpoint.index as u64) << u32::BITS
+fn first_address(endpoint: &rsfab::api::Endpoint) -> fi_addr_t {
+    1 << 63 | u64::from(endpoint.index()) << u32::BITS
 }
 
 impl Kind for Group {
     type Fid = fid_mc;
     const CLASS: u32 = FI_CLASS_MC;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         self.endpoint.engine()
     }
 
     fn close(&self) -> Status {
-        self.endpoint.inspect(|ours| {
-            ours.leave(self.number);
-            Ok(())
-        })
+        Ok(self.endpoint.backing_endpoint()?.leave(self.handle)?)
     }
 }
 
@@ -77,22 +74,21 @@ pub(super) unsafe extern "C" fn join(
             Errno(FI_ENOEQ as c_int)
                 .because("a join needs an event queue bound to the endpoint or its domain")
         })?;
-        endpoint.engine.control(|state| {
-            let ours = &mut state.endpoints[endpoint.index];
-            // The handle is whole before the join begins, since another thread may read the event at once.
-            let number = ours.next_group();
-            let fid =
-                fid_mc { fid: header::<Group>(context), fi_addr: first_address(&endpoint) + number as u64 };
-            Ok(publish(Group { endpoint: endpoint.clone(), number }, fid, out).and_then(|()| {
-                let subject = [out.read().addr(), context.addr(), 0];
-                let report = Box::new(move |outcome: Result<(), Failure>| match outcome {
-                    Ok(()) => events.report(FI_JOIN_COMPLETE, subject),
-                    Err(failure) => events.report_failure(subject, failure.fault.into(), failure),
-                });
-                let joined = ours.join(&mut state.resources, &members, report);
-                Ok(joined.inspect_err(|_| discard::<Group>(out.replace(std::ptr::null_mut())))?)
-            }))
-        })?
+        let engine = endpoint.backing_endpoint()?;
+        let handle = engine.create_group(&members)?;
+        // The handle is whole before the join begins, since another thread may read the event at once.
+        let fid =
+            fid_mc { fid: header::<Group>(context), fi_addr: first_address(engine) + u64::from(handle.0) };
+        publish(Group { endpoint: endpoint.clone(), handle }, fid, out)
+            .inspect_err(|_| _ = engine.leave(handle))?;
+        let subject = [out.read().addr(), context.addr(), 0];
+        let report = Box::new(move |outcome: Result<(), Failure>| match outcome {
+            Ok(()) => events.report(FI_JOIN_COMPLETE, subject),
+            Err(failure) => events.report_failure(subject, failure.fault.into(), failure),
+        });
+        Ok(engine
+            .join(handle, report)
+            .inspect_err(|_| discard::<Group>(out.replace(std::ptr::null_mut())))?)
     })
 }
 
@@ -102,18 +98,18 @@ fn pattern(
     root: fi_addr_t,
     datatype: fi_datatype,
     op: fi_op,
-) -> Status<(Pattern, usize)> {
+) -> Status<(CollectiveKind, usize)> {
     let arithmetic = || {
         Arithmetic::new(datatype, op).filter(|arithmetic| arithmetic.op.reduces()).ok_or(Errno(FI_EOPNOTSUPP))
     };
     let pattern = match kind {
-        FI_BARRIER => return Ok((Pattern::Barrier, 0)),
-        FI_BROADCAST => Pattern::Broadcast { root },
-        FI_SCATTER => Pattern::Scatter { root },
-        FI_GATHER => Pattern::Gather { root: Some(root) },
-        FI_ALLGATHER => Pattern::Gather { root: None },
-        FI_REDUCE => Pattern::Reduce { root: Some(root), arithmetic: arithmetic()? },
-        FI_ALLREDUCE => Pattern::Reduce { root: None, arithmetic: arithmetic()? },
+        FI_BARRIER => return Ok((CollectiveKind::Barrier, 0)),
+        FI_BROADCAST => CollectiveKind::Broadcast { root },
+        FI_SCATTER => CollectiveKind::Scatter { root },
+        FI_GATHER => CollectiveKind::Gather { root: Some(root) },
+        FI_ALLGATHER => CollectiveKind::Gather { root: None },
+        FI_REDUCE => CollectiveKind::Reduce { root: Some(root), arithmetic: arithmetic()? },
+        FI_ALLREDUCE => CollectiveKind::Reduce { root: None, arithmetic: arithmetic()? },
         _ => return Err(UNSUPPORTED),
     };
     Ok((pattern, Datatype::ALL.get(datatype as usize).ok_or(Errno(FI_EOPNOTSUPP))?.size()))
@@ -175,9 +171,8 @@ impl Call {
         // SAFETY: passed on from the caller.
         guard_transfer(|| unsafe {
             let (endpoint, (datatype, op)) = (body::<Endpoint>(ep).ready()?, self.terms);
-            let number =
-                u32::try_from(self.group ^ first_address(endpoint)).ok().map(|number| number as usize);
-            let number = number.ok_or_else(|| {
+            let engine = endpoint.backing_endpoint()?;
+            let group = u32::try_from(self.group ^ first_address(engine)).map(GroupHandle).map_err(|_| {
                 INVALID.because("a collective needs the fi_mc_addr of a group that its endpoint has joined")
             })?;
             let (pattern, size) = pattern(self.kind, self.root, datatype, op).map_err(|code| {
@@ -186,30 +181,34 @@ impl Call {
                     self.kind
                 ))
             })?;
-            let (mut ticket, _) =
+            let (mut completion, _) =
                 endpoint.terms(Flags::COLLECTIVE | Flags::SEND, self.form, None, self.context);
-            if ticket.flags.intersects(Flags::ROUTED | Flags::FENCE) || endpoint.context_index != 0 {
+            if completion.flags.intersects(Flags::TRIGGER | Flags::FENCE) || endpoint.context_index() != 0 {
                 return Err(BAD_FLAGS.because(
                     "a collective cannot be triggered or fenced, or use any context but the first",
                 ));
             }
-            ticket.flags -= Flags::INJECT;
+            completion.flags -= Flags::INJECT;
             let lend = |elements: Elements, len: usize| match elements {
                 _ if len == 0 => Some(Buffer::EMPTY),
                 Plain(start, _) => (!start.is_null()).then(|| Buffer::lent(start.cast_mut().cast(), len)),
                 vector => vector.lend(size).ok().filter(|buffer| buffer.len() == len),
             };
-            let collective = Collective { pattern, part: self.count.saturating_mul(size), ticket };
-            Ok(endpoint.engine.with_endpoint(endpoint.index, |ours, resources| {
-                ours.start_collective(resources, number, collective, |given, got| {
-                    let both = lend(self.memory[0], given).zip(lend(self.memory[1], got)).map(Into::into);
-                    both.ok_or_else(|| {
-                        Error::Invalid(format!(
-                            "this member of a collective must give {given} bytes and take {got}"
-                        ))
-                    })
-                })
-            })?)
+            let collective =
+                Collective { kind: pattern, part_len: self.count.saturating_mul(size), completion };
+            Ok(engine.start_collective(
+                group,
+                collective,
+                |CollectiveLengths { input: given, result: got }| match (
+                    lend(self.memory[0], given),
+                    lend(self.memory[1], got),
+                ) {
+                    (Some(input), Some(result)) => Ok(CollectiveBuffers { input, result }),
+                    _ => Err(Error::Invalid(format!(
+                        "this member of a collective must give {given} bytes and take {got}"
+                    ))),
+                },
+            )?)
         })
     }
 }

@@ -3,10 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use rsfab::completion::Flags;
-use rsfab::domain::{Action, Trigger};
-use rsfab::endpoint::INJECT_LIMIT;
-use rsfab::sys::buffer::Buffer;
+use rsfab::api::{CounterChange, CounterUpdate, Flags, Outcome, Transfer, Trigger, TriggerKind};
 
 use super::atomic::Call;
 use super::local::Local::Vector;
@@ -29,31 +26,9 @@ unsafe fn counter_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Handle<Count
 
 /// # Safety
 /// As for [`counter_of`].
-unsafe fn counts_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Arc<rsfab::completion::Counter>> {
+unsafe fn counts_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Arc<rsfab::api::Counter>> {
     // SAFETY: passed on from the caller.
     Ok(unsafe { counter_of(domain, fid) }?.counts.clone())
-}
-
-fn flags_and_context(action: &mut Action) -> Option<(&mut Flags, u64)> {
-    match action {
-        Action::Transmit { operation, .. } => Some((&mut operation.ticket.flags, operation.ticket.context)),
-        Action::Receive { receive, .. } => Some((&mut receive.flags, receive.context)),
-        Action::Count { .. } => None,
-    }
-}
-
-fn defer(domain: &Domain, trigger: Trigger, mut action: Action) -> Status {
-    // The application has its buffer back when this call returns, not when the trigger fires.
-    if let Action::Transmit { operation, .. } = &mut action
-        && operation.ticket.flags.contains(Flags::INJECT)
-    {
-        if operation.buffer.len() > INJECT_LIMIT {
-            return Err(INVALID.because(format_args!("an inject is over the limit of {INJECT_LIMIT} bytes")));
-        }
-        operation.buffer = Buffer::owned(operation.buffer.to_vec());
-        operation.ticket.flags -= Flags::INJECT;
-    }
-    Ok(domain.engine.enter(|state| state.defer(trigger, action))?)
 }
 
 impl Endpoint {
@@ -61,16 +36,27 @@ impl Endpoint {
     ///
     /// # Safety
     /// The context of such a one is an `fi_triggered_context`.
-    pub(super) unsafe fn launch(&self, mut action: Action) -> Status {
-        let Some((flags, handle)) =
-            flags_and_context(&mut action).filter(|(flags, _)| flags.contains(Flags::ROUTED))
-        else {
-            return Ok(self.engine.enter(|state| state.start(action))?);
-        };
-        *flags -= Flags::ROUTED;
+    #[inline(always)]
+    pub(super) unsafe fn launch(&self, mut transfer: Transfer) -> Status {
+        if transfer.flags_mut().contains(Flags::TRIGGER) {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.post_when_triggered(transfer) };
+        }
+        let endpoint = self.backing_endpoint()?;
+        match transfer {
+            Transfer::Transmit { to, request } => Ok(endpoint.transmit(to, request)?),
+            Transfer::Receive { filter, receive } => Ok(endpoint.receive(filter, receive)?),
+        }
+    }
+
+    /// # Safety
+    /// The operation's context is an `fi_triggered_context`.
+    #[cold]
+    unsafe fn post_when_triggered(&self, transfer: Transfer) -> Status {
+        let id = transfer.context();
         // SAFETY: passed on from the caller.
         let trigger = unsafe {
-            let context = required(handle as *const fi_triggered_context, "context")?;
+            let context = required(id as *const fi_triggered_context, "context")?;
             if context.event_type != FI_TRIGGER_THRESHOLD {
                 return Err(UNSUPPORTED);
             }
@@ -78,17 +64,28 @@ impl Endpoint {
             Trigger {
                 counter: counts_of(&self.domain, cntr)?,
                 threshold: threshold as u64,
-                counts_failures: false,
-                handle,
+                kind: TriggerKind::Operation,
+                id,
             }
         };
-        defer(&self.domain, trigger, action)
+        Ok(self.backing_endpoint()?.post_when(trigger, transfer, None)?)
     }
+}
+
+/// What an `fi_deferred_work` is to do.
+enum Work<'a> {
+    /// `flags` are those that the application gave the operation.
+    Transfer {
+        endpoint: &'a Endpoint,
+        transfer: Transfer,
+        flags: u64,
+    },
+    Count(CounterUpdate),
 }
 
 /// # Safety
 /// The work is valid, and lends its memory until it completes.
-unsafe fn action_of(domain: &Domain, work: &fi_deferred_work) -> Status<(Action, u64)> {
+unsafe fn read_work<'a>(domain: &Domain, work: &'a fi_deferred_work) -> Status<Work<'a>> {
     // SAFETY: passed on from the caller; the type says which member of the union is meant.
     unsafe {
         let endpoint = |ep: *mut fid_ep| {
@@ -104,7 +101,8 @@ unsafe fn action_of(domain: &Domain, work: &fi_deferred_work) -> Status<(Action,
         macro_rules! transfer {
             ($member:ident, |$op:ident| $call:expr) => {{
                 let $op = required(work.op.$member, "op")?;
-                ($call.action(endpoint($op.ep)?)?, $op.flags)
+                let endpoint = endpoint($op.ep)?;
+                Work::Transfer { endpoint, transfer: $call.transfer(endpoint)?, flags: $op.flags }
             }};
         }
         Ok(match work.op_type {
@@ -128,7 +126,16 @@ unsafe fn action_of(domain: &Domain, work: &fi_deferred_work) -> Status<(Action,
             }
             FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
                 let &fi_op_cntr { cntr, value } = required(work.op.cntr, "op")?;
-                (counter_of(domain, cntr)?.edit(false, work.op_type == FI_OP_CNTR_ADD, value), 0)
+                let change = if work.op_type == FI_OP_CNTR_ADD {
+                    CounterChange::Add(value)
+                } else {
+                    CounterChange::Set(value)
+                };
+                Work::Count(CounterUpdate {
+                    counter: counts_of(domain, cntr)?,
+                    outcome: Outcome::Success,
+                    change,
+                })
             }
             _ => return Err(UNSUPPORTED),
         })
@@ -140,36 +147,28 @@ unsafe fn action_of(domain: &Domain, work: &fi_deferred_work) -> Status<(Action,
 /// # Safety
 /// `argument` is an `fi_deferred_work`, or for a flush null.
 pub(crate) unsafe fn control_work(domain: &Domain, command: u32, argument: *mut c_void) -> Status {
-    let (work, handle) = (argument.cast::<fi_deferred_work>(), argument as u64);
+    let work = argument.cast::<fi_deferred_work>();
+    let id = argument as u64;
     // SAFETY: passed on from the caller.
     unsafe {
         if command == FI_CANCEL_WORK {
-            let found = domain
-                .engine
-                .enter(|state| Ok(state.triggers.withdraw(|trigger, _| trigger.handle == handle).len()))?;
-            return if found > 0 { Ok(()) } else { Err(Errno(FI_ENOENT)) };
+            return if domain.engine.cancel_work(id)? { Ok(()) } else { Err(Errno(FI_ENOENT)) };
         } else if command == FI_FLUSH_WORK {
             let only = work.as_ref().map(|work| counts_of(domain, work.triggering_cntr)).transpose()?;
-            let is_doomed = |trigger: &Trigger, _: &Action| {
-                trigger.counts_failures
-                    && only.as_ref().is_none_or(|only| Arc::ptr_eq(only, &trigger.counter))
-            };
-            domain.engine.enter(|state| Ok(state.triggers.withdraw(is_doomed)))?;
-            return Ok(());
+            return Ok(domain.engine.flush_work(only.as_ref())?);
         }
         let work = required(work, "work")?;
-        let (mut action, asked) = action_of(domain, work)?;
-        if let Some((flags, _)) = flags_and_context(&mut action) {
-            flags.remove(Flags::ROUTED);
-            flags.set(Flags::REPORT, asked & FI_COMPLETION != 0);
-        }
-        if let Action::Transmit { route, .. } | Action::Receive { route, .. } = &mut action {
-            route.is_deferred = true;
-            route.counter = (!work.completion_cntr.is_null())
-                .then(|| counts_of(domain, work.completion_cntr))
-                .transpose()?;
-        }
+        let to_do = read_work(domain, work)?;
         let counter = counts_of(domain, work.triggering_cntr)?;
-        defer(domain, Trigger { counter, threshold: work.threshold, counts_failures: true, handle }, action)
+        let trigger = Trigger { counter, threshold: work.threshold, kind: TriggerKind::DeferredWork, id };
+        match to_do {
+            Work::Count(update) => Ok(domain.engine.update_counter_when(trigger, update)?),
+            Work::Transfer { endpoint, mut transfer, flags } => {
+                transfer.flags_mut().set(Flags::REPORT, flags & FI_COMPLETION != 0);
+                let has_counter = !work.completion_cntr.is_null();
+                let counter = has_counter.then(|| counts_of(domain, work.completion_cntr)).transpose()?;
+                Ok(endpoint.backing_endpoint()?.post_when(trigger, transfer, counter)?)
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use rsfab::sys::buffer::Buffer;
+use rsfab::api::Buffer;
 
 use crate::abi::*;
 use crate::info::offer::IOV_LIMIT;

@@ -16,8 +16,10 @@ mod transfer;
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
+
+use rsfab::api::{self, Side};
 
 use crate::abi::*;
 use crate::address_vector::AddressVector;
@@ -45,18 +47,17 @@ enum Role {
     SharedReceive,
 }
 
+/// What a handle posts to.
+enum Backing {
+    Endpoint(api::Endpoint),
+    SharedReceives(api::SharedReceives),
+}
+
 pub(crate) struct Endpoint {
-    engine: Arc<rsfab::domain::Domain>,
-    /// `index` while transfers may take the fast path, and else none that the engine knows, so that they need no
-    /// check of their own.
-    fast_index: AtomicUsize,
+    backing: Backing,
     transmit: Direction,
     receive: Direction,
     caps: u64,
-    /// Of the engine's endpoint, or of its shared receives.
-    index: usize,
-    /// Which context of a scalable endpoint it is.
-    context_index: u8,
     role: Role,
     is_enabled: AtomicBool,
     domain: Handle<Domain>,
@@ -71,25 +72,19 @@ impl Kind for Endpoint {
     const CLASS: u32 = FI_CLASS_EP;
     const OTHER_CLASSES: &[u32] = &[FI_CLASS_SEP, FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_SRX_CTX];
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
-        Some(&self.engine)
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
+        Some(&self.domain.engine)
     }
 
     fn close(&self) -> Status {
-        match self.role {
-            Role::Plain | Role::Scalable(_) => Ok(self.engine.close_endpoint(self.index)?),
-            Role::Alias(_) => Ok(()),
-            Role::Context(_, direction) => Ok(self.engine.control(|state| {
-                let direction = engine_flags(direction, FI_SEND | FI_RECV);
-                state.triggers.forget_context(self.index, self.context_index, direction);
-                state.endpoints[self.index].close_context(self.context_index, direction);
-                Ok(())
-            })?),
-            Role::SharedReceive => Ok(self.engine.control(|state| {
-                state.resources.shared_receives.remove(self.index);
-                Ok(())
-            })?),
-        }
+        let closed = match (&self.role, &self.backing) {
+            (Role::Alias(_), _) => Ok(()),
+            (Role::Context(_, FI_SEND), Backing::Endpoint(context)) => context.close_context(Side::Transmit),
+            (Role::Context(..), Backing::Endpoint(context)) => context.close_context(Side::Receive),
+            (_, Backing::Endpoint(endpoint)) => endpoint.close(),
+            (_, Backing::SharedReceives(shared)) => shared.close(),
+        };
+        Ok(closed?)
     }
 
     fn bind(&self, other: AnyHandle, flags: u64) -> Status {
@@ -116,11 +111,19 @@ impl Kind for Endpoint {
 }
 
 impl Endpoint {
-    fn inspect<R>(&self, work: impl FnOnce(&mut rsfab::endpoint::Endpoint) -> Status<R>) -> Status<R> {
-        if self.is_shared_receive() {
-            return Err(UNSUPPORTED);
+    /// Returns the engine's endpoint, which a shared receive context does not have.
+    #[inline(always)]
+    fn backing_endpoint(&self) -> Status<&api::Endpoint> {
+        match &self.backing {
+            Backing::Endpoint(endpoint) => Ok(endpoint),
+            Backing::SharedReceives(_) => Err(UNSUPPORTED),
         }
-        self.engine.control(|state| Ok(work(&mut state.endpoints[self.index])))?
+    }
+
+    /// Says which context of a scalable endpoint it is.
+    #[inline(always)]
+    fn context_index(&self) -> u8 {
+        self.backing_endpoint().map_or(0, api::Endpoint::context_index)
     }
 
     /// The one that has the name and the address vector.
@@ -141,7 +144,7 @@ impl Endpoint {
     }
 
     fn is_shared_receive(&self) -> bool {
-        matches!(self.owner().role, Role::SharedReceive)
+        matches!(self.backing, Backing::SharedReceives(_))
     }
 
     /// The direction that `flags` names, and the defaults that it allows.
@@ -166,7 +169,9 @@ impl Endpoint {
             parent.ready()?;
             self.transmit.forced.store(parent.transmit.forced.load(Relaxed), Relaxed);
             self.receive.forced.store(parent.receive.forced.load(Relaxed), Relaxed);
-            self.fast_index.store(parent.fast_index.load(Relaxed), Relaxed);
+            if parent.backing_endpoint().is_ok_and(api::Endpoint::has_fast_path) {
+                self.backing_endpoint()?.enable_fast_path();
+            }
             self.is_enabled.store(true, Relaxed);
         }
         self.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up()).map(|()| self)

@@ -4,11 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use rsfab::endpoint::{CONTEXTS, Options, Sources};
-use rsfab::transport::Identity;
-use rsfab::transport::secret::Secret;
+use rsfab::api::{self, CONTEXTS, EndpointOptions, Identity, Secret, Sources};
 
-use super::{Direction, Endpoint, Role, atomic, collective, message, options, rma, tagged};
+use super::{Backing, Direction, Endpoint, Role, atomic, collective, message, options, rma, tagged};
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::info::check::capabilities;
@@ -29,16 +27,13 @@ static CONNECTION_OPS: fi_ops_cm = table!(fi_ops_cm {
 
 impl Endpoint {
     /// `defaults` are the flags for transmitting and for receiving.
-    fn new(domain: Handle<Domain>, role: Role, index: usize, caps: u64, defaults: [u64; 2]) -> Self {
+    fn new(domain: Handle<Domain>, role: Role, backing: Backing, caps: u64, defaults: [u64; 2]) -> Self {
         let direction = |defaults: u64| Direction { defaults: defaults.into(), forced: 0.into() };
         Self {
-            engine: domain.engine.clone(),
-            fast_index: usize::MAX.into(),
+            backing,
             transmit: direction(defaults[0] & TRANSMIT_DEFAULTS),
             receive: direction(defaults[1] & RECEIVE_DEFAULTS),
             caps,
-            index,
-            context_index: 0,
             is_enabled: matches!(role, Role::SharedReceive).into(),
             role,
             domain,
@@ -49,12 +44,13 @@ impl Endpoint {
     }
 
     /// One that posts to the same endpoint of the engine.
-    fn derive(&self, role: Role) -> Self {
+    fn derive(&self, role: Role, context_index: u8) -> Self {
         let defaults = [&self.transmit, &self.receive].map(|direction| direction.defaults.load(Relaxed));
-        Self {
-            context_index: self.context_index,
-            ..Self::new(self.domain.clone(), role, self.index, self.caps, defaults)
-        }
+        let backing = match &self.backing {
+            Backing::Endpoint(endpoint) => Backing::Endpoint(endpoint.context(context_index)),
+            Backing::SharedReceives(shared) => Backing::SharedReceives(shared.clone()),
+        };
+        Self::new(self.domain.clone(), role, backing, self.caps, defaults)
     }
 
     /// # Safety
@@ -105,17 +101,17 @@ pub(crate) unsafe extern "C" fn open<const IS_SCALABLE: bool>(
             (_, 0) => Sources::Shown,
             _ => Sources::Required,
         };
-        let remote_access = engine_flags(caps, FI_REMOTE_READ | FI_REMOTE_WRITE);
-        let index = domain.engine.open_endpoint(Options {
+        let options = EndpointOptions {
             identity: Identity { address, secret },
             sources,
-            remote_access,
-        })?;
+            remote_access: remote_access(caps),
+        };
+        let backing = Backing::Endpoint(api::Endpoint::open(&domain.engine, options)?);
         let (role, class) =
             if IS_SCALABLE { (Role::Scalable(contexts), FI_CLASS_SEP) } else { (Role::Plain, FI_CLASS_EP) };
         // SAFETY: `out` is writable.
         unsafe {
-            Endpoint::new(domain, role, index, caps, [asked.transmit.op_flags, asked.receive.op_flags])
+            Endpoint::new(domain, role, backing, caps, [asked.transmit.op_flags, asked.receive.op_flags])
                 .publish(class, out, context)
         }
     })
@@ -141,7 +137,7 @@ unsafe fn open_context(
         let context_index = context_index.ok_or_else(|| {
             INVALID.because(format_args!("context {index} is not among the endpoint's {count}"))
         })?;
-        let endpoint = Endpoint { context_index, ..parent.derive(Role::Context(parent.clone(), direction)) };
+        let endpoint = parent.derive(Role::Context(parent.clone(), direction), context_index);
         defaults.map_or(Ok(()), |flags| endpoint.set_defaults(flags & !(FI_SEND | FI_RECV) | direction))?;
         endpoint.publish(class, out, context)
     })
@@ -175,7 +171,7 @@ pub(super) unsafe fn open_alias(parent: &Endpoint, alias: &fi_alias) -> Status {
     // SAFETY: passed on from the caller.
     unsafe {
         let fid = fid_of(parent);
-        let endpoint = parent.derive(Role::Alias(share(fid)));
+        let endpoint = parent.derive(Role::Alias(share(fid)), parent.context_index());
         endpoint.set_defaults(alias.flags)?;
         endpoint.publish((*fid).fid.fclass as u32, alias.fid.cast(), (*fid).fid.context)
     }
@@ -191,9 +187,8 @@ pub(crate) unsafe extern "C" fn open_shared_receive(
     guard(|| unsafe {
         let (domain, (caps, defaults)) =
             (share::<Domain>(domain), attr.as_ref().map_or((0, 0), |attr| (attr.caps, attr.op_flags)));
-        let index =
-            domain.engine.control(|state| Ok(state.resources.shared_receives.insert(Default::default())))?;
-        Endpoint::new(domain, Role::SharedReceive, index, caps, [0, defaults]).publish(
+        let backing = Backing::SharedReceives(api::SharedReceives::open(&domain.engine)?);
+        Endpoint::new(domain, Role::SharedReceive, backing, caps, [0, defaults]).publish(
             FI_CLASS_SRX_CTX,
             out,
             context,
@@ -208,7 +203,7 @@ impl Kind for SharedTransmit {
     type Fid = fid_stx;
     const CLASS: u32 = FI_CLASS_STX_CTX;
 
-    fn engine(&self) -> Option<&rsfab::domain::Domain> {
+    fn engine(&self) -> Option<&rsfab::api::Domain> {
         Some(&self.0.engine)
     }
 }

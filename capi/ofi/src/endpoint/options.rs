@@ -2,9 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use rsfab::endpoint::{ATOMIC_LIMIT, INJECT_LIMIT};
+use rsfab::api::{ATOMIC_LIMIT, INJECT_LIMIT};
 
-use super::Endpoint;
+use super::{Backing, Endpoint};
 use crate::abi::*;
 use crate::info::offer::{LONGEST_MESSAGE, PLENTY};
 use crate::naming;
@@ -28,7 +28,7 @@ const LIMITS: [usize; 8] = [
 pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
     guard(|| unsafe {
-        let name = body::<Endpoint>(ep.cast()).inspect(|ours| Ok(naming::bytes_of(ours.name())))?;
+        let name = naming::bytes_of(&body::<Endpoint>(ep.cast()).backing_endpoint()?.name()?);
         let copied = copy_out(&name, out, len.replace(name.len()));
         if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
     })
@@ -38,14 +38,10 @@ pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> is
     guard_transfer(|| {
         // SAFETY: the handle is open.
         let (endpoint, context) = (unsafe { body::<Endpoint>(ep.cast()) }, context as u64);
-        Ok(endpoint.engine.enter(|state| {
-            if endpoint.is_shared_receive() {
-                return state.sharers(endpoint.index).cancel(context);
-            }
-            state.cancel_triggered(endpoint.index, context);
-            state.endpoints[endpoint.index].cancel(&mut state.resources, context);
-            Ok(())
-        })?)
+        match &endpoint.backing {
+            Backing::Endpoint(endpoint) => Ok(endpoint.cancel(context)?),
+            Backing::SharedReceives(shared) => Ok(shared.cancel(context)?),
+        }
     })
 }
 
@@ -64,16 +60,18 @@ fn limit(level: c_int, name: c_int, len: usize) -> Status<Option<usize>> {
 }
 
 impl Endpoint {
-    /// Reads the room at which a multi-receive buffer is released, after setting it to `new`.
-    fn least_multi_receive(&self, new: Option<usize>) -> Status<usize> {
-        Ok(self.engine.control(|state| {
-            let least = match self.is_shared_receive() {
-                true => &mut state.resources.shared_receives[self.index].least_multi_receive,
-                false => state.endpoints[self.index].least_multi_receive(),
-            };
-            *least = new.unwrap_or(*least);
-            Ok(*least)
-        })?)
+    fn min_multi_receive(&self) -> Status<usize> {
+        match &self.backing {
+            Backing::Endpoint(endpoint) => Ok(endpoint.min_multi_receive()?),
+            Backing::SharedReceives(shared) => Ok(shared.min_multi_receive()?),
+        }
+    }
+
+    fn set_min_multi_receive(&self, room: usize) -> Status {
+        match &self.backing {
+            Backing::Endpoint(endpoint) => Ok(endpoint.set_min_multi_receive(room)?),
+            Backing::SharedReceives(shared) => Ok(shared.set_min_multi_receive(room)?),
+        }
     }
 }
 
@@ -86,8 +84,8 @@ pub(super) unsafe extern "C" fn get(
 ) -> c_int {
     // SAFETY: the handle is open, and `value` has room for `*len` bytes.
     guard(|| unsafe {
-        *value.cast() = limit(level, name, *len)?
-            .map_or_else(|| body::<Endpoint>(ep.cast()).least_multi_receive(None), Ok)?;
+        *value.cast() =
+            limit(level, name, *len)?.map_or_else(|| body::<Endpoint>(ep.cast()).min_multi_receive(), Ok)?;
         *len = size_of::<usize>();
         Ok(())
     })
@@ -103,7 +101,7 @@ pub(super) unsafe extern "C" fn set(
     // SAFETY: the handle is open, and `value` holds `len` bytes.
     guard(|| unsafe {
         match (limit(level, name, len)?, *value.cast::<usize>()) {
-            (None, least) => body::<Endpoint>(ep.cast()).least_multi_receive(Some(least)).map(drop),
+            (None, room) => body::<Endpoint>(ep.cast()).set_min_multi_receive(room),
             (Some(limit), asked) if asked <= limit => Ok(()),
             (Some(limit), asked) => {
                 Err(INVALID.because(format_args!("option {name} can be {limit} at most, not {asked}")))

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use rsfab::completion::Flags;
-use rsfab::endpoint::{Remote, Target};
+use rsfab::api::{Direction, Flags, RemoteAddress};
 
 use super::local::Bytes;
 use super::local::Local::{Plain, Vector};
@@ -22,7 +21,7 @@ type Place = (fi_addr_t, u64, u64);
 
 #[inline(always)]
 fn rma(
-    direction: Flags,
+    direction: Direction,
     form: Form,
     local: Bytes,
     (to, address, key): Place,
@@ -30,11 +29,11 @@ fn rma(
     context: Context,
 ) -> Transmit {
     Transmit {
-        class: Flags::RMA | direction,
+        class: Flags::RMA | if direction == Direction::Read { Flags::READ } else { Flags::WRITE },
         form,
         local,
         to,
-        target: Target::Region(Remote { key, address }),
+        target: Target::Region { direction, remote: RemoteAddress { key, address } },
         data,
         context,
     }
@@ -42,28 +41,28 @@ fn rma(
 
 entry_points! {
     fn read(start: *mut c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
-        rma(Flags::READ, Defaults, Plain(start, len), (peer, at, key), None, context)
+        rma(Direction::Read, Defaults, Plain(start, len), (peer, at, key), None, context)
     }
     fn readv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
              context: Context) {
-        rma(Flags::READ, Defaults, Vector(pieces, count), (peer, at, key), None, context)
+        rma(Direction::Read, Defaults, Vector(pieces, count), (peer, at, key), None, context)
     }
     fn write(start: *const c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, context: Context) {
-        rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), None, context)
+        rma(Direction::Write, Defaults, Plain(start, len), (peer, at, key), None, context)
     }
     fn writev(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, at: u64, key: u64,
               context: Context) {
-        rma(Flags::WRITE, Defaults, Vector(pieces, count), (peer, at, key), None, context)
+        rma(Direction::Write, Defaults, Vector(pieces, count), (peer, at, key), None, context)
     }
     fn inject(start: *const c_void, len: usize, peer: fi_addr_t, at: u64, key: u64) {
-        rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), None, NO_CONTEXT)
+        rma(Direction::Write, Inject, Plain(start, len), (peer, at, key), None, NO_CONTEXT)
     }
     fn writedata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, peer: fi_addr_t, at: u64, key: u64,
                  context: Context) {
-        rma(Flags::WRITE, Defaults, Plain(start, len), (peer, at, key), Some(data), context)
+        rma(Direction::Write, Defaults, Plain(start, len), (peer, at, key), Some(data), context)
     }
     fn injectdata(start: *const c_void, len: usize, data: u64, peer: fi_addr_t, at: u64, key: u64) {
-        rma(Flags::WRITE, Inject, Plain(start, len), (peer, at, key), Some(data), NO_CONTEXT)
+        rma(Direction::Write, Inject, Plain(start, len), (peer, at, key), Some(data), NO_CONTEXT)
     }
 }
 
@@ -81,7 +80,7 @@ pub(super) unsafe fn transmit(message: &fi_msg_rma, flags: u64, writes: bool) ->
         }
         _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
     };
-    let (direction, data) = if writes { (Flags::WRITE, Some(data)) } else { (Flags::READ, None) };
+    let (direction, data) = if writes { (Direction::Write, Some(data)) } else { (Direction::Read, None) };
     Ok(rma(
         direction,
         Flagged(flags),

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use rsfab::completion::Flags;
-use rsfab::endpoint::Target;
+use rsfab::api::Flags;
 
 use super::local::Bytes;
 use super::local::Local::{Plain, Vector};

@@ -3,14 +3,13 @@
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::completion::{Flags, NO_ADDRESS};
-use rsfab::domain::Action;
-use rsfab::endpoint::{Filter, Operation, Receive, Route, Target, Ticket};
-use rsfab::sys::buffer::Buffer;
-use rsfab::sys::span::Span;
+use rsfab::api::{
+    self, Buffer, CompletionInfo, Filter, Flags, NO_ADDRESS, PeekMode, Receive, RemoteAddress, Request,
+    ShortMessage, Span, Transfer,
+};
 
 use super::local::Bytes;
-use super::{Direction, Endpoint};
+use super::{Backing, Direction, Endpoint};
 use crate::abi::*;
 use crate::info::offer::COMPLETION_LEVELS;
 use crate::status::*;
@@ -43,6 +42,13 @@ impl Direction {
     }
 }
 
+/// What a send, write or read is aimed at.
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    Tag(u64),
+    Region { direction: api::Direction, remote: RemoteAddress },
+}
+
 /// A send, write or read as the application states it.
 pub(super) struct Transmit {
     pub(super) class: Flags,
@@ -63,34 +69,34 @@ impl Transmit {
         let (Target::Tag(tag), Some((start, len))) = (self.target, unsafe { self.local.whole() }) else {
             return false;
         };
+        let (completion, data) = endpoint.terms(self.class, self.form, self.data, self.context);
         // SAFETY: as above.
-        let ((ticket, data), payload) =
-            (endpoint.terms(self.class, self.form, self.data, self.context), unsafe {
-                Span::new(start, len)
-            });
-        ticket.leaves_at_once(len)
-            && endpoint.engine.try_at_once(
-                endpoint.fast_index.load(Relaxed),
-                #[inline(always)]
-                move |ours, resources| ours.send_at_once(resources, self.to, ticket, [tag, data], payload),
-            )
+        let payload = unsafe { Span::new(start, len) };
+        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        completion.allows_fast_path(len)
+            && engine.try_send(ShortMessage { to: self.to, completion, tag, data, payload })
     }
 
     /// # Safety
     /// The local memory is lent until the operation completes.
     pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
         // SAFETY: passed on from the caller.
-        unsafe { endpoint.launch(self.action(endpoint.ready()?)?) }
+        unsafe { endpoint.launch(self.transfer(endpoint.ready()?)?) }
     }
 
     /// # Safety
     /// As for [`Self::post`].
-    pub(super) unsafe fn action(self, endpoint: &Endpoint) -> Status<Action> {
-        let (ticket, data) = endpoint.terms(self.class, self.form, self.data, self.context);
+    #[inline(always)]
+    pub(super) unsafe fn transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
+        let (completion, data) = endpoint.terms(self.class, self.form, self.data, self.context);
         // SAFETY: passed on from the caller.
-        let mut operation = Operation::new(ticket, self.target, unsafe { self.local.lend(1) }?);
-        operation.data = data;
-        endpoint.transmission(self.to, operation)
+        let buffer = unsafe { self.local.lend(1) }?;
+        let mut request = match self.target {
+            Target::Tag(tag) => Request::message(completion, tag, buffer),
+            Target::Region { direction, remote } => Request::rma(completion, direction, remote, buffer),
+        };
+        request.data = data;
+        Ok(Transfer::Transmit { to: self.to, request })
     }
 }
 
@@ -129,7 +135,7 @@ impl Receipt {
                 from: if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS },
                 tag,
                 ignore,
-                context_index: endpoint.context_index,
+                context_index: endpoint.context_index(),
             },
             flags,
         )
@@ -144,15 +150,11 @@ impl Receipt {
             return false;
         };
         let ((filter, flags), context) = (self.terms(endpoint), self.context as u64);
-        endpoint.engine.try_at_once(
-            endpoint.fast_index.load(Relaxed),
-            #[inline(always)]
-            move |ours, resources| {
-                // SAFETY: as above.
-                let buffer = || unsafe { Buffer::lent(start, len) };
-                ours.receive_at_once(resources, filter, flags, || Receive::new(buffer(), context, flags))
-            },
-        )
+        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        // SAFETY: as above.
+        engine.try_receive(filter, flags, move || {
+            Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)
+        })
     }
 
     /// # Safety
@@ -161,47 +163,37 @@ impl Receipt {
         let search = self.search();
         // SAFETY: passed on from the caller.
         let (filter, receive) = unsafe { self.lend(endpoint.ready()?) }?;
-        let is_triggered = receive.flags.contains(Flags::ROUTED);
         if search == 0 && !endpoint.is_shared_receive() {
-            let (index, route) = (endpoint.index, endpoint.route());
-            if is_triggered {
-                // SAFETY: passed on from the caller.
-                return unsafe {
-                    endpoint.launch(Action::Receive { endpoint: index, filter, receive, route })
-                };
-            }
-            return Ok(endpoint.engine.with_endpoint(index, |ours, resources| {
-                ours.receive_by(resources, filter, receive, route)
-            })?);
-        } else if is_triggered {
+            // SAFETY: passed on from the caller.
+            return unsafe { endpoint.launch(Transfer::Receive { filter, receive }) };
+        } else if receive.flags.contains(Flags::TRIGGER) {
             return Err(BAD_FLAGS.because("a peek, a claim or a shared receive cannot be triggered"));
         }
-        let (index, peeks) = (endpoint.index, search & FI_PEEK != 0);
-        Ok(endpoint.engine.enter(|state| {
-            let mut sharers = state.sharers(index);
-            let (ours, resources) = match search {
-                0 => return sharers.receive(filter, receive),
-                _ if !endpoint.is_shared_receive() => (&mut state.endpoints[index], &mut state.resources),
-                _ if peeks => sharers.member(|member, resources| member.holds(resources, filter))?,
-                _ => sharers.member(|member, _| member.has_claimed(receive.context))?,
-            };
-            if peeks {
-                ours.peek(resources, filter, receive, search & FI_CLAIM != 0)
-            } else {
-                ours.receive_claimed(resources, receive)
-            }
-        })?)
+        let mode = match search {
+            _ if search & FI_DISCARD != 0 => PeekMode::Discard,
+            _ if search & FI_CLAIM != 0 => PeekMode::Claim,
+            _ => PeekMode::Leave,
+        };
+        let peeks = search & FI_PEEK != 0;
+        let posted = match &endpoint.backing {
+            Backing::Endpoint(engine) if peeks => engine.peek(filter, receive, mode),
+            Backing::Endpoint(engine) => engine.receive_claimed(receive),
+            Backing::SharedReceives(shared) if search == 0 => shared.receive(filter, receive),
+            Backing::SharedReceives(shared) if peeks => shared.peek(filter, receive, mode),
+            Backing::SharedReceives(shared) => shared.receive_claimed(receive),
+        };
+        Ok(posted?)
     }
 
     /// # Safety
     /// As for [`Self::post`].
-    pub(super) unsafe fn action(self, endpoint: &Endpoint) -> Status<Action> {
+    pub(super) unsafe fn transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
         if self.search() != 0 || endpoint.is_shared_receive() {
             return Err(UNSUPPORTED);
         }
         // SAFETY: passed on from the caller.
         let (filter, receive) = unsafe { self.lend(endpoint) }?;
-        Ok(Action::Receive { endpoint: endpoint.index, filter, receive, route: endpoint.route() })
+        Ok(Transfer::Receive { filter, receive })
     }
 
     /// # Safety
@@ -220,7 +212,7 @@ impl Receipt {
 }
 
 impl Endpoint {
-    /// The ticket, and the data for the peer's completion. In a flagged call that counts only with `FI_REMOTE_CQ_DATA`.
+    /// Returns how to report an operation, and the data for the peer's completion. In a flagged call that counts only with `FI_REMOTE_CQ_DATA`.
     #[inline(always)]
     pub(super) fn terms(
         &self,
@@ -228,7 +220,7 @@ impl Endpoint {
         form: Form,
         data: Option<u64>,
         context: Context,
-    ) -> (Ticket, u64) {
+    ) -> (CompletionInfo, u64) {
         let mut flags = class | engine_flags(self.transmit.flags(form), TRANSMIT_FLAGS);
         if !matches!(form, Form::Flagged(_)) {
             flags.set(Flags::DATA, data.is_some());
@@ -236,18 +228,10 @@ impl Endpoint {
         if class.contains(Flags::READ) {
             flags -= Flags::INJECT;
         }
-        (Ticket { context: context as u64, flags }, data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0))
-    }
-
-    fn route(&self) -> Route {
-        Route { context_index: self.context_index, ..Route::default() }
-    }
-
-    pub(super) fn transmission(&self, to: fi_addr_t, operation: Operation) -> Status<Action> {
-        if self.is_shared_receive() {
-            return Err(UNSUPPORTED);
-        }
-        Ok(Action::Transmit { endpoint: self.index, to, operation, route: self.route() })
+        (
+            CompletionInfo { context: context as u64, flags },
+            data.filter(|_| flags.contains(Flags::DATA)).unwrap_or(0),
+        )
     }
 }
 

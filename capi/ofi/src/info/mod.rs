@@ -6,8 +6,8 @@ pub(crate) mod offer;
 
 use std::ffi::{c_char, c_int, c_void};
 
+use rsfab::api::Name;
 use rsfab::settings::{Paths, Request};
-use rsfab::transport::name::Name;
 
 use crate::abi::*;
 use crate::status::*;

@@ -3,8 +3,7 @@
 use std::mem::offset_of;
 use std::net::SocketAddr;
 
-use rsfab::endpoint::{CONTEXTS, INJECT_LIMIT};
-use rsfab::transport::name::WIRE_VERSION;
+use rsfab::api::{CONTEXTS, INJECT_LIMIT, WIRE_VERSION};
 
 use crate::abi::*;
 use crate::naming::read_socket;

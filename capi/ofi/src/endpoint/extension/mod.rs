@@ -55,8 +55,7 @@ fn not_an_endpoint() -> Errno {
 unsafe extern "C" fn counters(ep: *mut fid_ep, path: u32, out: *mut fi_rsfab_counters) -> c_int {
     guard(|| {
         // SAFETY: the handle is null or open.
-        let totals =
-            unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?.inspect(|ours| Ok(ours.totals()))?;
+        let totals = unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?.backing_endpoint()?.totals()?;
         let found = totals.into_iter().find(|(counted, _)| code_of(*counted) == path);
         let (_, counters) =
             found.ok_or_else(|| INVALID.because(format_args!("path {path} has no counters")))?;
@@ -70,9 +69,7 @@ unsafe extern "C" fn peer(ep: *mut fid_ep, address: fi_addr_t, out: *mut fi_rsfa
         // SAFETY: the handle is null or open.
         let endpoint = unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?;
         endpoint.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up())?;
-        let peer = endpoint
-            .engine
-            .control(|state| state.endpoints[endpoint.index].peer_snapshot(&state.resources, address))?;
+        let peer = endpoint.backing_endpoint()?.peer_snapshot(address)?;
         // SAFETY: `out` is null, or has the size that it states.
         unsafe { fill(out, peer.into()) }
     })

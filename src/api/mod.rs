@@ -1,0 +1,45 @@
+//! All that the libfabric face, the UCX face and the command know of the engine.
+//!
+//! A [`Domain`] owns an engine and its lock. Each other object is a handle into one: [`Endpoint`], [`AddressVector`],
+//! [`SharedReceives`], and for active messages a [`Port`]. Their calls take the lock, so none can reach the engine's
+//! state. A handle is closed by a call and not by dropping it, because closing can wait or fail, and a forked child
+//! must not do it at all.
+//!
+//! Operations report to a [`CompletionQueue`] or a [`Counter`], which are read without the lock.
+
+mod address_vector;
+mod domain;
+mod endpoint;
+mod port;
+mod shared_receives;
+mod state;
+mod triggers;
+
+pub use address_vector::AddressVector;
+pub use domain::{Domain, SleepEnd};
+pub use endpoint::{Endpoint, EndpointOptions};
+pub use port::{Description, Port};
+pub use shared_receives::SharedReceives;
+pub use triggers::{CounterChange, CounterUpdate, Transfer, Trigger, TriggerKind};
+
+pub use crate::arithmetic::{Arithmetic, Datatype, Op};
+pub use crate::bulk::{Access, Direction};
+pub use crate::completion::{
+    Address, Completion, CompletionQueue, Counter, Failed, Flags, NO_ADDRESS, Outcome, Read, Readers,
+};
+pub use crate::protocol::{
+    ATOMIC_LIMIT, AddressChange, AddressChanges, Atomic, AtomicInputs, CONTEXTS, Collective,
+    CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, Destination, Event, Filter, Flush,
+    GroupHandle, HANDLERS, INJECT_LIMIT, OnJoined, PeekMode, Polled, ProgressModel, Receive, RegionOptions,
+    RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
+};
+pub use crate::sys::buffer::Buffer;
+pub use crate::sys::lock::Serialized;
+pub use crate::sys::locked;
+pub use crate::sys::signal::Signal;
+pub use crate::sys::span::{Span, SpanMut};
+pub use crate::transport::Identity;
+pub use crate::transport::fingerprint::Fingerprint;
+pub use crate::transport::frame::{MAX_PAYLOAD, Packed, Payload};
+pub use crate::transport::name::{Name, PeerKey, WIRE_VERSION};
+pub use crate::transport::secret::{Secret, SecretTag};

@@ -1,0 +1,94 @@
+//! All that a domain's lock covers.
+
+use crate::error::{Error, Result};
+use crate::progress::{CloseStep, Due, Handoff, Progress};
+use crate::protocol::{EndpointHandle, EndpointMut, Engine, ProgressModel};
+use crate::transport::{CloseRequest, SystemTransport};
+
+use super::triggers::Triggers;
+
+pub(super) struct State {
+    pub(super) engine: Engine<SystemTransport>,
+    pub(super) triggers: Triggers,
+    handoff: Handoff,
+}
+
+impl State {
+    pub(super) fn new(handoff: Handoff) -> Self {
+        Self { engine: Engine::default(), triggers: Triggers::default(), handoff }
+    }
+
+    #[inline(always)]
+    pub(super) fn endpoint(&mut self, handle: EndpointHandle) -> Result<EndpointMut<'_, SystemTransport>> {
+        self.engine.endpoint(handle).ok_or(Error::BadState("the endpoint is closed"))
+    }
+
+    /// The application's poll. Returns true if anything happened.
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> bool {
+        self.begin_poll();
+        self.progress()
+    }
+
+    /// Lets go of the application's memory in one endpoint.
+    pub(super) fn begin_close(&mut self, handle: EndpointHandle) {
+        self.triggers.forget_endpoint(handle);
+        if let Some(mut endpoint) = self.engine.endpoint(handle) {
+            endpoint.begin_close();
+        }
+    }
+
+    /// Makes progress, and takes one step of closing each of these endpoints.
+    pub(super) fn continue_close(&mut self, handles: &[EndpointHandle], request: CloseRequest) -> CloseStep {
+        self.service();
+        let mut step = CloseStep { has_worked: self.progress(), ..CloseStep::DONE };
+        for &handle in handles {
+            if let Some(mut endpoint) = self.engine.endpoint(handle) {
+                let progress = endpoint.continue_close(request);
+                step.is_done &= progress.is_done;
+                step.delivered = step.delivered.wrapping_add(progress.delivered);
+            }
+        }
+        step
+    }
+}
+
+impl Progress for State {
+    #[inline(always)]
+    fn handoff(&mut self) -> &mut Handoff {
+        &mut self.handoff
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> bool {
+        self.engine.progress() | (!self.triggers.is_empty() && self.triggers.run_due(&mut self.engine))
+    }
+
+    fn upkeep(&mut self, due: Due) {
+        self.engine.service(due.elapsed);
+        if due.review {
+            let model = if self.handoff.has_automatic_progress() {
+                ProgressModel::Automatic
+            } else {
+                ProgressModel::Manual
+            };
+            self.engine.check_liveness(model);
+        }
+    }
+
+    fn arm(&mut self) {
+        self.engine.arm();
+    }
+
+    fn disarm(&mut self) {
+        self.engine.disarm();
+    }
+
+    fn has_stopped_senders(&self) -> bool {
+        self.engine.has_stopped_senders()
+    }
+
+    fn note_presence(&mut self) {
+        self.engine.note_presence();
+    }
+}

@@ -1,0 +1,166 @@
+//! Atomic operations. Each is one frame, which the target executes as it arrives, so all four orders hold.
+//!
+//! ```text
+//! initiator           target
+//!   Atomic    --->      applies it with the processor's own atomics
+//!             <---      Data with the old values if it fetches, or else Ack; or Nak
+//! ```
+
+use crate::arithmetic::Op;
+use crate::bulk::Access;
+use crate::completion::Flags;
+use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
+use crate::sys::span::{Span, SpanMut};
+use crate::transport::Transport;
+use crate::transport::frame::{Origin, Peer, Violation};
+
+use super::endpoint::Scope;
+use super::frame::{AtomicHeader, Frame, Hints, RmaHeader};
+use super::in_flight::{Expected, Fetched, Response};
+use super::limits::ATOMIC_LIMIT;
+use super::operations::Stage;
+use super::regions::RegionRange;
+use super::request::{Atomic, Request, ShortAtomic};
+use super::writer::{Blocked, FrameWriter, send_frame};
+use super::{report, response};
+
+impl AtomicHeader {
+    /// Returns how many bytes the target must keep for the response.
+    #[inline(always)]
+    pub fn fetched_len(&self) -> usize {
+        if self.fetches { self.rma.len as usize } else { 0 }
+    }
+
+    #[inline(always)]
+    fn expected(&self) -> Expected {
+        if self.fetches { Expected::Data { len: self.rma.len as usize } } else { Expected::Ack }
+    }
+}
+
+// The initiator.
+
+/// The fast path: sends an atomic, if nothing is queued before it and there is room. `results` lends the buffer of one
+/// that fetches. Returns the session, or `None` if nothing was done.
+#[inline(always)]
+pub fn try_send<T: Transport>(
+    scope: &mut Scope<'_>,
+    transport: &mut T,
+    atomic: ShortAtomic<'_>,
+    results: impl FnOnce() -> Buffer,
+) -> Option<Peer> {
+    let ShortAtomic { to, completion, remote, arithmetic, data, operands } = atomic;
+    let peer = scope.clear_session(to)?;
+    let rma = RmaHeader {
+        remote,
+        len: operands.len() as u64,
+        data: completion.remote_data(data),
+        context_index: 0,
+    };
+    let header = AtomicHeader { rma, arithmetic, fetches: completion.flags.contains(Flags::READ) };
+    let in_flight = scope.channels.in_flight(peer);
+    if operands.len() > ATOMIC_LIMIT
+        || !in_flight.may_request_response(header.fetched_len())
+        || !completion.allows_fast_path(operands.len())
+        || !send_frame(transport, peer, Frame::Atomic(header), Hints::of_answered(completion.flags), operands)
+    {
+        return None;
+    }
+    let buffer = if header.fetches { results() } else { Buffer::EMPTY };
+    let request = Request::atomic(completion, Atomic { remote, arithmetic, inputs: None }, buffer);
+    let id = in_flight.operations.insert_outgoing(request, Stage::AwaitingResponse);
+    in_flight.await_response(id, header.expected());
+    Some(peer)
+}
+
+pub fn header(request: &Request, atomic: &Atomic) -> AtomicHeader {
+    AtomicHeader {
+        rma: request.rma_header(atomic.remote),
+        arithmetic: atomic.arithmetic,
+        fetches: request.flags().contains(Flags::READ),
+    }
+}
+
+/// Sends a queued atomic, and returns the response that it will get.
+pub fn send<T: Transport>(
+    writer: &mut FrameWriter<'_, T>,
+    request: &Request,
+    atomic: &Atomic,
+) -> Result<Expected, Blocked> {
+    let header = header(request, atomic);
+    let (operands, compared) = match &atomic.inputs {
+        Some(inputs) => (&inputs.operands, &inputs.compared),
+        None => (&request.buffer, &Buffer::EMPTY),
+    };
+    let gathered;
+    let payload = match operands.whole() {
+        Some(payload) if compared.is_empty() => payload,
+        _ => {
+            gathered = [operands.to_vec(), compared.to_vec()].concat();
+            gathered[..].into()
+        }
+    };
+    writer.send(Frame::Atomic(header), Hints::of_answered(request.flags()), payload)?;
+    Ok(header.expected())
+}
+
+// The target.
+
+#[inline]
+pub fn on_atomic(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    header: AtomicHeader,
+    payload: Span<'_>,
+) -> Result<(), Violation> {
+    let AtomicHeader { rma, arithmetic, fetches } = header;
+    let len = rma.len as usize;
+    if len > ATOMIC_LIMIT
+        || !len.is_multiple_of(arithmetic.datatype.size())
+        || payload.len() != len * arithmetic.op.inputs()
+    {
+        return Err(Violation(&"a malformed atomic"));
+    }
+    let in_flight = scope.channels.schedule(from.peer);
+    response::check_request(in_flight, header.fetched_len())?;
+    let mut access = Access::empty();
+    access.set(Access::READ, fetches);
+    access.set(Access::WRITE, arithmetic.op != Op::Read);
+    let endpoint = &*scope.endpoint;
+    match endpoint.admit(access).and_then(|()| scope.resources.regions.open(&rma, access, endpoint.auth_key))
+    {
+        Ok(range) => in_flight.push_response(apply(range, &header, payload)),
+        Err(refusal) => {
+            in_flight.push_response(Response::Nak(refusal));
+            return Ok(());
+        }
+    }
+    let event = Flags::ATOMIC | if fetches { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
+    let reported = report::remote_access(scope, from, event, &rma);
+    if access.contains(Access::WRITE) {
+        scope.resources.regions.count_write(rma.remote.key);
+    }
+    reported
+}
+
+/// Changes each element in one step, and returns the response.
+#[inline(always)]
+fn apply(range: RegionRange<'_>, header: &AtomicHeader, payload: Span<'_>) -> Response {
+    let arithmetic = header.arithmetic;
+    let len = header.rma.len as usize;
+    let size = arithmetic.datatype.size();
+    let mut fetched = header.fetches.then(|| Fetched::with_capacity(len));
+    // These are the operand and the value to compare, copied out since the peer can still write the frame.
+    let mut inputs = [[0; WIDEST_ELEMENT]; 2];
+    for offset in (0..len).step_by(size) {
+        for (index, input) in inputs.iter_mut().enumerate().take(arithmetic.op.inputs()) {
+            SpanMut::from(&mut input[..size]).fill(payload.skip(index * len + offset));
+        }
+        let old = range
+            .memory
+            .update(range.offset + offset, size, |target| arithmetic.apply(target, &inputs[0], &inputs[1]));
+        if let Some(fetched) = &mut fetched {
+            fetched.push(&old[..size]);
+        }
+    }
+    fetched.map_or(Response::Ack { count: 1 }, Response::Fetched)
+}

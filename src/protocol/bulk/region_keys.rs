@@ -1,0 +1,84 @@
+//! Regions that stay registered, so that RMA on them needs nothing of the target: not even that it runs.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use crate::bulk::{Access, Bulk, Direction, Registration, RemoteMemory};
+use crate::protocol::frame::{BulkFrame, RegionKey, RmaHeader};
+use crate::protocol::in_flight::InFlight;
+use crate::protocol::regions::Regions;
+use crate::transport::secret::SecretTag;
+
+/// A region whose remote key the peer is to get once there is a connection.
+struct PendingExport {
+    key: u64,
+    /// The endpoint allows no more than this.
+    allowed: Access,
+}
+
+/// The remote keys that have passed between two endpoints, by the keys of their regions.
+#[derive(Default)]
+pub struct RegionKeys {
+    /// These are the peer's regions.
+    imported: HashMap<u64, RegionKey>,
+    /// These are ours. An entry is `None` until its region is registered, and stays so if that fails.
+    exported: HashMap<u64, Option<Arc<dyn Registration>>>,
+    pending: Vec<PendingExport>,
+}
+
+impl RegionKeys {
+    /// Returns where an operation goes, if an imported key covers it and its target need not hear of it.
+    pub fn find(&self, header: &RmaHeader, direction: Direction) -> Option<RemoteMemory> {
+        let region = self.imported.get(&header.remote.key)?;
+        let offset = header.remote.address.checked_sub(region.base)?;
+        let is_inside = header.len > 0 && offset.checked_add(header.len)? <= region.len;
+        (is_inside && region.access.contains(direction.access()) && header.data.is_none())
+            .then(|| region.memory.skip(offset))
+    }
+
+    pub fn on_key(&mut self, key: u64, region: RegionKey) {
+        self.imported.insert(key, region);
+    }
+
+    pub fn on_revoke(&mut self, key: u64) {
+        self.imported.remove(&key);
+    }
+
+    /// Has a region exported, unless that has been tried.
+    pub fn request_export(&mut self, key: u64, allowed: Access) {
+        if self.exported.try_insert(key, None).is_ok() {
+            self.pending.push(PendingExport { key, allowed });
+        }
+    }
+
+    pub fn has_pending_exports(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub fn export_pending(
+        &mut self,
+        bulk: &dyn Bulk,
+        regions: &mut Regions,
+        auth_key: SecretTag,
+        in_flight: &mut InFlight,
+    ) {
+        for PendingExport { key, allowed } in self.pending.drain(..) {
+            let Some(region) = regions.get_mut(key, auth_key) else { continue };
+            let access = region.access & allowed;
+            let Some(registration) = region.register(bulk, access) else { continue };
+            let memory = registration.remote_memory();
+            let region = RegionKey { base: region.base, len: registration.size() as u64, memory, access };
+            in_flight.push_bulk(BulkFrame::RegionKey { key, region });
+            self.exported.insert(key, Some(registration));
+        }
+    }
+
+    /// Ends the peer's access to a region at once, and tells it afterwards.
+    pub fn revoke(&mut self, key: u64, in_flight: &mut InFlight) {
+        self.pending.retain(|pending| pending.key != key);
+        if self.exported.remove(&key).flatten().is_some() {
+            in_flight.push_bulk(BulkFrame::RevokeKey { key });
+        }
+    }
+}

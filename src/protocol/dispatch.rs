@@ -1,0 +1,183 @@
+//! Takes what a transport hands over to the endpoint and the protocol that it is for.
+
+use std::marker::PhantomData;
+
+use slab::Slab;
+
+use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::{EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
+
+use super::channel::Channels;
+use super::collective::message::CollectiveMessage;
+use super::endpoint::{Endpoint, Resources, Scope, Sources};
+use super::frame::Frame;
+use super::in_flight::ArrivingKind;
+use super::{active, atomic, bulk, collective, eager, reassembly, rendezvous, response, rma, sessions};
+
+/// The [`Sink`] for one poll of a transport of type `T`.
+pub struct Dispatcher<'a, T> {
+    endpoints: &'a mut Slab<Endpoint>,
+    channels: &'a mut Channels,
+    resources: &'a mut Resources,
+    /// The last frame used up the posted receives. The application is likely to post more before it polls again, which
+    /// saves the messages behind it a copy and a stay in the unexpected queue.
+    should_pause: bool,
+    transport: PhantomData<T>,
+}
+
+impl<'a, T> Dispatcher<'a, T> {
+    #[inline(always)]
+    pub fn new(
+        endpoints: &'a mut Slab<Endpoint>,
+        channels: &'a mut Channels,
+        resources: &'a mut Resources,
+    ) -> Self {
+        Self { endpoints, channels, resources, should_pause: false, transport: PhantomData }
+    }
+
+    #[inline(always)]
+    fn scope(&mut self, endpoint: EndpointIndex) -> Scope<'_> {
+        Scope { endpoint: &mut self.endpoints[endpoint], channels: self.channels, resources: self.resources }
+    }
+
+    /// It takes the frame in parts, which stay in registers until this is really called.
+    #[inline(never)]
+    fn any_frame(
+        &mut self,
+        from: Origin<'_>,
+        kind: u16,
+        words: Span<'_>,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let scope = &mut self.scope(from.endpoint);
+        if scope.endpoint.sources == Sources::Required {
+            scope.endpoint.peers.sender_names.entry(from.key).or_insert_with(|| from.name());
+        }
+        if scope.endpoint.active.is_some() {
+            return on_frame_for_active_endpoint(scope, from, kind, words, payload);
+        }
+        on_frame(scope, from, Frame::decode(kind, words)?, payload)
+    }
+}
+
+impl<T: Transport> Sink for Dispatcher<'_, T> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        let RawFrame { kind, words, payload } = frame;
+        if T::HAS_FAST_PATH
+            && let Some(header) = Frame::decode_plain_eager(kind, words)
+            && let Some(endpoint) = self.endpoints.get_mut(from.endpoint)
+            && let Some(receives_left) = eager::try_deliver(endpoint, from.key, header, payload)
+        {
+            self.should_pause = receives_left == 0;
+            return Ok(());
+        }
+        self.should_pause = false;
+        self.any_frame(from, kind, words, payload)
+    }
+
+    #[inline(always)]
+    fn should_pause(&mut self) -> bool {
+        self.should_pause
+    }
+
+    fn session_ended(&mut self, end: SessionEnd) {
+        sessions::on_ended(&mut self.scope(end.endpoint), end);
+    }
+
+    fn session_merged(&mut self, merge: SessionMerge) {
+        sessions::on_merged(&mut self.scope(merge.endpoint), merge);
+    }
+}
+
+#[inline(always)]
+fn on_frame(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    frame: Frame,
+    payload: Span<'_>,
+) -> Result<(), Violation> {
+    match frame {
+        Frame::Eager(header) => eager::on_eager(scope, from, header, payload),
+        Frame::EagerFirst { header, len } => {
+            reassembly::check_turn(scope, from)?;
+            let kind = eager::on_first(scope, from, header, len)?;
+            reassembly::on_first(scope, from, kind, len, payload)
+        }
+        Frame::Rts { header, len, id } => rendezvous::on_rts(scope, from, header, len, id),
+        Frame::Cts { id, len } => rendezvous::on_cts(scope, from, id, len),
+        Frame::Write(header) => {
+            let kind = rma::on_write(scope, from, header)?;
+            reassembly::on_first(scope, from, kind, header.len, payload)
+        }
+        Frame::Read(header) => rma::on_read(scope, from, header),
+        Frame::Atomic(header) => atomic::on_atomic(scope, from, header, payload),
+        Frame::Collective { header, len } => {
+            reassembly::check_turn(scope, from)?;
+            if len == payload.len() as u64 {
+                return collective::frames::on_whole(scope, from, header, payload);
+            }
+            let kind = ArrivingKind::Collective(CollectiveMessage::new(from.peer, header, len));
+            reassembly::on_first(scope, from, kind, len, payload)
+        }
+        Frame::Continuation => reassembly::on_continuation(scope, from, payload),
+        Frame::Abort => reassembly::on_abort(scope, from),
+        Frame::Throttle(throttle) => {
+            scope.channels.get(from.peer).throttle = throttle;
+            Ok(())
+        }
+        Frame::Bulk(frame) => bulk::exchange::on_frame(scope, from, frame),
+        Frame::Data => response::on_data(scope, from, payload),
+        Frame::Ack { count } => response::on_ack(scope, from, count),
+        Frame::Nak(refusal) => response::on_nak(scope, from, refusal),
+        Frame::Active { .. } => Err(Violation(&"an active message for an endpoint that matches tags")),
+    }
+}
+
+#[inline(never)]
+fn on_frame_for_active_endpoint(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    kind: u16,
+    words: Span<'_>,
+    payload: Span<'_>,
+) -> Result<(), Violation> {
+    match Frame::decode(kind, words)? {
+        Frame::Active { handler } => active::on_message(scope, from, handler, payload),
+        Frame::Throttle(throttle) => {
+            scope.channels.get(from.peer).throttle = throttle;
+            active::on_channel_changed(scope.endpoint);
+            Ok(())
+        }
+        _ => Err(Violation(&"a frame of another kind than active messages use")),
+    }
+}
+
+/// The [`Sink`] for the application's own poll of an endpoint that carries active messages. It gives them to `handle`
+/// in place, so that endpoint must be alone on its transport.
+pub struct HandlerDispatcher<'a, T, H> {
+    pub others: Dispatcher<'a, T>,
+    pub handle: H,
+}
+
+impl<T: Transport, H: FnMut(u8, Span<'_>)> Sink for HandlerDispatcher<'_, T, H> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        let RawFrame { kind, words, payload } = frame;
+        let Some(handler) = Frame::decode_active(kind) else {
+            return self.others.any_frame(from, kind, words, payload);
+        };
+        active::accept(self.others.channels, from, payload)?;
+        (self.handle)(handler, payload);
+        Ok(())
+    }
+
+    fn session_ended(&mut self, end: SessionEnd) {
+        self.others.session_ended(end);
+    }
+
+    fn session_merged(&mut self, merge: SessionMerge) {
+        self.others.session_merged(merge);
+    }
+}

@@ -1,0 +1,396 @@
+//! The calls of one endpoint.
+
+use std::sync::Arc;
+
+use crate::completion::{Address, CompletionQueue, Counter, Flags};
+use crate::error::{Error, Failure, Result};
+use crate::stat::{self, Party};
+use crate::sys::buffer::Buffer;
+use crate::sys::span::Span;
+use crate::transport::frame::{EndpointIndex, Payload, Peer};
+use crate::transport::name::Name;
+use crate::transport::{CloseRequest, Transport};
+
+use super::active::{self, Destination, Flush};
+use super::address_vector::{AddressChanges, Replica};
+use super::close::{self, CloseProgress};
+use super::collective::exchange::{self as collective, Collective, CollectiveBuffers, CollectiveLengths};
+use super::collective::groups::{GroupHandle, OnJoined};
+use super::completions::{Redirect, Side, bind_once};
+use super::endpoint::{AddressVectorHandle, Endpoint, Scope, SharedReceivesHandle};
+use super::events::Event;
+use super::limits::{MESSAGE_OVERHEAD, THROTTLED_EAGER_LIMIT};
+use super::multiplexer::{Multiplexer, Shared};
+use super::pressure::{self, Presence};
+use super::request::{
+    CompletionInfo, Filter, PeekMode, Receive, Request, RequestKind, ShortAtomic, ShortMessage,
+};
+use super::{atomic, eager, receive, snapshot, transmit};
+
+/// A shorter message counts for this much towards a sender's next poll, since its receiver must hold the envelope.
+const LEAST_COUNTED: usize = 32;
+/// Active messages count for less by this factor. A poll between their sends has to copy whatever it takes in.
+const ACTIVE_DISCOUNT: usize = 16;
+
+/// What the application's poll for active messages has done.
+#[derive(Clone, Copy, Debug)]
+pub struct Polled {
+    pub messages: u32,
+    /// The application must take them before it gets further messages.
+    pub has_events: bool,
+}
+
+/// One endpoint of an [`Engine`](super::engine::Engine), borrowed for a call.
+///
+/// Each kind of operation has a general call, and the most frequent have a `try_` one too, which is the fast path. That
+/// either does the whole job or returns having done nothing, and then the general call is due. An operation that was
+/// accepted ends with a completion; one that was refused with an error has none.
+pub struct EndpointMut<'a, T> {
+    pub(super) multiplexer: &'a mut Multiplexer<T>,
+    pub(super) shared: &'a mut Shared,
+    pub(super) index: EndpointIndex,
+}
+
+impl<T: Transport> EndpointMut<'_, T> {
+    #[inline(always)]
+    fn state(&mut self) -> &mut Endpoint {
+        &mut self.shared.endpoints[self.index]
+    }
+
+    #[inline(always)]
+    pub(super) fn with_scope<R>(&mut self, work: impl FnOnce(&mut Scope<'_>, &mut T) -> R) -> R {
+        let (mut scope, transport) = self
+            .multiplexer
+            .borrow(self.shared, self.index)
+            .expect("the endpoint was there when it was borrowed");
+        work(&mut scope, transport)
+    }
+
+    /// Sends at once what a call has queued, such as a CTS, which should not wait for the next poll.
+    #[inline(always)]
+    pub(super) fn send_queued(&mut self) {
+        self.multiplexer.run_scheduled(self.shared);
+    }
+
+    pub fn transport(&mut self) -> &mut T {
+        &mut self.multiplexer.transport
+    }
+
+    pub fn name(&self) -> Name {
+        *self.multiplexer.transport.name(self.index)
+    }
+
+    // Binding.
+
+    /// `changes` is given for an address vector that other processes change.
+    pub fn bind_address_vector(
+        &mut self,
+        handle: AddressVectorHandle,
+        changes: Option<AddressChanges>,
+    ) -> Result<()> {
+        bind_once(&mut self.state().address_vector, handle)?;
+        self.state().address_replica = changes.map(|changes| Box::new(Replica::new(changes)));
+        Ok(())
+    }
+
+    pub fn bind_queue(&mut self, context_index: u8, side: Side, queue: Arc<CompletionQueue>) -> Result<()> {
+        self.state().completions.bindings_mut(context_index).bind_queue(side, queue)
+    }
+
+    /// `events` holds any of the flags `SEND`, `RECEIVE`, `READ`, `WRITE`, `REMOTE_READ` and `REMOTE_WRITE`.
+    pub fn bind_counter(&mut self, context_index: u8, events: Flags, counter: &Arc<Counter>) -> Result<()> {
+        self.state().completions.bindings_mut(context_index).bind_counter(events, counter)
+    }
+
+    pub fn has_bindings(&mut self, context_index: u8) -> bool {
+        !self.state().completions.bindings(context_index).is_empty()
+    }
+
+    pub fn bind_shared_receives(&mut self, handle: SharedReceivesHandle) -> Result<()> {
+        bind_once(&mut self.state().shared_receives, handle)
+    }
+
+    /// Has the shared receives that this endpoint fills reported, whether or not they ask for that.
+    pub fn report_all_shared_receives(&mut self) {
+        let endpoint = self.state();
+        if endpoint.shared_receives.is_some() {
+            endpoint.forced_receive_flags = Flags::REPORT;
+        }
+    }
+
+    /// A multi-receive buffer is released once it has less room than this.
+    pub fn min_multi_receive(&mut self) -> &mut usize {
+        &mut self.state().matcher.min_multi_receive
+    }
+
+    // Sends, RMA and atomics.
+
+    #[inline(always)]
+    pub fn try_send(&mut self, message: ShortMessage<'_>) -> bool {
+        let sent = self.with_scope(
+            #[inline(always)]
+            |scope, transport| eager::try_send(scope, transport, message),
+        );
+        let Some(peer) = sent else { return false };
+        self.multiplexer.count_sent(self.shared, peer, message.payload.len().max(LEAST_COUNTED));
+        true
+    }
+
+    /// `results` lends the buffer of an atomic that fetches, which is as long as its operands.
+    #[inline(always)]
+    pub fn try_atomic(&mut self, atomic: ShortAtomic<'_>, results: impl FnOnce() -> Buffer) -> bool {
+        let sent = self.with_scope(
+            #[inline(always)]
+            |scope, transport| atomic::try_send(scope, transport, atomic, results),
+        );
+        let Some(peer) = sent else { return false };
+        // An application that only injects would never take the responses.
+        if !atomic.completion.flags.contains(Flags::READ) {
+            self.multiplexer.count_sent(self.shared, peer, atomic.operands.len().max(LEAST_COUNTED));
+        }
+        true
+    }
+
+    /// Posts a send, write, read or atomic. They queue without limit, but for injects, which get [`Error::Again`].
+    pub fn transmit(&mut self, to: Address, request: Request, redirect: Redirect) -> Result<()> {
+        let Request { completion, data, .. } = request;
+        if T::HAS_FAST_PATH
+            && !redirect.is_needed()
+            && let RequestKind::Message { tag } = request.kind
+            && let Some(payload) = request.buffer.whole()
+            && self.try_send(ShortMessage { to, completion, tag, data, payload })
+        {
+            return Ok(());
+        }
+        let len = request.buffer.len();
+        match self.with_scope(|scope, transport| transmit::post(scope, transport, to, request, redirect)) {
+            Ok(Some(peer)) if !completion.flags.contains(Flags::READ) => self.count_queued(peer, len),
+            Ok(_) => {}
+            Err(Error::Again) => {
+                // Two applications that flood each other may do nothing but try again.
+                self.poll_for_application(Presence::Poll);
+                return Err(Error::Again);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn count_queued(&mut self, peer: Peer, len: usize) {
+        // An RTS leaves no payload with the receiver, but a run of them should get its answers soon.
+        let is_eager =
+            len <= THROTTLED_EAGER_LIMIT || len <= self.multiplexer.transport.limits(peer).eager_limit;
+        let bytes = if is_eager { len.max(LEAST_COUNTED) } else { THROTTLED_EAGER_LIMIT };
+        self.multiplexer.count_sent(self.shared, peer, bytes);
+    }
+
+    /// Polls during a call by which the application shows that it is waiting.
+    fn poll_for_application(&mut self, presence: Presence) {
+        self.with_scope(|scope, transport| pressure::note_presence(scope, transport, presence));
+        self.multiplexer.progress(self.shared);
+    }
+
+    pub fn check_address(&mut self, to: Address) -> Result<()> {
+        self.with_scope(|scope, _| scope.name_at(scope.addresses().split(to).address).map(drop))
+    }
+
+    /// Reports an operation that was accepted for later, and will never be posted.
+    pub fn report_failure(&mut self, completion: CompletionInfo, redirect: &Redirect, failure: &Failure) {
+        self.state().completions.report_failure(completion, redirect, failure);
+    }
+
+    // Receives.
+
+    /// `flags` are those of the receive, which is made only if it is posted. It goes to the first context.
+    #[inline(always)]
+    pub fn try_receive(&mut self, filter: Filter, flags: Flags, receive: impl FnOnce() -> Receive) -> bool {
+        receive::try_post(
+            &mut self.shared.endpoints[self.index],
+            &self.shared.resources,
+            filter,
+            flags,
+            receive,
+        )
+    }
+
+    pub fn receive(&mut self, filter: Filter, receive: Receive, redirect: Redirect) -> Result<()> {
+        self.with_scope(|scope, _| receive::post(scope, filter, receive, redirect))?;
+        self.send_queued();
+        Ok(())
+    }
+
+    /// Polls, and then reports the oldest message that matches, or that there is none. The receive has no buffer.
+    pub fn peek(&mut self, filter: Filter, receive: Receive, mode: PeekMode) -> Result<()> {
+        self.with_scope(|scope, _| receive::check_peek(scope, filter, &receive, mode))?;
+        self.poll_for_application(Presence::Peek);
+        self.with_scope(|scope, transport| {
+            receive::peek(scope, transport.directory(), filter, receive, mode)
+        })?;
+        if mode == PeekMode::Discard {
+            self.send_queued();
+        }
+        Ok(())
+    }
+
+    /// Takes the message that a peek with the same context has claimed.
+    pub fn receive_claimed(&mut self, receive: Receive) -> Result<()> {
+        self.with_scope(|scope, _| receive::receive_claimed(scope, receive))?;
+        self.send_queued();
+        Ok(())
+    }
+
+    /// Cancels one receive with this context that no message has matched, if there is one.
+    pub fn cancel(&mut self, context: u64) {
+        self.with_scope(|scope, _| receive::cancel(scope, context));
+    }
+
+    // Collectives.
+
+    /// Makes a group, which can be used once [`Self::join`] has reported.
+    pub fn create_group(&mut self, members: &[Address]) -> Result<GroupHandle> {
+        self.with_scope(|scope, transport| collective::create(scope, transport, members))
+    }
+
+    pub fn join(&mut self, group: GroupHandle, on_joined: OnJoined) {
+        self.with_scope(|scope, transport| collective::join(scope, transport, group, on_joined));
+    }
+
+    /// Cancels what the group has under way.
+    pub fn leave(&mut self, group: GroupHandle) {
+        self.with_scope(|scope, _| collective::leave(scope, group));
+    }
+
+    /// `lend` is told how many bytes this member gives and gets, and lends those.
+    pub fn start_collective(
+        &mut self,
+        group: GroupHandle,
+        operation: Collective,
+        lend: impl FnOnce(CollectiveLengths) -> Result<CollectiveBuffers>,
+    ) -> Result<()> {
+        self.with_scope(|scope, transport| collective::start(scope, transport, group, operation, lend))
+    }
+
+    // Active messages. These are only for an endpoint that was opened for them.
+
+    /// Returns the payload's length, or `None` if nothing was done.
+    #[inline(always)]
+    pub fn try_send_active(
+        &mut self,
+        to: &Destination,
+        handler: u8,
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let peer = to.clear_session(&self.multiplexer.channels)?;
+        let len = active::try_send(&mut self.multiplexer.transport, peer, handler, payload)?;
+        self.count_active(peer, len);
+        Some(len)
+    }
+
+    /// Returns the payload's length, or `None` until [`Self::is_clear`].
+    pub fn send_active(
+        &mut self,
+        to: &Destination,
+        handler: u8,
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        let peer = self.with_scope(|scope, transport| active::clear_session(scope, transport, to))?;
+        let len = self.with_scope(|scope, transport| active::post(scope, transport, peer, handler, payload));
+        self.count_active(peer, len);
+        Some(len)
+    }
+
+    #[inline(always)]
+    fn count_active(&mut self, peer: Peer, len: usize) {
+        self.multiplexer.count_sent(self.shared, peer, (len + MESSAGE_OVERHEAD) / ACTIVE_DISCOUNT);
+    }
+
+    pub fn is_clear(&mut self, to: &Destination) -> bool {
+        self.with_scope(|scope, transport| active::is_clear(scope, transport, to))
+    }
+
+    /// Asks whether all that was sent to a peer would outlive this process. With a token, [`Flush::Begun`] is followed
+    /// by an [`Event::Flushed`].
+    pub fn flush(&mut self, to: &Destination, token: Option<usize>) -> Flush {
+        self.with_scope(|scope, transport| active::flush(scope, transport, to, token))
+    }
+
+    pub fn is_flushed(&mut self) -> bool {
+        self.with_scope(active::is_flushed)
+    }
+
+    /// Gives `handle` the messages that have come, in place, unless events are waiting, which come first.
+    #[inline(always)]
+    pub fn poll_active(&mut self, mut handle: impl FnMut(u8, Span<'_>)) -> Polled {
+        let mut messages = 0;
+        if !self.has_events() {
+            self.multiplexer.poll_into(
+                self.shared,
+                #[inline(always)]
+                |handler, payload| {
+                    messages += 1;
+                    handle(handler, payload);
+                },
+            );
+        }
+        self.send_queued();
+        let Some(active) = &mut self.state().active else { return Polled { messages, has_events: false } };
+        active.was_in_use |= messages > 0;
+        Polled { messages, has_events: !active.events.is_empty() }
+    }
+
+    #[inline(always)]
+    pub fn has_events(&mut self) -> bool {
+        self.state().active.as_ref().is_some_and(|active| !active.events.is_empty())
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.with_scope(|scope, _| active::next_event(scope));
+        // Taking it may have lifted a throttle.
+        self.send_queued();
+        event
+    }
+
+    // Peers.
+
+    /// Returns the session that something has been sent by to `address`.
+    pub fn session(&mut self, address: Address) -> Option<Peer> {
+        self.state().peers.session(address)
+    }
+
+    /// Describes the peer at `address` without making contact. `describe` gives the transport's view of a session.
+    pub fn peer_snapshot(
+        &mut self,
+        address: Address,
+        describe: impl FnOnce(&T, Peer) -> stat::Peer,
+    ) -> Result<stat::Peer> {
+        self.with_scope(|scope, transport| {
+            let key = scope.key_at(address)?;
+            let peer = match transport.directory().find(scope.endpoint.index(), key) {
+                Some(peer) => Some(describe(transport, peer)),
+                None => {
+                    scope.endpoint.peers.ended.get(&key).map(|session| snapshot::ended_peer(key, session))
+                }
+            };
+            Ok(stat::Peer {
+                party: Party { address: Some(address), ..Party::new(key) },
+                ..peer.unwrap_or_default()
+            })
+        })
+    }
+
+    // Closing.
+
+    /// After this, one context of a scalable endpoint touches no application memory and reports nothing.
+    pub fn close_context(&mut self, context_index: u8, side: Side) {
+        self.with_scope(|scope, transport| close::close_context(scope, transport, context_index, side));
+    }
+
+    /// After this the endpoint touches no application memory and reports nothing.
+    pub fn begin_close(&mut self) {
+        self.with_scope(close::begin);
+    }
+
+    pub fn continue_close(&mut self, request: CloseRequest) -> CloseProgress {
+        self.with_scope(|scope, transport| close::step(scope, transport, request))
+    }
+}

@@ -1,0 +1,569 @@
+//! The frames that endpoints exchange, and their one encoding. `docs/protocol.md` draws the exchanges.
+//!
+//! A transport carries a frame as a 15-bit kind, up to five words and a payload. The kind is made of:
+//!
+//! ```text
+//!  14       10   9    6    5       4     3      0
+//! +-----------+---------+------+--------+--------+
+//! | selector  |  hints  | DATA | TAGGED | opcode |
+//! +-----------+---------+------+--------+--------+
+//! ```
+//!
+//! The hints are for the transport. The selector is the receive context of a scalable endpoint, the step of a bulk
+//! transfer, or the handler of an active message.
+
+use num_enum::TryFromPrimitive;
+
+use crate::arithmetic::Arithmetic;
+use crate::bulk::{Access, ConnectionParameters, Direction, RemoteMemory};
+use crate::completion::Flags;
+use crate::error::Fault;
+use crate::sys::span::Span;
+use crate::transport::frame::{AWAITED, COUNTED, FOLLOWED, Violation};
+
+use super::limits::{CONTEXTS, HANDLERS, Throttle};
+
+const OPCODE: u16 = 0xf;
+const TAGGED: u16 = 1 << 4;
+const DATA: u16 = 1 << 5;
+const SELECTOR_SHIFT: u32 = 10;
+const SELECTOR: u16 = 0x1f << SELECTOR_SHIFT;
+const _: () = assert!(CONTEXTS <= 32 && HANDLERS <= 32, "both must fit the selector");
+
+const MALFORMED: Violation = Violation(&"a frame of unknown kind");
+
+/// A frame without its payload.
+///
+/// *Requests* leave in the order of posting, and one with a long payload is followed by [`Self::Continuation`] frames
+/// until that is complete. *Responses* come in the order of the CTS, read, write and atomic frames that they answer, so
+/// they need no identifier. *Control* frames may come between any two others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A request that holds a whole message.
+    Eager(MessageHeader),
+    /// A request that holds the start of a message of `len` bytes.
+    EagerFirst {
+        header: MessageHeader,
+        len: u64,
+    },
+    /// A request to send a message, whose payload stays with the sender until the CTS.
+    Rts {
+        header: MessageHeader,
+        len: u64,
+        id: u64,
+    },
+    Write(RmaHeader),
+    Read(RmaHeader),
+    /// A request that holds the operands, and then the values to compare.
+    Atomic(AtomicHeader),
+    /// A request that holds the start of a message between the members of a group.
+    Collective {
+        header: CollectiveHeader,
+        len: u64,
+    },
+    /// A request that holds a whole active message.
+    Active {
+        handler: u8,
+    },
+    /// The next part of the request under way.
+    Continuation,
+    /// Says that the rest of the request under way will not come, because its sender is closing.
+    Abort,
+    /// A control frame which says that an RTS has been matched, and how much of its payload has room.
+    Cts {
+        id: u64,
+        len: u64,
+    },
+    /// A control frame that replaces the last throttle.
+    Throttle(Throttle),
+    /// A control frame of a bulk transfer.
+    Bulk(BulkFrame),
+    /// The next part of the response to a CTS, a read or a fetching atomic. It is empty if that asked for nothing.
+    Data,
+    /// The response to so many writes and other atomics.
+    Ack {
+        count: u64,
+    },
+    /// Ends the next response, which may have begun.
+    Nak(Refusal),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MessageHeader {
+    pub tag: u64,
+    pub data: u64,
+    /// Only [`Flags::TAGGED`] and [`Flags::DATA`] travel. A decoded header has the flags of the receive's completion.
+    pub flags: Flags,
+    pub context_index: u8,
+}
+
+/// A place in a peer's registered memory, as the application names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddress {
+    pub key: u64,
+    pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RmaHeader {
+    pub remote: RemoteAddress,
+    pub len: u64,
+    /// With this, the target's application gets a completion.
+    pub data: Option<u64>,
+    pub context_index: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtomicHeader {
+    pub rma: RmaHeader,
+    pub arithmetic: Arithmetic,
+    pub fetches: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CollectiveHeader {
+    pub group: u64,
+    pub round: u64,
+    /// Differs between members that have made different calls.
+    pub signature: u64,
+    /// With this, the payload is the text of a failure.
+    pub fault: Option<Fault>,
+}
+
+/// The faults that a collective's message can carry, by their number less one. Any other travels as the first.
+const COLLECTIVE_FAULTS: [Fault; 7] = [
+    Fault::Corrupt,
+    Fault::PeerDied,
+    Fault::PeerClosed,
+    Fault::PeerSilent,
+    Fault::Unreachable,
+    Fault::AccessDenied,
+    Fault::Mismatch,
+];
+
+/// The steps of bulk transfers. The *initiator* posted the operation and moves its data; the other side is the *target*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BulkFrame {
+    Connect(ConnectionParameters),
+    /// Says that there will be no connection in this session.
+    Unavailable,
+    /// Says that the sender has destroyed its end of a connection.
+    Disconnect {
+        connection: u64,
+    },
+    /// Takes the place of a CTS. The RTS's id becomes the transfer's number.
+    Cts {
+        transfer: u64,
+        len: u64,
+    },
+    /// Takes the place of a write or a read.
+    Rma {
+        transfer: u64,
+        direction: Direction,
+        header: RmaHeader,
+    },
+    /// The target has registered the next chunk of the transfer.
+    Chunk {
+        transfer: u64,
+        len: u64,
+        memory: RemoteMemory,
+    },
+    /// The target will register no more, so the transfer must be given up.
+    Decline {
+        transfer: u64,
+    },
+    /// The initiator has finished with the oldest chunk.
+    ChunkDone {
+        transfer: u64,
+    },
+    /// The initiator no longer touches the transfer's chunks, and will start again in frames.
+    GiveUp {
+        transfer: u64,
+    },
+    /// The target keeps a whole region registered, so that RMA on it needs no more frames.
+    RegionKey {
+        key: u64,
+        region: RegionKey,
+    },
+    /// The target has closed that region.
+    RevokeKey {
+        key: u64,
+    },
+}
+
+/// All that an initiator must know to reach a region by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RegionKey {
+    /// The address by which applications name the first byte.
+    pub base: u64,
+    pub len: u64,
+    pub memory: RemoteMemory,
+    pub access: Access,
+}
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromPrimitive)]
+#[repr(u64)]
+pub enum Refusal {
+    UnknownKey,
+    Forbidden,
+    OutOfBounds,
+    Closing,
+}
+
+/// What the transport is told about a frame, so that it can batch and acknowledge well.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hints(u16);
+
+impl Hints {
+    pub const NONE: Self = Self(0);
+    /// Another frame follows at once.
+    pub const FOLLOWED: Self = Self(FOLLOWED);
+
+    /// Returns the hints for a frame of an operation with these flags.
+    #[inline(always)]
+    pub fn of(flags: Flags) -> Self {
+        Self(bit_if(flags.awaits_delivery(), AWAITED) | bit_if(flags.contains(Flags::MORE), FOLLOWED))
+    }
+
+    /// The same for a request that gets a response. That proves delivery, and would only wait behind a prompt
+    /// acknowledgement.
+    #[inline(always)]
+    pub fn of_answered(flags: Flags) -> Self {
+        Self::of(flags & Flags::MORE)
+    }
+}
+
+#[derive(Clone, Copy, TryFromPrimitive)]
+#[repr(u16)]
+enum Opcode {
+    Eager,
+    EagerFirst,
+    Rts,
+    Write,
+    Read,
+    Continuation,
+    Abort,
+    Cts,
+    Throttle,
+    Data,
+    Ack,
+    Nak,
+    Bulk,
+    Atomic,
+    Collective,
+    Active,
+}
+
+#[derive(Clone, Copy, TryFromPrimitive)]
+#[repr(u8)]
+enum BulkStep {
+    Connect,
+    Unavailable,
+    Disconnect,
+    Cts,
+    Write,
+    Read,
+    Chunk,
+    Decline,
+    ChunkDone,
+    GiveUp,
+    RegionKey,
+    RevokeKey,
+}
+
+#[inline(always)]
+fn bit_if(condition: bool, bit: u16) -> u16 {
+    if condition { bit } else { 0 }
+}
+
+#[inline(always)]
+fn selecting(selector: u8) -> u16 {
+    u16::from(selector) << SELECTOR_SHIFT
+}
+
+#[inline(always)]
+fn selector_of(kind: u16) -> u8 {
+    ((kind & SELECTOR) >> SELECTOR_SHIFT) as u8
+}
+
+impl Frame {
+    /// Calls `send` with the kind and the words. Where the variant is known, this compiles to that one call.
+    #[inline(always)]
+    pub fn encode<R>(self, hints: Hints, send: impl FnOnce(u16, &[u64]) -> R) -> R {
+        let plain = |opcode: Opcode| opcode as u16 | hints.0;
+        // The statistics count one message for each request.
+        let request = |opcode: Opcode| plain(opcode) | COUNTED;
+        match self {
+            Self::Eager(header) => send(request(Opcode::Eager) | header.bits(), &[header.tag, header.data]),
+            Self::EagerFirst { header, len } => {
+                send(request(Opcode::EagerFirst) | header.bits(), &[header.tag, header.data, len])
+            }
+            Self::Rts { header, len, id } => {
+                send(request(Opcode::Rts) | header.bits(), &[header.tag, header.data, len, id])
+            }
+            Self::Write(header) => send(request(Opcode::Write) | header.bits(), &header.words()),
+            Self::Read(header) => send(request(Opcode::Read) | header.bits(), &header.words()[..3]),
+            Self::Atomic(header) => send(request(Opcode::Atomic) | header.rma.bits(), &header.words()),
+            Self::Collective { header, len } => send(request(Opcode::Collective), &header.words(len)),
+            Self::Active { handler } => send(request(Opcode::Active) | selecting(handler), &[]),
+            Self::Continuation => send(plain(Opcode::Continuation), &[]),
+            Self::Abort => send(plain(Opcode::Abort), &[]),
+            Self::Cts { id, len } => send(plain(Opcode::Cts), &[id, len]),
+            Self::Throttle(throttle) => send(plain(Opcode::Throttle), &[throttle as u64]),
+            Self::Bulk(frame) => frame.encode(plain(Opcode::Bulk), send),
+            Self::Data => send(plain(Opcode::Data), &[]),
+            Self::Ack { count } => send(plain(Opcode::Ack), &[count]),
+            Self::Nak(refusal) => send(plain(Opcode::Nak), &[refusal as u64]),
+        }
+    }
+
+    /// Reads each word once, since the peer may still be able to change it. A word that is missing counts as 0.
+    #[inline(always)]
+    pub fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
+        let word = |index| words.word(index);
+        Ok(match Opcode::try_from(kind & OPCODE).map_err(|_| MALFORMED)? {
+            Opcode::Eager => Self::Eager(MessageHeader::decode(kind, words)),
+            Opcode::EagerFirst => {
+                Self::EagerFirst { header: MessageHeader::decode(kind, words), len: word(2) }
+            }
+            Opcode::Rts => {
+                Self::Rts { header: MessageHeader::decode(kind, words), len: word(2), id: word(3) }
+            }
+            Opcode::Write => Self::Write(RmaHeader::decode(kind, words)),
+            Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words)),
+            Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words)?),
+            Opcode::Collective => Self::Collective { header: CollectiveHeader::decode(words), len: word(4) },
+            Opcode::Active => Self::Active { handler: selector_of(kind) },
+            Opcode::Continuation => Self::Continuation,
+            Opcode::Abort => Self::Abort,
+            Opcode::Cts => Self::Cts { id: word(0), len: word(1) },
+            Opcode::Throttle => {
+                let level = u8::try_from(word(0)).ok().and_then(|level| Throttle::try_from(level).ok());
+                Self::Throttle(level.ok_or(MALFORMED)?)
+            }
+            Opcode::Bulk => Self::Bulk(BulkFrame::decode(kind, words)?),
+            Opcode::Data => Self::Data,
+            Opcode::Ack => Self::Ack { count: word(0) },
+            Opcode::Nak => Self::Nak(Refusal::try_from(word(0)).map_err(|_| MALFORMED)?),
+        })
+    }
+
+    /// Decodes the fast path's frame with one test: a [`Self::Eager`] for the first receive context.
+    #[inline(always)]
+    pub fn decode_plain_eager(kind: u16, words: Span<'_>) -> Option<MessageHeader> {
+        (kind & (OPCODE | SELECTOR) == Opcode::Eager as u16).then(|| MessageHeader::decode(kind, words))
+    }
+
+    /// Decodes a [`Self::Active`] with one test, and returns its handler.
+    #[inline(always)]
+    pub fn decode_active(kind: u16) -> Option<u8> {
+        (kind & OPCODE == Opcode::Active as u16).then(|| selector_of(kind))
+    }
+}
+
+impl MessageHeader {
+    #[inline(always)]
+    fn bits(self) -> u16 {
+        bit_if(self.flags.contains(Flags::TAGGED), TAGGED)
+            | bit_if(self.flags.contains(Flags::DATA), DATA)
+            | selecting(self.context_index)
+    }
+
+    #[inline(always)]
+    fn decode(kind: u16, words: Span<'_>) -> Self {
+        let class = if kind & TAGGED != 0 { Flags::TAGGED } else { Flags::MESSAGE };
+        let data_flag = if kind & DATA != 0 { Flags::DATA } else { Flags::empty() };
+        Self {
+            tag: words.word(0),
+            data: words.word(1),
+            flags: class | Flags::RECEIVE | data_flag,
+            context_index: selector_of(kind),
+        }
+    }
+}
+
+impl RmaHeader {
+    #[inline(always)]
+    fn bits(self) -> u16 {
+        bit_if(self.data.is_some(), DATA) | selecting(self.context_index)
+    }
+
+    #[inline(always)]
+    fn words(self) -> [u64; 4] {
+        [self.remote.key, self.remote.address, self.len, self.data.unwrap_or(0)]
+    }
+
+    #[inline(always)]
+    fn decode(kind: u16, words: Span<'_>) -> Self {
+        Self {
+            remote: RemoteAddress { key: words.word(0), address: words.word(1) },
+            len: words.word(2),
+            data: (kind & DATA != 0).then(|| words.word(3)),
+            context_index: selector_of(kind),
+        }
+    }
+}
+
+impl AtomicHeader {
+    /// The length shares its word with the datatype, the operation and whether it fetches, a byte for each.
+    #[inline(always)]
+    fn words(self) -> [u64; 4] {
+        let Arithmetic { datatype, op } = self.arithmetic;
+        let terms = datatype as u64 | (op as u64) << 8 | u64::from(self.fetches) << 16;
+        RmaHeader { len: terms | self.rma.len << 32, ..self.rma }.words()
+    }
+
+    #[inline(always)]
+    fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
+        let packed = RmaHeader::decode(kind, words);
+        let [datatype, op, fetches, ..] = packed.len.to_le_bytes();
+        let arithmetic =
+            Arithmetic::new(datatype.into(), op.into()).ok_or(Violation(&"a malformed atomic"))?;
+        Ok(Self { rma: RmaHeader { len: packed.len >> 32, ..packed }, arithmetic, fetches: fetches != 0 })
+    }
+}
+
+impl CollectiveHeader {
+    #[inline(always)]
+    fn words(self, len: u64) -> [u64; 5] {
+        let number = |fault| COLLECTIVE_FAULTS.iter().position(|&known| known == fault).unwrap_or(0) + 1;
+        [self.group, self.round, self.signature, self.fault.map_or(0, number) as u64, len]
+    }
+
+    #[inline(always)]
+    fn decode(words: Span<'_>) -> Self {
+        let fault = |index: u64| *COLLECTIVE_FAULTS.get(index as usize).unwrap_or(&COLLECTIVE_FAULTS[0]);
+        Self {
+            group: words.word(0),
+            round: words.word(1),
+            signature: words.word(2),
+            fault: words.word(3).checked_sub(1).map(fault),
+        }
+    }
+}
+
+impl BulkFrame {
+    fn encode<R>(self, base_kind: u16, send: impl FnOnce(u16, &[u64]) -> R) -> R {
+        let kind = |step: BulkStep| base_kind | selecting(step as u8);
+        let (kind, words): (u16, &[u64]) = match self {
+            Self::Connect(ConnectionParameters { id, opaque }) => {
+                (kind(BulkStep::Connect), &[id, opaque[0], opaque[1], opaque[2]])
+            }
+            Self::Unavailable => (kind(BulkStep::Unavailable), &[]),
+            Self::Disconnect { connection } => (kind(BulkStep::Disconnect), &[connection]),
+            Self::Cts { transfer, len } => (kind(BulkStep::Cts), &[transfer, len]),
+            Self::Rma { transfer, direction, header } => {
+                let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
+                let [key, address, len, data] = header.words();
+                (
+                    kind(step) | COUNTED | bit_if(header.data.is_some(), DATA),
+                    &[key, address, len, data, transfer],
+                )
+            }
+            Self::Chunk { transfer, len, memory } => {
+                (kind(BulkStep::Chunk), &[transfer, len, memory.address, memory.remote_key.into()])
+            }
+            Self::Decline { transfer } => (kind(BulkStep::Decline), &[transfer]),
+            Self::ChunkDone { transfer } => (kind(BulkStep::ChunkDone), &[transfer]),
+            Self::GiveUp { transfer } => (kind(BulkStep::GiveUp), &[transfer]),
+            Self::RegionKey { key, region: RegionKey { base, len, memory, access } } => {
+                let key_and_access = u64::from(memory.remote_key) | u64::from(access.bits()) << 32;
+                (kind(BulkStep::RegionKey), &[key, base, len, memory.address, key_and_access])
+            }
+            Self::RevokeKey { key } => (kind(BulkStep::RevokeKey), &[key]),
+        };
+        send(kind, words)
+    }
+
+    fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
+        let word = |index| words.word(index);
+        // The selector holds the step, so these are for the first receive context.
+        let rma = |direction, kind: u16| Self::Rma {
+            transfer: word(4),
+            direction,
+            header: RmaHeader::decode(kind & !SELECTOR, words),
+        };
+        Ok(match BulkStep::try_from(selector_of(kind)).map_err(|_| MALFORMED)? {
+            BulkStep::Connect => {
+                Self::Connect(ConnectionParameters { id: word(0), opaque: [1, 2, 3].map(word) })
+            }
+            BulkStep::Unavailable => Self::Unavailable,
+            BulkStep::Disconnect => Self::Disconnect { connection: word(0) },
+            BulkStep::Cts => Self::Cts { transfer: word(0), len: word(1) },
+            BulkStep::Write => rma(Direction::Write, kind),
+            BulkStep::Read => rma(Direction::Read, kind & !DATA),
+            BulkStep::Chunk => {
+                let memory = RemoteMemory { address: word(2), remote_key: word(3) as u32 };
+                Self::Chunk { transfer: word(0), len: word(1), memory }
+            }
+            BulkStep::Decline => Self::Decline { transfer: word(0) },
+            BulkStep::ChunkDone => Self::ChunkDone { transfer: word(0) },
+            BulkStep::GiveUp => Self::GiveUp { transfer: word(0) },
+            BulkStep::RegionKey => {
+                let key_and_access = word(4);
+                let region = RegionKey {
+                    base: word(1),
+                    len: word(2),
+                    memory: RemoteMemory { address: word(3), remote_key: key_and_access as u32 },
+                    access: Access::from_bits_truncate((key_and_access >> 32) as u8),
+                };
+                Self::RegionKey { key: word(0), region }
+            }
+            BulkStep::RevokeKey => Self::RevokeKey { key: word(0) },
+        })
+    }
+}
+
+impl Refusal {
+    pub fn fault(self) -> Fault {
+        match self {
+            Self::UnknownKey => Fault::UnknownKey,
+            Self::Forbidden | Self::OutOfBounds => Fault::AccessDenied,
+            Self::Closing => Fault::PeerClosed,
+        }
+    }
+
+    /// Continues a sentence that starts with the peer.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::UnknownKey => "has no memory region with that key",
+            Self::Forbidden => "did not register that memory region for this kind of access",
+            Self::OutOfBounds => "refused an access outside the bounds of its memory region",
+            Self::Closing => "closed its endpoint during the transfer",
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    /// Every kind, with words that differ from each other and with the small ones that enums need.
+    #[test]
+    fn whatever_decodes_is_encoded_to_the_same_frame() {
+        let mut variants = hashbrown::HashSet::new();
+        for kind in 0..1 << 15 {
+            for words in [[11, 1 << 40, 8 << 32 | 0x01_02_06, 5, 3 << 32 | 77], [2, 3, 4, 0, 6]] {
+                let Ok(frame) = Frame::decode(kind, words.map(u64::to_le).as_bytes().into()) else {
+                    continue;
+                };
+                frame.encode(Hints::NONE, |kind, words| {
+                    let words: Span<'_> = words.as_bytes().into();
+                    assert_eq!(Frame::decode(kind, words), Ok(frame));
+                    let plain_eager = match frame {
+                        Frame::Eager(header) if header.context_index == 0 => Some(header),
+                        _ => None,
+                    };
+                    assert_eq!(Frame::decode_plain_eager(kind, words), plain_eager);
+                    assert_eq!(Frame::decode_active(kind).is_some(), matches!(frame, Frame::Active { .. }));
+                    variants
+                        .insert((kind & OPCODE, matches!(frame, Frame::Bulk(_)).then(|| selector_of(kind))));
+                });
+            }
+        }
+        assert_eq!(variants.len(), 15 + 12);
+    }
+}

@@ -1,0 +1,282 @@
+//! What is under way with one peer: the table of operations, and the queues that put them in order.
+
+use std::collections::VecDeque;
+
+use arrayvec::ArrayVec;
+
+use crate::sys::buffer::WIDEST_ELEMENT;
+use crate::sys::span::Span;
+use crate::transport::frame::SequenceNumber;
+
+use super::collective::message::CollectiveMessage;
+use super::frame::{BulkFrame, Refusal, RmaHeader};
+use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_response_window};
+use super::matching::message::Envelope;
+use super::operations::{OperationId, Operations, Stage};
+use super::request::Request;
+
+/// A queue whose first item can be partly done.
+#[derive(Debug)]
+pub struct Stream<T> {
+    pub items: VecDeque<T>,
+    /// So many bytes of the first item are done. It is `None` before that item's first frame.
+    pub progress: Option<usize>,
+}
+
+impl<T> Default for Stream<T> {
+    fn default() -> Self {
+        Self { items: VecDeque::new(), progress: None }
+    }
+}
+
+impl<T> Stream<T> {
+    #[inline(always)]
+    pub fn finish_first(&mut self) -> Option<T> {
+        self.progress = None;
+        self.items.pop_front()
+    }
+}
+
+/// A frame that must not wait behind requests or responses.
+#[derive(Clone, Copy, Debug)]
+pub enum Control {
+    Cts {
+        receive: OperationId,
+        rts_id: u64,
+    },
+    /// The same, after the bulk layer has given the transfer up.
+    CtsInFrames {
+        receive: OperationId,
+        rts_id: u64,
+    },
+    Throttle(Throttle),
+    Abort,
+    Bulk(BulkFrame),
+    /// The frame that ends a bulk transfer, and so the initiator's operation.
+    LastChunkDone {
+        transfer: u64,
+        operation: OperationId,
+    },
+}
+
+/// What this endpoint owes for a peer's request.
+#[derive(Debug)]
+pub enum Response {
+    /// The first `len` bytes of a send whose CTS has come.
+    Payload {
+        send: OperationId,
+        len: usize,
+    },
+    Read(RmaHeader),
+    Fetched(Fetched),
+    Ack {
+        count: u64,
+    },
+    Nak(Refusal),
+}
+
+/// The old values that an atomic has fetched, which are mostly one number.
+#[derive(Debug)]
+pub enum Fetched {
+    Inline(ArrayVec<u8, WIDEST_ELEMENT>),
+    Heap(Vec<u8>),
+}
+
+impl Fetched {
+    #[inline(always)]
+    pub fn with_capacity(len: usize) -> Self {
+        if len <= WIDEST_ELEMENT {
+            Self::Inline(ArrayVec::new())
+        } else {
+            Self::Heap(Vec::with_capacity(len))
+        }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, element: &[u8]) {
+        match self {
+            Self::Inline(bytes) => bytes.extend(element.iter().copied()),
+            Self::Heap(bytes) => bytes.extend_from_slice(element),
+        }
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        match self {
+            Self::Inline(bytes) => bytes[..].into(),
+            Self::Heap(bytes) => bytes[..].into(),
+        }
+    }
+}
+
+/// The response that one of our operations waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expected {
+    Ack,
+    Data { len: usize },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AwaitedResponse {
+    pub operation: OperationId,
+    pub expected: Expected,
+}
+
+/// An operation that completes once the peer has consumed the frames up to its mark.
+#[derive(Clone, Copy, Debug)]
+pub struct DeliveryMark {
+    pub operation: OperationId,
+    pub mark: SequenceNumber,
+}
+
+/// A peer's request whose payload has begun to come, and has not ended.
+#[derive(Debug)]
+pub struct Arriving {
+    pub kind: ArrivingKind,
+    pub len: u64,
+    pub received: u64,
+}
+
+#[derive(Debug)]
+pub enum ArrivingKind {
+    Matched(OperationId),
+    /// It is matched again once it is whole. Nothing from the same peer can overtake it meanwhile.
+    Unexpected {
+        envelope: Envelope,
+        bytes: Vec<u8>,
+    },
+    /// After a refusal, the rest of the payload is dropped.
+    Write {
+        header: RmaHeader,
+        refusal: Option<Refusal>,
+    },
+    Collective(CollectiveMessage),
+}
+
+/// The part of a channel that is allocated only for a peer that has had more than short messages lately.
+///
+/// Every id in a queue is in the table. Whoever removes an operation that is still queued must call
+/// [`Self::purge_queues`].
+#[derive(Debug, Default)]
+pub struct InFlight {
+    pub operations: Operations,
+
+    pub control: VecDeque<Control>,
+    pub requests: Stream<OperationId>,
+    pub responses: Stream<Response>,
+    /// Requests and responses take turns at a full path.
+    pub responses_go_first: bool,
+    /// The memory that the private copies among the requests take, which are mostly injects.
+    pub copied_bytes: usize,
+
+    pub awaiting_delivery: VecDeque<DeliveryMark>,
+    pub awaiting_response: Stream<AwaitedResponse>,
+    pub arriving: Option<Arriving>,
+}
+
+/// Returns what a request adds to [`InFlight::copied_bytes`].
+#[inline(always)]
+fn copied_bytes(request: &Request) -> usize {
+    if request.buffer.is_owned() { request.buffer.len() + MESSAGE_OVERHEAD } else { 0 }
+}
+
+impl InFlight {
+    #[inline]
+    pub fn push_request(&mut self, request: Request) {
+        self.copied_bytes += copied_bytes(&request);
+        let id = self.operations.insert_outgoing(request, Stage::Queued);
+        self.requests.items.push_back(id);
+    }
+
+    /// Takes the first request out of its queue, and moves it on to `stage`.
+    #[inline(always)]
+    pub fn pop_request(&mut self, stage: Stage) {
+        if let Some(id) = self.requests.finish_first() {
+            let outgoing = self.operations.outgoing(id);
+            outgoing.stage = stage;
+            self.copied_bytes -= copied_bytes(&outgoing.request);
+        }
+    }
+
+    pub fn push_bulk(&mut self, frame: BulkFrame) {
+        self.control.push_back(Control::Bulk(frame));
+    }
+
+    /// Adjacent acknowledgements share a frame.
+    #[inline(always)]
+    pub fn push_response(&mut self, response: Response) {
+        match (self.responses.items.back_mut(), response) {
+            (Some(Response::Ack { count }), Response::Ack { count: more }) => *count += more,
+            (_, response) => self.responses.items.push_back(response),
+        }
+    }
+
+    /// Is due just as the frame that asks for the response leaves, since responses come in that order.
+    #[inline(always)]
+    pub fn await_response(&mut self, operation: OperationId, expected: Expected) {
+        self.awaiting_response.items.push_back(AwaitedResponse { operation, expected });
+    }
+
+    /// Whether a request that makes its target keep `fetched` bytes may leave.
+    #[inline(always)]
+    pub fn may_request_response(&self, fetched: usize) -> bool {
+        fits_response_window(self.awaiting_response.items.len(), fetched)
+    }
+
+    /// Has an operation whose last frame has left complete once the peer has consumed up to `mark`.
+    #[inline]
+    pub fn await_delivery(&mut self, operation: OperationId, mark: SequenceNumber) {
+        self.operations.outgoing(operation).stage = Stage::Finishing;
+        self.awaiting_delivery.push_back(DeliveryMark { operation, mark });
+    }
+
+    /// Does the same for one that was never queued.
+    #[inline]
+    pub fn await_delivery_of(&mut self, request: Request, mark: SequenceNumber) {
+        let operation = self.operations.insert_outgoing(request, Stage::Finishing);
+        self.awaiting_delivery.push_back(DeliveryMark { operation, mark });
+    }
+
+    /// Takes the next operation that the peer has consumed.
+    #[inline]
+    pub fn pop_delivered(&mut self, consumed: SequenceNumber) -> Option<Request> {
+        let delivered = self.awaiting_delivery.pop_front_if(|awaited| consumed.has_reached(awaited.mark))?;
+        Some(self.operations.remove_outgoing(delivered.operation))
+    }
+
+    /// Takes the operations that were withdrawn out of the queues. The peer is refused the payload of such a send.
+    pub fn purge_queues(&mut self) {
+        self.requests.items.retain(|&id| self.operations.contains(id));
+        for response in &mut self.responses.items {
+            if matches!(*response, Response::Payload { send, .. } if !self.operations.contains(send)) {
+                *response = Response::Nak(Refusal::Closing);
+            }
+        }
+    }
+
+    /// Whether something is queued that a new request must not overtake.
+    #[inline(always)]
+    pub fn is_backlogged(&self) -> bool {
+        !(self.control.is_empty() && self.requests.items.is_empty())
+    }
+
+    #[inline(always)]
+    pub fn has_frames_to_send(&self) -> bool {
+        self.is_backlogged() || !self.responses.items.is_empty()
+    }
+
+    /// Whether something waits for the peer to consume frames.
+    #[inline(always)]
+    pub fn awaits_room(&self) -> bool {
+        self.has_frames_to_send() || !self.awaiting_delivery.is_empty()
+    }
+
+    /// Whether an operation that has left the queue of requests has yet to complete, which holds up `FI_FENCE`.
+    pub fn holds_fence(&self) -> bool {
+        self.operations.outgoing_count() > self.requests.items.len()
+    }
+
+    /// Whether nothing waits for the peer.
+    pub fn is_idle(&self) -> bool {
+        !self.has_frames_to_send() && !self.operations.has_live() && self.arriving.is_none()
+    }
+}

@@ -1,0 +1,62 @@
+//! How much a sender may send, queue or have unanswered, and what a receiver can ask of it.
+
+use num_enum::TryFromPrimitive;
+
+use crate::transport::frame::MAX_PAYLOAD;
+
+/// The longest inject.
+pub const INJECT_LIMIT: usize = 4 << 10;
+/// The most bytes that one atomic changes. A comparing one sends twice that, in one frame.
+pub const ATOMIC_LIMIT: usize = MAX_PAYLOAD / 2;
+/// A scalable endpoint has at most this many contexts each way.
+pub const CONTEXTS: usize = 32;
+/// The handlers of active messages are numbered below this.
+pub const HANDLERS: u8 = 32;
+
+/// An unexpected message keeps a payload of up to this size beside its envelope, so a rendezvous would save nothing.
+pub const INLINE_PAYLOAD: usize = 30;
+/// No path sends a longer message eagerly, and no receiver accepts one.
+pub const LONGEST_EAGER: usize = 256 << 10;
+/// The longest eager message under [`Throttle::Long`].
+pub const THROTTLED_EAGER_LIMIT: usize = 32 << 10;
+/// Once injects of this many bytes are queued for one peer, the caller is told to poll.
+pub const INJECT_BACKLOG: usize = 1 << 20;
+/// A queued message costs either side this much memory beside its payload.
+pub const MESSAGE_OVERHEAD: usize = 128;
+const RESPONSE_WINDOW: usize = 2 << 20;
+
+/// Whether a read, write or atomic may leave while so many requests are `unanswered`. Its target has to keep the
+/// `fetched` bytes of an atomic until they are sent.
+///
+/// The target applies the same rule to the responses that it owes. Weighing all by the newest spares both sides a sum,
+/// and in the worst mix of sizes the responses take five windows.
+#[inline(always)]
+pub fn fits_response_window(unanswered: usize, fetched: usize) -> bool {
+    unanswered * (MESSAGE_OVERHEAD + fetched) < RESPONSE_WINDOW
+}
+
+/// What a receiver that is short of memory asks of a sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, TryFromPrimitive)]
+#[repr(u8)]
+pub enum Throttle {
+    #[default]
+    Off,
+    /// Use rendezvous above [`THROTTLED_EAGER_LIMIT`], even on a path with a slow round trip.
+    Long,
+    /// Use rendezvous for all payloads but those of injects. These count as complete, so they must never wait for a
+    /// match.
+    All,
+    /// Send nothing that the receiver would have to keep.
+    Stop,
+}
+
+impl Throttle {
+    /// Returns the longest payload that goes eagerly, given the path's own limit.
+    pub fn eager_limit(self, path_limit: usize) -> usize {
+        path_limit.min(match self {
+            Self::Off => LONGEST_EAGER,
+            Self::Long => THROTTLED_EAGER_LIMIT,
+            Self::All | Self::Stop => INLINE_PAYLOAD,
+        })
+    }
+}

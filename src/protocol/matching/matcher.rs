@@ -1,0 +1,144 @@
+//! The queues in which messages meet receives.
+
+use hashbrown::HashMap;
+
+use crate::completion::Flags;
+use crate::protocol::request::Receive;
+
+use super::message::{Envelope, UnexpectedMessage};
+use super::multi_receive::{MIN_MULTI_RECEIVE, MultiReceives};
+use super::posted::{CancelKey, Cancellable, Posted};
+use super::unexpected::Unexpected;
+
+impl Cancellable for Receive {
+    fn cancel_key(&self) -> CancelKey {
+        CancelKey { context: self.context, is_redirected: self.flags.contains(Flags::REDIRECTED) }
+    }
+}
+
+/// Untagged and tagged messages never meet each other's receives, so each class has queues of its own.
+#[inline(always)]
+fn class_index(flags: Flags) -> usize {
+    usize::from(flags.contains(Flags::TAGGED))
+}
+
+/// Takes the oldest receive that matches, or room for the message in it if it is a multi-receive buffer.
+#[inline(always)]
+fn take_receive(
+    posted: &mut Posted<Receive>,
+    envelope: &Envelope,
+    multi_receives: &mut MultiReceives,
+    min_multi_receive: usize,
+) -> Option<Receive> {
+    let position = posted.find(envelope.label)?;
+    let part = multi_receives.split_off(posted.get_mut(position), envelope, min_multi_receive);
+    Some(part.unwrap_or_else(|| posted.remove(position)))
+}
+
+/// The two queues of one class in one receive context. No message in one matches a receive in the other.
+#[derive(Debug, Default)]
+pub struct Queues {
+    pub posted: Posted<Receive>,
+    pub unexpected: Unexpected<UnexpectedMessage>,
+}
+
+/// All the queues of one endpoint. It only finds matches; its callers move the data and report.
+#[derive(Debug)]
+pub struct Matcher {
+    first_context: [Queues; 2],
+    /// Only a scalable endpoint has these.
+    other_contexts: Vec<[Queues; 2]>,
+    /// The messages that a peek has claimed, by its context.
+    pub claimed: HashMap<u64, UnexpectedMessage>,
+    /// A multi-receive buffer is released once it has less room than this.
+    pub min_multi_receive: usize,
+}
+
+impl Default for Matcher {
+    fn default() -> Self {
+        Self {
+            first_context: Default::default(),
+            other_contexts: Vec::new(),
+            claimed: HashMap::new(),
+            min_multi_receive: MIN_MULTI_RECEIVE,
+        }
+    }
+}
+
+impl Matcher {
+    /// Returns the queues for the class that `flags` has.
+    #[inline(always)]
+    pub fn queues(&mut self, context_index: u8, flags: Flags) -> &mut Queues {
+        let context = if context_index == 0 {
+            &mut self.first_context
+        } else {
+            self.other_context(context_index.into())
+        };
+        &mut context[class_index(flags)]
+    }
+
+    #[cold]
+    fn other_context(&mut self, context_index: usize) -> &mut [Queues; 2] {
+        if self.other_contexts.len() < context_index {
+            self.other_contexts.resize_with(context_index, Default::default);
+        }
+        &mut self.other_contexts[context_index - 1]
+    }
+
+    pub fn all_queues(&self) -> impl Iterator<Item = &Queues> {
+        self.first_context.iter().chain(self.other_contexts.iter().flatten())
+    }
+
+    /// Lists the queues of posted receives, each with the index of its context.
+    pub fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
+        let contexts = std::iter::once(&mut self.first_context).chain(&mut self.other_contexts);
+        (0..).zip(contexts).flat_map(|(context_index, classes)| {
+            classes.iter_mut().map(move |queues| (context_index, &mut queues.posted))
+        })
+    }
+
+    /// Lists the unexpected messages, the claimed ones too, in no particular order.
+    pub fn all_unexpected(&mut self) -> impl Iterator<Item = &mut UnexpectedMessage> {
+        let queues = self.first_context.iter_mut().chain(self.other_contexts.iter_mut().flatten());
+        queues.flat_map(|queues| queues.unexpected.iter_mut()).chain(self.claimed.values_mut())
+    }
+
+    #[inline(always)]
+    pub fn take_receive(
+        &mut self,
+        envelope: &Envelope,
+        multi_receives: &mut MultiReceives,
+    ) -> Option<Receive> {
+        let min_multi_receive = self.min_multi_receive;
+        let posted = &mut self.queues(envelope.context_index, envelope.flags).posted;
+        take_receive(posted, envelope, multi_receives, min_multi_receive)
+    }
+}
+
+/// Receives that any of several endpoints may fill. A message that comes first waits at the endpoint that it came to.
+#[derive(Debug)]
+pub struct SharedQueues {
+    pub classes: [Posted<Receive>; 2],
+    pub min_multi_receive: usize,
+}
+
+impl Default for SharedQueues {
+    fn default() -> Self {
+        Self { classes: Default::default(), min_multi_receive: MIN_MULTI_RECEIVE }
+    }
+}
+
+impl SharedQueues {
+    pub fn posted(&mut self, flags: Flags) -> &mut Posted<Receive> {
+        &mut self.classes[class_index(flags)]
+    }
+
+    pub fn take_receive(
+        &mut self,
+        envelope: &Envelope,
+        multi_receives: &mut MultiReceives,
+    ) -> Option<Receive> {
+        let min_multi_receive = self.min_multi_receive;
+        take_receive(self.posted(envelope.flags), envelope, multi_receives, min_multi_receive)
+    }
+}

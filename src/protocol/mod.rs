@@ -1,0 +1,80 @@
+//! The protocol: matched messages, RMA, atomics, collectives and active messages between endpoints.
+//!
+//! It makes no system call and reads no clock. All that it knows of the world is a
+//! [`Transport`](crate::transport::Transport) for frames and a [`Bulk`](crate::bulk::Bulk) for long payloads, so the
+//! simulator and the fuzzer run the code that ships. [`Engine`] is the way in.
+//!
+//! No two of its files import each other, directly or not. From the bottom up:
+//!
+//! | Layer | Files |
+//! |---|---|
+//! | Terms | `limits`, `frame`, `request` |
+//! | One peer's state | `operations`, `in_flight`, `channel` |
+//! | One endpoint's state | `matching`, `budget`, `completions`, `address_vector`, `peers`, `regions`, `events`, `endpoint` |
+//! | Common steps | `writer`, `unexpected`, `response`, `report` |
+//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective`, `bulk` |
+//! | Choosing among those | `scheduler` to send, `reassembly` and `dispatch` to receive |
+//! | Whole-endpoint work | `transmit`, `receive`, `sessions`, `pressure`, `liveness`, `close`, `snapshot` |
+//! | The way in | `multiplexer`, `endpoint_mut`, `shared_receives`, `engine` |
+
+#![forbid(unsafe_code)]
+
+mod active;
+mod address_vector;
+mod atomic;
+mod budget;
+mod bulk;
+mod channel;
+mod close;
+mod collective;
+mod completions;
+mod dispatch;
+mod eager;
+mod endpoint;
+mod endpoint_mut;
+mod engine;
+mod events;
+mod frame;
+mod in_flight;
+mod limits;
+mod liveness;
+mod matching;
+mod multiplexer;
+mod operations;
+mod peers;
+mod pressure;
+mod reassembly;
+mod receive;
+mod regions;
+mod rendezvous;
+mod report;
+mod request;
+mod response;
+mod rma;
+mod scheduler;
+mod sessions;
+mod shared_receives;
+mod snapshot;
+mod transmit;
+mod unexpected;
+mod writer;
+
+pub use active::{Destination, Flush};
+pub use address_vector::{AddressChange, AddressChanges};
+pub use close::CloseProgress;
+pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths};
+pub use collective::groups::{GroupHandle, OnJoined};
+pub use collective::round::CollectiveKind;
+pub use completions::{Redirect, Side};
+pub use endpoint::{AddressVectorHandle, EndpointConfig, EndpointHandle, SharedReceivesHandle, Sources};
+pub use endpoint_mut::{EndpointMut, Polled};
+pub use engine::Engine;
+pub use events::Event;
+pub use frame::RemoteAddress;
+pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT};
+pub use pressure::ProgressModel;
+pub use regions::RegionOptions;
+pub use request::{
+    Atomic, AtomicInputs, CompletionInfo, Filter, PeekMode, Receive, Request, ShortAtomic, ShortMessage,
+};
+pub use shared_receives::SharedReceivesMut;

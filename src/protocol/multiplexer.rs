@@ -1,0 +1,163 @@
+//! One transport with the endpoints that share it, and making progress on it.
+
+use std::time::Duration;
+
+use hashbrown::HashSet;
+use slab::Slab;
+
+use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::{EndpointIndex, Peer};
+
+use super::channel::Channels;
+use super::dispatch::{Dispatcher, HandlerDispatcher};
+use super::endpoint::{Endpoint, Resources, Scope};
+use super::pressure::ProgressModel;
+use super::scheduler::{self, Occasion};
+use super::{active, collective, liveness, pressure};
+
+/// A sender that never polls would never hear a throttle, so it is made to after this many bytes.
+const BYTES_BETWEEN_POLLS: usize = 256 << 10;
+
+/// The state of a domain that any of its transports may need.
+#[derive(Default)]
+pub struct Shared {
+    pub endpoints: Slab<Endpoint>,
+    pub resources: Resources,
+}
+
+/// A transport, and the channels of all the endpoints on it. What a poll costs depends only on what has arrived and
+/// what is scheduled, and not on the number of endpoints.
+pub struct Multiplexer<T> {
+    pub transport: T,
+    pub channels: Channels,
+    pub endpoints: Vec<EndpointIndex>,
+    /// So much has been sent since a send last made it poll.
+    bytes_since_poll: usize,
+}
+
+impl<T: Transport> Multiplexer<T> {
+    pub fn new(transport: T) -> Self {
+        Self { transport, channels: Channels::default(), endpoints: Vec::new(), bytes_since_poll: 0 }
+    }
+
+    /// Borrows one of its endpoints, and the transport beside it.
+    #[inline(always)]
+    pub fn borrow<'a>(
+        &'a mut self,
+        shared: &'a mut Shared,
+        index: EndpointIndex,
+    ) -> Option<(Scope<'a>, &'a mut T)> {
+        let endpoint = shared.endpoints.get_mut(index)?;
+        Some((
+            Scope { endpoint, channels: &mut self.channels, resources: &mut shared.resources },
+            &mut self.transport,
+        ))
+    }
+
+    pub fn for_each_endpoint(&mut self, shared: &mut Shared, mut work: impl FnMut(&mut Scope<'_>, &mut T)) {
+        for &index in &self.endpoints {
+            let endpoint = &mut shared.endpoints[index];
+            let mut scope =
+                Scope { endpoint, channels: &mut self.channels, resources: &mut shared.resources };
+            work(&mut scope, &mut self.transport);
+        }
+    }
+
+    /// Takes in what has arrived, and then sends what is queued. Returns true if anything happened.
+    #[inline(always)]
+    pub fn progress(&mut self, shared: &mut Shared) -> bool {
+        let mut dispatcher =
+            Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
+        self.transport.poll(&mut dispatcher) | self.run_scheduled(shared)
+    }
+
+    /// Does the first half of [`Self::progress`], and gives active messages to `handle` in place.
+    #[inline(always)]
+    pub fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) {
+        self.bytes_since_poll = 0;
+        let others = Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
+        self.transport.poll(&mut HandlerDispatcher { others, handle });
+    }
+
+    /// Does the second half. Returns true if anything was sent or completed.
+    #[inline(always)]
+    pub fn run_scheduled(&mut self, shared: &mut Shared) -> bool {
+        self.channels.has_scheduled_work() && self.run_scheduled_work(shared)
+    }
+
+    #[inline(never)]
+    fn run_scheduled_work(&mut self, shared: &mut Shared) -> bool {
+        let transport = &mut self.transport;
+        let mut has_worked = false;
+        self.channels.run_scheduled(|peer, channel| {
+            let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
+            has_worked |= scheduler::run(
+                transport,
+                peer,
+                channel,
+                endpoint,
+                &mut shared.resources.regions,
+                Occasion::Poll,
+            );
+        });
+        while let Some(index) = self.channels.next_scheduled_endpoint() {
+            self.run_endpoint(shared, index);
+        }
+        has_worked
+    }
+
+    #[inline(never)]
+    fn run_endpoint(&mut self, shared: &mut Shared, index: EndpointIndex) {
+        let Some((mut scope, transport)) = self.borrow(shared, index) else { return };
+        collective::exchange::progress(&mut scope, transport);
+        if scope.endpoint.budget.take_trim_request() {
+            if let Some(active) = &mut scope.endpoint.active {
+                active.events.shrink_to(2 * active.events.len());
+            }
+            transport.return_free_memory();
+        }
+    }
+
+    /// Is due after each send that its receiver may have to keep, with what that costs the receiver.
+    #[inline(always)]
+    pub fn count_sent(&mut self, shared: &mut Shared, peer: Peer, bytes: usize) {
+        self.bytes_since_poll += bytes;
+        if self.bytes_since_poll > BYTES_BETWEEN_POLLS {
+            self.poll_between_sends(shared, peer);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_between_sends(&mut self, shared: &mut Shared, peer: Peer) {
+        self.bytes_since_poll = 0;
+        self.transport.suspend_run(peer);
+        self.progress(shared);
+        self.transport.resume_run(peer);
+    }
+
+    pub fn service(&mut self, shared: &mut Shared, elapsed: Option<Duration>) {
+        let mut dispatcher =
+            Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
+        self.transport.service(&mut dispatcher, elapsed);
+    }
+
+    pub fn check_liveness(&mut self, shared: &mut Shared, model: ProgressModel) {
+        let mut awaited = HashSet::new();
+        self.for_each_endpoint(shared, |scope, transport| {
+            liveness::collect_awaited(scope, transport, &mut awaited);
+            pressure::on_second(scope, transport.directory(), model);
+            active::on_second(scope.endpoint);
+        });
+        self.transport.check_liveness(awaited);
+    }
+
+    pub fn arm(&mut self, shared: &mut Shared) {
+        let mut dispatcher =
+            Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
+        self.transport.arm(&mut dispatcher);
+        for bulk in self.channels.scheduled().filter_map(|channel| channel.bulk.as_ref()) {
+            bulk.arm();
+        }
+    }
+}

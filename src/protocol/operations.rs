@@ -1,0 +1,179 @@
+//! The table of the operations that are in flight with one peer.
+//!
+//! An operation enters the table when it cannot finish at once, and stays in one place until it ends. The channel's
+//! queues hold only its [`OperationId`]. So failing, closing and listing are each one loop over the table.
+//!
+//! Each channel has a table of its own. A peer can then name only its own operations, a death costs nothing for the
+//! other peers', and the memory of a flood goes back when its channel falls idle.
+
+use slab::Slab;
+
+use super::matching::message::MatchedReceive;
+use super::request::Request;
+
+/// An operation's place in its table. It is reused once the operation has been removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OperationId(u32);
+
+impl OperationId {
+    /// Returns the id as an RTS carries it.
+    pub fn to_wire(self) -> u64 {
+        self.0.into()
+    }
+
+    pub fn from_wire(word: u64) -> Option<Self> {
+        word.try_into().ok().map(Self)
+    }
+}
+
+#[derive(Debug)]
+pub enum Operation {
+    Outgoing(Outgoing),
+    /// A receive whose payload is still to come.
+    Incoming(MatchedReceive),
+    /// A send that was withdrawn after its RTS had left. It keeps the id taken, so that a late CTS is refused and not
+    /// given another message.
+    WithdrawnRts,
+}
+
+/// An operation that this endpoint has initiated.
+#[derive(Debug)]
+pub struct Outgoing {
+    pub request: Request,
+    pub stage: Stage,
+    /// The bulk layer has given it up once, so it goes in frames.
+    pub avoids_bulk: bool,
+}
+
+/// What an [`Outgoing`] operation waits for, and which queue holds its id meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It is among the requests, and may be partly sent.
+    Queued,
+    /// Its RTS has left. It is in no queue, since the CTS names it.
+    AwaitingCts,
+    /// Its CTS has come, and its payload is among the responses.
+    SendingData,
+    /// The bulk layer is moving its payload.
+    Bulk,
+    /// It is among those that await a response.
+    AwaitingResponse,
+    /// Its payload has left. Its last frame has yet to be sent, or to be consumed by the peer.
+    Finishing,
+}
+
+#[derive(Debug)]
+struct Entry {
+    /// It rises in the order of entering.
+    serial: u64,
+    operation: Operation,
+}
+
+#[derive(Debug, Default)]
+pub struct Operations {
+    entries: Slab<Entry>,
+    next_serial: u64,
+    outgoing: usize,
+    withdrawn: usize,
+}
+
+const WRONG_KIND: &str = "a queue holds the ids of one kind of operation";
+
+impl Operations {
+    #[inline(always)]
+    fn insert(&mut self, operation: Operation) -> OperationId {
+        self.next_serial += 1;
+        OperationId(self.entries.insert(Entry { serial: self.next_serial, operation }) as u32)
+    }
+
+    #[inline(always)]
+    pub fn insert_outgoing(&mut self, request: Request, stage: Stage) -> OperationId {
+        self.outgoing += 1;
+        self.insert(Operation::Outgoing(Outgoing { request, stage, avoids_bulk: false }))
+    }
+
+    pub fn insert_incoming(&mut self, matched: MatchedReceive) -> OperationId {
+        self.insert(Operation::Incoming(matched))
+    }
+
+    pub fn get(&self, id: OperationId) -> Option<&Operation> {
+        self.entries.get(id.0 as usize).map(|entry| &entry.operation)
+    }
+
+    /// Looks up an id that may be stale, or may have come from the peer.
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
+        self.entries.get_mut(id.0 as usize).map(|entry| &mut entry.operation)
+    }
+
+    /// Looks up an id from one of the channel's own queues.
+    #[inline(always)]
+    pub fn outgoing(&mut self, id: OperationId) -> &mut Outgoing {
+        let Some(Operation::Outgoing(outgoing)) = self.get_mut(id) else { unreachable!("{WRONG_KIND}") };
+        outgoing
+    }
+
+    /// Looks up an id from one of the channel's own queues.
+    #[inline(always)]
+    pub fn incoming(&mut self, id: OperationId) -> &mut MatchedReceive {
+        let Some(Operation::Incoming(matched)) = self.get_mut(id) else { unreachable!("{WRONG_KIND}") };
+        matched
+    }
+
+    pub fn contains(&self, id: OperationId) -> bool {
+        self.entries.contains(id.0 as usize)
+    }
+
+    /// Returns a number that no other operation of this table has had, and that is higher for later ones.
+    pub fn serial(&self, id: OperationId) -> u64 {
+        self.entries[id.0 as usize].serial
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: OperationId) -> Operation {
+        let operation = self.entries.remove(id.0 as usize).operation;
+        match operation {
+            Operation::Outgoing(_) => self.outgoing -= 1,
+            Operation::Incoming(_) => {}
+            Operation::WithdrawnRts => self.withdrawn -= 1,
+        }
+        operation
+    }
+
+    #[inline(always)]
+    pub fn remove_outgoing(&mut self, id: OperationId) -> Request {
+        let Operation::Outgoing(outgoing) = self.remove(id) else { unreachable!("{WRONG_KIND}") };
+        outgoing.request
+    }
+
+    /// Drops a send whose RTS has left, and keeps its id taken.
+    pub fn withdraw_rts(&mut self, id: OperationId) {
+        self.entries[id.0 as usize].operation = Operation::WithdrawnRts;
+        self.outgoing -= 1;
+        self.withdrawn += 1;
+    }
+
+    pub fn outgoing_count(&self) -> usize {
+        self.outgoing
+    }
+
+    /// Whether anything in it still has to complete.
+    pub fn has_live(&self) -> bool {
+        self.entries.len() > self.withdrawn
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Lists the operations in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (OperationId, &Operation)> {
+        self.entries.iter().map(|(index, entry)| (OperationId(index as u32), &entry.operation))
+    }
+
+    pub fn ids_oldest_first(&self) -> Vec<OperationId> {
+        let mut ids: Vec<OperationId> = self.iter().map(|(id, _)| id).collect();
+        ids.sort_unstable_by_key(|&id| self.serial(id));
+        ids
+    }
+}

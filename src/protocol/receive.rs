@@ -1,0 +1,214 @@
+//! Posting, peeking, claiming and cancelling receives.
+
+use crate::completion::{Completion, Failed, Flags, NO_ADDRESS};
+use crate::error::{Error, Failure, Fault, Result};
+use crate::sys::span::Span;
+use crate::transport::directory::Directory;
+
+use super::completions::{Redirect, Side};
+use super::endpoint::{Endpoint, Resources, Scope};
+use super::matching::message::{Body, MatchedReceive, UnexpectedMessage};
+use super::matching::pattern::{ANY_SOURCE, Pattern};
+use super::matching::posted::{CancelKey, Posted};
+use super::request::{Filter, PeekMode, Receive};
+use super::{eager, rendezvous, report, unexpected};
+
+/// The fast path: posts a plain receive to the first context, if no message waits there and no allocation is needed.
+/// Returns false if nothing was done.
+#[inline(always)]
+pub fn try_post(
+    endpoint: &mut Endpoint,
+    resources: &Resources,
+    filter: Filter,
+    flags: Flags,
+    receive: impl FnOnce() -> Receive,
+) -> bool {
+    // A socket address has to be hashed and may have an alias. That call would spill registers.
+    let source = match filter.from {
+        NO_ADDRESS => Some(ANY_SOURCE),
+        from => resources.bound_addresses(endpoint).and_then(|table| table.get(from)?.plain_key()),
+    };
+    let Some(source) = source else { return false };
+    let queues = endpoint.matcher.queues(0, flags);
+    queues.unexpected.is_empty()
+        && !flags.intersects(Flags::MULTI_RECEIVE | Flags::TRIGGER)
+        && queues.posted.push_if_room(Pattern { source, tag: filter.tag, ignore: filter.ignore }, receive)
+}
+
+#[inline]
+pub fn pattern_of(scope: &Scope<'_>, filter: Filter) -> Result<Pattern> {
+    let source = match filter.from {
+        NO_ADDRESS => ANY_SOURCE,
+        from => scope.key_at(scope.addresses().split(from).address)?,
+    };
+    Ok(Pattern { source, tag: filter.tag, ignore: filter.ignore })
+}
+
+#[inline]
+pub fn post(scope: &mut Scope<'_>, filter: Filter, mut receive: Receive, redirect: Redirect) -> Result<()> {
+    let pattern = pattern_of(scope, filter)?;
+    // A receive's context follows from its queue, so only deferred work needs the redirect.
+    if redirect.is_deferred {
+        let completion = scope.endpoint.completions.redirect(receive.completion_info(), redirect);
+        receive.context = completion.context;
+        receive.flags = completion.flags;
+    }
+    scope.resources.multi_receives.add(&mut receive);
+    match_or_post(scope, filter.context_index, pattern, receive);
+    Ok(())
+}
+
+/// Gives a receive the oldest message that matches, or else adds it to the posted ones.
+#[inline]
+pub fn match_or_post(scope: &mut Scope<'_>, context_index: u8, pattern: Pattern, receive: Receive) {
+    let min_multi_receive = scope.endpoint.matcher.min_multi_receive;
+    if let Some(receive) = fill_from_unexpected(scope, context_index, pattern, receive, min_multi_receive) {
+        scope.endpoint.matcher.queues(context_index, receive.flags).posted.push(pattern, receive);
+    }
+}
+
+/// Returns the receive, unless the messages that were waiting have used it up.
+#[inline(always)]
+pub fn fill_from_unexpected(
+    scope: &mut Scope<'_>,
+    context_index: u8,
+    pattern: Pattern,
+    mut receive: Receive,
+    min_multi_receive: usize,
+) -> Option<Receive> {
+    loop {
+        let waiting = &mut scope.endpoint.matcher.queues(context_index, receive.flags).unexpected;
+        let Some(position) = waiting.find(&pattern) else { return Some(receive) };
+        let message = waiting.remove(position);
+        match scope.resources.multi_receives.split_off(&mut receive, &message.envelope, min_multi_receive) {
+            Some(part) => deliver_unexpected(scope, part, message),
+            None => {
+                deliver_unexpected(scope, receive, message);
+                return None;
+            }
+        }
+    }
+}
+
+fn deliver_unexpected(scope: &mut Scope<'_>, receive: Receive, message: UnexpectedMessage) {
+    unexpected::release(scope, &message);
+    let sender = message.sender();
+    let envelope = message.envelope;
+    match message.body {
+        Body::Inline(bytes) => {
+            eager::deliver(scope, receive, &envelope, Span::from(&bytes[..]).take(envelope.len as usize));
+        }
+        Body::Heap(bytes) => eager::deliver(scope, receive, &envelope, bytes[..].into()),
+        Body::Rts(rts_id) => {
+            let sender = sender.expect("an RTS is marked as lost when its session ends");
+            rendezvous::queue_cts(scope.channels, sender, MatchedReceive { receive, envelope }, rts_id);
+        }
+        Body::Lost(failure) => report::matched_receive_failed(scope, receive, &envelope, *failure),
+    }
+}
+
+/// Checks a peek before the poll that goes with it.
+pub fn check_peek(scope: &Scope<'_>, filter: Filter, receive: &Receive, mode: PeekMode) -> Result<()> {
+    if mode == PeekMode::Claim && scope.endpoint.matcher.claimed.contains_key(&receive.context) {
+        return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
+    }
+    pattern_of(scope, filter).map(drop)
+}
+
+/// Reports the oldest tagged message that matches, or that there is none.
+pub fn peek(
+    scope: &mut Scope<'_>,
+    directory: &Directory,
+    filter: Filter,
+    mut receive: Receive,
+    mode: PeekMode,
+) -> Result<()> {
+    let pattern = pattern_of(scope, filter)?;
+    let waiting = &mut scope.endpoint.matcher.queues(filter.context_index, receive.flags).unexpected;
+    let Some(position) = waiting.find(&pattern) else {
+        report_no_message(scope.endpoint, directory, filter, pattern, receive.context);
+        return Ok(());
+    };
+    let envelope = waiting.get(position).envelope;
+    match mode {
+        PeekMode::Leave => {}
+        PeekMode::Claim => {
+            let message = waiting.remove(position);
+            scope.endpoint.matcher.claimed.insert(receive.context, message);
+        }
+        PeekMode::Discard => {
+            let message = waiting.remove(position);
+            receive.flags |= Flags::DISCARD;
+            deliver_unexpected(scope, receive, message);
+            return Ok(());
+        }
+    }
+    let completion = report::receive_completion(scope, &receive, &envelope);
+    scope.endpoint.completions.bindings(filter.context_index).push_received(completion);
+    Ok(())
+}
+
+/// A peek at a peer that has failed says so, or a loop of them would never end.
+fn report_no_message(
+    endpoint: &mut Endpoint,
+    directory: &Directory,
+    filter: Filter,
+    pattern: Pattern,
+    context: u64,
+) {
+    let index = endpoint.index();
+    let failure = match endpoint.peers.ended.get_mut(&pattern.source) {
+        Some(ended) if ended.has_failed() && directory.find(index, pattern.source).is_none() => {
+            ended.blame().clone()
+        }
+        _ => Failure::new(Fault::NoMessage, "no message matches"),
+    };
+    let completion =
+        Completion { tag: filter.tag, ..Completion::bare(context, Flags::TAGGED | Flags::RECEIVE) };
+    endpoint
+        .completions
+        .bindings(filter.context_index)
+        .push_failure(Side::Receive, Failed::new(completion, failure));
+}
+
+/// Whether a peek would find a message.
+pub fn has_message(scope: &mut Scope<'_>, filter: Filter) -> bool {
+    let Ok(pattern) = pattern_of(scope, filter) else { return false };
+    scope.endpoint.matcher.queues(filter.context_index, Flags::TAGGED).unexpected.find(&pattern).is_some()
+}
+
+pub fn receive_claimed(scope: &mut Scope<'_>, receive: Receive) -> Result<()> {
+    let message = scope.endpoint.matcher.claimed.remove(&receive.context);
+    let message =
+        message.ok_or_else(|| Error::Invalid("no message was claimed with this context".to_owned()))?;
+    deliver_unexpected(scope, receive, message);
+    Ok(())
+}
+
+/// Cancels one of the endpoint's own receives with this context that no message has matched, if there is one.
+pub fn cancel(scope: &mut Scope<'_>, context: u64) {
+    let redirects = scope.endpoint.completions.redirects_of(context);
+    let mut keys: Vec<CancelKey> =
+        redirects.map(|index| CancelKey { context: index, is_redirected: true }).collect();
+    keys.push(CancelKey { context, is_redirected: false });
+    let found = scope.endpoint.matcher.all_posted().find_map(|(context_index, posted)| {
+        Some((context_index, keys.iter().find_map(|&key| take_cancelled(posted, key))?))
+    });
+    if let Some((context_index, receive)) = found {
+        report::posted_receive_failed(scope, receive, context_index, Failure::cancelled());
+    }
+}
+
+/// Does the same among the shared receives that the endpoint is bound to.
+pub fn cancel_shared(scope: &mut Scope<'_>, context: u64) {
+    let key = CancelKey { context, is_redirected: false };
+    let mut queues = scope.shared_queues().into_iter().flat_map(|shared| &mut shared.classes);
+    if let Some(receive) = queues.find_map(|posted| take_cancelled(posted, key)) {
+        report::posted_receive_failed(scope, receive, 0, Failure::cancelled());
+    }
+}
+
+fn take_cancelled(posted: &mut Posted<Receive>, key: CancelKey) -> Option<Receive> {
+    let position = posted.find_to_cancel(key)?;
+    Some(posted.remove(position))
+}

@@ -1,0 +1,135 @@
+//! Registered memory, which is all that a peer's RMA can touch.
+
+use std::sync::{Arc, Weak};
+
+use hashbrown::HashMap;
+
+use crate::bulk::{Access, Bulk, Registration};
+use crate::completion::{Counter, Outcome};
+use crate::error::{Error, Result};
+use crate::sys::buffer::Buffer;
+use crate::transport::secret::SecretTag;
+
+use super::frame::{Refusal, RmaHeader};
+
+/// What an application registers.
+#[derive(Debug)]
+pub struct RegionOptions {
+    pub memory: Buffer,
+    /// Peers name the first byte by this address.
+    pub base: u64,
+    pub access: Access,
+    /// A peer must have this `auth_key`. With `None`, the peers of every endpoint are admitted.
+    pub auth_key: Option<SecretTag>,
+    /// The application leaves the memory mapped as it is until it closes the region.
+    pub keeps_its_pages: bool,
+}
+
+#[derive(Debug)]
+pub struct Region {
+    pub memory: Buffer,
+    pub base: u64,
+    pub access: Access,
+    auth_key: Option<SecretTag>,
+    counter: Option<Arc<Counter>>,
+    /// The bulk layer may keep it registered, so that peers reach it without this side's help.
+    pub may_stay_registered: bool,
+    registrations: Vec<(Access, Weak<dyn Registration>)>,
+}
+
+impl Region {
+    fn admits(&self, auth_key: SecretTag) -> bool {
+        self.auth_key.is_none_or(|own| own == auth_key)
+    }
+
+    /// Registers the whole region. The peers that one adapter serves with the same access share the registration.
+    pub fn register(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Arc<dyn Registration>> {
+        self.registrations.retain(|(_, registration)| registration.strong_count() > 0);
+        let existing = (self.registrations.iter())
+            .filter(|(granted, _)| *granted == access)
+            .filter_map(|(_, registration)| registration.upgrade())
+            .find(|registration| registration.adapter() == bulk.adapter());
+        existing.or_else(|| {
+            let registration = bulk.register(&self.memory, 0, usize::MAX, access)?;
+            self.registrations.push((access, Arc::downgrade(&registration)));
+            Some(registration)
+        })
+    }
+}
+
+/// The part of a region that a peer has been let into.
+pub struct RegionRange<'a> {
+    pub memory: &'a mut Buffer,
+    pub offset: usize,
+}
+
+/// The regions of a domain, by their keys. A transfer under way looks its region up for every frame, so none touches
+/// a region that has been removed.
+#[derive(Debug, Default)]
+pub struct Regions {
+    by_key: HashMap<u64, Region>,
+}
+
+impl Regions {
+    pub fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
+        let RegionOptions { memory, base, access, auth_key, keeps_its_pages } = options;
+        let region = Region {
+            may_stay_registered: keeps_its_pages && memory.whole().is_some_and(|whole| !whole.is_empty()),
+            memory,
+            base,
+            access,
+            auth_key,
+            counter: None,
+            registrations: Vec::new(),
+        };
+        self.by_key.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        self.by_key.remove(&key);
+    }
+
+    /// Has each write counted, which the target can do only if it hears of them all.
+    pub fn bind_counter(&mut self, key: u64, counter: Arc<Counter>) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            region.counter = Some(counter);
+            region.may_stay_registered = false;
+        }
+    }
+
+    pub fn count_write(&self, key: u64) {
+        if let Some(Region { counter: Some(counter), .. }) = self.by_key.get(&key) {
+            counter.add_one(Outcome::Success);
+        }
+    }
+
+    /// Returns the region, if the peers of an endpoint with `auth_key` may use it.
+    pub fn get_mut(&mut self, key: u64, auth_key: SecretTag) -> Option<&mut Region> {
+        self.by_key.get_mut(&key).filter(|region| region.admits(auth_key))
+    }
+
+    /// Checks the key, the bounds and the rights of a request to an endpoint with `auth_key`.
+    #[inline(always)]
+    pub fn open(
+        &mut self,
+        header: &RmaHeader,
+        access: Access,
+        auth_key: SecretTag,
+    ) -> std::result::Result<RegionRange<'_>, Refusal> {
+        let region = self.by_key.get_mut(&header.remote.key).ok_or(Refusal::UnknownKey)?;
+        if !region.access.contains(access) || !region.admits(auth_key) {
+            return Err(Refusal::Forbidden);
+        }
+        let offset = header.remote.address.checked_sub(region.base).ok_or(Refusal::OutOfBounds)?;
+        match offset.checked_add(header.len) {
+            Some(end) if end <= region.memory.len() as u64 => {
+                Ok(RegionRange { memory: &mut region.memory, offset: offset as usize })
+            }
+            _ => Err(Refusal::OutOfBounds),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Telling the application how an operation has ended, or what a peer has done to its memory.
+
+use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS, Outcome};
+use crate::error::{Failure, Fault};
+use crate::transport::fingerprint::Fingerprint;
+use crate::transport::frame::{Origin, Violation};
+use crate::transport::name::PeerKey;
+
+use super::completions::{Redirect, Resolved, Side};
+use super::endpoint::{Endpoint, Scope, Sources};
+use super::events::Event;
+use super::frame::RmaHeader;
+use super::matching::message::{Envelope, MatchedReceive};
+use super::operations::Operation;
+use super::request::{Receive, Request, RequestKind};
+
+/// Reports an operation that has been taken from its table.
+#[inline(always)]
+pub fn operation_succeeded(scope: &mut Scope<'_>, operation: Operation) {
+    match operation {
+        Operation::Outgoing(outgoing) => request_succeeded(scope.endpoint, outgoing.request),
+        Operation::Incoming(MatchedReceive { receive, envelope }) => {
+            receive_filled(scope, receive, &envelope)
+        }
+        Operation::WithdrawnRts => {}
+    }
+}
+
+pub fn operation_failed(scope: &mut Scope<'_>, operation: Operation, failure: &Failure) {
+    match operation {
+        Operation::Outgoing(outgoing) => request_failed(scope.endpoint, outgoing.request, failure),
+        Operation::Incoming(MatchedReceive { receive, envelope }) => {
+            matched_receive_failed(scope, receive, &envelope, failure.clone());
+        }
+        Operation::WithdrawnRts => {}
+    }
+}
+
+#[inline(always)]
+pub fn request_succeeded(endpoint: &mut Endpoint, request: Request) {
+    match request.kind {
+        RequestKind::Flush => flush_ended(endpoint, request.completion.context, None),
+        _ => endpoint.completions.transmit_succeeded(request.completion),
+    }
+}
+
+pub fn request_failed(endpoint: &mut Endpoint, request: Request, failure: &Failure) {
+    match request.kind {
+        RequestKind::Flush => flush_ended(endpoint, request.completion.context, Some(failure.clone())),
+        _ => endpoint.completions.transmit_failed(request.completion, failure),
+    }
+}
+
+#[cold]
+fn flush_ended(endpoint: &mut Endpoint, token: u64, failure: Option<Failure>) {
+    if let Some(active) = &mut endpoint.active {
+        active.push(Event::Flushed { token: token as usize, failure }, None);
+    }
+}
+
+/// Returns the address that a completion shows for its sender.
+fn source(scope: &mut Scope<'_>, key: PeerKey) -> Address {
+    if scope.endpoint.sources == Sources::Hidden {
+        return NO_ADDRESS;
+    }
+    if let Some(address) = scope.address_of(key) {
+        return address;
+    }
+    // Another process may have inserted the sender into a shared address vector.
+    let Endpoint { peers, address_replica, .. } = &mut *scope.endpoint;
+    address_replica.as_mut().and_then(|replica| peers.address_of(key, replica.latest())).unwrap_or(NO_ADDRESS)
+}
+
+/// Returns the completion of a receive or a peek that has found a message.
+pub fn receive_completion(scope: &mut Scope<'_>, receive: &Receive, envelope: &Envelope) -> Completion {
+    Completion { source: source(scope, envelope.label.source), ..envelope.completion(receive) }
+}
+
+/// Lets go of a receive. It gives the completion the application's context, marks it if it is the last of a
+/// multi-receive buffer, and returns where it goes.
+fn release(
+    scope: &mut Scope<'_>,
+    receive: &Receive,
+    context_index: u8,
+    completion: &mut Completion,
+) -> Redirect {
+    let completions = &mut scope.endpoint.completions;
+    let Resolved { context, redirect } = if scope.resources.multi_receives.release(receive) {
+        completion.flags |= receive.flags & Flags::MULTI_RECEIVE;
+        completions.release(receive.completion_info())
+    } else {
+        completions.resolve(receive.completion_info())
+    };
+    completion.context = context;
+    Redirect { context_index, ..redirect }
+}
+
+/// Reports a receive whose buffer has taken as much of the message as fits.
+pub fn receive_filled(scope: &mut Scope<'_>, receive: Receive, envelope: &Envelope) {
+    let mut completion = receive_completion(scope, &receive, envelope);
+    let redirect = release(scope, &receive, envelope.context_index, &mut completion);
+    let endpoint = &*scope.endpoint;
+    let bindings = endpoint.completions.bindings(envelope.context_index);
+    let flags = receive.flags | endpoint.forced_receive_flags;
+    let room = if flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };
+    let mut outcome = Outcome::Success;
+    if envelope.len > room {
+        outcome = Outcome::Failure;
+        bindings.push_failure(Side::Receive, truncation(completion, envelope, room));
+    } else if endpoint.sources == Sources::Required && completion.source == NO_ADDRESS {
+        let failure = Failure::new(Fault::UnknownSender, "the sender is not in the address vector");
+        let sender = endpoint.peers.sender_names.get(&envelope.label.source).copied().map(Box::new);
+        bindings.push_failure(Side::Receive, Failed { sender, ..Failed::new(completion, failure) });
+    } else if flags.contains(Flags::REPORT) {
+        bindings.push_received(completion);
+    } else if completion.flags.contains(Flags::MULTI_RECEIVE) {
+        // The application must learn that it has its buffer back, even if it wants no completions.
+        bindings.push_received(Completion::bare(completion.context, Flags::MULTI_RECEIVE));
+    }
+    endpoint.completions.count(Flags::RECEIVE | flags & Flags::REPORT, &redirect, outcome);
+}
+
+#[cold]
+fn truncation(completion: Completion, envelope: &Envelope, room: u64) -> Failed {
+    let sender = Fingerprint::of(envelope.label.source);
+    let text = format!("a message of {} bytes from peer {sender} met a receive of {room}", envelope.len);
+    let failed = Failed::new(Completion { len: room, ..completion }, Failure::new(Fault::Truncated, text));
+    Failed { overflow: envelope.len - room, ..failed }
+}
+
+pub fn matched_receive_failed(
+    scope: &mut Scope<'_>,
+    receive: Receive,
+    envelope: &Envelope,
+    failure: Failure,
+) {
+    let completion = Completion { len: 0, ..receive_completion(scope, &receive, envelope) };
+    receive_failed(scope, receive, envelope.context_index, Failed::new(completion, failure));
+}
+
+pub fn posted_receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, failure: Failure) {
+    let flags = receive.flags & (Flags::MESSAGE | Flags::TAGGED) | Flags::RECEIVE;
+    let completion = Completion::bare(receive.context, flags);
+    receive_failed(scope, receive, context_index, Failed::new(completion, failure));
+}
+
+fn receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, mut failed: Failed) {
+    let redirect = release(scope, &receive, context_index, &mut failed.completion);
+    let completions = &scope.endpoint.completions;
+    completions.bindings(context_index).push_failure(Side::Receive, failed);
+    completions.count(Flags::RECEIVE | receive.flags & Flags::REPORT, &redirect, Outcome::Failure);
+}
+
+/// Tells the application of a peer's RMA or atomic. `event` is the flags of its completion.
+#[inline(always)]
+pub fn remote_access(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    event: Flags,
+    header: &RmaHeader,
+) -> Result<(), Violation> {
+    if let Some(data) = header.data {
+        let source = source(scope, from.key);
+        let completion =
+            Completion { len: header.len, data, source, ..Completion::bare(0, event | Flags::DATA) };
+        scope.endpoint.completions.bindings(header.context_index).push_received(completion);
+    }
+    scope.endpoint.completions.bindings(header.context_index).count(event, Outcome::Success);
+    match header.data {
+        Some(_) => charge_completion(scope, from, header.context_index),
+        None => Ok(()),
+    }
+}
+
+/// Is due after a completion that used up no receive, since nothing else bounds how many of those a peer can cause.
+pub fn charge_completion(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    context_index: u8,
+) -> Result<(), Violation> {
+    let unread = scope.endpoint.completions.bindings(context_index).unread();
+    scope.endpoint.budget.note_completion(unread, from.peer, scope.channels)
+}

@@ -1,0 +1,180 @@
+//! Reads and writes in frames. On a path with a bulk layer, long ones go by [`super::bulk`] instead.
+//!
+//! ```text
+//! initiator                        target
+//!   Write, Continuation..  --->      writes its region
+//!                          <---      Ack, or Nak
+//!   Read                   --->
+//!                          <---      Data.., or Nak
+//! ```
+//!
+//! A write always gets a response, which is how a bad key reaches the operation that used it.
+
+use crate::bulk::{Access, Direction};
+use crate::completion::{Flags, Outcome};
+use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::{Origin, Violation};
+
+use super::endpoint::{Endpoint, Scope};
+use super::frame::{Frame, Hints, Refusal, RemoteAddress, RmaHeader};
+use super::in_flight::{ArrivingKind, Expected, Response};
+use super::regions::Regions;
+use super::request::Request;
+use super::writer::{Blocked, FrameWriter};
+use super::{report, response};
+
+// The initiator.
+
+/// Returns the header of a read or a write. Only a write can give its target a completion.
+#[inline(always)]
+pub fn header(request: &Request, direction: Direction, remote: RemoteAddress) -> RmaHeader {
+    let header = request.rma_header(remote);
+    RmaHeader { data: header.data.filter(|_| direction == Direction::Write), ..header }
+}
+
+/// Sends the rest of a queued read or write, and returns the response that it will get.
+#[inline(always)]
+pub fn send<T: Transport>(
+    writer: &mut FrameWriter<'_, T>,
+    request: &Request,
+    direction: Direction,
+    remote: RemoteAddress,
+    progress: &mut Option<usize>,
+) -> Result<Expected, Blocked> {
+    let header = header(request, direction, remote);
+    let hints = Hints::of_answered(request.flags());
+    match direction {
+        Direction::Write => {
+            writer.stream_request(Frame::Write(header), hints, &request.buffer, progress)?;
+            Ok(Expected::Ack)
+        }
+        Direction::Read => {
+            writer.send(Frame::Read(header), hints, Span::EMPTY)?;
+            Ok(Expected::Data { len: request.buffer.len() })
+        }
+    }
+}
+
+// The target.
+
+#[inline(always)]
+pub fn on_write(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    header: RmaHeader,
+) -> Result<ArrivingKind, Violation> {
+    response::check_request(scope.channels.in_flight(from.peer), 0)?;
+    export_region_key(scope, from, header.remote.key);
+    Ok(ArrivingKind::Write { header, refusal: None })
+}
+
+/// Copies the part of a write that starts at `offset`.
+#[inline(always)]
+pub fn write_part(
+    scope: &mut Scope<'_>,
+    header: &RmaHeader,
+    offset: usize,
+    payload: Span<'_>,
+) -> Result<(), Refusal> {
+    scope.endpoint.admit(Access::WRITE)?;
+    let range = scope.resources.regions.open(header, Access::WRITE, scope.endpoint.auth_key)?;
+    range.memory.write(range.offset + offset, payload);
+    Ok(())
+}
+
+#[inline(always)]
+pub fn on_write_complete(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    header: &RmaHeader,
+    refusal: Option<Refusal>,
+) -> Result<(), Violation> {
+    let in_flight = scope.channels.schedule(from.peer);
+    if let Some(refusal) = refusal {
+        in_flight.push_response(Response::Nak(refusal));
+        return Ok(());
+    }
+    in_flight.push_response(Response::Ack { count: 1 });
+    report_access(scope, from, Direction::Write, header)
+}
+
+/// Tells the application of a peer's read or write, whether that came in frames or by the bulk layer.
+#[inline(always)]
+pub fn report_access(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    direction: Direction,
+    header: &RmaHeader,
+) -> Result<(), Violation> {
+    if direction == Direction::Read {
+        return report::remote_access(scope, from, Flags::RMA | Flags::REMOTE_READ, header);
+    }
+    let reported = report::remote_access(scope, from, Flags::RMA | Flags::REMOTE_WRITE, header);
+    scope.resources.regions.count_write(header.remote.key);
+    reported
+}
+
+#[inline]
+pub fn on_read(scope: &mut Scope<'_>, from: Origin<'_>, header: RmaHeader) -> Result<(), Violation> {
+    response::check_request(scope.channels.in_flight(from.peer), 0)?;
+    export_region_key(scope, from, header.remote.key);
+    scope.channels.schedule(from.peer).push_response(Response::Read(header));
+    Ok(())
+}
+
+/// How far one frame has brought the response to a read.
+pub enum ReadStep {
+    /// So many bytes have left by now, and more are to follow.
+    Sent(usize),
+    Done,
+}
+
+/// Sends the next frame of the response to a read, of which `sent` bytes have left.
+#[inline]
+pub fn send_read_data<T: Transport>(
+    writer: &mut FrameWriter<'_, T>,
+    endpoint: &Endpoint,
+    regions: &mut Regions,
+    header: &RmaHeader,
+    sent: usize,
+) -> Result<ReadStep, Blocked> {
+    let opened =
+        endpoint.admit(Access::READ).and_then(|()| regions.open(header, Access::READ, endpoint.auth_key));
+    let range = match opened {
+        Ok(range) => range,
+        Err(refusal) => {
+            return writer.send(Frame::Nak(refusal), Hints::NONE, Span::EMPTY).map(|()| ReadStep::Done);
+        }
+    };
+    let len = header.len as usize;
+    let sent = sent
+        + writer.stream(
+            Frame::Data,
+            Hints::NONE,
+            range.memory.run_at(range.offset + sent).take(len - sent),
+        )?;
+    if sent < len {
+        return Ok(ReadStep::Sent(sent));
+    }
+    endpoint.completions.bindings(header.context_index).count(Flags::REMOTE_READ, Outcome::Success);
+    Ok(ReadStep::Done)
+}
+
+/// Gives a peer that has begun to use a region its remote key, unless something here must count each access.
+#[inline]
+pub fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u64) {
+    let endpoint = &*scope.endpoint;
+    if from.may_have_bulk()
+        && !endpoint.is_closing
+        && !endpoint.completions.counts_remote_access()
+        && scope
+            .resources
+            .regions
+            .get_mut(key, endpoint.auth_key)
+            .is_some_and(|region| region.may_stay_registered)
+    {
+        let (bulk, _) = scope.channels.schedule_bulk(from.peer);
+        bulk.region_keys.request_export(key, endpoint.remote_access);
+    }
+}

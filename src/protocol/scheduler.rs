@@ -1,0 +1,310 @@
+//! Sends what is queued on one channel, as far as the path has room. It decides the order; each protocol makes its own
+//! frames.
+
+use crate::completion::Flags;
+use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::Peer;
+
+use super::bulk::exchange::{self as bulk, Diversion};
+use super::bulk::state::BulkState;
+use super::channel::Channel;
+use super::endpoint::Endpoint;
+use super::frame::{BulkFrame, Frame, Hints};
+use super::in_flight::{Control, Expected, InFlight, Response};
+use super::limits::Throttle;
+use super::operations::{OperationId, Stage};
+use super::regions::Regions;
+use super::request::{Request, RequestKind};
+use super::rma::ReadStep;
+use super::writer::{Blocked, FrameWriter};
+use super::{active, atomic, collective, eager, rendezvous, report, rma};
+
+/// Why the scheduler runs, which tells the transport whether to wait for more frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// The application has just posted an operation, and may post more.
+    Post,
+    Poll,
+}
+
+/// Returns true if anything was sent or completed.
+pub fn run<T: Transport>(
+    transport: &mut T,
+    peer: Peer,
+    channel: &mut Channel,
+    endpoint: &mut Endpoint,
+    regions: &mut Regions,
+    occasion: Occasion,
+) -> bool {
+    let Some(in_flight) = channel.in_flight.as_deref_mut() else { return false };
+    let mut turn = Turn {
+        // What is left to send at close is bounded, and the peer's application may not be back for hours.
+        throttle: if endpoint.is_closing { Throttle::Off } else { channel.throttle },
+        writer: FrameWriter::new(transport, peer),
+        in_flight,
+        bulk: &mut channel.bulk,
+        endpoint,
+        regions,
+        has_diverted: false,
+    };
+    let has_worked = turn.take();
+    let last_kind = turn.writer.last_kind;
+    match occasion {
+        Occasion::Poll if has_worked => transport.flush(peer),
+        Occasion::Post if has_worked => transport.end_batch(peer, last_kind),
+        _ => {}
+    }
+    if (has_worked || occasion == Occasion::Post) && in_flight.awaits_room() {
+        transport.await_room(peer);
+    }
+    channel.is_backlogged = in_flight.is_backlogged();
+    has_worked
+}
+
+/// What becomes of a request once its last frame has left.
+enum Sent {
+    Finished,
+    AwaitsCts,
+    AwaitsResponse(Expected),
+}
+
+/// One channel's turn at the transport.
+struct Turn<'a, T> {
+    writer: FrameWriter<'a, T>,
+    in_flight: &'a mut InFlight,
+    bulk: &'a mut Option<Box<BulkState>>,
+    endpoint: &'a mut Endpoint,
+    regions: &'a mut Regions,
+    throttle: Throttle,
+    /// An operation has just gone to the bulk layer, which then has frames to send.
+    has_diverted: bool,
+}
+
+impl<T: Transport> Turn<'_, T> {
+    #[inline(always)]
+    fn take(&mut self) -> bool {
+        let mut has_worked = self.complete_delivered();
+        loop {
+            if let Some(state) = self.bulk.as_deref_mut() {
+                let FrameWriter { transport, peer, .. } = &mut self.writer;
+                has_worked |=
+                    bulk::progress(*transport, *peer, state, self.in_flight, self.endpoint, self.regions);
+            }
+            if self.in_flight.has_frames_to_send() {
+                self.send_queues();
+            }
+            if !std::mem::take(&mut self.has_diverted) {
+                return has_worked || self.writer.has_sent();
+            }
+            has_worked = true;
+        }
+    }
+
+    /// Completes the operations that the peer has consumed. Returns true if there were any.
+    #[inline(always)]
+    fn complete_delivered(&mut self) -> bool {
+        let awaited_before = self.in_flight.awaiting_delivery.len();
+        if awaited_before > 0 {
+            let consumed = self.writer.transport.consumed(self.writer.peer);
+            while let Some(request) = self.in_flight.pop_delivered(consumed) {
+                report::request_succeeded(self.endpoint, request);
+            }
+        }
+        self.in_flight.awaiting_delivery.len() < awaited_before
+    }
+
+    #[inline(always)]
+    fn send_queues(&mut self) {
+        if self.send_control().is_err() {
+            return;
+        }
+        let first_outcome;
+        if self.in_flight.responses_go_first {
+            first_outcome = self.send_responses();
+            _ = self.send_requests();
+        } else {
+            first_outcome = self.send_requests();
+            _ = self.send_responses();
+        }
+        if first_outcome.is_err() && self.writer.has_sent() {
+            self.in_flight.responses_go_first ^= true;
+        }
+    }
+
+    #[inline(always)]
+    fn diversion(&mut self) -> Diversion<'_, T> {
+        Diversion {
+            transport: self.writer.transport,
+            peer: self.writer.peer,
+            bulk: self.bulk,
+            in_flight: self.in_flight,
+        }
+    }
+
+    #[inline(always)]
+    fn send_control(&mut self) -> Result<(), Blocked> {
+        while let Some(&control) = self.in_flight.control.front() {
+            self.send_one_control(control)?;
+            self.in_flight.control.pop_front();
+        }
+        Ok(())
+    }
+
+    fn send_one_control(&mut self, control: Control) -> Result<(), Blocked> {
+        match control {
+            Control::Cts { receive, rts_id } if self.diversion().take_cts(receive, rts_id) => {
+                self.has_diverted = true
+            }
+            Control::Cts { receive, rts_id } | Control::CtsInFrames { receive, rts_id } => {
+                rendezvous::send_cts(&mut self.writer, self.in_flight, receive, rts_id)?;
+            }
+            Control::Throttle(throttle) => {
+                self.writer.send(Frame::Throttle(throttle), Hints::NONE, Span::EMPTY)?;
+                if throttle == Throttle::Stop {
+                    // The helper thread's visits are how the budget learns whether the application is waiting.
+                    self.writer.transport.wake_helper_soon();
+                }
+            }
+            Control::Abort => self.writer.send(Frame::Abort, Hints::NONE, Span::EMPTY)?,
+            Control::Bulk(frame) => self.writer.send(Frame::Bulk(frame), Hints::NONE, Span::EMPTY)?,
+            Control::LastChunkDone { transfer, operation } => {
+                let hints =
+                    Hints::of(self.in_flight.operations.outgoing(operation).request.flags() - Flags::MORE);
+                self.writer.send(Frame::Bulk(BulkFrame::ChunkDone { transfer }), hints, Span::EMPTY)?;
+                self.finish(operation);
+            }
+        }
+        Ok(())
+    }
+
+    fn send_requests(&mut self) -> Result<(), Blocked> {
+        while let Some(&id) = self.in_flight.requests.items.front() {
+            let is_started = self.in_flight.requests.progress.is_some();
+            let request = &self.in_flight.operations.outgoing(id).request;
+            if self.throttle == Throttle::Stop && is_kept_by_receiver(request, is_started) {
+                break;
+            }
+            if !is_started {
+                let is_fenced = request.flags().contains(Flags::FENCE);
+                let fetched_len = fetched_len(request);
+                if is_fenced && self.in_flight.holds_fence() {
+                    break;
+                } else if self.diversion().take_request(id) {
+                    self.has_diverted = true;
+                    continue;
+                } else if fetched_len.is_some_and(|len| !self.in_flight.may_request_response(len)) {
+                    break;
+                }
+            }
+            match self.send_request(id)? {
+                Sent::Finished => {
+                    self.in_flight.pop_request(Stage::Finishing);
+                    self.finish(id);
+                }
+                Sent::AwaitsCts => self.in_flight.pop_request(Stage::AwaitingCts),
+                Sent::AwaitsResponse(expected) => {
+                    self.in_flight.pop_request(Stage::AwaitingResponse);
+                    self.in_flight.await_response(id, expected);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the rest of the first request.
+    #[inline(always)]
+    fn send_request(&mut self, id: OperationId) -> Result<Sent, Blocked> {
+        let writer = &mut self.writer;
+        let request = &self.in_flight.operations.outgoing(id).request;
+        let progress = &mut self.in_flight.requests.progress;
+        match request.kind {
+            RequestKind::Message { tag } => {
+                let eager_limit = self.throttle.eager_limit(writer.transport.limits(writer.peer).eager_limit);
+                if progress.is_none() && rendezvous::is_needed(request, eager_limit) {
+                    rendezvous::send_rts(writer, request, tag, id)?;
+                    return Ok(Sent::AwaitsCts);
+                }
+                eager::send(writer, request, tag, progress)?;
+            }
+            RequestKind::Rma { direction, remote } => {
+                return rma::send(writer, request, direction, remote, progress).map(Sent::AwaitsResponse);
+            }
+            RequestKind::Atomic(ref atomic) => {
+                return atomic::send(writer, request, atomic).map(Sent::AwaitsResponse);
+            }
+            RequestKind::Collective(header) => collective::frames::send(writer, request, header, progress)?,
+            RequestKind::Active { handler } => {
+                active::send(writer, request, handler)?;
+                active::on_channel_changed(self.endpoint);
+            }
+            RequestKind::Flush => {}
+        }
+        Ok(Sent::Finished)
+    }
+
+    fn send_responses(&mut self) -> Result<(), Blocked> {
+        while let Some(response) = self.in_flight.responses.items.front() {
+            let writer = &mut self.writer;
+            let sent = self.in_flight.responses.progress.unwrap_or(0);
+            match *response {
+                Response::Payload { send, len } => {
+                    let request = &self.in_flight.operations.outgoing(send).request;
+                    let sent = sent + rendezvous::send_data(writer, request, sent, len)?;
+                    if sent < len {
+                        self.in_flight.responses.progress = Some(sent);
+                        continue;
+                    }
+                    self.finish(send);
+                }
+                Response::Read(ref header) => {
+                    if let ReadStep::Sent(sent) =
+                        rma::send_read_data(writer, self.endpoint, self.regions, header, sent)?
+                    {
+                        self.in_flight.responses.progress = Some(sent);
+                        continue;
+                    }
+                }
+                Response::Fetched(ref fetched) => writer.send(Frame::Data, Hints::NONE, fetched.span())?,
+                Response::Ack { count } => writer.send(Frame::Ack { count }, Hints::NONE, Span::EMPTY)?,
+                Response::Nak(refusal) => writer.send(Frame::Nak(refusal), Hints::NONE, Span::EMPTY)?,
+            }
+            self.in_flight.responses.finish_first();
+        }
+        Ok(())
+    }
+
+    /// Completes an operation whose last frame is on the path, now or once the peer has consumed that.
+    #[inline]
+    fn finish(&mut self, id: OperationId) {
+        if self.in_flight.operations.outgoing(id).request.flags().awaits_delivery() {
+            self.in_flight.await_delivery(id, self.writer.transport.sent(self.writer.peer));
+        } else {
+            report::request_succeeded(self.endpoint, self.in_flight.operations.remove_outgoing(id));
+        }
+    }
+}
+
+/// Whether going on with a request could add to what its receiver keeps.
+fn is_kept_by_receiver(request: &Request, is_started: bool) -> bool {
+    match request.kind {
+        // Only a collective's message can be long enough to be worth stopping midway.
+        RequestKind::Collective(_) => true,
+        RequestKind::Message { .. } => !is_started,
+        RequestKind::Rma { .. } | RequestKind::Atomic(_) => {
+            !is_started && request.flags().contains(Flags::DATA)
+        }
+        // At most one active message is queued, and a flush would have to wait behind it.
+        RequestKind::Active { .. } | RequestKind::Flush => false,
+    }
+}
+
+/// Returns the bytes that the target must keep for its response, or `None` for a request that gets no response.
+#[inline(always)]
+fn fetched_len(request: &Request) -> Option<usize> {
+    match &request.kind {
+        RequestKind::Rma { .. } => Some(0),
+        RequestKind::Atomic(atomic) => Some(atomic::header(request, atomic).fetched_len()),
+        _ => None,
+    }
+}

@@ -1,0 +1,106 @@
+//! Handing frames to the transport.
+
+use crate::sys::buffer::Buffer;
+use crate::sys::span::Span;
+use crate::transport::Transport;
+use crate::transport::frame::Peer;
+
+use super::frame::{Frame, Hints};
+
+/// A peer that keeps up could otherwise hold the poll for a whole transfer, while nothing is received.
+const BYTES_PER_TURN: usize = 256 << 10;
+
+/// The path is full, or this peer's turn is over.
+#[derive(Debug)]
+pub struct Blocked;
+
+/// Sends one whole frame outside any turn, as the fast paths do. Returns false if there is no room.
+#[inline(always)]
+pub fn send_frame<T: Transport>(
+    transport: &mut T,
+    peer: Peer,
+    frame: Frame,
+    hints: Hints,
+    payload: Span<'_>,
+) -> bool {
+    frame.encode(
+        hints,
+        #[inline(always)]
+        |kind, words| transport.send(peer, kind, words, payload),
+    )
+}
+
+/// Sends frames to one peer for one turn of the scheduler, and keeps count of them.
+pub struct FrameWriter<'a, T> {
+    pub transport: &'a mut T,
+    pub peer: Peer,
+    /// It counts the frames and the payload bytes of this turn.
+    effort: usize,
+    /// The transport decides by this whether to wait for more.
+    pub last_kind: u16,
+}
+
+impl<'a, T: Transport> FrameWriter<'a, T> {
+    #[inline(always)]
+    pub fn new(transport: &'a mut T, peer: Peer) -> Self {
+        Self { transport, peer, effort: 0, last_kind: 0 }
+    }
+
+    #[inline(always)]
+    pub fn has_sent(&self) -> bool {
+        self.effort > 0
+    }
+
+    /// Sends a frame with all of `payload`, which fits one.
+    #[inline(always)]
+    pub fn send(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<(), Blocked> {
+        frame.encode(hints, |kind, words| self.send_encoded(kind, words, payload))
+    }
+
+    fn send_encoded(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Result<(), Blocked> {
+        if !self.transport.send(self.peer, kind, words, payload) {
+            return Err(Blocked);
+        }
+        self.effort += 1 + payload.len();
+        self.last_kind = kind;
+        Ok(())
+    }
+
+    /// Sends a frame with as much of `payload` as suits the path, and returns how much.
+    #[inline(always)]
+    pub fn stream(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<usize, Blocked> {
+        frame.encode(hints, |kind, words| self.stream_encoded(kind, words, payload))
+    }
+
+    fn stream_encoded(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Result<usize, Blocked> {
+        if self.effort >= BYTES_PER_TURN && !self.transport.has_partial_burst(self.peer) {
+            return Err(Blocked);
+        }
+        let len = self.transport.stream(self.peer, kind, words, payload).ok_or(Blocked)?;
+        self.effort += 1 + len;
+        self.last_kind = kind;
+        Ok(len)
+    }
+
+    /// Sends a request as its `first` frame and then as continuations. `progress` says how far earlier turns have come,
+    /// and is kept up to date for the next.
+    #[inline(always)]
+    pub fn stream_request(
+        &mut self,
+        first: Frame,
+        hints: Hints,
+        buffer: &Buffer,
+        progress: &mut Option<usize>,
+    ) -> Result<(), Blocked> {
+        let mut sent = match *progress {
+            Some(sent) => sent,
+            None => self.stream(first, hints, buffer.run_at(0))?,
+        };
+        let len = buffer.len();
+        while sent < len {
+            *progress = Some(sent);
+            sent += self.stream(Frame::Continuation, hints, buffer.run_at(sent))?;
+        }
+        Ok(())
+    }
+}
