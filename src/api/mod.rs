@@ -10,6 +10,7 @@
 mod address_vector;
 mod domain;
 mod endpoint;
+pub mod host;
 mod port;
 mod shared_receives;
 mod state;

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
+use rsfab::api::host;
 use rsfab::settings::{Paths, Settings, in_environment};
-use rsfab::sys::verbs;
 use serde::Serialize;
 
 use super::section;
@@ -105,7 +105,7 @@ pub fn examine(findings: &mut Findings, status_line: &StatusLine) -> Result<Netw
 }
 
 fn rdma_ports(findings: &mut Findings) -> Vec<RdmaPort> {
-    let devices = verbs::device_names().unwrap_or_default();
+    let devices = host::verbs_device_names().unwrap_or_default();
     let in_kernel =
         Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut entries| entries.next().is_some());
     if devices.is_empty() && in_kernel {
@@ -115,7 +115,7 @@ fn rdma_ports(findings: &mut Findings) -> Vec<RdmaPort> {
         );
     }
     // A device that cannot be opened is reported by the proof of its path.
-    let ports = devices.iter().flat_map(|device| verbs::query_ports(device).unwrap_or_default());
+    let ports = devices.iter().flat_map(|device| host::verbs_ports(device).unwrap_or_default());
     let described = ports.map(|port| RdmaPort {
         name: format!("{}:{}", port.device, port.number),
         is_active: port.is_active,
@@ -148,7 +148,7 @@ impl Network {
     /// Moves verified data over one path, in a child process.
     fn prove(&mut self, path: Paths, findings: &mut Findings) -> PathState {
         let name = path_names(path);
-        if path == Paths::VERBS && verbs::device_names().unwrap_or_default().is_empty() {
+        if path == Paths::VERBS && host::verbs_device_names().unwrap_or_default().is_empty() {
             if in_environment("DEVICE")
                 .is_some_and(|device| !["", "any"].contains(&device.to_lowercase().trim()))
             {

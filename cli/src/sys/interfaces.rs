@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 
 use anyhow::{Context, Result};
 use nix::net::if_::InterfaceFlags;
-use rsfab::sys::interfaces::socket_address;
+use rsfab::api::host::socket_address;
 use serde::Serialize;
 
 /// One address of an interface. An interface with several appears once for each.

@@ -1,5 +1,7 @@
 //! The addresses in an `fi_info`, from node, service and hints.
 
+use rsfab::api::host;
+
 use crate::abi::*;
 use crate::naming::{SOCKET_FORMATS, format_of, resolve, wildcard};
 
@@ -22,7 +24,7 @@ pub(super) fn fill(
     }
     // The address that leads to the destination is the one by which that can call back.
     let routed = destination
-        .map(|to| rsfab::sys::udp::route(to).map_or(wildcard(to.is_ipv6(), 0), |(ip, _)| (ip, 0).into()));
+        .map(|to| host::source_address_for(to).map_or(wildcard(to.is_ipv6(), 0), |ip| (ip, 0).into()));
     let asked = SOCKET_FORMATS.contains(&format).then(|| wildcard(format == FI_SOCKADDR_IN6, 0));
     (offer.source, offer.destination) = (source.or(routed).or(asked), destination);
     offer.info.addr_format =

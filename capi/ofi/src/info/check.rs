@@ -1,6 +1,6 @@
 //! Holds hints against the offer, and names the first that cannot be met.
 
-use rsfab::transport::has_verbs_device;
+use rsfab::api::host::has_verbs_device;
 
 use crate::abi::*;
 use crate::libfabric::describe;
