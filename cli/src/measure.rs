@@ -11,7 +11,7 @@ use rsfab::api::Name;
 use rsfab::settings::Paths;
 use serde::{Deserialize, Serialize};
 
-use crate::sys::endpoint::{Conversation, Endpoint, Message};
+use crate::sys::endpoint::{Endpoint, Message, PeerConnection};
 
 const SHORT: usize = 8;
 const LONG: usize = 1 << 20;
@@ -72,13 +72,13 @@ pub enum Order {
 
 /// One end of a measurement that is under way.
 struct Measurement<'a> {
-    conversation: Conversation<'a>,
+    connection: PeerConnection<'a>,
     sent: usize,
 }
 
 /// Measures a pair in both directions, and returns the figures for traffic from this end. Both ends call it.
 pub fn both_ways(endpoint: &mut Endpoint, peer: Name, order: Order, timeout: Duration) -> Result<Figures> {
-    let mut measurement = Measurement { conversation: endpoint.talk_to(peer, timeout)?, sent: 0 };
+    let mut measurement = Measurement { connection: endpoint.connect(peer, timeout)?, sent: 0 };
     match order {
         Order::SendFirst => {
             let figures = measurement.send_and_time()?;
@@ -107,12 +107,12 @@ impl Measurement<'_> {
     /// Each message starts elsewhere in the pattern, so that stale bytes cannot pass for fresh ones.
     fn send(&mut self, kind: u8) -> Result<()> {
         self.sent += 1;
-        self.conversation.send((self.sent as u64) << 8 | u64::from(kind), payload(kind, self.sent))
+        self.connection.send((self.sent as u64) << 8 | u64::from(kind), payload(kind, self.sent))
     }
 
     fn receive(&mut self) -> Result<u8> {
-        let slot = self.conversation.post(vec![0; SHORT])?;
-        let message = self.conversation.take(slot)?;
+        let slot = self.connection.post_receive(vec![0; SHORT])?;
+        let message = self.connection.wait_for_receive(slot)?;
         ensure!(is_intact(&message), "a short message arrived damaged");
         Ok(message.tag as u8)
     }
@@ -129,9 +129,9 @@ impl Measurement<'_> {
         let ping = best_of(PINGS, || self.time_ping())?;
         let batch =
             best_of(BATCHES, || self.time_batch()).context("short messages pass, but long ones fail")?;
-        let path = path_names(self.conversation.path()?);
+        let path = path_names(self.connection.path()?);
         self.send(kind::DONE)?;
-        self.conversation.finish_sends()?;
+        self.connection.wait_for_sends()?;
         Ok(Figures {
             path,
             latency_us: ping.as_secs_f64() * 1e6 / 2.0,
@@ -174,11 +174,15 @@ impl Measurement<'_> {
     /// Receives a batch, and returns its buffers for the next. It checks the data only after the sender has stopped its
     /// clock.
     fn take_batch(&mut self, buffers: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let slots =
-            buffers.into_iter().map(|buffer| self.conversation.post(buffer)).collect::<Result<Vec<_>>>()?;
+        let slots = buffers
+            .into_iter()
+            .map(|buffer| self.connection.post_receive(buffer))
+            .collect::<Result<Vec<_>>>()?;
         self.send(kind::READY)?;
-        let messages =
-            slots.into_iter().map(|slot| self.conversation.take(slot)).collect::<Result<Vec<_>>>()?;
+        let messages = slots
+            .into_iter()
+            .map(|slot| self.connection.wait_for_receive(slot))
+            .collect::<Result<Vec<_>>>()?;
         self.send(kind::RECEIVED)?;
         let are_intact =
             messages.iter().all(is_intact) && messages.is_sorted_by(|one, next| one.tag < next.tag);

@@ -1,6 +1,6 @@
 //! An endpoint of the engine, with blocking calls. Memory that it is lent is never freed while the engine may use it.
 
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,28 +11,40 @@ use rsfab::api::{
 };
 use rsfab::settings::{Paths, Settings};
 
-/// It stays open until the process ends: closing would wait for peers that cannot be reached.
+/// The command's endpoint. Open it, give its name to the peers, and [`connect`](Self::connect) to one at a time.
+///
+/// It stays open until the process ends, because closing would wait for peers that cannot be reached.
 pub struct Endpoint {
     domain: ManuallyDrop<Arc<Domain>>,
     engine: api::Endpoint,
     addresses: AddressVector,
     pub name: Name,
     queue: Arc<CompletionQueue>,
-    /// Tells a conversation's completions from the late ones of those before it.
-    conversations: u64,
+    /// Counts the calls of [`Self::connect`], to tell a connection's completions from the late ones of those before it.
+    connections: u64,
 }
 
-/// The traffic with one peer. After an error it must be dropped.
-pub struct Conversation<'a> {
+/// Exchanges tagged messages with one peer.
+///
+/// Sends and receives are posted without blocking, and the `wait_for_` calls drive them. After an error the
+/// connection must be dropped.
+pub struct PeerConnection<'a> {
     endpoint: &'a mut Endpoint,
     peer: Address,
-    patience: Duration,
-    sends_under_way: usize,
-    /// A message for each receive under way, which leaks if that never completes.
-    posted: Vec<Option<ManuallyDrop<Message>>>,
-    arrived: Vec<(usize, Message)>,
+    timeout: Duration,
+    pending_sends: usize,
+    /// Each receive has a slot here, by whose index the caller and the completion name it.
+    receives: Vec<ReceiveSlot>,
 }
 
+enum ReceiveSlot {
+    /// The engine may still write the message, so it leaks if the receive never completes.
+    Posted(ManuallyDrop<Message>),
+    Complete(Message),
+    Taken,
+}
+
+/// A message that has been received.
 pub struct Message {
     pub tag: u64,
     pub bytes: Vec<u8>,
@@ -42,57 +54,52 @@ impl Endpoint {
     pub fn open(settings: Settings) -> Result<Self> {
         let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, ProgressModel::Manual)?);
         let engine = api::Endpoint::open(&domain, EndpointOptions::default())?;
-        let addresses = AddressVector::open(&domain, 0)?;
+        let receive_context_bits = 0;
+        let addresses = AddressVector::open(&domain, receive_context_bits)?;
         let queue = Arc::new(CompletionQueue::new(Readers::One, Arc::default()));
         engine.bind_address_vector(&addresses, None)?;
         engine.bind_queue(Side::Transmit, &queue)?;
         engine.bind_queue(Side::Receive, &queue)?;
-        Ok(Self { name: engine.name()?, domain, engine, addresses, queue, conversations: 0 })
+        Ok(Self { name: engine.name()?, domain, engine, addresses, queue, connections: 0 })
     }
 
-    /// A call fails once nothing has completed for `patience`.
-    pub fn talk_to(&mut self, peer: Name, patience: Duration) -> Result<Conversation<'_>> {
+    /// Starts an exchange with `peer`, in which a wait fails once nothing has completed for `timeout`.
+    pub fn connect(&mut self, peer: Name, timeout: Duration) -> Result<PeerConnection<'_>> {
         let peer = self.addresses.insert(peer)?;
-        self.conversations += 1;
-        Ok(Conversation {
-            endpoint: self,
-            peer,
-            patience,
-            sends_under_way: 0,
-            posted: Vec::new(),
-            arrived: Vec::new(),
-        })
+        self.connections += 1;
+        Ok(PeerConnection { endpoint: self, peer, timeout, pending_sends: 0, receives: Vec::new() })
     }
 }
 
-impl Conversation<'_> {
-    /// Empty before first contact.
+impl PeerConnection<'_> {
+    /// Returns the path to the peer, which is empty before first contact.
     pub fn path(&self) -> Result<Paths> {
         Ok(self.endpoint.engine.path_to(self.peer)?)
     }
 
-    /// The context of an operation. Sends have no slot of their own.
+    /// Returns an operation's context: the connection's number above the receive's slot. Sends pass slot 0.
     fn context(&self, slot: usize) -> u64 {
-        self.endpoint.conversations << 32 | slot as u64
+        self.endpoint.connections << 32 | slot as u64
     }
 
+    /// Posts a send, which [`Self::wait_for_sends`] waits for.
     pub fn send(&mut self, tag: u64, bytes: &'static [u8]) -> Result<()> {
         // SAFETY: the bytes last for ever, and a send only reads them.
         let buffer = unsafe { Buffer::lent(bytes.as_ptr().cast_mut(), bytes.len()) };
         let completion =
             CompletionInfo { context: self.context(0), flags: Flags::TAGGED | Flags::SEND | Flags::REPORT };
         self.endpoint.engine.transmit(self.peer, Request::message(completion, tag, buffer))?;
-        self.sends_under_way += 1;
+        self.pending_sends += 1;
         Ok(())
     }
 
-    /// Posts a receive into `bytes` for the peer's next message, and returns the slot to [`Self::take`] it from.
-    pub fn post(&mut self, bytes: Vec<u8>) -> Result<usize> {
-        let slot = self.posted.len();
-        self.posted.push(Some(ManuallyDrop::new(Message { tag: 0, bytes })));
-        let bytes = &mut self.posted[slot].as_mut().expect("it was just put there").bytes;
-        // SAFETY: nothing touches or frees the vector's memory until this receive has completed.
+    /// Posts a receive into `bytes` for the peer's next message, and returns the slot for [`Self::wait_for_receive`].
+    pub fn post_receive(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
+        let slot = self.receives.len();
+        // SAFETY: moving the vector leaves its memory in place, and nothing touches or frees that until this receive
+        // has completed.
         let buffer = unsafe { Buffer::lent(bytes.as_mut_ptr(), bytes.len()) };
+        self.receives.push(ReceiveSlot::Posted(ManuallyDrop::new(Message { tag: 0, bytes })));
         let receive =
             Receive::new(buffer, self.context(slot), Flags::TAGGED | Flags::RECEIVE | Flags::REPORT);
         let filter = Filter { from: self.peer, tag: 0, ignore: u64::MAX, context_index: 0 };
@@ -100,26 +107,30 @@ impl Conversation<'_> {
         Ok(slot)
     }
 
-    pub fn take(&mut self, slot: usize) -> Result<Message> {
-        loop {
-            match self.arrived.iter().position(|(filled, _)| *filled == slot) {
-                Some(place) => return Ok(self.arrived.swap_remove(place).1),
-                None => self.await_completion()?,
-            }
+    /// Blocks until the receive in `slot` has completed, and hands its message over. Call it once for each slot.
+    pub fn wait_for_receive(&mut self, slot: usize) -> Result<Message> {
+        while matches!(self.receives[slot], ReceiveSlot::Posted(_)) {
+            self.wait_for_completion()?;
+        }
+        match mem::replace(&mut self.receives[slot], ReceiveSlot::Taken) {
+            ReceiveSlot::Complete(message) => Ok(message),
+            _ => bail!("the message of receive {slot} has been taken already"),
         }
     }
 
-    pub fn finish_sends(&mut self) -> Result<()> {
-        while self.sends_under_way > 0 {
-            self.await_completion()?;
+    /// Blocks until every send has completed.
+    pub fn wait_for_sends(&mut self) -> Result<()> {
+        while self.pending_sends > 0 {
+            self.wait_for_completion()?;
         }
         Ok(())
     }
 
-    fn await_completion(&mut self) -> Result<()> {
-        let Endpoint { domain, queue, conversations, .. } = &*self.endpoint;
-        let is_own = |completion: &Completion| completion.context >> 32 == *conversations;
-        let outcome = domain.wait(&queue.signal, Some(self.patience), |_| {
+    /// Blocks until one operation of this connection completes, and records it.
+    fn wait_for_completion(&mut self) -> Result<()> {
+        let Endpoint { domain, queue, connections, .. } = &*self.endpoint;
+        let is_own = |completion: &Completion| completion.context >> 32 == *connections;
+        let outcome = domain.wait(&queue.signal, Some(self.timeout), |_| {
             let mut read = None;
             match queue.read(1, |_, completion| read = Some(completion)) {
                 Read::FailureNext => {
@@ -129,18 +140,21 @@ impl Conversation<'_> {
             }
         })?;
         let Some(outcome) = outcome else {
-            bail!("no answer in {}", humantime::format_duration(self.patience))
+            bail!("no answer in {}", humantime::format_duration(self.timeout))
         };
         let completion = outcome.map_err(|failed| anyhow!(failed.failure))?;
         if completion.flags.contains(Flags::SEND) {
-            self.sends_under_way -= 1;
+            self.pending_sends -= 1;
         } else {
             let slot = completion.context as u32 as usize;
-            let mut message =
-                ManuallyDrop::into_inner(self.posted[slot].take().expect("a receive ends once"));
+            let ReceiveSlot::Posted(message) = mem::replace(&mut self.receives[slot], ReceiveSlot::Taken)
+            else {
+                unreachable!("a receive completes once")
+            };
+            let mut message = ManuallyDrop::into_inner(message);
             message.tag = completion.tag;
             message.bytes.truncate(completion.len as usize);
-            self.arrived.push((slot, message));
+            self.receives[slot] = ReceiveSlot::Complete(message);
         }
         Ok(())
     }
