@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use crate::completion::{Counter, Readers};
 use crate::error::Result;
-use crate::progress::{self, Attended, Client, CloseStep, Handoff, HelperHandle, Progress};
+use crate::progress::{
+    self, Application, BackgroundOutcome, Client, CloseStep, Handoff, HelperHandle, Progress,
+};
 use crate::protocol::{EndpointConfig, EndpointHandle, ProgressModel, RegionOptions};
 use crate::settings::Settings;
 use crate::stat;
@@ -54,7 +56,7 @@ impl Domain {
     ) -> Result<Arc<Self>> {
         let started = progress::start()?;
         Ok(Arc::new_cyclic(|domain: &Weak<Self>| {
-            let helper = Arc::new(started.watch(domain.clone()));
+            let helper = Arc::new(started.register(domain.clone()));
             let handoff = Handoff::new(helper.clone(), model == ProgressModel::Automatic);
             Self { state: Lock::new(State::new(handoff), serialized), helper, settings, busy_polls: 0.into() }
         }))
@@ -80,8 +82,8 @@ impl Domain {
 
     /// Does the same for a fast path, but only where the lock costs nothing. Returns `None` if `work` did not run.
     #[inline(always)]
-    pub(super) fn enter_for_free<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
-        if self.is_in_own_process() { self.state.enter_for_free(work) } else { None }
+    pub(super) fn enter_at_once<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
+        if self.is_in_own_process() { self.state.enter_at_once(work) } else { None }
     }
 
     /// Takes the lock for a control call.
@@ -93,7 +95,7 @@ impl Domain {
     /// Makes progress for every endpoint, unless another thread is in the domain. Returns true if anything happened.
     #[inline(always)]
     pub fn poll(&self) -> Result<bool> {
-        let polled = self.enter_for_free(
+        let polled = self.enter_at_once(
             #[inline(always)]
             |state| state.poll(),
         );
@@ -268,8 +270,8 @@ impl Domain {
 }
 
 impl Client for Domain {
-    fn attend(&self, away: bool) -> Attended {
-        self.state.try_visit(|state| state.attend(away)).into()
+    fn background_progress(&self, application: Application) -> BackgroundOutcome {
+        self.state.try_visit(|state| state.background_progress(application)).into()
     }
 
     fn barrier_ready(&self) {

@@ -118,7 +118,7 @@ impl Endpoint {
     #[inline(always)]
     fn enter_fast_path(&self, work: impl FnOnce(&mut Borrowed<'_>) -> bool) -> bool {
         let handle = EndpointHandle::from_bits(self.fast_handle.load(Relaxed));
-        let done = self.domain.enter_for_free(
+        let done = self.domain.enter_at_once(
             #[inline(always)]
             |state| match state.engine.endpoint(handle) {
                 Some(mut endpoint) => work(&mut endpoint),

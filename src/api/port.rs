@@ -60,7 +60,7 @@ impl Port {
     /// The fast path of [`Self::send`]. Returns `None` if nothing was done.
     #[inline(always)]
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
-        self.domain.enter_for_free(
+        self.domain.enter_at_once(
             #[inline(always)]
             |state| state.engine.endpoint(self.handle)?.try_send_active(to, handler, payload),
         )?

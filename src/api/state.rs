@@ -64,9 +64,9 @@ impl Progress for State {
         self.engine.progress() | (!self.triggers.is_empty() && self.triggers.run_due(&mut self.engine))
     }
 
-    fn upkeep(&mut self, due: Due) {
+    fn service_due(&mut self, due: Due) {
         self.engine.service(due.elapsed);
-        if due.review {
+        if due.check_liveness {
             let model = if self.handoff.has_automatic_progress() {
                 ProgressModel::Automatic
             } else {

@@ -41,7 +41,7 @@ fn unless_busy(result: Result<u32, LockError>) -> u32 {
 
 const ENTER: Role = |lock| lock.enter(count).unwrap();
 const ENTER_TWICE: Role = |lock| ENTER(lock) + ENTER(lock);
-const ENTER_FOR_FREE: Role = |lock| lock.enter_for_free(count).unwrap_or(0);
+const ENTER_AT_ONCE: Role = |lock| lock.enter_at_once(count).unwrap_or(0);
 const TRY_ENTER: Role = |lock| unless_busy(lock.try_enter(count));
 const VISIT: Role = |lock| lock.visit(count).unwrap();
 const TRY_VISIT: Role = |lock| unless_busy(lock.try_visit(count));
@@ -89,11 +89,11 @@ fn a_trying_owner_waits_for_a_visitor() {
 }
 
 #[test]
-fn the_free_way_in_is_shut_during_a_visit() {
-    for (case, admitted) in [("a refused owner", 1), ("a free entry", 2)] {
-        explore_reaching(case, move || contend(Mode::Membarrier, &[ENTER_FOR_FREE, VISIT]) == admitted);
+fn the_owner_cannot_enter_at_once_during_a_visit() {
+    for (case, admitted) in [("a refused owner", 1), ("an entry at once", 2)] {
+        explore_reaching(case, move || contend(Mode::Membarrier, &[ENTER_AT_ONCE, VISIT]) == admitted);
     }
-    explore(|| assert_eq!(contend(Mode::Fenced, &[ENTER_FOR_FREE, VISIT]), 1));
+    explore(|| assert_eq!(contend(Mode::Fenced, &[ENTER_AT_ONCE, VISIT]), 1));
 }
 
 #[test]

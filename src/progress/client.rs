@@ -12,8 +12,8 @@ use super::CloseStep;
 /// No method may block. One that needs the client's lock only tries it, and reports [`LockError::Busy`] if the
 /// application holds it, so that one stuck client cannot hold up the others.
 pub trait Client: Send + Sync {
-    /// Does the client's pending work. `away` says that the application has stopped polling.
-    fn attend(&self, away: bool) -> Attended;
+    /// Does the client's pending work on the helper thread.
+    fn background_progress(&self, application: Application) -> BackgroundOutcome;
     /// Tells the client that `membarrier` is usable. It is called at every visit from then on.
     fn barrier_ready(&self);
     /// Describes the client's endpoints, with at most `limit` operations in each list.
@@ -24,9 +24,18 @@ pub trait Client: Send + Sync {
     fn continue_exit(&self, is_overdue: bool) -> Result<CloseStep, LockError>;
 }
 
+/// What the helper thread knows of the application when it takes a turn at a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Application {
+    /// It has polled since the last visit, so the helper thread need only handle what woke it.
+    Polling,
+    /// It has not polled since the last visit, so all progress is up to the helper thread.
+    Away,
+}
+
 /// How the helper thread's turn at a client went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attended {
+pub enum BackgroundOutcome {
     /// Another thread held the lock, so the helper thread should try again soon.
     Busy,
     Done,
@@ -35,7 +44,7 @@ pub enum Attended {
 }
 
 /// A client whose lock is poisoned counts as done, since nothing more can be done for it.
-impl From<Result<Self, LockError>> for Attended {
+impl From<Result<Self, LockError>> for BackgroundOutcome {
     fn from(visit: Result<Self, LockError>) -> Self {
         match visit {
             Ok(outcome) => outcome,

@@ -64,7 +64,7 @@ impl Started {
     }
 
     /// Has the helper thread visit `client` from now on.
-    pub fn watch(self, client: Weak<dyn Client>) -> HelperHandle {
+    pub fn register(self, client: Weak<dyn Client>) -> HelperHandle {
         let Self { handle } = self;
         handle.helper.clients()[handle.token].client = Some(client);
         handle.wake_soon();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::sys::signal::Signal;
 
-use super::{Attended, HelperHandle, TICK};
+use super::{Application, BackgroundOutcome, HelperHandle, TICK};
 
 const LIVENESS_PERIOD: Duration = Duration::from_secs(1);
 /// The helper thread keeps the lock for at most this long at a time, which bounds the wait of a returning application.
@@ -31,7 +31,7 @@ pub struct Due {
     /// `None`.
     pub elapsed: Option<Duration>,
     /// This is set once a second, when the liveness of peers is to be checked.
-    pub review: bool,
+    pub check_liveness: bool,
 }
 
 impl Handoff {
@@ -57,11 +57,11 @@ impl Handoff {
             self.last_tick = now;
             self.since_liveness_check += elapsed;
         }
-        let review = self.since_liveness_check >= LIVENESS_PERIOD;
-        if review {
+        let check_liveness = self.since_liveness_check >= LIVENESS_PERIOD;
+        if check_liveness {
             self.since_liveness_check = Duration::ZERO;
         }
-        Due { elapsed, review }
+        Due { elapsed, check_liveness }
     }
 
     fn has_sleepers(&mut self) -> bool {
@@ -74,13 +74,13 @@ impl Handoff {
 ///
 /// A client implements the first few methods, and calls the provided ones with its lock held. The application calls
 /// [`Self::begin_poll`] and then [`Self::progress`] in each poll, and [`Self::prepare_sleep`] before it blocks. The
-/// helper thread calls [`Self::attend`].
+/// helper thread calls [`Self::background_progress`].
 pub trait Progress {
     fn handoff(&mut self) -> &mut Handoff;
     /// Takes in what has come and sends what is queued. It returns true if anything happened.
     fn progress(&mut self) -> bool;
     /// Does the work that is too slow for every poll, and the timed work that is `due`.
-    fn upkeep(&mut self, due: Due);
+    fn service_due(&mut self, due: Due);
     /// Has anything that could advance the state wake the helper thread.
     fn arm(&mut self);
     /// Undoes [`Self::arm`].
@@ -97,7 +97,7 @@ pub trait Progress {
     /// Does the work that is too slow for every poll, with whatever the clock says is due.
     fn service(&mut self) {
         let due = self.handoff().due();
-        self.upkeep(due);
+        self.service_due(due);
     }
 
     /// Does the service if the helper thread has requested it. Each of the application's polls starts with this.
@@ -156,7 +156,7 @@ pub trait Progress {
 
     /// Takes the helper thread's turn. If the application is away or asleep, it goes on until the work runs out or its
     /// slice of time does.
-    fn attend(&mut self, away: bool) -> Attended {
+    fn background_progress(&mut self, application: Application) -> BackgroundOutcome {
         self.service();
         if self.has_stopped_senders() {
             // A signal stays armed after a wait has timed out. Only a thread that still waits comes back.
@@ -168,16 +168,16 @@ pub trait Progress {
         let mut last_work = None;
         loop {
             let worked = self.progress();
-            if !away && !self.handoff().has_sleepers() {
-                return Attended::Done;
+            if application == Application::Polling && !self.handoff().has_sleepers() {
+                return BackgroundOutcome::Done;
             }
             let now = Instant::now();
             if now - start >= HELPER_SLICE {
-                return Attended::More;
+                return BackgroundOutcome::More;
             } else if worked {
                 last_work = Some(now);
             } else if last_work.is_none_or(|last| now - last >= HELPER_SPIN) && self.hand_over() {
-                return Attended::Done;
+                return BackgroundOutcome::Done;
             }
         }
     }

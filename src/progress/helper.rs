@@ -18,7 +18,7 @@ use crate::sys::locked;
 use crate::sys::process::spawn_without_signals;
 
 use super::wakeups::Wakeups;
-use super::{Attended, Client, FAST_PERIOD, TICK};
+use super::{Application, BackgroundOutcome, Client, FAST_PERIOD, TICK};
 
 /// The thread sleeps this long when it has no clients.
 const IDLE: Duration = Duration::from_secs(3600);
@@ -215,12 +215,13 @@ impl Helper {
         if self.barrier_ready.load(Acquire) {
             client.barrier_ready();
         }
-        let away = flags.service_requested.swap(true, Relaxed);
-        if flags.ready.swap(false, Relaxed) || away {
-            match client.attend(away) {
-                Attended::Busy => flags.fast_visits_left.store(FAST_VISITS, Relaxed),
-                Attended::Done => {}
-                Attended::More => flags.ready.store(true, Relaxed),
+        let was_ignored = flags.service_requested.swap(true, Relaxed);
+        let application = if was_ignored { Application::Away } else { Application::Polling };
+        if flags.ready.swap(false, Relaxed) || application == Application::Away {
+            match client.background_progress(application) {
+                BackgroundOutcome::Busy => flags.fast_visits_left.store(FAST_VISITS, Relaxed),
+                BackgroundOutcome::Done => {}
+                BackgroundOutcome::More => flags.ready.store(true, Relaxed),
             }
         }
     }

@@ -20,7 +20,7 @@ mod wakeups;
 use std::time::Duration;
 
 pub use alarm::Alarm;
-pub use client::{Attended, Client};
+pub use client::{Application, BackgroundOutcome, Client};
 pub use closing::{CloseStep, linger};
 pub use handle::{HelperHandle, Started, start};
 pub use handoff::{Due, Handoff, Progress};

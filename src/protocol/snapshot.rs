@@ -97,7 +97,7 @@ fn describe_outgoing(outgoing: &Outgoing, when_queued: Wait) -> stat::Operation 
         Stage::AwaitingCts => Wait::Receive,
         Stage::SendingData => Wait::Room,
         Stage::Bulk => Wait::Payload,
-        Stage::AwaitingResponse | Stage::Finishing => Wait::Answer,
+        Stage::AwaitingResponse | Stage::Finishing => Wait::Response,
     };
     let kind = match request.kind {
         RequestKind::Collective(_) => Kind::Collective,
@@ -108,7 +108,7 @@ fn describe_outgoing(outgoing: &Outgoing, when_queued: Wait) -> stat::Operation 
         }
     };
     // The fast paths keep neither the tag nor the length of what has left.
-    let has_left = waits_for == Wait::Answer && !request.flags().contains(Flags::READ);
+    let has_left = waits_for == Wait::Response && !request.flags().contains(Flags::READ);
     let tag = match request.kind {
         RequestKind::Message { tag } if kind == Kind::Tagged && !has_left => Some(tag),
         _ => None,

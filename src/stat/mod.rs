@@ -202,7 +202,8 @@ pub enum Wait {
     /// It waits for earlier operations, because of `FI_FENCE`.
     Fence,
     /// It waits for the peer to say that it has consumed the message or done the operation.
-    Answer,
+    #[serde(rename = "answer")]
+    Response,
     /// It has arrived, and waits for the receiving application to poll.
     Poll,
 }

@@ -130,7 +130,7 @@ impl<T> Lock<T> {
     /// As [`Self::enter`], but it returns `None` unless the lock is biased and its gate is open. With no slow path in
     /// it, the fast path's `work` is compiled without a call or a guard around it.
     #[inline(always)]
-    pub fn enter_for_free<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub fn enter_at_once<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         if !self.biased {
             return None;
         }

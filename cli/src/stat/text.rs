@@ -129,7 +129,7 @@ fn explain(wait: Wait) -> &'static str {
         Wait::Contact => "first contact",
         Wait::Room => "room on the path",
         Wait::Fence => "earlier operations",
-        Wait::Answer => "the peer's answer",
+        Wait::Response => "the peer's answer",
         Wait::Poll => "the receiver to poll",
     }
 }
