@@ -9,11 +9,22 @@ use crate::transport::shm::ring::{Area, Consumer, LANE_BYTES, Lanes, OWN_BYTES, 
 
 use super::{explore, spawn, spin_until};
 
-/// A payload's area, unless it travels in the slot, and its length.
-type Shape = (Option<Area>, usize);
+/// Where a frame's payload travels, and how long it is.
+#[derive(Clone, Copy)]
+struct Shape {
+    /// This is `None` for a payload that travels in the slot.
+    area: Option<Area>,
+    len: usize,
+}
 
-const IN_SLOT: Shape = (None, 40);
-const WHOLE_LANE: Shape = (Some(Area::Lane(0)), LANE_BYTES);
+impl Shape {
+    const fn in_area(area: Area, len: usize) -> Self {
+        Self { area: Some(area), len }
+    }
+}
+
+const IN_SLOT: Shape = Shape { area: None, len: 40 };
+const WHOLE_LANE: Shape = Shape::in_area(Area::Lane(0), LANE_BYTES);
 
 #[derive(Default)]
 struct Memory {
@@ -26,7 +37,7 @@ fn contents(serial: u16, len: usize) -> (u64, Vec<u8>) {
     (!u64::from(serial), (0..len).map(|index| (index * 7) as u8 ^ serial as u8).collect())
 }
 
-fn send(producer: &mut Producer, (ring, lanes): (&Ring, &Lanes), serial: u16, (area, len): Shape) {
+fn send(producer: &mut Producer, ring: &Ring, lanes: &Lanes, serial: u16, Shape { area, len }: Shape) {
     let (word, bytes) = contents(serial, len);
     let payload = Span::from(&bytes[..]);
     assert_eq!(Producer::fits_slot(1, payload.len()), area.is_none());
@@ -34,18 +45,20 @@ fn send(producer: &mut Producer, (ring, lanes): (&Ring, &Lanes), serial: u16, (a
     match area {
         None => _ = producer.push_in_slot(ring, serial, &[word], &mut { payload }),
         Some(area) => spin_until(|| {
-            producer.push_in_area((ring, lanes), area, serial, &[word], &mut { payload }).is_some()
+            producer.push_in_area(ring, lanes, area, serial, &[word], &mut { payload }).is_some()
         }),
     }
 }
 
-fn spawn_consumer(memory: &Arc<Memory>, shapes: &'static [Shape]) -> JoinHandle<()> {
+fn spawn_consumer(memory: &Arc<Memory>, shapes: &[Shape]) -> JoinHandle<()> {
+    let shapes = shapes.to_vec();
     spawn(memory, move |Memory { ring, lanes }| {
-        let (mut consumer, mut serial) = (Consumer::default(), 0);
+        let mut consumer = Consumer::default();
+        let mut serial = 0;
         spin_until(|| {
-            let drained = consumer.drain((ring, lanes), |frame| {
+            let drained = consumer.drain(ring, lanes, |frame| {
                 assert_eq!((frame.kind, frame.words.len()), (serial, 8));
-                let (_, len) = shapes[usize::from(serial)];
+                let len = shapes[usize::from(serial)].len;
                 assert_eq!((frame.words.word(0), frame.payload.to_vec()), contents(serial, len));
                 serial += 1;
                 Ok(true)
@@ -56,12 +69,14 @@ fn spawn_consumer(memory: &Arc<Memory>, shapes: &'static [Shape]) -> JoinHandle<
     })
 }
 
-fn transfer(shapes: &'static [Shape]) {
+fn transfer(shapes: &[Shape]) {
+    let shapes = shapes.to_vec();
     explore(move || {
-        let (memory, mut producer) = (Arc::<Memory>::default(), Producer::default());
-        let consumer = spawn_consumer(&memory, shapes);
-        for (serial, shape) in (0..).zip(shapes) {
-            send(&mut producer, (&memory.ring, &memory.lanes), serial, *shape);
+        let memory = Arc::<Memory>::default();
+        let mut producer = Producer::default();
+        let consumer = spawn_consumer(&memory, &shapes);
+        for (serial, shape) in (0..).zip(&shapes) {
+            send(&mut producer, &memory.ring, &memory.lanes, serial, *shape);
         }
         consumer.join().unwrap();
         assert_eq!(producer.consumed(&memory.ring), producer.sent());
@@ -76,7 +91,7 @@ pub fn slots_are_reused() {
 /// With a slot for each frame, only the area's own echo orders the reuse.
 #[test]
 pub fn own_bytes_are_reused() {
-    transfer(&[(Some(Area::Own), OWN_BYTES); 2]);
+    transfer(&[Shape::in_area(Area::Own, OWN_BYTES); 2]);
 }
 
 #[test]
@@ -86,17 +101,23 @@ pub fn lane_bytes_are_reused() {
 
 #[test]
 fn one_ring_mixes_all_three_places() {
-    transfer(&[(Some(Area::Own), 49), (Some(Area::Lane(0)), 64), IN_SLOT, (Some(Area::Own), 63)]);
+    transfer(&[
+        Shape::in_area(Area::Own, 49),
+        Shape::in_area(Area::Lane(0), 64),
+        IN_SLOT,
+        Shape::in_area(Area::Own, 63),
+    ]);
 }
 
 #[test]
 fn an_empty_lane_passes_to_another_peer() {
     explore(|| {
-        let (memory, mut producer) = (Arc::<Memory>::default(), Producer::default());
+        let memory = Arc::<Memory>::default();
+        let mut producer = Producer::default();
         let consumer = spawn_consumer(&memory, &[WHOLE_LANE]);
-        send(&mut producer, (&memory.ring, &memory.lanes), 0, WHOLE_LANE);
+        send(&mut producer, &memory.ring, &memory.lanes, 0, WHOLE_LANE);
         spin_until(|| producer.is_lane_empty(&memory.ring));
-        send(&mut Producer::default(), (&Ring::default(), &memory.lanes), 1, WHOLE_LANE);
+        send(&mut Producer::default(), &Ring::default(), &memory.lanes, 1, WHOLE_LANE);
         consumer.join().unwrap();
     });
 }
@@ -107,7 +128,7 @@ fn audits_never_blame_a_sound_ring() {
         let memory = Arc::<Memory>::default();
         let sender = spawn(&memory, |Memory { ring, lanes }| {
             let mut producer = Producer::default();
-            send(&mut producer, (ring, lanes), 0, WHOLE_LANE);
+            send(&mut producer, ring, lanes, 0, WHOLE_LANE);
             assert_eq!(producer.audit(ring), Ok(()));
         });
         let mut consumer = Consumer::default();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::completion::{Completion, CompletionQueue, Flags, Read};
+use crate::completion::{Completion, CompletionQueue, Flags, Read, Readers};
 use crate::sys::lock::Lock;
 use crate::sys::signal::Armed;
 use crate::sys::sync::AtomicBool;
@@ -22,7 +22,8 @@ struct Domain {
 
 impl Domain {
     fn new(mode: Mode) -> Arc<Self> {
-        let queue = CompletionQueue::new(mode == Mode::Unbiased, Arc::default());
+        let readers = if mode == Mode::Unbiased { Readers::Many } else { Readers::One };
+        let queue = CompletionQueue::new(readers, Arc::default());
         Arc::new(Self { lock: mode.lock(()), queue, interrupted: AtomicBool::new(false) })
     }
 
