@@ -117,5 +117,9 @@ fn load<const WORDS: usize>(cells: &Cells<WORDS>, position: usize, contended: bo
 
 #[inline(always)]
 fn store<const WORDS: usize>(cells: &Cells<WORDS>, position: usize, entry: [u64; WORDS]) {
-    cells[position & (cells.len() - 1)].iter().zip(entry).for_each(|(cell, word)| cell.store(word, Relaxed));
+    let cell = &cells[position & (cells.len() - 1)];
+    // An iterator over the entry is not inlined, and so would take it by way of the stack.
+    for index in 0..WORDS {
+        cell[index].store(entry[index], Relaxed);
+    }
 }

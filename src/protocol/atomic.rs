@@ -105,7 +105,7 @@ pub fn send<T: Transport>(
 
 // The target.
 
-#[inline]
+#[inline(always)]
 pub fn on_atomic(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
@@ -125,9 +125,7 @@ pub fn on_atomic(
     let mut access = Access::empty();
     access.set(Access::READ, fetches);
     access.set(Access::WRITE, arithmetic.op != Op::Read);
-    let endpoint = &*scope.endpoint;
-    match endpoint.admit(access).and_then(|()| scope.resources.regions.open(&rma, access, endpoint.auth_key))
-    {
+    match scope.endpoint.open_region(&mut scope.resources.regions, &rma, access) {
         Ok(range) => in_flight.push_response(apply(range, &header, payload)),
         Err(refusal) => {
             in_flight.push_response(Response::Nak(refusal));

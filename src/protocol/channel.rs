@@ -98,7 +98,7 @@ impl Channels {
     }
 
     /// Returns the same as [`Self::in_flight`], for adding something that a poll must send or watch.
-    #[inline]
+    #[inline(always)]
     pub fn schedule(&mut self, peer: Peer) -> &mut InFlight {
         if !std::mem::replace(&mut self.get(peer).is_listed, true) {
             self.listed_peers.push(peer);
@@ -147,12 +147,17 @@ impl Channels {
     /// Calls `work` for each scheduled channel, and keeps those on the list that need another poll.
     #[inline(always)]
     pub fn run_scheduled(&mut self, mut work: impl FnMut(Peer, &mut Channel)) {
-        self.listed_peers.retain(|&peer| {
+        let mut kept = 0;
+        // `Vec::retain` would do, but its closure is not inlined.
+        for position in 0..self.listed_peers.len() {
+            let peer = self.listed_peers[position];
             let channel = &mut self.all[peer];
             work(peer, channel);
             channel.is_listed = channel.needs_polling();
-            channel.is_listed
-        });
+            self.listed_peers[kept] = peer;
+            kept += usize::from(channel.is_listed);
+        }
+        self.listed_peers.truncate(kept);
     }
 
     pub fn scheduled(&self) -> impl Iterator<Item = &Channel> {

@@ -19,12 +19,12 @@ use super::channel::Channels;
 use super::collective::groups::Groups;
 use super::completions::Completions;
 use super::events::ActiveState;
-use super::frame::Refusal;
+use super::frame::{Refusal, RmaHeader};
 use super::matching::matcher::{Matcher, SharedQueues};
 use super::matching::multi_receive::MultiReceives;
 use super::matching::posted::Posted;
 use super::peers::Peers;
-use super::regions::Regions;
+use super::regions::{RegionRange, Regions};
 use super::request::Receive;
 
 /// What a completion says of its sender. Either but the first costs a lookup.
@@ -162,6 +162,18 @@ impl Endpoint {
         } else {
             Ok(())
         }
+    }
+
+    /// Makes all the checks of a peer's request, and returns the memory that it is for.
+    #[inline(always)]
+    pub fn open_region<'a>(
+        &self,
+        regions: &'a mut Regions,
+        header: &RmaHeader,
+        access: Access,
+    ) -> std::result::Result<RegionRange<'a>, Refusal> {
+        self.admit(access)?;
+        regions.open(header, access, self.auth_key)
     }
 }
 

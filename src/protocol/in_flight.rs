@@ -95,7 +95,7 @@ impl Fetched {
     #[inline(always)]
     pub fn push(&mut self, element: &[u8]) {
         match self {
-            Self::Inline(bytes) => bytes.extend(element.iter().copied()),
+            Self::Inline(bytes) => bytes.try_extend_from_slice(element).expect("it was made with room for all"),
             Self::Heap(bytes) => bytes.extend_from_slice(element),
         }
     }

@@ -90,17 +90,20 @@ impl<T: Transport> Multiplexer<T> {
     fn run_scheduled_work(&mut self, shared: &mut Shared) -> bool {
         let transport = &mut self.transport;
         let mut has_worked = false;
-        self.channels.run_scheduled(|peer, channel| {
-            let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
-            has_worked |= scheduler::run(
-                transport,
-                peer,
-                channel,
-                endpoint,
-                &mut shared.resources.regions,
-                Occasion::Poll,
-            );
-        });
+        self.channels.run_scheduled(
+            #[inline(always)]
+            |peer, channel| {
+                let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
+                has_worked |= scheduler::run(
+                    transport,
+                    peer,
+                    channel,
+                    endpoint,
+                    &mut shared.resources.regions,
+                    Occasion::Poll,
+                );
+            },
+        );
         while let Some(index) = self.channels.next_scheduled_endpoint() {
             self.run_endpoint(shared, index);
         }

@@ -25,7 +25,7 @@ pub fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), Violati
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
     let Some(&AwaitedResponse { operation, expected: Expected::Data { len } }) =
@@ -54,7 +54,7 @@ pub fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Re
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 pub fn on_ack(scope: &mut Scope<'_>, from: Origin<'_>, count: u64) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
     for _ in 0..count {

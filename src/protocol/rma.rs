@@ -77,8 +77,7 @@ pub fn write_part(
     offset: usize,
     payload: Span<'_>,
 ) -> Result<(), Refusal> {
-    scope.endpoint.admit(Access::WRITE)?;
-    let range = scope.resources.regions.open(header, Access::WRITE, scope.endpoint.auth_key)?;
+    let range = scope.endpoint.open_region(&mut scope.resources.regions, header, Access::WRITE)?;
     range.memory.write(range.offset + offset, payload);
     Ok(())
 }
@@ -139,9 +138,7 @@ pub fn send_read_data<T: Transport>(
     header: &RmaHeader,
     sent: usize,
 ) -> Result<ReadStep, Blocked> {
-    let opened =
-        endpoint.admit(Access::READ).and_then(|()| regions.open(header, Access::READ, endpoint.auth_key));
-    let range = match opened {
+    let range = match endpoint.open_region(regions, header, Access::READ) {
         Ok(range) => range,
         Err(refusal) => {
             return writer.send(Frame::Nak(refusal), Hints::NONE, Span::EMPTY).map(|()| ReadStep::Done);

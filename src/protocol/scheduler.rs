@@ -119,6 +119,10 @@ impl<T: Transport> Turn<'_, T> {
         if self.send_control().is_err() {
             return;
         }
+        if self.in_flight.requests.items.is_empty() {
+            _ = self.send_responses();
+            return;
+        }
         let first_outcome;
         if self.in_flight.responses_go_first {
             first_outcome = self.send_responses();

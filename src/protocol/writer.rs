@@ -54,7 +54,11 @@ impl<'a, T: Transport> FrameWriter<'a, T> {
     /// Sends a frame with all of `payload`, which fits one.
     #[inline(always)]
     pub fn send(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<(), Blocked> {
-        frame.encode(hints, |kind, words| self.send_encoded(kind, words, payload))
+        frame.encode(
+            hints,
+            #[inline(always)]
+            |kind, words| self.send_encoded(kind, words, payload),
+        )
     }
 
     fn send_encoded(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Result<(), Blocked> {
@@ -69,7 +73,11 @@ impl<'a, T: Transport> FrameWriter<'a, T> {
     /// Sends a frame with as much of `payload` as suits the path, and returns how much.
     #[inline(always)]
     pub fn stream(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<usize, Blocked> {
-        frame.encode(hints, |kind, words| self.stream_encoded(kind, words, payload))
+        frame.encode(
+            hints,
+            #[inline(always)]
+            |kind, words| self.stream_encoded(kind, words, payload),
+        )
     }
 
     fn stream_encoded(&mut self, kind: u16, words: &[u64], payload: Span<'_>) -> Result<usize, Blocked> {

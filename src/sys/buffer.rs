@@ -160,7 +160,7 @@ impl Buffer {
 
     /// Changes the `size` bytes at `offset` in one step, and returns what they were. Up to eight aligned bytes are
     /// changed by the processor's atomic instructions. Others are safe only from the updates of this process.
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, offset: usize, size: usize, change: impl Fn(&mut [u8])) -> [u8; WIDEST_ELEMENT] {
         static WIDE: Mutex<()> = Mutex::new(());
         let (run, mut old) = (self.run_at(offset).take(size), [0; WIDEST_ELEMENT]);
