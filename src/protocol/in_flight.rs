@@ -95,7 +95,9 @@ impl Fetched {
     #[inline(always)]
     pub fn push(&mut self, element: &[u8]) {
         match self {
-            Self::Inline(bytes) => bytes.try_extend_from_slice(element).expect("it was made with room for all"),
+            Self::Inline(bytes) => {
+                bytes.try_extend_from_slice(element).expect("it was made with room for all")
+            }
             Self::Heap(bytes) => bytes.extend_from_slice(element),
         }
     }

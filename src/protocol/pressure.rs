@@ -65,7 +65,8 @@ pub fn on_second(scope: &mut Scope<'_>, directory: &Directory, model: ProgressMo
 }
 
 fn may_need_stopped_sender(scope: &mut Scope<'_>, directory: &Directory) -> bool {
-    let (endpoint, channels) = (&*scope.endpoint, &*scope.channels);
+    let endpoint = &*scope.endpoint;
+    let channels = &*scope.channels;
     let is_sending_to = |peer| channels.find(peer).is_some_and(|channel| channel.is_backlogged);
     let awaited_members = endpoint.groups.awaited().filter_map(|member| endpoint.peers.session(member));
     let is_involved = (endpoint.budget.throttled_senders().filter(|&peer| is_sending_to(peer)))

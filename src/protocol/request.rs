@@ -170,7 +170,7 @@ impl Receive {
         self.flags.contains(Flags::MULTI_RECEIVE)
     }
 
-    /// It leaves the context out of a [`CompletionInfo`] of its own, whose padding would make posted receives larger.
+    /// A receive does not hold a [`CompletionInfo`] itself, whose padding would make it larger.
     pub(crate) fn completion_info(&self) -> CompletionInfo {
         CompletionInfo { context: self.context, flags: self.flags }
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use super::locked;
 use super::span::{Span, SpanMut};
 
-/// A complex long double.
+/// The widest datatype of an atomic is a complex long double.
 pub const WIDEST_ELEMENT: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +23,11 @@ enum Memory {
     Owned(Box<[u8]>),
 }
 
+/// The bytes that an operation sends or fills, or that a region offers.
+///
+/// A face makes one from the application's pointer, and the engine keeps it until the operation ends. Lent memory is
+/// never a Rust reference, since the application or an adapter may touch it too: it is read as [`Span`]s, and changed
+/// only by [`Self::write`] and [`Self::update`].
 #[derive(Debug)]
 pub struct Buffer(Memory);
 
@@ -71,7 +76,7 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// Where lent memory in one piece starts; otherwise 0.
+    /// Returns where lent memory in one piece starts, and 0 for any other buffer.
     #[inline(always)]
     pub fn address(&self) -> u64 {
         match &self.0 {
@@ -80,7 +85,7 @@ impl Buffer {
         }
     }
 
-    /// All the bytes, if they are in one piece.
+    /// Returns all the bytes, if they are in one piece.
     #[inline(always)]
     pub fn whole(&self) -> Option<Span<'_>> {
         match &self.0 {
@@ -91,7 +96,7 @@ impl Buffer {
         }
     }
 
-    /// The bytes from `offset` to the end of the piece that holds it.
+    /// Returns the bytes from `offset` to the end of the piece that holds it.
     #[inline]
     pub fn run_at(&self, mut offset: usize) -> Span<'_> {
         let Memory::Vector(pieces) = &self.0 else {
@@ -163,7 +168,8 @@ impl Buffer {
     #[inline(always)]
     pub fn update(&mut self, offset: usize, size: usize, change: impl Fn(&mut [u8])) -> [u8; WIDEST_ELEMENT] {
         static WIDE: Mutex<()> = Mutex::new(());
-        let (run, mut old) = (self.run_at(offset).take(size), [0; WIDEST_ELEMENT]);
+        let run = self.run_at(offset).take(size);
+        let mut old = [0; WIDEST_ELEMENT];
         macro_rules! exchange {
             ($atomic:ty, $integer:ty) => {{
                 // SAFETY: a region's lent memory is writable, and these bytes are aligned.
@@ -184,7 +190,8 @@ impl Buffer {
             4 if is_plain => exchange!(AtomicU32, u32),
             8 if is_plain => exchange!(AtomicU64, u64),
             _ => {
-                let (_alone, mut done) = (locked(&WIDE), 0);
+                let _alone = locked(&WIDE);
+                let mut done = 0;
                 while let count @ 1.. = SpanMut::from(&mut old[done..size]).fill(self.run_at(offset + done)) {
                     done += count;
                 }
