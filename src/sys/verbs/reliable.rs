@@ -54,14 +54,23 @@ pub enum LocalMemory<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum QueueError {
     Operation(ibv_wc_status::Type),
+    /// The peer has stopped answering just after a read.
+    ///
+    /// An adapter repeats a read whose response is late. If the read has completed meanwhile, the peer may have
+    /// withdrawn the memory, and the repeat then stops its queue pair without a word to this side. A broken link looks
+    /// the same, but it also fails the next queue pair, on which nothing has been read.
+    UnansweredAfterRead,
     Stalled,
 }
 
 impl QueueError {
-    /// One side had withdrawn its memory, which stops both.
+    /// Whether the likely cause is that one side had withdrawn its memory, which stops both.
     pub fn is_withdrawal(self) -> bool {
         use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
-        matches!(self, Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR))
+        matches!(
+            self,
+            Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR) | Self::UnansweredAfterRead
+        )
     }
 }
 
@@ -72,6 +81,7 @@ impl fmt::Display for QueueError {
                 // SAFETY: libibverbs is loaded, and has a static text for any status.
                 f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy())
             }
+            Self::UnansweredAfterRead => f.write_str("the peer has stopped answering after a read"),
             Self::Stalled => write!(f, "the adapter has completed nothing for {PATIENCE_SECONDS} s"),
         }
     }
@@ -92,6 +102,8 @@ pub struct ReliableQueue {
     /// Operation `n` has slot `n % depth`.
     bounce: Option<Slots>,
     completed: usize,
+    /// The number of the last read that has completed.
+    last_read: Option<usize>,
     /// Operations have been waiting for this long since one last completed.
     seconds_waited: u8,
     depth: usize,
@@ -117,7 +129,16 @@ impl ReliableQueue {
             mtu: mtu as u32,
             reads: adapter.limits.max_qp_rd_atom.min(MOST_READS) as u8,
         };
-        Ok(Self { pair, posted: VecDeque::new(), bounce: None, completed: 0, seconds_waited: 0, depth, own })
+        Ok(Self {
+            pair,
+            posted: VecDeque::new(),
+            bounce: None,
+            completed: 0,
+            last_read: None,
+            seconds_waited: 0,
+            depth,
+            own,
+        })
     }
 
     pub fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
@@ -204,7 +225,7 @@ impl ReliableQueue {
     pub fn poll(&mut self, mut finished: impl FnMut(Span<'_>)) -> Result<(), QueueError> {
         for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                return Err(QueueError::Operation(completion.status));
+                return Err(self.error_for(completion.status));
             }
             let Some(Posted { direction, len, pin }) = self.posted.pop_front() else { break };
             let costs = &self.pair.adapter().costs;
@@ -216,11 +237,24 @@ impl ReliableQueue {
                 // SAFETY: the operation that had the slot has just completed.
                 unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
             });
+            if direction == Direction::Read {
+                self.last_read = Some(self.completed);
+            }
             self.completed += 1;
             self.seconds_waited = 0;
             finished(bytes);
         }
         if self.seconds_waited > PATIENCE_SECONDS { Err(QueueError::Stalled) } else { Ok(()) }
+    }
+
+    fn error_for(&self, status: ibv_wc_status::Type) -> QueueError {
+        // Only the operations that were in flight beside a read can overtake its repeat.
+        let follows_a_read = self.last_read.is_some_and(|number| self.completed - number <= self.depth);
+        if status == ibv_wc_status::IBV_WC_RETRY_EXC_ERR && follows_a_read {
+            QueueError::UnansweredAfterRead
+        } else {
+            QueueError::Operation(status)
+        }
     }
 
     /// Is due about once a second while the process runs.

@@ -89,3 +89,23 @@ SCENARIO(other_regions_are_pinned_only_for_a_transfer, ON_VERBS) {
     CHECK_EQ(stat_of(stats, "verbs", "rdma_sent_bytes"), SIZE);
     CHECK_EQ(stat_of(stats, "verbs", "rdma_received_bytes"), SIZE);
 }
+
+// The delay outlasts RC's timeout, so the adapter repeats the read, and the repeats arrive once the region
+// has been closed. That stops the target's queue pair, and the next transfer gets no answer. The link is
+// sound, so there must be no warning.
+SCENARIO(a_read_repeated_after_the_close_blames_no_link, ON_VERBS) {
+    struct node *node = join_with_fixed_pages();
+    struct region region = open_and_use(node, 0);
+    if (rank == 0) {
+        configure_link("tc qdisc replace dev veth0 root netem limit 100000 delay 600ms");
+        RUN(node, READ, .peer = 1, .key = KEY, .size = SMALL);
+    }
+    barrier(node);
+    region_close(region);
+    progress_for(node, 1);
+    if (rank == 0)
+        configure_link("tc qdisc del dev veth0 root");
+    barrier(node);
+    RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    node_leave(node);
+}
