@@ -182,6 +182,10 @@ impl Directory {
         self.endpoints.get(self.lead)
     }
 
+    pub fn is_lead(&self, endpoint: EndpointIndex) -> bool {
+        self.lead_endpoint().is_some_and(|lead| lead.index == endpoint)
+    }
+
     /// Finds the session of `endpoint` with the peer that the application knows by `key`.
     pub fn find(&self, endpoint: EndpointIndex, key: PeerKey) -> Option<Peer> {
         self.peers_by_socket.get(&(endpoint, key)).copied().or_else(|| self.find_id(endpoint, key))

@@ -103,18 +103,29 @@ impl Payload for Span<'_> {
     }
 }
 
-/// At most so many bytes, which a function writes in place.
-pub struct Packed<F>(pub usize, pub F);
+/// A payload that a function writes in place.
+pub struct Packed<F> {
+    max_len: usize,
+    pack: F,
+}
+
+impl<F> Packed<F> {
+    /// `pack` is given room for `max_len` bytes, and returns how many it has written.
+    #[inline(always)]
+    pub fn new(max_len: usize, pack: F) -> Self {
+        Self { max_len, pack }
+    }
+}
 
 impl<F: FnMut(SpanMut<'_>) -> usize> Payload for Packed<F> {
     #[inline(always)]
     fn most(&self) -> usize {
-        self.0
+        self.max_len
     }
 
     #[inline(always)]
     fn write(&mut self, room: SpanMut<'_>) -> usize {
-        self.1(room).min(self.0)
+        (self.pack)(room).min(self.max_len)
     }
 }
 

@@ -28,7 +28,7 @@ impl SystemTransport {
             self.shm.snapshot(peer).or_else(|| self.network.as_ref()?.engine.snapshot(peer))
         };
         stat::Peer {
-            party: self.party(peer),
+            party: Party::new(record.key),
             process: record.process.as_ref().map(|process| (process.pid, process.host.to_string())),
             path: match record.path {
                 Paths::SHM if record.name.id() == self.directory.endpoint_of(peer).name.id() => Path::Own,
@@ -41,17 +41,9 @@ impl SystemTransport {
         }
     }
 
-    pub fn party(&self, peer: Peer) -> Party {
-        Party::new(self.directory[peer].key)
-    }
-
-    pub fn is_connecting(&self, peer: Peer) -> bool {
-        self.directory[peer].is_connecting()
-    }
-
     /// Returns what each path has carried for the endpoint, in sessions that have ended too.
     pub fn totals(&self, endpoint: EndpointIndex) -> [(Path, Counters); 4] {
-        let PathCounts { own, shm, udp, verbs } = self.path_counts(endpoint);
+        let PathCounts { own, shm, udp, verbs, .. } = self.path_counts(endpoint);
         [
             (Path::Own, own.into()),
             (Path::Shm, shm.into()),

@@ -1,6 +1,6 @@
 //! What each path has carried for an endpoint, and the lines that `FI_RSFAB_STATS` prints.
 //!
-//! Some counts belong to no one endpoint: those of datagrams that name none, and the costs of the RDMA adapter. The
+//! Some counts belong to no one endpoint: those of datagrams that name none, and the costs of the UD queue pair. The
 //! transport's [lead endpoint](super::directory::Directory::lead_endpoint) reports them, and they restart when it is
 //! removed. So the lines of a process add up, and no endpoint's count ever falls.
 
@@ -68,17 +68,10 @@ pub(super) struct PathCounts {
     pub udp: Counts,
     /// It includes the bytes that went by RDMA.
     pub verbs: Counts,
+    pub verbs_costs: Costs,
 }
 
 impl SystemTransport {
-    pub(super) fn is_lead(&self, endpoint: EndpointIndex) -> bool {
-        self.directory.lead_endpoint().is_some_and(|lead| lead.index == endpoint)
-    }
-
-    fn adapter_costs(&self, endpoint: EndpointIndex) -> Option<&Costs> {
-        self.network.as_ref()?.verbs_costs().filter(|_| self.is_lead(endpoint))
-    }
-
     pub(super) fn path_counts(&self, endpoint: EndpointIndex) -> PathCounts {
         let shm = self.shm.totals(endpoint, &self.directory);
         let mut counts = PathCounts { own: shm.with_itself, shm: shm.with_others, ..PathCounts::default() };
@@ -86,10 +79,9 @@ impl SystemTransport {
             let datagrams = network.engine.counts(endpoint, &self.directory);
             counts.udp = datagrams[UDP];
             counts.verbs = datagrams[VERBS];
-        }
-        if let Some(costs) = self.adapter_costs(endpoint) {
-            counts.verbs.carried.sent.bytes += costs.rdma_sent_bytes.get();
-            counts.verbs.carried.received.bytes += costs.rdma_received_bytes.get();
+            counts.verbs_costs = network.verbs_costs(endpoint, &self.directory);
+            counts.verbs.carried.sent.bytes += counts.verbs_costs.rdma_sent_bytes.get();
+            counts.verbs.carried.received.bytes += counts.verbs_costs.rdma_received_bytes.get();
         }
         counts
     }
@@ -97,12 +89,10 @@ impl SystemTransport {
     pub(super) fn print_stats(&self, endpoint: EndpointIndex) {
         let id = Fingerprint::of(self.directory.endpoint(endpoint).name.id());
         let prefix = format!("rsfab: stats endpoint={id} pid={}", std::process::id());
-        let PathCounts { own, shm, udp, verbs } = self.path_counts(endpoint);
-        let no_costs = Costs::default();
-        let costs = self.adapter_costs(endpoint).unwrap_or(&no_costs);
+        let PathCounts { own, shm, udp, verbs, verbs_costs } = self.path_counts(endpoint);
         let lines = format!(
             "{prefix} path=self {own}\n{prefix} path=shm {shm}\n{prefix} path=udp {udp}\n\
-             {prefix} path=verbs {verbs} {costs}\n"
+             {prefix} path=verbs {verbs} {verbs_costs}\n"
         );
         // One write keeps the ranks of a job from mixing their lines.
         _ = std::io::stderr().write_all(lines.as_bytes());

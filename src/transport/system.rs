@@ -367,7 +367,7 @@ impl Transport for SystemTransport {
     }
 
     fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>> {
-        let network = self.network.as_ref().filter(|_| !self.verifies)?;
+        let network = self.network.as_mut().filter(|_| !self.verifies)?;
         Some(Box::new(network.open_rdma(peer, &self.directory[peer])?))
     }
 
@@ -405,10 +405,8 @@ impl Transport for SystemTransport {
             self.remove_from_paths(peer, Ending::Goodbye);
         }
         self.shm.remove_endpoint(endpoint);
-        if self.is_lead(endpoint)
-            && let Some(network) = &mut self.network
-        {
-            network.restart_shared_counts();
+        if let Some(network) = &mut self.network {
+            network.remove_endpoint(endpoint, &self.directory);
         }
         self.directory.remove_endpoint(endpoint);
     }

@@ -241,7 +241,7 @@ pub unsafe extern "C" fn am_short(
 ) -> Status {
     // SAFETY: the caller's bytes are readable during the call.
     let bytes = unsafe { Span::new(start, len as usize) };
-    let payload = Packed(
+    let payload = Packed::new(
         8 + bytes.len(),
         #[inline(always)]
         move |mut room: SpanMut<'_>| {
@@ -269,7 +269,7 @@ pub unsafe extern "C" fn am_short_iov(
         pieces.clone().fold(0, |done, piece| done + room.reborrow().skip(done).fill(piece))
     };
     // SAFETY: the handle is open.
-    unsafe { send(handle, handler, Packed(len, gather)) }.min(0) as Status
+    unsafe { send(handle, handler, Packed::new(len, gather)) }.min(0) as Status
 }
 
 pub unsafe extern "C" fn am_bcopy(
@@ -284,7 +284,7 @@ pub unsafe extern "C" fn am_bcopy(
         send(
             handle,
             handler,
-            Packed(MAX_PAYLOAD, |room: SpanMut<'_>| pack(room.into_span().start().cast_mut(), argument)),
+            Packed::new(MAX_PAYLOAD, |room: SpanMut<'_>| pack(room.into_span().start().cast_mut(), argument)),
         )
     }
 }

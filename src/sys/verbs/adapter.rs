@@ -16,11 +16,22 @@ use super::{Costs, checked, made};
 
 const HOP_LIMIT: u8 = 64;
 
-/// An open RDMA device. Every queue, registration and address handle that is made on it holds it in an `Arc`.
-pub struct Adapter {
-    pub(super) domain: NonNull<ibv_pd>,
+/// An open RDMA device, with the descriptors that it costs.
+pub(super) struct Device {
     pub(super) channel: *mut ibv_comp_channel,
     pub(super) context: Context,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for Device {}
+// SAFETY: libibverbs is thread safe.
+unsafe impl Sync for Device {}
+
+/// A protection domain on an open RDMA device. Every queue, registration and address handle that is made in it holds it
+/// in an `Arc`.
+pub struct Adapter {
+    pub(super) domain: NonNull<ibv_pd>,
+    pub(super) device: Arc<Device>,
     pub(super) limits: ibv_device_attr,
     pub costs: Costs,
 }
@@ -46,13 +57,23 @@ impl Adapter {
         let context = Context::open(device)?;
         let limits = context.attributes()?;
         // SAFETY: the context is open.
-        let domain = made(unsafe { ibv_alloc_pd(context.0.as_ptr()) })?;
-        let mut adapter = Self { domain, channel: null_mut(), context, limits, costs: Costs::default() };
-        // SAFETY: the context is open.
-        adapter.channel = made(unsafe { ibv_create_comp_channel(adapter.context.0.as_ptr()) })?.as_ptr();
+        let channel = made(unsafe { ibv_create_comp_channel(context.0.as_ptr()) })?.as_ptr();
+        let adapter = Self::on(Arc::new(Device { channel, context }), limits)?;
         fcntl_setfl(adapter.notifications(), OFlags::NONBLOCK)?;
         fcntl_setfl(adapter.events(), OFlags::NONBLOCK)?;
-        Ok(Arc::new(adapter))
+        Ok(adapter)
+    }
+
+    /// Returns an adapter on the same device, with a protection domain and costs of its own. It takes no descriptor,
+    /// and no remote key of one is valid on a queue pair of the other.
+    pub fn with_own_domain(&self) -> io::Result<Arc<Self>> {
+        Self::on(self.device.clone(), self.limits)
+    }
+
+    fn on(device: Arc<Device>, limits: ibv_device_attr) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let domain = made(unsafe { ibv_alloc_pd(device.context.0.as_ptr()) })?;
+        Ok(Arc::new(Self { domain, device, limits, costs: Costs::default() }))
     }
 
     /// Returns the most entries that a queue pair's queue and its completion queue can both have.
@@ -65,16 +86,16 @@ impl Adapter {
         let read = |index| {
             let mut key = 0;
             // SAFETY: the context is open and the key writable.
-            checked(unsafe { ibv_query_pkey(self.context.0.as_ptr(), port, index, &mut key) })?;
+            checked(unsafe { ibv_query_pkey(self.device.context.0.as_ptr(), port, index, &mut key) })?;
             Ok(u16::from_be(key))
         };
-        (0..self.context.port(port)?.pkey_tbl_len.into()).map(read).collect()
+        (0..self.device.context.port(port)?.pkey_tbl_len.into()).map(read).collect()
     }
 
     /// Returns a descriptor that is readable once a completion queue that was armed has a new entry.
     pub fn notifications(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.device.channel).fd) }
     }
 
     pub fn clear_notifications(&self) {
@@ -82,7 +103,7 @@ impl Adapter {
         let mut context = null_mut();
         // SAFETY: a queue cannot be destroyed between the two calls, since that waits for the second.
         unsafe {
-            while ibv_get_cq_event(self.channel, &mut queue, &mut context) == 0 {
+            while ibv_get_cq_event(self.device.channel, &mut queue, &mut context) == 0 {
                 ibv_ack_cq_events(queue, 1);
             }
         }
@@ -91,7 +112,7 @@ impl Adapter {
     /// Returns a descriptor that is readable while [`Self::next_event`] has something.
     pub fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the context keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw(self.context.0.as_ref().async_fd) }
+        unsafe { BorrowedFd::borrow_raw(self.device.context.0.as_ref().async_fd) }
     }
 
     pub fn next_event(&self) -> Option<Event> {
@@ -99,7 +120,7 @@ impl Adapter {
         // SAFETY: an event is plain data, which the call fills. The port's number counts only for a port's events.
         let (kind, port) = unsafe {
             let mut event: ibv_async_event = zeroed();
-            checked(ibv_get_async_event(self.context.0.as_ptr(), &mut event)).ok()?;
+            checked(ibv_get_async_event(self.device.context.0.as_ptr(), &mut event)).ok()?;
             let read = (event.event_type, event.element.port_num as u8);
             ibv_ack_async_event(&mut event);
             read
@@ -117,13 +138,15 @@ impl Adapter {
 
 impl Drop for Adapter {
     fn drop(&mut self) {
-        // SAFETY: whatever was made in the domain or on the channel holds this adapter, and so is gone.
-        unsafe {
-            if !self.channel.is_null() {
-                ibv_destroy_comp_channel(self.channel);
-            }
-            ibv_dealloc_pd(self.domain.as_ptr());
-        }
+        // SAFETY: whatever was made in the domain holds this adapter, and so is gone.
+        unsafe { ibv_dealloc_pd(self.domain.as_ptr()) };
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made on the channel holds an adapter, which holds this device, and so is gone.
+        unsafe { ibv_destroy_comp_channel(self.channel) };
     }
 }
 

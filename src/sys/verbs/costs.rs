@@ -29,6 +29,11 @@ macro_rules! costs {
         }
 
         impl Costs {
+            /// Adds the counts of another adapter to these.
+            pub fn include(&self, other: &Self) {
+                $(self.$name.add(other.$name.get() as usize);)*
+            }
+
             /// Counts from 0 again, but for the peak, which starts at what is pinned now.
             pub fn restart(&self) {
                 $(self.$name.0.store(0, Relaxed);)*

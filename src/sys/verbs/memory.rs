@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::sys::buffer::Buffer;
+use crate::sys::process::{Resource, soft_limit};
 
 use super::abi::*;
 use super::library::*;
@@ -29,7 +30,7 @@ pub fn is_pinning_fork_safe() -> bool {
 
 /// Says what the locked-memory limit is, and how to raise it.
 pub fn memory_limit() -> String {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    let limit = soft_limit(Resource::RLIMIT_MEMLOCK);
     let limit = limit.map_or("none".to_owned(), |bytes| format!("{} KiB", bytes >> 10));
     format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
 }

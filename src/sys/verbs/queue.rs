@@ -29,8 +29,15 @@ pub(super) struct Completions {
 impl Completions {
     fn new(adapter: &Arc<Adapter>, depth: usize) -> io::Result<Self> {
         // SAFETY: the context and the channel are open.
-        let queue =
-            unsafe { ibv_create_cq(adapter.context.0.as_ptr(), depth as _, null_mut(), adapter.channel, 0) };
+        let queue = unsafe {
+            ibv_create_cq(
+                adapter.device.context.0.as_ptr(),
+                depth as _,
+                null_mut(),
+                adapter.device.channel,
+                0,
+            )
+        };
         Ok(Self { queue: made(queue)?, adapter: adapter.clone() })
     }
 

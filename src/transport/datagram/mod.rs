@@ -138,7 +138,7 @@ impl<W: Wire> Engine<W> {
     /// Returns an endpoint's counts. The lead endpoint's include the datagrams that named no endpoint.
     pub fn counts(&self, endpoint: EndpointIndex, directory: &Directory) -> ByCarrier<Counts> {
         let own = &self.counts[directory.endpoint(endpoint).number];
-        let is_lead = directory.lead_endpoint().is_some_and(|lead| lead.index == endpoint);
+        let is_lead = directory.is_lead(endpoint);
         ByCarrier::from_fn(|carrier| {
             let shared = if is_lead { self.shared_counts[carrier].dropped_packets } else { 0 };
             Counts { dropped_packets: own[carrier].dropped_packets + shared, ..own[carrier] }

@@ -82,7 +82,7 @@ impl Network {
         let name = &directory[peer].name;
         let answered = answered.filter(|_| paths.contains(Paths::UDP));
         let sockets = answered.map_or_else(|| self.sockets_of(name), |address| vec![address]);
-        let queue = self.wires.verbs.as_ref().and_then(|verbs| verbs.place.address_of(name));
+        let queue = self.wires.verbs.as_ref().and_then(|verbs| verbs.rail.address_of(name));
         let queue = queue.filter(|_| paths.contains(Paths::VERBS));
         let queue = queue.filter(|_| sockets.is_empty() || !self.host(name).is_beyond_verbs);
         let candidates: Vec<Address> =
@@ -109,15 +109,15 @@ impl Network {
                 self.callers.push(Caller { peer, address });
                 continue;
             }
-            let Some(place) = self.wires.verbs.as_ref().map(|verbs| verbs.place.clone()) else { continue };
+            let Some(rail) = self.wires.verbs.as_ref().map(|verbs| verbs.rail.clone()) else { continue };
             let record = &directory[event.peer()];
             let host = self.hosts.entry(host_key(&record.name)).or_default();
             match event {
                 Event::Opened { peer, address: Address::Ud(_), their_mtu } => {
-                    let ours = place.port.mtu;
+                    let ours = rail.port.mtu;
                     if ours > their_mtu {
                         warn_once!(
-                            "{record} has an RDMA MTU of {their_mtu} and {place} one of {ours}, so the smaller is used. \
+                            "{record} has an RDMA MTU of {their_mtu} and {rail} one of {ours}, so the smaller is used. \
                              Give all ports the same MTU"
                         );
                     }
@@ -130,7 +130,7 @@ impl Network {
                 Event::Opened { .. } => {
                     host.is_beyond_verbs = true;
                     warn_once!(
-                        "verbs on {place} does not reach {record}, so UDP is used, which is slower. Check that both are \
+                        "verbs on {rail} does not reach {record}, so UDP is used, which is slower. Check that both are \
                          on one fabric, and FI_RSFAB_DEVICE, FI_RSFAB_GID and FI_RSFAB_PKEY"
                     );
                 }

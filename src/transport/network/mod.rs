@@ -5,7 +5,6 @@ mod queries;
 mod reading;
 mod wires;
 
-use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,11 +20,11 @@ use crate::sys::span::Span;
 use crate::sys::verbs::{Costs, DatagramReceiver};
 
 use super::datagram::{ByCarrier, Carrier, Config, Engine, Goodbyes, MICROSECOND, MILLISECOND, Time};
-use super::directory::{Directory, Process};
+use super::directory::{Directory, Process, Record};
 use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
 use super::udp::{self, Interfaces};
-use super::verbs::{Verbs, open_rdma};
+use super::verbs::Verbs;
 pub use hosts::Caller;
 use hosts::{HostKey, KnownHost};
 pub use queries::Found;
@@ -82,7 +81,7 @@ impl Network {
             && let Some((verbs, receiver)) = Verbs::open(&settings.verbs, interfaces.networks(), &helper)
         {
             *name = name.with_queue(verbs.address());
-            if verbs.place.port.needs_gids {
+            if verbs.rail.port.needs_gids {
                 *name = name.needing_gids();
             }
             receive_capacity[VERBS] = verbs.receive_capacity;
@@ -232,11 +231,16 @@ impl Network {
         self.advance(now, directory);
     }
 
-    /// Restarts the counts that belong to no one endpoint.
-    pub fn restart_shared_counts(&mut self) {
-        self.engine.restart_shared_counts();
-        if let Some(costs) = self.verbs_costs() {
-            costs.restart();
+    /// Forgets an endpoint whose sessions have been removed. It must still be in the directory.
+    pub fn remove_endpoint(&mut self, endpoint: EndpointIndex, directory: &Directory) {
+        if directory.is_lead(endpoint) {
+            self.engine.restart_shared_counts();
+        }
+        if let Some(verbs) = &mut self.wires.verbs {
+            verbs.remove_endpoint(endpoint);
+            if directory.is_lead(endpoint) {
+                verbs.rail.adapter.costs.restart();
+            }
         }
     }
 
@@ -247,16 +251,25 @@ impl Network {
     }
 
     /// Opens an RC queue pair to a peer that is on verbs.
-    pub(crate) fn open_rdma(&self, peer: Peer, described: impl Display) -> Option<Rdma> {
+    pub(crate) fn open_rdma(&mut self, peer: Peer, record: &Record) -> Option<Rdma> {
         let Address::Ud(address) = self.engine.address(peer)? else { return None };
-        open_rdma(&self.wires.verbs.as_ref()?.place, address, described)
+        self.wires.verbs.as_mut()?.open_rdma(record.endpoint, address, record)
     }
 
     pub fn verbs_gigabits(&self) -> Option<u32> {
-        self.wires.verbs.as_ref().map(|verbs| verbs.place.port.gigabits)
+        self.wires.verbs.as_ref().map(|verbs| verbs.rail.port.gigabits)
     }
 
-    pub fn verbs_costs(&self) -> Option<&Costs> {
-        self.wires.verbs.as_ref().map(|verbs| &verbs.place.adapter.costs)
+    /// Returns what an endpoint has asked of the adapter. The lead endpoint's costs include the UD queue pair's.
+    pub fn verbs_costs(&self, endpoint: EndpointIndex, directory: &Directory) -> Costs {
+        let costs = Costs::default();
+        let Some(verbs) = &self.wires.verbs else { return costs };
+        if let Some(own) = verbs.rdma_costs(endpoint) {
+            costs.include(own);
+        }
+        if directory.is_lead(endpoint) {
+            costs.include(&verbs.rail.adapter.costs);
+        }
+        costs
     }
 }

@@ -68,7 +68,7 @@ impl Wire for Wires {
     fn mtu(&mut self, to: Address) -> usize {
         match to {
             Address::Udp(to) => UdpWire::mtu(to),
-            Address::Ud(_) => self.verbs.as_ref().map_or(SAFE_MTU, |verbs| verbs.place.port.mtu),
+            Address::Ud(_) => self.verbs.as_ref().map_or(SAFE_MTU, |verbs| verbs.rail.port.mtu),
         }
     }
 

@@ -416,7 +416,8 @@ mod tests {
                 let words: Vec<u64> = (0..words as u64).map(|word| word + serial as u64).collect();
                 let bytes: Vec<u8> = (0..len).map(|index| (index * 7 + serial) as u8).collect();
                 let most = if choice % 3 == 0 { MAX_PAYLOAD } else { len };
-                let (kind, payload) = (serial as u16, &mut Packed(most, |mut room: SpanMut<'_>| room.fill(Span::from(&bytes[..]))));
+                let kind = serial as u16;
+                let payload = &mut Packed::new(most, |mut room: SpanMut<'_>| room.fill(Span::from(&bytes[..])));
                 let area = if choice % 2 == 0 { Area::Own } else { Area::Lane(3) };
                 let sent = producer.has_slot(&ring) && if Producer::fits_slot(words.len(), most) {
                     producer.push_in_slot(&ring, kind, &words, payload) == len

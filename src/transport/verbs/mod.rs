@@ -1,14 +1,16 @@
-//! The verbs path: a UD queue pair as a wire for the datagram protocol, and RC [`Link`]s for RDMA.
+//! The verbs path: a UD queue pair as a wire for the datagram protocol, and RC queue pairs for RDMA.
 
 mod choice;
-mod link;
 mod opening;
+mod rdma;
 mod routes;
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+
+use hashbrown::HashMap;
 
 use crate::progress::HelperHandle;
 use crate::settings::VerbsSettings;
@@ -17,8 +19,8 @@ use crate::sys::verbs::{
 };
 
 use super::datagram::packet::Packet;
+use super::frame::EndpointIndex;
 use super::name::{Name, UdAddress};
-pub(crate) use link::open_rdma;
 pub use opening::has_device;
 use routes::{Handle, Handles};
 
@@ -27,14 +29,18 @@ use routes::{Handle, Handles};
 pub struct Verbs {
     sender: DatagramSender,
     handles: Handles,
-    pub place: Arc<Place>,
+    pub rail: Arc<Rail>,
+    /// Each endpoint does RDMA in a protection domain of its own, so that a peer of one, which need not have the
+    /// `auth_key` of the others, cannot reach their memory by guessing a remote key.
+    rdma_adapters: HashMap<EndpointIndex, Arc<Adapter>>,
     is_port_down: bool,
     /// The payload that the posted receives hold.
     pub receive_capacity: usize,
 }
 
-/// Our end of every route. Each [`Link`] holds a clone, which is how they are counted.
-pub struct Place {
+/// The local end of every route: one port of one adapter, with the GID and the partition in use. Each RC queue pair
+/// holds a reference to it, which is how they are counted.
+pub struct Rail {
     pub adapter: Arc<Adapter>,
     pub port: Port,
     gid: Ipv6Addr,
@@ -43,13 +49,13 @@ pub struct Place {
     pub settings: VerbsSettings,
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for Rail {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}:{}", self.port.device, self.port.number)
     }
 }
 
-impl Place {
+impl Rail {
     fn route(&self, to: UdAddress) -> Route {
         Route {
             port: self.port.number,
@@ -85,7 +91,7 @@ impl Place {
 
 impl Verbs {
     pub fn address(&self) -> UdAddress {
-        UdAddress { gid: self.place.gid, lid: self.place.port.lid, queue: self.sender.queue_number() }
+        UdAddress { gid: self.rail.gid, lid: self.rail.port.lid, queue: self.sender.queue_number() }
     }
 
     /// Sends as [`Wire::send`](super::datagram::Wire::send) does.
@@ -94,7 +100,7 @@ impl Verbs {
         if self.is_port_down || self.sender.has_failed {
             return true;
         }
-        match self.handles.get(&self.place, to) {
+        match self.handles.get(&self.rail, to) {
             Handle::Ready(handle) => {
                 self.sender.send(handle, to.queue, packets.iter().map(|packet| [packet.head(), packet.body]))
             }
@@ -105,29 +111,29 @@ impl Verbs {
 
     /// Hears of the port's state, and mends the queue pair. What is lost meanwhile is resent as any loss is.
     pub fn service(&mut self, receiver: &mut DatagramReceiver) {
-        let place = &self.place;
-        let own = place.port.number;
-        place.adapter.clear_notifications();
-        while let Some(event) = place.adapter.next_event() {
+        let rail = &self.rail;
+        let own = rail.port.number;
+        rail.adapter.clear_notifications();
+        while let Some(event) = rail.adapter.next_event() {
             match event {
                 Event::PortDown(port) if port == own && !self.is_port_down => {
                     self.is_port_down = true;
                     log::warn!(
-                        "RDMA port {place} is down; traffic waits for it, up to FI_RSFAB_PEER_TIMEOUT. Check the link"
+                        "RDMA port {rail} is down; traffic waits for it, up to FI_RSFAB_PEER_TIMEOUT. Check the link"
                     );
                 }
                 Event::PortUp(port) if port == own => self.is_port_down = false,
                 Event::NewGids(port) if port == own => {
-                    place.find_gid_again();
+                    rail.find_gid_again();
                     self.handles = Handles::default();
                 }
                 Event::NewLid(port) if port == own => {
                     log::warn!(
-                        "RDMA port {place} has been given a new LID, which cuts it off from its peers. Check the subnet manager"
+                        "RDMA port {rail} has been given a new LID, which cuts it off from its peers. Check the subnet manager"
                     );
                 }
                 Event::DeviceFailed => {
-                    log::warn!("the RDMA device of {place} has failed; see the kernel's log")
+                    log::warn!("the RDMA device of {rail} has failed; see the kernel's log")
                 }
                 _ => {}
             }
@@ -135,17 +141,17 @@ impl Verbs {
         self.sender.reap();
         if (self.sender.has_failed || receiver.has_failed) && !self.is_port_down {
             match restart_datagrams(&mut self.sender, receiver) {
-                Ok(()) => log::info!("restarted the datagram queue of {place} after an error"),
+                Ok(()) => log::info!("restarted the datagram queue of {rail} after an error"),
                 Err(error) => crate::warn_once!(
-                    "the datagram queue of {place} has failed, and cannot be restarted: {error}"
+                    "the datagram queue of {rail} has failed, and cannot be restarted: {error}"
                 ),
             }
         }
     }
 
-    /// Has the next datagram, or the next completion on a link that is armed, wake the helper.
+    /// Has the next datagram, or the next completion on an RC queue pair that is armed, wake the helper.
     pub fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
         receiver.arm();
-        helper.rearm_oneshot(self.place.adapter.notifications());
+        helper.rearm_oneshot(self.rail.adapter.notifications());
     }
 }

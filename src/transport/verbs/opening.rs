@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use hashbrown::HashMap;
 use ipnet::IpNet;
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -14,7 +15,7 @@ use crate::warn_once;
 
 use super::choice::{Choice, Placement, choose, choose_partition};
 use super::routes::Handles;
-use super::{Place, Verbs};
+use super::{Rail, Verbs};
 
 /// The pools of a transport take at most these many datagrams, whatever the size of the job.
 const MOST_RECEIVES: usize = 1024;
@@ -146,7 +147,7 @@ impl Verbs {
         helper.add_descriptor(adapter.events());
         helper.add_oneshot(adapter.notifications());
         receiver.arm();
-        let place = Arc::new(Place {
+        let rail = Arc::new(Rail {
             adapter,
             port: port.clone(),
             gid: gid.value,
@@ -155,7 +156,7 @@ impl Verbs {
             settings: settings.clone(),
         });
         log::info!(
-            "verbs on {place}, GID {} ({}), MTU {}, {receives} receives",
+            "verbs on {rail}, GID {} ({}), MTU {}, {receives} receives",
             gid.index,
             gid.value,
             port.mtu
@@ -163,7 +164,14 @@ impl Verbs {
         // Acknowledgements and short datagrams take whole buffers too.
         let receive_capacity = receives * port.mtu / 2;
         Ok((
-            Self { sender, handles: Handles::default(), place, is_port_down: false, receive_capacity },
+            Self {
+                sender,
+                handles: Handles::default(),
+                rdma_adapters: HashMap::new(),
+                rail,
+                is_port_down: false,
+                receive_capacity,
+            },
             receiver,
         ))
     }

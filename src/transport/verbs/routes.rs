@@ -11,7 +11,7 @@ use crate::sys::process::spawn_without_signals;
 use crate::sys::verbs::AddressHandle;
 use crate::transport::name::UdAddress;
 
-use super::Place;
+use super::Rail;
 
 /// This is enough for a neighbour that answers. One that does not must not hold up the domain.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -31,48 +31,48 @@ pub struct Handles {
 
 impl Handles {
     #[inline]
-    pub fn get(&mut self, place: &Place, to: UdAddress) -> &Handle {
-        let handle = self.by_gid_and_lid.entry((to.gid, to.lid)).or_insert_with(|| Handle::begin(place, to));
+    pub fn get(&mut self, rail: &Rail, to: UdAddress) -> &Handle {
+        let handle = self.by_gid_and_lid.entry((to.gid, to.lid)).or_insert_with(|| Handle::begin(rail, to));
         if !matches!(handle, Handle::Ready(_)) {
-            handle.renew(place, to);
+            handle.renew(rail, to);
         }
         handle
     }
 }
 
 impl Handle {
-    fn of(made: io::Result<AddressHandle>, place: &Place, to: UdAddress) -> Self {
-        let made = made.inspect_err(|error| log::info!("no route to {to} from {place}: {error}"));
+    fn of(made: io::Result<AddressHandle>, rail: &Rail, to: UdAddress) -> Self {
+        let made = made.inspect_err(|error| log::info!("no route to {to} from {rail}: {error}"));
         made.map_or_else(|_| Self::FailedAt(Instant::now()), Self::Ready)
     }
 
     #[cold]
-    fn begin(place: &Place, to: UdAddress) -> Self {
-        let adapter = place.adapter.clone();
-        let route = place.route(to);
-        if !place.port.is_ethernet {
-            return Self::of(AddressHandle::new(adapter, route), place, to);
+    fn begin(rail: &Rail, to: UdAddress) -> Self {
+        let adapter = rail.adapter.clone();
+        let route = rail.route(to);
+        if !rail.port.is_ethernet {
+            return Self::of(AddressHandle::new(adapter, route), rail, to);
         }
         // On Ethernet the kernel resolves the neighbour first, which can block for seconds.
         let (made, making) = mpsc::channel();
         let spawned =
             spawn_without_signals("rsfab-route", move || _ = made.send(AddressHandle::new(adapter, route)));
         match spawned.map(|()| making.recv_timeout(PATIENCE)) {
-            Ok(Ok(made)) => Self::of(made, place, to),
+            Ok(Ok(made)) => Self::of(made, rail, to),
             Ok(Err(_)) => Self::Resolving(making),
-            Err(error) => Self::of(Err(error), place, to),
+            Err(error) => Self::of(Err(error), rail, to),
         }
     }
 
     #[cold]
-    fn renew(&mut self, place: &Place, to: UdAddress) {
+    fn renew(&mut self, rail: &Rail, to: UdAddress) {
         match self {
             Self::Resolving(making) => {
                 if let Ok(made) = making.try_recv() {
-                    *self = Self::of(made, place, to);
+                    *self = Self::of(made, rail, to);
                 }
             }
-            Self::FailedAt(time) if time.elapsed() >= RETRY_AFTER => *self = Self::begin(place, to),
+            Self::FailedAt(time) if time.elapsed() >= RETRY_AFTER => *self = Self::begin(rail, to),
             Self::FailedAt(_) | Self::Ready(_) => {}
         }
     }
