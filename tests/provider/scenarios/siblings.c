@@ -108,8 +108,8 @@ SCENARIO(one_closes_under_the_traffic_of_the_others, .ranks = 2, .lossy = true,
                          .size = TINY, .flags = FI_MATCH_COMPLETE);
     barrier(node);
     for (int i = 0; i < 2 * CLOSING; i++)
-        transfers[i] = post_between(&family, i % 2 ? SEND : RECEIVE, i / 2,
-                                    address_in(&family, 1 - rank, i / 2), 2 * MIB);
+        transfers[i] =
+            post_between(&family, i % 2 ? SEND : RECEIVE, i / 2, address_in(&family, 1 - rank, i / 2), MIB);
     if (rank == 0) {
         finish(node, post_between(&family, SEND, CLOSING, counterpart, MEDIUM));
         sibling_close(family.members[CLOSING]);

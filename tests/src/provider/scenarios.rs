@@ -25,7 +25,7 @@ const GUEST_SLOWNESS: u64 = 3;
 /// These depend on the libfabric core, and run on each. The others take turns, unless `RSFAB_EXHAUSTIVE=1`.
 const CORE_TOPICS: [&str; 5] = ["completion_queue", "endpoint", "event_queue", "footprint", "getinfo"];
 /// These reach code that only verbs runs. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
-const VERBS_TOPICS: [&str; 9] = [
+const VERBS_TOPICS: [&str; 10] = [
     "changing_memory",
     "closing",
     "contexts",
@@ -34,12 +34,13 @@ const VERBS_TOPICS: [&str; 9] = [
     "killed_peers",
     "region_attributes",
     "rma",
+    "siblings",
     "verbs_",
 ];
 
 /// These runs are slow, and reach no code of their path that others do not. What they add is the protocol's logic,
 /// which the simulator covers, and which the same scenario tries on another path. They need `RSFAB_EXHAUSTIVE=1`.
-const REPETITIONS: [&str; 13] = [
+const REPETITIONS: [&str; 17] = [
     "atomics::agree_with_c::lossy-verbs",
     "atomics::keep_all_four_orders::lossy-verbs",
     "closing::many_injects_then_close::verbs",
@@ -51,6 +52,10 @@ const REPETITIONS: [&str; 13] = [
     "messages::truncation::lossy-verbs",
     "rma::a_refused_inject_is_reported::verbs",
     "rma::many_in_flight_both_ways::lossy-verbs",
+    "siblings::all_talk_to_all::lossy-verbs",
+    "siblings::all_talk_to_all::verbs",
+    "siblings::each_has_its_own_key::verbs",
+    "siblings::one_closes_under_the_traffic_of_the_others::lossy-verbs",
     "threads::control_calls_beside_a_thread_domain::udp",
     "threads::share_an_endpoint_and_its_queue::udp",
 ];
