@@ -16,10 +16,11 @@ pub(crate) const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor
 }
 
-/// The memory registration modes from before 1.5, which later headers hide behind a warning.
+/// This and [`MR_SCALABLE`] are the memory registration modes from before 1.5, which later headers deprecate.
 pub(crate) const MR_BASIC: c_int = 1;
 pub(crate) const MR_SCALABLE: c_int = 2;
 
+/// As a count of contexts, this is `FI_SHARED_CONTEXT`.
 pub(crate) const SHARED_CONTEXT: usize = usize::MAX;
 
 /// `fi_cq_err_entry` as of API 1.20.
@@ -29,7 +30,7 @@ pub(crate) struct ErrorEntryWithSource {
     pub(crate) src_addr: fi_addr_t,
 }
 
-// What older and newer cores must agree with the installed headers on.
+// Older and newer cores must agree with the installed headers on these sizes and offsets.
 const _: () = {
     assert!(size_of::<usize>() == 8);
     assert!(size_of::<fi_info>() == 120);
@@ -42,6 +43,7 @@ const _: () = {
     assert!(offset_of!(ErrorEntryWithSource, src_addr) == 80);
 };
 
+/// Asserts that the engine's flags have libfabric's values, so that [`engine_flags`] translates them with a mask.
 macro_rules! same_flags {
     ($($ours:ident = $theirs:ident),* $(,)?) => { $(const _: () = assert!(Flags::$ours.bits() as u64 == $theirs);)* };
 }
@@ -59,7 +61,7 @@ const _: () = assert!(
 );
 const _: () = assert!(Op::Read as u32 == FI_ATOMIC_READ && Op::SwapMasked as u32 == FI_MSWAP);
 
-/// The engine's view of those of `flags` that are in `mask`, which holds only flags named above.
+/// Returns those of `flags` that are in `mask` as the engine's flags. `mask` holds only flags that are named above.
 #[inline(always)]
 pub(crate) fn engine_flags(flags: u64, mask: u64) -> Flags {
     Flags::from_bits_retain((flags & mask) as u32)
@@ -90,7 +92,7 @@ impl fi_domain_attr {
     }
 }
 
-/// An operation table of which the entries up to `$last` are filled in. Its size says so, whatever the headers' is.
+/// Makes an operation table whose entries up to `$last` are filled in. Its size says so, whatever the headers' size is.
 macro_rules! table {
     ($type:ident { $($field:ident: $function:expr),* $(,)? } up to $last:ident) => {{
         // SAFETY: a table is a size and nullable function pointers.
@@ -107,6 +109,8 @@ pub(crate) const fn table_pointer<T>(table: &'static T) -> *mut T {
     std::ptr::from_ref(table).cast_mut()
 }
 
+/// Borrows a C array. A null one is empty.
+///
 /// # Safety
 /// `start` holds `count` items for `'a`, or `count` is 0.
 #[inline(always)]
@@ -134,6 +138,8 @@ pub(crate) unsafe fn copy_text_out(text: &[u8], target: *mut c_char, room: usize
     unsafe { copy_out(&cut, target.cast(), room) }
 }
 
+/// Reads a C string, replacing what is not UTF-8.
+///
 /// # Safety
 /// `text` is null, or a C string that lasts for `'a`.
 pub(crate) unsafe fn text<'a>(text: *const c_char) -> Option<std::borrow::Cow<'a, str>> {

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::api::{CounterChange, CounterUpdate, Outcome};
 
@@ -10,23 +9,41 @@ use crate::abi::*;
 use crate::domain::Domain;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Seen, Source, Wait, Watched};
+use crate::wait::{self, SeenCounts, Wait, WaitSource, Waitable};
 
+/// The object behind a `fid_cntr`.
+///
+/// The engine adds to `counts` as the operations of bound endpoints and regions complete. Reading takes no lock, while
+/// a change goes through the engine, because it may start triggered operations.
 pub(crate) struct Counter {
     pub(crate) domain: Handle<Domain>,
     pub(crate) counts: Arc<rsfab::api::Counter>,
     pub(crate) wait: Wait,
-    /// As the application last read it.
-    seen: Seen,
+    /// These are the values that the application last read, for which `wait` need not wake it.
+    seen: Arc<SeenCounts>,
 }
 
 impl Counter {
-    pub(crate) fn source(&self, seen: Seen) -> Source {
-        Source::Counter { counts: self.counts.clone(), seen }
+    /// Returns this counter as something to wait for, which is ready whenever it differs from `seen`.
+    pub(crate) fn wait_source(&self, seen: Arc<SeenCounts>) -> WaitSource {
+        WaitSource::Counter { counts: self.counts.clone(), seen }
+    }
+
+    /// Polls the domain, and returns one of the two counts. It is inlined, because applications spin on it.
+    #[inline(always)]
+    fn read(&self, outcome: Outcome) -> u64 {
+        // `fi_cntr_read` cannot return an error. The next call that can will meet it again.
+        _ = self.domain.engine.poll();
+        let count = match outcome {
+            Outcome::Success => self.counts.successes(),
+            Outcome::Failure => self.counts.failures(),
+        };
+        self.seen.record(outcome, count);
+        count
     }
 }
 
-impl Kind for Counter {
+impl FidClass for Counter {
     type Fid = fid_cntr;
     const CLASS: u32 = FI_CLASS_CNTR;
 
@@ -45,8 +62,8 @@ impl Kind for Counter {
 }
 
 static OPS: fi_ops_cntr = table!(fi_ops_cntr {
-    read: read::<false>, readerr: read::<true>, add: change::<false, true>, set: change::<false, false>,
-    wait: wait_for, adderr: change::<true, true>, seterr: change::<true, false>
+    read: read_successes, readerr: read_failures, add: add_successes, set: set_successes, wait: wait_for,
+    adderr: add_failures, seterr: set_failures
 } up to seterr);
 
 pub(crate) unsafe extern "C" fn open(
@@ -63,34 +80,49 @@ pub(crate) unsafe extern "C" fn open(
         }
         let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
         let counts = Arc::new(rsfab::api::Counter::new(wait.signal.clone()));
-        let counter = Counter { domain: share(domain), counts, wait, seen: Seen::default() };
-        let (engine, source) = (Some(counter.domain.engine.clone()), counter.source(counter.seen.clone()));
-        counter.wait.watch(Watched { engine, source });
-        publish(counter, fid_cntr { fid: header::<Counter>(context), ops: table_pointer(&OPS) }, out)
+        let counter = Counter { domain: clone_handle(domain), counts, wait, seen: Arc::default() };
+        let source = counter.wait_source(counter.seen.clone());
+        counter.wait.attach(Waitable { engine: Some(counter.domain.engine.clone()), source });
+        publish(counter, fid_cntr { fid: new_fid::<Counter>(context), ops: table_pointer(&OPS) }, out)
     })
 }
 
-unsafe extern "C" fn read<const FAILURES: bool>(counter: *mut fid_cntr) -> u64 {
-    catch_panic(0, || {
-        // SAFETY: the handle is open.
-        let counter = unsafe { body::<Counter>(counter) };
-        // This call cannot return an error; the next one that can will.
-        _ = counter.domain.engine.poll();
-        let count = if FAILURES { counter.counts.failures() } else { counter.counts.successes() };
-        counter.seen[usize::from(FAILURES)].store(count, Relaxed);
-        count
-    })
+unsafe extern "C" fn read_successes(counter: *mut fid_cntr) -> u64 {
+    // SAFETY: the handle is open.
+    catch_panic(0, || unsafe { body::<Counter>(counter) }.read(Outcome::Success))
 }
 
-unsafe extern "C" fn change<const FAILURES: bool, const ADDS: bool>(
-    counter: *mut fid_cntr,
-    value: u64,
-) -> c_int {
+unsafe extern "C" fn read_failures(counter: *mut fid_cntr) -> u64 {
+    // SAFETY: the handle is open.
+    catch_panic(0, || unsafe { body::<Counter>(counter) }.read(Outcome::Failure))
+}
+
+unsafe extern "C" fn add_successes(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { update(counter, Outcome::Success, CounterChange::Add(value)) }
+}
+
+unsafe extern "C" fn set_successes(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { update(counter, Outcome::Success, CounterChange::Set(value)) }
+}
+
+unsafe extern "C" fn add_failures(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { update(counter, Outcome::Failure, CounterChange::Add(value)) }
+}
+
+unsafe extern "C" fn set_failures(counter: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the handle is open.
+    unsafe { update(counter, Outcome::Failure, CounterChange::Set(value)) }
+}
+
+/// # Safety
+/// The handle is open.
+unsafe fn update(counter: *mut fid_cntr, outcome: Outcome, change: CounterChange) -> c_int {
     guard(|| {
-        // SAFETY: the handle is open.
+        // SAFETY: passed on from the caller.
         let counter = unsafe { body::<Counter>(counter) };
-        let outcome = if FAILURES { Outcome::Failure } else { Outcome::Success };
-        let change = if ADDS { CounterChange::Add(value) } else { CounterChange::Set(value) };
         // It is a control call, because a counter is how one thread wakes another at any threading level.
         Ok(counter.domain.engine.update_counter(CounterUpdate {
             counter: counter.counts.clone(),
@@ -106,8 +138,13 @@ unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c
         let Counter { domain, counts, wait, .. } = unsafe { body::<Counter>(counter) };
         let failures = counts.failures();
         let outcome = domain.engine.wait(&wait.signal, wait::timeout(timeout), |_| {
-            let reached = (counts.successes() >= threshold).then_some(Ok(()));
-            reached.or_else(|| (counts.failures() != failures).then_some(Err(FAILURE_AVAILABLE)))
+            if counts.successes() >= threshold {
+                Some(Ok(()))
+            } else if counts.failures() != failures {
+                Some(Err(FAILURE_AVAILABLE))
+            } else {
+                None
+            }
         })?;
         outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
     })

@@ -6,26 +6,28 @@ use std::sync::{Arc, OnceLock};
 use rsfab::api::{ProgressModel, Serialized};
 
 use crate::abi::*;
-use crate::endpoint::{atomic, collective, deferred, opening};
+use crate::endpoint::{atomic, collective, deferred, open, shared_contexts};
 use crate::event_queue::{EventQueue, Events};
 use crate::fabric::Fabric;
-use crate::info::offer::Attributes;
+use crate::info::attributes::Attributes;
 use crate::object::*;
 use crate::status::*;
-use crate::{address_vector, counter, poll_set, provider, queue, region};
+use crate::{address_vector, completion_queue, counter, poll_set, provider, region};
 
+/// The object behind a `fid_domain`: one engine, and the attributes that the objects opened from it inherit.
 pub(crate) struct Domain {
     pub(crate) engine: Arc<rsfab::api::Domain>,
     pub(crate) fabric: Handle<Fabric>,
     pub(crate) mr_mode: c_int,
     pub(crate) address_format: u32,
-    /// For endpoints without an `auth_key` of their own.
-    pub(crate) key: Vec<u8>,
-    /// For endpoints without an event queue of their own. Not a handle: applications close the two in either order.
+    /// Endpoints and regions without an `auth_key` of their own use this one.
+    pub(crate) auth_key: Vec<u8>,
+    /// Endpoints without an event queue of their own report here. It is not a handle, because applications close the
+    /// queue and the domain in either order.
     pub(crate) events: OnceLock<Arc<Events>>,
 }
 
-impl Kind for Domain {
+impl FidClass for Domain {
     type Fid = fid_domain;
     const CLASS: u32 = FI_CLASS_DOMAIN;
 
@@ -57,10 +59,10 @@ impl Kind for Domain {
 }
 
 static OPS: fi_ops_domain = table!(fi_ops_domain {
-    av_open: address_vector::open, cq_open: queue::open, endpoint: opening::open::<false>,
-    scalable_ep: opening::open::<true>, cntr_open: counter::open, poll_open: poll_set::open,
-    stx_ctx: opening::open_shared_transmit, srx_ctx: opening::open_shared_receive, query_atomic: atomic::query,
-    query_collective: collective::query
+    av_open: address_vector::open, cq_open: completion_queue::open, endpoint: open::open_plain,
+    scalable_ep: open::open_scalable, cntr_open: counter::open, poll_open: poll_set::open,
+    stx_ctx: shared_contexts::open_shared_transmit, srx_ctx: shared_contexts::open_shared_receive,
+    query_atomic: atomic::query, query_collective: collective::query
 } up to query_collective);
 
 pub(crate) unsafe extern "C" fn open(
@@ -70,10 +72,13 @@ pub(crate) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        // SAFETY: the fabric is open and the info valid.
-        let (fabric, Attributes { info, domain: attr, domain_key: key, .. }) =
-            unsafe { (share::<Fabric>(fabric), Attributes::read(required(info, "info")?)) };
-        // SAFETY: that is what `FI_THREAD_DOMAIN` obliges the application to. Control calls take the other way in.
+        // SAFETY: the fabric is open.
+        let fabric = unsafe { clone_handle::<Fabric>(fabric) };
+        // SAFETY: the info is null or valid.
+        let Attributes { info, domain: attr, domain_key, .. } =
+            unsafe { Attributes::read(required(info, "info")?) };
+        // SAFETY: `FI_THREAD_DOMAIN` obliges the application to serialise its calls. The engine does not rely on that
+        // for control calls.
         let serialized = (attr.threading == FI_THREAD_DOMAIN).then(|| unsafe { Serialized::promise() });
         let model = if attr.data_progress() == FI_PROGRESS_AUTO {
             ProgressModel::Automatic
@@ -82,24 +87,19 @@ pub(crate) unsafe extern "C" fn open(
         };
         let engine = rsfab::api::Domain::open(provider::settings()?, serialized, model)?;
         let fid = fid_domain {
-            fid: header::<Domain>(context),
+            fid: new_fid::<Domain>(context),
             ops: table_pointer(&OPS),
             mr: table_pointer(&region::OPS),
         };
+        let domain = Domain {
+            engine,
+            fabric,
+            mr_mode: attr.mr_mode,
+            address_format: info.addr_format,
+            auth_key: domain_key,
+            events: OnceLock::new(),
+        };
         // SAFETY: `out` is writable.
-        unsafe {
-            publish(
-                Domain {
-                    engine,
-                    fabric,
-                    mr_mode: attr.mr_mode,
-                    address_format: info.addr_format,
-                    key,
-                    events: OnceLock::new(),
-                },
-                fid,
-                out,
-            )
-        }
+        unsafe { publish(domain, fid, out) }
     })
 }

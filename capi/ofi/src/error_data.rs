@@ -6,50 +6,69 @@ use std::sync::Mutex;
 use rsfab::api::locked;
 
 use crate::abi::*;
-use crate::info::offer::ERROR_TEXT_LIMIT;
+use crate::info::supported::ERROR_TEXT_LIMIT;
 use crate::status::*;
 
-/// That of the last entry read. It never moves, since the application is given its address.
 #[repr(align(8))]
-struct Kept([u8; ERROR_TEXT_LIMIT]);
+struct OwnBuffer([u8; ERROR_TEXT_LIMIT]);
 
-pub(crate) struct ErrorData(Mutex<Kept>);
+/// A queue's buffer for the `err_data` of the last error entry read, for callers that bring none of their own.
+///
+/// It must not move once the queue is open, since the application is given its address.
+pub(crate) struct ErrorData(Mutex<OwnBuffer>);
 
 impl Default for ErrorData {
     fn default() -> Self {
-        Self(Kept([0; _]).into())
+        Self(OwnBuffer([0; _]).into())
     }
 }
 
-/// These answer the program's own request, and carry no data. Programs read them with an entry that they never cleared,
-/// since other providers write nothing there either.
-fn is_an_answer(code: c_int) -> bool {
+/// What an error entry's `err_data` holds.
+pub(crate) enum ErrorDetail<'a> {
+    /// The cause is given with a closing NUL, for `fi_cq_strerror` or `fi_eq_strerror` to return.
+    Text(&'a str),
+    /// Under `FI_SOURCE_ERR` this is the name of a sender that is not in the address vector.
+    SenderName(Vec<u8>),
+}
+
+/// Where `err_data` and `err_data_size` are in the application's error entry.
+pub(crate) struct ErrorDataFields {
+    pub(crate) data: *mut *mut c_void,
+    pub(crate) size: *mut usize,
+}
+
+/// These codes are the outcome of the program's own peek or cancel, and carry no data. Programs read them with an entry
+/// that they never cleared, since other providers write nothing there either.
+fn has_no_error_data(code: c_int) -> bool {
     matches!(code, FI_ENOMSG | FI_ECANCELED)
 }
 
 impl ErrorData {
-    /// Gives a text with its closing NUL, or else a sender's name.
+    /// Fills in `fields` for an error with `code`, using the caller's buffer if it has given one.
     ///
     /// # Safety
     /// `data` is writable. So is `size` from API 1.5 on, and `*data` then has that room unless it is null.
-    pub(crate) unsafe fn give(
+    pub(crate) unsafe fn write(
         &self,
         api: u32,
-        (code, text): (c_int, &str),
-        name: Option<Vec<u8>>,
-        (data, size): (*mut *mut c_void, *mut usize),
+        code: c_int,
+        detail: ErrorDetail<'_>,
+        fields: ErrorDataFields,
     ) {
-        let mut kept = locked(&self.0);
-        let (own, has_size) = (kept.0.as_mut_ptr().cast(), api == 0 || api >= version(1, 5));
+        let ErrorDataFields { data, size } = fields;
+        let mut own_buffer = locked(&self.0);
+        let own = own_buffer.0.as_mut_ptr().cast();
+        let has_size = api == 0 || api >= version(1, 5);
         // SAFETY: passed on from the caller.
         unsafe {
             // Callers reuse an entry without clearing it, so the buffer may be our own from last time.
             let is_callers = has_size && *size > 0 && !(*data).is_null() && *data != own;
-            let (target, room) = if is_callers { (*data, *size) } else { (own, ERROR_TEXT_LIMIT) };
-            let len = match name {
-                Some(name) => copy_out(&name, target, room),
-                None if is_an_answer(code) => 0,
-                None => copy_text_out(text.as_bytes(), target.cast(), room),
+            let target = if is_callers { *data } else { own };
+            let room = if is_callers { *size } else { ERROR_TEXT_LIMIT };
+            let len = match detail {
+                ErrorDetail::SenderName(name) => copy_out(&name, target, room),
+                ErrorDetail::Text(_) if has_no_error_data(code) => 0,
+                ErrorDetail::Text(text) => copy_text_out(text.as_bytes(), target.cast(), room),
             };
             *data = if is_callers || len > 0 { target } else { std::ptr::null_mut() };
             if has_size {
@@ -59,6 +78,7 @@ impl ErrorData {
     }
 }
 
+/// Answers `fi_cq_strerror` and `fi_eq_strerror` with the text in `data`, or else with the system's text for `code`.
 pub(crate) unsafe extern "C" fn explain<Fid>(
     _: *mut Fid,
     code: c_int,
@@ -68,7 +88,7 @@ pub(crate) unsafe extern "C" fn explain<Fid>(
 ) -> *const c_char {
     // SAFETY: the data is null or ours, and `out` is null or has that room.
     catch_panic(c"internal error".as_ptr(), || unsafe {
-        let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL && !is_an_answer(code);
+        let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL && !has_no_error_data(code);
         let text = if is_text { data.cast() } else { libc::strerror(code).cast_const() };
         let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);
         if copied > 0 { out.cast_const() } else { text }

@@ -8,22 +8,39 @@ use std::time::Instant;
 use rsfab::api::{Signal, locked};
 
 use crate::abi::*;
-use crate::error_data::{ErrorData, explain};
+use crate::error_data::{ErrorData, ErrorDataFields, ErrorDetail, explain};
 use crate::fabric::Fabric;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Source, Wait, Watched};
+use crate::wait::{self, Wait, WaitSource, Waitable};
 
-/// The fields of an `fi_eq_entry`: the object, the context and the data.
-pub(crate) type Subject = [usize; 3];
-
-const _: () = assert!(size_of::<fi_eq_entry>() == size_of::<Subject>());
-
-enum Event {
-    Plain(u32, Vec<u8>),
-    Failed(Subject, Errno, String),
+/// An `fi_eq_entry` with its pointers as numbers, so that it can be sent between threads.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct EventEntry {
+    pub(crate) fid: usize,
+    pub(crate) context: usize,
+    pub(crate) data: usize,
 }
 
+const _: () = assert!(size_of::<fi_eq_entry>() == size_of::<EventEntry>());
+
+enum Event {
+    /// `fi_eq_read` returns these bytes, which are an [`EventEntry`] or whatever `fi_eq_write` was given.
+    Plain {
+        kind: u32,
+        bytes: Vec<u8>,
+    },
+    Failed {
+        entry: EventEntry,
+        code: Errno,
+        text: String,
+    },
+}
+
+/// The contents of an event queue, to which any thread may report.
+///
+/// They are apart from [`EventQueue`] so that a domain or a pending join can hold them without keeping the queue open.
 pub(crate) struct Events {
     queue: Mutex<VecDeque<Event>>,
     signal: Arc<Signal>,
@@ -43,15 +60,17 @@ impl Events {
         self.signal.wake();
     }
 
-    pub(crate) fn report(&self, kind: u32, subject: Subject) {
-        self.push(Event::Plain(kind, subject.map(usize::to_ne_bytes).concat()));
+    pub(crate) fn report(&self, kind: u32, entry: EventEntry) {
+        let bytes = [entry.fid, entry.context, entry.data].map(usize::to_ne_bytes).concat();
+        self.push(Event::Plain { kind, bytes });
     }
 
-    pub(crate) fn report_failure(&self, subject: Subject, code: Errno, text: impl ToString) {
-        self.push(Event::Failed(subject, code, text.to_string()));
+    pub(crate) fn report_failure(&self, entry: EventEntry, code: Errno, text: impl ToString) {
+        self.push(Event::Failed { entry, code, text: text.to_string() });
     }
 }
 
+/// The object behind a `fid_eq`. It reports joins, asynchronous insertions of addresses, and the application's events.
 pub(crate) struct EventQueue {
     fabric: Handle<Fabric>,
     pub(crate) events: Arc<Events>,
@@ -60,7 +79,7 @@ pub(crate) struct EventQueue {
     error_data: ErrorData,
 }
 
-impl Kind for EventQueue {
+impl FidClass for EventQueue {
     type Fid = fid_eq;
     const CLASS: u32 = FI_CLASS_EQ;
 
@@ -87,12 +106,18 @@ pub(crate) unsafe extern "C" fn open(
     // SAFETY: the fabric is open, `attr` valid and `out` writable.
     guard(|| unsafe {
         let attr = required(attr, "attr")?;
-        let (wait, writable) = (Wait::new(attr.wait_obj, attr.wait_set)?, attr.flags & FI_WRITE != 0);
+        let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
+        let writable = attr.flags & FI_WRITE != 0;
         let events = Arc::new(Events { queue: Mutex::default(), signal: wait.signal.clone() });
-        wait.watch(Watched { engine: None, source: Source::Events(events.clone()) });
-        let queue =
-            EventQueue { fabric: share(fabric), events, wait, writable, error_data: ErrorData::default() };
-        publish(queue, fid_eq { fid: header::<EventQueue>(context), ops: table_pointer(&OPS) }, out)
+        wait.attach(Waitable { engine: None, source: WaitSource::Events(events.clone()) });
+        let queue = EventQueue {
+            fabric: clone_handle(fabric),
+            events,
+            wait,
+            writable,
+            error_data: ErrorData::default(),
+        };
+        publish(queue, fid_eq { fid: new_fid::<EventQueue>(context), ops: table_pointer(&OPS) }, out)
     })
 }
 
@@ -103,18 +128,21 @@ unsafe extern "C" fn read(
     room: usize,
     flags: u64,
 ) -> isize {
-    fence_count(|| {
+    guard_count(|| {
         // SAFETY: the handle is open.
         let mut queue = unsafe { body::<EventQueue>(eq) }.events.queue();
-        let Event::Plain(event, bytes) = queue.front().ok_or(AGAIN)? else { return Err(FAILURE_AVAILABLE) };
+        let Event::Plain { kind: event, bytes } = queue.front().ok_or(AGAIN)? else {
+            return Err(FAILURE_AVAILABLE);
+        };
         if bytes.len() > room {
             return Err(TOO_SMALL);
         }
-        // SAFETY: `kind` is null or writable, and `out` has that room.
-        let len = unsafe {
-            kind.as_mut().into_iter().for_each(|kind| *kind = *event);
-            copy_out(bytes, out, room)
-        };
+        // SAFETY: `kind` is null or writable.
+        if let Some(kind) = unsafe { kind.as_mut() } {
+            *kind = *event;
+        }
+        // SAFETY: `out` has that room.
+        let len = unsafe { copy_out(bytes, out, room) };
         if flags & FI_PEEK == 0 {
             queue.pop_front();
         }
@@ -132,7 +160,8 @@ unsafe extern "C" fn read_blocking(
 ) -> isize {
     catch_panic(-(FI_EOTHER as isize), || {
         // SAFETY: the handle is open.
-        let (signal, start) = (&unsafe { body::<EventQueue>(eq) }.wait.signal, Instant::now());
+        let signal = &unsafe { body::<EventQueue>(eq) }.wait.signal;
+        let start = Instant::now();
         loop {
             let armed = signal.arm();
             // SAFETY: the same arguments.
@@ -150,18 +179,15 @@ unsafe extern "C" fn read_blocking(
 
 unsafe extern "C" fn read_error(eq: *mut fid_eq, out: *mut fi_eq_err_entry, _flags: u64) -> isize {
     // SAFETY: the handle is open, and `out` is an entry of the caller's API version.
-    fence_count(|| unsafe {
+    guard_count(|| unsafe {
         let queue = body::<EventQueue>(eq);
-        let failure = queue.events.queue().pop_front_if(|event| matches!(event, Event::Failed(..)));
-        let Some(Event::Failed(subject, Errno(code), text)) = failure else { return Err(AGAIN) };
-        out.cast::<Subject>().write(subject);
-        ((*out).err, (*out).prov_errno) = (code, code);
-        queue.error_data.give(
-            queue.fabric.api,
-            (code, &text),
-            None,
-            (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
-        );
+        let failure = queue.events.queue().pop_front_if(|event| matches!(event, Event::Failed { .. }));
+        let Some(Event::Failed { entry, code: Errno(code), text }) = failure else { return Err(AGAIN) };
+        out.cast::<EventEntry>().write(entry);
+        (*out).err = code;
+        (*out).prov_errno = code;
+        let fields = ErrorDataFields { data: &raw mut (*out).err_data, size: &raw mut (*out).err_data_size };
+        queue.error_data.write(queue.fabric.api, code, ErrorDetail::Text(&text), fields);
         Ok(size_of::<fi_eq_err_entry>())
     })
 }
@@ -173,13 +199,15 @@ unsafe extern "C" fn write(
     len: usize,
     _flags: u64,
 ) -> isize {
-    fence_count(|| {
-        // SAFETY: the handle is open, and there are `len` bytes.
-        let (queue, bytes) = unsafe { (body::<EventQueue>(eq), items(bytes.cast::<u8>(), len)) };
+    guard_count(|| {
+        // SAFETY: the handle is open.
+        let queue = unsafe { body::<EventQueue>(eq) };
+        // SAFETY: there are `len` bytes.
+        let bytes = unsafe { items(bytes.cast::<u8>(), len) };
         if !queue.writable {
             return Err(INVALID.because("fi_eq_write needs an event queue opened with FI_WRITE"));
         }
-        queue.events.push(Event::Plain(kind, bytes.to_vec()));
+        queue.events.push(Event::Plain { kind, bytes: bytes.to_vec() });
         Ok(len)
     })
 }

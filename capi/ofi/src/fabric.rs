@@ -5,14 +5,15 @@ use std::ffi::{c_int, c_void};
 use crate::abi::*;
 use crate::object::*;
 use crate::status::*;
-use crate::{domain, event_queue, provider, wait};
+use crate::{domain, event_queue, provider, wait, wait_set};
 
+/// The object behind a `fid_fabric`, from which domains, event queues and wait sets are opened.
 pub(crate) struct Fabric {
-    /// The API version that the application was written for.
+    /// The application was written for this API version, which decides what fields its structures have.
     pub(crate) api: u32,
 }
 
-impl Kind for Fabric {
+impl FidClass for Fabric {
     type Fid = fid_fabric;
     const CLASS: u32 = FI_CLASS_FABRIC;
 
@@ -22,7 +23,7 @@ impl Kind for Fabric {
 }
 
 static OPS: fi_ops_fabric = table!(fi_ops_fabric {
-    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: wait::open_set,
+    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: wait_set::open,
     trywait: wait::try_wait
 } up to trywait);
 
@@ -37,7 +38,7 @@ pub(crate) unsafe extern "C" fn open(
         unsafe {
             let api = required(attr, "attr")?.api_version;
             let fid =
-                fid_fabric { fid: header::<Fabric>(context), ops: table_pointer(&OPS), api_version: api };
+                fid_fabric { fid: new_fid::<Fabric>(context), ops: table_pointer(&OPS), api_version: api };
             publish(Fabric { api }, fid, out)
         }
     })

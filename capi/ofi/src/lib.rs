@@ -1,11 +1,17 @@
 //! The libfabric face of rsfab: argument checks and flag translation around the engine.
 //!
+//! `provider` is where libfabric comes in, and `info` answers `fi_getinfo`. Most other modules implement one class of
+//! object: each has the object's type, its table of operations, and the `extern "C"` functions in that table. They
+//! share `object` for handles, `status` for return codes and catching panics, and `abi` for libfabric's types. The
+//! engine is reached only through [`rsfab::api`].
+//!
 //! Every `extern "C"` function here trusts its pointers as far as the man pages let it: handles are open objects of
 //! this provider, and other pointers are valid for their stated lengths, or anything at all for a length of 0.
 #![allow(unsafe_code)]
 
 mod abi;
 mod address_vector;
+mod completion_queue;
 mod counter;
 mod domain;
 mod endpoint;
@@ -18,7 +24,7 @@ mod naming;
 mod object;
 mod poll_set;
 mod provider;
-mod queue;
 mod region;
 mod status;
 mod wait;
+mod wait_set;

@@ -15,15 +15,25 @@ pub(crate) fn format_of(address: SocketAddr) -> u32 {
     if address.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
 }
 
-pub(crate) fn wildcard(is_v6: bool, port: u16) -> SocketAddr {
-    if is_v6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { (Ipv4Addr::UNSPECIFIED, port).into() }
+/// Returns the address that stands for any interface, in IPv6 if `format` asks for that and otherwise in IPv4.
+pub(crate) fn wildcard(format: u32, port: u16) -> SocketAddr {
+    if format == FI_SOCKADDR_IN6 {
+        (Ipv6Addr::UNSPECIFIED, port).into()
+    } else {
+        (Ipv4Addr::UNSPECIFIED, port).into()
+    }
 }
 
-/// The socket address at `start` and its length, if it is one of IP that fits `room`.
+/// Returns the size of the C structure for the addresses of `format`, taking `FI_SOCKADDR` for IPv4.
+fn socket_len(format: u32) -> usize {
+    if format == FI_SOCKADDR_IN6 { size_of::<libc::sockaddr_in6>() } else { size_of::<libc::sockaddr_in>() }
+}
+
+/// Reads the socket address at `start`, if it is an IP address that fits `room`.
 ///
 /// # Safety
 /// `start` is null, or holds `room` bytes or a whole socket address.
-pub(crate) unsafe fn read_socket(start: *const c_void, room: usize) -> Option<(SocketAddr, usize)> {
+pub(crate) unsafe fn read_socket(start: *const c_void, room: usize) -> Option<SocketAddr> {
     // SAFETY: the family is read only if there is room for it, and says how much follows.
     unsafe {
         let family =
@@ -36,7 +46,7 @@ pub(crate) unsafe fn read_socket(start: *const c_void, room: usize) -> Option<(S
         if len > room {
             return None;
         }
-        Some((SocketAddrAny::read(start.cast(), len as u32).try_into().ok()?, len))
+        SocketAddrAny::read(start.cast(), len as u32).try_into().ok()
     }
 }
 
@@ -46,28 +56,37 @@ pub(crate) fn socket_bytes(address: SocketAddr) -> Vec<u8> {
     unsafe { items(address.as_ptr().cast(), address.addr_len() as usize) }.to_vec()
 }
 
+/// Returns a name as the application is given it.
 pub(crate) fn bytes_of(name: &Name) -> Vec<u8> {
     name.socket().map_or_else(|| name.bytes().to_vec(), socket_bytes)
 }
 
-/// The name at `start`, and how far on the next one is.
+/// One entry of an array of names.
+pub(crate) struct NameEntry {
+    pub(crate) name: Result<Name>,
+    /// The next entry is this many bytes on, even if this one is not valid.
+    pub(crate) len: usize,
+}
+
+/// Reads the name at `start`.
 ///
 /// # Safety
 /// `start` holds a name in `format`.
-pub(crate) unsafe fn read_name(start: *const c_void, format: u32) -> (Result<Name>, usize) {
+pub(crate) unsafe fn read_name(start: *const c_void, format: u32) -> NameEntry {
     if !SOCKET_FORMATS.contains(&format) {
         // SAFETY: passed on from the caller.
-        return (Name::parse(unsafe { items(start.cast(), Name::LEN) }), Name::LEN);
+        let name = Name::parse(unsafe { items(start.cast(), Name::LEN) });
+        return NameEntry { name, len: Name::LEN };
     }
-    let usual = if format == FI_SOCKADDR_IN6 {
-        size_of::<libc::sockaddr_in6>()
-    } else {
-        size_of::<libc::sockaddr_in>()
-    };
+    // Under `FI_SOCKADDR` each entry may be of either family, and is as long as its family says.
+    let room = if format == FI_SOCKADDR { usize::MAX } else { socket_len(format) };
     // SAFETY: passed on from the caller.
-    match unsafe { read_socket(start, if format == FI_SOCKADDR { usize::MAX } else { usual }) } {
-        Some((address, len)) => (name_of_socket(address), len),
-        None => (Err(Error::Invalid("it is not a socket address of the domain's format".to_owned())), usual),
+    match unsafe { read_socket(start, room) } {
+        Some(address) => NameEntry { name: name_of_socket(address), len: socket_len(format_of(address)) },
+        None => NameEntry {
+            name: Err(Error::Invalid("it is not a socket address of the domain's format".to_owned())),
+            len: socket_len(format),
+        },
     }
 }
 
@@ -86,7 +105,7 @@ pub(crate) fn resolve(
 ) -> std::result::Result<SocketAddr, String> {
     let port = service
         .map_or(Ok(0), |port| port.trim().parse().map_err(|_| format!("{port:?} is not a port number")))?;
-    let Some(node) = node else { return Ok(wildcard(format == FI_SOCKADDR_IN6, port)) };
+    let Some(node) = node else { return Ok(wildcard(format, port)) };
     let found =
         (node.trim(), port).to_socket_addrs().map_err(|error| format!("cannot resolve {node:?}: {error}"))?;
     let fitting = found.filter(|&address| {

@@ -11,18 +11,25 @@ use crate::abi::*;
 use crate::endpoint::extension::open_ops;
 use crate::status::*;
 
-pub(crate) trait Kind: Sized + Send + Sync + 'static {
-    /// The public structure, which starts with a `fid`.
+/// The Rust side of one class of libfabric object, such as `fid_cq`.
+///
+/// To add a class, implement this for its state, and have its open call fill in [`new_fid`] and call [`publish`].
+/// `fi_close`, `fi_bind` and `fi_control` then arrive at the methods here. The class's own calls get at the state with
+/// [`body`], or with [`clone_handle`] if they keep it.
+pub(crate) trait FidClass: Sized + Send + Sync + 'static {
+    /// This is the structure that the application sees, which starts with a `fid`.
     type Fid;
     const CLASS: u32;
+    /// The same Rust type also stands for these `FI_CLASS_*` values.
     const OTHER_CLASSES: &[u32] = &[];
     const OPS: fi_ops = table!(fi_ops {
         close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: open_ops
     } up to ops_open);
 
-    /// The engine's domain, if this object belongs to one.
+    /// Returns the engine's domain, if this object belongs to one.
     fn engine(&self) -> Option<&rsfab::api::Domain>;
 
+    /// Releases what the engine holds for the object. It is called once nothing else depends on the object.
     fn close(&self) -> Status {
         Ok(())
     }
@@ -38,21 +45,23 @@ pub(crate) trait Kind: Sized + Send + Sync + 'static {
     }
 }
 
+/// What a handle points to: libfabric's public structure, and after it the state that only Rust sees.
 #[repr(C)]
-pub(crate) struct Object<T: Kind> {
-    /// The application and the core may write it.
+pub(crate) struct Object<T: FidClass> {
+    /// This is in a cell because the application and libfabric's core may write it.
     fid: UnsafeCell<T::Fid>,
     body: T,
 }
 
 // SAFETY: Rust does not touch `fid` once it is shared.
-unsafe impl<T: Kind> Send for Object<T> {}
+unsafe impl<T: FidClass> Send for Object<T> {}
 // SAFETY: as above.
-unsafe impl<T: Kind> Sync for Object<T> {}
+unsafe impl<T: FidClass> Sync for Object<T> {}
 
+/// A reference that keeps an object open: `fi_close` returns `FI_EBUSY` while one exists.
 pub(crate) type Handle<T> = Arc<Object<T>>;
 
-impl<T: Kind> Deref for Object<T> {
+impl<T: FidClass> Deref for Object<T> {
     type Target = T;
 
     #[inline(always)]
@@ -61,8 +70,8 @@ impl<T: Kind> Deref for Object<T> {
     }
 }
 
-/// The first field of a new object.
-pub(crate) fn header<T: Kind>(context: *mut c_void) -> fid {
+/// Returns the `fid` that a new object's public structure starts with.
+pub(crate) fn new_fid<T: FidClass>(context: *mut c_void) -> fid {
     fid { fclass: T::CLASS as usize, context, ops: table_pointer(const { &T::OPS }) }
 }
 
@@ -70,31 +79,37 @@ pub(crate) fn header<T: Kind>(context: *mut c_void) -> fid {
 ///
 /// # Safety
 /// `out` is writable.
-pub(crate) unsafe fn publish<T: Kind>(body: T, fid: T::Fid, out: *mut *mut T::Fid) -> Status {
+pub(crate) unsafe fn publish<T: FidClass>(body: T, fid: T::Fid, out: *mut *mut T::Fid) -> Status {
     let object = Arc::into_raw(Arc::new(Object { fid: fid.into(), body }));
     // SAFETY: passed on from the caller.
     unsafe { out.write(object.cast_mut().cast()) };
     Ok(())
 }
 
+/// Borrows the state behind one of the application's handles, without checking its class.
+///
 /// # Safety
-/// `fid` is an open object of this kind, for `'a`.
+/// `fid` is an open object of this class, for `'a`.
 #[inline(always)]
-pub(crate) unsafe fn body<'a, T: Kind>(fid: *mut T::Fid) -> &'a T {
+pub(crate) unsafe fn body<'a, T: FidClass>(fid: *mut T::Fid) -> &'a T {
     // SAFETY: passed on from the caller.
     unsafe { &(*fid.cast::<Object<T>>()).body }
 }
 
+/// Takes a reference of our own to the object behind one of the application's handles.
+///
 /// # Safety
-/// `fid` is an open object of this kind.
-pub(crate) unsafe fn share<T: Kind>(fid: *mut T::Fid) -> Handle<T> {
+/// `fid` is an open object of this class.
+pub(crate) unsafe fn clone_handle<T: FidClass>(fid: *mut T::Fid) -> Handle<T> {
     // SAFETY: the pointer came from `publish`, and the application's count is left as it is.
     Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) }))
 }
 
+/// Returns the application's handle for an object's state. It is the inverse of [`body`].
+///
 /// # Safety
 /// `body` is that of an open object.
-pub(crate) unsafe fn fid_of<T: Kind>(body: &T) -> *mut T::Fid {
+pub(crate) unsafe fn fid_of<T: FidClass>(body: &T) -> *mut T::Fid {
     // The handle has been given to C, so its address can be made a pointer again.
     std::ptr::with_exposed_provenance_mut(
         std::ptr::from_ref(body).addr() - std::mem::offset_of!(Object<T>, body),
@@ -105,7 +120,7 @@ pub(crate) unsafe fn fid_of<T: Kind>(body: &T) -> *mut T::Fid {
 ///
 /// # Safety
 /// `fid` came from [`publish`], and is not used again.
-pub(crate) unsafe fn discard<T: Kind>(fid: *mut T::Fid) {
+pub(crate) unsafe fn unpublish<T: FidClass>(fid: *mut T::Fid) {
     // SAFETY: passed on from the caller.
     drop(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
 }
@@ -121,20 +136,23 @@ impl AnyHandle {
         Self(fid)
     }
 
-    pub(crate) fn get<T: Kind>(self) -> Option<Handle<T>> {
+    /// Returns the object if it is rsfab's and of the class `T`.
+    pub(crate) fn get<T: FidClass>(self) -> Option<Handle<T>> {
         // SAFETY: an open object starts with a `fid`, whose table is one of `fi_ops`.
-        let (fid, ops) = unsafe { self.0.as_ref().and_then(|fid| Some((fid, fid.ops.as_ref()?))) }?;
+        let fid = unsafe { self.0.as_ref() }?;
+        // SAFETY: as above.
+        let ops = unsafe { fid.ops.as_ref() }?;
         let is_ours = ops.ops_open.map(|open| open as usize) == T::OPS.ops_open.map(|open| open as usize);
-        let is_of_kind =
+        let is_of_class =
             T::OTHER_CLASSES.iter().chain([&T::CLASS]).any(|&class| class as usize == fid.fclass);
         // SAFETY: it is this provider's, and of this class.
-        (is_ours && is_of_kind).then(|| unsafe { share(self.0.cast()) })
+        (is_ours && is_of_class).then(|| unsafe { clone_handle(self.0.cast()) })
     }
 }
 
-unsafe extern "C" fn close<T: Kind>(fid: *mut fid) -> c_int {
+unsafe extern "C" fn close<T: FidClass>(fid: *mut fid) -> c_int {
     guard(|| {
-        // SAFETY: this table belongs to objects of this kind.
+        // SAFETY: this table belongs to objects of this class.
         let object = ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
         // A forked child's exit handlers may close what it inherited, which must not reach the parent's peers.
         if object.engine().is_some_and(|engine| !engine.is_in_own_process()) {
@@ -149,12 +167,12 @@ unsafe extern "C" fn close<T: Kind>(fid: *mut fid) -> c_int {
     })
 }
 
-unsafe extern "C" fn bind<T: Kind>(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: this table belongs to objects of this kind, and `other` is open.
+unsafe extern "C" fn bind<T: FidClass>(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: this table belongs to objects of this class, and `other` is open.
     guard(|| unsafe { body::<T>(fid.cast()).bind(AnyHandle::new(other), flags) })
 }
 
-unsafe extern "C" fn control<T: Kind>(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: this table belongs to objects of this kind, and the caller matches the argument to the command.
+unsafe extern "C" fn control<T: FidClass>(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: this table belongs to objects of this class, and the caller matches the argument to the command.
     guard(|| unsafe { body::<T>(fid.cast()).control(command as u32, argument) })
 }

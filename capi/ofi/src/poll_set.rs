@@ -7,26 +7,27 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rsfab::api::locked;
 
 use crate::abi::*;
+use crate::completion_queue::CompletionQueue;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::object::*;
-use crate::queue::Queue;
 use crate::status::*;
-use crate::wait::{Source, Watched};
+use crate::wait::{WaitSource, Waitable};
 
 struct Member {
-    /// The address of its `fid`, which `_handle` keeps open.
+    /// This is the address of the member's `fid`, which `_handle` keeps open.
     fid: usize,
     _handle: Arc<dyn Any + Send + Sync>,
-    watched: Watched,
+    waitable: Waitable,
 }
 
+/// The object behind a `fid_poll`. `fi_poll` polls the domain once, and lists the members that have something to read.
 pub(crate) struct PollSet {
     domain: Handle<Domain>,
     members: Mutex<Vec<Member>>,
 }
 
-impl Kind for PollSet {
+impl FidClass for PollSet {
     type Fid = fid_poll;
     const CLASS: u32 = FI_CLASS_POLL;
 
@@ -52,25 +53,29 @@ pub(crate) unsafe extern "C" fn open(
     _attr: *mut fi_poll_attr,
     out: *mut *mut fid_poll,
 ) -> c_int {
-    let fid = fid_poll { fid: header::<PollSet>(std::ptr::null_mut()), ops: table_pointer(&OPS) };
+    let fid = fid_poll { fid: new_fid::<PollSet>(std::ptr::null_mut()), ops: table_pointer(&OPS) };
     // SAFETY: the domain is open and `out` writable.
-    guard(|| unsafe { publish(PollSet { domain: share(domain), members: Mutex::default() }, fid, out) })
+    guard(|| unsafe {
+        publish(PollSet { domain: clone_handle(domain), members: Mutex::default() }, fid, out)
+    })
 }
 
 unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_int {
     guard(|| {
-        // SAFETY: both handles are open.
-        let (set, other) = unsafe { (body::<PollSet>(set), AnyHandle::new(fid)) };
+        // SAFETY: the set is open.
+        let set = unsafe { body::<PollSet>(set) };
+        // SAFETY: so is the new member.
+        let other = unsafe { AnyHandle::new(fid) };
         let member = |domain: &Handle<Domain>, source, handle: Arc<dyn Any + Send + Sync>| {
-            let watched = Watched { engine: None, source };
-            Arc::ptr_eq(domain, &set.domain).then_some(Member { fid: fid.addr(), _handle: handle, watched })
+            let waitable = Waitable { engine: None, source };
+            Arc::ptr_eq(domain, &set.domain).then_some(Member { fid: fid.addr(), _handle: handle, waitable })
         };
-        let queue = other
-            .get::<Queue>()
-            .and_then(|queue| member(&queue.domain, Source::Queue(queue.entries.clone()), queue.clone()));
-        let counter = other
-            .get::<Counter>()
-            .and_then(|counter| member(&counter.domain, counter.source(Arc::default()), counter.clone()));
+        let queue = other.get::<CompletionQueue>().and_then(|queue| {
+            member(&queue.domain, WaitSource::Completions(queue.entries.clone()), queue.clone())
+        });
+        let counter = other.get::<Counter>().and_then(|counter| {
+            member(&counter.domain, counter.wait_source(Arc::default()), counter.clone())
+        });
         let member = queue
             .or(counter)
             .ok_or_else(|| INVALID.because("a poll set takes the queues and counters of its own domain"))?;
@@ -89,14 +94,16 @@ unsafe extern "C" fn remove(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, room: c_int) -> c_int {
     // SAFETY: the handle is open, each member is, and there is that room.
-    fence_count(|| unsafe {
+    guard_count(|| unsafe {
         let set = body::<PollSet>(set);
         set.domain.engine.poll()?;
         let members = set.members();
-        let ready = members.iter().filter(|member| member.watched.has_news()).take(room.max(0) as usize);
-        Ok(ready
-            .enumerate()
-            .map(|(index, member)| contexts.add(index).write((*(member.fid as *const fid)).context))
-            .count())
+        let ready = members.iter().filter(|member| member.waitable.check_ready()).take(room.max(0) as usize);
+        let mut count = 0;
+        for member in ready {
+            contexts.add(count).write((*(member.fid as *const fid)).context);
+            count += 1;
+        }
+        Ok(count)
     }) as c_int
 }

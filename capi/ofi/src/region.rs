@@ -5,23 +5,26 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{Buffer, RegionOptions, Secret};
+use rsfab::api::{RegionOptions, Secret};
 
 use crate::abi::*;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
-use crate::endpoint::local::Local::Vector;
-use crate::info::offer::KEY_LIMIT;
+use crate::endpoint::local_memory::LocalMemory::Vector;
+use crate::info::supported::AUTH_KEY_LIMIT;
 use crate::object::*;
 use crate::status::*;
 
-const API_WITH_AUTH_KEY: u32 = 1 << 16 | 5;
-const API_WITH_IFACE: u32 = 1 << 16 | 9;
+const API_WITH_AUTH_KEY: u32 = version(1, 5);
+const API_WITH_IFACE: u32 = version(1, 9);
 
-// These bits are spelt out, since not all of libfabric's headers have them.
-/// `FI_RMA_EVENT`, `FI_HMEM_HOST_ALLOC`, and `OFI_MR_NOCACHE` from a provider above. Every region meets them as it is.
-const HONOURED_FLAGS: u64 = FI_RMA_EVENT | 1 << 45 | 1 << 60;
+// The bits below are spelt out, since not all of libfabric's headers have them.
+const HMEM_HOST_ALLOC: u64 = 1 << 45;
+/// A provider that is layered on rsfab may pass this.
+const OFI_MR_NOCACHE: u64 = 1 << 60;
+/// Every region meets these flags as it is.
+const HONOURED_FLAGS: u64 = FI_RMA_EVENT | HMEM_HOST_ALLOC | OFI_MR_NOCACHE;
 const REFUSED_FLAGS: [(u64, &str); 5] = [
     (1 << 40, "FI_MR_DMABUF"),
     (1 << 41, "FI_MR_SINGLE_USE"),
@@ -30,15 +33,17 @@ const REFUSED_FLAGS: [(u64, &str); 5] = [
     (1 << 57, "FI_AUTH_KEY"),
 ];
 
+/// The object behind a `fid_mr`. The engine knows of it only if it allows remote access.
 pub(crate) struct Region {
     domain: Handle<Domain>,
-    /// `None` without remote access, so that such regions need no distinct keys.
+    /// This is `None` without remote access, so that such regions need no distinct keys.
     key: Option<u64>,
+    /// Peers name the first byte by this address: its virtual address under `FI_MR_VIRT_ADDR`, and otherwise 0.
     base: u64,
     counter: OnceLock<Handle<Counter>>,
 }
 
-impl Kind for Region {
+impl FidClass for Region {
     type Fid = fid_mr;
     const CLASS: u32 = FI_CLASS_MR;
 
@@ -88,6 +93,8 @@ impl Kind for Region {
     }
 }
 
+/// Answers `fi_mr_map_raw`. A raw key is the key itself, in little-endian order.
+///
 /// # Safety
 /// The structure's pointers are valid.
 pub(crate) unsafe fn map_raw_key(map: &fi_mr_map_raw) -> Status {
@@ -131,9 +138,9 @@ unsafe extern "C" fn register_vector(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    let request = Request { pieces, count, access, requested_key, flags, auth_key: &[], context };
+    let args = RegistrationArgs { pieces, count, access, requested_key, flags, auth_key: &[], context };
     // SAFETY: the domain is open, the pieces are valid, and `out` is writable.
-    guard(|| unsafe { request.register(share(domain.cast()), out) })
+    guard(|| unsafe { args.register(clone_handle(domain.cast()), out) })
 }
 
 unsafe extern "C" fn register_attr(
@@ -147,7 +154,7 @@ unsafe extern "C" fn register_attr(
         if attr.is_null() {
             return Err(INVALID.because("fi_mr_regattr needs attributes"));
         }
-        let domain = share::<Domain>(domain.cast());
+        let domain = clone_handle::<Domain>(domain.cast());
         if domain.fabric.api >= API_WITH_IFACE && (*attr).iface != FI_HMEM_SYSTEM {
             return Err(UNSUPPORTED.because(format_args!(
                 "a region with iface {} is device memory, which rsfab cannot reach; copy the data to host memory",
@@ -156,14 +163,13 @@ unsafe extern "C" fn register_attr(
         }
         let auth_key = match (domain.fabric.api >= API_WITH_AUTH_KEY).then(|| (*attr).auth_key_size) {
             None | Some(0) => &[],
-            Some(len @ ..=KEY_LIMIT) if !(*attr).auth_key.is_null() => items((*attr).auth_key, len),
+            Some(len @ ..=AUTH_KEY_LIMIT) if !(*attr).auth_key.is_null() => items((*attr).auth_key, len),
             Some(_) => {
-                return Err(
-                    INVALID.because(format_args!("a region's auth_key is null, or over {KEY_LIMIT} bytes"))
-                );
+                return Err(INVALID
+                    .because(format_args!("a region's auth_key is null, or over {AUTH_KEY_LIMIT} bytes")));
             }
         };
-        let request = Request {
+        let args = RegistrationArgs {
             pieces: attr.byte_add(RSFAB_MR_IOV_OFFSET as usize).cast::<*const iovec>().read(),
             count: (*attr).iov_count,
             access: (*attr).access,
@@ -172,52 +178,48 @@ unsafe extern "C" fn register_attr(
             auth_key,
             context: (*attr).context,
         };
-        request.register(domain, out)
+        args.register(domain, out)
     })
 }
 
 /// The arguments of a registration, in any of its forms.
-struct Request<'a> {
+struct RegistrationArgs<'a> {
     pieces: *const iovec,
     count: usize,
     access: u64,
     requested_key: u64,
     flags: u64,
-    /// Empty for the domain's.
+    /// If this is empty, the domain's key applies.
     auth_key: &'a [u8],
     context: *mut c_void,
 }
 
-impl Request<'_> {
+impl RegistrationArgs<'_> {
     /// # Safety
     /// The pieces are valid until the region is closed, and `out` is writable.
     unsafe fn register(self, domain: Handle<Domain>, out: *mut *mut fid_mr) -> Status {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
         let Self { pieces, count, access, requested_key, flags, auth_key, context } = self;
-        // First, since `FI_MR_DMABUF` changes what the pieces are.
+        // The flags are checked first, since `FI_MR_DMABUF` changes what the pieces are.
         check_flags(flags)?;
         // SAFETY: passed on from the caller.
-        let (memory, first): (Buffer, _) =
-            unsafe { (Vector(pieces, count).lend(1)?, items(pieces, count).first()) };
+        let memory = unsafe { Vector { pieces, count }.lend(1) }?;
+        // SAFETY: as above.
+        let first = unsafe { items(pieces, count) }.first();
         let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
         let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
         let access = remote_access(access);
         if !access.is_empty() {
-            let auth_key = [auth_key, &domain.key].into_iter().find(|key| !key.is_empty());
+            let auth_key = [auth_key, &domain.auth_key].into_iter().find(|key| !key.is_empty());
             let auth_key = auth_key.map(|key| Secret::new(key).tag());
             let keeps_its_pages = has_mode(FI_MR_ALLOCATED);
             domain.engine.register(key, RegionOptions { memory, base, access, auth_key, keeps_its_pages })?;
         }
-        let fid = fid_mr { fid: header::<Region>(context), mem_desc: std::ptr::null_mut(), key };
+        let fid = fid_mr { fid: new_fid::<Region>(context), mem_desc: std::ptr::null_mut(), key };
+        let key = (!access.is_empty()).then_some(key);
         // SAFETY: `out` is writable.
-        unsafe {
-            publish(
-                Region { domain, key: (!access.is_empty()).then_some(key), base, counter: OnceLock::new() },
-                fid,
-                out,
-            )
-        }
+        unsafe { publish(Region { domain, key, base, counter: OnceLock::new() }, fid, out) }
     }
 }
 

@@ -1,4 +1,7 @@
-//! Return codes, and the one fence between a panic and C.
+//! Return codes, and the guards that catch a panic before it reaches C.
+//!
+//! An entry point runs its body in the guard for its return type. The body returns a [`Status`], and the guard negates
+//! the code as libfabric expects.
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -63,9 +66,9 @@ impl From<Fault> for Errno {
     }
 }
 
-/// For entry points that return a count.
+/// Runs the body of an entry point that returns a count.
 #[inline(always)]
-pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
+pub(crate) fn guard_count(body: impl FnOnce() -> Status<usize>) -> isize {
     catch_panic(
         -(FI_EOTHER as isize),
         #[inline(always)]
@@ -76,20 +79,22 @@ pub(crate) fn fence_count(body: impl FnOnce() -> Status<usize>) -> isize {
     )
 }
 
-/// For entry points that return an `ssize_t` of 0.
+/// Runs the body of an entry point that returns an `ssize_t` of 0 on success.
 #[inline(always)]
 pub(crate) fn guard_transfer(body: impl FnOnce() -> Status) -> isize {
-    fence_count(
+    guard_count(
         #[inline(always)]
         move || body().map(|()| 0),
     )
 }
 
-/// For entry points that return an `int` of 0.
+/// Runs the body of an entry point that returns an `int` of 0 on success.
 pub(crate) fn guard(body: impl FnOnce() -> Status) -> c_int {
     guard_transfer(body) as c_int
 }
 
+/// Borrows the argument called `name`, or fails with a message if it is null.
+///
 /// # Safety
 /// `pointer` is null, or valid for `'a`.
 #[inline(always)]
@@ -98,7 +103,7 @@ pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Status<&'
     unsafe { pointer.as_ref() }.ok_or_else(|| INVALID.because(format_args!("the argument {name} is NULL")))
 }
 
-/// Stand-ins for the table entries of what is not offered, one for each number of arguments.
+/// Defines table entries that return `FI_ENOSYS`, one for each number of arguments.
 macro_rules! unsupported {
     ($($name:ident($($argument:ident),*) -> $result:ty;)*) => {$(
         pub(crate) extern "C" fn $name<$($argument),*>($(_: $argument),*) -> $result {

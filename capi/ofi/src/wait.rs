@@ -1,102 +1,138 @@
-//! Wait objects, as queues and counters share them.
+//! The wait object that every completion queue, counter and event queue has, and `fi_trywait`.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use rsfab::api::{CompletionQueue, Signal, locked};
+use rsfab::api::{self, Outcome, Signal};
 
 use crate::abi::*;
+use crate::completion_queue::CompletionQueue;
 use crate::counter::Counter;
 use crate::event_queue::{EventQueue, Events};
-use crate::fabric::Fabric;
 use crate::object::*;
-use crate::queue::Queue;
 use crate::status::*;
+use crate::wait_set::{Readiness, WaitSet};
 
-/// A counter's successes, failures and rewinds as someone last saw them.
-pub(crate) type Seen = Arc<[AtomicU64; 3]>;
+/// A counter's values as one observer last saw them, by which that observer tells whether it has changed.
+#[derive(Default)]
+pub(crate) struct SeenCounts {
+    successes: AtomicU64,
+    failures: AtomicU64,
+    rewinds: AtomicU64,
+}
 
+impl SeenCounts {
+    /// Notes that the application has read `count`, so that it is not woken for it.
+    #[inline]
+    pub(crate) fn record(&self, outcome: Outcome, count: u64) {
+        match outcome {
+            Outcome::Success => self.successes.store(count, Relaxed),
+            Outcome::Failure => self.failures.store(count, Relaxed),
+        }
+    }
+
+    /// Takes the counter's present values, and returns whether any differs from the one seen before.
+    fn update(&self, counts: &api::Counter) -> bool {
+        let has_changed = |seen: &AtomicU64, now: u64| seen.swap(now, Relaxed) != now;
+        let successes = counts.successes();
+        let failures = counts.failures();
+        let rewinds = counts.rewinds();
+        // All three must be updated, so this must not stop at the first change.
+        has_changed(&self.successes, successes)
+            | has_changed(&self.failures, failures)
+            | has_changed(&self.rewinds, rewinds)
+    }
+}
+
+/// The state that tells whether an object has something for the application to read.
 #[derive(Clone)]
-pub(crate) enum Source {
-    Queue(Arc<CompletionQueue>),
-    Counter { counts: Arc<rsfab::api::Counter>, seen: Seen },
+pub(crate) enum WaitSource {
+    Completions(Arc<api::CompletionQueue>),
+    Counter { counts: Arc<api::Counter>, seen: Arc<SeenCounts> },
     Events(Arc<Events>),
 }
 
-/// Something to wait for, with the domain whose progress brings it.
+/// A queue or a counter as a wait object, a wait set or a poll set sees it.
 #[derive(Clone)]
-pub(crate) struct Watched {
+pub(crate) struct Waitable {
+    /// This domain must be told before the application sleeps, so that its helper thread takes over progress.
     pub(crate) engine: Option<Arc<rsfab::api::Domain>>,
-    pub(crate) source: Source,
+    pub(crate) source: WaitSource,
 }
 
-impl Watched {
-    /// A counter's change is news only once.
-    pub(crate) fn has_news(&self) -> bool {
+impl Waitable {
+    /// Returns whether there is something to read. Each change of a counter is reported only once.
+    pub(crate) fn check_ready(&self) -> bool {
         match &self.source {
-            Source::Queue(entries) => entries.waiting() > 0,
-            Source::Events(events) => !events.is_empty(),
-            Source::Counter { counts, seen } => {
-                let now = [counts.successes(), counts.failures(), counts.rewinds()];
-                [0, 1, 2].map(|index| seen[index].swap(now[index], Relaxed)) != now
-            }
+            WaitSource::Completions(entries) => entries.waiting() > 0,
+            WaitSource::Events(events) => !events.is_empty(),
+            WaitSource::Counter { counts, seen } => seen.update(counts),
         }
     }
 }
 
+/// The wait object of a queue, a counter or a wait set.
+///
+/// The owner makes this first, gives [`signal`](Self::signal) to whatever produces its events, and then calls
+/// [`attach`](Self::attach). It passes `fi_control` on to [`control`](Self::control).
 pub(crate) struct Wait {
-    /// For a member of a set, that of the set.
-    kind: fi_wait_obj,
+    /// A member of a wait set has the type and the signal of the set.
+    wait_obj: fi_wait_obj,
     pub(crate) signal: Arc<Signal>,
     set: Option<Handle<WaitSet>>,
-    watched: OnceLock<Arc<Watched>>,
+    waitable: OnceLock<Arc<Waitable>>,
 }
 
 impl Wait {
     /// # Safety
-    /// `set` is null or open, if `kind` is `FI_WAIT_SET`.
-    pub(crate) unsafe fn new(kind: fi_wait_obj, set: *mut fid_wait) -> Status<Self> {
-        let (signal, set) = match kind {
-            FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD => (Arc::default(), None),
-            FI_WAIT_FD | FI_WAIT_POLLFD => (Signal::with_descriptor()?.into(), None),
+    /// `set` is null or open, if `wait_obj` is `FI_WAIT_SET`.
+    pub(crate) unsafe fn new(wait_obj: fi_wait_obj, set: *mut fid_wait) -> Status<Self> {
+        let signal = match wait_obj {
+            FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD => Arc::default(),
+            FI_WAIT_FD | FI_WAIT_POLLFD => Signal::with_descriptor()?.into(),
             FI_WAIT_SET => {
                 // SAFETY: passed on from the caller.
                 let set = unsafe { AnyHandle::new(set.cast()) }.get::<WaitSet>();
                 let set = set.ok_or_else(|| INVALID.because("FI_WAIT_SET needs one of rsfab's wait sets"))?;
-                (set.wait.signal.clone(), Some(set))
+                return Ok(Self {
+                    wait_obj: set.wait.wait_obj,
+                    signal: set.wait.signal.clone(),
+                    set: Some(set),
+                    waitable: OnceLock::new(),
+                });
             }
             _ => return Err(UNSUPPORTED),
         };
-        let kind = set.as_ref().map_or(kind, |set| set.wait.kind);
-        Ok(Self { kind, signal, set, watched: OnceLock::new() })
+        Ok(Self { wait_obj, signal, set: None, waitable: OnceLock::new() })
     }
 
-    /// Says what [`Self::signal`] has been given to.
-    pub(crate) fn watch(&self, watched: Watched) {
-        let watched = self.watched.get_or_init(|| watched.into());
-        self.set.iter().for_each(|set| set.members().push(Arc::downgrade(watched)));
+    /// Records what [`Self::signal`] has been given to, and adds that to the wait set if there is one.
+    pub(crate) fn attach(&self, waitable: Waitable) {
+        let waitable = self.waitable.get_or_init(|| waitable.into());
+        if let Some(set) = &self.set {
+            set.add(waitable);
+        }
     }
 
-    pub(crate) fn watched(&self) -> Option<&Arc<Watched>> {
-        self.watched.get()
-    }
-
-    /// False if there is news, or the caller should poll on. The members of a set share a signal, and so are all asked.
+    /// Arms the descriptor, and returns whether the application may sleep on it. It may not if there is something to
+    /// read, or if the engine needs more polling. The members of a set share a signal, and so are all checked.
     fn prepare_sleep(&self) -> Status<bool> {
         self.signal.arm_descriptor();
         if let Some(set) = &self.set {
-            return Ok(set.prepare_sleep()? == Outlook::Quiet);
+            return Ok(set.prepare_sleep()? == Readiness::Idle);
         }
-        let Some(watched) = self.watched() else { return Ok(true) };
+        let Some(waitable) = self.waitable.get() else { return Ok(true) };
         let is_idle =
-            watched.engine.as_ref().map_or(Ok(true), |engine| engine.prepare_sleep(&self.signal))?;
-        Ok(!watched.has_news() && is_idle)
+            waitable.engine.as_ref().map_or(Ok(true), |engine| engine.prepare_sleep(&self.signal))?;
+        Ok(!waitable.check_ready() && is_idle)
     }
 
+    /// Answers `FI_GETWAIT` and `FI_GETWAITOBJ`.
+    ///
     /// # Safety
     /// `argument` is what `command` takes.
     pub(crate) unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -105,7 +141,7 @@ impl Wait {
         // SAFETY: passed on from the caller.
         unsafe {
             match command {
-                FI_GETWAIT if self.kind == FI_WAIT_POLLFD => {
+                FI_GETWAIT if self.wait_obj == FI_WAIT_POLLFD => {
                     let list = &mut *argument.cast::<fi_wait_pollfd>();
                     list.change_index = 1;
                     if std::mem::replace(&mut list.nfds, 1) == 0 {
@@ -118,7 +154,7 @@ impl Wait {
                     });
                 }
                 FI_GETWAIT => *argument.cast() = descriptor()?,
-                FI_GETWAITOBJ => *argument.cast() = self.kind,
+                FI_GETWAITOBJ => *argument.cast() = self.wait_obj,
                 _ => return Err(UNSUPPORTED),
             }
         }
@@ -126,7 +162,7 @@ impl Wait {
     }
 }
 
-/// A negative number of milliseconds means no limit.
+/// Translates a call's timeout, in which a negative number of milliseconds means no limit.
 pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }
@@ -136,7 +172,7 @@ pub(crate) unsafe extern "C" fn try_wait(_: *mut fid_fabric, fids: *mut *mut fid
         // SAFETY: there are `count` open handles.
         let handles = unsafe { items(fids, count.max(0) as usize).iter().map(|&fid| AnyHandle::new(fid)) };
         for handle in handles {
-            let may_sleep = if let Some(queue) = handle.get::<Queue>() {
+            let may_sleep = if let Some(queue) = handle.get::<CompletionQueue>() {
                 queue.wait.prepare_sleep()?
             } else if let Some(counter) = handle.get::<Counter>() {
                 counter.wait.prepare_sleep()?
@@ -144,7 +180,7 @@ pub(crate) unsafe extern "C" fn try_wait(_: *mut fid_fabric, fids: *mut *mut fid
                 events.wait.prepare_sleep()?
             } else if let Some(set) = handle.get::<WaitSet>() {
                 set.wait.signal.arm_descriptor();
-                set.prepare_sleep()? == Outlook::Quiet
+                set.prepare_sleep()? == Readiness::Idle
             } else {
                 return Err(INVALID.because("fi_trywait takes only rsfab's queues, counters and wait sets"));
             };
@@ -153,93 +189,5 @@ pub(crate) unsafe extern "C" fn try_wait(_: *mut fid_fabric, fids: *mut *mut fid
             }
         }
         Ok(())
-    })
-}
-
-pub(crate) struct WaitSet {
-    _fabric: Handle<Fabric>,
-    wait: Wait,
-    members: Mutex<Vec<Weak<Watched>>>,
-}
-
-impl Kind for WaitSet {
-    type Fid = fid_wait;
-    const CLASS: u32 = FI_CLASS_WAIT;
-
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        None
-    }
-
-    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
-        // SAFETY: passed on from the caller.
-        unsafe { self.wait.control(command, argument) }
-    }
-}
-
-impl WaitSet {
-    fn members(&self) -> MutexGuard<'_, Vec<Weak<Watched>>> {
-        locked(&self.members)
-    }
-
-    fn open_members(&self) -> Vec<Arc<Watched>> {
-        let mut members = self.members();
-        members.retain(|member| member.strong_count() > 0);
-        members.iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Hands progress to the helper. The signal must be armed.
-    fn prepare_sleep(&self) -> Status<Outlook> {
-        let (members, mut is_idle) = (self.open_members(), true);
-        for engine in members.iter().filter_map(|watched| watched.engine.as_ref()) {
-            is_idle &= engine.prepare_sleep_from_any_thread(&self.wait.signal)?;
-        }
-        // All are asked, so that one call uses up what each has to tell.
-        let has_news = members.iter().filter(|watched| watched.has_news()).count() > 0;
-        Ok(match (has_news, is_idle) {
-            (true, _) => Outlook::News,
-            (false, false) => Outlook::Busy,
-            (false, true) => Outlook::Quiet,
-        })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Outlook {
-    News,
-    Busy,
-    Quiet,
-}
-
-static SET_OPS: fi_ops_wait = table!(fi_ops_wait { wait: wait_on_set } up to wait);
-
-pub(crate) unsafe extern "C" fn open_set(
-    fabric: *mut fid_fabric,
-    attr: *mut fi_wait_attr,
-    out: *mut *mut fid_wait,
-) -> c_int {
-    // SAFETY: the fabric is open, `attr` valid and `out` writable.
-    guard(|| unsafe {
-        let wait = Wait::new(required(attr, "attr")?.wait_obj, std::ptr::null_mut())?;
-        let fid = fid_wait { fid: header::<WaitSet>(std::ptr::null_mut()), ops: table_pointer(&SET_OPS) };
-        publish(WaitSet { _fabric: share(fabric), wait, members: Mutex::default() }, fid, out)
-    })
-}
-
-unsafe extern "C" fn wait_on_set(set: *mut fid_wait, milliseconds: c_int) -> c_int {
-    guard(|| {
-        // SAFETY: the handle is open.
-        let (set, start) = (unsafe { body::<WaitSet>(set) }, Instant::now());
-        loop {
-            let armed = set.wait.signal.arm();
-            let outlook = set.prepare_sleep()?;
-            let left = timeout(milliseconds).map(|timeout| timeout.saturating_sub(start.elapsed()));
-            if outlook == Outlook::News {
-                return Ok(());
-            } else if left.is_some_and(|left| left.is_zero()) {
-                return Err(Errno(FI_ETIMEDOUT));
-            } else if outlook == Outlook::Quiet && set.wait.signal.wait(armed, left) {
-                return Err(Errno(FI_EINTR));
-            }
-        }
     })
 }

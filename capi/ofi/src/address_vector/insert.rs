@@ -8,7 +8,8 @@ use rsfab::error::Error;
 
 use super::AddressVector;
 use crate::abi::*;
-use crate::naming::{self, SOCKET_FORMATS};
+use crate::event_queue::EventEntry;
+use crate::naming::{self, NameEntry, SOCKET_FORMATS};
 use crate::object::*;
 use crate::status::*;
 
@@ -21,10 +22,11 @@ pub(super) unsafe extern "C" fn names(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the handle is open, and there are `count` names and as many places for results.
-    fence_count(|| unsafe {
-        let (format, mut next) = (body::<AddressVector>(av).domain.address_format, names);
+    guard_count(|| unsafe {
+        let format = body::<AddressVector>(av).domain.address_format;
+        let mut next = names;
         let names = (0..count).map(|_| {
-            let (name, len) = naming::read_name(next, format);
+            let NameEntry { name, len } = naming::read_name(next, format);
             next = next.wrapping_byte_add(len);
             name
         });
@@ -55,9 +57,10 @@ pub(super) unsafe extern "C" fn symmetric(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the handle is open, the strings are null or valid, and there is a place for each result.
-    fence_count(|| unsafe {
-        let (format, node, service) =
-            (body::<AddressVector>(av).domain.address_format, text(node), text(service));
+    guard_count(|| unsafe {
+        let format = body::<AddressVector>(av).domain.address_format;
+        let node = text(node);
+        let service = text(service);
         if !SOCKET_FORMATS.contains(&format) {
             return Err(
                 INVALID.because("inserting by host and port needs a domain with a socket address format")
@@ -80,7 +83,7 @@ pub(super) unsafe extern "C" fn symmetric(
     }) as c_int
 }
 
-/// Counts on from an IP address, or from the number that ends a name.
+/// Returns the host that is `index` after `first`, counting on from an IP address or from the number that ends a name.
 fn nth_host(first: &str, index: usize) -> Result<String, String> {
     let (stem, digits) = first.split_at(first.trim_end_matches(|last: char| last.is_ascii_digit()).len());
     let next = match first.parse() {
@@ -99,6 +102,8 @@ fn nth_host(first: &str, index: usize) -> Result<String, String> {
     next.ok_or_else(|| format!("no host follows {first:?}, which does not end in a number"))
 }
 
+/// Inserts the names that are valid, and reports on each: to the caller, or under `FI_EVENT` to the event queue.
+///
 /// # Safety
 /// The handle is open. `addresses`, and `context` under `FI_SYNC_ERR`, are null or have a place for each name.
 unsafe fn insert(
@@ -119,14 +124,14 @@ unsafe fn insert(
             Errno(FI_ENOEQ as c_int).because("an address vector opened with FI_EVENT needs an event queue")
         );
     }
-    let inserted = av.change(
-        &names.iter().flatten().copied().map(AddressChange::Insert).collect::<Vec<AddressChange>>(),
-    )?;
-    let (count, mut given) = (inserted.len(), inserted.into_iter().flatten());
+    let changes: Vec<AddressChange> = names.iter().flatten().copied().map(AddressChange::Insert).collect();
+    let inserted = av.apply_everywhere(&changes)?;
+    let count = inserted.len();
+    let mut new_addresses = inserted.into_iter().flatten();
     for (position, name) in names.iter().enumerate() {
         // SAFETY: each array that is given has a place for each name.
         unsafe {
-            let address = name.as_ref().ok().and_then(|_| given.next());
+            let address = name.as_ref().ok().and_then(|_| new_addresses.next());
             if !addresses.is_null() {
                 addresses.add(position).write_unaligned(address.unwrap_or(NO_ADDRESS));
             }
@@ -147,9 +152,10 @@ unsafe fn insert(
         }
         return Ok(count);
     };
-    refused.for_each(|(position, error)| {
-        events.report_failure([fid.addr(), context.addr(), position], INVALID, error)
-    });
-    events.report(FI_AV_COMPLETE, [fid.addr(), context.addr(), count]);
+    let entry = |data| EventEntry { fid: fid.addr(), context: context.addr(), data };
+    for (position, error) in refused {
+        events.report_failure(entry(position), INVALID, error);
+    }
+    events.report(FI_AV_COMPLETE, entry(count));
     Ok(0)
 }

@@ -16,25 +16,30 @@ use crate::event_queue::EventQueue;
 use crate::naming;
 use crate::object::*;
 use crate::status::*;
-use journal::Journal;
+use journal::{IfAbsent, Journal};
 pub(crate) use set::AddressSet;
 
-/// The entries at `map_addr`, if the application expects no more.
-const LEAST_MAPPED: usize = 1024;
-const MOST_MAPPED: usize = 1 << 24;
+/// The array at `map_addr` has as many entries as the application expects, within these two bounds.
+const MIN_MAPPED: usize = 1024;
+const MAX_MAPPED: usize = 1 << 24;
 
+/// The object behind a `fid_av`.
+///
+/// The table itself is the engine's. A named address vector also has a [`Journal`] that it shares with other processes,
+/// so whoever is about to use its addresses calls [`refresh`](Self::refresh) first.
 pub(crate) struct AddressVector {
     pub(crate) domain: Handle<Domain>,
     pub(crate) table: rsfab::api::AddressVector,
     journal: Option<Mutex<Journal>>,
-    /// What `map_addr` points to: the address of each entry, in the order of insertion.
+    /// `map_addr` points here. It holds the address of each entry, in the order of insertion.
     _mapped: Box<[Address]>,
     is_read_only: bool,
+    /// The vector was opened with `FI_EVENT`, so insertions report to `events`.
     is_asynchronous: bool,
     events: OnceLock<Handle<EventQueue>>,
 }
 
-impl Kind for AddressVector {
+impl FidClass for AddressVector {
     type Fid = fid_av;
     const CLASS: u32 = FI_CLASS_AV;
 
@@ -65,8 +70,8 @@ impl AddressVector {
         Some(locked(self.journal.as_ref()?))
     }
 
-    /// Each gives the address that it has inserted or removed.
-    fn apply(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
+    /// Changes this process's table, and returns for each change the address that it has inserted or removed.
+    fn apply_locally(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
         if changes.is_empty() {
             return Ok(Vec::new());
         }
@@ -74,23 +79,24 @@ impl AddressVector {
     }
 
     fn replay(&self, journal: &mut Journal) -> Status<Vec<Result<Address, Error>>> {
-        self.apply(&journal.replay().map_err(journal_failure)?)
+        self.apply_locally(&journal.replay().map_err(journal_failure)?)
     }
 
     /// Takes in what other processes have changed.
     #[inline]
-    pub(crate) fn catch_up(&self) -> Status {
+    pub(crate) fn refresh(&self) -> Status {
         self.journal().map_or(Ok(()), |mut journal| self.replay(&mut journal).map(drop))
     }
 
-    /// What lets an endpoint name a sender that another process has inserted since the last [`Self::catch_up`].
-    pub(crate) fn follower(&self) -> Option<AddressChanges> {
-        Some(Box::new(self.journal()?.follower()))
+    /// Returns a reader of the journal, if there is one. With it the engine can name a sender that another process has
+    /// inserted since the last [`Self::refresh`].
+    pub(crate) fn change_reader(&self) -> Option<AddressChanges> {
+        Some(Box::new(self.journal()?.change_reader()))
     }
 
-    /// As [`Self::apply`], for all who share it.
-    fn change(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
-        let Some(mut journal) = self.journal() else { return self.apply(changes) };
+    /// Makes changes as [`Self::apply_locally`] does, and for a named vector records them for the other processes.
+    fn apply_everywhere(&self, changes: &[AddressChange]) -> Status<Vec<Result<Address, Error>>> {
+        let Some(mut journal) = self.journal() else { return self.apply_locally(changes) };
         if self.is_read_only {
             return Err(Errno(FI_EACCES).because("the address vector was opened with FI_READ"));
         }
@@ -102,8 +108,8 @@ impl AddressVector {
     }
 
     /// Returns the table, with what other processes have changed.
-    fn latest(&self) -> Status<&rsfab::api::AddressVector> {
-        self.catch_up()?;
+    fn refreshed_table(&self) -> Status<&rsfab::api::AddressVector> {
+        self.refresh()?;
         Ok(&self.table)
     }
 }
@@ -121,9 +127,10 @@ pub(crate) unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the domain is open, `attr` is valid and writable, and so is `out`.
     guard(|| unsafe {
-        let (domain, asked) = (share::<Domain>(domain), *required(attr, "attr")?);
-        let (is_read_only, name) =
-            (asked.flags & FI_READ != 0, asked.name.as_ref().map(|name| CStr::from_ptr(name)));
+        let domain = clone_handle::<Domain>(domain);
+        let asked = *required(attr, "attr")?;
+        let is_read_only = asked.flags & FI_READ != 0;
+        let name = asked.name.as_ref().map(|name| CStr::from_ptr(name));
         if asked.flags & !(FI_SYMMETRIC | FI_EVENT | FI_READ) != 0 {
             return Err(UNSUPPORTED);
         } else if is_read_only && name.is_none() || !(0..32).contains(&asked.rx_ctx_bits) {
@@ -131,46 +138,55 @@ pub(crate) unsafe extern "C" fn open(
                 INVALID.because("an address vector needs a name for FI_READ, and fewer than 32 rx_ctx_bits")
             );
         }
-        let journal = match name.map(|name| Journal::open(name.to_bytes(), is_read_only)).transpose() {
+        let if_absent = if is_read_only { IfAbsent::Fail } else { IfAbsent::Create };
+        let journal = match name.map(|name| Journal::open(name.to_bytes(), if_absent)).transpose() {
             // Opening is how MVAPICH finds out whether there is one, so a miss is not printed.
             Err(error) if is_read_only && error.kind() == std::io::ErrorKind::NotFound => {
                 return Err(Errno(FI_ENOENT));
             }
             opened => opened.map_err(journal_failure)?,
         };
-        let maps = journal.is_some() && asked.map_addr.is_null();
-        let mut mapped: Box<[Address]> =
-            (0..if maps { asked.count.clamp(LEAST_MAPPED, MOST_MAPPED) as Address } else { 0 }).collect();
+        let needs_map = journal.is_some() && asked.map_addr.is_null();
+        let mapped_len = if needs_map { asked.count.clamp(MIN_MAPPED, MAX_MAPPED) } else { 0 };
+        let mut mapped: Box<[Address]> = (0..mapped_len as Address).collect();
         let table = rsfab::api::AddressVector::open(&domain.engine, asked.rx_ctx_bits as u32)?;
-        if maps {
+        if needs_map {
             (*attr).map_addr = mapped.as_mut_ptr().cast();
         }
         if asked.type_ == FI_AV_UNSPEC {
             (*attr).type_ = FI_AV_TABLE;
         }
-        let (journal, is_asynchronous, events) =
-            (journal.map(Mutex::new), asked.flags & FI_EVENT != 0, OnceLock::new());
-        let vector =
-            AddressVector { domain, table, journal, _mapped: mapped, is_read_only, is_asynchronous, events };
-        publish(vector, fid_av { fid: header::<AddressVector>(context), ops: table_pointer(&OPS) }, out)
+        let vector = AddressVector {
+            domain,
+            table,
+            journal: journal.map(Mutex::new),
+            _mapped: mapped,
+            is_read_only,
+            is_asynchronous: asked.flags & FI_EVENT != 0,
+            events: OnceLock::new(),
+        };
+        publish(vector, fid_av { fid: new_fid::<AddressVector>(context), ops: table_pointer(&OPS) }, out)
     })
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, _flags: u64) -> c_int {
     guard(|| {
-        // SAFETY: the handle is open, and there are `count` addresses.
-        let (av, addresses) = unsafe { (body::<AddressVector>(av), items(addresses, count)) };
-        // One bad address does not keep the others in. The largest of all stands for none in a journal.
+        // SAFETY: the handle is open.
+        let av = unsafe { body::<AddressVector>(av) };
+        // SAFETY: there are `count` addresses.
+        let addresses = unsafe { items(addresses, count) };
+        // A bad address does not keep the others from being removed. `Address::MAX` would read as an insertion in a
+        // journal, so it becomes another address that is just as bad.
         let changes: Vec<AddressChange> =
             addresses.iter().map(|&address| AddressChange::Remove(address.min(Address::MAX - 1))).collect();
-        Ok(av.change(&changes)?.into_iter().try_for_each(|outcome| outcome.map(drop))?)
+        Ok(av.apply_everywhere(&changes)?.into_iter().try_for_each(|outcome| outcome.map(drop))?)
     })
 }
 
 unsafe extern "C" fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
     guard(|| unsafe {
-        let name = body::<AddressVector>(av).latest()?.lookup(address)?;
+        let name = body::<AddressVector>(av).refreshed_table()?.lookup(address)?;
         // Asking is how callers find out whether an address is in use, so a miss is not printed.
         let name = naming::bytes_of(&name.ok_or(INVALID)?);
         copy_out(&name, out, len.replace(name.len()));
@@ -188,7 +204,7 @@ unsafe extern "C" fn describe(
         // SAFETY: `name` is a whole name, and `out` has room for `*len` bytes.
         unsafe {
             let text = naming::read_name(name, body::<AddressVector>(av).domain.address_format)
-                .0
+                .name
                 .map_or("rsfab://invalid".to_owned(), |name| name.to_string());
             copy_text_out(text.as_bytes(), out, len.replace(text.len() + 1));
         }

@@ -11,12 +11,13 @@ use crate::abi::*;
 use crate::object::*;
 use crate::status::*;
 
+/// The object behind a `fid_av_set`. The application edits it, and `fi_join_collective` copies its members as ranks.
 pub(crate) struct AddressSet {
     pub(crate) vector: Handle<AddressVector>,
     members: Mutex<Vec<Address>>,
 }
 
-impl Kind for AddressSet {
+impl FidClass for AddressSet {
     type Fid = fid_av_set;
     const CLASS: u32 = FI_CLASS_AV_SET;
 
@@ -32,7 +33,7 @@ impl AddressSet {
 }
 
 static OPS: fi_ops_av_set = table!(fi_ops_av_set {
-    set_union: unite, intersect: filter::<true>, diff: filter::<false>, insert: insert, remove: remove, addr: address
+    set_union: unite, intersect: intersect, diff: subtract, insert: insert, remove: remove, addr: address
 } up to addr);
 
 pub(super) unsafe extern "C" fn open(
@@ -42,8 +43,10 @@ pub(super) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        // SAFETY: the vector is open and `attr` valid.
-        let (vector, attr) = unsafe { (share::<AddressVector>(av), required(attr, "attr")?) };
+        // SAFETY: the vector is open.
+        let vector = unsafe { clone_handle::<AddressVector>(av) };
+        // SAFETY: `attr` is null or valid.
+        let attr = unsafe { required(attr, "attr") }?;
         if attr.comm_key_size != 0 || attr.flags & (FI_ALLTOALL_SET | FI_REDUCE_SCATTER_SET) != 0 {
             return Err(UNSUPPORTED);
         }
@@ -53,13 +56,16 @@ pub(super) unsafe extern "C" fn open(
                     && (attr.start_addr..=attr.end_addr).contains(address)
                     && (address - attr.start_addr).is_multiple_of(attr.stride)
         };
-        let members: Vec<Address> = vector.latest()?.addresses()?.into_iter().filter(is_member).collect();
-        let fid = fid_av_set { fid: header::<AddressSet>(context), ops: table_pointer(&OPS) };
+        let members: Vec<Address> =
+            vector.refreshed_table()?.addresses()?.into_iter().filter(is_member).collect();
+        let fid = fid_av_set { fid: new_fid::<AddressSet>(context), ops: table_pointer(&OPS) };
         // SAFETY: `out` is writable.
         unsafe { publish(AddressSet { vector, members: members.into() }, fid, out) }
     })
 }
 
+/// Calls `change` with the members of `set`, and a copy of those of `other`, which may be the same set.
+///
 /// # Safety
 /// Both are open.
 unsafe fn combine(
@@ -69,7 +75,9 @@ unsafe fn combine(
 ) -> c_int {
     guard(|| {
         // SAFETY: passed on from the caller.
-        let (set, other) = unsafe { (body::<AddressSet>(set), body::<AddressSet>(other.cast_mut())) };
+        let set = unsafe { body::<AddressSet>(set) };
+        // SAFETY: as above.
+        let other = unsafe { body::<AddressSet>(other.cast_mut()) };
         if !Handle::ptr_eq(&set.vector, &other.vector) {
             return Err(INVALID.because("the two sets belong to different address vectors"));
         }
@@ -89,15 +97,22 @@ unsafe extern "C" fn unite(set: *mut fid_av_set, other: *const fid_av_set) -> c_
     }
 }
 
-unsafe extern "C" fn filter<const KEEPS_SHARED: bool>(
-    set: *mut fid_av_set,
-    other: *const fid_av_set,
-) -> c_int {
+unsafe extern "C" fn intersect(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
     // SAFETY: both are open.
     unsafe {
         combine(set, other, |ours, theirs| {
             let theirs: HashSet<Address> = theirs.into_iter().collect();
-            ours.retain(|address| theirs.contains(address) == KEEPS_SHARED);
+            ours.retain(|address| theirs.contains(address));
+        })
+    }
+}
+
+unsafe extern "C" fn subtract(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
+    // SAFETY: both are open.
+    unsafe {
+        combine(set, other, |ours, theirs| {
+            let theirs: HashSet<Address> = theirs.into_iter().collect();
+            ours.retain(|address| !theirs.contains(address));
         })
     }
 }

@@ -1,4 +1,4 @@
-//! `fi_atomic`.
+//! The entry points of `fi_atomic`, and the queries of which atomics there are.
 
 use std::ffi::{c_int, c_void};
 
@@ -7,11 +7,11 @@ use rsfab::api::{
     Span, Transfer,
 };
 
-use super::Endpoint;
-use super::local::Elements;
-use super::local::Local::{Plain, Vector};
-use super::transfer::Form::{Defaults, Flagged, Inject};
-use super::transfer::{Context, Descriptor, Form, NO_CONTEXT};
+use super::local_memory::LocalMemory::{Contiguous, Vector};
+use super::local_memory::{Elements, Extent};
+use super::transfer::FlagSource::{Defaults, Explicit, Inject};
+use super::transfer::{CompletionArgs, Context, Descriptor, FlagSource, NO_CONTEXT, RmaTarget};
+use super::{Backing, Endpoint};
 use crate::abi::*;
 use crate::object::body;
 use crate::status::*;
@@ -19,13 +19,17 @@ use crate::status::*;
 pub(super) static OPS: fi_ops_atomic = table!(fi_ops_atomic {
     write: write, writev: writev, writemsg: writemsg, inject: inject, readwrite: fetch, readwritev: fetchv,
     readwritemsg: fetchmsg, compwrite: compare, compwritev: comparev, compwritemsg: comparemsg,
-    writevalid: is_valid::<0>, readwritevalid: is_valid::<FI_FETCH_ATOMIC>, compwritevalid: is_valid::<FI_COMPARE_ATOMIC>
+    writevalid: is_valid::<BASE_ATOMIC>, readwritevalid: is_valid::<FI_FETCH_ATOMIC>,
+    compwritevalid: is_valid::<FI_COMPARE_ATOMIC>
 } up to compwritevalid);
 
-/// `family` is 0, `FI_FETCH_ATOMIC` or `FI_COMPARE_ATOMIC`.
+/// libfabric has flags for the fetch and compare families of calls, and none for that of `fi_atomic` itself.
+const BASE_ATOMIC: u64 = 0;
+
+/// Looks up an operation of `family`, which is [`BASE_ATOMIC`], `FI_FETCH_ATOMIC` or `FI_COMPARE_ATOMIC`.
 fn arithmetic(family: u64, datatype: fi_datatype, op: fi_op) -> Status<Arithmetic> {
     let belongs = |arithmetic: &Arithmetic| match family {
-        0 => arithmetic.op.inputs() == 1,
+        BASE_ATOMIC => arithmetic.op.inputs() == 1,
         FI_FETCH_ATOMIC => !arithmetic.op.compares(),
         _ => arithmetic.op.compares(),
     };
@@ -41,7 +45,9 @@ unsafe extern "C" fn is_valid<const FAMILY: u64>(
     guard(|| {
         let most = ATOMIC_LIMIT / arithmetic(FAMILY, datatype, op)?.datatype.size();
         // SAFETY: the count is null or writable.
-        unsafe { count.as_mut() }.into_iter().for_each(|count| *count = most);
+        if let Some(count) = unsafe { count.as_mut() } {
+            *count = most;
+        }
         Ok(())
     })
 }
@@ -55,50 +61,66 @@ pub(crate) unsafe extern "C" fn query(
 ) -> c_int {
     guard(|| {
         let size = match flags {
-            0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC => arithmetic(flags, datatype, op)?.datatype.size(),
+            BASE_ATOMIC | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC => {
+                arithmetic(flags, datatype, op)?.datatype.size()
+            }
             _ if flags & FI_TAGGED != 0 => return Err(Errno(FI_EOPNOTSUPP)),
             _ => return Err(BAD_FLAGS),
         };
         // SAFETY: the attributes are null or writable.
-        unsafe { attr.as_mut() }
-            .into_iter()
-            .for_each(|attr| *attr = fi_atomic_attr { count: ATOMIC_LIMIT / size, size });
+        if let Some(attr) = unsafe { attr.as_mut() } {
+            *attr = fi_atomic_attr { count: ATOMIC_LIMIT / size, size };
+        }
         Ok(())
     })
 }
 
-/// The peer's address in the address vector, the address in its region, and the key.
-type Place = (fi_addr_t, u64, u64);
-
-/// An atomic as the application states it.
-pub(super) struct Call {
-    form: Form,
+/// The arguments of an atomic, whichever of libfabric's calls they came by.
+///
+/// Start with [`new`](Self::new) or [`from_message`](Self::from_message), and add the arrays of a fetch or a compare.
+/// An entry point then calls [`try_atomic`](Self::try_atomic), and if that declines posts the result of
+/// [`into_transfer`](Self::into_transfer).
+pub(super) struct AtomicArgs {
+    flag_source: FlagSource,
     operands: Elements,
     compared: Option<Elements>,
     results: Option<Elements>,
-    place: Place,
-    /// Elements at that place, if the call says.
-    room: Option<usize>,
-    terms: (fi_datatype, fi_op),
+    target: RmaTarget,
+    /// The remote range has this many elements. Only the calls that take a message state it.
+    remote_count: Option<usize>,
+    datatype: fi_datatype,
+    op: fi_op,
     data: Option<u64>,
     context: Context,
 }
 
-impl Call {
+impl AtomicArgs {
     fn new(
-        form: Form,
+        flag_source: FlagSource,
         operands: Elements,
-        place: Place,
-        terms: (fi_datatype, fi_op),
+        target: RmaTarget,
+        datatype: fi_datatype,
+        op: fi_op,
         context: Context,
     ) -> Self {
-        Self { form, operands, compared: None, results: None, place, room: None, terms, data: None, context }
+        Self {
+            flag_source,
+            operands,
+            compared: None,
+            results: None,
+            target,
+            remote_count: None,
+            datatype,
+            op,
+            data: None,
+            context,
+        }
     }
 
     /// # Safety
     /// The message is valid.
     #[inline(always)]
-    pub(super) unsafe fn of(message: &fi_msg_atomic, flags: u64) -> Status<Self> {
+    pub(super) unsafe fn from_message(message: &fi_msg_atomic, flags: u64) -> Status<Self> {
         if flags & FI_TAGGED != 0 {
             return Err(Errno(FI_EOPNOTSUPP).because("this call has no atomic operation on a tagged buffer"));
         }
@@ -106,39 +128,52 @@ impl Call {
         let [remote] = (unsafe { items(message.rma_iov, message.rma_iov_count) }) else {
             return Err(INVALID.because("an atomic takes one remote range"));
         };
-        let (operands, place) =
-            (Vector(message.msg_iov, message.iov_count), (message.addr, remote.addr, remote.key));
-        let call =
-            Self::new(Flagged(flags), operands, place, (message.datatype, message.op), message.context);
-        Ok(Self { room: Some(remote.count), data: Some(message.data), ..call })
+        let operands = Vector { pieces: message.msg_iov, count: message.iov_count };
+        let target = RmaTarget { peer: message.addr, address: remote.addr, key: remote.key };
+        let args =
+            Self::new(Explicit(flags), operands, target, message.datatype, message.op, message.context);
+        Ok(Self { remote_count: Some(remote.count), data: Some(message.data), ..args })
     }
 
-    pub(super) fn fetching(self, results: Elements) -> Self {
+    pub(super) fn with_results(self, results: Elements) -> Self {
         Self { results: Some(results), ..self }
     }
 
-    pub(super) fn comparing(self, compared: Elements) -> Self {
+    pub(super) fn with_compared(self, compared: Elements) -> Self {
         Self { compared: Some(compared), ..self }
     }
 
-    /// The usual case, with one array of operands. `None` if it is not that, and nothing was done.
+    /// Posts an atomic with one array of operands by the fast path. If it returns false, nothing has been done.
     ///
     /// # Safety
-    /// As for [`Self::transfer`].
+    /// As for [`Self::into_transfer`].
     #[inline(always)]
-    unsafe fn post_at_once(&self, endpoint: &Endpoint) -> Option<()> {
-        let ((datatype, op), (to, address, key)) = (self.terms, self.place);
-        let arithmetic =
-            Arithmetic::new(datatype, op).filter(|it| it.op.inputs() == 1 && self.compared.is_none())?;
+    unsafe fn try_atomic(&self, endpoint: &Endpoint) -> bool {
+        let Some(arithmetic) = Arithmetic::new(self.datatype, self.op) else { return false };
+        if arithmetic.op.inputs() != 1 || self.compared.is_some() {
+            return false;
+        }
         // SAFETY: passed on from the caller.
-        let ((operands, count), (results, room)) =
-            unsafe { (self.operands.whole()?, self.results.unwrap_or(self.operands).whole()?) };
-        (room == count && self.room.is_none_or(|room| room >= count)).then_some(())?;
-        let len = count.checked_mul(arithmetic.datatype.size())?;
-        let class = Flags::ATOMIC | if self.results.is_some() { Flags::READ } else { Flags::WRITE };
-        let (completion, data) = endpoint.terms(class, self.form, self.data, self.context);
+        let Some(Extent { start: operands, count }) = (unsafe { self.operands.single_piece() }) else {
+            return false;
+        };
+        // An atomic that fetches nothing never uses the results, so its operands stand in for them.
         // SAFETY: as above.
-        let (operands, results) = unsafe { (Span::new(operands, len), move || Buffer::lent(results, len)) };
+        let Some(results) = (unsafe { self.results.unwrap_or(self.operands).single_piece() }) else {
+            return false;
+        };
+        if results.count != count || self.remote_count.is_some_and(|remote_count| remote_count < count) {
+            return false;
+        }
+        let Some(len) = count.checked_mul(arithmetic.datatype.size()) else { return false };
+        let CompletionArgs { completion, data } =
+            endpoint.completion_args(self.op_type(), self.flag_source, self.data, self.context);
+        // SAFETY: as above.
+        let operands = unsafe { Span::new(operands, len) };
+        let results = results.start;
+        // SAFETY: as above.
+        let lend_results = move || unsafe { Buffer::lent(results, len) };
+        let RmaTarget { peer: to, address, key } = self.target;
         let atomic = ShortAtomic {
             to,
             completion,
@@ -147,15 +182,30 @@ impl Call {
             data,
             operands,
         };
-        endpoint.backing_endpoint().ok()?.try_atomic(atomic, results).then_some(())
+        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        engine.try_atomic(atomic, lend_results)
     }
 
+    /// Returns the flags that name the operation in its completion. An atomic that fetches counts as a read.
+    #[inline(always)]
+    fn op_type(&self) -> Flags {
+        Flags::ATOMIC | if self.results.is_some() { Flags::READ } else { Flags::WRITE }
+    }
+
+    /// Checks the atomic, and returns it as the engine takes it.
+    ///
     /// # Safety
     /// The local memory is lent until the operation completes.
-    pub(super) unsafe fn transfer(&self, endpoint: &Endpoint) -> Status<Transfer> {
-        let family =
-            self.compared.map(|_| FI_COMPARE_ATOMIC).or(self.results.map(|_| FI_FETCH_ATOMIC)).unwrap_or(0);
-        let ((datatype, op), (to, address, key)) = (self.terms, self.place);
+    pub(super) unsafe fn into_transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
+        let Self { datatype, op, target: RmaTarget { peer: to, address, key }, .. } = self;
+        let fetches = self.results.is_some();
+        let family = if self.compared.is_some() {
+            FI_COMPARE_ATOMIC
+        } else if fetches {
+            FI_FETCH_ATOMIC
+        } else {
+            BASE_ATOMIC
+        };
         let arithmetic = arithmetic(family, datatype, op).map_err(|code| {
             code.because(format_args!("this call has no atomic operation {op} on datatype {datatype}"))
         })?;
@@ -166,24 +216,26 @@ impl Call {
         };
         let mut inputs =
             [lend(Some(self.operands).filter(|_| arithmetic.op != Op::Read))?, lend(self.compared)?];
+        // The request's own buffer takes the results of a fetch, and otherwise holds the operands.
         let buffer = match self.results {
             Some(_) => lend(self.results)?,
             None => std::mem::replace(&mut inputs[0], Buffer::EMPTY),
         };
-        let (len, fetches) = (buffer.len(), self.results.is_some());
+        let len = buffer.len();
         if len > ATOMIC_LIMIT {
             let text = format_args!("an atomic on {len} bytes is over the limit of {ATOMIC_LIMIT}");
             return Err(Errno(FI_EMSGSIZE).because(text));
-        } else if self.room.is_some_and(|room| room < len / size)
+        } else if self.remote_count.is_some_and(|remote_count| remote_count < len / size)
             || fetches && inputs[..arithmetic.op.inputs()].iter().any(|input| input.len() != len)
         {
             return Err(INVALID.because("the arrays of an atomic have different counts"));
         }
-        let class = Flags::ATOMIC | if fetches { Flags::READ } else { Flags::WRITE };
-        if fetches && endpoint.transmit.flags(self.form) & FI_INJECT != 0 {
+        // `FI_INJECT` frees the inputs for reuse at once, while the results of a fetch stay lent.
+        if fetches && endpoint.transmit.flags(self.flag_source) & FI_INJECT != 0 {
             inputs = inputs.map(|input| Buffer::owned(input.to_vec()));
         }
-        let (completion, data) = endpoint.terms(class, self.form, self.data, self.context);
+        let CompletionArgs { completion, data } =
+            endpoint.completion_args(self.op_type(), self.flag_source, self.data, self.context);
         let [operands, compared] = inputs;
         let inputs = fetches.then(|| Box::new(AtomicInputs { operands, compared }));
         let atomic = Atomic { remote: RemoteAddress { key, address }, arithmetic, inputs };
@@ -193,17 +245,20 @@ impl Call {
     }
 }
 
-/// Defines entry points that state an atomic.
-macro_rules! calls {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $call:block)*) => {$(
+/// Defines C entry points, each of which takes the endpoint and then the arguments listed.
+///
+/// The body of each gathers an [`AtomicArgs`]. It is evaluated again for the slow path, so that the fast path never has
+/// to store the structure.
+macro_rules! atomic_entry_points {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $args:block)*) => {$(
         unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
             guard_transfer(|| unsafe {
-                let endpoint = body::<Endpoint>(ep).ready()?;
-                match $call.post_at_once(endpoint) {
-                    Some(()) => Ok(()),
-                    None => endpoint.launch($call.transfer(endpoint)?),
+                let endpoint = body::<Endpoint>(ep).prepare_to_post()?;
+                if $args.try_atomic(endpoint) {
+                    return Ok(());
                 }
+                endpoint.post_transfer($args.into_transfer(endpoint)?)
             })
         }
     )*};
@@ -211,49 +266,108 @@ macro_rules! calls {
 
 type Descriptors = *mut Descriptor;
 
-calls! {
-    fn write(start: *const c_void, count: usize, _desc: Descriptor, peer: fi_addr_t, at: u64, key: u64,
+atomic_entry_points! {
+    fn write(start: *const c_void, count: usize, _desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
              datatype: fi_datatype, op: fi_op, context: Context) {
-        Call::new(Defaults, Plain(start, count), (peer, at, key), (datatype, op), context)
+        AtomicArgs::new(
+            Defaults,
+            Contiguous { start, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
     }
-    fn writev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, peer: fi_addr_t, at: u64, key: u64,
-              datatype: fi_datatype, op: fi_op, context: Context) {
-        Call::new(Defaults, Vector(pieces, count), (peer, at, key), (datatype, op), context)
+    fn writev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, peer: fi_addr_t, address: u64,
+              key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
+        AtomicArgs::new(
+            Defaults,
+            Vector { pieces, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
     }
     fn writemsg(message: *const fi_msg_atomic, flags: u64) {
-        Call::of(&*message, flags)?
+        AtomicArgs::from_message(&*message, flags)?
     }
-    fn inject(start: *const c_void, count: usize, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op) {
-        Call::new(Inject, Plain(start, count), (peer, at, key), (datatype, op), NO_CONTEXT)
+    fn inject(start: *const c_void, count: usize, peer: fi_addr_t, address: u64, key: u64,
+              datatype: fi_datatype, op: fi_op) {
+        AtomicArgs::new(
+            Inject,
+            Contiguous { start, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            NO_CONTEXT,
+        )
     }
-    fn fetch(start: *const c_void, count: usize, _desc: Descriptor, results: *mut c_void, _results_desc: Descriptor,
-             peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
-        Call::new(Defaults, Plain(start, count), (peer, at, key), (datatype, op), context).fetching(Plain(results, count))
+    fn fetch(start: *const c_void, count: usize, _desc: Descriptor, results: *mut c_void,
+             _results_desc: Descriptor, peer: fi_addr_t, address: u64, key: u64, datatype: fi_datatype,
+             op: fi_op, context: Context) {
+        AtomicArgs::new(
+            Defaults,
+            Contiguous { start, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
+        .with_results(Contiguous { start: results, count })
     }
-    fn fetchv(pieces: *const fi_ioc, _desc: Descriptors, count: usize, results: *mut fi_ioc, _results_desc: Descriptors,
-              result_count: usize, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
-        Call::new(Defaults, Vector(pieces, count), (peer, at, key), (datatype, op), context)
-            .fetching(Vector(results, result_count))
+    fn fetchv(pieces: *const fi_ioc, _desc: Descriptors, count: usize, results: *mut fi_ioc,
+              _results_desc: Descriptors, result_count: usize, peer: fi_addr_t, address: u64, key: u64,
+              datatype: fi_datatype, op: fi_op, context: Context) {
+        AtomicArgs::new(
+            Defaults,
+            Vector { pieces, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
+        .with_results(Vector { pieces: results, count: result_count })
     }
-    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, flags: u64) {
-        Call::of(&*message, flags)?.fetching(Vector(results, result_count))
+    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _results_desc: Descriptors,
+                result_count: usize, flags: u64) {
+        AtomicArgs::from_message(&*message, flags)?
+            .with_results(Vector { pieces: results, count: result_count })
     }
-    fn compare(start: *const c_void, count: usize, _desc: Descriptor, compared: *const c_void, _compared_desc: Descriptor,
-               results: *mut c_void, _results_desc: Descriptor, peer: fi_addr_t, at: u64, key: u64, datatype: fi_datatype,
-               op: fi_op, context: Context) {
-        Call::new(Defaults, Plain(start, count), (peer, at, key), (datatype, op), context)
-            .comparing(Plain(compared, count))
-            .fetching(Plain(results, count))
+    fn compare(start: *const c_void, count: usize, _desc: Descriptor, compared: *const c_void,
+               _compared_desc: Descriptor, results: *mut c_void, _results_desc: Descriptor, peer: fi_addr_t,
+               address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
+        AtomicArgs::new(
+            Defaults,
+            Contiguous { start, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
+        .with_compared(Contiguous { start: compared, count })
+        .with_results(Contiguous { start: results, count })
     }
-    fn comparev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, compared: *const fi_ioc, _compared_desc: Descriptors,
-                compared_count: usize, results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, peer: fi_addr_t,
-                at: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
-        Call::new(Defaults, Vector(pieces, count), (peer, at, key), (datatype, op), context)
-            .comparing(Vector(compared, compared_count))
-            .fetching(Vector(results, result_count))
+    fn comparev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, compared: *const fi_ioc,
+                _compared_desc: Descriptors, compared_count: usize, results: *mut fi_ioc,
+                _results_desc: Descriptors, result_count: usize, peer: fi_addr_t, address: u64, key: u64,
+                datatype: fi_datatype, op: fi_op, context: Context) {
+        AtomicArgs::new(
+            Defaults,
+            Vector { pieces, count },
+            RmaTarget { peer, address, key },
+            datatype,
+            op,
+            context,
+        )
+        .with_compared(Vector { pieces: compared, count: compared_count })
+        .with_results(Vector { pieces: results, count: result_count })
     }
-    fn comparemsg(message: *const fi_msg_atomic, compared: *const fi_ioc, _compared_desc: Descriptors, compared_count: usize,
-                  results: *mut fi_ioc, _results_desc: Descriptors, result_count: usize, flags: u64) {
-        Call::of(&*message, flags)?.comparing(Vector(compared, compared_count)).fetching(Vector(results, result_count))
+    fn comparemsg(message: *const fi_msg_atomic, compared: *const fi_ioc, _compared_desc: Descriptors,
+                  compared_count: usize, results: *mut fi_ioc, _results_desc: Descriptors,
+                  result_count: usize, flags: u64) {
+        AtomicArgs::from_message(&*message, flags)?
+            .with_compared(Vector { pieces: compared, count: compared_count })
+            .with_results(Vector { pieces: results, count: result_count })
     }
 }

@@ -1,4 +1,4 @@
-//! Binding and enabling.
+//! `fi_ep_bind` and `fi_enable`.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -7,25 +7,25 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rsfab::api::{self, Side, locked};
 
-use super::opening::SharedTransmit;
+use super::shared_contexts::SharedTransmit;
 use super::{Backing, Endpoint, Role};
 use crate::abi::*;
 use crate::address_vector::AddressVector;
+use crate::completion_queue::CompletionQueue;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::event_queue::EventQueue;
 use crate::object::*;
-use crate::queue::Queue;
 use crate::status::*;
 
-fn taken() -> Errno {
+fn already_bound() -> Errno {
     INVALID.because("the endpoint is already bound to such an object")
 }
 
 impl Endpoint {
     pub(super) fn bind_to(&self, other: AnyHandle, flags: u64) -> Status {
         match &self.role {
-            Role::Alias(parent) => return parent.bind_to(other, flags),
+            Role::Alias { parent } => return parent.bind_to(other, flags),
             Role::SharedReceive => {
                 return Err(
                     INVALID.because("a shared receive context reports through its endpoints; bind those")
@@ -37,11 +37,12 @@ impl Endpoint {
             _ => {}
         }
         let bound: Arc<dyn Any + Send + Sync> = if let Some(addresses) = other.get::<AddressVector>() {
-            self.in_domain(&addresses.domain)?.bind_address_vector(&addresses.table, addresses.follower())?;
-            return self.owner().addresses.set(addresses).map_err(|_| taken());
+            self.in_domain(&addresses.domain)?
+                .bind_address_vector(&addresses.table, addresses.change_reader())?;
+            return self.owner().addresses.set(addresses).map_err(|_| already_bound());
         } else if let Some(events) = other.get::<EventQueue>() {
-            return self.events.set(events).map_err(|_| taken());
-        } else if let Some(queue) = other.get::<Queue>() {
+            return self.events.set(events).map_err(|_| already_bound());
+        } else if let Some(queue) = other.get::<CompletionQueue>() {
             self.bind_queue(&queue, flags)?;
             queue
         } else if let Some(counter) = other.get::<Counter>() {
@@ -60,14 +61,14 @@ impl Endpoint {
             let shared = other.get::<SharedTransmit>();
             let shared =
                 shared.ok_or_else(|| INVALID.because("an endpoint cannot be bound to this object"))?;
-            self.in_domain(&shared.0)?;
+            self.in_domain(&shared.domain)?;
             shared
         };
         locked(&self.bound).push(bound);
         Ok(())
     }
 
-    /// Returns the engine's endpoint, for binding something of `domain`.
+    /// Returns the engine's endpoint, having checked that the object to bind, which is of `domain`, may be bound to it.
     fn in_domain(&self, domain: &Handle<Domain>) -> Status<&api::Endpoint> {
         if !Arc::ptr_eq(domain, &self.domain) {
             return Err(
@@ -77,28 +78,32 @@ impl Endpoint {
         self.backing_endpoint()
     }
 
-    fn bind_queue(&self, queue: &Queue, flags: u64) -> Status {
-        let directions =
-            flags & if let Role::Context(_, direction) = self.role { direction } else { FI_SEND | FI_RECV };
-        if flags & !(FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION) != 0 || directions == 0 {
+    fn bind_queue(&self, queue: &CompletionQueue, flags: u64) -> Status {
+        let allowed_sides = match self.role {
+            Role::Context { side: Side::Transmit, .. } => FI_SEND,
+            Role::Context { side: Side::Receive, .. } => FI_RECV,
+            _ => FI_SEND | FI_RECV,
+        };
+        let sides = flags & allowed_sides;
+        if flags & !(FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION) != 0 || sides == 0 {
             return Err(BAD_FLAGS.because("a completion queue is bound with FI_TRANSMIT, FI_RECV or both"));
         }
         let endpoint = self.in_domain(&queue.domain)?;
         let forced = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-        if directions & FI_SEND != 0 {
+        if sides & FI_SEND != 0 {
             endpoint.bind_queue(Side::Transmit, &queue.entries)?;
-            self.transmit.forced.store(forced, Relaxed);
+            self.transmit.forced_flags.store(forced, Relaxed);
         }
-        if directions & FI_RECV != 0 {
+        if sides & FI_RECV != 0 {
             endpoint.bind_queue(Side::Receive, &queue.entries)?;
-            self.receive.forced.store(forced, Relaxed);
+            self.receive.forced_flags.store(forced, Relaxed);
         }
         Ok(())
     }
 
     pub(super) fn enable(&self) -> Status {
         match &self.role {
-            Role::Alias(parent) => return parent.enable(),
+            Role::Alias { parent } => return parent.enable(),
             Role::SharedReceive => return Ok(()),
             _ => {}
         }
@@ -106,10 +111,10 @@ impl Endpoint {
         let addresses = addresses
             .ok_or_else(|| Errno(FI_ENOAV as c_int).because("an endpoint needs an address vector"))?;
         let endpoint = self.backing_endpoint()?;
-        if !endpoint.has_bindings()? && !matches!(self.role, Role::Scalable(_)) {
+        if !endpoint.has_bindings()? && !matches!(self.role, Role::Scalable { .. }) {
             return Err(Errno(FI_ENOCQ as c_int).because("an endpoint needs a completion queue or a counter"));
         }
-        if self.receive.forced.load(Relaxed) & FI_COMPLETION != 0 {
+        if self.receive.forced_flags.load(Relaxed) & FI_COMPLETION != 0 {
             endpoint.report_all_shared_receives()?;
         }
         // Another process may change a named address vector, which the fast path would miss.

@@ -5,13 +5,18 @@ mod binding;
 pub(crate) mod collective;
 pub(crate) mod deferred;
 pub(crate) mod extension;
-pub(crate) mod local;
+mod group;
+pub(crate) mod local_memory;
 mod message;
-pub(crate) mod opening;
+pub(crate) mod open;
 mod options;
+mod receive;
 mod rma;
+pub(crate) mod shared_contexts;
 mod tagged;
 mod transfer;
+mod transmit;
+mod triggered;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -25,49 +30,59 @@ use crate::abi::*;
 use crate::address_vector::AddressVector;
 use crate::domain::Domain;
 use crate::event_queue::{EventQueue, Events};
-use crate::info::offer::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
+use crate::info::supported::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::object::*;
 use crate::status::*;
 
-/// The flags of one direction.
-struct Direction {
-    /// For calls that take none.
-    defaults: AtomicU64,
-    /// `FI_COMPLETION`, unless completions are selective.
-    forced: AtomicU64,
+/// The operation flags of an endpoint's transmit side, or of its receive side.
+struct SideFlags {
+    /// These apply to the calls that take no flags.
+    default_flags: AtomicU64,
+    /// These are added to every call but an inject: `FI_COMPLETION`, unless the queue was bound as selective.
+    forced_flags: AtomicU64,
 }
 
+/// Which of libfabric's objects a `fid_ep` stands for.
 enum Role {
+    /// It was opened by `fi_endpoint`.
     Plain,
-    /// With its numbers of transmit and of receive contexts.
-    Scalable([usize; 2]),
-    Alias(Handle<Endpoint>),
-    /// With `FI_SEND` or `FI_RECV`.
-    Context(Handle<Endpoint>, u64),
+    /// It was opened by `fi_scalable_ep`, and has that many contexts to open.
+    Scalable { transmit_contexts: usize, receive_contexts: usize },
+    /// It was opened by `fi_ep_alias`, and differs from its parent only in its default flags.
+    Alias { parent: Handle<Endpoint> },
+    /// It is a transmit or a receive context of a scalable endpoint.
+    Context { parent: Handle<Endpoint>, side: Side },
+    /// It was opened by `fi_srx_context`.
     SharedReceive,
 }
 
-/// What a handle posts to.
+/// The engine's object that a `fid_ep` posts to.
 enum Backing {
     Endpoint(api::Endpoint),
     SharedReceives(api::SharedReceives),
 }
 
+/// The object behind a `fid_ep`, in any [`Role`].
+///
+/// The application opens it (`open`), binds and enables it (`binding`), and then posts operations through the tables in
+/// `message`, `tagged`, `rma`, `atomic` and `collective`. It holds only what is libfabric's own, such as flags and
+/// bound handles. The operations' state is in the engine.
 pub(crate) struct Endpoint {
     backing: Backing,
-    transmit: Direction,
-    receive: Direction,
+    transmit: SideFlags,
+    receive: SideFlags,
     caps: u64,
     role: Role,
     is_enabled: AtomicBool,
     domain: Handle<Domain>,
+    /// Only the [`owner`](Self::owner) has this set.
     addresses: OnceLock<Handle<AddressVector>>,
     events: OnceLock<Handle<EventQueue>>,
-    /// What else must stay open for as long as this.
+    /// The bound queues, counters and shared contexts are held here, so that they cannot be closed first.
     bound: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
-impl Kind for Endpoint {
+impl FidClass for Endpoint {
     type Fid = fid_ep;
     const CLASS: u32 = FI_CLASS_EP;
     const OTHER_CLASSES: &[u32] = &[FI_CLASS_SEP, FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_SRX_CTX];
@@ -78,9 +93,8 @@ impl Kind for Endpoint {
 
     fn close(&self) -> Status {
         let closed = match (&self.role, &self.backing) {
-            (Role::Alias(_), _) => Ok(()),
-            (Role::Context(_, FI_SEND), Backing::Endpoint(context)) => context.close_context(Side::Transmit),
-            (Role::Context(..), Backing::Endpoint(context)) => context.close_context(Side::Receive),
+            (Role::Alias { .. }, _) => Ok(()),
+            (Role::Context { side, .. }, Backing::Endpoint(context)) => context.close_context(*side),
             (_, Backing::Endpoint(endpoint)) => endpoint.close(),
             (_, Backing::SharedReceives(shared)) => shared.close(),
         };
@@ -98,13 +112,14 @@ impl Kind for Endpoint {
                 // SAFETY: both commands take a pointer to the flags.
                 let flags = unsafe { argument.cast::<u64>().as_mut() }.ok_or(INVALID)?;
                 if command == FI_SETOPSFLAG {
-                    return self.set_defaults(*flags);
+                    self.set_default_flags(side_named_by(*flags)?, *flags);
+                    return Ok(());
                 }
-                *flags = self.direction(*flags)?.0.defaults.load(Relaxed);
+                *flags = self.side_flags(side_named_by(*flags)?).default_flags.load(Relaxed);
                 Ok(())
             }
             // SAFETY: the command takes that structure.
-            FI_ALIAS => unsafe { opening::open_alias(self, required(argument.cast(), "alias")?) },
+            FI_ALIAS => unsafe { open::open_alias(self, required(argument.cast(), "alias")?) },
             _ => Err(UNSUPPORTED),
         }
     }
@@ -120,25 +135,25 @@ impl Endpoint {
         }
     }
 
-    /// Says which context of a scalable endpoint it is.
+    /// Returns which context of a scalable endpoint this is, or 0 for any other endpoint.
     #[inline(always)]
     fn context_index(&self) -> u8 {
         self.backing_endpoint().map_or(0, api::Endpoint::context_index)
     }
 
-    /// The one that has the name and the address vector.
+    /// Returns the endpoint that has the name and the address vector: for an alias or a context, its ancestor.
     fn owner(&self) -> &Self {
         match &self.role {
-            Role::Alias(parent) | Role::Context(parent, _) => parent.owner(),
+            Role::Alias { parent } | Role::Context { parent, .. } => parent.owner(),
             _ => self,
         }
     }
 
-    /// Where its events go: to the nearest queue that is bound.
+    /// Returns the nearest event queue that is bound: to this endpoint, to a parent, or to the domain.
     fn events(&self) -> Option<Arc<Events>> {
         match (self.events.get(), &self.role) {
             (Some(queue), _) => Some(queue.events.clone()),
-            (None, Role::Alias(parent) | Role::Context(parent, _)) => parent.events(),
+            (None, Role::Alias { parent } | Role::Context { parent, .. }) => parent.events(),
             (None, _) => self.domain.events.get().cloned(),
         }
     }
@@ -147,33 +162,50 @@ impl Endpoint {
         matches!(self.backing, Backing::SharedReceives(_))
     }
 
-    /// The direction that `flags` names, and the defaults that it allows.
-    fn direction(&self, flags: u64) -> Status<(&Direction, u64)> {
-        match flags & (FI_SEND | FI_RECV) {
-            FI_SEND => Ok((&self.transmit, TRANSMIT_DEFAULTS)),
-            FI_RECV => Ok((&self.receive, RECEIVE_DEFAULTS)),
-            _ => Err(INVALID.because("operation flags belong to either FI_TRANSMIT or FI_RECV")),
+    fn side_flags(&self, side: Side) -> &SideFlags {
+        match side {
+            Side::Transmit => &self.transmit,
+            Side::Receive => &self.receive,
         }
     }
 
-    fn set_defaults(&self, flags: u64) -> Status {
-        self.direction(flags).map(|(direction, allowed)| direction.defaults.store(flags & allowed, Relaxed))
+    /// Sets the default flags of one side, leaving out those that cannot be defaults there.
+    fn set_default_flags(&self, side: Side, flags: u64) {
+        let allowed = match side {
+            Side::Transmit => TRANSMIT_DEFAULTS,
+            Side::Receive => RECEIVE_DEFAULTS,
+        };
+        self.side_flags(side).default_flags.store(flags & allowed, Relaxed);
     }
 
-    /// What every transfer that does not take the fast path starts with.
-    fn ready(&self) -> Status<&Self> {
+    /// Checks that the endpoint is enabled, and takes in other processes' changes to a named address vector.
+    ///
+    /// An alias is never enabled by a call of its own. It takes its parent's state here, at its first operation.
+    fn prepare_to_post(&self) -> Status<&Self> {
         if !self.is_enabled.load(Relaxed) {
-            let Role::Alias(parent) = &self.role else {
+            let Role::Alias { parent } = &self.role else {
                 return Err(BAD_STATE.because("the endpoint is not enabled"));
             };
-            parent.ready()?;
-            self.transmit.forced.store(parent.transmit.forced.load(Relaxed), Relaxed);
-            self.receive.forced.store(parent.receive.forced.load(Relaxed), Relaxed);
+            parent.prepare_to_post()?;
+            self.transmit.forced_flags.store(parent.transmit.forced_flags.load(Relaxed), Relaxed);
+            self.receive.forced_flags.store(parent.receive.forced_flags.load(Relaxed), Relaxed);
             if parent.backing_endpoint().is_ok_and(api::Endpoint::has_fast_path) {
                 self.backing_endpoint()?.enable_fast_path();
             }
             self.is_enabled.store(true, Relaxed);
         }
-        self.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up()).map(|()| self)
+        if let Some(addresses) = self.owner().addresses.get() {
+            addresses.refresh()?;
+        }
+        Ok(self)
+    }
+}
+
+/// Returns the side that `FI_TRANSMIT` or `FI_RECV` among `flags` names.
+fn side_named_by(flags: u64) -> Status<Side> {
+    match flags & (FI_SEND | FI_RECV) {
+        FI_SEND => Ok(Side::Transmit),
+        FI_RECV => Ok(Side::Receive),
+        _ => Err(INVALID.because("operation flags belong to either FI_TRANSMIT or FI_RECV")),
     }
 }

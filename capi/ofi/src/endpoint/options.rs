@@ -6,18 +6,18 @@ use rsfab::api::{ATOMIC_LIMIT, INJECT_LIMIT};
 
 use super::{Backing, Endpoint};
 use crate::abi::*;
-use crate::info::offer::{LONGEST_MESSAGE, PLENTY};
+use crate::info::supported::{MAX_MESSAGE_SIZE, NOMINAL_LIMIT};
 use crate::naming;
 use crate::object::*;
 use crate::status::*;
 
-/// From `FI_OPT_MAX_MSG_SIZE`, which API 1.21 has added: the longest message, tagged message, RMA and atomic, and then
-/// the longest inject of each.
+/// This is `FI_OPT_MAX_MSG_SIZE`, which headers before API 1.21 lack. The options of [`LIMITS`] count on from it.
 const FIRST_LIMIT: usize = 12;
+/// These are the longest message, tagged message, RMA and atomic, and then the longest inject of each.
 const LIMITS: [usize; 8] = [
-    LONGEST_MESSAGE,
-    LONGEST_MESSAGE,
-    LONGEST_MESSAGE,
+    MAX_MESSAGE_SIZE,
+    MAX_MESSAGE_SIZE,
+    MAX_MESSAGE_SIZE,
     ATOMIC_LIMIT,
     INJECT_LIMIT,
     INJECT_LIMIT,
@@ -37,7 +37,8 @@ pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *m
 pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
     guard_transfer(|| {
         // SAFETY: the handle is open.
-        let (endpoint, context) = (unsafe { body::<Endpoint>(ep.cast()) }, context as u64);
+        let endpoint = unsafe { body::<Endpoint>(ep.cast()) };
+        let context = context as u64;
         match &endpoint.backing {
             Backing::Endpoint(endpoint) => Ok(endpoint.cancel(context)?),
             Backing::SharedReceives(shared) => Ok(shared.cancel(context)?),
@@ -45,12 +46,12 @@ pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> is
     })
 }
 
-/// Queues grow.
+/// Answers `fi_tx_size_left` and `fi_rx_size_left`. The queues grow as needed, so the answer never falls.
 pub(super) extern "C" fn room_left(_: *mut fid_ep) -> isize {
-    PLENTY as isize
+    NOMINAL_LIMIT as isize
 }
 
-/// The fixed limit that an option names, or `None` for `FI_OPT_MIN_MULTI_RECV`.
+/// Returns the fixed limit that an option names, or `None` for `FI_OPT_MIN_MULTI_RECV`, which can be set.
 fn limit(level: c_int, name: c_int, len: usize) -> Status<Option<usize>> {
     let limit = (name as usize).checked_sub(FIRST_LIMIT).and_then(|index| LIMITS.get(index));
     if level as u32 != FI_OPT_ENDPOINT || limit.is_none() && name as u32 != FI_OPT_MIN_MULTI_RECV {
@@ -84,8 +85,10 @@ pub(super) unsafe extern "C" fn get(
 ) -> c_int {
     // SAFETY: the handle is open, and `value` has room for `*len` bytes.
     guard(|| unsafe {
-        *value.cast() =
-            limit(level, name, *len)?.map_or_else(|| body::<Endpoint>(ep.cast()).min_multi_receive(), Ok)?;
+        *value.cast() = match limit(level, name, *len)? {
+            Some(limit) => limit,
+            None => body::<Endpoint>(ep.cast()).min_multi_receive()?,
+        };
         *len = size_of::<usize>();
         Ok(())
     })

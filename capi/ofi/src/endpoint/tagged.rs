@@ -1,13 +1,15 @@
-//! `fi_tagged`.
+//! The entry points of `fi_tagged`: tagged sends and receives.
 
 use std::ffi::c_void;
 
 use rsfab::api::Flags;
 
-use super::local::Bytes;
-use super::local::Local::{Plain, Vector};
-use super::transfer::Form::{Defaults, Flagged, Inject};
+use super::local_memory::Bytes;
+use super::local_memory::LocalMemory::{Contiguous, Vector};
+use super::receive::{ReceiveArgs, TagMatch};
+use super::transfer::FlagSource::{Defaults, Explicit, Inject};
 use super::transfer::*;
+use super::transmit::{Target, TransmitArgs};
 use crate::abi::*;
 
 pub(super) static OPS: fi_ops_tagged = table!(fi_ops_tagged {
@@ -17,61 +19,91 @@ pub(super) static OPS: fi_ops_tagged = table!(fi_ops_tagged {
 
 #[inline(always)]
 fn tagged(
-    form: Form,
+    flag_source: FlagSource,
     local: Bytes,
     to: fi_addr_t,
     tag: u64,
     data: Option<u64>,
     context: Context,
-) -> Transmit {
-    Transmit { class: Flags::TAGGED | Flags::SEND, form, local, to, target: Target::Tag(tag), data, context }
-}
-
-#[inline(always)]
-pub(super) fn receipt(message: &fi_msg_tagged, flags: u64) -> Receipt {
-    let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
-    Receipt {
-        form: Flagged(flags),
-        local: Vector(msg_iov, iov_count),
-        from: addr,
-        tag: Some((tag, ignore)),
+) -> TransmitArgs {
+    TransmitArgs {
+        op_type: Flags::TAGGED | Flags::SEND,
+        flag_source,
+        local,
+        to,
+        target: Target::Tag(tag),
+        data,
         context,
     }
 }
 
 #[inline(always)]
-pub(super) fn transmit(message: &fi_msg_tagged, flags: u64) -> Transmit {
+pub(super) fn receive_args(message: &fi_msg_tagged, flags: u64) -> ReceiveArgs {
+    let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
+    ReceiveArgs {
+        flag_source: Explicit(flags),
+        local: Vector { pieces: msg_iov, count: iov_count },
+        from: addr,
+        tag: Some(TagMatch { tag, ignore }),
+        context,
+    }
+}
+
+#[inline(always)]
+pub(super) fn transmit_args(message: &fi_msg_tagged, flags: u64) -> TransmitArgs {
     let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
-    tagged(Flagged(flags), Vector(msg_iov, iov_count), addr, tag, Some(data), context)
+    tagged(Explicit(flags), Vector { pieces: msg_iov, count: iov_count }, addr, tag, Some(data), context)
 }
 
 entry_points! {
-    fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, tag: u64, ignore: u64, context: Context) {
-        Receipt { form: Defaults, local: Plain(start, len), from, tag: Some((tag, ignore)), context }
+    fast_path: try_receive;
+
+    fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, tag: u64, ignore: u64,
+            context: Context) {
+        ReceiveArgs {
+            flag_source: Defaults,
+            local: Contiguous { start, count: len },
+            from,
+            tag: Some(TagMatch { tag, ignore }),
+            context,
+        }
     }
-    fn recvv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
-             context: Context) {
-        Receipt { form: Defaults, local: Vector(pieces, count), from, tag: Some((tag, ignore)), context }
+    fn recvv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, from: fi_addr_t, tag: u64,
+             ignore: u64, context: Context) {
+        ReceiveArgs {
+            flag_source: Defaults,
+            local: Vector { pieces, count },
+            from,
+            tag: Some(TagMatch { tag, ignore }),
+            context,
+        }
     }
     fn recvmsg(message: *const fi_msg_tagged, flags: u64) {
-        receipt(&*message, flags)
+        receive_args(&*message, flags)
     }
+}
+
+entry_points! {
+    fast_path: try_send;
+
     fn send(start: *const c_void, len: usize, _desc: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
-        tagged(Defaults, Plain(start, len), to, tag, None, context)
+        tagged(Defaults, Contiguous { start, count: len }, to, tag, None, context)
     }
-    fn sendv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, to: fi_addr_t, tag: u64, context: Context) {
-        tagged(Defaults, Vector(pieces, count), to, tag, None, context)
+    fn sendv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, to: fi_addr_t, tag: u64,
+             context: Context) {
+        tagged(Defaults, Vector { pieces, count }, to, tag, None, context)
     }
     fn sendmsg(message: *const fi_msg_tagged, flags: u64) {
-        transmit(&*message, flags)
+        transmit_args(&*message, flags)
     }
     fn inject(start: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
-        tagged(Inject, Plain(start, len), to, tag, None, NO_CONTEXT)
+        tagged(Inject, Contiguous { start, count: len }, to, tag, None, NO_CONTEXT)
     }
-    fn senddata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, to: fi_addr_t, tag: u64, context: Context) {
-        tagged(Defaults, Plain(start, len), to, tag, Some(data), context)
+    fn senddata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, to: fi_addr_t, tag: u64,
+                context: Context) {
+        tagged(Defaults, Contiguous { start, count: len }, to, tag, Some(data), context)
     }
     fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) {
-        tagged(Inject, Plain(start, len), to, tag, Some(data), NO_CONTEXT)
+        tagged(Inject, Contiguous { start, count: len }, to, tag, Some(data), NO_CONTEXT)
     }
 }

@@ -5,29 +5,34 @@ use rsfab::api::host;
 use crate::abi::*;
 use crate::naming::{SOCKET_FORMATS, format_of, resolve, wildcard};
 
-use super::offer::Attributes;
+use super::attributes::Attributes;
 
-/// Leaves `offer` with rsfab's own names unless something asks for socket addresses.
+/// Sets the addresses and their format in `granted`. It keeps rsfab's own names unless something asks for socket addresses.
 pub(super) fn fill(
-    offer: &mut Attributes,
+    granted: &mut Attributes,
     hints: &Attributes,
-    (node, service): (Option<&str>, Option<&str>),
+    node: Option<&str>,
+    service: Option<&str>,
     flags: u64,
 ) -> Result<(), String> {
     let format = hints.info.addr_format;
-    let (mut source, mut destination) = (hints.source, hints.destination);
+    let mut source = hints.source;
+    let mut destination = hints.destination;
     if node.is_some() || service.is_some() {
-        // Without `FI_SOURCE`, a service alone is one on this host.
-        let is_source = flags & FI_SOURCE != 0;
-        let address = resolve(node.or((!is_source).then_some("localhost")), service, format)?;
-        *if is_source { &mut source } else { &mut destination } = Some(address);
+        if flags & FI_SOURCE != 0 {
+            source = Some(resolve(node, service, format)?);
+        } else {
+            // A destination that is given only as a service is on this host.
+            destination = Some(resolve(node.or(Some("localhost")), service, format)?);
+        }
     }
-    // The address that leads to the destination is the one by which that can call back.
+    // The local address of the route to the destination is one that the destination can reach in turn.
     let routed = destination
-        .map(|to| host::source_address_for(to).map_or(wildcard(to.is_ipv6(), 0), |ip| (ip, 0).into()));
-    let asked = SOCKET_FORMATS.contains(&format).then(|| wildcard(format == FI_SOCKADDR_IN6, 0));
-    (offer.source, offer.destination) = (source.or(routed).or(asked), destination);
-    offer.info.addr_format =
-        if format == FI_FORMAT_UNSPEC { offer.source.map_or(format, format_of) } else { format };
+        .map(|to| host::source_address_for(to).map_or(wildcard(format_of(to), 0), |ip| (ip, 0).into()));
+    let any_interface = SOCKET_FORMATS.contains(&format).then(|| wildcard(format, 0));
+    granted.source = source.or(routed).or(any_interface);
+    granted.destination = destination;
+    granted.info.addr_format =
+        if format == FI_FORMAT_UNSPEC { granted.source.map_or(format, format_of) } else { format };
     Ok(())
 }

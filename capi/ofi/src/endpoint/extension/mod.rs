@@ -12,12 +12,12 @@ use crate::object::*;
 use crate::status::*;
 use layout::*;
 
-/// `FI_RSFAB_EP_OPS`, which `cbindgen.toml` gives the header.
+/// This is `FI_RSFAB_EP_OPS`, which `cbindgen.toml` puts in the header.
 const NAME: &CStr = c"rsfab_ep_ops_1";
 static OPS: fi_rsfab_ops_ep =
     fi_rsfab_ops_ep { size: size_of::<fi_rsfab_ops_ep>(), version: FI_RSFAB_EXT_VERSION, counters, peer };
 
-/// Every kind of object has this one function, by which [`AnyHandle`] knows them for ours.
+/// Answers `fi_open_ops`. Every class of object has this one function, by which [`AnyHandle`] knows them for ours.
 pub(crate) unsafe extern "C" fn open_ops(
     fid: *mut fid,
     name: *const c_char,
@@ -38,7 +38,7 @@ pub(crate) unsafe extern "C" fn open_ops(
     })
 }
 
-/// A program with several providers can easily pass another's endpoint.
+/// Returns the endpoint behind `ep` if it is rsfab's. A program with several providers can easily pass another's.
 ///
 /// # Safety
 /// `ep` is null or an open object.
@@ -68,7 +68,9 @@ unsafe extern "C" fn peer(ep: *mut fid_ep, address: fi_addr_t, out: *mut fi_rsfa
     guard(|| {
         // SAFETY: the handle is null or open.
         let endpoint = unsafe { endpoint(ep) }.ok_or_else(not_an_endpoint)?;
-        endpoint.owner().addresses.get().map_or(Ok(()), |addresses| addresses.catch_up())?;
+        if let Some(addresses) = endpoint.owner().addresses.get() {
+            addresses.refresh()?;
+        }
         let peer = endpoint.backing_endpoint()?.peer_snapshot(address)?;
         // SAFETY: `out` is null, or has the size that it states.
         unsafe { fill(out, peer.into()) }

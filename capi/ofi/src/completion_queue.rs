@@ -3,25 +3,30 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use rsfab::api::{Completion, CompletionQueue, Failed, Read, SleepEnd};
+use rsfab::api::{self, Completion, Failed, Read, SleepEnd};
 
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::error_data::{ErrorData, explain};
+use crate::error_data::{ErrorData, ErrorDataFields, ErrorDetail, explain};
 use crate::naming;
 use crate::object::*;
 use crate::status::*;
-use crate::wait::{self, Source, Wait, Watched};
+use crate::wait::{self, Wait, WaitSource, Waitable};
 
-pub(crate) struct Queue {
+/// The object behind a `fid_cq`.
+///
+/// The engine pushes completions to `entries`, and the calls here copy them out in the queue's format. Each format is a
+/// prefix of `fi_cq_tagged_entry`, so the calls are compiled once for each length, which is `WORDS` words of 8 bytes.
+pub(crate) struct CompletionQueue {
+    /// This is the engine of `domain`, kept here to save a load in every read.
     engine: Arc<rsfab::api::Domain>,
-    pub(crate) entries: Arc<CompletionQueue>,
+    pub(crate) entries: Arc<api::CompletionQueue>,
     pub(crate) domain: Handle<Domain>,
     pub(crate) wait: Wait,
     error_data: ErrorData,
 }
 
-impl Kind for Queue {
+impl FidClass for CompletionQueue {
     type Fid = fid_cq;
     const CLASS: u32 = FI_CLASS_CQ;
 
@@ -35,7 +40,9 @@ impl Kind for Queue {
     }
 }
 
-impl Queue {
+impl CompletionQueue {
+    /// Takes up to `count` entries, having polled the domain unless that many are waiting already.
+    ///
     /// # Safety
     /// As for [`Self::take`].
     #[inline(always)]
@@ -52,7 +59,7 @@ impl Queue {
         unsafe { self.take::<WORDS>(out, count, sources) }
     }
 
-    /// Each format is the first `WORDS` words of the tagged one.
+    /// Takes up to `count` entries without polling.
     ///
     /// # Safety
     /// `out` has room for `count` entries, and so has `sources` unless it is null.
@@ -103,8 +110,10 @@ pub(crate) unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        // SAFETY: the domain is open and `attr` valid.
-        let (domain, attr) = unsafe { (share::<Domain>(domain), required(attr, "attr")?) };
+        // SAFETY: the domain is open.
+        let domain = unsafe { clone_handle::<Domain>(domain) };
+        // SAFETY: `attr` is null or valid.
+        let attr = unsafe { required(attr, "attr") }?;
         let ops = match attr.format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => {
                 const { &ops::<{ size_of::<fi_cq_entry>() / 8 }>() }
@@ -118,20 +127,28 @@ pub(crate) unsafe extern "C" fn open(
             return Err(BAD_FLAGS);
         }
         // SAFETY: a wait set that is named is open.
-        let (engine, wait) = (domain.engine.clone(), unsafe { Wait::new(attr.wait_obj, attr.wait_set) }?);
-        let entries = Arc::new(CompletionQueue::new(engine.readers(), wait.signal.clone()));
-        wait.watch(Watched { engine: Some(engine.clone()), source: Source::Queue(entries.clone()) });
-        let queue = Queue { engine, entries, domain, wait, error_data: ErrorData::default() };
+        let wait = unsafe { Wait::new(attr.wait_obj, attr.wait_set) }?;
+        let engine = domain.engine.clone();
+        let entries = Arc::new(api::CompletionQueue::new(engine.readers(), wait.signal.clone()));
+        wait.attach(Waitable {
+            engine: Some(engine.clone()),
+            source: WaitSource::Completions(entries.clone()),
+        });
+        let queue = CompletionQueue { engine, entries, domain, wait, error_data: ErrorData::default() };
         // SAFETY: `out` is writable.
-        unsafe { publish(queue, fid_cq { fid: header::<Queue>(context), ops: table_pointer(ops) }, out) }
+        unsafe {
+            publish(queue, fid_cq { fid: new_fid::<CompletionQueue>(context), ops: table_pointer(ops) }, out)
+        }
     })
 }
 
 unsafe extern "C" fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
     // SAFETY: the handle is open, and the arrays have room for `count` entries.
-    fence_count(
+    guard_count(
         #[inline(always)]
-        move || unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, std::ptr::null_mut()) },
+        move || unsafe {
+            body::<CompletionQueue>(cq).poll_and_take::<WORDS>(out, count, std::ptr::null_mut())
+        },
     )
 }
 
@@ -142,7 +159,7 @@ unsafe extern "C" fn read_from<const WORDS: usize>(
     sources: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: the handle is open, and the arrays have room for `count` entries.
-    fence_count(|| unsafe { body::<Queue>(cq).poll_and_take::<WORDS>(out, count, sources) })
+    guard_count(|| unsafe { body::<CompletionQueue>(cq).poll_and_take::<WORDS>(out, count, sources) })
 }
 
 unsafe extern "C" fn read_blocking<const WORDS: usize>(
@@ -165,8 +182,8 @@ unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
     timeout: c_int,
 ) -> isize {
     // SAFETY: the handle is open, and the arrays have room for `count` entries.
-    fence_count(|| unsafe {
-        let queue = body::<Queue>(cq);
+    guard_count(|| unsafe {
+        let queue = body::<CompletionQueue>(cq);
         let is_interrupted = queue.entries.interruption();
         // A threshold is a hint by which a provider may wait longer, so it is not read.
         let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), |sleep_end| {
@@ -178,23 +195,25 @@ unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
 }
 
 unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
-    fence_count(|| {
+    guard_count(|| {
         // SAFETY: the handle is open.
-        let queue = unsafe { body::<Queue>(cq) };
+        let queue = unsafe { body::<CompletionQueue>(cq) };
         let Failed { completion, overflow, failure, sender } = queue.entries.read_failure().ok_or(AGAIN)?;
         let Completion { context, flags, len, buffer, data, tag, source } = completion;
-        let (api, code) = (queue.domain.fabric.api, Errno::from(failure.fault).0);
+        let api = queue.domain.fabric.api;
+        let Errno(code) = failure.fault.into();
         // SAFETY: `out` has the fields of the caller's API version, and its `err_data` the room that it states.
         unsafe {
             out.cast::<[u64; 7]>().write([context, flags.bits().into(), len, buffer, data, tag, overflow]);
-            ((*out).err, (*out).prov_errno) = (code, code);
-            let name = sender.map(|name| naming::bytes_of(&name));
-            queue.error_data.give(
-                api,
-                (code, &failure.text),
-                name,
-                (&raw mut (*out).err_data, &raw mut (*out).err_data_size),
-            );
+            (*out).err = code;
+            (*out).prov_errno = code;
+            let detail = match sender {
+                Some(name) => ErrorDetail::SenderName(naming::bytes_of(&name)),
+                None => ErrorDetail::Text(&failure.text),
+            };
+            let fields =
+                ErrorDataFields { data: &raw mut (*out).err_data, size: &raw mut (*out).err_data_size };
+            queue.error_data.write(api, code, detail, fields);
             if api >= version(1, 20) {
                 (*out.cast::<ErrorEntryWithSource>()).src_addr = source;
             }
@@ -206,7 +225,7 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
 unsafe extern "C" fn interrupt(cq: *mut fid_cq) -> c_int {
     guard(|| {
         // SAFETY: the handle is open.
-        unsafe { body::<Queue>(cq) }.entries.interrupt();
+        unsafe { body::<CompletionQueue>(cq) }.entries.interrupt();
         Ok(())
     })
 }

@@ -1,0 +1,149 @@
+//! Posting a receive, a peek or a claim.
+
+use rsfab::api::{Buffer, Filter, Flags, NO_ADDRESS, PeekMode, Receive, Transfer};
+
+use super::local_memory::{Bytes, Extent};
+use super::transfer::{Context, FlagSource};
+use super::{Backing, Endpoint};
+use crate::abi::*;
+use crate::status::*;
+
+/// A tagged receive matches the messages whose tag equals `tag` in every bit that is not in `ignore`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct TagMatch {
+    pub(super) tag: u64,
+    pub(super) ignore: u64,
+}
+
+/// The arguments of a receive, whichever of libfabric's calls they came by.
+///
+/// An entry point calls [`try_receive`](Self::try_receive), and [`post`](Self::post) if that declines. Deferred work
+/// keeps the result of [`into_transfer`](Self::into_transfer) for later.
+pub(super) struct ReceiveArgs {
+    pub(super) flag_source: FlagSource,
+    pub(super) local: Bytes,
+    pub(super) from: fi_addr_t,
+    /// An untagged receive has none.
+    pub(super) tag: Option<TagMatch>,
+    pub(super) context: Context,
+}
+
+impl ReceiveArgs {
+    /// Returns the call's `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD`, or 0 for an ordinary receive.
+    ///
+    /// Only `fi_trecvmsg` takes them, and `FI_DISCARD` counts only beside one of the other two.
+    #[inline(always)]
+    fn peek_flags(&self) -> u64 {
+        match self.flag_source {
+            FlagSource::Explicit(flags) if self.tag.is_some() && flags & (FI_PEEK | FI_CLAIM) != 0 => {
+                flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)
+            }
+            _ => 0,
+        }
+    }
+
+    /// Returns the flags that the engine keeps with the receive.
+    #[inline(always)]
+    fn flags(&self, endpoint: &Endpoint) -> Flags {
+        let asked = endpoint.receive.flags(self.flag_source);
+        match self.tag {
+            Some(_) => Flags::TAGGED | engine_flags(asked, FI_COMPLETION | FI_TRIGGER),
+            None => Flags::MESSAGE | engine_flags(asked, FI_COMPLETION | FI_MULTI_RECV | FI_TRIGGER),
+        }
+    }
+
+    /// Returns which messages match. The source address counts only on an endpoint with `FI_DIRECTED_RECV`.
+    #[inline(always)]
+    fn filter(&self, endpoint: &Endpoint) -> Filter {
+        let TagMatch { tag, ignore } = self.tag.unwrap_or_default();
+        let from = if endpoint.caps & FI_DIRECTED_RECV != 0 { self.from } else { NO_ADDRESS };
+        Filter { from, tag, ignore, context_index: endpoint.context_index() }
+    }
+
+    /// Posts an ordinary receive into one piece by the fast path. If it returns false, nothing has been done.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn try_receive(self, endpoint: &Endpoint) -> bool {
+        if self.peek_flags() != 0 {
+            return false;
+        }
+        // SAFETY: passed on from the caller.
+        let Some(Extent { start, count: len }) = (unsafe { self.local.single_piece() }) else { return false };
+        let flags = self.flags(endpoint);
+        let filter = self.filter(endpoint);
+        let context = self.context as u64;
+        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        engine.try_receive(filter, flags, move || {
+            // SAFETY: as above.
+            Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)
+        })
+    }
+
+    /// Checks the receive, peek or claim and posts it, to an endpoint or to a shared receive context.
+    ///
+    /// # Safety
+    /// The local memory is lent until the operation completes.
+    pub(super) unsafe fn post(self, endpoint: &Endpoint) -> Status {
+        endpoint.prepare_to_post()?;
+        let peek_flags = self.peek_flags();
+        let filter = self.filter(endpoint);
+        // SAFETY: passed on from the caller.
+        let receive = unsafe { self.into_receive(endpoint) }?;
+        let is_ordinary = peek_flags == 0;
+        if is_ordinary && !endpoint.is_shared_receive() {
+            // SAFETY: passed on from the caller.
+            return unsafe { endpoint.post_transfer(Transfer::Receive { filter, receive }) };
+        }
+        if receive.flags.contains(Flags::TRIGGER) {
+            return Err(BAD_FLAGS.because("a peek, a claim or a shared receive cannot be triggered"));
+        }
+        let mode = if peek_flags & FI_DISCARD != 0 {
+            PeekMode::Discard
+        } else if peek_flags & FI_CLAIM != 0 {
+            PeekMode::Claim
+        } else {
+            PeekMode::Leave
+        };
+        let is_peek = peek_flags & FI_PEEK != 0;
+        let posted = match &endpoint.backing {
+            Backing::Endpoint(engine) if is_peek => engine.peek(filter, receive, mode),
+            Backing::Endpoint(engine) => engine.receive_claimed(receive),
+            Backing::SharedReceives(shared) if is_ordinary => shared.receive(filter, receive),
+            Backing::SharedReceives(shared) if is_peek => shared.peek(filter, receive, mode),
+            Backing::SharedReceives(shared) => shared.receive_claimed(receive),
+        };
+        Ok(posted?)
+    }
+
+    /// Returns an ordinary receive as the engine takes it, without posting it.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    pub(super) unsafe fn into_transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
+        if self.peek_flags() != 0 || endpoint.is_shared_receive() {
+            return Err(UNSUPPORTED);
+        }
+        let filter = self.filter(endpoint);
+        // SAFETY: passed on from the caller.
+        let receive = unsafe { self.into_receive(endpoint) }?;
+        Ok(Transfer::Receive { filter, receive })
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    unsafe fn into_receive(self, endpoint: &Endpoint) -> Status<Receive> {
+        let peek_flags = self.peek_flags();
+        let mut flags = self.flags(endpoint);
+        flags.set(Flags::DISCARD, peek_flags & FI_DISCARD != 0);
+        // A peek and a discard deliver no data, so their buffer arguments may be anything.
+        let has_buffer = peek_flags & (FI_PEEK | FI_DISCARD) == 0;
+        // SAFETY: passed on from the caller.
+        let buffer = if has_buffer { unsafe { self.local.lend(1) }? } else { Buffer::EMPTY };
+        if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
+            return Err(INVALID.because("a multi-receive buffer must be in one piece"));
+        }
+        Ok(Receive::new(buffer, self.context as u64, flags))
+    }
+}
