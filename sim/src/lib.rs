@@ -1,12 +1,14 @@
 //! The shipping protocol engine on a seeded network with virtual time. `docs/simulation.md` describes the model.
 #![forbid(unsafe_code)]
 
+pub mod engine;
 pub mod footprint;
 pub mod gpcnet;
 pub mod mangle;
 mod network;
 mod node;
 mod noise;
+pub mod seeds;
 #[cfg(test)]
 mod siblings;
 pub mod trial;

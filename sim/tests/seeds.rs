@@ -2,42 +2,18 @@
 
 use std::ops::Range;
 
+use rsfab_sim::seeds;
 use rsfab_sim::trial::{self, MARATHON_PERIOD, Totals};
 
 const USUAL_SEEDS: Range<u64> = 0..400;
 
-fn chosen_seeds() -> Option<Range<u64>> {
-    let text = std::env::var("SIM_SEEDS").ok()?;
-    let number = |text: &str| text.parse().expect("SIM_SEEDS should be like 7 or 0..5000");
-    Some(match text.split_once("..") {
-        Some((start, end)) => number(start)..number(end),
-        None => number(&text)..number(&text) + 1,
-    })
-}
-
-fn run_all(seeds: impl IntoIterator<Item = u64>) -> Vec<Totals> {
-    let (mut passed, mut failed) = (Vec::new(), Vec::new());
-    for seed in seeds {
-        match std::panic::catch_unwind(|| trial::run(seed))
-            .unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked")))
-        {
-            Ok(totals) => passed.push(totals),
-            Err(error) => {
-                eprintln!("seed {seed} failed: {error:#}");
-                eprintln!(
-                    "replay it with: SIM_SEEDS={seed} cargo test -p rsfab-sim --test seeds every_seed\n"
-                );
-                failed.push(seed);
-            }
-        }
-    }
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-    passed
+fn run_all(seeds: Range<u64>) -> Vec<Totals> {
+    seeds::run_all("seeds every_seed", seeds, trial::run)
 }
 
 #[test]
 fn every_seed_delivers_everything_and_closes() {
-    if let Some(seeds) = chosen_seeds() {
+    if let Some(seeds) = seeds::chosen() {
         run_all(seeds);
         return;
     }

@@ -70,8 +70,8 @@ pub use endpoint::{AddressVectorHandle, EndpointConfig, EndpointHandle, SharedRe
 pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;
-pub use frame::RemoteAddress;
-pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT};
+pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
+pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT, Throttle};
 pub use pressure::ProgressModel;
 pub use regions::RegionOptions;
 pub use request::{

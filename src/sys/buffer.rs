@@ -55,6 +55,13 @@ impl Buffer {
         pieces.next().map_or(Self::EMPTY, |(start, len)| Self(Memory::Plain(Piece { start, len })))
     }
 
+    /// Lends memory that is never freed, as the simulator does, which has no `unsafe`.
+    pub fn of_cells(pieces: impl ExactSizeIterator<Item = &'static [AtomicU8]>) -> Self {
+        // SAFETY: the cells last for ever, and may be written through a shared reference. They are only ever copied, as
+        // any lent memory is, so no reference to plain bytes covers them.
+        unsafe { Self::lent_pieces(pieces.map(|cells| (cells.as_ptr().cast_mut().cast(), cells.len()))) }
+    }
+
     pub fn owned(bytes: Vec<u8>) -> Self {
         Self(Memory::Owned(bytes.into()))
     }

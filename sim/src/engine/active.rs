@@ -1,0 +1,252 @@
+//! Applications that exchange active messages, each in a process of its own. A sender uses its rank as the handler.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rsfab::completion::{Completion, Flags};
+use rsfab::error::Fault;
+use rsfab::protocol::{Destination, EndpointConfig, Event, Flush};
+use rsfab::sys::span::Span;
+use rsfab::transport::frame::MAX_PAYLOAD;
+
+use crate::Rank;
+
+use super::cluster::{Application, Cluster, Report};
+use super::coverage::reach;
+use super::memory::{assert_same, content};
+use super::model::Route;
+use super::network::Status;
+use super::plan::{Pace, Plan, one_in, pick};
+use super::transport::{name_of, rank_with_key};
+
+/// The messages from one rank to another.
+struct Flow {
+    destination: Destination,
+    /// It has the length of each message that was taken.
+    sent: Vec<usize>,
+    received: usize,
+    /// A flush has said that so many would outlive their sender.
+    flushed: usize,
+}
+
+/// A flush that has begun.
+#[derive(Debug)]
+struct PendingFlush {
+    route: Route,
+    /// It covers so many messages.
+    count: usize,
+}
+
+pub struct ActiveTrial<const FAST: bool> {
+    cluster: Cluster<FAST>,
+    flows: BTreeMap<Route, Flow>,
+    /// The sender of each of these has been told that the receiver is down.
+    down: BTreeSet<Route>,
+    flushes: BTreeMap<usize, PendingFlush>,
+    last_token: usize,
+}
+
+fn payload(route: Route, index: usize, len: usize) -> Vec<u8> {
+    content((index << 6 | route.from << 3 | route.to) as u64, len)
+}
+
+impl<const FAST: bool> ActiveTrial<FAST> {
+    pub fn new(plan: Plan) -> Self {
+        let mut cluster = Cluster::new(plan);
+        let mut flows = BTreeMap::new();
+        for from in 0..cluster.plan.ranks {
+            cluster.start_process();
+            cluster
+                .open_endpoint(EndpointConfig { active_signal: Some(Arc::default()), ..Default::default() });
+            for to in 0..cluster.plan.ranks {
+                let destination = Destination::new(name_of(to));
+                flows.insert(
+                    Route { from, to },
+                    Flow { destination, sent: Vec::new(), received: 0, flushed: 0 },
+                );
+            }
+        }
+        Self { cluster, flows, down: BTreeSet::new(), flushes: BTreeMap::new(), last_token: 0 }
+    }
+
+    fn trusts_peers(&self) -> bool {
+        self.cluster.plan.pace != Pace::Hostile
+    }
+
+    fn flow(&mut self, route: Route) -> &mut Flow {
+        self.flows.get_mut(&route).expect("every route has a flow")
+    }
+
+    fn record(&mut self, rank: Rank, context: usize, len: usize, fault: Option<Fault>) {
+        let completion = Completion { len: len as u64, ..Completion::bare(context as u64, Flags::empty()) };
+        self.cluster.reports.push(Report { time: self.cluster.now(), rank, completion, fault, overflow: 0 });
+    }
+
+    fn send(&mut self, route: Route, len: usize) {
+        let flow = self.flows.get_mut(&route).expect("every route has a flow");
+        let bytes = payload(route, flow.sent.len(), len);
+        let span = &mut Span::from(&bytes[..]);
+        let handler = route.from as u8;
+        let mut endpoint = self.cluster.endpoint(route.from);
+        let was_clear = endpoint.is_clear(&flow.destination);
+        let mut taken = if FAST { endpoint.try_send_active(&flow.destination, handler, span) } else { None };
+        if taken.is_none() {
+            taken = endpoint.send_active(&flow.destination, handler, span);
+            assert!(taken.is_some() || !was_clear, "a send on {route:?} is refused though it is clear");
+        }
+        match taken {
+            Some(taken) => flow.sent.push(taken),
+            None => reach("an active message that is refused"),
+        }
+        assert!(taken.is_none_or(|taken| taken == len), "a part of an active message was taken");
+        self.cluster.keep_step(route.from);
+    }
+
+    fn flush(&mut self, route: Route) {
+        self.last_token += 1;
+        let flow = self.flows.get_mut(&route).expect("every route has a flow");
+        let count = flow.sent.len();
+        match self.cluster.endpoint(route.from).flush(&flow.destination, Some(self.last_token)) {
+            Flush::Done => flow.flushed = count,
+            Flush::Begun => _ = self.flushes.insert(self.last_token, PendingFlush { route, count }),
+            Flush::Refused => {}
+        }
+    }
+
+    fn on_message(&mut self, rank: Rank, handler: u8, bytes: &[u8]) {
+        assert!(bytes.len() <= MAX_PAYLOAD, "a handler gets more than it has room for");
+        self.record(rank, handler.into(), bytes.len(), None);
+        if self.trusts_peers() {
+            let route = Route { from: handler.into(), to: rank };
+            let flow = self.flow(route);
+            let index = flow.received;
+            assert_same(
+                bytes,
+                &payload(route, index, flow.sent[index]),
+                format_args!("message {index} on {route:?}"),
+            );
+            flow.received += 1;
+        }
+    }
+
+    fn on_failure(&mut self, route: Route, fault: Fault) {
+        let is_explained = self.cluster.network.borrow_mut().explains(fault, route.from, route.to);
+        assert!(is_explained || !self.trusts_peers(), "{route:?} has no reason to fail with {fault:?}");
+        self.record(route.from, route.to, 0, Some(fault));
+    }
+
+    fn on_event(&mut self, rank: Rank, event: Event) {
+        match event {
+            Event::Message { handler, bytes } => {
+                reach("an active message that has waited");
+                self.on_message(rank, handler, &bytes);
+            }
+            Event::Flushed { token, failure } => {
+                reach("a flush that has waited");
+                let PendingFlush { route, count } = self.flushes.remove(&token).expect("a flush ends once");
+                match failure {
+                    Some(failure) => self.on_failure(route, failure.fault),
+                    None => self.flow(route).flushed = count.max(self.flow(route).flushed),
+                }
+            }
+            Event::Down { key, failure, .. } => {
+                reach("a peer that is down");
+                let route = Route { from: rank, to: rank_with_key(key) };
+                assert!(self.down.insert(route), "{route:?} is down twice");
+                self.on_failure(route, failure.fault);
+            }
+        }
+    }
+
+    /// Polls as the application does, and takes at most `most_events`.
+    fn take_messages(&mut self, rank: Rank, most_events: usize) {
+        let mut handled = Vec::new();
+        self.cluster.endpoint(rank).poll_active(|handler, payload| handled.push((handler, payload.to_vec())));
+        for (handler, bytes) in handled {
+            reach("an active message in place");
+            self.on_message(rank, handler, &bytes);
+        }
+        for _ in 0..most_events {
+            let Some(event) = self.cluster.endpoint(rank).next_event() else { break };
+            self.on_event(rank, event);
+        }
+    }
+
+    fn forget_flushes(&mut self, rank: Rank) {
+        self.flushes.retain(|_, flush| flush.route.from != rank);
+    }
+}
+
+impl<const FAST: bool> Application<FAST> for ActiveTrial<FAST> {
+    fn cluster(&mut self) -> &mut Cluster<FAST> {
+        &mut self.cluster
+    }
+
+    fn act(&mut self, rank: Rank) {
+        self.cluster.keep_step(rank);
+        let route = Route { from: rank, to: self.cluster.draw_other(rank) };
+        let rng = &mut self.cluster.rng;
+        let len = pick(rng, &[0, 8, 1000, MAX_PAYLOAD - 1, MAX_PAYLOAD]);
+        let has_losses = self.cluster.plan.has_losses;
+        match rng.u8(..200) {
+            0..20 => self.take_messages(rank, 5),
+            20 if has_losses => self.close(rank),
+            21 if has_losses => self.cluster.corrupt_a_session(rank),
+            22 if has_losses => {
+                self.cluster.kill(rank);
+                self.forget_flushes(rank);
+            }
+            _ if self.down.contains(&route) => {}
+            23..50 => self.flush(route),
+            50..70 => (0..20).for_each(|_| self.send(route, len)),
+            _ => self.send(route, len),
+        }
+        self.cluster.keep_step(rank);
+    }
+
+    /// Mostly it is the helper thread that polls, so that messages pile up.
+    fn poll(&mut self, process: usize) {
+        if self.cluster.is_open(process) && one_in(&mut self.cluster.rng, 8) {
+            self.take_messages(process, usize::MAX);
+        } else {
+            self.cluster.engines[process].progress();
+        }
+        self.cluster.keep_step(process);
+        self.cluster.network.borrow_mut().arrivals.clear();
+    }
+
+    fn wind_down(&mut self) -> bool {
+        let open = self.cluster.ranks_with(Status::Open);
+        for &rank in &open {
+            self.take_messages(rank, usize::MAX);
+        }
+        self.flushes.is_empty()
+            && open.into_iter().all(|rank| self.cluster.endpoint(rank).is_flushed())
+            && self.cluster.is_quiet()
+    }
+
+    fn close(&mut self, rank: Rank) {
+        self.cluster.endpoint(rank).begin_close();
+        self.forget_flushes(rank);
+    }
+
+    fn check_delivery(&mut self) {
+        if !self.trusts_peers() {
+            return;
+        }
+        let mut network = self.cluster.network.borrow_mut();
+        for (route, flow) in &self.flows {
+            if network.must_deliver(route.from, route.to) {
+                assert_eq!(flow.received, flow.sent.len(), "active messages on {route:?} are lost");
+            } else if network.statuses[route.to] == Status::Open
+                && !network.link(route.from, route.to).is_broken
+            {
+                assert!(flow.received >= flow.flushed, "flushed messages on {route:?} are lost");
+            }
+        }
+    }
+
+    fn describe_waits(&self) -> String {
+        format!("the flushes {:?}", self.flushes)
+    }
+}

@@ -1,0 +1,53 @@
+//! Records which protocols and faults a trial has reached, so that a test can tell when it has gone hollow.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use rsfab::protocol::{BulkFrame, Frame, Throttle};
+
+thread_local! {
+    static REACHED: RefCell<BTreeSet<&'static str>> = RefCell::default();
+}
+
+pub(super) fn reach(what: &'static str) {
+    REACHED.with_borrow_mut(|reached| reached.insert(what));
+}
+
+/// Returns what this thread has reached since the last call.
+pub fn take() -> BTreeSet<&'static str> {
+    REACHED.take()
+}
+
+pub(super) fn reach_frame(frame: Frame) {
+    reach(match frame {
+        Frame::Eager(_) => "Eager",
+        Frame::EagerFirst { .. } => "EagerFirst",
+        Frame::Rts { .. } => "Rts",
+        Frame::Write(_) => "Write",
+        Frame::Read(_) => "Read",
+        Frame::Atomic(_) => "Atomic",
+        Frame::Collective { .. } => "Collective",
+        Frame::Active { .. } => "Active",
+        Frame::Continuation => "Continuation",
+        Frame::Abort => "Abort",
+        Frame::Cts { .. } => "Cts",
+        Frame::Throttle(Throttle::Off) => "Throttle::Off",
+        Frame::Throttle(Throttle::Long) => "Throttle::Long",
+        Frame::Throttle(Throttle::All) => "Throttle::All",
+        Frame::Throttle(Throttle::Stop) => "Throttle::Stop",
+        Frame::Data => "Data",
+        Frame::Ack { .. } => "Ack",
+        Frame::Nak(_) => "Nak",
+        Frame::Bulk(BulkFrame::Connect(_)) => "Bulk::Connect",
+        Frame::Bulk(BulkFrame::Unavailable) => "Bulk::Unavailable",
+        Frame::Bulk(BulkFrame::Disconnect { .. }) => "Bulk::Disconnect",
+        Frame::Bulk(BulkFrame::Cts { .. }) => "Bulk::Cts",
+        Frame::Bulk(BulkFrame::Rma { .. }) => "Bulk::Rma",
+        Frame::Bulk(BulkFrame::Chunk { .. }) => "Bulk::Chunk",
+        Frame::Bulk(BulkFrame::Decline { .. }) => "Bulk::Decline",
+        Frame::Bulk(BulkFrame::ChunkDone { .. }) => "Bulk::ChunkDone",
+        Frame::Bulk(BulkFrame::GiveUp { .. }) => "Bulk::GiveUp",
+        Frame::Bulk(BulkFrame::RegionKey { .. }) => "Bulk::RegionKey",
+        Frame::Bulk(BulkFrame::RevokeKey { .. }) => "Bulk::RevokeKey",
+    });
+}

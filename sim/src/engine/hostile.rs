@@ -1,0 +1,156 @@
+//! Feeds an endpoint frames that no engine would send, as a script says. A seeded test and the fuzzer both run it.
+//!
+//! Two applications keep real operations of every kind in flight, so most frames are good ones that reach deep into the
+//! protocols. The script damages some, and forges others from the words that have passed. At its end the session is
+//! broken, and then each operation must have completed once, and no memory but lent buffers and writable regions may
+//! have changed.
+
+use arbitrary::{Arbitrary, Unstructured};
+use rsfab::transport::frame::{MAX_PAYLOAD, MAX_WORDS};
+
+use super::active::ActiveTrial;
+use super::cluster::Application;
+use super::memory::content;
+use super::network::{Pipe, WireFrame};
+use super::plan::{Pace, Plan};
+use super::trial::Trial;
+
+/// The test and the fuzzer allow the process this much heap, the arena of each thread included. A script is too short
+/// to send a tenth of it, so only a length that is believed can reach it.
+pub const HEAP_LIMIT: usize = 256 << 20;
+const MOST_STEPS: usize = 400;
+/// The bits of a kind that a transport passes on.
+const KIND_BITS: u16 = 0x7dff;
+
+#[derive(Arbitrary, Debug)]
+enum Word {
+    Small(u8),
+    /// It is one of the words that have passed, counted from the newest.
+    Seen(u8),
+    NearSeen {
+        age: u8,
+        difference: i8,
+    },
+    NearPower {
+        exponent: u8,
+        difference: i8,
+    },
+}
+
+#[derive(Arbitrary, Debug)]
+enum Damage {
+    SetWord {
+        index: u8,
+        word: Word,
+    },
+    FlipKind {
+        bit: u8,
+    },
+    Resize {
+        len: u16,
+    },
+    Duplicate,
+    SwapWithNext,
+    /// It becomes a frame that changes nothing.
+    Blank,
+    Forge {
+        opcode: u8,
+        selector: u8,
+        words: [Word; MAX_WORDS - 1],
+        len: Option<u16>,
+    },
+}
+
+/// Each step is followed by a tick.
+#[derive(Arbitrary, Debug)]
+struct Step {
+    /// It decides the calls that the two applications make.
+    seed: u8,
+    /// One step in four does damage, so that a session lasts for a while.
+    dice: u8,
+    /// The damage is done to this one of the frames that are on their way.
+    position: u8,
+}
+
+fn resolve(word: &Word, seen: &[u64]) -> u64 {
+    let recall = |age: u8| seen.iter().rev().nth(usize::from(age) % seen.len().max(1)).copied().unwrap_or(0);
+    match *word {
+        Word::Small(value) => value.into(),
+        Word::Seen(age) => recall(age),
+        Word::NearSeen { age, difference } => recall(age).wrapping_add_signed(difference.into()),
+        Word::NearPower { exponent, difference } => {
+            1u64.unbounded_shl(u32::from(exponent) % 65).wrapping_add_signed((difference % 3).into())
+        }
+    }
+}
+
+fn do_damage(damage: Damage, pipe: &mut Pipe, position: usize, seen: &[u64]) {
+    if let Damage::Forge { opcode, selector, words, len } = &damage {
+        return pipe.forge(WireFrame {
+            kind: (u16::from(opcode & 0x3f) | u16::from(selector % 13) << 10) & KIND_BITS,
+            words: words.iter().map(|word| resolve(word, seen)).collect(),
+            payload: content(0, len.map_or(0, |len| usize::from(len) % (MAX_PAYLOAD + 2))),
+        });
+    }
+    let Some(position) = position.checked_rem(pipe.frames.len()) else { return };
+    let frame = &mut pipe.frames[position].frame;
+    match damage {
+        Damage::SetWord { index, word } => {
+            if let Some(index) = usize::from(index).checked_rem(frame.words.len()) {
+                frame.words[index] = resolve(&word, seen);
+            }
+        }
+        Damage::FlipKind { bit } => frame.kind = (frame.kind ^ 1 << (bit % 15)) & KIND_BITS,
+        Damage::Resize { len } => frame.payload.resize(usize::from(len) >> (len % 16), 0),
+        Damage::Duplicate => {
+            let copy = frame.clone();
+            pipe.forge(copy);
+        }
+        Damage::Blank => *frame = WireFrame::throttle(0),
+        Damage::SwapWithNext if position + 1 < pipe.frames.len() => pipe.frames.swap(position, position + 1),
+        Damage::SwapWithNext | Damage::Forge { .. } => {}
+    }
+}
+
+/// The first two bytes choose the kind of endpoint and the plan.
+pub fn run(script: &[u8]) {
+    let mut script = Unstructured::new(script);
+    let seed = u16::arbitrary(&mut script).unwrap_or(0);
+    let plan = Plan::new(seed.into(), Pace::Hostile);
+    if seed % 8 == 7 {
+        follow(ActiveTrial::<true>::new(plan), script);
+    } else {
+        follow(Trial::<true>::new(plan), script);
+    }
+}
+
+fn follow(mut application: impl Application<true>, mut script: Unstructured<'_>) {
+    let network = application.cluster().network.clone();
+    let mut seen = Vec::new();
+    for _ in 0..MOST_STEPS {
+        if script.is_empty() {
+            break;
+        }
+        let Ok(Step { seed, dice, position }) = script.arbitrary() else { break };
+        // A step means the same wherever it stands, which lets the fuzzer splice scripts.
+        application.cluster().rng.seed(u64::from(seed) << 8 | u64::from(dice));
+        application.act(0);
+        application.act(1);
+        {
+            let mut network = network.borrow_mut();
+            for from in 0..2 {
+                let newest = network.pipe(from, 1 - from).frames.iter().rev().take(2);
+                seen.extend(newest.flat_map(|in_transit| &in_transit.frame.words));
+            }
+            if dice % 4 == 0
+                && let Ok(damage) = script.arbitrary()
+            {
+                crate::trace!("{damage:?}");
+                do_damage(damage, network.pipe(1, 0), position.into(), &seen);
+            }
+        }
+        application.tick();
+    }
+    network.borrow_mut().corrupt(1, 0);
+    application.finish();
+}

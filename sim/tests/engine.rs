@@ -1,0 +1,84 @@
+//! The whole engine against its model. `SIM_SEEDS=7` or `SIM_SEEDS=0..5000` chooses other seeds than the usual.
+
+use std::alloc::System;
+use std::ops::Range;
+
+use rsfab_sim::engine::{self, coverage, hostile};
+use rsfab_sim::seeds;
+
+#[global_allocator]
+static HEAP: cap::Cap<System> = cap::Cap::new(System, hostile::HEAP_LIMIT);
+
+/// Each thing in the lists below must be reached by so many of the usual seeds.
+const LEAST_SEEDS: usize = 3;
+
+#[rustfmt::skip]
+const FRAMES: &[&str] = &[
+    "Eager", "EagerFirst", "Rts", "Cts", "Data", "Write", "Read", "Atomic", "Collective", "Active", "Continuation",
+    "Abort", "Ack", "Nak", "Throttle::Off", "Throttle::Long", "Throttle::All", "Throttle::Stop", "Bulk::Connect",
+    "Bulk::Unavailable", "Bulk::Disconnect", "Bulk::Cts", "Bulk::Rma", "Bulk::Chunk", "Bulk::Decline",
+    "Bulk::ChunkDone", "Bulk::GiveUp", "Bulk::RegionKey", "Bulk::RevokeKey",
+];
+
+#[rustfmt::skip]
+const FAST_PATHS: &[&str] = &["a send by the fast path", "a receive by the fast path", "an atomic by the fast path"];
+
+#[rustfmt::skip]
+const CALLS: &[&str] = &[
+    "an expected message", "an unexpected message", "a match far down the unexpected queue", "a truncation",
+    "a multi-receive", "a claim", "a discard", "a peek that finds nothing", "a cancel", "match complete",
+    "delivery complete", "a fence that has to wait", "remote CQ data", "an inject that must be tried again",
+    "a collective that succeeds", "an active message in place", "an active message that has waited",
+    "an active message that is refused", "a flush that has waited",
+];
+
+#[rustfmt::skip]
+const FAULTS: &[&str] = &[
+    "a full path", "a frame in pieces", "a paused poll", "a shared transport", "a failed first contact", "a violation",
+    "a death", "a close in mid-flight", "a context that is closed", "an inject that is delivered through a close",
+    "a matched receive that is withdrawn", "a matched receive that fails", "a receive from a failed peer",
+    "a collective that fails", "a peer that is down", "a bad key", "a forbidden access",
+    "a region that is closed in mid-flight", "no bulk connection", "a failed bulk connect", "a failed registration",
+    "memory that cannot be posted", "a broken bulk connection", "bulk work on withdrawn memory", "a bounced read",
+];
+
+/// Runs the seeds. If those are the usual ones, it checks that they reach all that is `wanted`.
+fn run_seeds(test: &str, usual: Range<u64>, wanted: &[&[&str]], run: fn(u64)) {
+    let chosen = seeds::chosen();
+    let reached = seeds::run_all(&format!("engine {test}"), chosen.clone().unwrap_or(usual), |seed| {
+        coverage::take();
+        run(seed);
+        Ok(coverage::take())
+    });
+    if chosen.is_none() {
+        let is_rare = |what: &&str| reached.iter().filter(|set| set.contains(what)).count() < LEAST_SEEDS;
+        let rare: Vec<&str> = wanted.concat().into_iter().filter(is_rare).collect();
+        assert!(rare.is_empty(), "the seeds seldom reach these: {rare:?}");
+    }
+}
+
+#[test]
+fn every_seed_agrees_with_the_model() {
+    run_seeds("every_seed", 0..500, &[FRAMES, FAST_PATHS, CALLS, FAULTS], |seed| _ = engine::run(seed));
+}
+
+#[test]
+fn the_general_path_agrees_with_the_fast_one() {
+    run_seeds("the_general_path", 0..150, &[FRAMES, FAST_PATHS, CALLS], engine::compare_paths);
+}
+
+#[test]
+fn hostile_frames_do_no_harm() {
+    run_seeds("hostile_frames", 0..600, &[FRAMES, &["a violation"]], |seed| {
+        let mut script = [0; 400];
+        fastrand::Rng::with_seed(seed).fill(&mut script);
+        hostile::run(&script);
+    });
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..16 {
+        assert!(engine::run(seed) == engine::run(seed), "seed {seed} does not replay");
+    }
+}
