@@ -14,7 +14,8 @@ use crate::trial::SESSION_MEMORY_LIMIT;
 #[derive(Arbitrary, Debug)]
 enum Step {
     Send {
-        from: bool,
+        /// The lowest bit picks the sender.
+        from: u8,
         len: u16,
     },
     /// Delivers up to this many of the oldest datagrams as they are.
@@ -25,7 +26,10 @@ enum Step {
     },
     Tick,
     /// Delivers a damaged copy of one of the datagrams under way.
-    Damage(u8, Damage),
+    Damage {
+        index: u8,
+        damage: Damage,
+    },
 }
 
 #[derive(Arbitrary, Debug)]
@@ -77,10 +81,12 @@ pub fn run(script: &[u8]) {
     let setup = Setup { mtu: 1472, buffer: 4 << 20, checked, wraps };
     let nodes = [0, 1].map(|rank| Node::new(rank, setup, rank as u64));
     let mut conversation = Conversation { nodes, under_way: Vec::new(), checked };
-    conversation.take(Step::Send { from: false, len: 1 });
+    conversation.take(Step::Send { from: 0, len: 1 });
     if is_open {
-        let opening = [Step::Pass(1), Step::Pass(1), Step::Send { from: false, len: 9000 }, Step::Pass(2)];
-        opening.into_iter().for_each(|step| conversation.take(step));
+        let opening = [Step::Pass(1), Step::Pass(1), Step::Send { from: 0, len: 9000 }, Step::Pass(2)];
+        for step in opening {
+            conversation.take(step);
+        }
         assert!(conversation.nodes.iter().all(|node| node.engine.has_open_sessions()));
     }
     while !script.is_empty()
@@ -95,7 +101,9 @@ impl Conversation {
         let count = self.under_way.len();
         match step {
             Step::Send { from, len } => {
-                let (node, to) = (&mut self.nodes[usize::from(from)], usize::from(!from));
+                let from = usize::from(from & 1);
+                let to = 1 - from;
+                let node = &mut self.nodes[from];
                 node.send(to, 1, &[len.into()], &[0xa5; 255][..usize::from(len) % 256]);
                 node.stream(to, 2, &vec![0x5a; len.into()]);
             }
@@ -105,10 +113,12 @@ impl Conversation {
                 }
             }
             Step::Lose(index) if count > 0 => _ = self.under_way.remove(usize::from(index) % count),
-            Step::Damage(index, damage) if count > 0 => self.damage(usize::from(index) % count, damage),
-            Step::Lose(_) | Step::Damage(..) => {}
+            Step::Damage { index, damage } if count > 0 => self.damage(usize::from(index) % count, damage),
+            Step::Lose(_) | Step::Damage { .. } => {}
             Step::Wait { microseconds } => {
-                self.nodes.iter_mut().for_each(|node| node.now += u64::from(microseconds) * MICROSECOND);
+                for node in &mut self.nodes {
+                    node.now += u64::from(microseconds) * MICROSECOND;
+                }
             }
             Step::Tick => {
                 for node in &mut self.nodes {

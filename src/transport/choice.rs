@@ -87,7 +87,7 @@ impl SystemTransport {
         }
     }
 
-    /// Goes on with the first contacts that the network has news of.
+    /// Goes on with the first contacts that the network has heard more of.
     #[inline]
     pub(super) fn follow_network(&mut self, sink: &mut impl Sink) {
         if self.network.as_ref().is_some_and(|network| network.callers.len() | network.found.len() != 0) {

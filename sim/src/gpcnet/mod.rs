@@ -75,7 +75,9 @@ pub fn run(seed: u64, measurement: Measurement, load: Load) -> Result<Outcome> {
     let (measuring, congesting) = hosts.split_at(MEASURING_HOSTS);
     let (incast, all_to_all) = congesting.split_at(INCAST_HOSTS);
     let mut rings = vec![measuring.to_vec(); measurement.rings];
-    rings.iter_mut().for_each(|ring| random.shuffle(ring));
+    for ring in &mut rings {
+        random.shuffle(ring);
+    }
     let mut job = Benchmark {
         measurement,
         rings,

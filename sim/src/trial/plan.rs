@@ -55,7 +55,8 @@ impl Plan {
         let mut partitions = Vec::new();
         for _ in 0..pick(random, &[0, 0, 1, 3]) {
             // Rank 0 is in the most flows.
-            let (other, time) = (random.usize(1..hosts), outage(random));
+            let other = random.usize(1..hosts);
+            let time = outage(random);
             let directions = &[(0, other), (other, 0)][pick(random, &[0, 0, 1])..];
             let directions = directions.iter().take(random.usize(1..=2));
             partitions.extend(directions.map(|&(from, to)| Partition { from, to, time: time.clone() }));

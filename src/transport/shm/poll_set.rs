@@ -109,7 +109,9 @@ impl PollSet {
 
     /// Has the next poll read every ring that holds a frame.
     pub fn admit_all_ready(&mut self, rings: &mut impl Rings) {
-        (0..rings.bound()).for_each(|peer| self.admit_if_ready(peer, rings));
+        for peer in 0..rings.bound() {
+            self.admit_if_ready(peer, rings);
+        }
     }
 
     /// Asks every sender for the bell. Returns true if some had not been asked, and so may miss it just now.

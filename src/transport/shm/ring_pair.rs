@@ -127,10 +127,10 @@ impl RingPair {
         self.theirs.life.is_none()
     }
 
-    /// Rings the peer's bell if it wants to hear of `news`.
+    /// Rings the peer's bell if it wants to hear of `change`.
     #[inline(always)]
-    pub fn notify(&self, news: Interest, socket: &Option<LocalSocket>) {
-        if news.is_covered_by(&self.outbound) {
+    pub fn notify(&self, change: Interest, socket: &Option<LocalSocket>) {
+        if change.is_covered_by(&self.outbound) {
             self.ring_bell(socket);
         }
     }

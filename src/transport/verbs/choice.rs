@@ -114,12 +114,16 @@ mod tests {
     use super::*;
     use crate::settings::Settings;
 
-    fn gid(index: u8, value: &str, is_roce_v2: bool) -> Gid {
-        Gid { index, value: value.parse().unwrap(), is_roce_v2 }
+    fn gid(index: u8, value: &str) -> Gid {
+        Gid { index, value: value.parse().unwrap(), is_roce_v2: false }
+    }
+
+    fn v2_gid(index: u8, value: &str) -> Gid {
+        Gid { is_roce_v2: true, ..gid(index, value) }
     }
 
     fn infiniband(index: u32, numa_node: u32, gigabits: u32) -> Port {
-        let gids = vec![gid(0, &format!("fe80::{}", index + 1), false)];
+        let gids = vec![gid(0, &format!("fe80::{}", index + 1))];
         let device = format!("mlx5_{index}");
         Port {
             device,
@@ -134,12 +138,7 @@ mod tests {
 
     fn roce(index: u32, numa_node: u32, address: &str) -> Port {
         let mapped = format!("::ffff:{address}");
-        let gids = vec![
-            gid(0, "fe80::1", false),
-            gid(1, "fe80::1", true),
-            gid(2, &mapped, false),
-            gid(3, &mapped, true),
-        ];
+        let gids = vec![gid(0, "fe80::1"), v2_gid(1, "fe80::1"), gid(2, &mapped), v2_gid(3, &mapped)];
         Port { is_ethernet: true, gids, ..infiniband(index, numa_node, 400) }
     }
 
