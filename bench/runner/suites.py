@@ -257,10 +257,15 @@ def _idle_peer_columns() -> Iterator[Column]:
         yield Column(f"idle-{count}", f"{count} idle peers", MICROSECONDS, arguments, Growth(alone, 1.2))
 
 
-def _sibling_columns() -> tuple[Column, ...]:
-    alone = Column("siblings-0", "No idle endpoint", MICROSECONDS, "latency")
-    arguments = "latency --idle-endpoints 63"
-    return alone, Column("siblings-63", "63 idle endpoints", MICROSECONDS, arguments, Growth(alone, 1.2))
+def _with_siblings(alone: Column) -> tuple[Column, ...]:
+    among = replace(
+        alone,
+        name=f"{alone.name}-63",
+        title="63 idle endpoints",
+        arguments=f"{alone.arguments} --idle-endpoints 63",
+        target=Growth(alone, 1.2),
+    )
+    return alone, among
 
 
 def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
@@ -277,8 +282,9 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
     )
     yield Suite("scale/peers", "8 B latency among idle local peers", (shm,), idle_peers, rounds=5)
     title = "8 B latency among idle endpoints of the same domain"
-    yield Suite("scale/endpoints/shm", f"{title}, one host", (shm,), _sibling_columns(), rounds=5)
-    columns = _between_hosts(_sibling_columns())
+    alone = Column("siblings", "No idle endpoint", MICROSECONDS, "latency")
+    yield Suite("scale/endpoints/shm", f"{title}, one host", (shm,), _with_siblings(alone), rounds=5)
+    columns = _with_siblings(*_between_hosts([alone]))
     yield Suite("scale/endpoints/udp", f"{title}, two hosts", (udp,), columns, rounds=5)
     yield Suite(
         "scale/startup/shm", "Start-up, one host", (shm, *who.LOCAL_RIVALS), _STARTUP_COLUMNS, rounds=5
