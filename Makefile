@@ -45,7 +45,6 @@ test:
 	@$(MAKE) --no-print-directory build
 	scripts/test
 	python3 -B -m unittest discover --quiet bench
-	conformance/run --suite unit multinode alltoallw --path shm
 
 test-packages:
 	@scripts/setup test

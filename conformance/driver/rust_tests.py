@@ -17,8 +17,10 @@ LAYOUT_SUFFIXES = {Route.LOSSY: "_on_two_hosts_with_loss", Route.UDP: "_on_two_h
 
 def build() -> str:
     """Returns the test program. Cargo may need the network, so this comes before any namespace."""
-    # For anything less than the workspace, cargo would not reuse what `make test` has built.
-    command = ["cargo", "test", "-q", "--workspace", "--test", "mpi", "--no-run", "--message-format=json"]
+    # scripts/test has built it already.
+    if PROGRAM_VARIABLE in os.environ:
+        return os.environ[PROGRAM_VARIABLE]
+    command = ["cargo", "test", "-q", "-p", "rsfab-tests", "--test=mpi", "--no-run", "--message-format=json"]
     built = subprocess.run(command, cwd=REPO, stdout=subprocess.PIPE, text=True, check=False)
     if built.returncode != 0:
         raise Unusable("tests/mpi does not build")

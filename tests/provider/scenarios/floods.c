@@ -253,16 +253,19 @@ SCENARIO(a_join_reaches_an_event_queue, SMALL_FLOOD, .warns = BUDGET_WARNING) {
 // The receiver polls for seconds, as a stage of a pipeline does while the next is busy.
 SCENARIO(a_wait_for_something_else_admits_little, FLOOD) {
     struct node *node = join_and_greet((struct options){0});
+    atomic_bool *has_waited = (atomic_bool *)name_slot(ranks + 1);
     uint64_t count = 0;
-    for (double end = now() + 3; now() < end;)
-        if (rank == 0)
-            count += inject_message(node, count, INJECT_SIZE) == 0;
-        else
-            progress(node);
     if (rank == 0) {
+        while (!*has_waited)
+            count += inject_message(node, count, INJECT_SIZE) == 0;
         *accepted() = count;
         give_turn(1);
     } else {
+        // The wait starts at the limit, which a busy machine takes longer to reach.
+        WHILE_WAITING (peak_resident_bytes() < 64 * MIB)
+            progress_for(node, 0.01);
+        progress_for(node, 3);
+        *has_waited = true;
         await_turn(NULL);
         for (uint64_t number = 0; number < *accepted(); number++)
             receive_message(node, number, INJECT_SIZE);

@@ -131,7 +131,8 @@ static void call_hub(struct node **endpoints, size_t count, size_t first) {
     }
 }
 
-SCENARIO(three_hundred_endpoints_in_one_process, .ranks = 2, .heavy = true, .unprivileged = true) {
+SCENARIO(three_hundred_endpoints_in_one_process, .ranks = 2, .greedy = true, .heavy = true,
+         .unprivileged = true) {
     struct node *node = JOIN(), *endpoints[ENDPOINTS] = {node};
     for (int i = 1; rank == 1 && i < ENDPOINTS; i++) {
         endpoints[i] = sibling_open(node);

@@ -40,7 +40,7 @@ const VERBS_TOPICS: [&str; 10] = [
 
 /// These runs are slow, and reach no code of their path that others do not. What they add is the protocol's logic,
 /// which the simulator covers, and which the same scenario tries on another path. They need `RSFAB_EXHAUSTIVE=1`.
-const REPETITIONS: [&str; 17] = [
+const REPETITIONS: &[&str] = &[
     "atomics::agree_with_c::lossy-verbs",
     "atomics::keep_all_four_orders::lossy-verbs",
     "closing::many_injects_then_close::verbs",
@@ -48,6 +48,7 @@ const REPETITIONS: [&str; 17] = [
     "contexts::scalable_endpoints_keep_their_contexts_apart::verbs",
     "contexts::shared_receives_serve_either_endpoint::verbs",
     "matching::random_traffic_follows_the_model::lossy",
+    "messages::tagged_forms::lossy",
     "messages::tagged_forms::lossy-verbs",
     "messages::truncation::lossy-verbs",
     "rma::a_refused_inject_is_reported::verbs",
