@@ -81,12 +81,7 @@ pub fn progress<T: Transport>(
     regions: &mut Regions,
 ) -> bool {
     let control_before = in_flight.control.len();
-    if state.has_transfers()
-        || state.region_keys.has_pending_exports()
-        || state.connection.is_wanted_by_peer()
-    {
-        state.connection.open(|| transport.open_bulk(peer), in_flight);
-    }
+    open_if_needed(transport, peer, state, in_flight);
     state.connection.finish_connecting(in_flight);
     let mut has_worked = false;
     if let Some(bulk) = state.connection.ready_mut() {
@@ -110,7 +105,10 @@ pub fn progress<T: Transport>(
                 state.give_up_all(in_flight);
             }
         }
-    } else if !state.connection.is_possible() {
+    }
+    // What still needs a connection that has just failed would otherwise wait for other traffic to schedule the channel.
+    open_if_needed(transport, peer, state, in_flight);
+    if !state.connection.is_possible() {
         state.initiator.give_up_all(in_flight);
     }
     has_worked |= state.initiator.give_up_abandoned(in_flight);
@@ -119,6 +117,20 @@ pub fn progress<T: Transport>(
         transport.wake_helper_soon();
     }
     has_worked || in_flight.control.len() != control_before
+}
+
+fn open_if_needed<T: Transport>(
+    transport: &mut T,
+    peer: Peer,
+    state: &mut BulkState,
+    in_flight: &mut InFlight,
+) {
+    if state.has_transfers()
+        || state.region_keys.has_pending_exports()
+        || state.connection.is_wanted_by_peer()
+    {
+        state.connection.open(|| transport.open_bulk(peer), in_flight);
+    }
 }
 
 pub fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Result<(), Violation> {
