@@ -10,6 +10,7 @@ use super::completions::{Completions, NO_CONTEXT_INDEX, Side};
 use super::endpoint::Scope;
 use super::in_flight::{Control, Expected, InFlight};
 use super::matching::message::MatchedReceive;
+use super::matching::multi_receive::MultiReceives;
 use super::operations::{Operation, OperationId, Stage};
 use super::request::{Request, RequestKind};
 
@@ -77,13 +78,23 @@ fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed) 
             channel.bulk = None;
         }
         if channel.in_flight.is_some() {
-            withdraw_from_channel(channel, &mut scope.endpoint.completions, closed);
+            withdraw_from_channel(
+                channel,
+                &mut scope.endpoint.completions,
+                &mut scope.resources.multi_receives,
+                closed,
+            );
             scope.channels.schedule(peer);
         }
     }
 }
 
-fn withdraw_from_channel(channel: &mut Channel, completions: &mut Completions, closed: Closed) {
+fn withdraw_from_channel(
+    channel: &mut Channel,
+    completions: &mut Completions,
+    multi_receives: &mut MultiReceives,
+    closed: Closed,
+) {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return };
     let is_own_transfer = |operation: &Operation| {
         matches!(operation, Operation::Outgoing(outgoing)
@@ -112,7 +123,7 @@ fn withdraw_from_channel(channel: &mut Channel, completions: &mut Completions, c
     }
     in_flight.purge_queues();
     if matches!(closed, Closed::Endpoint) {
-        drop_unsent_cts(in_flight);
+        drop_unsent_cts(in_flight, multi_receives);
     }
     channel.is_backlogged = in_flight.is_backlogged();
 }
@@ -154,9 +165,11 @@ fn detach(matched: &mut MatchedReceive) {
 }
 
 /// A send must not complete as if its message had been received. It fails with the goodbye instead.
-fn drop_unsent_cts(in_flight: &mut InFlight) {
+fn drop_unsent_cts(in_flight: &mut InFlight, multi_receives: &mut MultiReceives) {
     in_flight.control.retain(|control| match *control {
         Control::Cts { receive, .. } | Control::CtsInFrames { receive, .. } => {
+            // A shared multi-receive buffer outlasts the endpoint, and is released only once nothing uses it.
+            multi_receives.release(&in_flight.operations.incoming(receive).receive);
             in_flight.operations.remove(receive);
             false
         }
