@@ -3,7 +3,8 @@
 use std::alloc::System;
 use std::ops::Range;
 
-use rsfab_sim::engine::{self, coverage, hostile};
+use rsfab_sim::engine::hostile::{self, Flood};
+use rsfab_sim::engine::{self, coverage};
 use rsfab_sim::seeds;
 
 #[global_allocator]
@@ -74,6 +75,18 @@ fn hostile_frames_do_no_harm() {
         fastrand::Rng::with_seed(seed).fill(&mut script);
         hostile::run(&script);
     });
+}
+
+#[test]
+fn a_flood_of_bulk_steps_is_cut_off() {
+    for flood in [Flood::BulkWrites, Flood::RegionKeys, Flood::BulkWritesGivenUp] {
+        let rounds = flood.run(300_000);
+        // An end at the first few would mean that the frames are malformed.
+        assert!(
+            rounds.is_some_and(|rounds| rounds > 10_000),
+            "{flood:?} was cut off after {rounds:?} rounds"
+        );
+    }
 }
 
 #[test]

@@ -153,6 +153,10 @@ impl Operations {
         self.withdrawn += 1;
     }
 
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn outgoing_count(&self) -> usize {
         self.outgoing
     }

@@ -6,12 +6,15 @@
 //! have changed.
 
 use arbitrary::{Arbitrary, Unstructured};
+use rsfab::bulk::Access;
+use rsfab::protocol::EndpointConfig;
+use rsfab::settings::Paths;
 use rsfab::transport::frame::{MAX_PAYLOAD, MAX_WORDS};
 
 use super::active::ActiveTrial;
-use super::cluster::Application;
+use super::cluster::{Application, Cluster};
 use super::memory::content;
-use super::network::{Pipe, WireFrame};
+use super::network::{Contact, Pipe, WireFrame};
 use super::plan::{Pace, Plan};
 use super::trial::Trial;
 
@@ -153,4 +156,51 @@ fn follow(mut application: impl Application<true>, mut script: Unstructured<'_>)
     }
     network.borrow_mut().corrupt(1, 0);
     application.finish();
+}
+
+/// Frames that each leave something with their receiver, though they use up no receive and count against no budget.
+#[derive(Clone, Copy, Debug)]
+pub enum Flood {
+    BulkWrites,
+    RegionKeys,
+    /// The receiver keeps nothing but its reply to each.
+    BulkWritesGivenUp,
+}
+
+impl Flood {
+    /// `docs/protocol.md` gives the kinds and the words.
+    fn frames(self, number: u64) -> Vec<WireFrame> {
+        let step = |selector: u16, words: &[u64]| WireFrame {
+            kind: 12 | selector << 10,
+            words: words.to_vec(),
+            payload: Vec::new(),
+        };
+        let write = |len: u64| step(4, &[0, 0, len, 0, number]);
+        match self {
+            Self::BulkWrites => vec![write(1 << 20)],
+            Self::RegionKeys => vec![step(10, &[number, 0, 1, 0, 0])],
+            Self::BulkWritesGivenUp => vec![write(0), step(9, &[number])],
+        }
+    }
+
+    /// Floods an endpoint from a peer that reads nothing. Returns after how many rounds the endpoint ended the session.
+    pub fn run(self, most_rounds: u64) -> Option<u64> {
+        let mut cluster = Cluster::<true>::new(Plan::new(0, Pace::Hostile));
+        cluster.start_process();
+        cluster.open_endpoint(EndpointConfig { remote_access: Access::all(), ..Default::default() });
+        let network = cluster.network.clone();
+        network.borrow_mut().link(0, 1).contact = Contact::Made;
+        network.borrow_mut().link(0, 1).path = Paths::VERBS;
+        // With this the endpoint's end of the connection opens, and waits for the peer's.
+        network.borrow_mut().link(0, 1).limits.bulk_threshold = Some(1);
+        (0..most_rounds).find(|&number| {
+            for frame in self.frames(number).into_iter().rev() {
+                network.borrow_mut().pipe(1, 0).forge(frame);
+            }
+            cluster.engine(0).progress();
+            let mut network = network.borrow_mut();
+            network.arrivals.clear();
+            network.pipe(1, 0).is_abandoned
+        })
+    }
 }

@@ -13,6 +13,7 @@ use crate::protocol::{report, rma};
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
 
+use super::chunks::{MOST_REPLIES, MOST_TRANSFERS, TOO_MANY};
 use super::state::BulkState;
 use super::target::TargetMemory;
 
@@ -61,7 +62,8 @@ impl<T: Transport> Diversion<'_, T> {
         let header = rma::header(request, direction, remote);
         let usable = self.bulk.as_ref().filter(|bulk| bulk.connection.is_possible());
         let memory = usable.and_then(|bulk| bulk.region_keys.find(&header, direction));
-        if memory.is_none() && !self.is_worthwhile(header.len as usize) {
+        let is_full = usable.is_some_and(|bulk| bulk.initiator.count() >= MOST_TRANSFERS);
+        if memory.is_none() && (is_full || !self.is_worthwhile(header.len as usize)) {
             return false;
         }
         self.in_flight.pop_request(Stage::Bulk);
@@ -134,6 +136,11 @@ fn open_if_needed<T: Transport>(
 }
 
 pub fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Result<(), Violation> {
+    // A peer that reads nothing must not make the replies to its steps pile up.
+    let in_flight = scope.channels.in_flight(from.peer);
+    if in_flight.control.len() > MOST_REPLIES + 2 * in_flight.operations.count() {
+        return Err(TOO_MANY);
+    }
     if scope.endpoint.is_closing {
         refuse(scope, from, frame);
         return Ok(());
@@ -152,6 +159,10 @@ pub fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Re
         }
         BulkFrame::Cts { transfer, len } => state.initiator.on_cts(transfer, len, in_flight)?,
         BulkFrame::Rma { transfer, direction, header } => {
+            // The target's other transfers are for its own receives.
+            if state.target.count() >= MOST_TRANSFERS + in_flight.operations.count() {
+                return Err(TOO_MANY);
+            }
             // The region is checked at each chunk.
             state.target.begin(transfer, TargetMemory::Region { direction, header }, header.len as usize);
             if header.len == 0 || scope.endpoint.admit(direction.access()).is_err() {
@@ -176,7 +187,7 @@ pub fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Re
                 in_flight.control.push_back(Control::CtsInFrames { receive, rts_id: transfer });
             }
         }
-        BulkFrame::RegionKey { key, region } => state.region_keys.on_key(key, region),
+        BulkFrame::RegionKey { key, region } => state.region_keys.on_key(key, region)?,
         BulkFrame::RevokeKey { key } => state.region_keys.on_revoke(key),
     }
     Ok(())

@@ -70,6 +70,10 @@ impl Initiator {
         self.transfers.is_empty()
     }
 
+    pub fn count(&self) -> usize {
+        self.transfers.len()
+    }
+
     /// Whether there is work to post, or to wait for.
     pub fn has_work(&self) -> bool {
         !(self.chunks.is_empty() && self.posted.is_empty() && self.abandoned.is_empty())

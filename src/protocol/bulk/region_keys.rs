@@ -8,7 +8,10 @@ use crate::bulk::{Access, Bulk, Direction, Registration, RemoteMemory};
 use crate::protocol::frame::{BulkFrame, RegionKey, RmaHeader};
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::regions::Regions;
+use crate::transport::frame::Violation;
 use crate::transport::secret::SecretTag;
+
+use super::chunks::{MOST_REGION_KEYS, TOO_MANY};
 
 /// A region whose remote key the peer is to get once there is a connection.
 struct PendingExport {
@@ -37,17 +40,18 @@ impl RegionKeys {
             .then(|| region.memory.skip(offset))
     }
 
-    pub fn on_key(&mut self, key: u64, region: RegionKey) {
+    pub fn on_key(&mut self, key: u64, region: RegionKey) -> Result<(), Violation> {
         self.imported.insert(key, region);
+        if self.imported.len() > MOST_REGION_KEYS { Err(TOO_MANY) } else { Ok(()) }
     }
 
     pub fn on_revoke(&mut self, key: u64) {
         self.imported.remove(&key);
     }
 
-    /// Has a region exported, unless that has been tried.
+    /// Has a region exported, unless that has been tried or the peer has too many keys.
     pub fn request_export(&mut self, key: u64, allowed: Access) {
-        if self.exported.try_insert(key, None).is_ok() {
+        if self.exported.len() < MOST_REGION_KEYS && self.exported.try_insert(key, None).is_ok() {
             self.pending.push(PendingExport { key, allowed });
         }
     }

@@ -85,6 +85,10 @@ impl Target {
         self.transfers.is_empty()
     }
 
+    pub fn count(&self) -> usize {
+        self.transfers.len()
+    }
+
     pub fn begin(&mut self, number: u64, memory: TargetMemory, len: usize) {
         let chunks = VecDeque::new();
         self.transfers.push_back(Transfer { number, memory, len, granted: 0, chunks, is_declined: false });
