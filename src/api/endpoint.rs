@@ -25,6 +25,7 @@ use super::triggers::{Transfer, Trigger, TriggerKind, Work};
 
 type Borrowed<'a> = EndpointMut<'a, SystemTransport>;
 
+/// What is fixed when an [`Endpoint`] is opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EndpointOptions {
     pub identity: Identity,
@@ -39,7 +40,7 @@ pub struct EndpointOptions {
 /// operation that is accepted ends with a completion; one that is refused with an error has none.
 ///
 /// The most frequent operations have a `try_` call too, which is the fast path. That either does the whole job, or
-/// returns false having done nothing, and then the general call is due. It always returns false until
+/// returns false having done nothing, and then the caller makes the general call. It always returns false until
 /// [`Self::enable_fast_path`].
 pub struct Endpoint {
     domain: Arc<Domain>,
@@ -295,7 +296,7 @@ impl Endpoint {
         self.control(|endpoint| endpoint.name())
     }
 
-    /// Is empty until something that was sent to `address` has made first contact.
+    /// Returns the path in use, or none until something that was sent to `address` has made first contact.
     pub fn path_to(&self, address: Address) -> Result<Paths> {
         self.control(|endpoint| match endpoint.session(address) {
             Some(peer) => endpoint.transport().directory()[peer].path,

@@ -7,6 +7,7 @@ use crate::transport::{CloseRequest, SystemTransport};
 
 use super::triggers::Triggers;
 
+/// The engine, the work that waits for counters, and the turns that the application and the helper thread take at them.
 pub(super) struct State {
     pub(super) engine: Engine<SystemTransport>,
     pub(super) triggers: Triggers,

@@ -123,6 +123,6 @@ pub trait Bulk: Send {
     /// Has the next finished work wake the helper thread.
     fn arm(&self);
 
-    /// Is due about once a second, and lets [`Self::poll`] notice a device that has stalled.
+    /// Call this about once a second. It lets [`Self::poll`] notice a device that has stalled.
     fn count_second(&mut self);
 }

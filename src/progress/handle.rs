@@ -12,7 +12,7 @@ use crate::sys::exit::at_exit;
 use crate::sys::liveness_page::OwnLivenessPage;
 use crate::sys::process::{Instance, PerProcess};
 
-use super::helper::{ALARM_TOKEN, FAST_VISITS, Flags, Helper, HelperSlot, Registration};
+use super::helper::{ALARM_TOKEN, ClientEntry, ClientFlags, FAST_VISITS, Helper, HelperSlot};
 use super::{Alarm, Client, closing};
 
 /// A helper thread that is this late is taken to be kept off its core, as it is by a real-time thread that polls.
@@ -26,7 +26,7 @@ static HELPER: PerProcess<HelperSlot> = PerProcess::empty();
 ///
 /// Any thread may call it, with or without the client's lock. Dropping it ends the helper thread's visits.
 pub struct HelperHandle {
-    flags: Arc<Flags>,
+    flags: Arc<ClientFlags>,
     process: Instance<HelperSlot>,
     helper: &'static Helper,
     /// This is the client's key in the helper's table, and the epoll token of its descriptors.
@@ -50,8 +50,8 @@ pub fn start() -> Result<Started> {
             closing::finish_clients(helper, status);
         }
     });
-    let flags = Arc::<Flags>::default();
-    let token = helper.clients().insert(Registration { client: None, flags: flags.clone() });
+    let flags = Arc::<ClientFlags>::default();
+    let token = helper.clients().insert(ClientEntry { client: None, flags: flags.clone() });
     let alarm = Alarm::new(&helper.wakeups, token as u64 + ALARM_TOKEN);
     Ok(Started { handle: HelperHandle { flags, process, helper, token, alarm } })
 }

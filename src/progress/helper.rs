@@ -32,7 +32,7 @@ pub(super) const ALARM_TOKEN: u64 = 1 << 32;
 
 /// What a client and the helper thread tell each other without a lock.
 #[derive(Default)]
-pub(super) struct Flags {
+pub(super) struct ClientFlags {
     /// The helper thread sets this at each visit, and the application's next poll clears it.
     pub service_requested: AtomicBool,
     /// This counts the visits that are still to come at [`FAST_PERIOD`].
@@ -44,10 +44,10 @@ pub(super) struct Flags {
 }
 
 /// An entry in the table of clients.
-pub(super) struct Registration {
+pub(super) struct ClientEntry {
     /// This is `None` while the place is only reserved.
     pub client: Option<Weak<dyn Client>>,
-    pub flags: Arc<Flags>,
+    pub flags: Arc<ClientFlags>,
 }
 
 /// The state that the helper thread shares with its clients' handles. It lasts until the process exits.
@@ -60,7 +60,7 @@ pub(super) struct Helper {
     pub liveness_page: Option<OwnLivenessPage>,
     /// The process has registered for `membarrier`.
     barrier_ready: AtomicBool,
-    clients: Mutex<Slab<Registration>>,
+    clients: Mutex<Slab<ClientEntry>>,
 }
 
 /// Holds a process's helper once its thread has started.
@@ -144,7 +144,7 @@ impl Helper {
     }
 
     /// Locks the table. No client may be called meanwhile, since dropping its handle takes this lock too.
-    pub(super) fn clients(&self) -> MutexGuard<'_, Slab<Registration>> {
+    pub(super) fn clients(&self) -> MutexGuard<'_, Slab<ClientEntry>> {
         locked(&self.clients)
     }
 
@@ -174,7 +174,7 @@ impl Helper {
                 next_tick = now + TICK;
             }
 
-            for (_, Registration { client, flags }) in self.clients().iter() {
+            for (_, ClientEntry { client, flags }) in self.clients().iter() {
                 let takes_fast_visit = is_fast_visit
                     && flags
                         .fast_visits_left
@@ -198,7 +198,7 @@ impl Helper {
 
             let has_stat_event = tokens.contains(&STAT_TOKEN) || self.wakeups.is_unreliable();
             let mut deadline = stat_server.as_mut().and_then(|server| server.serve(self, has_stat_event));
-            for (_, Registration { flags, .. }) in self.clients().iter() {
+            for (_, ClientEntry { flags, .. }) in self.clients().iter() {
                 if flags.fast_visits_left.load(Relaxed) > 0 {
                     next_fast_visit.get_or_insert(now + FAST_PERIOD);
                 }
@@ -211,7 +211,7 @@ impl Helper {
     }
 
     /// Requests service of a client, and does the work itself if the last request was ignored or a descriptor is ready.
-    fn visit(&self, client: &dyn Client, flags: &Flags) {
+    fn visit(&self, client: &dyn Client, flags: &ClientFlags) {
         if self.barrier_ready.load(Acquire) {
             client.barrier_ready();
         }
@@ -235,9 +235,9 @@ impl Helper {
         self.wakeups.wait(deadline.saturating_duration_since(now), tokens);
         let clients = self.clients();
         for &token in tokens.iter() {
-            if let Some(Registration { flags, .. }) = clients.get(token as usize) {
+            if let Some(ClientEntry { flags, .. }) = clients.get(token as usize) {
                 flags.ready.store(true, Relaxed);
-            } else if let Some(Registration { flags, .. }) =
+            } else if let Some(ClientEntry { flags, .. }) =
                 clients.get(token.wrapping_sub(ALARM_TOKEN) as usize)
             {
                 flags.fast_visits_left.store(FAST_VISITS, Relaxed);

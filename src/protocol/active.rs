@@ -150,7 +150,7 @@ pub fn send<T: Transport>(
     writer.send(Frame::Active { handler }, hints(request.buffer.len()), request.buffer.run_at(0))
 }
 
-/// Is due when a queued message has left or a throttle has changed, since a sleeper may be waiting to send.
+/// Call this when a backlog has left or a throttle has changed, since a sleeper may be waiting to send.
 #[inline]
 pub fn on_channel_changed(endpoint: &Endpoint) {
     if let Some(active) = &endpoint.active {
@@ -210,7 +210,7 @@ pub fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, peer: Peer
 
 // Receiving.
 
-/// Is due for every message, before a handler or the queue of events gets it.
+/// Call this for every message, before a handler or the queue of events gets it.
 #[inline(always)]
 pub fn accept(channels: &mut Channels, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     // Handlers copy into buffers of the size that was advertised.
@@ -258,7 +258,7 @@ pub fn next_event(scope: &mut Scope<'_>) -> Option<Event> {
     Some(queued.event)
 }
 
-/// Is due when a session has ended, after its operations have failed.
+/// Call this when a session has ended, after its operations have failed.
 pub fn on_session_ended(
     endpoint: &mut Endpoint,
     peer: Peer,
@@ -273,7 +273,7 @@ pub fn on_session_ended(
     active.push(Event::Down { key, failure: failure.clone(), has_spoken: channel.has_heard_active }, None);
 }
 
-/// Is due about once a second.
+/// Call this about once a second.
 pub fn on_second(endpoint: &mut Endpoint) {
     let Some(active) = &mut endpoint.active else { return };
     // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.

@@ -38,7 +38,7 @@ impl Charge {
         Self { payload, total: payload + MESSAGE_OVERHEAD }
     }
 
-    /// Is for bytes that cannot go by rendezvous.
+    /// Returns the charge for bytes that cannot go by rendezvous.
     pub fn bytes(total: usize) -> Self {
         Self { payload: 0, total }
     }
@@ -159,7 +159,7 @@ impl Budget {
         self.tighten(wanted, charge.total, sender, channels)
     }
 
-    /// Is due for a completion that used up no receive, and that left its queue with so many `unread`.
+    /// Call this for a completion that used up no receive, and that left its queue with so many `unread`.
     pub fn note_completion(
         &mut self,
         unread: usize,
@@ -216,7 +216,7 @@ impl Budget {
         }
     }
 
-    /// Is due when a session ends, before its charges are released.
+    /// Call this when a session ends, before its charges are released.
     pub fn forget_sender(&mut self, sender: Peer) {
         self.throttled.remove(&sender);
     }
@@ -241,7 +241,7 @@ impl Budget {
         self.raised = self.raised.min(for_messages.max(for_completions));
     }
 
-    /// Is due every millisecond or so while the application polls and [`Self::has_stopped_senders`]. Returns for how
+    /// Call this every millisecond or so while the application polls and [`Self::has_stopped_senders`]. Returns for how
     /// long it has taken nothing of theirs, since the ceiling was last raised.
     pub fn note_poll(&mut self, now: Duration, unread: usize, channels: &mut Channels) -> Duration {
         if unread < self.unread {
@@ -312,7 +312,7 @@ impl Budget {
         control.push_back(Control::Throttle(throttle));
     }
 
-    /// Is due about once a second. Once a flood has been taken, much of the heap is likely to be free.
+    /// Call this about once a second. Once a flood has been taken, much of the heap is likely to be free.
     pub fn trim_if_drained(&mut self, channels: &mut Channels) {
         if self.held.total <= self.limit / 8 && std::mem::take(&mut self.has_peaked) {
             self.request_trim(channels);

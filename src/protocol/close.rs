@@ -78,12 +78,8 @@ fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed) 
             channel.bulk = None;
         }
         if channel.in_flight.is_some() {
-            withdraw_from_channel(
-                channel,
-                &mut scope.endpoint.completions,
-                &mut scope.resources.multi_receives,
-                closed,
-            );
+            let completions = &mut scope.endpoint.completions;
+            withdraw_from_channel(channel, completions, &mut scope.resources.multi_receives, closed);
             scope.channels.schedule(peer);
         }
     }
@@ -113,7 +109,7 @@ fn withdraw_from_channel(
                 withdraw_request(in_flight, id);
             }
             Some(Operation::Incoming(matched)) if closed.owns_receives_of(matched.envelope.context_index) => {
-                detach(matched);
+                detach(matched, multi_receives);
                 if let Some(bulk) = &mut channel.bulk {
                     bulk.withdraw_receive(id, in_flight);
                 }
@@ -123,7 +119,7 @@ fn withdraw_from_channel(
     }
     in_flight.purge_queues();
     if matches!(closed, Closed::Endpoint) {
-        drop_unsent_cts(in_flight, multi_receives);
+        drop_unsent_cts(in_flight);
     }
     channel.is_backlogged = in_flight.is_backlogged();
 }
@@ -159,17 +155,18 @@ fn withdraw_request(in_flight: &mut InFlight, id: OperationId) {
 }
 
 /// Has the rest of a matched message dropped, and nobody told.
-fn detach(matched: &mut MatchedReceive) {
+fn detach(matched: &mut MatchedReceive, multi_receives: &mut MultiReceives) {
+    // Other endpoints may share a multi-receive buffer, and their last message must be able to release it.
+    multi_receives.release(&matched.receive);
+    matched.receive.flags -= Flags::MULTI_RECEIVE;
     matched.receive.buffer = Buffer::EMPTY;
     matched.envelope.context_index = NO_CONTEXT_INDEX;
 }
 
 /// A send must not complete as if its message had been received. It fails with the goodbye instead.
-fn drop_unsent_cts(in_flight: &mut InFlight, multi_receives: &mut MultiReceives) {
+fn drop_unsent_cts(in_flight: &mut InFlight) {
     in_flight.control.retain(|control| match *control {
         Control::Cts { receive, .. } | Control::CtsInFrames { receive, .. } => {
-            // A shared multi-receive buffer outlasts the endpoint, and is released only once nothing uses it.
-            multi_receives.release(&in_flight.operations.incoming(receive).receive);
             in_flight.operations.remove(receive);
             false
         }
@@ -201,12 +198,7 @@ pub fn step<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, request: Clo
 pub fn remove<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     let endpoint = scope.endpoint.index();
     for peer in transport.directory().peers(endpoint) {
-        let Some(in_flight) = scope.channels.remove(peer).in_flight else { continue };
-        for (_, operation) in in_flight.operations.iter() {
-            if let Operation::Incoming(matched) = operation {
-                scope.resources.multi_receives.release(&matched.receive);
-            }
-        }
+        scope.channels.remove(peer);
     }
     scope.channels.unschedule_endpoint(endpoint);
     transport.remove_endpoint(endpoint);

@@ -43,7 +43,7 @@ pub struct Polled {
 /// One endpoint of an [`Engine`](super::engine::Engine), borrowed for a call.
 ///
 /// Each kind of operation has a general call, and the most frequent have a `try_` one too, which is the fast path. That
-/// either does the whole job or returns having done nothing, and then the general call is due. An operation that was
+/// either does the whole job or returns having done nothing, and then the caller makes the general call. An operation that was
 /// accepted ends with a completion; one that was refused with an error has none.
 pub struct EndpointMut<'a, T> {
     pub(super) multiplexer: &'a mut Multiplexer<T>,

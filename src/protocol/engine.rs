@@ -137,7 +137,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// While this holds, [`Self::note_presence`] is due every millisecond or so in which the application waits.
+    /// While this holds, call [`Self::note_presence`] every millisecond or so in which the application waits.
     pub fn has_stopped_senders(&self) -> bool {
         self.shared.endpoints.iter().any(|(_, endpoint)| endpoint.budget.has_stopped_senders())
     }

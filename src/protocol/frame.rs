@@ -1,4 +1,4 @@
-//! The frames that endpoints exchange, and their one encoding. `docs/protocol.md` draws the exchanges.
+//! The frames that endpoints exchange, and their one encoding. `docs/protocol.md` specifies them.
 //!
 //! A transport carries a frame as a 15-bit kind, up to five words and a payload. The kind is made of:
 //!
@@ -226,7 +226,7 @@ impl Hints {
         Self(bit_if(flags.awaits_delivery(), AWAITED) | bit_if(flags.contains(Flags::MORE), FOLLOWED))
     }
 
-    /// The same for a request that gets a response. That proves delivery, and would only wait behind a prompt
+    /// Returns the hints for a request that gets a response. That proves delivery, and would only wait behind a prompt
     /// acknowledgement.
     #[inline(always)]
     pub fn of_answered(flags: Flags) -> Self {

@@ -44,7 +44,7 @@ pub enum Control {
         receive: OperationId,
         rts_id: u64,
     },
-    /// The same, after the bulk layer has given the transfer up.
+    /// A CTS that must not go to the bulk layer, which has given the transfer up.
     CtsInFrames {
         receive: OperationId,
         rts_id: u64,
@@ -212,7 +212,7 @@ impl InFlight {
         }
     }
 
-    /// Is due just as the frame that asks for the response leaves, since responses come in that order.
+    /// Call this just as the frame that asks for the response leaves, since responses come in that order.
     #[inline(always)]
     pub fn await_response(&mut self, operation: OperationId, expected: Expected) {
         self.awaiting_response.items.push_back(AwaitedResponse { operation, expected });

@@ -1,21 +1,23 @@
 //! The protocol: matched messages, RMA, atomics, collectives and active messages between endpoints.
 //!
-//! It makes no system call and reads no clock. All that it knows of the world is a
+//! Beyond writing to the log, it makes no system call and reads no clock. All that it knows of the world is a
 //! [`Transport`](crate::transport::Transport) for frames and a [`Bulk`](crate::bulk::Bulk) for long payloads, so the
 //! simulator and the fuzzer run the code that ships. [`Engine`] is the way in.
 //!
-//! No two of its files import each other, directly or not. From the bottom up:
+//! No two of its files import each other, directly or not. Each imports only from its own row and those above it:
 //!
 //! | Layer | Files |
 //! |---|---|
 //! | Terms | `limits`, `frame`, `request` |
-//! | One peer's state | `operations`, `in_flight`, `channel` |
-//! | One endpoint's state | `matching`, `budget`, `completions`, `address_vector`, `peers`, `regions`, `events`, `endpoint` |
-//! | Common steps | `writer`, `unexpected`, `response`, `report` |
-//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective`, `bulk` |
-//! | Choosing among those | `scheduler` to send, `reassembly` and `dispatch` to receive |
-//! | Whole-endpoint work | `transmit`, `receive`, `sessions`, `pressure`, `liveness`, `close`, `snapshot` |
-//! | The way in | `multiplexer`, `endpoint_mut`, `shared_receives`, `engine` |
+//! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events` |
+//! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange`, `channel` |
+//! | One endpoint's state | `budget`, `endpoint` |
+//! | Common steps | `writer`, `unexpected`, `report`, `response` |
+//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/exchange` |
+//! | Sending what is queued, and joining what comes in parts | `scheduler`, `reassembly` |
+//! | Posting | `transmit`, `receive`, `collective/exchange` |
+//! | Work on a whole endpoint | `sessions`, `pressure`, `liveness`, `close`, `snapshot` |
+//! | The way in | `dispatch`, `multiplexer`, `endpoint_mut`, `shared_receives`, `engine` |
 
 #![forbid(unsafe_code)]
 

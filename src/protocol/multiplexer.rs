@@ -122,7 +122,7 @@ impl<T: Transport> Multiplexer<T> {
         }
     }
 
-    /// Is due after each send that its receiver may have to keep, with what that costs the receiver.
+    /// Call this after each send that its receiver may have to keep, with what that costs the receiver.
     #[inline(always)]
     pub fn count_sent(&mut self, shared: &mut Shared, peer: Peer, bytes: usize) {
         self.bytes_since_poll += bytes;

@@ -26,6 +26,7 @@ impl OperationId {
     }
 }
 
+/// Something that the application has posted, and that has yet to end.
 #[derive(Debug)]
 pub enum Operation {
     Outgoing(Outgoing),
@@ -69,6 +70,7 @@ struct Entry {
     operation: Operation,
 }
 
+/// The table. The protocols insert an operation, move it from [`Stage`] to stage in place, and remove it to report it.
 #[derive(Debug, Default)]
 pub struct Operations {
     entries: Slab<Entry>,

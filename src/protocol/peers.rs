@@ -11,6 +11,7 @@ use super::address_vector::AddressTable;
 
 const NO_SESSION: u32 = u32::MAX;
 
+/// One endpoint's view of its peers. A send asks [`Self::session`] first, and a completion asks [`Self::address_of`].
 #[derive(Debug, Default)]
 pub struct Peers {
     session_by_address: Vec<u32>,
@@ -85,7 +86,7 @@ impl Peers {
         table.find(key).or_else(|| aliases.filter_map(|(alias, _)| table.find(*alias)).min())
     }
 
-    /// Is due once `name` has been removed from `address` in the table.
+    /// Call this once `name` has been removed from `address` in the table.
     pub fn forget_address(&mut self, address: Address, name: &Name, table: &AddressTable) {
         if let Some(session) = self.session_by_address.get_mut(address as usize) {
             *session = NO_SESSION;

@@ -49,7 +49,7 @@ fn consider_raising<T: Transport>(scope: &mut Scope<'_>, transport: &T, presence
     }
 }
 
-/// Is due about once a second. It also raises the ceiling for what the application may await without ever polling.
+/// Call this about once a second. It also raises the ceiling for what the application may await without ever polling.
 pub fn on_second(scope: &mut Scope<'_>, directory: &Directory, model: ProgressModel) {
     scope.endpoint.budget.trim_if_drained(scope.channels);
     if !scope.endpoint.budget.has_stopped_senders() {

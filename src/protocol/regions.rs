@@ -25,6 +25,7 @@ pub struct RegionOptions {
     pub keeps_its_pages: bool,
 }
 
+/// Memory that the application has registered, and who may do what with it.
 #[derive(Debug)]
 pub struct Region {
     pub memory: Buffer,

@@ -172,7 +172,7 @@ pub fn remote_access(
     }
 }
 
-/// Is due after a completion that used up no receive, since nothing else bounds how many of those a peer can cause.
+/// Call this after a completion that used up no receive, since nothing else bounds how many of those a peer can cause.
 pub fn charge_completion(
     scope: &mut Scope<'_>,
     from: Origin<'_>,

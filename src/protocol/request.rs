@@ -19,7 +19,7 @@ pub struct CompletionInfo {
 }
 
 impl CompletionInfo {
-    /// Is for what the engine sends of its own accord.
+    /// It goes with what the engine sends of its own accord.
     pub(crate) const SILENT: Self = Self { context: 0, flags: Flags::SILENT };
 
     /// Whether an operation with a payload of `len` bytes is simple enough to skip the queue.

@@ -6,7 +6,7 @@ use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::Peer;
 
-use super::bulk::exchange::{self as bulk, Diversion};
+use super::bulk::exchange::{self as bulk, Offload};
 use super::bulk::state::BulkState;
 use super::channel::Channel;
 use super::endpoint::Endpoint;
@@ -46,7 +46,7 @@ pub fn run<T: Transport>(
         bulk: &mut channel.bulk,
         endpoint,
         regions,
-        has_diverted: false,
+        has_offloaded: false,
     };
     let has_worked = turn.take();
     let last_kind = turn.writer.last_kind;
@@ -58,7 +58,10 @@ pub fn run<T: Transport>(
     if (has_worked || occasion == Occasion::Post) && in_flight.awaits_room() {
         transport.await_room(peer);
     }
-    channel.is_backlogged = in_flight.is_backlogged();
+    let was_backlogged = std::mem::replace(&mut channel.is_backlogged, in_flight.is_backlogged());
+    if was_backlogged && !channel.is_backlogged {
+        active::on_channel_changed(endpoint);
+    }
     has_worked
 }
 
@@ -78,7 +81,7 @@ struct Turn<'a, T> {
     regions: &'a mut Regions,
     throttle: Throttle,
     /// An operation has just gone to the bulk layer, which then has frames to send.
-    has_diverted: bool,
+    has_offloaded: bool,
 }
 
 impl<T: Transport> Turn<'_, T> {
@@ -94,7 +97,7 @@ impl<T: Transport> Turn<'_, T> {
             if self.in_flight.has_frames_to_send() {
                 self.send_queues();
             }
-            if !std::mem::take(&mut self.has_diverted) {
+            if !std::mem::take(&mut self.has_offloaded) {
                 return has_worked || self.writer.has_sent();
             }
             has_worked = true;
@@ -137,8 +140,8 @@ impl<T: Transport> Turn<'_, T> {
     }
 
     #[inline(always)]
-    fn diversion(&mut self) -> Diversion<'_, T> {
-        Diversion {
+    fn offload(&mut self) -> Offload<'_, T> {
+        Offload {
             transport: self.writer.transport,
             peer: self.writer.peer,
             bulk: self.bulk,
@@ -157,8 +160,8 @@ impl<T: Transport> Turn<'_, T> {
 
     fn send_one_control(&mut self, control: Control) -> Result<(), Blocked> {
         match control {
-            Control::Cts { receive, rts_id } if self.diversion().take_cts(receive, rts_id) => {
-                self.has_diverted = true
+            Control::Cts { receive, rts_id } if self.offload().take_cts(receive, rts_id) => {
+                self.has_offloaded = true
             }
             Control::Cts { receive, rts_id } | Control::CtsInFrames { receive, rts_id } => {
                 rendezvous::send_cts(&mut self.writer, self.in_flight, receive, rts_id)?;
@@ -194,8 +197,8 @@ impl<T: Transport> Turn<'_, T> {
                 let fetched_len = fetched_len(request);
                 if is_fenced && self.in_flight.holds_fence() {
                     break;
-                } else if self.diversion().take_request(id) {
-                    self.has_diverted = true;
+                } else if self.offload().take_request(id) {
+                    self.has_offloaded = true;
                     continue;
                 } else if fetched_len.is_some_and(|len| !self.in_flight.may_request_response(len)) {
                     break;
@@ -238,10 +241,7 @@ impl<T: Transport> Turn<'_, T> {
                 return atomic::send(writer, request, atomic).map(Sent::AwaitsResponse);
             }
             RequestKind::Collective(header) => collective::frames::send(writer, request, header, progress)?,
-            RequestKind::Active { handler } => {
-                active::send(writer, request, handler)?;
-                active::on_channel_changed(self.endpoint);
-            }
+            RequestKind::Active { handler } => active::send(writer, request, handler)?,
             RequestKind::Flush => {}
         }
         Ok(Sent::Finished)

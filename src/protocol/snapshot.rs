@@ -17,7 +17,7 @@ use super::operations::{Operation, Outgoing, Stage};
 use super::peers::EndedSession;
 use super::request::{Receive, RequestKind};
 
-type Operations = Listing<stat::Operation>;
+type OperationList = Listing<stat::Operation>;
 
 /// Adds the protocol's part to what the transport knows of an endpoint, with at most `limit` operations in each list.
 pub fn fill(scope: &mut Scope<'_>, directory: &Directory, limit: usize, snapshot: &mut stat::Endpoint) {
@@ -58,14 +58,14 @@ pub fn ended_peer(key: PeerKey, session: &EndedSession) -> stat::Peer {
 }
 
 struct ChannelListing {
-    receives: Operations,
-    sends: Operations,
+    receives: OperationList,
+    sends: OperationList,
 }
 
 fn list_channel(channel: &Channel, directory: &Directory, peer: Peer, limit: usize) -> ChannelListing {
     let mut listed = ChannelListing { receives: Listing::default(), sends: Listing::default() };
     let record = &directory[peer];
-    let add_send = |sends: &mut Operations, operation: stat::Operation| {
+    let add_send = |sends: &mut OperationList, operation: stat::Operation| {
         sends.push_with(limit, || stat::Operation { peer: party(record.key), ..operation });
     };
     if let Some(in_flight) = &channel.in_flight {
@@ -117,7 +117,7 @@ fn describe_outgoing(outgoing: &Outgoing, when_queued: Wait) -> stat::Operation 
     stat::Operation { tag, bytes, ..stat::Operation::new(kind, waits_for) }
 }
 
-fn list_posted(queue: &Posted<Receive>, limit: usize) -> Operations {
+fn list_posted(queue: &Posted<Receive>, limit: usize) -> OperationList {
     let oldest = queue.oldest(limit).map(|(pattern, receive)| stat::Operation {
         peer: party(pattern.source),
         tag: receive.flags.contains(Flags::TAGGED).then_some(pattern.tag),
@@ -128,7 +128,7 @@ fn list_posted(queue: &Posted<Receive>, limit: usize) -> Operations {
     Listing { total: queue.count(), oldest: oldest.collect() }
 }
 
-fn list_unexpected(scope: &Scope<'_>, limit: usize) -> Operations {
+fn list_unexpected(scope: &Scope<'_>, limit: usize) -> OperationList {
     let matcher = &scope.endpoint.matcher;
     let queued = matcher.all_queues().map(|queues| {
         let oldest = queues.unexpected.oldest_first().take(limit);

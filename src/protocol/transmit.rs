@@ -14,7 +14,7 @@ use super::request::Request;
 use super::scheduler::{self, Occasion};
 
 /// What an address leads to.
-pub enum Session {
+pub enum Lookup {
     Open(Peer),
     Ended(Failure),
 }
@@ -56,8 +56,8 @@ pub fn enqueue<T: Transport>(
         return Err(Error::Invalid(format!("an inject of {len} bytes is over the limit of {INJECT_LIMIT}")));
     }
     let peer = match session_for(scope, transport, to)? {
-        Session::Open(peer) => peer,
-        Session::Ended(failure) => {
+        Lookup::Open(peer) => peer,
+        Lookup::Ended(failure) => {
             scope.endpoint.completions.transmit_failed(request.completion, &failure);
             return Ok(None);
         }
@@ -85,9 +85,9 @@ pub fn enqueue<T: Transport>(
 
 /// Finds the session with the peer at an address, and starts one if there has been none.
 #[inline]
-pub fn session_for<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, to: Address) -> Result<Session> {
+pub fn session_for<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, to: Address) -> Result<Lookup> {
     if let Some(peer) = scope.endpoint.peers.session(to) {
-        return Ok(Session::Open(peer));
+        return Ok(Lookup::Open(peer));
     }
     let name = *scope.name_at(to)?;
     let endpoint = scope.endpoint.index();
@@ -99,8 +99,8 @@ pub fn session_for<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, to: A
         (Some(peer), _) if is_by_socket => peer,
         (_, None) => transport.connect(endpoint, &name, Purpose::Send),
         (_, Some(_)) if is_by_socket => transport.connect(endpoint, &name, Purpose::SendAgain),
-        (_, Some(ended)) => return Ok(Session::Ended(ended.blame().clone())),
+        (_, Some(ended)) => return Ok(Lookup::Ended(ended.blame().clone())),
     };
     peers.set_session(to, peer);
-    Ok(Session::Open(peer))
+    Ok(Lookup::Open(peer))
 }

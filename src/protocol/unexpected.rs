@@ -30,7 +30,7 @@ pub fn keep(scope: &mut Scope<'_>, sender: Peer, envelope: Envelope, body: Body)
     scope.endpoint.budget.hold(charge, sender, scope.channels)
 }
 
-/// Is due for each message that was kept, once a receive takes it.
+/// Call this for each message that was kept, once a receive takes it.
 pub fn release(scope: &mut Scope<'_>, message: &UnexpectedMessage) {
     scope.endpoint.budget.release(Charge::message(message.heap_bytes()), message.sender(), scope.channels);
 }

@@ -13,7 +13,7 @@ use ipnet::IpNet;
 pub use misspelt::{Misspelt, full_names};
 use parse::*;
 pub use request::Request;
-pub use selection::{DeviceChoice, InterfaceChoice, Pattern, Selection};
+pub use selection::{DeviceChoice, InterfaceChoice, NamePattern, Selection};
 
 pub const PREFIX: &str = "FI_RSFAB_";
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::selection::Pattern;
+use super::selection::NamePattern;
 use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
 
 pub fn switch(text: &str) -> Option<bool> {
@@ -41,7 +41,7 @@ pub fn paths(text: &str) -> Option<Paths> {
 pub fn interfaces(text: &str) -> Option<Selection<InterfaceChoice>> {
     Selection::parse(text, |item, reach| match subnet(item) {
         Some(subnet) => Some(InterfaceChoice::Subnet(subnet)),
-        None => Pattern::parse(item, reach).map(InterfaceChoice::Name),
+        None => NamePattern::parse(item, reach).map(InterfaceChoice::Name),
     })
 }
 
@@ -78,7 +78,7 @@ pub fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
             Some((name, port)) => (name, Some(number(port).filter(|&port| port > 0)?)),
             None => (item, None),
         };
-        Some(DeviceChoice { pattern: Pattern::parse(name, reach)?, port })
+        Some(DeviceChoice { pattern: NamePattern::parse(name, reach)?, port })
     })
 }
 

@@ -27,13 +27,13 @@ pub enum Reach {
 
 /// The name of an interface or a device, or the start of several.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pattern {
+pub struct NamePattern {
     /// The text is kept in lower case.
     text: String,
     reach: Reach,
 }
 
-impl Pattern {
+impl NamePattern {
     pub(super) fn parse(text: &str, reach: Reach) -> Option<Self> {
         let start = text.trim_end_matches('*');
         // A list such as `!docker0,lo` was meant to exclude, and must not select `lo`.
@@ -56,13 +56,13 @@ impl Pattern {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum InterfaceChoice {
-    Name(Pattern),
+    Name(NamePattern),
     Subnet(IpNet),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceChoice {
-    pub(super) pattern: Pattern,
+    pub(super) pattern: NamePattern,
     /// This is `None` for all of the device's ports.
     pub(super) port: Option<u8>,
 }

@@ -55,10 +55,10 @@ pub(crate) struct Server {
 struct Connection {
     stream: UnixStream,
     began: Instant,
-    stage: Stage,
+    stage: CallState,
 }
 
-enum Stage {
+enum CallState {
     Reading { request: Vec<u8> },
     Collecting { limit: usize, left: Vec<Source>, snapshot: Process, until: Instant },
     Writing { reply: Vec<u8>, written: usize },
@@ -118,7 +118,7 @@ impl Server {
         {
             oldest.end(event_loop);
         }
-        let stage = Stage::Reading { request: Vec::new() };
+        let stage = CallState::Reading { request: Vec::new() };
         self.connections.push_back(Connection { stream, began: Instant::now(), stage });
         Ok(())
     }
@@ -138,9 +138,9 @@ impl Connection {
     fn try_advance(&mut self, event_loop: &impl EventLoop) -> io::Result<Option<Instant>> {
         loop {
             match &mut self.stage {
-                Stage::Reading { request } if request.contains(&b'\n') => {
+                CallState::Reading { request } if request.contains(&b'\n') => {
                     let Request { limit } = serde_json::from_slice(request)?;
-                    self.stage = Stage::Collecting {
+                    self.stage = CallState::Collecting {
                         limit: limit.min(MOST_LISTED),
                         left: event_loop.sources(),
                         snapshot: Process {
@@ -152,7 +152,7 @@ impl Connection {
                         until: Instant::now() + LOCK_TIMEOUT,
                     };
                 }
-                Stage::Reading { request } => {
+                CallState::Reading { request } => {
                     // A request that fills the buffer leaves no room to read, which ends the connection.
                     let mut bytes = [0; LONGEST_REQUEST];
                     match self.stream.read(&mut bytes[request.len()..])? {
@@ -160,7 +160,7 @@ impl Connection {
                         len => request.extend(&bytes[request.len()..][..len]),
                     }
                 }
-                Stage::Collecting { limit, left, snapshot, until } => {
+                CallState::Collecting { limit, left, snapshot, until } => {
                     for source in std::mem::take(left) {
                         match source(*limit) {
                             Ok(endpoints) => snapshot.endpoints.extend(endpoints),
@@ -172,10 +172,10 @@ impl Connection {
                         return Ok(Some(Instant::now() + RETRY_INTERVAL));
                     }
                     snapshot.busy = left.len();
-                    self.stage = Stage::Writing { reply: encode(Some(snapshot))?, written: 0 };
+                    self.stage = CallState::Writing { reply: encode(Some(snapshot))?, written: 0 };
                 }
-                Stage::Writing { reply, written } if *written == reply.len() => return Ok(None),
-                Stage::Writing { reply, written } => *written += send(&self.stream, &reply[*written..])?,
+                CallState::Writing { reply, written } if *written == reply.len() => return Ok(None),
+                CallState::Writing { reply, written } => *written += send(&self.stream, &reply[*written..])?,
             }
         }
     }

@@ -21,6 +21,8 @@ enum State {
     Unavailable,
 }
 
+/// The state of the bulk connection with one peer. Progress calls [`Self::open`] once either side wants one, and then
+/// [`Self::finish_connecting`]. The `on_` methods take the peer's frames.
 #[derive(Default)]
 pub struct Connection {
     state: State,

@@ -18,14 +18,14 @@ use super::state::BulkState;
 use super::target::TargetMemory;
 
 /// Decides, as the scheduler comes to them, which of one channel's operations go by the bulk layer.
-pub struct Diversion<'a, T> {
+pub struct Offload<'a, T> {
     pub transport: &'a T,
     pub peer: Peer,
     pub bulk: &'a mut Option<Box<BulkState>>,
     pub in_flight: &'a mut InFlight,
 }
 
-impl<T: Transport> Diversion<'_, T> {
+impl<T: Transport> Offload<'_, T> {
     /// What could be an inject is left out. Those must outlast a close, which the bulk layer does not.
     #[inline(always)]
     fn is_worthwhile(&self, len: usize) -> bool {

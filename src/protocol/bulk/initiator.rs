@@ -17,7 +17,7 @@ use super::chunks::{OUT_OF_TURN, REGISTERED_LIMIT, chunk_len};
 const RMA_TRANSFER: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum TransferKind {
     Message,
     /// The target registers chunks for it.
     Rma,
@@ -25,9 +25,9 @@ enum Kind {
     RmaByKey,
 }
 
-struct Transfer {
+struct InitiatedTransfer {
     operation: OperationId,
-    kind: Kind,
+    kind: TransferKind,
     direction: Direction,
     len: usize,
     /// Chunks have come for so many bytes.
@@ -40,7 +40,7 @@ struct Transfer {
 }
 
 /// What is left to post of one chunk.
-struct Chunk {
+struct GrantedChunk {
     transfer: u64,
     offset: usize,
     len: usize,
@@ -48,7 +48,7 @@ struct Chunk {
 }
 
 /// A work request that has yet to finish.
-struct Posted {
+struct PostedWork {
     transfer: u64,
     offset: usize,
     len: usize,
@@ -58,10 +58,10 @@ struct Posted {
 /// Our transfers to and from one peer's memory. Their operations stay in the table, at [`Stage::Bulk`].
 #[derive(Default)]
 pub struct Initiator {
-    transfers: BTreeMap<u64, Transfer>,
-    chunks: VecDeque<Chunk>,
+    transfers: BTreeMap<u64, InitiatedTransfer>,
+    chunks: VecDeque<GrantedChunk>,
     /// They finish in this order.
-    posted: VecDeque<Posted>,
+    posted: VecDeque<PostedWork>,
     abandoned: Vec<u64>,
 }
 
@@ -79,10 +79,25 @@ impl Initiator {
         !(self.chunks.is_empty() && self.posted.is_empty() && self.abandoned.is_empty())
     }
 
-    fn insert(&mut self, number: u64, operation: OperationId, kind: Kind, direction: Direction, len: usize) {
-        let granted = if kind == Kind::RmaByKey { len } else { 0 };
-        let transfer =
-            Transfer { operation, kind, direction, len, granted, moved: 0, posted: 0, is_abandoned: false };
+    fn insert(
+        &mut self,
+        number: u64,
+        operation: OperationId,
+        kind: TransferKind,
+        direction: Direction,
+        len: usize,
+    ) {
+        let granted = if kind == TransferKind::RmaByKey { len } else { 0 };
+        let transfer = InitiatedTransfer {
+            operation,
+            kind,
+            direction,
+            len,
+            granted,
+            moved: 0,
+            posted: 0,
+            is_abandoned: false,
+        };
         self.transfers.insert(number, transfer);
     }
 
@@ -99,12 +114,12 @@ impl Initiator {
         let len = header.len as usize;
         match memory {
             Some(memory) => {
-                self.chunks.push_back(Chunk { transfer, offset: 0, len, memory });
-                self.insert(transfer, operation, Kind::RmaByKey, direction, len);
+                self.chunks.push_back(GrantedChunk { transfer, offset: 0, len, memory });
+                self.insert(transfer, operation, TransferKind::RmaByKey, direction, len);
             }
             None => {
                 in_flight.push_bulk(BulkFrame::Rma { transfer, direction, header });
-                self.insert(transfer, operation, Kind::Rma, direction, len);
+                self.insert(transfer, operation, TransferKind::Rma, direction, len);
             }
         }
     }
@@ -118,7 +133,7 @@ impl Initiator {
                     && !outgoing.request.buffer.is_owned() =>
             {
                 outgoing.stage = Stage::Bulk;
-                self.insert(number, id, Kind::Message, Direction::Write, len as usize);
+                self.insert(number, id, TransferKind::Message, Direction::Write, len as usize);
             }
             // The receiver then sends a plain CTS, and is told why that fails.
             Some(Operation::WithdrawnRts) => in_flight.push_bulk(BulkFrame::GiveUp { transfer: number }),
@@ -138,7 +153,7 @@ impl Initiator {
             return Err(OUT_OF_TURN);
         }
         transfer.granted += len;
-        self.chunks.push_back(Chunk { transfer: number, offset, len, memory });
+        self.chunks.push_back(GrantedChunk { transfer: number, offset, len, memory });
         Ok(())
     }
 
@@ -166,30 +181,30 @@ impl Initiator {
     }
 
     fn on_finished(&mut self, bounced: Span<'_>, completions: &mut Completions, in_flight: &mut InFlight) {
-        let Some(Posted { transfer: number, offset, len, ends_chunk }) = self.posted.pop_front() else {
+        let Some(PostedWork { transfer: number, offset, len, ends_chunk }) = self.posted.pop_front() else {
             return;
         };
         let transfer = self.transfers.get_mut(&number).expect("a transfer outlasts its work");
         transfer.posted -= 1;
         transfer.moved += len;
-        let Transfer { operation, kind, direction, .. } = *transfer;
+        let InitiatedTransfer { operation, kind, direction, .. } = *transfer;
         let outgoing = in_flight.operations.outgoing(operation);
         outgoing.request.buffer.write(offset, bounced);
         if transfer.is_abandoned {
             return;
         }
         if transfer.moved < transfer.len {
-            if ends_chunk && kind != Kind::RmaByKey {
+            if ends_chunk && kind != TransferKind::RmaByKey {
                 in_flight.push_bulk(BulkFrame::ChunkDone { transfer: number });
             }
             return;
         }
         self.transfers.remove(&number);
-        if kind == Kind::RmaByKey {
+        if kind == TransferKind::RmaByKey {
             return completions
                 .transmit_succeeded(in_flight.operations.remove_outgoing(operation).completion);
         }
-        if kind == Kind::Rma && direction == Direction::Write {
+        if kind == TransferKind::Rma && direction == Direction::Write {
             // As with a write in frames, the target has counted it by the time that it completes here.
             outgoing.request.completion.flags |= Flags::DELIVERY_COMPLETE;
         }
@@ -206,7 +221,7 @@ impl Initiator {
             && let Some(chunk) = self.chunks.front_mut()
         {
             has_worked = true;
-            let Chunk { transfer: number, offset, memory, .. } = *chunk;
+            let GrantedChunk { transfer: number, offset, memory, .. } = *chunk;
             let transfer = self.transfers.get_mut(&number).expect("a chunk has its transfer");
             let work = WorkRequest {
                 direction: transfer.direction,
@@ -221,8 +236,8 @@ impl Initiator {
             };
             transfer.posted += 1;
             posted_bytes += len;
-            self.posted.push_back(Posted { transfer: number, offset, len, ends_chunk: len == chunk.len });
-            *chunk = Chunk {
+            self.posted.push_back(PostedWork { transfer: number, offset, len, ends_chunk: len == chunk.len });
+            *chunk = GrantedChunk {
                 transfer: number,
                 offset: offset + len,
                 len: chunk.len - len,
@@ -245,7 +260,7 @@ impl Initiator {
         !idle.is_empty()
     }
 
-    /// Is only for when there is no connection, so that no work is under way.
+    /// Call this only when there is no connection, so that no work is under way.
     pub fn give_up_all(&mut self, in_flight: &mut InFlight) {
         // Each goes to the front of the requests, so the newest goes first.
         for (number, transfer) in std::mem::take(self).transfers.into_iter().rev() {
@@ -255,13 +270,13 @@ impl Initiator {
 }
 
 /// Puts an operation back to where it was before the bulk layer took it.
-fn give_up(number: u64, transfer: &Transfer, in_flight: &mut InFlight) {
-    if transfer.kind != Kind::RmaByKey {
+fn give_up(number: u64, transfer: &InitiatedTransfer, in_flight: &mut InFlight) {
+    if transfer.kind != TransferKind::RmaByKey {
         in_flight.push_bulk(BulkFrame::GiveUp { transfer: number });
     }
     let outgoing = in_flight.operations.outgoing(transfer.operation);
     outgoing.avoids_bulk = true;
-    if transfer.kind == Kind::Message {
+    if transfer.kind == TransferKind::Message {
         outgoing.stage = Stage::AwaitingCts;
         return;
     }

@@ -23,24 +23,24 @@ pub enum TargetMemory {
     Region { direction: Direction, header: RmaHeader },
 }
 
-struct Chunk {
+struct RegisteredChunk {
     len: usize,
     /// It is `None` once its region or receive context has been closed.
     registration: Option<Arc<dyn Registration>>,
 }
 
-struct Transfer {
+struct ServedTransfer {
     number: u64,
     memory: TargetMemory,
     len: usize,
     /// Chunks have been sent for so many bytes.
     granted: usize,
     /// The initiator has yet to finish with these, which are oldest first.
-    chunks: VecDeque<Chunk>,
+    chunks: VecDeque<RegisteredChunk>,
     is_declined: bool,
 }
 
-impl Transfer {
+impl ServedTransfer {
     fn register_next(
         &self,
         bulk: &dyn Bulk,
@@ -75,7 +75,7 @@ impl Transfer {
 #[derive(Default)]
 pub struct Target {
     /// They get their chunks in this order.
-    transfers: VecDeque<Transfer>,
+    transfers: VecDeque<ServedTransfer>,
     registered_bytes: usize,
     registered_chunks: usize,
 }
@@ -91,7 +91,14 @@ impl Target {
 
     pub fn begin(&mut self, number: u64, memory: TargetMemory, len: usize) {
         let chunks = VecDeque::new();
-        self.transfers.push_back(Transfer { number, memory, len, granted: 0, chunks, is_declined: false });
+        self.transfers.push_back(ServedTransfer {
+            number,
+            memory,
+            len,
+            granted: 0,
+            chunks,
+            is_declined: false,
+        });
     }
 
     /// Declines the transfer that has just begun. Its initiator gets the reason by asking again in frames.
@@ -123,7 +130,7 @@ impl Target {
                 let len = registration.size();
                 let memory = registration.remote_memory();
                 in_flight.push_bulk(BulkFrame::Chunk { transfer: transfer.number, len: len as u64, memory });
-                transfer.chunks.push_back(Chunk { len, registration: Some(registration) });
+                transfer.chunks.push_back(RegisteredChunk { len, registration: Some(registration) });
                 transfer.granted += len;
                 self.registered_bytes += len;
                 self.registered_chunks += 1;

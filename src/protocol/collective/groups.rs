@@ -17,7 +17,7 @@ use super::tree::Tree;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupHandle(pub u32);
 
-/// Is called once all the members have joined, or one has failed. It must not call the engine.
+/// The engine calls this once all the members have joined, or one has failed. It must not call the engine.
 pub type OnJoined = Box<dyn FnOnce(Result<(), Failure>) + Send>;
 
 /// Who is told when a round ends.
@@ -33,6 +33,7 @@ pub struct PendingRound {
     pub waiter: Waiter,
 }
 
+/// A group that this endpoint is a member of.
 pub struct Group {
     /// It is the same on every member.
     pub id: u64,
@@ -64,6 +65,7 @@ impl MessageKey {
     }
 }
 
+/// One endpoint's part in collectives. `frames` adds the messages that come, and `exchange` runs the rounds on them.
 #[derive(Default)]
 pub struct Groups {
     /// An entry is `None` for a group that this endpoint is not a member of.

@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Neighbours {
+struct Links {
     previous: u32,
     next: u32,
 }
@@ -15,12 +15,12 @@ struct Neighbours {
 #[derive(Debug)]
 pub struct Chains<K> {
     firsts: HashMap<K, u32>,
-    neighbours: Vec<Neighbours>,
+    links: Vec<Links>,
 }
 
 impl<K> Default for Chains<K> {
     fn default() -> Self {
-        Self { firsts: HashMap::new(), neighbours: Vec::new() }
+        Self { firsts: HashMap::new(), links: Vec::new() }
     }
 }
 
@@ -32,22 +32,22 @@ impl<K: Hash + Eq> Chains<K> {
 
     /// Appends `index`, which is in none of these lists.
     pub fn push(&mut self, key: K, index: usize) {
-        if self.neighbours.len() <= index {
-            self.neighbours.resize(index + 1, Neighbours::default());
+        if self.links.len() <= index {
+            self.links.resize(index + 1, Links::default());
         }
         let this = u32::try_from(index).expect("memory runs out before 2^32 entries");
         let first = *self.firsts.entry(key).or_insert(this);
-        let last = if first == this { this } else { self.neighbours[first as usize].previous };
-        self.neighbours[index] = Neighbours { previous: last, next: first };
-        self.neighbours[last as usize].next = this;
-        self.neighbours[first as usize].previous = this;
+        let last = if first == this { this } else { self.links[first as usize].previous };
+        self.links[index] = Links { previous: last, next: first };
+        self.links[last as usize].next = this;
+        self.links[first as usize].previous = this;
     }
 
     /// Takes `index` out of the list of `key`.
     pub fn remove(&mut self, key: K, index: usize) {
-        let Neighbours { previous, next } = self.neighbours[index];
-        self.neighbours[previous as usize].next = next;
-        self.neighbours[next as usize].previous = previous;
+        let Links { previous, next } = self.links[index];
+        self.links[previous as usize].next = next;
+        self.links[next as usize].previous = previous;
         if let Entry::Occupied(mut first) = self.firsts.entry(key)
             && *first.get() as usize == index
         {

@@ -102,7 +102,7 @@ impl UnexpectedMessage {
         (self.sender != NO_SENDER).then_some(self.sender as Peer)
     }
 
-    /// Is due when its session ends, since the next one may get the same index.
+    /// Call this when its session ends, since the next one may get the same index.
     pub fn forget_sender(&mut self, failure: &Failure) {
         self.sender = NO_SENDER;
         if matches!(self.body, Body::Rts(_)) {

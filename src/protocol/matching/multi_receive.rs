@@ -16,7 +16,7 @@ pub struct MultiReceives {
 }
 
 impl MultiReceives {
-    /// Is due for each receive as it is posted.
+    /// Call this for each receive as it is posted.
     pub fn add(&mut self, receive: &mut Receive) {
         if receive.is_multi_receive() {
             receive.multi_receive_index = self.users.insert(1) as u32;
@@ -42,7 +42,7 @@ impl MultiReceives {
         Some(Receive { buffer: receive.buffer.split_front(envelope.len as usize), ..*receive })
     }
 
-    /// Is due for each receive as it ends. Returns true if no other uses its buffer.
+    /// Call this for each receive as it ends. Returns true if no other uses its buffer.
     pub fn release(&mut self, receive: &Receive) -> bool {
         if !receive.is_multi_receive() {
             return true;

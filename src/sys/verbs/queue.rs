@@ -21,12 +21,12 @@ pub struct Membership {
 }
 
 /// A completion queue of the adapter's.
-pub(super) struct Completions {
+pub(super) struct WorkCompletionQueue {
     queue: NonNull<ibv_cq>,
     adapter: Arc<Adapter>,
 }
 
-impl Completions {
+impl WorkCompletionQueue {
     fn new(adapter: &Arc<Adapter>, depth: usize) -> io::Result<Self> {
         // SAFETY: the context and the channel are open.
         let queue = unsafe {
@@ -60,7 +60,7 @@ impl Completions {
     }
 }
 
-impl Drop for Completions {
+impl Drop for WorkCompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pair has been destroyed, and each of its events was acknowledged when it was read.
         unsafe { ibv_destroy_cq(self.queue.as_ptr()) };
@@ -70,8 +70,8 @@ impl Drop for Completions {
 /// A queue pair, with a completion queue of its own for each direction.
 pub(super) struct QueuePair {
     pair: NonNull<ibv_qp>,
-    pub(super) sent: Completions,
-    pub(super) received: Completions,
+    pub(super) sent: WorkCompletionQueue,
+    pub(super) received: WorkCompletionQueue,
     inline_limit: usize,
 }
 
@@ -87,8 +87,8 @@ impl QueuePair {
         sends: usize,
         receives: usize,
     ) -> io::Result<Self> {
-        let sent = Completions::new(adapter, sends)?;
-        let received = Completions::new(adapter, receives)?;
+        let sent = WorkCompletionQueue::new(adapter, sends)?;
+        let received = WorkCompletionQueue::new(adapter, receives)?;
         let create = |max_inline_data| {
             // SAFETY: the attributes are plain data, and the queues outlive the pair.
             unsafe {

@@ -87,7 +87,7 @@ impl fmt::Display for QueueError {
     }
 }
 
-struct Posted {
+struct PostedWork {
     direction: Direction,
     len: usize,
     pin: Option<Pin>,
@@ -98,7 +98,7 @@ struct Posted {
 pub struct ReliableQueue {
     /// It comes first, so that the adapter lets go of the memory before that is released.
     pair: QueuePair,
-    posted: VecDeque<Posted>,
+    posted: VecDeque<PostedWork>,
     /// Operation `n` has slot `n % depth`.
     bounce: Option<Slots>,
     completed: usize,
@@ -216,7 +216,7 @@ impl ReliableQueue {
         request.wr.rdma.rkey = remote_key;
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.
         unsafe { self.pair.post_sends(&mut [request]) }?;
-        self.posted.push_back(Posted { direction, len, pin });
+        self.posted.push_back(PostedWork { direction, len, pin });
         Ok(())
     }
 
@@ -227,7 +227,7 @@ impl ReliableQueue {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
                 return Err(self.error_for(completion.status));
             }
-            let Some(Posted { direction, len, pin }) = self.posted.pop_front() else { break };
+            let Some(PostedWork { direction, len, pin }) = self.posted.pop_front() else { break };
             let costs = &self.pair.adapter().costs;
             if direction == Direction::Write { &costs.rdma_sent_bytes } else { &costs.rdma_received_bytes }
                 .add(len);
@@ -257,7 +257,7 @@ impl ReliableQueue {
         }
     }
 
-    /// Is due about once a second while the process runs.
+    /// Call this about once a second while the process runs.
     pub fn count_second(&mut self) {
         self.seconds_waited = self.seconds_waited.saturating_add((!self.is_idle()).into());
     }
