@@ -23,7 +23,7 @@ pub struct Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reply<T = Process> {
     pub version: u32,
-    /// This is `None` if the caller is refused.
+    /// This is `None` if the caller is refused. Its name on the wire is fixed by [`VERSION`].
     #[serde(rename = "survey")]
     pub snapshot: Option<T>,
 }

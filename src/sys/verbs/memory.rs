@@ -128,7 +128,8 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     pub(super) fn new(adapter: &Arc<Adapter>, count: usize, stride: usize) -> io::Result<Self> {
-        let (len, access) = (count * stride, ProtFlags::READ | ProtFlags::WRITE);
+        let len = count * stride;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is fresh.
         unsafe {
             let pages = Pages(mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)?.cast(), len);

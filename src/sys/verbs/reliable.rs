@@ -211,7 +211,9 @@ impl ReliableQueue {
             Direction::Write => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_WRITE),
             Direction::Read => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_READ),
         };
-        let mut request = self.pair.request(opcode, &mut piece, true);
+        // Every operation gets a completion, since that is when its memory is unpinned.
+        let is_signalled = true;
+        let mut request = self.pair.request(opcode, &mut piece, is_signalled);
         request.wr.rdma.remote_addr = address;
         request.wr.rdma.rkey = remote_key;
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.

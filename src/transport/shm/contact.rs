@@ -1,7 +1,7 @@
 //! First contact on one host.
 //!
 //! The caller says hello. Whoever has heard from a peer sends it segments, once: a ring of its own, the pool and the
-//! life page. Both sides follow the same rule, so simultaneous hellos merge by themselves.
+//! liveness page. Both sides follow the same rule, so simultaneous hellos merge by themselves.
 //!
 //! A session is open when each side has mapped the other's ring and accepted it. Acceptance is a word in the ring, so
 //! it cannot be lost, and the owner can withdraw its ring until then. Hence no frame is ever sent in a session that the
@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use hashbrown::{HashMap, HashSet};
 use rustix::io::Errno;
 use zerocopy::{IntoBytes, TryFromBytes};
 
@@ -47,6 +48,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Contact {
     own_name: Name,
     their_name: Name,
+    /// It names the socket that the peer shares with its siblings.
+    their_socket: u128,
     nonce: u64,
     /// It is set once the peer has spoken.
     their_nonce: Option<u64>,
@@ -59,6 +62,13 @@ pub struct Contact {
     answered_at: Option<SocketAddr>,
     since_probe: Duration,
     retries: u32,
+}
+
+/// What a step of a contact has shown of the peer's socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum PeerSocket {
+    Full,
+    MayHaveRoom,
 }
 
 /// A contact that has been given up. Nothing was sent on it.
@@ -80,7 +90,8 @@ impl Shm {
     ) {
         if directory[peer].name.id() != directory.endpoint_of(peer).name.id() {
             self.begin(peer, directory).answered_at = answered_at;
-            return self.advance(peer, directory, helper);
+            self.advance(peer, directory, helper);
+            return;
         }
         // An endpoint that sends to itself needs no greeting, and one private ring serves both ways.
         directory[peer].process = Some(Process { pid: std::process::id(), host: host_name().into() });
@@ -97,6 +108,7 @@ impl Shm {
         let contact = Contact {
             own_name: directory.endpoint_of(peer).name,
             their_name: directory[peer].name,
+            their_socket: directory[peer].name.transport_digest(),
             nonce: self.random.u64(..),
             their_nonce: None,
             said_hello: false,
@@ -130,8 +142,18 @@ impl Shm {
         if !self.read_greetings(directory) {
             helper.wake_soon();
         }
+        // Thousands of contacts can wait for one socket, which holds about ten greetings. Trying each in every round
+        // would take quadratic time.
+        let mut full_sockets = HashSet::new();
         for peer in self.contacts.keys().copied().collect::<Vec<Peer>>() {
-            self.advance(peer, directory, helper);
+            let contact = &self.contacts[&peer];
+            let socket = contact.their_socket;
+            let is_blocked = contact.obstacle.is_none()
+                && contact.owed_greeting().is_some()
+                && full_sockets.contains(&socket);
+            if !is_blocked && self.advance(peer, directory, helper) == PeerSocket::Full {
+                full_sockets.insert(socket);
+            }
         }
     }
 
@@ -235,15 +257,19 @@ impl Shm {
     }
 
     /// Sends the greeting that a contact owes, and then opens the session or gives the contact up if it can.
-    fn advance(&mut self, peer: Peer, directory: &mut Directory, helper: &HelperHandle) {
+    fn advance(&mut self, peer: Peer, directory: &mut Directory, helper: &HelperHandle) -> PeerSocket {
+        let mut peer_socket = PeerSocket::MayHaveRoom;
         // The contact of a session that has failed is left for `remove`.
         if directory.has_failed(peer) {
-            return;
+            return peer_socket;
         }
-        let Some(mut contact) = self.contacts.remove(&peer) else { return };
+        let Some(mut contact) = self.contacts.remove(&peer) else { return peer_socket };
         if contact.obstacle.is_none()
             && let Err(error) = self.send_owed_greeting(peer, &mut contact, directory, helper)
         {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                peer_socket = PeerSocket::Full;
+            }
             contact.note_failure(error, directory[peer].contact_time);
             contact.retries += 1;
             if contact.retries <= QUICK_RETRIES {
@@ -269,6 +295,7 @@ impl Shm {
             }
             contact => _ = self.contacts.insert(peer, contact),
         }
+        peer_socket
     }
 
     fn send_owed_greeting(
@@ -306,8 +333,11 @@ impl Shm {
 
     /// Notes that `elapsed` has passed for the contacts under way, and finds out whose peers have gone.
     pub(super) fn tick_contacts(&mut self, elapsed: Duration, directory: &mut Directory) {
+        // Siblings share a socket, so each is probed once.
+        let mut is_gone = HashMap::new();
         for (&peer, contact) in &mut self.contacts {
-            if LocalSocket::probe(&socket_name(&contact.their_name)) == Err(Errno::CONNREFUSED) {
+            let probe = || LocalSocket::probe(&socket_name(&contact.their_name)) == Err(Errno::CONNREFUSED);
+            if *is_gone.entry(contact.their_socket).or_insert_with(probe) {
                 contact.obstacle.get_or_insert(Obstacle::Absent);
                 continue;
             }

@@ -12,7 +12,7 @@ pub enum Kind {
     /// A caller sends this first. It carries no descriptors: those in flight are limited for each user, so none is
     /// sent to a peer that has not spoken.
     Hello = 1,
-    /// It carries the descriptors of the sender's outbound ring, of its pool and of its life page.
+    /// It carries the descriptors of the sender's outbound ring, of its pool and of its liveness page.
     Segments = 2,
     /// The sender will not go on. It may answer an unauthorised peer, so it carries no proof.
     Refusal = 3,

@@ -240,7 +240,7 @@ SCENARIO(a_fetch_does_not_overtake_an_abandoned_write, .ranks = 2, .placement = 
     node_leave(node);
 }
 
-// One withdrawn offer is pulled and one is not. Either way its peer may then be stopped for longer than the
+// One withdrawn RTS gets its CTS and one does not. Either way its peer may then be stopped for longer than the
 // timeout.
 SCENARIO(nothing_waits_for_a_withdrawn_offer, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOUT=1",
          .needs_real_speed = true) {
@@ -277,22 +277,22 @@ SCENARIO(nothing_waits_for_a_withdrawn_offer, .ranks = 2, .setting = "FI_RSFAB_P
 // Rank 0 has two endpoints on one pair of shared contexts. For rank 1 their addresses are 0 and SECOND.
 enum { SECOND = 2 };
 
-struct sharers {
+struct members {
     struct node *node, *second;
     // Posts to the shared receive context. On rank 1 all three are the same.
     struct node *pool;
     struct fid_stx *transmit;
 };
 
-static void add_sharer(struct sharers s, struct node *node) {
+static void add_member(struct members s, struct node *node) {
     node_add_endpoint(node);
     OK(fi_ep_bind(node->ep, &s.transmit->fid, 0));
     OK(fi_ep_bind(node->ep, &s.pool->ep->fid, 0));
     OK(fi_enable(node->ep));
 }
 
-static struct sharers share(void) {
-    struct sharers s = {.node = rank == 0 ? OPEN_BARE(.with_caps = FI_SOURCE, .contexts = FI_SHARED_CONTEXT)
+static struct members share(void) {
+    struct members s = {.node = rank == 0 ? OPEN_BARE(.with_caps = FI_SOURCE, .contexts = FI_SHARED_CONTEXT)
                                           : OPEN()};
     s.second = s.pool = s.node;
     if (rank == 0) {
@@ -300,8 +300,8 @@ static struct sharers share(void) {
         s.pool = copy_of(s.node);
         OK(fi_stx_context(s.node->domain, s.node->info->tx_attr, &s.transmit, NULL));
         OK(fi_srx_context(s.node->domain, s.node->info->rx_attr, &s.pool->ep, NULL));
-        add_sharer(s, s.node);
-        add_sharer(s, s.second);
+        add_member(s, s.node);
+        add_member(s, s.second);
         publish_name(s.second, SECOND);
     }
     node_meet(s.node);
@@ -309,7 +309,7 @@ static struct sharers share(void) {
     return s;
 }
 
-static void stop_sharing(struct sharers s) {
+static void stop_sharing(struct members s) {
     barrier(s.node);
     if (s.transmit) {
         CHECK_EQ(fi_close(&s.pool->ep->fid), -FI_EBUSY);
@@ -324,13 +324,13 @@ static void stop_sharing(struct sharers s) {
 }
 
 // Returns on rank 0 once all that rank 1 has sent to either endpoint has arrived.
-static void catch_up_with_both(struct sharers s) {
+static void catch_up_with_both(struct members s) {
     for (fi_addr_t to = 0; to <= SECOND; to += SECOND)
         RUN(s.pool, rank == 0 ? RECEIVE : SEND, .peer = rank == 0 ? 1 : to, .tag = UINT32_MAX + to);
 }
 
 SCENARIO(shared_receives_serve_either_endpoint, .ranks = 2) {
-    struct sharers s = share();
+    struct members s = share();
     for (size_t i = 0; i < 4 * PROTOCOLS; i++) {
         bool sent_first = i & 1;
         fi_addr_t to = i & 2 ? SECOND : 0;
@@ -354,7 +354,7 @@ SCENARIO(shared_receives_serve_either_endpoint, .ranks = 2) {
     stop_sharing(s);
 }
 
-static void peek_and_claim(struct sharers s, uint64_t tag, size_t size) {
+static void peek_and_claim(struct members s, uint64_t tag, size_t size) {
     struct transfer *in =
         prepare((struct op){RECEIVE, .peer = 1, .tag = tag, .size = size, .flags = FI_PEEK | FI_CLAIM});
     start(s.pool, in);
@@ -368,7 +368,7 @@ static void peek_and_claim(struct sharers s, uint64_t tag, size_t size) {
 }
 
 // Half of the messages wait at the two endpoints before the buffer is posted, and half come after.
-static void fill_one_buffer(struct sharers s) {
+static void fill_one_buffer(struct members s) {
     enum { MESSAGES = 8, SIZE = MEDIUM };
     struct transfer *out[MESSAGES];
     for (int i = 0; i < MESSAGES; i++) {
@@ -411,7 +411,7 @@ static void fill_one_buffer(struct sharers s) {
 }
 
 SCENARIO(shared_receives_peek_cancel_and_take_many, .ranks = 2, .placement = ONE_HOST) {
-    struct sharers s = share();
+    struct members s = share();
     if (rank == 0) {
         struct transfer *in = POST(s.pool, RECEIVE, .peer = 1, .tag = 1, .size = LARGE);
         OK(fi_cancel(&s.pool->ep->fid, in));
@@ -433,7 +433,7 @@ SCENARIO(shared_receives_peek_cancel_and_take_many, .ranks = 2, .placement = ONE
 
 // As on a plain endpoint, a receive that only the dead peer could fill must not wait for ever.
 SCENARIO(a_shared_receive_from_a_dead_peer_fails, .ranks = 2, .placement = ONE_HOST, .may_warn = PEER_DIED) {
-    struct sharers s = share();
+    struct members s = share();
     catch_up_with_both(s);
     struct transfer *in = rank == 0 ? POST(s.pool, RECEIVE, .peer = 1, .size = TINY) : NULL;
     barrier(s.node);

@@ -67,7 +67,7 @@ SCENARIO(unexpected_sends_stay_within_the_budget, .ranks = 2, .heavy = true, .wa
     CHECK(rank == 0 || peak_resident_bytes() < 150 * MIB);
 }
 
-// Over UDP these leave without an offer at first, which must not bring a healthy job to the warning.
+// Over UDP these leave eagerly at first, which must not bring a healthy job to the warning.
 SCENARIO(long_unexpected_sends_stay_far_below_the_budget, ON_TWO_HOSTS) {
     flood(500, 200 * KIB, false);
 }

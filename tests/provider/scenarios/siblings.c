@@ -78,19 +78,30 @@ SCENARIO(sixty_three_more_cost_no_descriptor, .ranks = 2) {
     leave_family(&family);
 }
 
+// Each member exchanges a message with every member on both ranks, all at once.
+static void exchange_with_all(const struct family *family, size_t size) {
+    static struct transfer *transfers[MANY * 2 * MANY * 2];
+    size_t count = 0;
+    for (int member = 0; member < family->count; member++)
+        for (int other = 0; other < 2 * family->count; other++) {
+            transfers[count++] = post_between(family, SEND, member, other, size);
+            transfers[count++] = post_between(family, RECEIVE, member, other, size);
+        }
+    for (size_t i = 0; i < count; i++)
+        finish(family->members[0], transfers[i]);
+}
+
 SCENARIO(all_talk_to_all, .ranks = 2, .lossy = true, .path = "any") {
     struct family family = join_family(OPEN(), FEW, NULL);
-    for (size_t size = 0; size < PROTOCOLS; size++) {
-        struct transfer *transfers[FEW * 2 * FEW * 2];
-        size_t count = 0;
-        for (int member = 0; member < FEW; member++)
-            for (fi_addr_t other = 0; other < 2 * FEW; other++) {
-                transfers[count++] = post_between(&family, SEND, member, other, protocol_sizes[size]);
-                transfers[count++] = post_between(&family, RECEIVE, member, other, protocol_sizes[size]);
-            }
-        for (size_t i = 0; i < count; i++)
-            finish(family.members[0], transfers[i]);
-    }
+    for (size_t size = 0; size < PROTOCOLS; size++)
+        exchange_with_all(&family, protocol_sizes[size]);
+    leave_family(&family);
+}
+
+// Thousands of greetings must pass through two sockets, each of which holds about ten.
+SCENARIO(many_make_first_contact_at_once, .ranks = 2, .path = "any") {
+    struct family family = join_family(OPEN(), MANY / 2, NULL);
+    exchange_with_all(&family, TINY);
     leave_family(&family);
 }
 

@@ -15,7 +15,7 @@ static void write_and_read(struct node *node, size_t size, uint64_t seed) {
         RUN(node, verb, .form = seed % 2 ? VECTOR : PLAIN, .peer = 1, .key = KEY, .seed = seed, .size = size);
 }
 
-// The first access earns a lease, which is there by the time that a large one has ended.
+// The first access has the target send its remote key, which is there by the time that a large one has ended.
 static struct region open_and_use(struct node *node, uint64_t seed) {
     struct region region = region_open(node, SIZE, BOTH_WAYS, KEY);
     barrier(node);
@@ -44,7 +44,7 @@ SCENARIO(a_stopped_target_serves_an_allocated_region, ON_VERBS) {
     node_leave(node);
 }
 
-// Rank 0 does not poll in between, so it may still hold the old lease.
+// Rank 0 does not poll in between, so it may still hold the old remote key.
 SCENARIO(a_closed_region_is_out_of_reach, ON_VERBS) {
     struct node *node = join_with_fixed_pages();
     struct region region = open_and_use(node, 0);
@@ -61,7 +61,7 @@ SCENARIO(a_closed_region_is_out_of_reach, ON_VERBS) {
     CHECK(rank == 1 || stat_of(stats, "verbs", "rdma_sent_bytes") == 2 * (size_t)SIZE);
 }
 
-SCENARIO(a_lease_keeps_to_the_bounds_and_the_access, ON_VERBS) {
+SCENARIO(a_remote_key_keeps_to_the_bounds_and_the_access, ON_VERBS) {
     struct node *node = join_with_fixed_pages();
     struct region region = region_open(node, SIZE, FI_REMOTE_WRITE, KEY);
     barrier(node);

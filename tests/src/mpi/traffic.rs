@@ -42,7 +42,7 @@ impl Traffic {
     pub fn expect_total(&self, bytes: u64) -> Result<()> {
         let sent: u64 = self.0.iter().map(|line| line.sent_bytes).sum();
         let received: u64 = self.0.iter().map(|line| line.received_bytes).sum();
-        // The target of an RDMA read under a lease takes no part in it, and so cannot count the bytes as sent.
+        // The target of an RDMA read by a remote key takes no part in it, and so cannot count the bytes as sent.
         let counts_all_sent = self.0.iter().all(|line| line.path != "verbs");
         ensure!(
             received >= bytes && (sent >= bytes || !counts_all_sent),

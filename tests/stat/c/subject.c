@@ -80,7 +80,7 @@ static void stay(int unused) {
 static void get_stuck(void) {
     for (int round = 0; round < ROUNDS; round++)
         transfer(SHORT_LEN);
-    // Offers that have come and gone leave their places to be taken in another order.
+    // Long sends that have come and gone leave their places to be taken in another order.
     for (int i = 0; i < 3; i++)
         OK(fi_tsend(eps[0], outgoing, LONG_LEN, NULL, 1, 0, NULL));
     for (int i = 0; i < 3; i++)
