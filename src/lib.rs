@@ -3,17 +3,20 @@
 //! [`api`] is the way in. `docs/architecture.md` draws the layers behind it, and gives the reasons for their shape.
 
 pub mod api;
-pub mod arithmetic;
-pub mod bulk;
-pub mod completion;
 pub mod error;
 pub mod logging;
-pub mod progress;
-pub mod protocol;
 pub mod settings;
+#[doc(hidden)]
+pub mod simulation;
 pub mod stat;
-pub mod sys;
-pub mod transport;
+
+mod arithmetic;
+mod bulk;
+mod completion;
+mod progress;
+mod protocol;
+mod sys;
+mod transport;
 
 #[cfg(all(test, loom))]
 mod models;

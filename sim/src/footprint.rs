@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use rsfab::transport::datagram::{MICROSECOND, NEVER, Time};
-use rsfab::transport::frame::RawFrame;
+use rsfab::simulation::RawFrame;
+use rsfab::simulation::datagram::{MICROSECOND, NEVER, Time};
 
 use crate::node::{EndedSession, Node};
 use crate::world::{Conditions, Job, World};

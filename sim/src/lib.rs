@@ -14,7 +14,7 @@ mod siblings;
 pub mod trial;
 mod world;
 
-use rsfab::transport::datagram::{MILLISECOND, Time};
+use rsfab::simulation::datagram::{MILLISECOND, Time};
 
 const SECOND: Time = 1000 * MILLISECOND;
 

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::transport::datagram::MICROSECOND;
-use rsfab::transport::datagram::packet::{self, HEADER_LEN};
+use rsfab::simulation::datagram::MICROSECOND;
+use rsfab::simulation::packet::{self, HEADER_LEN};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup, id_of};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rsfab::transport::datagram::Time;
+use rsfab::simulation::datagram::Time;
 
 use crate::Rank;
 

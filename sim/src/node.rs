@@ -1,16 +1,15 @@
 //! One endpoint: the engine, driven as the UDP path drives it.
 
 use fastrand::Rng;
+use rsfab::api::{Name, Secret};
 use rsfab::error::Failure;
 use rsfab::settings::Paths;
-use rsfab::transport::datagram::packet::Packet;
-use rsfab::transport::datagram::{ByCarrier, Carrier, Config, Counts, Engine, Goodbyes, Time, Wire};
-use rsfab::transport::directory::{Directory, FailedSession, Process};
-use rsfab::transport::frame::{
-    EndpointIndex, Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
+use rsfab::simulation::datagram::{ByCarrier, Carrier, Config, Counts, DatagramEngine, Goodbyes, Time, Wire};
+use rsfab::simulation::packet::Packet;
+use rsfab::simulation::{
+    Directory, EndpointId, EndpointIndex, FailedSession, Origin, Peer, Process, RawFrame, SessionEnd,
+    SessionMerge, Sink, Violation,
 };
-use rsfab::transport::name::{EndpointId, Name};
-use rsfab::transport::secret::Secret;
 
 use crate::Rank;
 use crate::network::Datagram;
@@ -115,7 +114,7 @@ pub struct EndedSession {
 pub struct Node {
     pub rank: Rank,
     pub now: Time,
-    pub engine: Engine<Socket>,
+    pub engine: DatagramEngine<Socket>,
     pub directory: Directory,
     pub socket: Socket,
     pub has_exited: bool,
@@ -136,7 +135,7 @@ impl Node {
             first_position,
         };
         let socket = Socket { rank, mtu: setup.mtu, room: setup.buffer as isize, sent: Vec::new() };
-        let mut engine = Engine::new(config, seed);
+        let mut engine = DatagramEngine::new(config, seed);
         let mut directory = Directory::default();
         let name = Name::new(id_of(rank), Paths::UDP);
         engine.add_endpoint(directory.add_endpoint(ENDPOINT, name, Secret::default()));

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
+use rsfab::api::{Name, Secret};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
-use rsfab::transport::datagram::{Goodbyes, MICROSECOND, Time};
-use rsfab::transport::frame::{EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
-use rsfab::transport::name::{EndpointId, Name};
-use rsfab::transport::secret::Secret;
+use rsfab::simulation::datagram::{Goodbyes, MICROSECOND, Time};
+use rsfab::simulation::{
+    EndpointId, EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
+};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup};

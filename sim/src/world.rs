@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use rsfab::transport::datagram::{Counts, MICROSECOND, MILLISECOND, NEVER, Time};
-use rsfab::transport::frame::RawFrame;
+use rsfab::simulation::RawFrame;
+use rsfab::simulation::datagram::{Counts, MICROSECOND, MILLISECOND, NEVER, Time};
 use slab::Slab;
 
 use crate::Rank;

@@ -2,7 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use rsfab::transport::datagram::packet::{self, Header, Kind, Packet, Position};
+use rsfab::simulation::packet::{self, Header, Kind, Packet, Position};
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, failure_persistence: None, ..ProptestConfig::default() })]

@@ -4,9 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 pub use crate::sys::interfaces::socket_address;
-pub use crate::sys::verbs::{
-    Gid, Port as VerbsPort, device_names as verbs_device_names, query_ports as verbs_ports,
-};
+pub use crate::sys::verbs::{Gid, VerbsPort, device_names as verbs_device_names, query_ports as verbs_ports};
 pub use crate::transport::has_verbs_device;
 
 /// Returns the local address that the kernel's route to `destination` starts from. It sends nothing.

@@ -22,7 +22,7 @@ use std::time::Duration;
 pub use alarm::Alarm;
 pub use client::{Application, BackgroundOutcome, Client};
 pub use closing::{CloseStep, linger};
-pub use handle::{HelperHandle, Started, start};
+pub use handle::{HelperHandle, start};
 pub use handoff::{Due, Handoff, Progress};
 
 /// Every client is visited at least this often.

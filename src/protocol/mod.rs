@@ -63,7 +63,6 @@ mod writer;
 
 pub use active::{Destination, Flush};
 pub use address_vector::{AddressChange, AddressChanges};
-pub use close::CloseProgress;
 pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths};
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
@@ -79,4 +78,3 @@ pub use regions::RegionOptions;
 pub use request::{
     Atomic, AtomicInputs, CompletionInfo, Filter, PeekMode, Receive, Request, ShortAtomic, ShortMessage,
 };
-pub use shared_receives::SharedReceivesMut;

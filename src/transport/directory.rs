@@ -23,7 +23,7 @@ pub type EndpointNumber = usize;
 
 /// How far a local endpoint has come in closing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum EndpointState {
     Open,
     /// It still delivers what it has sent, but the application hears of no failure any more.
     Closing,
@@ -38,7 +38,7 @@ pub struct LocalEndpoint {
     pub number: EndpointNumber,
     pub name: Name,
     pub secret: Secret,
-    pub stage: Stage,
+    pub state: EndpointState,
     /// The set is ordered, so that a simulation replays exactly.
     sessions: BTreeSet<Peer>,
 }
@@ -136,7 +136,14 @@ impl Directory {
             self.lead = number;
         }
         let sessions = BTreeSet::new();
-        self.endpoints.insert(LocalEndpoint { index, number, name, secret, stage: Stage::Open, sessions });
+        self.endpoints.insert(LocalEndpoint {
+            index,
+            number,
+            name,
+            secret,
+            state: EndpointState::Open,
+            sessions,
+        });
         self.numbers_by_index.insert(index, number);
         self.numbers_by_id.insert(name.id(), number);
         number

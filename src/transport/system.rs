@@ -14,7 +14,7 @@ use crate::sys::process::random_word;
 use crate::sys::span::Span;
 
 use super::datagram::Goodbyes;
-use super::directory::{Directory, FailedSession, Stage};
+use super::directory::{Directory, EndpointState, FailedSession};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
 use super::interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
 use super::name::{EndpointId, Name};
@@ -168,7 +168,7 @@ impl SystemTransport {
         while let Some(FailedSession { peer, record, failure }) = self.directory.take_failed() {
             let local = self.directory.endpoint(record.endpoint);
             // No operation is left to fail, which is how the application would otherwise hear of it.
-            if local.stage != Stage::Open
+            if local.state != EndpointState::Open
                 && failure.fault == Fault::PeerSilent
                 && self.network.as_ref().is_some_and(|network| network.engine.has_unacknowledged(peer))
             {
@@ -373,8 +373,8 @@ impl Transport for SystemTransport {
 
     fn begin_close(&mut self, endpoint: EndpointIndex) {
         let local = self.directory.endpoint_mut(endpoint);
-        if local.stage == Stage::Open {
-            local.stage = Stage::Closing;
+        if local.state == EndpointState::Open {
+            local.state = EndpointState::Closing;
         }
     }
 

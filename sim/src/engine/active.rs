@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rsfab::completion::{Completion, Flags};
+use rsfab::api::{Completion, Destination, Event, Flags, Flush, MAX_PAYLOAD, Span};
 use rsfab::error::Fault;
-use rsfab::protocol::{Destination, EndpointConfig, Event, Flush};
-use rsfab::sys::span::Span;
-use rsfab::transport::frame::MAX_PAYLOAD;
+use rsfab::simulation::EndpointConfig;
 
 use crate::Rank;
 

@@ -4,11 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use rsfab::bulk::{
-    Access, Bulk, BulkError, ConnectionParameters, Direction, Registration, RemoteMemory, WorkRequest,
-};
-use rsfab::sys::buffer::Buffer;
-use rsfab::sys::span::Span;
+use rsfab::api::{Access, Buffer, Direction, Span};
+use rsfab::simulation::{Bulk, BulkError, ConnectionParameters, Registration, RemoteMemory, WorkRequest};
 
 use super::coverage::reach;
 use super::memory::Block;

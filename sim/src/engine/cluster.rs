@@ -5,11 +5,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rsfab::completion::Completion;
+use rsfab::api::{Completion, ProgressModel};
 use rsfab::error::Fault;
-use rsfab::protocol::{EndpointConfig, EndpointHandle, EndpointMut, Engine, ProgressModel};
+use rsfab::simulation::{CloseMode, CloseRequest, EndpointConfig, EndpointHandle, EndpointMut, Engine};
 use rsfab::stat;
-use rsfab::transport::{CloseMode, CloseRequest};
 
 use crate::Rank;
 

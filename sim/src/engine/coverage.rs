@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use rsfab::protocol::{BulkFrame, Frame, Throttle};
+use rsfab::simulation::{BulkFrame, Frame, Throttle};
 
 thread_local! {
     static REACHED: RefCell<BTreeSet<&'static str>> = RefCell::default();

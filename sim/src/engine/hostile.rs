@@ -6,10 +6,9 @@
 //! have changed.
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::bulk::Access;
-use rsfab::protocol::EndpointConfig;
+use rsfab::api::{Access, MAX_PAYLOAD};
 use rsfab::settings::Paths;
-use rsfab::transport::frame::{MAX_PAYLOAD, MAX_WORDS};
+use rsfab::simulation::{EndpointConfig, MAX_WORDS};
 
 use super::active::ActiveTrial;
 use super::cluster::{Application, Cluster};

@@ -6,8 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU8;
 
-use rsfab::sys::buffer::Buffer;
-use rsfab::sys::span::Span;
+use rsfab::api::{Buffer, Span};
 
 use crate::noise;
 

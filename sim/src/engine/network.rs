@@ -3,11 +3,10 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
+use rsfab::api::MAX_PAYLOAD;
 use rsfab::error::Fault;
-use rsfab::protocol::{Frame, Hints, Throttle};
 use rsfab::settings::Paths;
-use rsfab::transport::PathLimits;
-use rsfab::transport::frame::MAX_PAYLOAD;
+use rsfab::simulation::{Frame, Hints, PathLimits, Throttle};
 
 use crate::Rank;
 

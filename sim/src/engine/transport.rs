@@ -6,17 +6,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use hashbrown::HashSet;
-use rsfab::bulk::Bulk;
+use rsfab::api::{MAX_PAYLOAD, Name, Payload, Span};
 use rsfab::error::Fault;
-use rsfab::protocol::Frame;
 use rsfab::settings::Paths;
-use rsfab::sys::span::Span;
-use rsfab::transport::directory::Directory;
-use rsfab::transport::frame::{
-    EndpointIndex, MAX_PAYLOAD, MAX_WORDS, Payload, Peer, RawFrame, SequenceNumber, SessionEnd, Sink,
+use rsfab::simulation::{
+    Bulk, CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, PathLimits, Peer, Purpose,
+    RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
 };
-use rsfab::transport::name::Name;
-use rsfab::transport::{CloseRequest, Host, PathLimits, Purpose, Transport};
 
 use crate::Rank;
 

@@ -1,8 +1,8 @@
 //! One rank of the job, which works in rounds: it sends to some ranks, and waits for some.
 
 use anyhow::{Result, ensure};
-use rsfab::transport::datagram::Time;
-use rsfab::transport::frame::RawFrame;
+use rsfab::simulation::RawFrame;
+use rsfab::simulation::datagram::Time;
 
 use super::{HOSTS, RANKS_PER_HOST};
 use crate::node::Node;

@@ -4,8 +4,8 @@ mod member;
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use rsfab::transport::datagram::{MILLISECOND, NEVER, Time};
-use rsfab::transport::frame::RawFrame;
+use rsfab::simulation::RawFrame;
+use rsfab::simulation::datagram::{MILLISECOND, NEVER, Time};
 
 use crate::node::{EndedSession, Node};
 use crate::world::{Conditions, Job, Totals, World};

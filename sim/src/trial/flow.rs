@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use rsfab::transport::datagram::{MICROSECOND, MILLISECOND, NEVER, Time};
-use rsfab::transport::frame::{AWAITED, FOLLOWED, MAX_PAYLOAD, MAX_WORDS, RawFrame};
+use rsfab::api::MAX_PAYLOAD;
+use rsfab::simulation::datagram::{MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::simulation::{AWAITED, FOLLOWED, MAX_WORDS, RawFrame};
 
 use crate::node::Node;
 use crate::{Rank, noise};

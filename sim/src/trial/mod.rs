@@ -6,8 +6,8 @@ mod plan;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use rsfab::error::Fault;
-use rsfab::transport::datagram::{NEVER, Time};
-use rsfab::transport::frame::RawFrame;
+use rsfab::simulation::RawFrame;
+use rsfab::simulation::datagram::{NEVER, Time};
 
 use crate::Rank;
 use crate::node::{EndedSession, Node};

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rsfab::transport::datagram::packet::SAFE_MTU;
-use rsfab::transport::datagram::{MICROSECOND, MILLISECOND, Time};
+use rsfab::simulation::datagram::{MICROSECOND, MILLISECOND, Time};
+use rsfab::simulation::packet::SAFE_MTU;
 
 use crate::SECOND;
 use crate::network::{Faults, Partition, Topology};

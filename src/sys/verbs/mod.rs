@@ -21,9 +21,9 @@ pub use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams,
 };
 pub use memory::{Access, Pin, is_pinning_fork_safe, memory_limit};
-pub use ports::{Gid, Port, device_names, own_numa_node, query_ports};
+pub use ports::{Gid, VerbsPort, device_names, own_numa_node, query_ports};
 pub use queue::Membership;
-pub use reliable::{BOUNCE_LEN, Direction, LocalMemory, QueueError, QueueParameters, ReliableQueue};
+pub use reliable::{BOUNCE_LEN, Direction, LocalMemory, QueueParameters, ReliableQueue};
 
 /// Takes the result of a call that returns an object, or else returns null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -16,7 +16,7 @@ const GRH_REQUIRED: u8 = 1;
 
 /// One port of an RDMA device, as it was when it was queried.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Port {
+pub struct VerbsPort {
     pub device: String,
     pub number: u8,
     pub is_active: bool,
@@ -123,12 +123,12 @@ pub fn device_names() -> io::Result<Vec<String>> {
 }
 
 /// Opens a device, and describes each of its ports.
-pub fn query_ports(device: &str) -> io::Result<Vec<Port>> {
+pub fn query_ports(device: &str) -> io::Result<Vec<VerbsPort>> {
     let context = Context::open(device)?;
     let numbers = 1..=context.attributes()?.phys_port_cnt;
     let ports = numbers.clone().map(|number| context.port(number)).collect::<io::Result<Vec<_>>>()?;
     let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
-    let described = numbers.zip(ports).map(|(number, port)| Port {
+    let described = numbers.zip(ports).map(|(number, port)| VerbsPort {
         device: device.to_owned(),
         number,
         is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,

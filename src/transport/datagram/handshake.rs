@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::error::Fault;
-use crate::transport::directory::{Directory, Stage};
+use crate::transport::directory::{Directory, EndpointState};
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::{CLOSED, GAVE_UP, OTHER_KEY};
 
@@ -17,7 +17,7 @@ use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::session::Session;
-use super::{ACK_DELAY, ByCarrier, Carrier, Engine, Event, MILLISECOND, Time, Wire};
+use super::{ACK_DELAY, ByCarrier, Carrier, DatagramEngine, Event, MILLISECOND, Time, Wire};
 
 /// The best address has this head start, and it is the first of the doubling intervals between rounds.
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
@@ -74,7 +74,7 @@ impl<A: std::fmt::Display> Opening<A> {
     }
 }
 
-impl<W: Wire> Engine<W> {
+impl<W: Wire> DatagramEngine<W> {
     /// Starts a session with `peer`, whose addresses are given best first.
     pub fn dial(
         &mut self,
@@ -167,7 +167,7 @@ impl<W: Wire> Engine<W> {
         }
         let peer = match directory.find_id(endpoint, theirs.name.id()) {
             Some(peer) => peer,
-            None if kind == Kind::Hello && local.stage != Stage::SayingGoodbye => {
+            None if kind == Kind::Hello && local.state != EndpointState::SayingGoodbye => {
                 let peer = directory.add(endpoint, theirs.name);
                 self.begin_opening(now, peer, vec![from]);
                 peer

@@ -7,7 +7,7 @@ use crate::transport::name::speaks_other_version;
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
-use super::{Counts, Engine, Time, Wire};
+use super::{Counts, DatagramEngine, Time, Wire};
 
 /// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ pub struct Sessionless {
     pub introduction: Option<Introduction>,
 }
 
-impl<W: Wire> Engine<W> {
+impl<W: Wire> DatagramEngine<W> {
     /// Takes one datagram. Call [`Self::advance`] after a batch.
     #[inline]
     pub fn receive(

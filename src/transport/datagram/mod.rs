@@ -22,7 +22,7 @@ use std::time::Duration;
 use crate::error::Fault;
 use crate::sys::span::Span;
 
-use super::directory::{Directory, EndpointNumber, Stage};
+use super::directory::{Directory, EndpointNumber, EndpointState};
 use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
 use super::stats::Carried;
 pub use config::{Config, has_key_of};
@@ -49,7 +49,7 @@ const WHOLE_PART: usize = 1024;
 /// Which sessions of a closing endpoint get their goodbye now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Goodbyes {
-    /// Those do whose peers have acknowledged everything.
+    /// Only the sessions whose peers have acknowledged everything get one.
     OnceAcknowledged,
     ToAll,
 }
@@ -83,7 +83,7 @@ impl fmt::Display for Counts {
 /// - [`Self::advance`] on every poll and at [`Self::deadline`], which looks only at sessions with work or a timer;
 /// - [`Self::tick`] about ten times a second;
 /// - [`Self::say_goodbye`] while an endpoint closes, and [`Self::remove`] for each session that is over.
-pub struct Engine<W: Wire> {
+pub struct DatagramEngine<W: Wire> {
     sessions: Vec<Option<Box<Session<W::Address>>>>,
     open_sessions: ByCarrier<usize>,
     /// The map is ordered, so that a seed replays exactly.
@@ -107,7 +107,7 @@ pub struct Engine<W: Wire> {
 
 const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 384);
 
-impl<W: Wire> Engine<W> {
+impl<W: Wire> DatagramEngine<W> {
     pub fn new(config: Config, seed: u64) -> Self {
         Self {
             sessions: Vec::new(),
@@ -402,7 +402,7 @@ impl<W: Wire> Engine<W> {
         to_whom: Goodbyes,
         directory: &mut Directory,
     ) {
-        directory.endpoint_mut(endpoint).stage = Stage::SayingGoodbye;
+        directory.endpoint_mut(endpoint).state = EndpointState::SayingGoodbye;
         for peer in directory.peers(endpoint) {
             if let Some(session) = self.session_mut(peer)
                 && session.goodbye.is_none()

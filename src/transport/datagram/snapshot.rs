@@ -3,9 +3,9 @@
 use crate::stat;
 use crate::transport::frame::Peer;
 
-use super::{Engine, Wire};
+use super::{DatagramEngine, Wire};
 
-impl<W: Wire> Engine<W> {
+impl<W: Wire> DatagramEngine<W> {
     /// The bytes are how far each stream has come, which costs a session no count of its own.
     pub fn snapshot(&self, peer: Peer) -> Option<stat::Peer> {
         let session = self.session(peer)?;

@@ -160,7 +160,7 @@ impl Network {
         self.sockets_of(&record.name).into_iter().find(|socket| socket.ip() == ip)
     }
 
-    /// Probes as [`Engine::probe`](crate::transport::datagram::Engine::probe) does, and by UDP too where that helps.
+    /// Probes as [`DatagramEngine::probe`](crate::transport::datagram::DatagramEngine::probe) does, and by UDP too where that helps.
     pub fn probe(&mut self, peer: Peer, patience: Duration, directory: &Directory) -> Option<Duration> {
         let silence = self.engine.probe(self.now(), peer, patience)?;
         if silence >= UDP_PROBE_SILENCE

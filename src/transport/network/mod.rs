@@ -19,7 +19,7 @@ use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
 use crate::sys::verbs::{Costs, DatagramReceiver};
 
-use super::datagram::{ByCarrier, Carrier, Config, Engine, Goodbyes, MICROSECOND, MILLISECOND, Time};
+use super::datagram::{ByCarrier, Carrier, Config, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, Time};
 use super::directory::{Directory, Process, Record};
 use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
@@ -39,14 +39,14 @@ const WAKE_HORIZON: Time = 16 * MILLISECOND;
 /// Sends that are further apart come from an application that computes between them, and are not held back.
 const SEND_GAP: Time = 10 * MICROSECOND;
 
-/// The UDP and verbs paths of a transport, which its endpoints share. It gives the datagram [`Engine`] its clock and
+/// The UDP and verbs paths of a transport, which its endpoints share. It gives the datagram [`DatagramEngine`] its clock and
 /// its I/O, and chooses the addresses that first contact tries.
 ///
 /// [`Self::dial`] begins a first contact, and [`Self::query`] one with a bare socket address. [`Self::poll`] and
 /// [`Self::service`] read what has come, after which the owner must empty [`Self::found`] and [`Self::callers`]. The
 /// calls that take a session do nothing for one that is not on the network.
 pub struct Network {
-    pub engine: Engine<Wires>,
+    pub engine: DatagramEngine<Wires>,
     wires: Wires,
     ud_receiver: Option<DatagramReceiver>,
     /// The transport's name, which lacks an id.
@@ -112,7 +112,7 @@ impl Network {
             first_position: |random| random.u64(..),
         };
         Ok(Self {
-            engine: Engine::new(config, random_word().doing("draw a random number")?),
+            engine: DatagramEngine::new(config, random_word().doing("draw a random number")?),
             wires,
             ud_receiver,
             name: *name,
@@ -224,7 +224,7 @@ impl Network {
         self.tick_queries(elapsed, directory);
     }
 
-    /// Starts goodbyes as [`Engine::say_goodbye`] does, and sends them at once.
+    /// Starts goodbyes as [`DatagramEngine::say_goodbye`] does, and sends them at once.
     pub fn say_goodbye(&mut self, endpoint: EndpointIndex, to_whom: Goodbyes, directory: &mut Directory) {
         let now = self.now();
         self.engine.say_goodbye(now, endpoint, to_whom, directory);
@@ -244,7 +244,7 @@ impl Network {
         }
     }
 
-    /// Forgets a session as [`Engine::remove`] does, or a query.
+    /// Forgets a session as [`DatagramEngine::remove`] does, or a query.
     pub fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
         self.engine.remove(peer)

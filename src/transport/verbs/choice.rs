@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::settings::{GidChoice, VerbsSettings};
-use crate::sys::verbs::{Gid, Port};
+use crate::sys::verbs::{Gid, VerbsPort};
 
 const FULL_MEMBER: u16 = 1 << 15;
 
@@ -20,7 +20,7 @@ pub struct Placement {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice<'a> {
-    pub port: &'a Port,
+    pub port: &'a VerbsPort,
     pub gid: Gid,
 }
 
@@ -38,7 +38,7 @@ fn rank(gid: &Gid) -> (bool, bool, bool, u8) {
     (!gid.is_roce_v2, gid.value.is_unicast_link_local(), gid.value.to_ipv4_mapped().is_none(), gid.index)
 }
 
-fn choose_gid(port: &Port, wish: &GidChoice) -> Option<Gid> {
+fn choose_gid(port: &VerbsPort, wish: &GidChoice) -> Option<Gid> {
     let is_wanted = |gid: &&Gid| match wish {
         GidChoice::Auto => true,
         GidChoice::Index(index) => gid.index == *index,
@@ -50,17 +50,17 @@ fn choose_gid(port: &Port, wish: &GidChoice) -> Option<Gid> {
 
 /// The error says why no port will do.
 pub fn choose<'a>(
-    ports: &'a [Port],
+    ports: &'a [VerbsPort],
     networks: &[IpNet],
     settings: &VerbsSettings,
     placement: Placement,
 ) -> Result<Choice<'a>, String> {
-    let listed = |ports: &[&Port]| {
+    let listed = |ports: &[&VerbsPort]| {
         ports.iter().map(|port| format!("{}:{}", port.device, port.number)).collect::<Vec<_>>().join(", ")
     };
-    let named: Vec<&Port> =
+    let named: Vec<&VerbsPort> =
         ports.iter().filter(|port| settings.allows(&port.device, Some(port.number))).collect();
-    let active: Vec<&Port> = named.iter().copied().filter(|port| port.is_active).collect();
+    let active: Vec<&VerbsPort> = named.iter().copied().filter(|port| port.is_active).collect();
     let mut equals: Vec<Choice<'_>> = active
         .iter()
         .filter_map(|&port| Some(Choice { port, gid: choose_gid(port, &settings.gid)? }))
@@ -70,7 +70,7 @@ pub fn choose<'a>(
     // taken to be connected.
     let fabric = |choice: &Choice<'_>| {
         let gid = rank(&choice.gid);
-        let Port { is_ethernet, gigabits, .. } = *choice.port;
+        let VerbsPort { is_ethernet, gigabits, .. } = *choice.port;
         (is_ethernet, gid.0, is_ethernet && gid.1, Reverse(gigabits), choice.subnet(networks))
     };
     if let Some(best) = equals.iter().map(fabric).min().filter(|_| settings.devices.is_empty()) {
@@ -122,29 +122,29 @@ mod tests {
         Gid { is_roce_v2: true, ..gid(index, value) }
     }
 
-    fn infiniband(index: u32, numa_node: u32, gigabits: u32) -> Port {
+    fn infiniband(index: u32, numa_node: u32, gigabits: u32) -> VerbsPort {
         let gids = vec![gid(0, &format!("fe80::{}", index + 1))];
         let device = format!("mlx5_{index}");
-        Port {
+        VerbsPort {
             device,
             number: 1,
             is_active: true,
             gigabits,
             numa_node: Some(numa_node),
             gids,
-            ..Port::default()
+            ..VerbsPort::default()
         }
     }
 
-    fn roce(index: u32, numa_node: u32, address: &str) -> Port {
+    fn roce(index: u32, numa_node: u32, address: &str) -> VerbsPort {
         let mapped = format!("::ffff:{address}");
         let gids = vec![gid(0, "fe80::1"), v2_gid(1, "fe80::1"), gid(2, &mapped), v2_gid(3, &mapped)];
-        Port { is_ethernet: true, gids, ..infiniband(index, numa_node, 400) }
+        VerbsPort { is_ethernet: true, gids, ..infiniband(index, numa_node, 400) }
     }
 
     /// Eight adapters for computing, of which one is down, and two for storage.
-    fn ten_adapters() -> Vec<Port> {
-        let mut ports: Vec<Port> = (0..8).map(|index| infiniband(index, index / 4, 400)).collect();
+    fn ten_adapters() -> Vec<VerbsPort> {
+        let mut ports: Vec<VerbsPort> = (0..8).map(|index| infiniband(index, index / 4, 400)).collect();
         ports[2].is_active = false;
         ports.extend([roce(8, 0, "10.0.0.8"), infiniband(9, 1, 100)]);
         ports
@@ -157,7 +157,7 @@ mod tests {
     }
 
     fn chosen(
-        ports: &[Port],
+        ports: &[VerbsPort],
         networks: &[&str],
         given: &[(&str, &str)],
         numa_node: Option<u32>,

@@ -15,7 +15,8 @@ use hashbrown::HashMap;
 use crate::progress::HelperHandle;
 use crate::settings::VerbsSettings;
 use crate::sys::verbs::{
-    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Port, Route, query_ports, restart_datagrams,
+    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Route, VerbsPort, query_ports,
+    restart_datagrams,
 };
 
 use super::datagram::packet::Packet;
@@ -42,7 +43,7 @@ pub struct Verbs {
 /// holds a reference to it, which is how they are counted.
 pub struct Rail {
     pub adapter: Arc<Adapter>,
-    pub port: Port,
+    pub port: VerbsPort,
     gid: Ipv6Addr,
     gid_index: AtomicU8,
     membership: Membership,

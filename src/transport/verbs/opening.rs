@@ -10,7 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings, VerbsSettings};
 use crate::sys::process::{Resource, soft_limit};
-use crate::sys::verbs::{self, Adapter, DatagramReceiver, GRH_LEN, Membership, Port};
+use crate::sys::verbs::{self, Adapter, DatagramReceiver, GRH_LEN, Membership, VerbsPort};
 use crate::warn_once;
 
 use super::choice::{Choice, Placement, choose, choose_partition};
@@ -80,7 +80,7 @@ impl Verbs {
         if names.is_empty() {
             return Err(OpenError::Absent("this host has no RDMA device with datagrams".to_owned()));
         }
-        let mut ports = Vec::<Port>::new();
+        let mut ports = Vec::<VerbsPort>::new();
         let mut fault = None;
         for name in names.iter().filter(|name| settings.allows(name, None)) {
             match verbs::query_ports(name) {

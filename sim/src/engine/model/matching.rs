@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use rsfab::completion::{Flags, NO_ADDRESS};
+use rsfab::api::{Flags, NO_ADDRESS, PeekMode};
 use rsfab::error::Fault;
-use rsfab::protocol::PeekMode;
 
 use crate::Rank;
 use crate::engine::cluster::Report;

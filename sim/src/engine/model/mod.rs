@@ -11,8 +11,8 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use rsfab::completion::Flags;
-use rsfab::protocol::{Frame, Side};
+use rsfab::api::{Flags, Side};
+use rsfab::simulation::Frame;
 
 use crate::Rank;
 

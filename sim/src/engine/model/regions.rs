@@ -6,9 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rsfab::arithmetic::Op;
-use rsfab::bulk::Access;
-use rsfab::completion::Flags;
+use rsfab::api::{Access, Flags, Op};
 use rsfab::error::Fault;
 
 use crate::engine::cluster::Report;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rsfab::completion::Flags;
+use rsfab::api::Flags;
 use rsfab::error::Fault;
 
 use crate::Rank;

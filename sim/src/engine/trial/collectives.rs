@@ -3,9 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use fastrand::Rng;
-use rsfab::arithmetic::{Arithmetic, Datatype, Op};
-use rsfab::completion::{Address, Flags};
-use rsfab::protocol::{Collective, CollectiveBuffers, CollectiveKind, CompletionInfo, GroupHandle};
+use rsfab::api::{
+    Address, Arithmetic, Collective, CollectiveBuffers, CollectiveKind, CompletionInfo, Datatype, Flags,
+    GroupHandle, Op,
+};
 
 use crate::Rank;
 use crate::engine::memory::content;

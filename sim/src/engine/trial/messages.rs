@@ -1,10 +1,9 @@
 //! Sends, receives, peeks and cancels.
 
-use rsfab::completion::{Flags, NO_ADDRESS};
-use rsfab::protocol::{
-    CompletionInfo, Filter, INJECT_LIMIT, PeekMode, Receive, Redirect, Request, ShortMessage,
+use rsfab::api::{
+    Buffer, CompletionInfo, Filter, Flags, INJECT_LIMIT, NO_ADDRESS, PeekMode, Receive, Request, ShortMessage,
 };
-use rsfab::sys::buffer::Buffer;
+use rsfab::simulation::Redirect;
 
 use crate::Rank;
 use crate::engine::coverage::reach;

@@ -6,10 +6,11 @@ mod rma;
 
 use std::sync::Arc;
 
-use rsfab::bulk::Access;
-use rsfab::completion::{Address, CompletionQueue, Flags, Read, Readers};
+use rsfab::api::{
+    Access, Address, CompletionQueue, Flags, INJECT_LIMIT, Read, Readers, Request, Side, Sources,
+};
 use rsfab::error::Error;
-use rsfab::protocol::{EndpointConfig, INJECT_LIMIT, Redirect, Request, Side, Sources};
+use rsfab::simulation::{EndpointConfig, Redirect};
 
 use crate::Rank;
 

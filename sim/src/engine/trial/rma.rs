@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use rsfab::arithmetic::{Arithmetic, Datatype, Op};
-use rsfab::bulk::{Access, Direction};
-use rsfab::completion::Flags;
-use rsfab::error::Fault;
-use rsfab::protocol::{
-    Atomic, AtomicInputs, CompletionInfo, RegionOptions, RemoteAddress, Request, ShortAtomic,
+use rsfab::api::{
+    Access, Arithmetic, Atomic, AtomicInputs, CompletionInfo, Datatype, Direction, Flags, Op, RegionOptions,
+    RemoteAddress, Request, ShortAtomic,
 };
+use rsfab::error::Fault;
 
 use crate::Rank;
 use crate::engine::coverage::reach;

@@ -1,0 +1,28 @@
+//! The layers that `sim` runs by themselves, which have no I/O. This is no interface for any other program.
+
+pub use crate::bulk::{Bulk, BulkError, ConnectionParameters, Registration, RemoteMemory, WorkRequest};
+pub use crate::protocol::{
+    BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
+};
+pub use crate::transport::directory::{Directory, FailedSession, Process};
+pub use crate::transport::frame::{
+    AWAITED, EndpointIndex, FOLLOWED, MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, SessionEnd,
+    SessionMerge, Sink, Violation,
+};
+pub use crate::transport::name::EndpointId;
+pub use crate::transport::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+
+/// The reliable datagram protocol.
+pub mod datagram {
+    pub use crate::transport::datagram::{
+        ByCarrier, Carrier, Config, Counts, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, NEVER, Time,
+        Wire,
+    };
+}
+
+/// The format of its datagrams.
+pub mod packet {
+    pub use crate::transport::datagram::packet::{
+        HEADER_LEN, Header, Kind, Packet, Position, SAFE_MTU, addressee, decode,
+    };
+}
