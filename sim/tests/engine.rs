@@ -30,7 +30,7 @@ const CALLS: &[&str] = &[
     "a multi-receive", "a claim", "a discard", "a peek that finds nothing", "a cancel", "match complete",
     "delivery complete", "a fence that has to wait", "remote CQ data", "an inject that must be tried again",
     "a collective that succeeds", "an active message in place", "an active message that has waited",
-    "an active message that is refused", "a flush that has waited",
+    "an active message that is refused", "a flush that has waited", "a sleeper that may send again",
 ];
 
 #[rustfmt::skip]

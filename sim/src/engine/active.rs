@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rsfab::api::{Completion, Destination, Event, Flags, Flush, MAX_PAYLOAD, Span};
+use rsfab::api::{Completion, Destination, Event, Flags, Flush, MAX_PAYLOAD, Signal, Span};
 use rsfab::error::Fault;
 use rsfab::simulation::EndpointConfig;
 
@@ -42,6 +42,8 @@ pub struct ActiveTrial<const FAST: bool> {
     down: BTreeSet<Route>,
     flushes: BTreeMap<usize, PendingFlush>,
     last_token: usize,
+    /// A rank that has been refused a send sleeps on its signal.
+    signals: Vec<Arc<Signal>>,
 }
 
 fn payload(route: Route, index: usize, len: usize) -> Vec<u8> {
@@ -52,10 +54,11 @@ impl<const FAST: bool> ActiveTrial<FAST> {
     pub fn new(plan: Plan) -> Self {
         let mut cluster = Cluster::new(plan);
         let mut flows = BTreeMap::new();
-        for from in 0..cluster.plan.ranks {
+        let signals: Vec<Arc<Signal>> = (0..cluster.plan.ranks).map(|_| Arc::default()).collect();
+        for (from, signal) in signals.iter().enumerate() {
             cluster.start_process();
             cluster
-                .open_endpoint(EndpointConfig { active_signal: Some(Arc::default()), ..Default::default() });
+                .open_endpoint(EndpointConfig { active_signal: Some(signal.clone()), ..Default::default() });
             for to in 0..cluster.plan.ranks {
                 let destination = Destination::new(name_of(to));
                 flows.insert(
@@ -64,7 +67,7 @@ impl<const FAST: bool> ActiveTrial<FAST> {
                 );
             }
         }
-        Self { cluster, flows, down: BTreeSet::new(), flushes: BTreeMap::new(), last_token: 0 }
+        Self { cluster, flows, down: BTreeSet::new(), flushes: BTreeMap::new(), last_token: 0, signals }
     }
 
     fn trusts_peers(&self) -> bool {
@@ -170,6 +173,28 @@ impl<const FAST: bool> ActiveTrial<FAST> {
         }
     }
 
+    /// Lists the ranks to which a send of `from` would be refused.
+    fn blocked_destinations(&mut self, from: Rank) -> Vec<Rank> {
+        if !self.cluster.is_open(from) {
+            return Vec::new();
+        }
+        let mut endpoint = self.cluster.endpoint(from);
+        let own = self.flows.iter().filter(|(route, _)| route.from == from);
+        own.filter(|(_, flow)| !endpoint.is_clear(&flow.destination)).map(|(route, _)| route.to).collect()
+    }
+
+    /// Makes progress as the helper thread does, which must wake the application if that may now send again.
+    fn progress_while_asleep(&mut self, rank: Rank) {
+        let blocked_before = self.blocked_destinations(rank);
+        self.signals[rank].arm();
+        self.cluster.engines[rank].progress();
+        let blocked_now = self.blocked_destinations(rank);
+        if blocked_before.iter().any(|to| !blocked_now.contains(to)) {
+            reach("a sleeper that may send again");
+            assert!(!self.signals[rank].is_armed(), "rank {rank} sleeps on though it may send again");
+        }
+    }
+
     fn forget_flushes(&mut self, rank: Rank) {
         self.flushes.retain(|_, flush| flush.route.from != rank);
     }
@@ -207,7 +232,7 @@ impl<const FAST: bool> Application<FAST> for ActiveTrial<FAST> {
         if self.cluster.is_open(process) && one_in(&mut self.cluster.rng, 8) {
             self.take_messages(process, usize::MAX);
         } else {
-            self.cluster.engines[process].progress();
+            self.progress_while_asleep(process);
         }
         self.cluster.keep_step(process);
         self.cluster.network.borrow_mut().arrivals.clear();
