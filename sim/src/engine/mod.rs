@@ -19,6 +19,8 @@ mod memory;
 mod model;
 mod network;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod trial;
 
