@@ -6,13 +6,14 @@
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
 # make bench        compare rsfab with other providers, and write the figures into the docs; SUITES= selects
 # make simulate     run a congested 1,504-rank job on a simulated network
+# make fuzz         fuzz the datagram protocol and the engine; FUZZ_SECONDS= says for how long
 # make soak         run twenty minutes of mixed traffic with loss and dying peers
 # make test-packages  build both packages from the source archive with no network, and test those
 # make lint         check formatting and run the linters
 #
 # All but the first two install what they lack: see scripts/setup.
 
-.PHONY: build install uninstall packages demo test test-packages conformance bench simulate soak lint clean
+.PHONY: build install uninstall packages demo test test-packages conformance bench simulate fuzz soak lint clean
 
 build:
 	@scripts/check-build-needs
@@ -44,6 +45,7 @@ test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory build
 	scripts/test
+	fuzz/run
 	python3 -B -m unittest discover --quiet bench
 
 test-packages:
@@ -68,6 +70,10 @@ bench:
 simulate:
 	@scripts/check-build-needs
 	cargo run --release -p rsfab-sim --bin gpcnet -- $(SEEDS)
+
+fuzz:
+	@scripts/setup fuzz
+	fuzz/run
 
 soak:
 	@scripts/setup test
