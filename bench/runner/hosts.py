@@ -1,4 +1,4 @@
-"""Runs commands on two pretend hosts, which are made afresh for each run by scripts/hosts."""
+"""Runs commands on two pretend hosts, which are made afresh for each run by scripts/two-hosts."""
 
 import subprocess
 from functools import cache
@@ -10,7 +10,7 @@ NAMES = ("host-a", "host-b")
 
 
 def _rig(loss_percent: float) -> list[str]:
-    return [str(SCRIPTS / "hosts"), "--loss", f"{loss_percent:g}"]
+    return [str(SCRIPTS / "two-hosts"), "--loss", f"{loss_percent:g}"]
 
 
 def across(loss_percent: float, command: list[str]) -> list[str]:

@@ -54,7 +54,7 @@ def enclosure(route: Route, suites: Sequence[Suite]) -> list[str | Path]:
         prefixes = {f"{name}={os.environ[name]}" for suite in suites if (name := suite.prefix_variable)}
         return ["env", f"GUEST_SECONDS={GUEST_SECONDS}", SCRIPTS / "rdma-guest", "env", *prefixes]
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    return [*CONTAINED, *as_root, SCRIPTS / "hosts", "--loss", "1" if route is Route.LOSSY else "0"]
+    return [*CONTAINED, *as_root, SCRIPTS / "two-hosts", "--loss", "1" if route is Route.LOSSY else "0"]
 
 
 def obstacle(route: Route) -> str | None:

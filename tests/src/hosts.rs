@@ -1,8 +1,8 @@
-//! Pretend hosts, which `scripts/hosts` builds afresh for each job.
+//! Pretend hosts, which `scripts/two-hosts` builds afresh for each job.
 
 use crate::{Job, Missing, namespaces, program, repo};
 
-/// The options of `scripts/hosts`. Choose them, and then put the hosts [`around`](Self::around) a job.
+/// The options of `scripts/two-hosts`. Choose them, and then put the hosts [`around`](Self::around) a job.
 #[must_use]
 pub struct Hosts {
     options: Vec<String>,
@@ -37,6 +37,6 @@ impl Hosts {
             program("nft")?;
             self.options.extend(["--loss".into(), self.loss_percent.to_string()]);
         }
-        Ok(job.behind(self.options).behind([repo().join("scripts/hosts")]))
+        Ok(job.behind(self.options).behind([repo().join("scripts/two-hosts")]))
     }
 }

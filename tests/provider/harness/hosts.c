@@ -33,7 +33,7 @@ void enter_host(int host) {
     snprintf(path, sizeof path, "/run/netns/host-%c", 'a' + host);
     int network = open(path, O_RDONLY | O_CLOEXEC);
     if (network < 0)
-        fail("there is no %s: run this under scripts/hosts --switch --count %d", path, ranks);
+        fail("there is no %s: run this under scripts/two-hosts --switch --count %d", path, ranks);
     OK(setns(network, CLONE_NEWNET));
     OK(close(network));
     is_on_a_pretend_host = true;

@@ -1,4 +1,4 @@
-// The pretend hosts of scripts/hosts, one for each rank, and the faults that a scenario can give them.
+// The pretend hosts of scripts/two-hosts, one for each rank, and the faults that a scenario can give them.
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,5 @@
 // The scenario program. `--list` describes the scenarios, and `--core` names the loaded libfabric.
-// `TOPIC::NAME NETWORK` runs one scenario. The networks `udp` and `lossy` need scripts/hosts around the
+// `TOPIC::NAME NETWORK` runs one scenario. The networks `udp` and `lossy` need scripts/two-hosts around the
 // program, and `verbs` and `lossy-verbs` need scripts/rdma-guest. RSFAB_TEST_SEED changes every random
 // choice.
 #include <dlfcn.h>

@@ -240,8 +240,8 @@ SCENARIO(a_fetch_does_not_overtake_an_abandoned_write, .ranks = 2, .placement = 
     node_leave(node);
 }
 
-// One withdrawn RTS gets its CTS and one does not. Either way its peer may then be stopped for longer than the
-// timeout.
+// One withdrawn RTS gets its CTS and one does not. Either way its peer may then be stopped for longer than
+// the timeout.
 SCENARIO(nothing_waits_for_a_withdrawn_offer, .ranks = 2, .setting = "FI_RSFAB_PEER_TIMEOUT=1",
          .needs_real_speed = true) {
     struct node *node = open_scalable_on_first(0);
