@@ -11,27 +11,27 @@ use crate::output::{Verdict, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Severity {
+pub(crate) enum Severity {
     Fault,
     Warning,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Finding {
+pub(crate) struct Finding {
     pub severity: Severity,
     pub problem: String,
     pub cure: String,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Findings(pub Vec<Finding>);
+pub(crate) struct Findings(pub Vec<Finding>);
 
 impl Findings {
-    pub fn fault(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
+    pub(crate) fn fault(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
         self.0.push(Finding { severity: Severity::Fault, problem: problem.into(), cure: cure.into() });
     }
 
-    pub fn warn(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
+    pub(crate) fn warn(&mut self, problem: impl Into<String>, cure: impl Into<String>) {
         self.0.push(Finding { severity: Severity::Warning, problem: problem.into(), cure: cure.into() });
     }
 
@@ -39,7 +39,7 @@ impl Findings {
         self.0.iter().filter(move |finding| finding.severity == severity)
     }
 
-    pub fn verdict(&self) -> Verdict {
+    pub(crate) fn verdict(&self) -> Verdict {
         if self.with(Severity::Fault).next().is_some() { Verdict::Faulty } else { Verdict::Healthy }
     }
 }
@@ -68,10 +68,10 @@ impl Display for Findings {
 }
 
 /// A logger that keeps the engine's warnings for the report, instead of printing them.
-pub struct EngineWarnings(Mutex<Vec<String>>);
+pub(crate) struct EngineWarnings(Mutex<Vec<String>>);
 
 impl EngineWarnings {
-    pub fn collect() -> &'static Self {
+    pub(crate) fn collect() -> &'static Self {
         static WARNINGS: EngineWarnings = EngineWarnings(Mutex::new(Vec::new()));
         if log::set_logger(&WARNINGS).is_ok() {
             log::set_max_level(log::LevelFilter::Warn);
@@ -79,7 +79,7 @@ impl EngineWarnings {
         &WARNINGS
     }
 
-    pub fn take(&self) -> Vec<String> {
+    pub(crate) fn take(&self) -> Vec<String> {
         std::mem::take(&mut locked(&self.0))
     }
 }

@@ -9,14 +9,14 @@ use crate::output;
 
 /// The limits, in bytes. `None` means unlimited for locked memory, and unknown for the others.
 #[derive(Serialize)]
-pub struct Limits {
+pub(crate) struct Limits {
     pub locked_memory: Option<u64>,
     pub rmem_max: Option<u64>,
     pub wmem_max: Option<u64>,
 }
 
 impl Limits {
-    pub fn read() -> Self {
+    pub(crate) fn read() -> Self {
         let sysctl =
             |name| fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok();
         Self {
@@ -26,7 +26,7 @@ impl Limits {
         }
     }
 
-    pub fn described(&self) -> [(&'static str, String); 3] {
+    pub(crate) fn described(&self) -> [(&'static str, String); 3] {
         [
             ("locked memory", self.locked_memory.map_or("unlimited".into(), output::bytes)),
             ("net.core.rmem_max", self.rmem_max.map_or("unknown".into(), output::bytes)),

@@ -8,7 +8,7 @@ use clap_mangen::Man;
 use crate::output::{self, Verdict};
 use crate::{Arguments, EXIT_STATUS};
 
-pub fn print_completions(shell: Shell) -> Result<Verdict> {
+pub(crate) fn print_completions(shell: Shell) -> Result<Verdict> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "rsfab", &mut script);
     output::print(&String::from_utf8(script)?)?;
@@ -16,7 +16,7 @@ pub fn print_completions(shell: Shell) -> Result<Verdict> {
 }
 
 /// Prints one page that covers every subcommand. `Man::render` would instead refer to a page for each.
-pub fn print_page() -> Result<Verdict> {
+pub(crate) fn print_page() -> Result<Verdict> {
     let mut command = Arguments::command().disable_help_subcommand(true);
     command.build();
     let man = Man::new(command.clone())

@@ -23,14 +23,14 @@ const TIME_FOR_EACH: Duration = Duration::from_millis(200);
 
 /// A tag's low byte says what the message is for. The rest says where in [`PATTERN`] its payload starts.
 mod kind {
-    pub const PING: u8 = 0;
-    pub const PREPARE: u8 = 1;
-    pub const READY: u8 = 2;
-    pub const BULK: u8 = 3;
-    pub const RECEIVED: u8 = 4;
-    pub const INTACT: u8 = 5;
-    pub const DAMAGED: u8 = 6;
-    pub const DONE: u8 = 7;
+    pub(super) const PING: u8 = 0;
+    pub(super) const PREPARE: u8 = 1;
+    pub(super) const READY: u8 = 2;
+    pub(super) const BULK: u8 = 3;
+    pub(super) const RECEIVED: u8 = 4;
+    pub(super) const INTACT: u8 = 5;
+    pub(super) const DAMAGED: u8 = 6;
+    pub(super) const DONE: u8 = 7;
 }
 
 const STARTS: usize = 1 << 16;
@@ -42,7 +42,7 @@ static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
 });
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Figures {
+pub(crate) struct Figures {
     pub path: String,
     /// This is half the best round trip of 8 bytes. The best time is taken because other work on a host disturbs it
     /// least.
@@ -51,7 +51,7 @@ pub struct Figures {
     pub bandwidth_mb_s: f64,
 }
 
-pub fn path_names(paths: Paths) -> String {
+pub(crate) fn path_names(paths: Paths) -> String {
     paths.iter_names().map(|(name, _)| name.to_lowercase()).collect::<Vec<_>>().join(",")
 }
 
@@ -65,7 +65,7 @@ fn is_intact(message: &Message) -> bool {
 
 /// Which direction one end of a pair takes first. The two ends must choose differently.
 #[derive(Clone, Copy)]
-pub enum Order {
+pub(crate) enum Order {
     SendFirst,
     ReceiveFirst,
 }
@@ -77,7 +77,12 @@ struct Measurement<'a> {
 }
 
 /// Measures a pair in both directions, and returns the figures for traffic from this end. Both ends call it.
-pub fn both_ways(endpoint: &mut Endpoint, peer: Name, order: Order, timeout: Duration) -> Result<Figures> {
+pub(crate) fn both_ways(
+    endpoint: &mut Endpoint,
+    peer: Name,
+    order: Order,
+    timeout: Duration,
+) -> Result<Figures> {
     let mut measurement = Measurement { connection: endpoint.connect(peer, timeout)?, sent: 0 };
     match order {
         Order::SendFirst => {

@@ -16,7 +16,7 @@ const LAUNCHERS: [&str; 3] = ["mpiexec", "mpiexec.openmpi", "mpiexec.mpich"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub(crate) enum Kind {
     /// Open MPI 4
     Openmpi4,
     /// Open MPI 5 or later
@@ -31,7 +31,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn title(self) -> &'static str {
+    pub(crate) fn title(self) -> &'static str {
         match self {
             Self::Openmpi4 | Self::Openmpi5 => "Open MPI",
             Self::Impi => "Intel MPI",
@@ -40,20 +40,20 @@ impl Kind {
         }
     }
 
-    pub fn is_open_mpi(self) -> bool {
+    pub(crate) fn is_open_mpi(self) -> bool {
         matches!(self, Self::Openmpi4 | Self::Openmpi5)
     }
 }
 
 /// An installed MPI, known by its launcher.
-pub struct Mpi {
+pub(crate) struct Mpi {
     pub kind: Kind,
     pub version: String,
     pub launcher: PathBuf,
 }
 
 /// Returns every launcher on `PATH`, in that order, and each file only once.
-pub fn launchers() -> Vec<PathBuf> {
+pub(crate) fn launchers() -> Vec<PathBuf> {
     let mut seen = HashSet::new();
     let files =
         plugins::folders_in("PATH").into_iter().flat_map(|folder| LAUNCHERS.map(|name| folder.join(name)));
@@ -61,7 +61,7 @@ pub fn launchers() -> Vec<PathBuf> {
 }
 
 /// Finds the first MPI on `PATH` that is of a wanted kind.
-pub fn find(is_wanted: impl Fn(Kind) -> bool) -> Option<Mpi> {
+pub(crate) fn find(is_wanted: impl Fn(Kind) -> bool) -> Option<Mpi> {
     launchers().iter().filter_map(|file| Mpi::behind(file).ok()).find(|mpi| is_wanted(mpi.kind))
 }
 
@@ -89,7 +89,7 @@ fn numbers(version: &str) -> Vec<u32> {
 
 impl Mpi {
     /// Asks a launcher which MPI it belongs to.
-    pub fn behind(launcher: &Path) -> Result<Self> {
+    pub(crate) fn behind(launcher: &Path) -> Result<Self> {
         let mut banner = probe::output_of(Command::new(launcher).arg("--version"))?;
         let program = launcher.with_file_name("mpichversion");
         // MVAPICH's launcher is MPICH's, and gives MPICH's version.
@@ -103,14 +103,14 @@ impl Mpi {
     }
 
     /// Finds the MPI that `mpiexec` would run.
-    pub fn detect() -> Result<Self> {
+    pub(crate) fn detect() -> Result<Self> {
         let launcher = launchers().into_iter().next().context("there is no mpiexec on PATH")?;
         Self::behind(&launcher).with_context(|| launcher.display().to_string())
     }
 
     /// Returns the launcher's command, to which the caller adds a program. Even inside an allocation it starts nothing
     /// on another host.
-    pub fn launcher_on_this_host(&self, ranks: i32) -> Command {
+    pub(crate) fn launcher_on_this_host(&self, ranks: i32) -> Command {
         const SCHEDULERS: [&str; 7] = ["PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "LOADL_", "COBALT_", "FLUX_"];
         let mut command = Command::new(&self.launcher);
         if self.kind.is_open_mpi() {
@@ -132,7 +132,7 @@ impl Mpi {
     }
 
     /// Finds a library that was installed with this MPI.
-    pub fn library(&self, name: &str) -> Option<PathBuf> {
+    pub(crate) fn library(&self, name: &str) -> Option<PathBuf> {
         const INTEL_FOLDERS: [&str; 3] = ["lib/release", "opt/mpi/libfabric/lib", "libfabric/lib"];
         let launcher = self.launcher.canonicalize().ok()?;
         let prefix = launcher.parent()?.parent()?;
@@ -141,7 +141,7 @@ impl Mpi {
         folders.map(|folder| folder.join(name)).find(|file| file.exists())
     }
 
-    pub fn own_library(&self) -> Option<PathBuf> {
+    pub(crate) fn own_library(&self) -> Option<PathBuf> {
         let names: &[_] = if self.kind.is_open_mpi() {
             &["libmpi.so.40"]
         } else {

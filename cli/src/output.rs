@@ -7,20 +7,20 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub(crate) enum Format {
     Text,
     Json,
 }
 
 /// What a subcommand found, which decides the exit status.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Healthy,
     Faulty,
 }
 
 impl Format {
-    pub fn print(self, report: &(impl Display + Serialize)) -> Result<()> {
+    pub(crate) fn print(self, report: &(impl Display + Serialize)) -> Result<()> {
         match self {
             Self::Text => print(&report.to_string()),
             Self::Json => print(&(serde_json::to_string_pretty(report)? + "\n")),
@@ -29,7 +29,7 @@ impl Format {
 }
 
 /// Writes to standard output. A reader that has seen enough, like `head`, is no error.
-pub fn print(text: &str) -> Result<()> {
+pub(crate) fn print(text: &str) -> Result<()> {
     let mut output = io::stdout().lock();
     match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -38,14 +38,14 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 /// Escapes control characters, so that text from a peer or the environment cannot steer the terminal.
-pub fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
         .collect()
 }
 
 /// Formats a byte count, such as `1.5 MiB`.
-pub fn bytes(count: u64) -> String {
+pub(crate) fn bytes(count: u64) -> String {
     const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     let power = count.max(1).ilog(1024);
     let number = format!("{:.1}", count as f64 / 1024f64.powi(power as i32));
@@ -54,18 +54,18 @@ pub fn bytes(count: u64) -> String {
 
 /// A table with left-aligned columns. Every cell goes through [`printable`].
 #[derive(Default)]
-pub struct Table {
+pub(crate) struct Table {
     rows: Vec<Vec<String>>,
 }
 
 impl Table {
-    pub fn new(headings: impl IntoIterator<Item = impl Display>) -> Self {
+    pub(crate) fn new(headings: impl IntoIterator<Item = impl Display>) -> Self {
         let mut table = Self::default();
         table.row(headings);
         table
     }
 
-    pub fn row(&mut self, cells: impl IntoIterator<Item = impl Display>) {
+    pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = impl Display>) {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell.to_string())).collect());
     }
 }

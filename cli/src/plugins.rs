@@ -7,16 +7,16 @@ use anyhow::{Context, Result};
 
 const PROVIDER_NAMES: [&str; 2] = ["librsfab-fi.so", "librsfab_fi.so"];
 const UCX_NAME: &str = "libuct_rsfab.so.0";
-pub const CURE: &str =
+pub(crate) const CURE: &str =
     "install rsfab's package, run `make install`, or name the plugins' folder in FI_PROVIDER_PATH";
 
-pub fn folders_in(variable: &str) -> Vec<PathBuf> {
+pub(crate) fn folders_in(variable: &str) -> Vec<PathBuf> {
     let list = env::var_os(variable).unwrap_or_default();
     env::split_paths(&list).filter_map(|folder| path::absolute(folder).ok()).collect()
 }
 
 /// Returns the folders in which the various distributions keep a prefix's libraries.
-pub fn library_folders(prefix: &Path) -> [PathBuf; 3] {
+pub(crate) fn library_folders(prefix: &Path) -> [PathBuf; 3] {
     [format!("lib/{}-linux-gnu", env::consts::ARCH).as_str(), "lib64", "lib"].map(|name| prefix.join(name))
 }
 
@@ -35,14 +35,14 @@ fn find(variables: &[&str], installed_in: &str, names: &[&str]) -> Result<PathBu
     })
 }
 
-pub fn provider() -> Result<PathBuf> {
+pub(crate) fn provider() -> Result<PathBuf> {
     find(&["FI_PROVIDER_PATH"], "libfabric", &PROVIDER_NAMES)
 }
 
-pub fn ucx_transport() -> Result<PathBuf> {
+pub(crate) fn ucx_transport() -> Result<PathBuf> {
     find(&["UCX_PLUGIN_PATH", "FI_PROVIDER_PATH"], "ucx", &[UCX_NAME])
 }
 
-pub fn folder_of(plugin: &Path) -> &Path {
+pub(crate) fn folder_of(plugin: &Path) -> &Path {
     plugin.parent().expect("a plugin is found in a folder")
 }

@@ -32,7 +32,7 @@ const ANSWER_MARK: &str = "rsfab probe answer: ";
 const LAUNCHER_VARIABLES: [&str; 4] = ["PMI_", "PMIX_", "SLURM_", "OMPI_MCA_ess"];
 
 #[derive(Subcommand)]
-pub enum Experiment {
+pub(crate) enum Experiment {
     Plugin {
         file: PathBuf,
     },
@@ -51,7 +51,7 @@ pub enum Experiment {
 
 /// The answer of [`Experiment::Path`].
 #[derive(Serialize, Deserialize)]
-pub struct PathProof {
+pub(crate) struct PathProof {
     /// This is `None` if an endpoint does not get the path at all.
     pub figures: Option<Figures>,
     pub offered_addresses: Vec<IpAddr>,
@@ -59,7 +59,7 @@ pub struct PathProof {
     pub warnings: Vec<String>,
 }
 
-pub fn run(experiment: Experiment) -> Result<Verdict> {
+pub(crate) fn run(experiment: Experiment) -> Result<Verdict> {
     match experiment {
         Experiment::Plugin { file } => answer(libraries::plugin(&file)),
         Experiment::Libfabric { file } => answer(libraries::libfabric(&file)),
@@ -99,7 +99,7 @@ fn prove_path() -> Result<PathProof> {
 }
 
 /// Runs a command under the time limit, and gives all that it printed.
-pub fn output_of(command: &mut Command) -> Result<String> {
+pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     // The output goes to a file, because a grandchild could hold a pipe open for ever.
     let mut file = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
     let mut child =
@@ -117,7 +117,7 @@ pub fn output_of(command: &mut Command) -> Result<String> {
 
 /// Returns a colon and the line of `output` that best explains a failure, which is rsfab's own if there is one. It
 /// returns nothing if no line has words.
-pub fn explanation(output: &str) -> String {
+pub(crate) fn explanation(output: &str) -> String {
     let mut lines = output.lines().map(str::trim).filter(|line| !line.starts_with(ANSWER_MARK));
     let own = lines.clone().find(|line| line.starts_with("rsfab: "));
     let line = own.or_else(|| lines.find(|line| line.contains(char::is_alphabetic)));
@@ -125,14 +125,14 @@ pub fn explanation(output: &str) -> String {
 }
 
 /// A child process that will run an experiment. It is built like a `Command`, and started by [`Self::run`].
-pub struct Probe {
+pub(crate) struct Probe {
     command: Command,
 }
 
 impl Probe {
     /// Prepares an experiment. Bad settings are left out, so that each is one finding and does not fail every
     /// experiment.
-    pub fn new(experiment: &str, file: Option<&Path>) -> Self {
+    pub(crate) fn new(experiment: &str, file: Option<&Path>) -> Self {
         let mut command = Command::new("/proc/self/exe");
         command
             .args(["probe", experiment])
@@ -157,13 +157,13 @@ impl Probe {
         Self { command }
     }
 
-    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self
     }
 
     /// Runs the experiment, and returns its answer and all that it printed.
-    pub fn run<T: DeserializeOwned>(mut self) -> Result<(T, String)> {
+    pub(crate) fn run<T: DeserializeOwned>(mut self) -> Result<(T, String)> {
         let output = output_of(&mut self.command)?;
         let json = output.lines().find_map(|line| line.strip_prefix(ANSWER_MARK));
         let json = json.with_context(|| format!("it ended early{}", explanation(&output)))?;
@@ -172,7 +172,7 @@ impl Probe {
     }
 
     /// Changes the child's environment. A value of `None` unsets its variable.
-    pub fn changed(
+    pub(crate) fn changed(
         mut self,
         changes: impl IntoIterator<Item = (impl AsRef<OsStr>, Option<impl AsRef<OsStr>>)>,
     ) -> Self {
@@ -186,7 +186,7 @@ impl Probe {
     }
 
     /// Has an MPI's launcher start the experiment, in the same environment.
-    pub fn launched_by(mut self, mut launcher: Command) -> Result<Self> {
+    pub(crate) fn launched_by(mut self, mut launcher: Command) -> Result<Self> {
         launcher.arg(env::current_exe()?).args(self.command.get_args());
         let direct = std::mem::replace(&mut self.command, launcher);
         Ok(self.changed(direct.get_envs()))
@@ -195,13 +195,13 @@ impl Probe {
 
 /// A way to make a library load a plugin: an environment variable, and the path to put in it.
 #[derive(Clone, Copy)]
-pub struct LoadMethod<'a> {
+pub(crate) struct LoadMethod<'a> {
     pub variable: &'static str,
     pub path: &'a Path,
 }
 
 /// The outcome of one attempt to make a library load a plugin.
-pub struct Loading<'a> {
+pub(crate) struct Loading<'a> {
     pub library: Loaded,
     /// This is `None` if the environment was left as it is.
     pub method: Option<LoadMethod<'a>>,
@@ -209,7 +209,7 @@ pub struct Loading<'a> {
 }
 
 /// Tries each method until one works. If none does, it returns the last attempt.
-pub fn try_loading<'a>(
+pub(crate) fn try_loading<'a>(
     new_probe: impl Fn() -> Probe,
     methods: &[Option<LoadMethod<'a>>],
 ) -> Result<Loading<'a>> {
@@ -230,7 +230,7 @@ pub fn try_loading<'a>(
 }
 
 /// Returns the ways to load the UCX transport. UCX 1.13 has no plugin path, so the plugin is preloaded there.
-pub fn ucx_methods(plugin: &Path) -> [Option<LoadMethod<'_>>; 2] {
+pub(crate) fn ucx_methods(plugin: &Path) -> [Option<LoadMethod<'_>>; 2] {
     [
         Some(LoadMethod { variable: "UCX_PLUGIN_PATH", path: plugins::folder_of(plugin) }),
         Some(LoadMethod { variable: "LD_PRELOAD", path: plugin }),

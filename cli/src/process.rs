@@ -9,7 +9,7 @@ use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMaps, Process, Stat, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub(crate) enum State {
     Running,
     Stopped,
     Traced,
@@ -23,7 +23,7 @@ fn parse<T: FromRead>(pid: u32, file: &str) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
-pub fn state(pid: u32) -> State {
+pub(crate) fn state(pid: u32) -> State {
     let Some(stat) = parse::<Stat>(pid, "stat") else { return State::Gone };
     match stat.state {
         'T' => State::Stopped,
@@ -34,33 +34,33 @@ pub fn state(pid: u32) -> State {
     }
 }
 
-pub fn name(pid: u32) -> Option<String> {
+pub(crate) fn name(pid: u32) -> Option<String> {
     Some(parse::<Stat>(pid, "stat")?.comm)
 }
 
 /// Returns the PID that the process has in its own PID namespace.
-pub fn inner_pid(pid: u32) -> u32 {
+pub(crate) fn inner_pid(pid: u32) -> u32 {
     let innermost = parse::<Status>(pid, "status").and_then(|status| status.nspid?.pop());
     innermost.map_or(pid, i32::cast_unsigned)
 }
 
 /// Returns whether the process runs as the caller's user.
-pub fn is_own(pid: u32) -> bool {
+pub(crate) fn is_own(pid: u32) -> bool {
     parse::<Status>(pid, "status").is_some_and(|status| status.euid == rustix::process::geteuid().as_raw())
 }
 
-pub fn is_in_other_network(pid: u32) -> bool {
+pub(crate) fn is_in_other_network(pid: u32) -> bool {
     let namespaces = [format!("/proc/{pid}/ns/net"), "/proc/self/ns/net".to_owned()].map(fs::read_link);
     matches!(namespaces, [Ok(theirs), Ok(ours)] if theirs != ours)
 }
 
 /// Returns the environment that the program was started with. Later changes do not show.
-pub fn environment(pid: u32) -> HashMap<OsString, OsString> {
+pub(crate) fn environment(pid: u32) -> HashMap<OsString, OsString> {
     Process::new(pid.cast_signed()).and_then(|process| process.environ()).unwrap_or_default()
 }
 
 /// Returns the files that the process has mapped, which include its libraries.
-pub fn mapped_files(pid: u32) -> Vec<PathBuf> {
+pub(crate) fn mapped_files(pid: u32) -> Vec<PathBuf> {
     let maps = parse::<MemoryMaps>(pid, "maps").into_iter().flatten();
     let files = maps.filter_map(|map| match map.pathname {
         MMapPath::Path(path) => Some(path.to_str()?.trim_end_matches(" (deleted)").into()),

@@ -10,10 +10,10 @@ const ERASE_LINE: &str = "\r\x1b[K";
 const WIDTH: usize = 78;
 
 /// The status line, which is erased when this is dropped.
-pub struct StatusLine;
+pub(crate) struct StatusLine;
 
 impl StatusLine {
-    pub fn show(&self, step: impl Display) {
+    pub(crate) fn show(&self, step: impl Display) {
         replace_line(&printable(&step.to_string()));
     }
 }

@@ -12,14 +12,14 @@ const FRAMING: usize = 66;
 const LONGEST_BURST: u32 = 10;
 
 #[derive(Clone, Debug)]
-pub struct Datagram {
+pub(crate) struct Datagram {
     pub from: Rank,
     pub to: Rank,
     pub bytes: Vec<u8>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Topology {
+pub(crate) struct Topology {
     pub hosts: usize,
     pub ranks_per_host: usize,
     pub hosts_per_leaf: usize,
@@ -31,7 +31,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub fn ranks(&self) -> usize {
+    pub(crate) fn ranks(&self) -> usize {
         self.hosts * self.ranks_per_host
     }
 
@@ -42,7 +42,7 @@ impl Topology {
 
 /// For a time, nothing passes from one rank to another.
 #[derive(Clone, Debug)]
-pub struct Partition {
+pub(crate) struct Partition {
     pub from: Rank,
     pub to: Rank,
     pub time: Range<Time>,
@@ -50,7 +50,7 @@ pub struct Partition {
 
 /// The rates are for each datagram.
 #[derive(Clone, Debug, Default)]
-pub struct Faults {
+pub(crate) struct Faults {
     pub loss: f64,
     pub duplication: f64,
     pub corruption: f64,
@@ -65,7 +65,7 @@ pub struct Faults {
 }
 
 /// What becomes of a datagram on one link.
-pub enum Hop {
+pub(crate) enum Hop {
     /// It reaches the next switch at this time.
     Switch(Time),
     /// It reaches its host at this time.
@@ -75,7 +75,7 @@ pub enum Hop {
 
 /// The links between the hosts. The world moves each datagram over them with [`Self::forward`], and passes what reaches
 /// a host through [`Self::disturb`].
-pub struct Network {
+pub(crate) struct Network {
     topology: Topology,
     faults: Faults,
     /// When each link has sent what is queued on it: two for each host, then two for each leaf and spine.
@@ -87,7 +87,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(topology: Topology, faults: Faults, mut random: Rng) -> Self {
+    pub(crate) fn new(topology: Topology, faults: Faults, mut random: Rng) -> Self {
         let links = topology.hosts + topology.hosts.div_ceil(topology.hosts_per_leaf) * topology.spines;
         let idle_at = vec![0; 2 * links];
         let salt = random.u64(..);
@@ -95,7 +95,7 @@ impl Network {
     }
 
     /// Queues a datagram on the link that is number `hop` on its route.
-    pub fn forward(&mut self, now: Time, datagram: &Datagram, hop: usize) -> Hop {
+    pub(crate) fn forward(&mut self, now: Time, datagram: &Datagram, hop: usize) -> Hop {
         let Topology { hosts, ranks_per_host, hosts_per_leaf, spines, hop_delay, queue, .. } = self.topology;
         let [source, target] = [datagram.from, datagram.to].map(|rank| rank / ranks_per_host);
         let flow = (datagram.from << 16 | datagram.to) as u64;
@@ -118,7 +118,12 @@ impl Network {
     }
 
     /// Applies the faults, and passes on each copy that survives with the time of its arrival.
-    pub fn disturb(&mut self, now: Time, mut datagram: Datagram, mut arrive: impl FnMut(Time, Datagram)) {
+    pub(crate) fn disturb(
+        &mut self,
+        now: Time,
+        mut datagram: Datagram,
+        mut arrive: impl FnMut(Time, Datagram),
+    ) {
         let Self { faults, random, burst_left, .. } = self;
         if *burst_left == 0 && random.f64() < faults.bursts {
             *burst_left = random.u32(1..=LONGEST_BURST);

@@ -18,7 +18,7 @@ use crate::network::Datagram;
 const ENDPOINT: EndpointIndex = 0;
 const FIRST_ID: EndpointId = 0x5157_1d00_0000_0000;
 
-pub fn id_of(rank: Rank) -> EndpointId {
+pub(crate) fn id_of(rank: Rank) -> EndpointId {
     FIRST_ID + rank as u64
 }
 
@@ -27,7 +27,7 @@ fn rank_of(id: EndpointId) -> Rank {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Setup {
+pub(crate) struct Setup {
     pub mtu: usize,
     /// The size of the socket's send buffer, and of its receive buffer.
     pub buffer: usize,
@@ -37,7 +37,7 @@ pub struct Setup {
 }
 
 /// A node's wire. What it sends waits in [`Self::sent`] for the world to take.
-pub struct Socket {
+pub(crate) struct Socket {
     rank: Rank,
     mtu: usize,
     /// What the send buffer still takes. Like the kernel's, it takes any one send while it is not full.
@@ -103,7 +103,7 @@ impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {
 
 /// The end of a session.
 #[derive(Debug)]
-pub struct EndedSession {
+pub(crate) struct EndedSession {
     pub peer: Rank,
     pub failure: Failure,
     /// The peer had acknowledged everything.
@@ -111,7 +111,7 @@ pub struct EndedSession {
 }
 
 /// One rank: a datagram engine with one endpoint. The world sets [`Self::now`] before each call.
-pub struct Node {
+pub(crate) struct Node {
     pub rank: Rank,
     pub now: Time,
     pub engine: DatagramEngine<Socket>,
@@ -121,7 +121,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(rank: Rank, setup: Setup, seed: u64) -> Self {
+    pub(crate) fn new(rank: Rank, setup: Setup, seed: u64) -> Self {
         let first_position: fn(&mut Rng) -> u64 = if setup.wraps {
             // It is near either the unsigned or the signed edge.
             |random| (random.u64(1..=2) << 47) - random.u64(..20_000)
@@ -157,7 +157,7 @@ impl Node {
     }
 
     /// Sends a whole frame. Returns false if there is no room yet.
-    pub fn send(&mut self, to: Rank, kind: u16, words: &[u64], payload: &[u8]) -> bool {
+    pub(crate) fn send(&mut self, to: Rank, kind: u16, words: &[u64], payload: &[u8]) -> bool {
         let peer = self.connect(to);
         let pushed = self.engine.push(peer, kind, words, payload.into());
         if pushed {
@@ -167,7 +167,7 @@ impl Node {
     }
 
     /// Sends as much of `payload` as there is room for, and returns how much.
-    pub fn stream(&mut self, to: Rank, kind: u16, payload: &[u8]) -> usize {
+    pub(crate) fn stream(&mut self, to: Rank, kind: u16, payload: &[u8]) -> usize {
         let peer = self.connect(to);
         let mut done = 0;
         while done < payload.len()
@@ -185,7 +185,7 @@ impl Node {
     }
 
     /// Queries are no part of the engine, so one that comes back is counted here, as the UDP path counts a stray one.
-    pub fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, RawFrame<'_>)) {
+    pub(crate) fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, RawFrame<'_>)) {
         let sink = &mut Deliver { deliver };
         if self.engine.receive(&mut self.socket, self.now, from, bytes, &mut self.directory, sink).is_some() {
             self.engine.count_dropped(from, bytes, &self.directory);
@@ -193,26 +193,26 @@ impl Node {
     }
 
     /// Takes the ICMP error for a datagram to `rank`.
-    pub fn port_unreachable(&mut self, rank: Rank) {
+    pub(crate) fn port_unreachable(&mut self, rank: Rank) {
         if let Some(peer) = self.directory.find_id(ENDPOINT, id_of(rank)) {
             self.engine.port_unreachable(peer, rank, &mut self.directory);
         }
     }
 
-    pub fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         self.engine.advance(&mut self.socket, self.now, &mut self.directory);
     }
 
-    pub fn say_goodbye(&mut self) {
+    pub(crate) fn say_goodbye(&mut self) {
         self.engine.say_goodbye(self.now, ENDPOINT, Goodbyes::OnceAcknowledged, &mut self.directory);
     }
 
-    pub fn counts(&self) -> Counts {
+    pub(crate) fn counts(&self) -> Counts {
         self.engine.counts(ENDPOINT, &self.directory)[Carrier::Basic]
     }
 
     /// Removes one of the sessions that are over.
-    pub fn take_ended(&mut self) -> Option<EndedSession> {
+    pub(crate) fn take_ended(&mut self) -> Option<EndedSession> {
         let FailedSession { peer, record, failure } = self.directory.take_failed()?;
         let was_acknowledged = self.engine.sent(peer) == self.engine.remove(peer);
         Some(EndedSession { peer: rank_of(record.key), failure, was_acknowledged })

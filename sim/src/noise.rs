@@ -3,10 +3,10 @@
 use std::sync::LazyLock;
 
 /// Also the longest slice.
-pub const PERIOD: usize = 300_007;
+pub(crate) const PERIOD: usize = 300_007;
 
 /// A slice of an endless random pattern.
-pub fn slice(position: usize, len: usize) -> &'static [u8] {
+pub(crate) fn slice(position: usize, len: usize) -> &'static [u8] {
     static TWO_PERIODS: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut bytes = vec![0; PERIOD];
         fastrand::Rng::with_seed(0).fill(&mut bytes);

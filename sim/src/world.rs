@@ -22,7 +22,7 @@ const POLL_TIME: Time = 500;
 const READ_TIME: Time = 300;
 
 /// The application on every node.
-pub trait Job {
+pub(crate) trait Job {
     fn frame(&mut self, now: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()>;
     /// This is called in each poll. Returns when to poll again if nothing arrives.
     fn act(&mut self, node: &mut Node) -> Result<Time>;
@@ -34,13 +34,13 @@ pub trait Job {
 
 /// For a time, a rank does not run. Its receive buffer still fills.
 #[derive(Clone, Debug)]
-pub struct Pause {
+pub(crate) struct Pause {
     pub rank: Rank,
     pub time: Range<Time>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Conditions {
+pub(crate) struct Conditions {
     pub topology: Topology,
     pub faults: Faults,
     pub setup: Setup,
@@ -49,7 +49,7 @@ pub struct Conditions {
 
 impl Conditions {
     /// A sound 25 Gb/s Ethernet with Linux's usual socket buffers.
-    pub fn of_cluster(hosts: usize, ranks_per_host: usize) -> Self {
+    pub(crate) fn of_cluster(hosts: usize, ranks_per_host: usize) -> Self {
         let topology = Topology {
             hosts,
             ranks_per_host,
@@ -112,7 +112,7 @@ struct Process {
 }
 
 /// The nodes and the network between them, in virtual time. [`Self::run`] drives a [`Job`] on it to its end.
-pub struct World {
+pub(crate) struct World {
     now: Time,
     conditions: Conditions,
     network: Network,
@@ -135,7 +135,7 @@ pub struct Totals {
 }
 
 impl World {
-    pub fn new(conditions: Conditions, random: &mut Rng) -> Self {
+    pub(crate) fn new(conditions: Conditions, random: &mut Rng) -> Self {
         let ranks = 0..conditions.topology.ranks();
         Self {
             now: 0,
@@ -149,7 +149,7 @@ impl World {
         }
     }
 
-    pub fn run(&mut self, job: &mut impl Job) -> Result<Totals> {
+    pub(crate) fn run(&mut self, job: &mut impl Job) -> Result<Totals> {
         self.events_due.add(TICK, Event::Tick);
         for rank in 0..self.nodes.len() {
             self.wake(rank, 0);
@@ -182,7 +182,7 @@ impl World {
         })
     }
 
-    pub fn into_nodes(self) -> Vec<Node> {
+    pub(crate) fn into_nodes(self) -> Vec<Node> {
         self.nodes
     }
 

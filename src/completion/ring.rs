@@ -17,7 +17,7 @@ type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
 /// The entries of a completion queue, each of `WORDS` words.
 ///
 /// The holder of the domain's lock calls [`Self::push`], and readers call [`Self::pop`] without that lock.
-pub struct GrowingRing<const WORDS: usize> {
+pub(crate) struct GrowingRing<const WORDS: usize> {
     head: AtomicUsize,
     tail: AtomicUsize,
     generation: AtomicUsize,
@@ -28,7 +28,7 @@ pub struct GrowingRing<const WORDS: usize> {
 }
 
 impl<const WORDS: usize> GrowingRing<WORDS> {
-    pub fn new(shared: bool) -> Self {
+    pub(crate) fn new(shared: bool) -> Self {
         let [head, tail, generation] = [0; 3].map(AtomicUsize::new);
         let ring =
             Self { head, tail, generation, generations: [const { OnceLock::new() }; GENERATIONS], shared };
@@ -51,7 +51,7 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
 
     /// Adds an entry. Only one thread at a time may call this.
     #[inline(always)]
-    pub fn push(&self, entry: [u64; WORDS]) {
+    pub(crate) fn push(&self, entry: [u64; WORDS]) {
         let tail = self.tail.load(Relaxed);
         let head = self.head.load(Site::QueueReuse.order(Acquire));
         let mut cells = self.cells();
@@ -78,14 +78,14 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
 
     /// Returns the number of unread entries, which is only an estimate while other threads use the ring.
     #[inline(always)]
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.tail.load(Relaxed).saturating_sub(self.head.load(Relaxed))
     }
 
     /// Gives up to `most` entries to `take`, with their index, until it declines one, and returns how many it took. If
     /// another reader claims them first, it starts again from index 0.
     #[inline(always)]
-    pub fn pop(&self, most: usize, mut take: impl FnMut(usize, [u64; WORDS]) -> bool) -> usize {
+    pub(crate) fn pop(&self, most: usize, mut take: impl FnMut(usize, [u64; WORDS]) -> bool) -> usize {
         loop {
             let head = self.head.load(Acquire);
             let ready = self.tail.load(Site::QueueRead.order(Acquire)).saturating_sub(head).min(most);

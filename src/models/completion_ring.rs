@@ -46,17 +46,17 @@ fn race(count: u64, readers: &[&'static [usize]]) -> Vec<usize> {
 }
 
 #[test]
-pub fn one_reader_frees_cells_for_reuse() {
+pub(super) fn one_reader_frees_cells_for_reuse() {
     explore_reaching("the reader keep up", || race(3, &[&[1, 1, 1]]) == [3]);
 }
 
 #[test]
-pub fn one_reader_follows_growth() {
+pub(super) fn one_reader_follows_growth() {
     explore_reaching("a batch from a ring that grew twice", || race(4, &[&[4]]) == [4]);
 }
 
 #[test]
-pub fn two_readers_share_the_entries() {
+pub(super) fn two_readers_share_the_entries() {
     explore_reaching("an entry for each reader", || race(2, &[&[1], &[2]]) == [1, 1]);
 }
 

@@ -119,7 +119,7 @@ impl Receiver {
 }
 
 #[test]
-pub fn a_heard_bell_delivers_in_that_poll() {
+pub(super) fn a_heard_bell_delivers_in_that_poll() {
     explore_reaching("a heard bell", || {
         let mut receiver = Receiver::quiet(1);
         let sender = receiver.spawn_sender(0);
@@ -147,7 +147,7 @@ fn a_frame_is_delivered_though_its_bell_is_lost() {
 }
 
 #[test]
-pub fn a_sleeper_is_woken_or_finds_the_frame() {
+pub(super) fn a_sleeper_is_woken_or_finds_the_frame() {
     for outcome in [Told::Rang, Told::Woke] {
         explore_reaching(&format!("a sender that {outcome:?}"), move || {
             let mut receiver = Receiver::quiet(1);

@@ -8,14 +8,14 @@ use crate::sys::sync::light_barrier;
 use super::{explore, explore_reaching, spawn};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub(super) enum Mode {
     Unbiased,
     Fenced,
     Membarrier,
 }
 
 impl Mode {
-    pub fn lock<T>(self, value: T) -> Lock<T> {
+    pub(super) fn lock<T>(self, value: T) -> Lock<T> {
         // The first barrier creates the state that they share, which would order the threads if one of them did it.
         light_barrier();
         let lock = Lock::new(value, (self != Self::Unbiased).then(Serialized::checked_by_loom));
@@ -60,12 +60,12 @@ fn contend(mode: Mode, roles: &[Role]) -> u32 {
 }
 
 #[test]
-pub fn a_fenced_owner_and_a_visitor_take_turns() {
+pub(super) fn a_fenced_owner_and_a_visitor_take_turns() {
     explore(|| assert_eq!(contend(Mode::Fenced, &[ENTER_TWICE, VISIT]), 3));
 }
 
 #[test]
-pub fn an_unfenced_owner_and_a_visitor_take_turns() {
+pub(super) fn an_unfenced_owner_and_a_visitor_take_turns() {
     explore(|| assert_eq!(contend(Mode::Membarrier, &[ENTER_TWICE, VISIT]), 3));
 }
 

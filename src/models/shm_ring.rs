@@ -84,18 +84,18 @@ fn transfer(shapes: &[Shape]) {
 }
 
 #[test]
-pub fn slots_are_reused() {
+pub(super) fn slots_are_reused() {
     transfer(&[IN_SLOT; 4]);
 }
 
 /// With a slot for each frame, only the area's own echo orders the reuse.
 #[test]
-pub fn own_bytes_are_reused() {
+pub(super) fn own_bytes_are_reused() {
     transfer(&[Shape::in_area(Area::Own, OWN_BYTES); 2]);
 }
 
 #[test]
-pub fn lane_bytes_are_reused() {
+pub(super) fn lane_bytes_are_reused() {
     transfer(&[WHOLE_LANE; 2]);
 }
 

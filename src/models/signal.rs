@@ -77,7 +77,7 @@ fn a_completion_is_found_or_wakes() {
 }
 
 #[test]
-pub fn an_interruption_is_found_or_wakes() {
+pub(super) fn an_interruption_is_found_or_wakes() {
     assert_no_wake_up_is_lost(Mode::Membarrier, 1, Domain::interrupt);
 }
 

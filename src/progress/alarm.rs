@@ -20,7 +20,7 @@ const MARGIN: u64 = 500_000;
 
 /// One client's alarm. A send calls [`Self::set`], and each poll calls [`Self::put_off`]. If it rings all the same, the
 /// helper thread visits the client every millisecond for a while.
-pub struct Alarm {
+pub(crate) struct Alarm {
     /// This is `None` where the host refuses a `timerfd`.
     timer: Option<OwnedFd>,
     wakeups: &'static Wakeups,
@@ -40,13 +40,13 @@ impl Alarm {
 
     /// Returns the time on the alarm's clock, in nanoseconds.
     #[inline]
-    pub fn now(&self) -> u64 {
+    pub(crate) fn now(&self) -> u64 {
         self.start.elapsed().as_nanos() as u64
     }
 
     /// Sets the alarm, unless it is set already or has only just rung. The fast visits after a ring cover that gap.
     #[inline]
-    pub fn set(&self, now: u64) {
+    pub(crate) fn set(&self, now: u64) {
         if now >= self.rings_at.load(Relaxed) + MARGIN {
             self.restart(now);
         }
@@ -54,7 +54,7 @@ impl Alarm {
 
     /// Sets the alarm or puts it off. Only a poll may call this, since a poll does all that the helper thread would.
     #[inline]
-    pub fn put_off(&self, now: u64) {
+    pub(crate) fn put_off(&self, now: u64) {
         if now + MARGIN >= self.rings_at.load(Relaxed) {
             self.restart(now);
         }

@@ -11,7 +11,7 @@ use super::CloseStep;
 ///
 /// No method may block. One that needs the client's lock only tries it, and reports [`LockError::Busy`] if the
 /// application holds it, so that one stuck client cannot hold up the others.
-pub trait Client: Send + Sync {
+pub(crate) trait Client: Send + Sync {
     /// Does the client's pending work on the helper thread.
     fn background_progress(&self, application: Application) -> BackgroundOutcome;
     /// Tells the client that `membarrier` is usable. It is called at every visit from then on.
@@ -26,7 +26,7 @@ pub trait Client: Send + Sync {
 
 /// What the helper thread knows of the application when it takes a turn at a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Application {
+pub(crate) enum Application {
     /// It has polled since the last visit, so the helper thread need only handle what woke it.
     Polling,
     /// It has not polled since the last visit, so all progress is up to the helper thread.
@@ -35,7 +35,7 @@ pub enum Application {
 
 /// How the helper thread's turn at a client went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BackgroundOutcome {
+pub(crate) enum BackgroundOutcome {
     /// Another thread held the lock, so the helper thread should try again soon.
     Busy,
     Done,

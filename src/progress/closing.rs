@@ -17,7 +17,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a step of closing went.
 #[derive(Clone, Copy, Debug)]
-pub struct CloseStep {
+pub(crate) struct CloseStep {
     pub is_done: bool,
     pub has_worked: bool,
     /// This changes whenever a peer takes something. Its value means nothing else.
@@ -25,12 +25,15 @@ pub struct CloseStep {
 }
 
 impl CloseStep {
-    pub const DONE: Self = Self { is_done: true, has_worked: false, delivered: 0 };
+    pub(crate) const DONE: Self = Self { is_done: true, has_worked: false, delivered: 0 };
 }
 
 /// Repeats `step` until it is done. Its argument says whether the wait is overdue, which it is once no peer has taken
 /// anything for `timeout`. The step must then give up, and report that it is done.
-pub fn linger<E>(timeout: Duration, mut step: impl FnMut(bool) -> Result<CloseStep, E>) -> Result<(), E> {
+pub(crate) fn linger<E>(
+    timeout: Duration,
+    mut step: impl FnMut(bool) -> Result<CloseStep, E>,
+) -> Result<(), E> {
     let mut last_step = Instant::now();
     let mut stalled = Duration::ZERO;
     let mut delivered = 0;

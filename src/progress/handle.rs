@@ -25,7 +25,7 @@ static HELPER: PerProcess<HelperSlot> = PerProcess::empty();
 /// A client's handle on the helper thread, which the client and its transports share.
 ///
 /// Any thread may call it, with or without the client's lock. Dropping it ends the helper thread's visits.
-pub struct HelperHandle {
+pub(crate) struct HelperHandle {
     flags: Arc<ClientFlags>,
     process: Instance<HelperSlot>,
     helper: &'static Helper,
@@ -37,12 +37,12 @@ pub struct HelperHandle {
 /// A running helper thread, with a place in its table that is reserved for a client.
 ///
 /// Starting can fail and registering cannot, so a client can register from inside `Arc::new_cyclic`.
-pub struct Started {
+pub(crate) struct Started {
     handle: HelperHandle,
 }
 
 /// Starts this process's helper thread unless it is running, and reserves a place in it.
-pub fn start() -> Result<Started> {
+pub(crate) fn start() -> Result<Started> {
     let process = HELPER.get().doing("map the process's state")?;
     let helper = process.value.get_or_spawn().doing("start the helper thread")?;
     at_exit(|status| {
@@ -59,12 +59,12 @@ pub fn start() -> Result<Started> {
 impl Started {
     /// Returns a handle for a test that does all the polling itself.
     #[cfg(all(test, not(loom)))]
-    pub fn without_client(self) -> HelperHandle {
+    pub(crate) fn without_client(self) -> HelperHandle {
         self.handle
     }
 
     /// Has the helper thread visit `client` from now on.
-    pub fn register(self, client: Weak<dyn Client>) -> HelperHandle {
+    pub(crate) fn register(self, client: Weak<dyn Client>) -> HelperHandle {
         let Self { handle } = self;
         handle.helper.clients()[handle.token].client = Some(client);
         handle.wake_soon();
@@ -75,13 +75,13 @@ impl Started {
 impl HelperHandle {
     /// Returns false in a forked child, which has neither the helper thread nor the shared memory.
     #[inline(always)]
-    pub fn is_in_own_process(&self) -> bool {
+    pub(crate) fn is_in_own_process(&self) -> bool {
         self.process.is_current()
     }
 
     /// Fails in a forked child, with an error that says why.
     #[inline(always)]
-    pub fn check_process(&self) -> Result<()> {
+    pub(crate) fn check_process(&self) -> Result<()> {
         if self.is_in_own_process() {
             return Ok(());
         }
@@ -105,7 +105,7 @@ impl HelperHandle {
 
     /// Has the helper thread make progress within a few milliseconds, should the application stop polling.
     #[inline]
-    pub fn wake_soon(&self) {
+    pub(crate) fn wake_soon(&self) {
         let left = &self.flags.fast_visits_left;
         if left.load(Relaxed) != FAST_VISITS && left.swap(FAST_VISITS, Relaxed) == 0 {
             self.helper.wake();
@@ -114,7 +114,7 @@ impl HelperHandle {
 
     /// Returns true if the helper thread is late, in which case the caller must do its work. A thread that polls calls
     /// this now and then, since it may be what keeps the helper thread off the core.
-    pub fn take_over_if_late(&self) -> bool {
+    pub(crate) fn take_over_if_late(&self) -> bool {
         let now = Instant::now();
         let is_late = now >= self.helper.due_at() + LATENESS;
         if is_late {
@@ -128,22 +128,22 @@ impl HelperHandle {
     }
 
     /// Has the helper thread make progress whenever something new arrives on `descriptor`, until that is closed.
-    pub fn add_descriptor(&self, descriptor: impl AsFd) {
+    pub(crate) fn add_descriptor(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);
     }
 
     /// Has the helper thread make progress once, when `descriptor` is next readable.
-    pub fn add_oneshot(&self, descriptor: impl AsFd) {
+    pub(crate) fn add_oneshot(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
     }
 
     /// Has a descriptor that was given to [`Self::add_oneshot`] wake the helper thread once more.
-    pub fn rearm_oneshot(&self, descriptor: impl AsFd) {
+    pub(crate) fn rearm_oneshot(&self, descriptor: impl AsFd) {
         self.helper.wakeups.modify(descriptor, self.token as u64, EventFlags::IN | EventFlags::ONESHOT);
     }
 
     /// Returns the segment through which peers see that this process lives, unless the host has refused it.
-    pub fn liveness_page(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn liveness_page(&self) -> Option<BorrowedFd<'_>> {
         self.helper.liveness_page.as_ref().map(OwnLivenessPage::segment)
     }
 }

@@ -15,7 +15,7 @@ const HELPER_SPIN: Duration = Duration::from_micros(10);
 
 /// What [`Progress`] keeps between its calls: the sleeping threads, and when timed work was last done. It lives under
 /// the client's lock.
-pub struct Handoff {
+pub(crate) struct Handoff {
     helper: Arc<HelperHandle>,
     /// Threads may be asleep on these signals.
     signals: Vec<Arc<Signal>>,
@@ -26,7 +26,7 @@ pub struct Handoff {
 
 /// The timed work that is due.
 #[derive(Clone, Copy, Debug)]
-pub struct Due {
+pub(crate) struct Due {
     /// At a tick this is the time since the last, without any in which this process did not run. Otherwise it is
     /// `None`.
     pub elapsed: Option<Duration>,
@@ -35,7 +35,7 @@ pub struct Due {
 }
 
 impl Handoff {
-    pub fn new(helper: Arc<HelperHandle>, automatic_progress: bool) -> Self {
+    pub(crate) fn new(helper: Arc<HelperHandle>, automatic_progress: bool) -> Self {
         Self {
             helper,
             signals: Vec::new(),
@@ -45,7 +45,7 @@ impl Handoff {
         }
     }
 
-    pub fn has_automatic_progress(&self) -> bool {
+    pub(crate) fn has_automatic_progress(&self) -> bool {
         self.automatic_progress
     }
 
@@ -75,7 +75,7 @@ impl Handoff {
 /// A client implements the first few methods, and calls the provided ones with its lock held. The application calls
 /// [`Self::begin_poll`] and then [`Self::progress`] in each poll, and [`Self::prepare_sleep`] before it blocks. The
 /// helper thread calls [`Self::background_progress`].
-pub trait Progress {
+pub(crate) trait Progress {
     fn handoff(&mut self) -> &mut Handoff;
     /// Takes in what has come and sends what is queued. It returns true if anything happened.
     fn progress(&mut self) -> bool;

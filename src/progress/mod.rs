@@ -19,13 +19,13 @@ mod wakeups;
 
 use std::time::Duration;
 
-pub use alarm::Alarm;
-pub use client::{Application, BackgroundOutcome, Client};
-pub use closing::{CloseStep, linger};
-pub use handle::{HelperHandle, start};
-pub use handoff::{Due, Handoff, Progress};
+pub(crate) use alarm::Alarm;
+pub(crate) use client::{Application, BackgroundOutcome, Client};
+pub(crate) use closing::{CloseStep, linger};
+pub(crate) use handle::{HelperHandle, start};
+pub(crate) use handoff::{Due, Handoff, Progress};
 
 /// Every client is visited at least this often.
-pub const TICK: Duration = Duration::from_millis(100);
+pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// A client that has asked to be woken soon is visited this often, a few times.
 const FAST_PERIOD: Duration = Duration::from_millis(1);

@@ -18,14 +18,14 @@ const WAKE_TOKEN: u64 = u64::MAX;
 ///
 /// No method fails. A refused system call makes the set unreliable instead, and [`Self::wait`] then never sleeps for
 /// more than a millisecond.
-pub struct Wakeups {
+pub(super) struct Wakeups {
     epoll: Result<OwnedFd>,
     event: Result<OwnedFd>,
     is_unreliable: AtomicBool,
 }
 
 impl Wakeups {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let wakeups = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC),
             event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK),
@@ -39,12 +39,12 @@ impl Wakeups {
     }
 
     /// Returns whether the thread may sleep through something, and so must look at everything each time that it wakes.
-    pub fn is_unreliable(&self) -> bool {
+    pub(super) fn is_unreliable(&self) -> bool {
         self.is_unreliable.load(Relaxed)
     }
 
     /// Takes the outcome of a system call that a wake-up depends on. A failure makes the set unreliable.
-    pub fn check<T>(&self, call: &str, outcome: Result<T>) -> Option<T> {
+    pub(super) fn check<T>(&self, call: &str, outcome: Result<T>) -> Option<T> {
         if let Err(error) = outcome
             && !self.is_unreliable.swap(true, Relaxed)
         {
@@ -58,31 +58,31 @@ impl Wakeups {
         self.check("epoll_create1", self.epoll.as_ref().map_err(|error| *error))
     }
 
-    pub fn add(&self, descriptor: impl AsFd, token: u64, events: EventFlags) {
+    pub(super) fn add(&self, descriptor: impl AsFd, token: u64, events: EventFlags) {
         let Some(epoll) = self.epoll() else { return };
         self.check("epoll_ctl", epoll::add(epoll, descriptor, EventData::new_u64(token), events));
     }
 
-    pub fn modify(&self, descriptor: impl AsFd, token: u64, events: EventFlags) {
+    pub(super) fn modify(&self, descriptor: impl AsFd, token: u64, events: EventFlags) {
         let Some(epoll) = self.epoll() else { return };
         self.check("epoll_ctl", epoll::modify(epoll, descriptor, EventData::new_u64(token), events));
     }
 
-    pub fn remove(&self, descriptor: impl AsFd) {
+    pub(super) fn remove(&self, descriptor: impl AsFd) {
         if let Some(epoll) = self.epoll() {
             _ = epoll::delete(epoll, descriptor);
         }
     }
 
     #[cold]
-    pub fn wake(&self) {
+    pub(super) fn wake(&self) {
         if let Ok(event) = &self.event {
             _ = rustix::io::write(event, &1u64.to_ne_bytes());
         }
     }
 
     /// Sleeps for at most `timeout`, and adds the tokens of the descriptors that have events to `tokens`.
-    pub fn wait(&self, timeout: Duration, tokens: &mut Vec<u64>) {
+    pub(super) fn wait(&self, timeout: Duration, tokens: &mut Vec<u64>) {
         let timeout = if self.is_unreliable() { timeout.min(FAST_PERIOD) } else { timeout };
         let mut space = [MaybeUninit::uninit(); 64];
         if let Some(epoll) = self.epoll() {

@@ -72,7 +72,7 @@ fn hints(len: usize) -> Hints {
 
 /// The fast path: has the payload written straight into the path's memory, and returns its length.
 #[inline(always)]
-pub fn try_send<T: Transport>(
+pub(super) fn try_send<T: Transport>(
     transport: &mut T,
     peer: Peer,
     handler: u8,
@@ -87,14 +87,14 @@ pub fn try_send<T: Transport>(
 
 /// Whether a message to this peer would be taken. None is while the application has yet to hear of a session's end,
 /// since it might start a new session with the same peer.
-pub fn is_clear<T: Transport>(scope: &mut Scope<'_>, transport: &T, to: &Destination) -> bool {
+pub(super) fn is_clear<T: Transport>(scope: &mut Scope<'_>, transport: &T, to: &Destination) -> bool {
     let peer = transport.directory().find(scope.endpoint.index(), to.key);
     state(scope.endpoint).unseen_downs == 0
         && peer.and_then(|peer| scope.channels.find(peer)).is_none_or(Channel::is_clear)
 }
 
 /// Returns the session with a peer, started now if there is none, unless something holds it up.
-pub fn clear_session<T: Transport>(
+pub(super) fn clear_session<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     to: &Destination,
@@ -113,7 +113,7 @@ pub fn clear_session<T: Transport>(
 
 /// Takes a message for a session that is clear, whether or not the path has room, and returns its length. That spares
 /// the caller asking before it packs the payload.
-pub fn post<T: Transport>(
+pub(super) fn post<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     peer: Peer,
@@ -142,7 +142,7 @@ pub fn post<T: Transport>(
 }
 
 /// Sends the message that was queued.
-pub fn send<T: Transport>(
+pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     handler: u8,
@@ -152,7 +152,7 @@ pub fn send<T: Transport>(
 
 /// Call this when a backlog has left or a throttle has changed, since a sleeper may be waiting to send.
 #[inline]
-pub fn on_channel_changed(endpoint: &Endpoint) {
+pub(super) fn on_channel_changed(endpoint: &Endpoint) {
     if let Some(active) = &endpoint.active {
         active.signal.notify();
     }
@@ -160,7 +160,7 @@ pub fn on_channel_changed(endpoint: &Endpoint) {
 
 /// Asks whether all that was sent to a peer would outlive this process. With a token, [`Flush::Begun`] is followed by
 /// an [`Event::Flushed`].
-pub fn flush<T: Transport>(
+pub(super) fn flush<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     to: &Destination,
@@ -192,7 +192,7 @@ pub fn flush<T: Transport>(
 }
 
 /// Whether all that was sent to any peer would outlive this process.
-pub fn is_flushed<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) -> bool {
+pub(super) fn is_flushed<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) -> bool {
     let peers: Vec<Peer> = transport.directory().peers(scope.endpoint.index()).collect();
     peers.into_iter().all(|peer| {
         let in_flight = scope.channels.get(peer).in_flight.as_ref();
@@ -202,7 +202,7 @@ pub fn is_flushed<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) -> boo
 
 /// Whether the peer's death would hold something up. Until a peer's first message, UCP sends it no keepalives that
 /// would show its death.
-pub fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, peer: Peer) -> bool {
+pub(super) fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, peer: Peer) -> bool {
     !channel.has_heard_active
         || channel.throttle == Throttle::Stop
         || transport.consumed(peer) != transport.sent(peer)
@@ -212,7 +212,7 @@ pub fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, peer: Peer
 
 /// Call this for every message, before a handler or the queue of events gets it.
 #[inline(always)]
-pub fn accept(channels: &mut Channels, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
+pub(super) fn accept(channels: &mut Channels, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     // Handlers copy into buffers of the size that was advertised.
     if payload.len() > MAX_PAYLOAD {
         return Err(Violation(&"a message over the longest"));
@@ -226,7 +226,7 @@ pub fn accept(channels: &mut Channels, from: Origin<'_>, payload: Span<'_>) -> R
 }
 
 /// Keeps a message for the application's next poll.
-pub fn on_message(
+pub(super) fn on_message(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     handler: u8,
@@ -244,7 +244,7 @@ pub fn on_message(
     endpoint.budget.hold(Charge::bytes(MESSAGE_OVERHEAD + payload.len()), from.peer, scope.channels)
 }
 
-pub fn next_event(scope: &mut Scope<'_>) -> Option<Event> {
+pub(super) fn next_event(scope: &mut Scope<'_>) -> Option<Event> {
     let active = state(scope.endpoint);
     let queued = active.pop()?;
     active.was_in_use = true;
@@ -259,7 +259,7 @@ pub fn next_event(scope: &mut Scope<'_>) -> Option<Event> {
 }
 
 /// Call this when a session has ended, after its operations have failed.
-pub fn on_session_ended(
+pub(super) fn on_session_ended(
     endpoint: &mut Endpoint,
     peer: Peer,
     key: PeerKey,
@@ -274,7 +274,7 @@ pub fn on_session_ended(
 }
 
 /// Call this about once a second.
-pub fn on_second(endpoint: &mut Endpoint) {
+pub(super) fn on_second(endpoint: &mut Endpoint) {
     let Some(active) = &mut endpoint.active else { return };
     // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.
     if std::mem::take(&mut active.was_in_use) {

@@ -21,7 +21,7 @@ pub enum AddressChange {
 
 /// An address, taken apart.
 #[derive(Clone, Copy, Debug)]
-pub struct SplitAddress {
+pub(crate) struct SplitAddress {
     /// This part is the index in the table.
     pub address: Address,
     /// The high bits name a receive context of a scalable endpoint.
@@ -30,7 +30,7 @@ pub struct SplitAddress {
 
 /// Inserting a name only records it: nothing is sent, and a session outlives the entry.
 #[derive(Debug, Default)]
-pub struct AddressTable {
+pub(crate) struct AddressTable {
     names: Vec<Option<Name>>,
     vacant: BinaryHeap<Reverse<usize>>,
     by_key: HashTable<u32>,
@@ -40,11 +40,11 @@ pub struct AddressTable {
 }
 
 impl AddressTable {
-    pub fn new(context_bits: u32) -> Self {
+    pub(crate) fn new(context_bits: u32) -> Self {
         Self { context_bits, ..Self::default() }
     }
 
-    pub fn insert(&mut self, name: Name) -> Address {
+    pub(crate) fn insert(&mut self, name: Name) -> Address {
         let index = self.vacant.pop().map_or(self.names.len(), |Reverse(index)| index);
         if index == self.names.len() {
             self.names.push(None);
@@ -57,7 +57,7 @@ impl AddressTable {
         index as Address
     }
 
-    pub fn remove(&mut self, address: Address) -> Result<Name> {
+    pub(crate) fn remove(&mut self, address: Address) -> Result<Name> {
         let name = *self.get(address).ok_or_else(|| unknown_address(address))?;
         let hash = self.hasher.hash_one(name.key());
         if let Ok(entry) = self.by_key.find_entry(hash, |&index| u64::from(index) == address) {
@@ -69,17 +69,17 @@ impl AddressTable {
     }
 
     #[inline(always)]
-    pub fn get(&self, address: Address) -> Option<&Name> {
+    pub(crate) fn get(&self, address: Address) -> Option<&Name> {
         self.names.get(address as usize)?.as_ref()
     }
 
     /// Looks an address up whatever context it names.
-    pub fn get_any_context(&self, address: Address) -> Option<&Name> {
+    pub(crate) fn get_any_context(&self, address: Address) -> Option<&Name> {
         self.get(address & Address::MAX >> self.context_bits)
     }
 
     /// An address whose context cannot exist is left whole, and so is in no table.
-    pub fn split(&self, address: Address) -> SplitAddress {
+    pub(crate) fn split(&self, address: Address) -> SplitAddress {
         match address.checked_shr(Address::BITS - self.context_bits) {
             Some(context_index) if context_index < CONTEXTS as u64 => SplitAddress {
                 address: address & Address::MAX >> self.context_bits,
@@ -89,12 +89,12 @@ impl AddressTable {
         }
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = Address> {
         (0..self.names.len() as Address).filter(|&address| self.get(address).is_some())
     }
 
     /// Returns the lowest address of the peer with this key.
-    pub fn find(&self, key: PeerKey) -> Option<Address> {
+    pub(crate) fn find(&self, key: PeerKey) -> Option<Address> {
         let candidates = self.by_key.iter_hash(self.hasher.hash_one(key)).copied();
         let has_key = |&index: &u32| self.names[index as usize].is_some_and(|name| name.key() == key);
         candidates.filter(has_key).min().map(u64::from)
@@ -102,7 +102,7 @@ impl AddressTable {
 }
 
 #[cold]
-pub fn unknown_address(address: Address) -> Error {
+pub(super) fn unknown_address(address: Address) -> Error {
     Error::Invalid(format!("address {address} is not in the address vector"))
 }
 
@@ -111,18 +111,18 @@ pub type AddressChanges = Box<dyn FnMut() -> Vec<AddressChange> + Send>;
 
 /// A copy of an address vector that other processes change. Unlike the original it can catch up while a frame is
 /// handled. It stays empty until a sender is missing from the original.
-pub struct Replica {
+pub(super) struct Replica {
     table: AddressTable,
     changes: AddressChanges,
 }
 
 impl Replica {
-    pub fn new(changes: AddressChanges) -> Self {
+    pub(super) fn new(changes: AddressChanges) -> Self {
         Self { table: AddressTable::default(), changes }
     }
 
     #[cold]
-    pub fn latest(&mut self) -> &AddressTable {
+    pub(super) fn latest(&mut self) -> &AddressTable {
         for change in (self.changes)() {
             match change {
                 AddressChange::Insert(name) => _ = self.table.insert(name),

@@ -42,7 +42,7 @@ impl AtomicHeader {
 /// The fast path: sends an atomic, if nothing is queued before it and there is room. `results` lends the buffer of one
 /// that fetches. Returns the session, or `None` if nothing was done.
 #[inline(always)]
-pub fn try_send<T: Transport>(
+pub(super) fn try_send<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     atomic: ShortAtomic<'_>,
@@ -72,7 +72,7 @@ pub fn try_send<T: Transport>(
     Some(peer)
 }
 
-pub fn header(request: &Request, atomic: &Atomic) -> AtomicHeader {
+pub(super) fn header(request: &Request, atomic: &Atomic) -> AtomicHeader {
     AtomicHeader {
         rma: request.rma_header(atomic.remote),
         arithmetic: atomic.arithmetic,
@@ -81,7 +81,7 @@ pub fn header(request: &Request, atomic: &Atomic) -> AtomicHeader {
 }
 
 /// Sends a queued atomic, and returns the response that it will get.
-pub fn send<T: Transport>(
+pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     atomic: &Atomic,
@@ -106,7 +106,7 @@ pub fn send<T: Transport>(
 // The target.
 
 #[inline(always)]
-pub fn on_atomic(
+pub(super) fn on_atomic(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: AtomicHeader,

@@ -27,19 +27,19 @@ const MOST_OVERRUN: usize = 1 << 30;
 
 /// The memory that a message, or a piece of one, takes up.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Charge {
+pub(super) struct Charge {
     /// The sender could have kept this part, by using rendezvous.
     payload: usize,
     total: usize,
 }
 
 impl Charge {
-    pub fn message(payload: usize) -> Self {
+    pub(super) fn message(payload: usize) -> Self {
         Self { payload, total: payload + MESSAGE_OVERHEAD }
     }
 
     /// Returns the charge for bytes that cannot go by rendezvous.
-    pub fn bytes(total: usize) -> Self {
+    pub(super) fn bytes(total: usize) -> Self {
         Self { payload: 0, total }
     }
 }
@@ -49,7 +49,7 @@ impl Charge {
 /// Whoever keeps something for the application calls [`Self::hold`], and [`Self::release`] with the same charge once it
 /// is taken. The budget queues throttle frames on the senders' channels as the total rises and falls.
 #[derive(Debug)]
-pub struct Budget {
+pub(super) struct Budget {
     endpoint: EndpointIndex,
     limit: usize,
     held: Charge,
@@ -76,7 +76,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(endpoint: EndpointIndex, limit: usize) -> Self {
+    pub(super) fn new(endpoint: EndpointIndex, limit: usize) -> Self {
         Self {
             endpoint,
             limit,
@@ -97,7 +97,7 @@ impl Budget {
 
     /// Active messages have no rendezvous to leave room for, so their senders stop at the limit itself. Any poll takes
     /// them, so there is nothing that a warning could ask of the application.
-    pub fn for_active_messages(endpoint: EndpointIndex, limit: usize) -> Self {
+    pub(super) fn for_active_messages(endpoint: EndpointIndex, limit: usize) -> Self {
         Self { warns_of_throttling: false, ..Self::new(endpoint, limit / 9 * 8) }
     }
 
@@ -131,11 +131,16 @@ impl Budget {
         self.throttle_at(2 * self.held.payload)
     }
 
-    pub fn has_stopped_senders(&self) -> bool {
+    pub(super) fn has_stopped_senders(&self) -> bool {
         self.strictest == Throttle::Stop
     }
 
-    pub fn hold(&mut self, charge: Charge, sender: Peer, channels: &mut Channels) -> Result<(), Violation> {
+    pub(super) fn hold(
+        &mut self,
+        charge: Charge,
+        sender: Peer,
+        channels: &mut Channels,
+    ) -> Result<(), Violation> {
         self.held.payload += charge.payload;
         self.held.total += charge.total;
         channels.get(sender).account.held_bytes += charge.total;
@@ -160,7 +165,7 @@ impl Budget {
     }
 
     /// Call this for a completion that used up no receive, and that left its queue with so many `unread`.
-    pub fn note_completion(
+    pub(super) fn note_completion(
         &mut self,
         unread: usize,
         sender: Peer,
@@ -202,7 +207,7 @@ impl Budget {
     }
 
     /// `sender` is `None` once its session has ended.
-    pub fn release(&mut self, charge: Charge, sender: Option<Peer>, channels: &mut Channels) {
+    pub(super) fn release(&mut self, charge: Charge, sender: Option<Peer>, channels: &mut Channels) {
         self.held.payload -= charge.payload;
         self.held.total -= charge.total;
         if let Some(sender) = sender {
@@ -217,7 +222,7 @@ impl Budget {
     }
 
     /// Call this when a session ends, before its charges are released.
-    pub fn forget_sender(&mut self, sender: Peer) {
+    pub(super) fn forget_sender(&mut self, sender: Peer) {
         self.throttled.remove(&sender);
     }
 
@@ -243,7 +248,7 @@ impl Budget {
 
     /// Call this every millisecond or so while the application polls and [`Self::has_stopped_senders`]. Returns for how
     /// long it has taken nothing of theirs, since the ceiling was last raised.
-    pub fn note_poll(&mut self, now: Duration, unread: usize, channels: &mut Channels) -> Duration {
+    pub(super) fn note_poll(&mut self, now: Duration, unread: usize, channels: &mut Channels) -> Duration {
         if unread < self.unread {
             self.waiting_since = None;
         }
@@ -255,15 +260,15 @@ impl Budget {
         now - *self.waiting_since.get_or_insert(now)
     }
 
-    pub fn has_many_unread(&self) -> bool {
+    pub(super) fn has_many_unread(&self) -> bool {
         2 * self.unread * COMPLETION_COST > self.completion_ceiling()
     }
 
-    pub fn throttled_senders(&self) -> impl Iterator<Item = Peer> {
+    pub(super) fn throttled_senders(&self) -> impl Iterator<Item = Peer> {
         self.throttled.iter().copied()
     }
 
-    pub fn raise_ceiling(&mut self, channels: &mut Channels) {
+    pub(super) fn raise_ceiling(&mut self, channels: &mut Channels) {
         self.raised += STEP;
         self.waiting_since = None;
         self.is_later_message_wanted = false;
@@ -313,7 +318,7 @@ impl Budget {
     }
 
     /// Call this about once a second. Once a flood has been taken, much of the heap is likely to be free.
-    pub fn trim_if_drained(&mut self, channels: &mut Channels) {
+    pub(super) fn trim_if_drained(&mut self, channels: &mut Channels) {
         if self.held.total <= self.limit / 8 && std::mem::take(&mut self.has_peaked) {
             self.request_trim(channels);
         }
@@ -327,7 +332,7 @@ impl Budget {
     }
 
     /// Whether the heap's free memory should now go back to the system.
-    pub fn take_trim_request(&mut self) -> bool {
+    pub(super) fn take_trim_request(&mut self) -> bool {
         std::mem::take(&mut self.needs_trim)
     }
 }

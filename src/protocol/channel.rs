@@ -10,7 +10,7 @@ use super::request::Request;
 
 /// One sender's part of its receiver's budget.
 #[derive(Debug, Default)]
-pub struct Account {
+pub(crate) struct Account {
     pub held_bytes: usize,
     /// So many bytes have come since the sender was told to stop.
     pub overrun: usize,
@@ -19,7 +19,7 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.throttle == Throttle::Stop
     }
 }
@@ -27,7 +27,7 @@ impl Account {
 /// All that an endpoint has under way with one peer. Messages, RMA, collectives and active messages share it, and so
 /// share its order and its flow control.
 #[derive(Debug, Default)]
-pub struct Channel {
+pub(crate) struct Channel {
     /// Caches [`InFlight::is_backlogged`] for the fast path. Whoever queues a request sets it, and the scheduler
     /// clears it.
     pub is_backlogged: bool,
@@ -46,7 +46,7 @@ pub struct Channel {
 impl Channel {
     /// Whether a request may skip the queue. Every fast path asks this.
     #[inline(always)]
-    pub fn is_clear(&self) -> bool {
+    pub(crate) fn is_clear(&self) -> bool {
         !self.is_backlogged & (self.throttle < Throttle::All)
     }
 
@@ -61,7 +61,7 @@ impl Channel {
 /// The channels of one transport, by [`Peer`] index, and the lists of what the next poll must work on. A channel or an
 /// endpoint that is on no list costs a poll nothing.
 #[derive(Debug, Default)]
-pub struct Channels {
+pub(crate) struct Channels {
     all: Vec<Channel>,
     listed_peers: Vec<Peer>,
     listed_endpoints: Vec<EndpointIndex>,
@@ -70,12 +70,12 @@ pub struct Channels {
 impl Channels {
     /// Returns the channel if it has been used.
     #[inline(always)]
-    pub fn find(&self, peer: Peer) -> Option<&Channel> {
+    pub(crate) fn find(&self, peer: Peer) -> Option<&Channel> {
         self.all.get(peer)
     }
 
     #[inline(always)]
-    pub fn get(&mut self, peer: Peer) -> &mut Channel {
+    pub(crate) fn get(&mut self, peer: Peer) -> &mut Channel {
         if self.all.len() <= peer {
             self.grow(peer);
         }
@@ -88,18 +88,18 @@ impl Channels {
     }
 
     /// Whether this side has told `peer` to stop sending.
-    pub fn is_stopped(&self, peer: Peer) -> bool {
+    pub(crate) fn is_stopped(&self, peer: Peer) -> bool {
         self.find(peer).is_some_and(|channel| channel.account.is_stopped())
     }
 
     #[inline(always)]
-    pub fn in_flight(&mut self, peer: Peer) -> &mut InFlight {
+    pub(crate) fn in_flight(&mut self, peer: Peer) -> &mut InFlight {
         self.get(peer).in_flight.get_or_insert_default()
     }
 
     /// Returns the same as [`Self::in_flight`], for adding something that a poll must send or watch.
     #[inline(always)]
-    pub fn schedule(&mut self, peer: Peer) -> &mut InFlight {
+    pub(crate) fn schedule(&mut self, peer: Peer) -> &mut InFlight {
         if !std::mem::replace(&mut self.get(peer).is_listed, true) {
             self.listed_peers.push(peer);
         }
@@ -108,45 +108,45 @@ impl Channels {
 
     /// Queues a request, which no fast path may overtake from now on.
     #[inline]
-    pub fn push_request(&mut self, peer: Peer, request: Request) {
+    pub(crate) fn push_request(&mut self, peer: Peer, request: Request) {
         self.schedule(peer).push_request(request);
         self.all[peer].is_backlogged = true;
     }
 
-    pub fn peers_with_bulk(&self) -> Vec<Peer> {
+    pub(crate) fn peers_with_bulk(&self) -> Vec<Peer> {
         (0..self.all.len()).filter(|&peer| self.all[peer].bulk.is_some()).collect()
     }
 
     /// Does what [`Self::schedule`] does, and returns the bulk state too.
-    pub fn schedule_bulk(&mut self, peer: Peer) -> (&mut BulkState, &mut InFlight) {
+    pub(crate) fn schedule_bulk(&mut self, peer: Peer) -> (&mut BulkState, &mut InFlight) {
         self.schedule(peer);
         let Channel { bulk, in_flight, .. } = &mut self.all[peer];
         (bulk.get_or_insert_default(), in_flight.get_or_insert_default())
     }
 
     /// Has the next poll do an endpoint's work that belongs to no one peer.
-    pub fn schedule_endpoint(&mut self, endpoint: EndpointIndex) {
+    pub(crate) fn schedule_endpoint(&mut self, endpoint: EndpointIndex) {
         if !self.listed_endpoints.contains(&endpoint) {
             self.listed_endpoints.push(endpoint);
         }
     }
 
-    pub fn unschedule_endpoint(&mut self, endpoint: EndpointIndex) {
+    pub(crate) fn unschedule_endpoint(&mut self, endpoint: EndpointIndex) {
         self.listed_endpoints.retain(|&listed| listed != endpoint);
     }
 
-    pub fn next_scheduled_endpoint(&mut self) -> Option<EndpointIndex> {
+    pub(crate) fn next_scheduled_endpoint(&mut self) -> Option<EndpointIndex> {
         self.listed_endpoints.pop()
     }
 
     #[inline(always)]
-    pub fn has_scheduled_work(&self) -> bool {
+    pub(crate) fn has_scheduled_work(&self) -> bool {
         self.listed_peers.len() | self.listed_endpoints.len() != 0
     }
 
     /// Calls `work` for each scheduled channel, and keeps those on the list that need another poll.
     #[inline(always)]
-    pub fn run_scheduled(&mut self, mut work: impl FnMut(Peer, &mut Channel)) {
+    pub(crate) fn run_scheduled(&mut self, mut work: impl FnMut(Peer, &mut Channel)) {
         let mut kept = 0;
         // `Vec::retain` would do, but its closure is not inlined.
         for position in 0..self.listed_peers.len() {
@@ -160,12 +160,12 @@ impl Channels {
         self.listed_peers.truncate(kept);
     }
 
-    pub fn scheduled(&self) -> impl Iterator<Item = &Channel> {
+    pub(crate) fn scheduled(&self) -> impl Iterator<Item = &Channel> {
         self.listed_peers.iter().map(|&peer| &self.all[peer])
     }
 
     /// Takes the channel of a session that has ended, and leaves a fresh one for the next with its index.
-    pub fn remove(&mut self, peer: Peer) -> Channel {
+    pub(crate) fn remove(&mut self, peer: Peer) -> Channel {
         let channel = std::mem::take(self.get(peer));
         if channel.is_listed {
             self.listed_peers.retain(|&listed| listed != peer);

@@ -49,7 +49,7 @@ impl Closed {
 }
 
 /// After this the endpoint touches no application memory and reports nothing.
-pub fn begin<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
+pub(super) fn begin<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     scope.endpoint.is_closing = true;
     scope.endpoint.completions = Completions::default();
     scope.endpoint.shared_receives = None;
@@ -59,7 +59,7 @@ pub fn begin<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
 }
 
 /// Does the same for one context of a scalable endpoint.
-pub fn close_context<T: Transport>(scope: &mut Scope<'_>, transport: &T, index: u8, side: Side) {
+pub(super) fn close_context<T: Transport>(scope: &mut Scope<'_>, transport: &T, index: u8, side: Side) {
     scope.endpoint.completions.bindings_mut(index).unbind(side);
     withdraw(scope, transport, Closed::Context { index, side });
 }
@@ -175,7 +175,11 @@ fn drop_unsent_cts(in_flight: &mut InFlight) {
 }
 
 /// Takes one step of waiting until nothing depends on the endpoint. The caller makes progress between the steps.
-pub fn step<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, request: CloseRequest) -> CloseProgress {
+pub(super) fn step<T: Transport>(
+    scope: &mut Scope<'_>,
+    transport: &mut T,
+    request: CloseRequest,
+) -> CloseProgress {
     let endpoint = scope.endpoint.index();
     let peers: Vec<Peer> = transport.directory().peers(endpoint).collect();
     let mut has_sent_all = true;
@@ -195,7 +199,7 @@ pub fn step<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, request: Clo
 }
 
 /// Drops the channels of an endpoint that is being removed.
-pub fn remove<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
+pub(super) fn remove<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     let endpoint = scope.endpoint.index();
     for peer in transport.directory().peers(endpoint) {
         scope.channels.remove(peer);

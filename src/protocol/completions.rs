@@ -14,7 +14,7 @@ const COUNTED_EVENTS: [Flags; 6] =
     [Flags::READ, Flags::WRITE, Flags::RECEIVE, Flags::SEND, Flags::REMOTE_READ, Flags::REMOTE_WRITE];
 
 /// Nothing is bound to this context, so what is reported to it is dropped.
-pub const NO_CONTEXT_INDEX: u8 = u8::MAX;
+pub(super) const NO_CONTEXT_INDEX: u8 = u8::MAX;
 
 /// The two halves of an endpoint, each of which has its own queue and contexts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,12 +53,12 @@ impl Redirect {
 
 /// An operation's context as the application gave it, and where its completion goes.
 #[derive(Clone, Debug, Default)]
-pub struct Resolved {
+pub(crate) struct Resolved {
     pub context: u64,
     pub redirect: Redirect,
 }
 
-pub fn bind_once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
+pub(super) fn bind_once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
     if slot.is_some() {
         return Err(Error::Invalid("the endpoint is already bound to such an object".to_owned()));
     }
@@ -68,7 +68,7 @@ pub fn bind_once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
 
 /// What one context is bound to.
 #[derive(Default)]
-pub struct Bindings {
+pub(crate) struct Bindings {
     transmit_queue: Option<Arc<CompletionQueue>>,
     receive_queue: Option<Arc<CompletionQueue>>,
     /// They are in the order of [`COUNTED_EVENTS`].
@@ -78,7 +78,7 @@ pub struct Bindings {
 impl Bindings {
     const NONE: &Self = &Self { transmit_queue: None, receive_queue: None, counters: [const { None }; 6] };
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.transmit_queue.is_none()
             && self.receive_queue.is_none()
             && self.counters.iter().all(Option::is_none)
@@ -91,11 +91,11 @@ impl Bindings {
         }
     }
 
-    pub fn bind_queue(&mut self, side: Side, queue: Arc<CompletionQueue>) -> Result<()> {
+    pub(crate) fn bind_queue(&mut self, side: Side, queue: Arc<CompletionQueue>) -> Result<()> {
         bind_once(self.queue_slot(side), queue)
     }
 
-    pub fn bind_counter(&mut self, events: Flags, counter: &Arc<Counter>) -> Result<()> {
+    pub(crate) fn bind_counter(&mut self, events: Flags, counter: &Arc<Counter>) -> Result<()> {
         for (event, slot) in COUNTED_EVENTS.into_iter().zip(&mut self.counters) {
             if events.contains(event) {
                 bind_once(slot, counter.clone())?;
@@ -104,7 +104,7 @@ impl Bindings {
         Ok(())
     }
 
-    pub fn unbind(&mut self, side: Side) {
+    pub(crate) fn unbind(&mut self, side: Side) {
         *self.queue_slot(side) = None;
         for (event, slot) in COUNTED_EVENTS.into_iter().zip(&mut self.counters) {
             if Side::of(event) == side {
@@ -121,7 +121,7 @@ impl Bindings {
     }
 
     #[inline(always)]
-    pub fn count(&self, flags: Flags, outcome: Outcome) {
+    pub(crate) fn count(&self, flags: Flags, outcome: Outcome) {
         if let Some(counter) = self.counter(flags) {
             counter.add_one(outcome);
         }
@@ -137,13 +137,13 @@ impl Bindings {
     }
 
     #[inline(always)]
-    pub fn push_received(&self, completion: Completion) {
+    pub(crate) fn push_received(&self, completion: Completion) {
         if let Some(queue) = &self.receive_queue {
             queue.push(completion);
         }
     }
 
-    pub fn push_failure(&self, side: Side, failed: Failed) {
+    pub(crate) fn push_failure(&self, side: Side, failed: Failed) {
         let queue = if side == Side::Transmit { &self.transmit_queue } else { &self.receive_queue };
         if let Some(queue) = queue {
             queue.push_failure(failed);
@@ -151,7 +151,7 @@ impl Bindings {
     }
 
     /// Returns the length of the queue that peers can add to.
-    pub fn unread(&self) -> usize {
+    pub(crate) fn unread(&self) -> usize {
         self.receive_queue.as_ref().map_or(0, |queue| queue.waiting())
     }
 }
@@ -175,7 +175,7 @@ fn bare_entry(completion: CompletionInfo) -> Completion {
 ///
 /// Each entry is queued before it is counted, since whoever sees the count may look for the entry at once.
 #[derive(Default)]
-pub struct Completions {
+pub(crate) struct Completions {
     pub first_context: Bindings,
     /// Only a scalable endpoint has these.
     other_contexts: Vec<Bindings>,
@@ -184,14 +184,14 @@ pub struct Completions {
 
 impl Completions {
     #[inline(always)]
-    pub fn bindings(&self, context_index: u8) -> &Bindings {
+    pub(crate) fn bindings(&self, context_index: u8) -> &Bindings {
         match context_index.checked_sub(1) {
             None => &self.first_context,
             Some(other) => self.other_contexts.get(usize::from(other)).unwrap_or(Bindings::NONE),
         }
     }
 
-    pub fn bindings_mut(&mut self, context_index: u8) -> &mut Bindings {
+    pub(crate) fn bindings_mut(&mut self, context_index: u8) -> &mut Bindings {
         let Some(other) = usize::from(context_index).checked_sub(1) else { return &mut self.first_context };
         if self.other_contexts.len() <= other {
             self.other_contexts.resize_with(other + 1, Bindings::default);
@@ -203,30 +203,30 @@ impl Completions {
         std::iter::once(&self.first_context).chain(&self.other_contexts)
     }
 
-    pub fn most_unread(&self) -> usize {
+    pub(crate) fn most_unread(&self) -> usize {
         self.all_bindings().map(Bindings::unread).fold(0, usize::max)
     }
 
     /// Whether the application will be able to tell when a send has completed.
-    pub fn is_observed(&self, completion: CompletionInfo) -> bool {
+    pub(crate) fn is_observed(&self, completion: CompletionInfo) -> bool {
         completion.flags.intersects(Flags::REPORT | Flags::REDIRECTED)
             || self.first_context.counter(Flags::SEND).is_some()
     }
 
-    pub fn counts_remote_access(&self) -> bool {
+    pub(crate) fn counts_remote_access(&self) -> bool {
         self.all_bindings().any(|bindings| {
             bindings.counter(Flags::REMOTE_READ).is_some() || bindings.counter(Flags::REMOTE_WRITE).is_some()
         })
     }
 
     /// Records a redirect. Returns what the operation carries in place of `completion` until it ends.
-    pub fn redirect(&mut self, completion: CompletionInfo, redirect: Redirect) -> CompletionInfo {
+    pub(crate) fn redirect(&mut self, completion: CompletionInfo, redirect: Redirect) -> CompletionInfo {
         let index = self.redirects.insert(Resolved { context: completion.context, redirect });
         CompletionInfo { context: index as u64, flags: completion.flags | Flags::REDIRECTED }
     }
 
     /// Looks up an operation that will go on.
-    pub fn resolve(&self, completion: CompletionInfo) -> Resolved {
+    pub(crate) fn resolve(&self, completion: CompletionInfo) -> Resolved {
         if completion.flags.contains(Flags::REDIRECTED) {
             return self.redirects.get(completion.context as usize).cloned().unwrap_or_default();
         }
@@ -235,7 +235,7 @@ impl Completions {
 
     /// Looks up an operation that has ended, and forgets its redirect.
     #[inline]
-    pub fn release(&mut self, completion: CompletionInfo) -> Resolved {
+    pub(crate) fn release(&mut self, completion: CompletionInfo) -> Resolved {
         if completion.flags.contains(Flags::REDIRECTED) {
             return self.redirects.try_remove(completion.context as usize).unwrap_or_default();
         }
@@ -243,24 +243,24 @@ impl Completions {
     }
 
     /// Lists what stands for the application's `context` in redirected operations.
-    pub fn redirects_of(&self, context: u64) -> impl Iterator<Item = u64> {
+    pub(crate) fn redirects_of(&self, context: u64) -> impl Iterator<Item = u64> {
         let same_context = self.redirects.iter().filter(move |(_, resolved)| resolved.context == context);
         same_context.map(|(index, _)| index as u64)
     }
 
     /// Whether the application posted the operation on this context.
-    pub fn is_from_context(&self, completion: CompletionInfo, context_index: u8) -> bool {
+    pub(crate) fn is_from_context(&self, completion: CompletionInfo, context_index: u8) -> bool {
         !completion.flags.contains(Flags::SILENT)
             && self.resolve(completion).redirect.context_index == context_index
     }
 
     /// Has an operation's outcome told to nobody.
-    pub fn silence(&mut self, completion: &mut CompletionInfo) {
+    pub(crate) fn silence(&mut self, completion: &mut CompletionInfo) {
         self.release(*completion);
         completion.flags = (completion.flags - Flags::REDIRECTED) | Flags::SILENT;
     }
 
-    pub fn count(&self, flags: Flags, redirect: &Redirect, outcome: Outcome) {
+    pub(crate) fn count(&self, flags: Flags, redirect: &Redirect, outcome: Outcome) {
         if !redirect.is_deferred || flags.contains(Flags::REPORT) {
             self.bindings(redirect.context_index).count(flags, outcome);
         }
@@ -270,7 +270,7 @@ impl Completions {
     }
 
     #[inline(always)]
-    pub fn transmit_succeeded(&mut self, completion: CompletionInfo) {
+    pub(crate) fn transmit_succeeded(&mut self, completion: CompletionInfo) {
         if completion.flags.intersects(Flags::REDIRECTED | Flags::SILENT) {
             return self.unusual_transmit_succeeded(completion);
         }
@@ -287,7 +287,7 @@ impl Completions {
         }
     }
 
-    pub fn transmit_failed(&mut self, completion: CompletionInfo, failure: &Failure) {
+    pub(crate) fn transmit_failed(&mut self, completion: CompletionInfo, failure: &Failure) {
         if !completion.flags.contains(Flags::SILENT) {
             let Resolved { context, redirect } = self.release(completion);
             self.report_failure(CompletionInfo { context, ..completion }, &redirect, failure);
@@ -295,7 +295,7 @@ impl Completions {
     }
 
     /// Reports an operation that has the application's own context, as one that was never started does.
-    pub fn report_failure(&self, completion: CompletionInfo, redirect: &Redirect, failure: &Failure) {
+    pub(crate) fn report_failure(&self, completion: CompletionInfo, redirect: &Redirect, failure: &Failure) {
         let side = if completion.flags.contains(Flags::RECEIVE) { Side::Receive } else { Side::Transmit };
         let failed = Failed::new(bare_entry(completion), failure.clone());
         self.bindings(redirect.context_index).push_failure(side, failed);

@@ -16,7 +16,7 @@ use super::in_flight::ArrivingKind;
 use super::{active, atomic, bulk, collective, eager, reassembly, rendezvous, response, rma, sessions};
 
 /// The [`Sink`] for one poll of a transport of type `T`.
-pub struct Dispatcher<'a, T> {
+pub(super) struct Dispatcher<'a, T> {
     endpoints: &'a mut Slab<Endpoint>,
     channels: &'a mut Channels,
     resources: &'a mut Resources,
@@ -28,7 +28,7 @@ pub struct Dispatcher<'a, T> {
 
 impl<'a, T> Dispatcher<'a, T> {
     #[inline(always)]
-    pub fn new(
+    pub(super) fn new(
         endpoints: &'a mut Slab<Endpoint>,
         channels: &'a mut Channels,
         resources: &'a mut Resources,
@@ -156,7 +156,7 @@ fn on_frame_for_active_endpoint(
 
 /// The [`Sink`] for the application's own poll of an endpoint that carries active messages. It gives them to `handle`
 /// in place, so that endpoint must be alone on its transport.
-pub struct HandlerDispatcher<'a, T, H> {
+pub(super) struct HandlerDispatcher<'a, T, H> {
     pub others: Dispatcher<'a, T>,
     pub handle: H,
 }

@@ -29,7 +29,7 @@ use super::{report, unexpected};
 /// The fast path: sends a message as one frame, if nothing is queued before it and there is room. Returns the session,
 /// or `None` if nothing was done.
 #[inline(always)]
-pub fn try_send<T: Transport>(
+pub(super) fn try_send<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     message: ShortMessage<'_>,
@@ -64,7 +64,7 @@ fn await_delivery<T: Transport>(
 
 /// Sends the rest of a queued message.
 #[inline(always)]
-pub fn send<T: Transport>(
+pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     tag: u64,
@@ -86,7 +86,7 @@ pub fn send<T: Transport>(
 /// The fast path: gives a whole message to the oldest receive, if that is a plain one which it matches and fits.
 /// Returns how many receives are known to be left, or `None` if nothing was done.
 #[inline(always)]
-pub fn try_deliver(
+pub(super) fn try_deliver(
     endpoint: &mut Endpoint,
     source: PeerKey,
     header: MessageHeader,
@@ -114,7 +114,7 @@ pub fn try_deliver(
 }
 
 #[inline(always)]
-pub fn on_eager(
+pub(super) fn on_eager(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: MessageHeader,
@@ -131,13 +131,13 @@ pub fn on_eager(
 
 /// Copies a whole payload into its receive, and reports that.
 #[inline(always)]
-pub fn deliver(scope: &mut Scope<'_>, mut receive: Receive, envelope: &Envelope, payload: Span<'_>) {
+pub(super) fn deliver(scope: &mut Scope<'_>, mut receive: Receive, envelope: &Envelope, payload: Span<'_>) {
     receive.buffer.write(0, payload);
     report::receive_filled(scope, receive, envelope);
 }
 
 /// Finds a place for the payload of a message that comes in several frames.
-pub fn on_first(
+pub(super) fn on_first(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: MessageHeader,
@@ -157,7 +157,7 @@ pub fn on_first(
 }
 
 /// Handles the end of a message that had no receive when it began.
-pub fn on_unexpected_complete(
+pub(super) fn on_unexpected_complete(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     envelope: Envelope,

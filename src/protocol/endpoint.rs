@@ -97,7 +97,7 @@ pub struct SharedReceivesHandle(pub(crate) usize);
 
 /// A reliable-datagram endpoint: all of its state that does not belong to one session. The protocols change it through
 /// a [`Scope`].
-pub struct Endpoint {
+pub(super) struct Endpoint {
     pub handle: EndpointHandle,
     pub peers: Peers,
     pub matcher: Matcher,
@@ -122,7 +122,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(handle: EndpointHandle, config: EndpointConfig) -> Self {
+    pub(super) fn new(handle: EndpointHandle, config: EndpointConfig) -> Self {
         let budget = match config.active_signal {
             Some(_) => Budget::for_active_messages(handle.index(), config.unexpected_limit),
             None => Budget::new(handle.index(), config.unexpected_limit),
@@ -148,13 +148,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub fn index(&self) -> EndpointIndex {
+    pub(super) fn index(&self) -> EndpointIndex {
         self.handle.index()
     }
 
     /// Checks that the endpoint serves this kind of remote access. The region is checked apart.
     #[inline(always)]
-    pub fn admit(&self, access: Access) -> std::result::Result<(), Refusal> {
+    pub(super) fn admit(&self, access: Access) -> std::result::Result<(), Refusal> {
         if self.is_closing {
             Err(Refusal::Closing)
         } else if !self.remote_access.contains(access) {
@@ -166,7 +166,7 @@ impl Endpoint {
 
     /// Makes all the checks of a peer's request, and returns the memory that it is for.
     #[inline(always)]
-    pub fn open_region<'a>(
+    pub(super) fn open_region<'a>(
         &self,
         regions: &'a mut Regions,
         header: &RmaHeader,
@@ -179,7 +179,7 @@ impl Endpoint {
 
 /// What the endpoints of a domain share.
 #[derive(Debug, Default)]
-pub struct Resources {
+pub(super) struct Resources {
     pub address_vectors: Slab<AddressTable>,
     pub regions: Regions,
     pub shared_receives: Slab<SharedQueues>,
@@ -190,7 +190,7 @@ pub struct Resources {
 
 impl Resources {
     #[inline(always)]
-    pub fn bound_addresses(&self, endpoint: &Endpoint) -> Option<&AddressTable> {
+    pub(super) fn bound_addresses(&self, endpoint: &Endpoint) -> Option<&AddressTable> {
         self.address_vectors.get(endpoint.address_vector?.0)
     }
 }
@@ -199,7 +199,7 @@ impl Resources {
 ///
 /// It has no transport. So the code that handles a frame cannot send: it queues its replies on the channel, and they
 /// leave when the poll returns.
-pub struct Scope<'a> {
+pub(super) struct Scope<'a> {
     pub endpoint: &'a mut Endpoint,
     /// These include the channels of the other endpoints on the same transport.
     pub channels: &'a mut Channels,
@@ -208,36 +208,36 @@ pub struct Scope<'a> {
 
 impl Scope<'_> {
     #[inline(always)]
-    pub fn addresses(&self) -> &AddressTable {
+    pub(super) fn addresses(&self) -> &AddressTable {
         self.resources.bound_addresses(self.endpoint).unwrap_or(&self.resources.no_addresses)
     }
 
-    pub fn name_at(&self, address: Address) -> Result<&Name> {
+    pub(super) fn name_at(&self, address: Address) -> Result<&Name> {
         self.addresses().get(address).ok_or_else(|| unknown_address(address))
     }
 
     /// Returns the key that the messages of the peer at `address` carry.
-    pub fn key_at(&self, address: Address) -> Result<PeerKey> {
+    pub(super) fn key_at(&self, address: Address) -> Result<PeerKey> {
         Ok(self.endpoint.peers.key_of(self.name_at(address)?))
     }
 
-    pub fn address_of(&self, key: PeerKey) -> Option<Address> {
+    pub(super) fn address_of(&self, key: PeerKey) -> Option<Address> {
         self.endpoint.peers.address_of(key, self.addresses())
     }
 
     /// Returns the session with the peer at `address`, if a request to it may skip the queue.
     #[inline(always)]
-    pub fn clear_session(&self, address: Address) -> Option<Peer> {
+    pub(super) fn clear_session(&self, address: Address) -> Option<Peer> {
         let peer = self.endpoint.peers.session(address)?;
         self.channels.find(peer)?.is_clear().then_some(peer)
     }
 
-    pub fn shared_queues(&mut self) -> Option<&mut SharedQueues> {
+    pub(super) fn shared_queues(&mut self) -> Option<&mut SharedQueues> {
         self.resources.shared_receives.get_mut(self.endpoint.shared_receives?.0)
     }
 
     /// Lists the queues of posted receives, the shared ones too, each with the index of its context.
-    pub fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
+    pub(super) fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
         let shared =
             self.endpoint.shared_receives.and_then(|handle| self.resources.shared_receives.get_mut(handle.0));
         let shared = shared.into_iter().flat_map(|shared| &mut shared.classes).map(|posted| (0, posted));

@@ -28,7 +28,7 @@ pub enum Event {
 }
 
 #[derive(Debug)]
-pub struct QueuedEvent {
+pub(super) struct QueuedEvent {
     pub event: Event,
     /// A message is charged to this session, until that ends.
     pub sender: Option<Peer>,
@@ -36,7 +36,7 @@ pub struct QueuedEvent {
 
 /// The part of an endpoint that only active messages need.
 #[derive(Debug)]
-pub struct ActiveState {
+pub(super) struct ActiveState {
     pub events: VecDeque<QueuedEvent>,
     /// So many of the events are [`Event::Down`].
     pub unseen_downs: usize,
@@ -49,7 +49,7 @@ pub struct ActiveState {
 }
 
 impl ActiveState {
-    pub fn new(signal: Arc<Signal>) -> Self {
+    pub(super) fn new(signal: Arc<Signal>) -> Self {
         Self {
             events: VecDeque::new(),
             unseen_downs: 0,
@@ -59,13 +59,13 @@ impl ActiveState {
         }
     }
 
-    pub fn push(&mut self, event: Event, sender: Option<Peer>) {
+    pub(super) fn push(&mut self, event: Event, sender: Option<Peer>) {
         self.unseen_downs += usize::from(matches!(event, Event::Down { .. }));
         self.events.push_back(QueuedEvent { event, sender });
         self.signal.notify();
     }
 
-    pub fn pop(&mut self) -> Option<QueuedEvent> {
+    pub(super) fn pop(&mut self) -> Option<QueuedEvent> {
         let queued = self.events.pop_front()?;
         self.unseen_downs -= usize::from(matches!(queued.event, Event::Down { .. }));
         Some(queued)

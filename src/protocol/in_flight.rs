@@ -17,7 +17,7 @@ use super::request::Request;
 
 /// A queue whose first item can be partly done.
 #[derive(Debug)]
-pub struct Stream<T> {
+pub(crate) struct Stream<T> {
     pub items: VecDeque<T>,
     /// So many bytes of the first item are done. It is `None` before that item's first frame.
     pub progress: Option<usize>,
@@ -31,7 +31,7 @@ impl<T> Default for Stream<T> {
 
 impl<T> Stream<T> {
     #[inline(always)]
-    pub fn finish_first(&mut self) -> Option<T> {
+    pub(crate) fn finish_first(&mut self) -> Option<T> {
         self.progress = None;
         self.items.pop_front()
     }
@@ -39,7 +39,7 @@ impl<T> Stream<T> {
 
 /// A frame that must not wait behind requests or responses.
 #[derive(Clone, Copy, Debug)]
-pub enum Control {
+pub(crate) enum Control {
     Cts {
         receive: OperationId,
         rts_id: u64,
@@ -61,7 +61,7 @@ pub enum Control {
 
 /// What this endpoint owes for a peer's request.
 #[derive(Debug)]
-pub enum Response {
+pub(crate) enum Response {
     /// The first `len` bytes of a send whose CTS has come.
     Payload {
         send: OperationId,
@@ -77,14 +77,14 @@ pub enum Response {
 
 /// The old values that an atomic has fetched, which are mostly one number.
 #[derive(Debug)]
-pub enum Fetched {
+pub(crate) enum Fetched {
     Inline(ArrayVec<u8, WIDEST_ELEMENT>),
     Heap(Vec<u8>),
 }
 
 impl Fetched {
     #[inline(always)]
-    pub fn with_capacity(len: usize) -> Self {
+    pub(crate) fn with_capacity(len: usize) -> Self {
         if len <= WIDEST_ELEMENT {
             Self::Inline(ArrayVec::new())
         } else {
@@ -93,7 +93,7 @@ impl Fetched {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, element: &[u8]) {
+    pub(crate) fn push(&mut self, element: &[u8]) {
         match self {
             Self::Inline(bytes) => {
                 bytes.try_extend_from_slice(element).expect("it was made with room for all")
@@ -102,7 +102,7 @@ impl Fetched {
         }
     }
 
-    pub fn span(&self) -> Span<'_> {
+    pub(crate) fn span(&self) -> Span<'_> {
         match self {
             Self::Inline(bytes) => bytes[..].into(),
             Self::Heap(bytes) => bytes[..].into(),
@@ -112,34 +112,34 @@ impl Fetched {
 
 /// The response that one of our operations waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Expected {
+pub(crate) enum Expected {
     Ack,
     Data { len: usize },
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct AwaitedResponse {
+pub(crate) struct AwaitedResponse {
     pub operation: OperationId,
     pub expected: Expected,
 }
 
 /// An operation that completes once the peer has consumed the frames up to its mark.
 #[derive(Clone, Copy, Debug)]
-pub struct DeliveryMark {
+pub(crate) struct DeliveryMark {
     pub operation: OperationId,
     pub mark: SequenceNumber,
 }
 
 /// A peer's request whose payload has begun to come, and has not ended.
 #[derive(Debug)]
-pub struct Arriving {
+pub(crate) struct Arriving {
     pub kind: ArrivingKind,
     pub len: u64,
     pub received: u64,
 }
 
 #[derive(Debug)]
-pub enum ArrivingKind {
+pub(crate) enum ArrivingKind {
     Matched(OperationId),
     /// It is matched again once it is whole. Nothing from the same peer can overtake it meanwhile.
     Unexpected {
@@ -159,7 +159,7 @@ pub enum ArrivingKind {
 /// Every id in a queue is in the table. Whoever removes an operation that is still queued must call
 /// [`Self::purge_queues`].
 #[derive(Debug, Default)]
-pub struct InFlight {
+pub(crate) struct InFlight {
     pub operations: Operations,
 
     pub control: VecDeque<Control>,
@@ -183,7 +183,7 @@ fn copied_bytes(request: &Request) -> usize {
 
 impl InFlight {
     #[inline]
-    pub fn push_request(&mut self, request: Request) {
+    pub(crate) fn push_request(&mut self, request: Request) {
         self.copied_bytes += copied_bytes(&request);
         let id = self.operations.insert_outgoing(request, Stage::Queued);
         self.requests.items.push_back(id);
@@ -191,7 +191,7 @@ impl InFlight {
 
     /// Takes the first request out of its queue, and moves it on to `stage`.
     #[inline(always)]
-    pub fn pop_request(&mut self, stage: Stage) {
+    pub(crate) fn pop_request(&mut self, stage: Stage) {
         if let Some(id) = self.requests.finish_first() {
             let outgoing = self.operations.outgoing(id);
             outgoing.stage = stage;
@@ -199,13 +199,13 @@ impl InFlight {
         }
     }
 
-    pub fn push_bulk(&mut self, frame: BulkFrame) {
+    pub(crate) fn push_bulk(&mut self, frame: BulkFrame) {
         self.control.push_back(Control::Bulk(frame));
     }
 
     /// Adjacent acknowledgements share a frame.
     #[inline(always)]
-    pub fn push_response(&mut self, response: Response) {
+    pub(crate) fn push_response(&mut self, response: Response) {
         match (self.responses.items.back_mut(), response) {
             (Some(Response::Ack { count }), Response::Ack { count: more }) => *count += more,
             (_, response) => self.responses.items.push_back(response),
@@ -214,39 +214,39 @@ impl InFlight {
 
     /// Call this just as the frame that asks for the response leaves, since responses come in that order.
     #[inline(always)]
-    pub fn await_response(&mut self, operation: OperationId, expected: Expected) {
+    pub(crate) fn await_response(&mut self, operation: OperationId, expected: Expected) {
         self.awaiting_response.items.push_back(AwaitedResponse { operation, expected });
     }
 
     /// Whether a request that makes its target keep `fetched` bytes may leave.
     #[inline(always)]
-    pub fn may_request_response(&self, fetched: usize) -> bool {
+    pub(crate) fn may_request_response(&self, fetched: usize) -> bool {
         fits_response_window(self.awaiting_response.items.len(), fetched)
     }
 
     /// Has an operation whose last frame has left complete once the peer has consumed up to `mark`.
     #[inline]
-    pub fn await_delivery(&mut self, operation: OperationId, mark: SequenceNumber) {
+    pub(crate) fn await_delivery(&mut self, operation: OperationId, mark: SequenceNumber) {
         self.operations.outgoing(operation).stage = Stage::Finishing;
         self.awaiting_delivery.push_back(DeliveryMark { operation, mark });
     }
 
     /// Does the same for one that was never queued.
     #[inline]
-    pub fn await_delivery_of(&mut self, request: Request, mark: SequenceNumber) {
+    pub(crate) fn await_delivery_of(&mut self, request: Request, mark: SequenceNumber) {
         let operation = self.operations.insert_outgoing(request, Stage::Finishing);
         self.awaiting_delivery.push_back(DeliveryMark { operation, mark });
     }
 
     /// Takes the next operation that the peer has consumed.
     #[inline]
-    pub fn pop_delivered(&mut self, consumed: SequenceNumber) -> Option<Request> {
+    pub(crate) fn pop_delivered(&mut self, consumed: SequenceNumber) -> Option<Request> {
         let delivered = self.awaiting_delivery.pop_front_if(|awaited| consumed.has_reached(awaited.mark))?;
         Some(self.operations.remove_outgoing(delivered.operation))
     }
 
     /// Takes the operations that were withdrawn out of the queues. The peer is refused the payload of such a send.
-    pub fn purge_queues(&mut self) {
+    pub(crate) fn purge_queues(&mut self) {
         self.requests.items.retain(|&id| self.operations.contains(id));
         for response in &mut self.responses.items {
             if matches!(*response, Response::Payload { send, .. } if !self.operations.contains(send)) {
@@ -257,28 +257,28 @@ impl InFlight {
 
     /// Whether something is queued that a new request must not overtake.
     #[inline(always)]
-    pub fn is_backlogged(&self) -> bool {
+    pub(crate) fn is_backlogged(&self) -> bool {
         !(self.control.is_empty() && self.requests.items.is_empty())
     }
 
     #[inline(always)]
-    pub fn has_frames_to_send(&self) -> bool {
+    pub(crate) fn has_frames_to_send(&self) -> bool {
         self.is_backlogged() || !self.responses.items.is_empty()
     }
 
     /// Whether something waits for the peer to consume frames.
     #[inline(always)]
-    pub fn awaits_room(&self) -> bool {
+    pub(crate) fn awaits_room(&self) -> bool {
         self.has_frames_to_send() || !self.awaiting_delivery.is_empty()
     }
 
     /// Whether an operation that has left the queue of requests has yet to complete, which holds up `FI_FENCE`.
-    pub fn holds_fence(&self) -> bool {
+    pub(crate) fn holds_fence(&self) -> bool {
         self.operations.outgoing_count() > self.requests.items.len()
     }
 
     /// Whether nothing waits for the peer.
-    pub fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         !self.has_frames_to_send() && !self.operations.has_live() && self.arriving.is_none()
     }
 }

@@ -14,15 +14,15 @@ pub const CONTEXTS: usize = 32;
 pub const HANDLERS: u8 = 32;
 
 /// An unexpected message keeps a payload of up to this size beside its envelope, so a rendezvous would save nothing.
-pub const INLINE_PAYLOAD: usize = 30;
+pub(super) const INLINE_PAYLOAD: usize = 30;
 /// No path sends a longer message eagerly, and no receiver accepts one.
-pub const LONGEST_EAGER: usize = 256 << 10;
+pub(super) const LONGEST_EAGER: usize = 256 << 10;
 /// The longest eager message under [`Throttle::Long`].
-pub const THROTTLED_EAGER_LIMIT: usize = 32 << 10;
+pub(super) const THROTTLED_EAGER_LIMIT: usize = 32 << 10;
 /// Once injects of this many bytes are queued for one peer, the caller is told to poll.
-pub const INJECT_BACKLOG: usize = 1 << 20;
+pub(super) const INJECT_BACKLOG: usize = 1 << 20;
 /// A queued message costs either side this much memory beside its payload.
-pub const MESSAGE_OVERHEAD: usize = 128;
+pub(super) const MESSAGE_OVERHEAD: usize = 128;
 const RESPONSE_WINDOW: usize = 2 << 20;
 
 /// Whether a read, write or atomic may leave while so many requests are `unanswered`. Its target has to keep the
@@ -31,7 +31,7 @@ const RESPONSE_WINDOW: usize = 2 << 20;
 /// The target applies the same rule to the responses that it owes. Weighing all by the newest spares both sides a sum,
 /// and in the worst mix of sizes the responses take five windows.
 #[inline(always)]
-pub fn fits_response_window(unanswered: usize, fetched: usize) -> bool {
+pub(super) fn fits_response_window(unanswered: usize, fetched: usize) -> bool {
     unanswered * (MESSAGE_OVERHEAD + fetched) < RESPONSE_WINDOW
 }
 

@@ -15,7 +15,11 @@ use super::matching::pattern::ANY_SOURCE;
 use super::{active, sessions};
 
 /// Adds the sessions that this endpoint waits on to `awaited`, for the transport to judge.
-pub fn collect_awaited<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, awaited: &mut HashSet<Peer>) {
+pub(super) fn collect_awaited<T: Transport>(
+    scope: &mut Scope<'_>,
+    transport: &mut T,
+    awaited: &mut HashSet<Peer>,
+) {
     let peers: Vec<Peer> = transport.directory().peers(scope.endpoint.index()).collect();
     for peer in peers {
         let channel = scope.channels.get(peer);

@@ -67,7 +67,8 @@ pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths}
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
 pub use completions::{Redirect, Side};
-pub use endpoint::{AddressVectorHandle, EndpointConfig, EndpointHandle, SharedReceivesHandle, Sources};
+pub(crate) use endpoint::{AddressVectorHandle, SharedReceivesHandle};
+pub use endpoint::{EndpointConfig, EndpointHandle, Sources};
 pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;

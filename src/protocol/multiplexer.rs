@@ -21,14 +21,14 @@ const BYTES_BETWEEN_POLLS: usize = 256 << 10;
 
 /// The state of a domain that any of its transports may need.
 #[derive(Default)]
-pub struct Shared {
+pub(super) struct Shared {
     pub endpoints: Slab<Endpoint>,
     pub resources: Resources,
 }
 
 /// A transport, and the channels of all the endpoints on it. What a poll costs depends only on what has arrived and
 /// what is scheduled, and not on the number of endpoints.
-pub struct Multiplexer<T> {
+pub(super) struct Multiplexer<T> {
     pub transport: T,
     pub channels: Channels,
     pub endpoints: Vec<EndpointIndex>,
@@ -37,13 +37,13 @@ pub struct Multiplexer<T> {
 }
 
 impl<T: Transport> Multiplexer<T> {
-    pub fn new(transport: T) -> Self {
+    pub(super) fn new(transport: T) -> Self {
         Self { transport, channels: Channels::default(), endpoints: Vec::new(), bytes_since_poll: 0 }
     }
 
     /// Borrows one of its endpoints, and the transport beside it.
     #[inline(always)]
-    pub fn borrow<'a>(
+    pub(super) fn borrow<'a>(
         &'a mut self,
         shared: &'a mut Shared,
         index: EndpointIndex,
@@ -55,7 +55,11 @@ impl<T: Transport> Multiplexer<T> {
         ))
     }
 
-    pub fn for_each_endpoint(&mut self, shared: &mut Shared, mut work: impl FnMut(&mut Scope<'_>, &mut T)) {
+    pub(super) fn for_each_endpoint(
+        &mut self,
+        shared: &mut Shared,
+        mut work: impl FnMut(&mut Scope<'_>, &mut T),
+    ) {
         for &index in &self.endpoints {
             let endpoint = &mut shared.endpoints[index];
             let mut scope =
@@ -66,7 +70,7 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Takes in what has arrived, and then sends what is queued. Returns true if anything happened.
     #[inline(always)]
-    pub fn progress(&mut self, shared: &mut Shared) -> bool {
+    pub(super) fn progress(&mut self, shared: &mut Shared) -> bool {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.poll(&mut dispatcher) | self.run_scheduled(shared)
@@ -74,7 +78,7 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Does the first half of [`Self::progress`], and gives active messages to `handle` in place.
     #[inline(always)]
-    pub fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) {
+    pub(super) fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) {
         self.bytes_since_poll = 0;
         let others = Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.poll(&mut HandlerDispatcher { others, handle });
@@ -82,7 +86,7 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Does the second half. Returns true if anything was sent or completed.
     #[inline(always)]
-    pub fn run_scheduled(&mut self, shared: &mut Shared) -> bool {
+    pub(super) fn run_scheduled(&mut self, shared: &mut Shared) -> bool {
         self.channels.has_scheduled_work() && self.run_scheduled_work(shared)
     }
 
@@ -124,7 +128,7 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Call this after each send that its receiver may have to keep, with what that costs the receiver.
     #[inline(always)]
-    pub fn count_sent(&mut self, shared: &mut Shared, peer: Peer, bytes: usize) {
+    pub(super) fn count_sent(&mut self, shared: &mut Shared, peer: Peer, bytes: usize) {
         self.bytes_since_poll += bytes;
         if self.bytes_since_poll > BYTES_BETWEEN_POLLS {
             self.poll_between_sends(shared, peer);
@@ -139,13 +143,13 @@ impl<T: Transport> Multiplexer<T> {
         self.transport.resume_run(peer);
     }
 
-    pub fn service(&mut self, shared: &mut Shared, elapsed: Option<Duration>) {
+    pub(super) fn service(&mut self, shared: &mut Shared, elapsed: Option<Duration>) {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.service(&mut dispatcher, elapsed);
     }
 
-    pub fn check_liveness(&mut self, shared: &mut Shared, model: ProgressModel) {
+    pub(super) fn check_liveness(&mut self, shared: &mut Shared, model: ProgressModel) {
         let mut awaited = HashSet::new();
         self.for_each_endpoint(shared, |scope, transport| {
             liveness::collect_awaited(scope, transport, &mut awaited);
@@ -155,7 +159,7 @@ impl<T: Transport> Multiplexer<T> {
         self.transport.check_liveness(awaited);
     }
 
-    pub fn arm(&mut self, shared: &mut Shared) {
+    pub(super) fn arm(&mut self, shared: &mut Shared) {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.arm(&mut dispatcher);

@@ -13,22 +13,22 @@ use super::request::Request;
 
 /// An operation's place in its table. It is reused once the operation has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OperationId(u32);
+pub(crate) struct OperationId(u32);
 
 impl OperationId {
     /// Returns the id as an RTS carries it.
-    pub fn to_wire(self) -> u64 {
+    pub(crate) fn to_wire(self) -> u64 {
         self.0.into()
     }
 
-    pub fn from_wire(word: u64) -> Option<Self> {
+    pub(crate) fn from_wire(word: u64) -> Option<Self> {
         word.try_into().ok().map(Self)
     }
 }
 
 /// Something that the application has posted, and that has yet to end.
 #[derive(Debug)]
-pub enum Operation {
+pub(crate) enum Operation {
     Outgoing(Outgoing),
     /// A receive whose payload is still to come.
     Incoming(MatchedReceive),
@@ -39,7 +39,7 @@ pub enum Operation {
 
 /// An operation that this endpoint has initiated.
 #[derive(Debug)]
-pub struct Outgoing {
+pub(crate) struct Outgoing {
     pub request: Request,
     pub stage: Stage,
     /// The bulk layer has given it up once, so it goes in frames.
@@ -48,7 +48,7 @@ pub struct Outgoing {
 
 /// What an [`Outgoing`] operation waits for, and which queue holds its id meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub(crate) enum Stage {
     /// It is among the requests, and may be partly sent.
     Queued,
     /// Its RTS has left. It is in no queue, since the CTS names it.
@@ -72,7 +72,7 @@ struct Entry {
 
 /// The table. The protocols insert an operation, move it from [`Stage`] to stage in place, and remove it to report it.
 #[derive(Debug, Default)]
-pub struct Operations {
+pub(crate) struct Operations {
     entries: Slab<Entry>,
     next_serial: u64,
     outgoing: usize,
@@ -89,50 +89,50 @@ impl Operations {
     }
 
     #[inline(always)]
-    pub fn insert_outgoing(&mut self, request: Request, stage: Stage) -> OperationId {
+    pub(crate) fn insert_outgoing(&mut self, request: Request, stage: Stage) -> OperationId {
         self.outgoing += 1;
         self.insert(Operation::Outgoing(Outgoing { request, stage, avoids_bulk: false }))
     }
 
-    pub fn insert_incoming(&mut self, matched: MatchedReceive) -> OperationId {
+    pub(crate) fn insert_incoming(&mut self, matched: MatchedReceive) -> OperationId {
         self.insert(Operation::Incoming(matched))
     }
 
-    pub fn get(&self, id: OperationId) -> Option<&Operation> {
+    pub(crate) fn get(&self, id: OperationId) -> Option<&Operation> {
         self.entries.get(id.0 as usize).map(|entry| &entry.operation)
     }
 
     /// Looks up an id that may be stale, or may have come from the peer.
     #[inline(always)]
-    pub fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
+    pub(crate) fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
         self.entries.get_mut(id.0 as usize).map(|entry| &mut entry.operation)
     }
 
     /// Looks up an id from one of the channel's own queues.
     #[inline(always)]
-    pub fn outgoing(&mut self, id: OperationId) -> &mut Outgoing {
+    pub(crate) fn outgoing(&mut self, id: OperationId) -> &mut Outgoing {
         let Some(Operation::Outgoing(outgoing)) = self.get_mut(id) else { unreachable!("{WRONG_KIND}") };
         outgoing
     }
 
     /// Looks up an id from one of the channel's own queues.
     #[inline(always)]
-    pub fn incoming(&mut self, id: OperationId) -> &mut MatchedReceive {
+    pub(crate) fn incoming(&mut self, id: OperationId) -> &mut MatchedReceive {
         let Some(Operation::Incoming(matched)) = self.get_mut(id) else { unreachable!("{WRONG_KIND}") };
         matched
     }
 
-    pub fn contains(&self, id: OperationId) -> bool {
+    pub(crate) fn contains(&self, id: OperationId) -> bool {
         self.entries.contains(id.0 as usize)
     }
 
     /// Returns a number that no other operation of this table has had, and that is higher for later ones.
-    pub fn serial(&self, id: OperationId) -> u64 {
+    pub(crate) fn serial(&self, id: OperationId) -> u64 {
         self.entries[id.0 as usize].serial
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, id: OperationId) -> Operation {
+    pub(crate) fn remove(&mut self, id: OperationId) -> Operation {
         let operation = self.entries.remove(id.0 as usize).operation;
         match operation {
             Operation::Outgoing(_) => self.outgoing -= 1,
@@ -143,41 +143,41 @@ impl Operations {
     }
 
     #[inline(always)]
-    pub fn remove_outgoing(&mut self, id: OperationId) -> Request {
+    pub(crate) fn remove_outgoing(&mut self, id: OperationId) -> Request {
         let Operation::Outgoing(outgoing) = self.remove(id) else { unreachable!("{WRONG_KIND}") };
         outgoing.request
     }
 
     /// Drops a send whose RTS has left, and keeps its id taken.
-    pub fn withdraw_rts(&mut self, id: OperationId) {
+    pub(crate) fn withdraw_rts(&mut self, id: OperationId) {
         self.entries[id.0 as usize].operation = Operation::WithdrawnRts;
         self.outgoing -= 1;
         self.withdrawn += 1;
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn outgoing_count(&self) -> usize {
+    pub(crate) fn outgoing_count(&self) -> usize {
         self.outgoing
     }
 
     /// Whether anything in it still has to complete.
-    pub fn has_live(&self) -> bool {
+    pub(crate) fn has_live(&self) -> bool {
         self.entries.len() > self.withdrawn
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
     /// Lists the operations in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (OperationId, &Operation)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (OperationId, &Operation)> {
         self.entries.iter().map(|(index, entry)| (OperationId(index as u32), &entry.operation))
     }
 
-    pub fn ids_oldest_first(&self) -> Vec<OperationId> {
+    pub(crate) fn ids_oldest_first(&self) -> Vec<OperationId> {
         let mut ids: Vec<OperationId> = self.iter().map(|(id, _)| id).collect();
         ids.sort_unstable_by_key(|&id| self.serial(id));
         ids

@@ -13,7 +13,7 @@ const NO_SESSION: u32 = u32::MAX;
 
 /// One endpoint's view of its peers. A send asks [`Self::session`] first, and a completion asks [`Self::address_of`].
 #[derive(Debug, Default)]
-pub struct Peers {
+pub(super) struct Peers {
     session_by_address: Vec<u32>,
     /// Leads from the key of a socket address to the key that its endpoint calls itself by, where those differ.
     pub aliases: HashMap<PeerKey, PeerKey>,
@@ -26,7 +26,7 @@ pub struct Peers {
 
 /// Why a session has ended.
 #[derive(Debug)]
-pub struct EndedSession {
+pub(super) struct EndedSession {
     pub failure: Failure,
     /// The first operation that it fails prints a warning, since not every MPI prints a completion's text.
     pub needs_warning: bool,
@@ -34,12 +34,12 @@ pub struct EndedSession {
 
 impl EndedSession {
     /// A peer that has said goodbye has not failed, so receives from it stay posted.
-    pub fn has_failed(&self) -> bool {
+    pub(super) fn has_failed(&self) -> bool {
         self.failure.fault != Fault::PeerClosed
     }
 
     /// Returns the failure, for an operation that it ends.
-    pub fn blame(&mut self) -> &Failure {
+    pub(super) fn blame(&mut self) -> &Failure {
         if std::mem::take(&mut self.needs_warning) {
             log::warn!(
                 "{}; operations of process {} that need it have failed",
@@ -54,19 +54,19 @@ impl EndedSession {
 impl Peers {
     /// Returns the session that something has been sent by.
     #[inline(always)]
-    pub fn session(&self, address: Address) -> Option<Peer> {
+    pub(super) fn session(&self, address: Address) -> Option<Peer> {
         let peer = *self.session_by_address.get(address as usize)?;
         (peer != NO_SESSION).then_some(peer as Peer)
     }
 
-    pub fn set_session(&mut self, address: Address, peer: Peer) {
+    pub(super) fn set_session(&mut self, address: Address, peer: Peer) {
         if self.session_by_address.len() <= address as usize {
             self.session_by_address.resize(address as usize + 1, NO_SESSION);
         }
         self.session_by_address[address as usize] = peer as u32;
     }
 
-    pub fn forget_session(&mut self, peer: Peer) {
+    pub(super) fn forget_session(&mut self, peer: Peer) {
         for session in &mut self.session_by_address {
             if *session as Peer == peer {
                 *session = NO_SESSION;
@@ -75,19 +75,19 @@ impl Peers {
     }
 
     /// Returns the key that the messages of the peer with this name carry.
-    pub fn key_of(&self, name: &Name) -> PeerKey {
+    pub(super) fn key_of(&self, name: &Name) -> PeerKey {
         let key = name.key();
         self.aliases.get(&key).copied().unwrap_or(key)
     }
 
     /// Returns the address of the peer whose messages carry `key`.
-    pub fn address_of(&self, key: PeerKey, table: &AddressTable) -> Option<Address> {
+    pub(super) fn address_of(&self, key: PeerKey, table: &AddressTable) -> Option<Address> {
         let aliases = self.aliases.iter().filter(|(_, target)| **target == key);
         table.find(key).or_else(|| aliases.filter_map(|(alias, _)| table.find(*alias)).min())
     }
 
     /// Call this once `name` has been removed from `address` in the table.
-    pub fn forget_address(&mut self, address: Address, name: &Name, table: &AddressTable) {
+    pub(super) fn forget_address(&mut self, address: Address, name: &Name, table: &AddressTable) {
         if let Some(session) = self.session_by_address.get_mut(address as usize) {
             *session = NO_SESSION;
         }

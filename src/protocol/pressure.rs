@@ -17,7 +17,7 @@ const SLOW_STEP: Duration = Duration::from_millis(250);
 
 /// How the application has shown that it is waiting.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Presence {
+pub(super) enum Presence {
     Poll,
     Peek,
 }
@@ -30,7 +30,7 @@ pub enum ProgressModel {
 }
 
 #[inline]
-pub fn note_presence<T: Transport>(scope: &mut Scope<'_>, transport: &T, presence: Presence) {
+pub(super) fn note_presence<T: Transport>(scope: &mut Scope<'_>, transport: &T, presence: Presence) {
     if scope.endpoint.budget.has_stopped_senders() {
         consider_raising(scope, transport, presence);
     }
@@ -50,7 +50,7 @@ fn consider_raising<T: Transport>(scope: &mut Scope<'_>, transport: &T, presence
 }
 
 /// Call this about once a second. It also raises the ceiling for what the application may await without ever polling.
-pub fn on_second(scope: &mut Scope<'_>, directory: &Directory, model: ProgressModel) {
+pub(super) fn on_second(scope: &mut Scope<'_>, directory: &Directory, model: ProgressModel) {
     scope.endpoint.budget.trim_if_drained(scope.channels);
     if !scope.endpoint.budget.has_stopped_senders() {
         scope.endpoint.budget.is_later_message_wanted = false;

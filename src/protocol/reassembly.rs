@@ -12,7 +12,7 @@ const NEVER_BEGUN: Violation = Violation(&"the rest of a request that never bega
 
 /// Checks that the peer has no other request under way.
 #[inline(always)]
-pub fn check_turn(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violation> {
+pub(super) fn check_turn(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violation> {
     let in_flight = scope.channels.get(from.peer).in_flight.as_ref();
     if in_flight.is_some_and(|in_flight| in_flight.arriving.is_some()) {
         return Err(Violation(&"a request inside another"));
@@ -22,7 +22,7 @@ pub fn check_turn(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violati
 
 /// Takes the first frame's payload of a request of `len` bytes.
 #[inline(always)]
-pub fn on_first(
+pub(super) fn on_first(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     kind: ArrivingKind,
@@ -33,7 +33,11 @@ pub fn on_first(
 }
 
 #[inline]
-pub fn on_continuation(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
+pub(super) fn on_continuation(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    payload: Span<'_>,
+) -> Result<(), Violation> {
     let arriving = scope.channels.in_flight(from.peer).arriving.take().ok_or(NEVER_BEGUN)?;
     add(scope, from, arriving, payload)
 }
@@ -90,7 +94,7 @@ fn add(
     outcome
 }
 
-pub fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violation> {
+pub(super) fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violation> {
     match scope.channels.in_flight(from.peer).arriving.take().ok_or(NEVER_BEGUN)?.kind {
         ArrivingKind::Matched(id) => response::fail_refused(scope, from, id, Refusal::Closing),
         ArrivingKind::Unexpected { .. } => {}

@@ -16,7 +16,7 @@ use super::{eager, rendezvous, report, unexpected};
 /// The fast path: posts a plain receive to the first context, if no message waits there and no allocation is needed.
 /// Returns false if nothing was done.
 #[inline(always)]
-pub fn try_post(
+pub(super) fn try_post(
     endpoint: &mut Endpoint,
     resources: &Resources,
     filter: Filter,
@@ -36,7 +36,7 @@ pub fn try_post(
 }
 
 #[inline]
-pub fn pattern_of(scope: &Scope<'_>, filter: Filter) -> Result<Pattern> {
+pub(super) fn pattern_of(scope: &Scope<'_>, filter: Filter) -> Result<Pattern> {
     let source = match filter.from {
         NO_ADDRESS => ANY_SOURCE,
         from => scope.key_at(scope.addresses().split(from).address)?,
@@ -45,7 +45,12 @@ pub fn pattern_of(scope: &Scope<'_>, filter: Filter) -> Result<Pattern> {
 }
 
 #[inline]
-pub fn post(scope: &mut Scope<'_>, filter: Filter, mut receive: Receive, redirect: Redirect) -> Result<()> {
+pub(super) fn post(
+    scope: &mut Scope<'_>,
+    filter: Filter,
+    mut receive: Receive,
+    redirect: Redirect,
+) -> Result<()> {
     let pattern = pattern_of(scope, filter)?;
     // A receive's context follows from its queue, so only deferred work needs the redirect.
     if redirect.is_deferred {
@@ -60,7 +65,7 @@ pub fn post(scope: &mut Scope<'_>, filter: Filter, mut receive: Receive, redirec
 
 /// Gives a receive the oldest message that matches, or else adds it to the posted ones.
 #[inline]
-pub fn match_or_post(scope: &mut Scope<'_>, context_index: u8, pattern: Pattern, receive: Receive) {
+pub(super) fn match_or_post(scope: &mut Scope<'_>, context_index: u8, pattern: Pattern, receive: Receive) {
     let min_multi_receive = scope.endpoint.matcher.min_multi_receive;
     if let Some(receive) = fill_from_unexpected(scope, context_index, pattern, receive, min_multi_receive) {
         scope.endpoint.matcher.queues(context_index, receive.flags).posted.push(pattern, receive);
@@ -69,7 +74,7 @@ pub fn match_or_post(scope: &mut Scope<'_>, context_index: u8, pattern: Pattern,
 
 /// Returns the receive, unless the messages that were waiting have used it up.
 #[inline(always)]
-pub fn fill_from_unexpected(
+pub(super) fn fill_from_unexpected(
     scope: &mut Scope<'_>,
     context_index: u8,
     pattern: Pattern,
@@ -108,7 +113,7 @@ fn deliver_unexpected(scope: &mut Scope<'_>, receive: Receive, message: Unexpect
 }
 
 /// Checks a peek before the poll that goes with it.
-pub fn check_peek(scope: &Scope<'_>, filter: Filter, receive: &Receive, mode: PeekMode) -> Result<()> {
+pub(super) fn check_peek(scope: &Scope<'_>, filter: Filter, receive: &Receive, mode: PeekMode) -> Result<()> {
     if mode == PeekMode::Claim && scope.endpoint.matcher.claimed.contains_key(&receive.context) {
         return Err(Error::Invalid("this context already holds a claimed message".to_owned()));
     }
@@ -116,7 +121,7 @@ pub fn check_peek(scope: &Scope<'_>, filter: Filter, receive: &Receive, mode: Pe
 }
 
 /// Reports the oldest tagged message that matches, or that there is none.
-pub fn peek(
+pub(super) fn peek(
     scope: &mut Scope<'_>,
     directory: &Directory,
     filter: Filter,
@@ -172,12 +177,12 @@ fn report_no_message(
 }
 
 /// Whether a peek would find a message.
-pub fn has_message(scope: &mut Scope<'_>, filter: Filter) -> bool {
+pub(super) fn has_message(scope: &mut Scope<'_>, filter: Filter) -> bool {
     let Ok(pattern) = pattern_of(scope, filter) else { return false };
     scope.endpoint.matcher.queues(filter.context_index, Flags::TAGGED).unexpected.find(&pattern).is_some()
 }
 
-pub fn receive_claimed(scope: &mut Scope<'_>, receive: Receive) -> Result<()> {
+pub(super) fn receive_claimed(scope: &mut Scope<'_>, receive: Receive) -> Result<()> {
     let message = scope.endpoint.matcher.claimed.remove(&receive.context);
     let message =
         message.ok_or_else(|| Error::Invalid("no message was claimed with this context".to_owned()))?;
@@ -186,7 +191,7 @@ pub fn receive_claimed(scope: &mut Scope<'_>, receive: Receive) -> Result<()> {
 }
 
 /// Cancels one of the endpoint's own receives with this context that no message has matched, if there is one.
-pub fn cancel(scope: &mut Scope<'_>, context: u64) {
+pub(super) fn cancel(scope: &mut Scope<'_>, context: u64) {
     let redirects = scope.endpoint.completions.redirects_of(context);
     let mut keys: Vec<CancelKey> =
         redirects.map(|index| CancelKey { context: index, is_redirected: true }).collect();
@@ -200,7 +205,7 @@ pub fn cancel(scope: &mut Scope<'_>, context: u64) {
 }
 
 /// Does the same among the shared receives that the endpoint is bound to.
-pub fn cancel_shared(scope: &mut Scope<'_>, context: u64) {
+pub(super) fn cancel_shared(scope: &mut Scope<'_>, context: u64) {
     let key = CancelKey { context, is_redirected: false };
     let mut queues = scope.shared_queues().into_iter().flat_map(|shared| &mut shared.classes);
     if let Some(receive) = queues.find_map(|posted| take_cancelled(posted, key)) {

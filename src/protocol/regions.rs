@@ -27,7 +27,7 @@ pub struct RegionOptions {
 
 /// Memory that the application has registered, and who may do what with it.
 #[derive(Debug)]
-pub struct Region {
+pub(crate) struct Region {
     pub memory: Buffer,
     pub base: u64,
     pub access: Access,
@@ -44,7 +44,7 @@ impl Region {
     }
 
     /// Registers the whole region. The peers that one adapter serves with the same access share the registration.
-    pub fn register(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Arc<dyn Registration>> {
+    pub(crate) fn register(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Arc<dyn Registration>> {
         self.registrations.retain(|(_, registration)| registration.strong_count() > 0);
         let existing = (self.registrations.iter())
             .filter(|(granted, _)| *granted == access)
@@ -59,7 +59,7 @@ impl Region {
 }
 
 /// The part of a region that a peer has been let into.
-pub struct RegionRange<'a> {
+pub(crate) struct RegionRange<'a> {
     pub memory: &'a mut Buffer,
     pub offset: usize,
 }
@@ -67,12 +67,12 @@ pub struct RegionRange<'a> {
 /// The regions of a domain, by their keys. A transfer under way looks its region up for every frame, so none touches
 /// a region that has been removed.
 #[derive(Debug, Default)]
-pub struct Regions {
+pub(crate) struct Regions {
     by_key: HashMap<u64, Region>,
 }
 
 impl Regions {
-    pub fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
+    pub(crate) fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
         let RegionOptions { memory, base, access, auth_key, keeps_its_pages } = options;
         let region = Region {
             may_stay_registered: keeps_its_pages && memory.whole().is_some_and(|whole| !whole.is_empty()),
@@ -86,36 +86,36 @@ impl Regions {
         self.by_key.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.by_key.is_empty()
     }
 
-    pub fn remove(&mut self, key: u64) {
+    pub(crate) fn remove(&mut self, key: u64) {
         self.by_key.remove(&key);
     }
 
     /// Has each write counted, which the target can do only if it hears of them all.
-    pub fn bind_counter(&mut self, key: u64, counter: Arc<Counter>) {
+    pub(crate) fn bind_counter(&mut self, key: u64, counter: Arc<Counter>) {
         if let Some(region) = self.by_key.get_mut(&key) {
             region.counter = Some(counter);
             region.may_stay_registered = false;
         }
     }
 
-    pub fn count_write(&self, key: u64) {
+    pub(crate) fn count_write(&self, key: u64) {
         if let Some(Region { counter: Some(counter), .. }) = self.by_key.get(&key) {
             counter.add_one(Outcome::Success);
         }
     }
 
     /// Returns the region, if the peers of an endpoint with `auth_key` may use it.
-    pub fn get_mut(&mut self, key: u64, auth_key: SecretTag) -> Option<&mut Region> {
+    pub(crate) fn get_mut(&mut self, key: u64, auth_key: SecretTag) -> Option<&mut Region> {
         self.by_key.get_mut(&key).filter(|region| region.admits(auth_key))
     }
 
     /// Checks the key, the bounds and the rights of a request to an endpoint with `auth_key`.
     #[inline(always)]
-    pub fn open(
+    pub(crate) fn open(
         &mut self,
         header: &RmaHeader,
         access: Access,

@@ -28,12 +28,12 @@ use super::writer::{Blocked, FrameWriter};
 
 /// Whether a message goes by rendezvous. An inject counts as complete, so it never does unless it asks to.
 #[inline(always)]
-pub fn is_needed(request: &Request, eager_limit: usize) -> bool {
+pub(super) fn is_needed(request: &Request, eager_limit: usize) -> bool {
     request.flags().contains(Flags::MATCH_COMPLETE)
         || !request.buffer.is_owned() && request.buffer.len() > eager_limit
 }
 
-pub fn send_rts<T: Transport>(
+pub(super) fn send_rts<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     tag: u64,
@@ -47,7 +47,12 @@ pub fn send_rts<T: Transport>(
     writer.send(rts, Hints::of(request.flags()), Span::EMPTY)
 }
 
-pub fn on_cts(scope: &mut Scope<'_>, from: Origin<'_>, rts_id: u64, len: u64) -> Result<(), Violation> {
+pub(super) fn on_cts(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    rts_id: u64,
+    len: u64,
+) -> Result<(), Violation> {
     const NO_RTS: Violation = Violation(&"a CTS that fits no RTS");
     let in_flight = scope.channels.schedule(from.peer);
     let send = OperationId::from_wire(rts_id).ok_or(NO_RTS)?;
@@ -70,7 +75,7 @@ pub fn on_cts(scope: &mut Scope<'_>, from: Origin<'_>, rts_id: u64, len: u64) ->
 
 /// Sends the next frame of a payload of which `len` bytes are wanted and `sent` have left. Returns its length.
 #[inline]
-pub fn send_data<T: Transport>(
+pub(super) fn send_data<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     sent: usize,
@@ -81,7 +86,7 @@ pub fn send_data<T: Transport>(
 
 // The receiver.
 
-pub fn on_rts(
+pub(super) fn on_rts(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: MessageHeader,
@@ -96,13 +101,13 @@ pub fn on_rts(
     Ok(())
 }
 
-pub fn queue_cts(channels: &mut Channels, sender: Peer, matched: MatchedReceive, rts_id: u64) {
+pub(super) fn queue_cts(channels: &mut Channels, sender: Peer, matched: MatchedReceive, rts_id: u64) {
     let in_flight = channels.schedule(sender);
     let receive = in_flight.operations.insert_incoming(matched);
     in_flight.control.push_back(Control::Cts { receive, rts_id });
 }
 
-pub fn send_cts<T: Transport>(
+pub(super) fn send_cts<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     in_flight: &mut InFlight,
     receive: OperationId,

@@ -16,7 +16,7 @@ use super::request::{Receive, Request, RequestKind};
 
 /// Reports an operation that has been taken from its table.
 #[inline(always)]
-pub fn operation_succeeded(scope: &mut Scope<'_>, operation: Operation) {
+pub(super) fn operation_succeeded(scope: &mut Scope<'_>, operation: Operation) {
     match operation {
         Operation::Outgoing(outgoing) => request_succeeded(scope.endpoint, outgoing.request),
         Operation::Incoming(MatchedReceive { receive, envelope }) => {
@@ -26,7 +26,7 @@ pub fn operation_succeeded(scope: &mut Scope<'_>, operation: Operation) {
     }
 }
 
-pub fn operation_failed(scope: &mut Scope<'_>, operation: Operation, failure: &Failure) {
+pub(super) fn operation_failed(scope: &mut Scope<'_>, operation: Operation, failure: &Failure) {
     match operation {
         Operation::Outgoing(outgoing) => request_failed(scope.endpoint, outgoing.request, failure),
         Operation::Incoming(MatchedReceive { receive, envelope }) => {
@@ -37,14 +37,14 @@ pub fn operation_failed(scope: &mut Scope<'_>, operation: Operation, failure: &F
 }
 
 #[inline(always)]
-pub fn request_succeeded(endpoint: &mut Endpoint, request: Request) {
+pub(super) fn request_succeeded(endpoint: &mut Endpoint, request: Request) {
     match request.kind {
         RequestKind::Flush => flush_ended(endpoint, request.completion.context, None),
         _ => endpoint.completions.transmit_succeeded(request.completion),
     }
 }
 
-pub fn request_failed(endpoint: &mut Endpoint, request: Request, failure: &Failure) {
+pub(super) fn request_failed(endpoint: &mut Endpoint, request: Request, failure: &Failure) {
     match request.kind {
         RequestKind::Flush => flush_ended(endpoint, request.completion.context, Some(failure.clone())),
         _ => endpoint.completions.transmit_failed(request.completion, failure),
@@ -72,7 +72,11 @@ fn source(scope: &mut Scope<'_>, key: PeerKey) -> Address {
 }
 
 /// Returns the completion of a receive or a peek that has found a message.
-pub fn receive_completion(scope: &mut Scope<'_>, receive: &Receive, envelope: &Envelope) -> Completion {
+pub(super) fn receive_completion(
+    scope: &mut Scope<'_>,
+    receive: &Receive,
+    envelope: &Envelope,
+) -> Completion {
     Completion { source: source(scope, envelope.label.source), ..envelope.completion(receive) }
 }
 
@@ -96,7 +100,7 @@ fn release(
 }
 
 /// Reports a receive whose buffer has taken as much of the message as fits.
-pub fn receive_filled(scope: &mut Scope<'_>, receive: Receive, envelope: &Envelope) {
+pub(super) fn receive_filled(scope: &mut Scope<'_>, receive: Receive, envelope: &Envelope) {
     let mut completion = receive_completion(scope, &receive, envelope);
     let redirect = release(scope, &receive, envelope.context_index, &mut completion);
     let endpoint = &*scope.endpoint;
@@ -128,7 +132,7 @@ fn truncation(completion: Completion, envelope: &Envelope, room: u64) -> Failed 
     Failed { overflow: envelope.len - room, ..failed }
 }
 
-pub fn matched_receive_failed(
+pub(super) fn matched_receive_failed(
     scope: &mut Scope<'_>,
     receive: Receive,
     envelope: &Envelope,
@@ -138,7 +142,12 @@ pub fn matched_receive_failed(
     receive_failed(scope, receive, envelope.context_index, Failed::new(completion, failure));
 }
 
-pub fn posted_receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, failure: Failure) {
+pub(super) fn posted_receive_failed(
+    scope: &mut Scope<'_>,
+    receive: Receive,
+    context_index: u8,
+    failure: Failure,
+) {
     let flags = receive.flags & (Flags::MESSAGE | Flags::TAGGED) | Flags::RECEIVE;
     let completion = Completion::bare(receive.context, flags);
     receive_failed(scope, receive, context_index, Failed::new(completion, failure));
@@ -153,7 +162,7 @@ fn receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, mu
 
 /// Tells the application of a peer's RMA or atomic. `event` is the flags of its completion.
 #[inline(always)]
-pub fn remote_access(
+pub(super) fn remote_access(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     event: Flags,
@@ -173,7 +182,7 @@ pub fn remote_access(
 }
 
 /// Call this after a completion that used up no receive, since nothing else bounds how many of those a peer can cause.
-pub fn charge_completion(
+pub(super) fn charge_completion(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     context_index: u8,

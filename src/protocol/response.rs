@@ -15,7 +15,7 @@ const UNASKED: Violation = Violation(&"a response that fits no request");
 
 /// Checks that the peer may make a request now that needs a response, of which `fetched` bytes must be kept.
 #[inline(always)]
-pub fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), Violation> {
+pub(super) fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), Violation> {
     if in_flight.arriving.is_some() {
         Err(Violation(&"a request inside another"))
     } else if !fits_response_window(in_flight.responses.items.len(), fetched) {
@@ -26,7 +26,7 @@ pub fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), Violati
 }
 
 #[inline(always)]
-pub fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
+pub(super) fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
     let Some(&AwaitedResponse { operation, expected: Expected::Data { len } }) =
         awaiting_response.items.front()
@@ -55,7 +55,7 @@ pub fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Re
 }
 
 #[inline(always)]
-pub fn on_ack(scope: &mut Scope<'_>, from: Origin<'_>, count: u64) -> Result<(), Violation> {
+pub(super) fn on_ack(scope: &mut Scope<'_>, from: Origin<'_>, count: u64) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
     for _ in 0..count {
         let awaited = awaiting_response.items.pop_front_if(|awaited| awaited.expected == Expected::Ack);
@@ -65,14 +65,14 @@ pub fn on_ack(scope: &mut Scope<'_>, from: Origin<'_>, count: u64) -> Result<(),
     Ok(())
 }
 
-pub fn on_nak(scope: &mut Scope<'_>, from: Origin<'_>, refusal: Refusal) -> Result<(), Violation> {
+pub(super) fn on_nak(scope: &mut Scope<'_>, from: Origin<'_>, refusal: Refusal) -> Result<(), Violation> {
     let awaited = scope.channels.in_flight(from.peer).awaiting_response.finish_first().ok_or(UNASKED)?;
     fail_refused(scope, from, awaited.operation, refusal);
     Ok(())
 }
 
 /// Fails an operation that is in no queue, because the peer will not do its part.
-pub fn fail_refused(scope: &mut Scope<'_>, from: Origin<'_>, id: OperationId, refusal: Refusal) {
+pub(super) fn fail_refused(scope: &mut Scope<'_>, from: Origin<'_>, id: OperationId, refusal: Refusal) {
     let operation = scope.channels.in_flight(from.peer).operations.remove(id);
     let failure = Failure::new(refusal.fault(), format!("{from} {}", refusal.cause()));
     report::operation_failed(scope, operation, &failure);

@@ -28,14 +28,14 @@ use super::{report, response};
 
 /// Returns the header of a read or a write. Only a write can give its target a completion.
 #[inline(always)]
-pub fn header(request: &Request, direction: Direction, remote: RemoteAddress) -> RmaHeader {
+pub(super) fn header(request: &Request, direction: Direction, remote: RemoteAddress) -> RmaHeader {
     let header = request.rma_header(remote);
     RmaHeader { data: header.data.filter(|_| direction == Direction::Write), ..header }
 }
 
 /// Sends the rest of a queued read or write, and returns the response that it will get.
 #[inline(always)]
-pub fn send<T: Transport>(
+pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     direction: Direction,
@@ -59,7 +59,7 @@ pub fn send<T: Transport>(
 // The target.
 
 #[inline(always)]
-pub fn on_write(
+pub(super) fn on_write(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: RmaHeader,
@@ -71,7 +71,7 @@ pub fn on_write(
 
 /// Copies the part of a write that starts at `offset`.
 #[inline(always)]
-pub fn write_part(
+pub(super) fn write_part(
     scope: &mut Scope<'_>,
     header: &RmaHeader,
     offset: usize,
@@ -83,7 +83,7 @@ pub fn write_part(
 }
 
 #[inline(always)]
-pub fn on_write_complete(
+pub(super) fn on_write_complete(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: &RmaHeader,
@@ -100,7 +100,7 @@ pub fn on_write_complete(
 
 /// Tells the application of a peer's read or write, whether that came in frames or by the bulk layer.
 #[inline(always)]
-pub fn report_access(
+pub(super) fn report_access(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     direction: Direction,
@@ -115,7 +115,7 @@ pub fn report_access(
 }
 
 #[inline]
-pub fn on_read(scope: &mut Scope<'_>, from: Origin<'_>, header: RmaHeader) -> Result<(), Violation> {
+pub(super) fn on_read(scope: &mut Scope<'_>, from: Origin<'_>, header: RmaHeader) -> Result<(), Violation> {
     response::check_request(scope.channels.in_flight(from.peer), 0)?;
     export_region_key(scope, from, header.remote.key);
     scope.channels.schedule(from.peer).push_response(Response::Read(header));
@@ -123,7 +123,7 @@ pub fn on_read(scope: &mut Scope<'_>, from: Origin<'_>, header: RmaHeader) -> Re
 }
 
 /// How far one frame has brought the response to a read.
-pub enum ReadStep {
+pub(super) enum ReadStep {
     /// So many bytes have left by now, and more are to follow.
     Sent(usize),
     Done,
@@ -131,7 +131,7 @@ pub enum ReadStep {
 
 /// Sends the next frame of the response to a read, of which `sent` bytes have left.
 #[inline]
-pub fn send_read_data<T: Transport>(
+pub(super) fn send_read_data<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     endpoint: &Endpoint,
     regions: &mut Regions,
@@ -160,7 +160,7 @@ pub fn send_read_data<T: Transport>(
 
 /// Gives a peer that has begun to use a region its remote key, unless something here must count each access.
 #[inline]
-pub fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u64) {
+pub(super) fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u64) {
     let endpoint = &*scope.endpoint;
     if from.may_have_bulk()
         && !endpoint.is_closing

@@ -22,14 +22,14 @@ use super::{active, atomic, collective, eager, rendezvous, report, rma};
 
 /// Why the scheduler runs, which tells the transport whether to wait for more frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occasion {
+pub(super) enum Occasion {
     /// The application has just posted an operation, and may post more.
     Post,
     Poll,
 }
 
 /// Returns true if anything was sent or completed.
-pub fn run<T: Transport>(
+pub(super) fn run<T: Transport>(
     transport: &mut T,
     peer: Peer,
     channel: &mut Channel,

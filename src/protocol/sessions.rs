@@ -12,7 +12,7 @@ use super::peers::EndedSession;
 use super::{active, collective, receive, report};
 
 /// Fails all that needed the peer.
-pub fn on_ended(scope: &mut Scope<'_>, end: SessionEnd) {
+pub(super) fn on_ended(scope: &mut Scope<'_>, end: SessionEnd) {
     let SessionEnd { peer, key, consumed, failure, .. } = end;
     log::info!("{failure}");
     scope.endpoint.peers.forget_session(peer);
@@ -61,7 +61,7 @@ fn is_worth_a_warning(endpoint: &Endpoint, fault: Fault) -> bool {
 }
 
 /// Fails the posted receives that name a peer, unless that has only said goodbye.
-pub fn fail_receives_from(scope: &mut Scope<'_>, key: PeerKey, ended: &mut EndedSession) {
+pub(super) fn fail_receives_from(scope: &mut Scope<'_>, key: PeerKey, ended: &mut EndedSession) {
     if !ended.has_failed() {
         return;
     }
@@ -76,7 +76,7 @@ pub fn fail_receives_from(scope: &mut Scope<'_>, key: PeerKey, ended: &mut Ended
 }
 
 /// Moves what waited for a socket address to the endpoint that was found there.
-pub fn on_merged(scope: &mut Scope<'_>, merge: SessionMerge) {
+pub(super) fn on_merged(scope: &mut Scope<'_>, merge: SessionMerge) {
     let SessionMerge { from, alias, into, key, .. } = merge;
     scope.endpoint.peers.ended.remove(&key);
     if from != into {

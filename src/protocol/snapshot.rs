@@ -20,7 +20,12 @@ use super::request::{Receive, RequestKind};
 type OperationList = Listing<stat::Operation>;
 
 /// Adds the protocol's part to what the transport knows of an endpoint, with at most `limit` operations in each list.
-pub fn fill(scope: &mut Scope<'_>, directory: &Directory, limit: usize, snapshot: &mut stat::Endpoint) {
+pub(super) fn fill(
+    scope: &mut Scope<'_>,
+    directory: &Directory,
+    limit: usize,
+    snapshot: &mut stat::Endpoint,
+) {
     let index = scope.endpoint.index();
     let mut receives = Vec::new();
     let mut sends = Vec::new();
@@ -52,7 +57,7 @@ pub fn fill(scope: &mut Scope<'_>, directory: &Directory, limit: usize, snapshot
     }
 }
 
-pub fn ended_peer(key: PeerKey, session: &EndedSession) -> stat::Peer {
+pub(super) fn ended_peer(key: PeerKey, session: &EndedSession) -> stat::Peer {
     let ending = Some(session.failure.to_string());
     stat::Peer { party: Party::new(key), path: Path::Ended, ending, ..Default::default() }
 }

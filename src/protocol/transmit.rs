@@ -14,7 +14,7 @@ use super::request::Request;
 use super::scheduler::{self, Occasion};
 
 /// What an address leads to.
-pub enum Lookup {
+pub(super) enum Lookup {
     Open(Peer),
     Ended(Failure),
 }
@@ -22,7 +22,7 @@ pub enum Lookup {
 /// Queues a request and sends as much as there is room for. Returns its session, unless that has ended, in which case
 /// the request has been reported as failed. Only an inject can be told to try again.
 #[inline]
-pub fn post<T: Transport>(
+pub(super) fn post<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     to: Address,
@@ -44,7 +44,7 @@ pub fn post<T: Transport>(
 
 /// Does the same for an address without a context, and a request whose completion is settled.
 #[inline]
-pub fn enqueue<T: Transport>(
+pub(super) fn enqueue<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     to: Address,
@@ -85,7 +85,11 @@ pub fn enqueue<T: Transport>(
 
 /// Finds the session with the peer at an address, and starts one if there has been none.
 #[inline]
-pub fn session_for<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, to: Address) -> Result<Lookup> {
+pub(super) fn session_for<T: Transport>(
+    scope: &mut Scope<'_>,
+    transport: &mut T,
+    to: Address,
+) -> Result<Lookup> {
     if let Some(peer) = scope.endpoint.peers.session(to) {
         return Ok(Lookup::Open(peer));
     }

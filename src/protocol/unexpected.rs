@@ -9,7 +9,7 @@ use super::request::Receive;
 
 /// Takes the receive that a message goes to. The endpoint's own receives come before the shared ones.
 #[inline(always)]
-pub fn take_receive(scope: &mut Scope<'_>, envelope: &Envelope) -> Option<Receive> {
+pub(super) fn take_receive(scope: &mut Scope<'_>, envelope: &Envelope) -> Option<Receive> {
     let resources = &mut *scope.resources;
     scope.endpoint.matcher.take_receive(envelope, &mut resources.multi_receives).or_else(|| {
         let shared = resources.shared_receives.get_mut(scope.endpoint.shared_receives?.0)?;
@@ -18,7 +18,12 @@ pub fn take_receive(scope: &mut Scope<'_>, envelope: &Envelope) -> Option<Receiv
 }
 
 /// Keeps a message that no receive matches, at the cost of its sender's account.
-pub fn keep(scope: &mut Scope<'_>, sender: Peer, envelope: Envelope, body: Body) -> Result<(), Violation> {
+pub(super) fn keep(
+    scope: &mut Scope<'_>,
+    sender: Peer,
+    envelope: Envelope,
+    body: Body,
+) -> Result<(), Violation> {
     let message = UnexpectedMessage::new(sender, envelope, body);
     let charge = Charge::message(message.heap_bytes());
     scope
@@ -31,6 +36,6 @@ pub fn keep(scope: &mut Scope<'_>, sender: Peer, envelope: Envelope, body: Body)
 }
 
 /// Call this for each message that was kept, once a receive takes it.
-pub fn release(scope: &mut Scope<'_>, message: &UnexpectedMessage) {
+pub(super) fn release(scope: &mut Scope<'_>, message: &UnexpectedMessage) {
     scope.endpoint.budget.release(Charge::message(message.heap_bytes()), message.sender(), scope.channels);
 }

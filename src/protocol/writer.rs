@@ -12,11 +12,11 @@ const BYTES_PER_TURN: usize = 256 << 10;
 
 /// The path is full, or this peer's turn is over.
 #[derive(Debug)]
-pub struct Blocked;
+pub(super) struct Blocked;
 
 /// Sends one whole frame outside any turn, as the fast paths do. Returns false if there is no room.
 #[inline(always)]
-pub fn send_frame<T: Transport>(
+pub(super) fn send_frame<T: Transport>(
     transport: &mut T,
     peer: Peer,
     frame: Frame,
@@ -31,7 +31,7 @@ pub fn send_frame<T: Transport>(
 }
 
 /// Sends frames to one peer for one turn of the scheduler, and keeps count of them.
-pub struct FrameWriter<'a, T> {
+pub(super) struct FrameWriter<'a, T> {
     pub transport: &'a mut T,
     pub peer: Peer,
     /// It counts the frames and the payload bytes of this turn.
@@ -42,18 +42,18 @@ pub struct FrameWriter<'a, T> {
 
 impl<'a, T: Transport> FrameWriter<'a, T> {
     #[inline(always)]
-    pub fn new(transport: &'a mut T, peer: Peer) -> Self {
+    pub(super) fn new(transport: &'a mut T, peer: Peer) -> Self {
         Self { transport, peer, effort: 0, last_kind: 0 }
     }
 
     #[inline(always)]
-    pub fn has_sent(&self) -> bool {
+    pub(super) fn has_sent(&self) -> bool {
         self.effort > 0
     }
 
     /// Sends a frame with all of `payload`, which fits one.
     #[inline(always)]
-    pub fn send(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<(), Blocked> {
+    pub(super) fn send(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<(), Blocked> {
         frame.encode(
             hints,
             #[inline(always)]
@@ -72,7 +72,7 @@ impl<'a, T: Transport> FrameWriter<'a, T> {
 
     /// Sends a frame with as much of `payload` as suits the path, and returns how much.
     #[inline(always)]
-    pub fn stream(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<usize, Blocked> {
+    pub(super) fn stream(&mut self, frame: Frame, hints: Hints, payload: Span<'_>) -> Result<usize, Blocked> {
         frame.encode(
             hints,
             #[inline(always)]
@@ -93,7 +93,7 @@ impl<'a, T: Transport> FrameWriter<'a, T> {
     /// Sends a request as its `first` frame and then as continuations. `progress` says how far earlier turns have come,
     /// and is kept up to date for the next.
     #[inline(always)]
-    pub fn stream_request(
+    pub(super) fn stream_request(
         &mut self,
         first: Frame,
         hints: Hints,

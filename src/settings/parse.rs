@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::selection::NamePattern;
 use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
 
-pub fn switch(text: &str) -> Option<bool> {
+pub(super) fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
         "1" | "y" | "yes" | "on" | "true" => Some(true),
         "0" | "n" | "no" | "off" | "false" => Some(false),
@@ -17,16 +17,16 @@ pub fn switch(text: &str) -> Option<bool> {
     }
 }
 
-pub fn size(text: &str) -> Option<usize> {
+pub(super) fn size(text: &str) -> Option<usize> {
     parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()
 }
 
-pub fn time(text: &str) -> Option<Duration> {
+pub(super) fn time(text: &str) -> Option<Duration> {
     let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
     humantime::parse_duration(&(text.to_lowercase() + unit)).ok().filter(|time| !time.is_zero())
 }
 
-pub fn paths(text: &str) -> Option<Paths> {
+pub(super) fn paths(text: &str) -> Option<Paths> {
     let named = |name: &str, _| {
         if is_auto(name) { Some(Paths::all()) } else { Paths::from_name(&name.to_uppercase()) }
     };
@@ -38,14 +38,14 @@ pub fn paths(text: &str) -> Option<Paths> {
     (!paths.is_empty()).then_some(paths)
 }
 
-pub fn interfaces(text: &str) -> Option<Selection<InterfaceChoice>> {
+pub(super) fn interfaces(text: &str) -> Option<Selection<InterfaceChoice>> {
     Selection::parse(text, |item, reach| match subnet(item) {
         Some(subnet) => Some(InterfaceChoice::Subnet(subnet)),
         None => NamePattern::parse(item, reach).map(InterfaceChoice::Name),
     })
 }
 
-pub fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
+pub(super) fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
     if is_auto(text) {
         return Some(None);
     }
@@ -54,7 +54,7 @@ pub fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
     (*ports.start() > 0 && !ports.is_empty()).then_some(Some(ports))
 }
 
-pub fn is_auto(text: &str) -> bool {
+pub(super) fn is_auto(text: &str) -> bool {
     ["any", "all", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
@@ -63,7 +63,7 @@ fn subnet(text: &str) -> Option<IpNet> {
 }
 
 /// Parses a decimal number, or a hexadecimal one after `0x`.
-pub fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+pub(super) fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
     let text = text.to_lowercase();
     text.strip_prefix("0x")
         .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
@@ -72,7 +72,7 @@ pub fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
         .ok()
 }
 
-pub fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
+pub(super) fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
     Selection::parse(text, |item, reach| {
         let (name, port) = match item.split_once(':') {
             Some((name, port)) => (name, Some(number(port).filter(|&port| port > 0)?)),
@@ -82,7 +82,7 @@ pub fn devices(text: &str) -> Option<Selection<DeviceChoice>> {
     })
 }
 
-pub fn gid(text: &str) -> Option<GidChoice> {
+pub(super) fn gid(text: &str) -> Option<GidChoice> {
     if is_auto(text) {
         return Some(GidChoice::Auto);
     }
@@ -90,6 +90,6 @@ pub fn gid(text: &str) -> Option<GidChoice> {
 }
 
 /// Parses a partition key. Its top bit only marks full membership, so the other bits must not all be 0.
-pub fn partition(text: &str) -> Option<Option<u16>> {
+pub(super) fn partition(text: &str) -> Option<Option<u16>> {
     if is_auto(text) { Some(None) } else { number::<u16>(text).filter(|key| key << 1 != 0).map(Some) }
 }

@@ -16,7 +16,7 @@ pub enum Selection<T> {
 
 /// How much of a name must match, where no `*` says so.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reach {
+pub(super) enum Reach {
     Whole,
     /// The start must match, as in NCCL, where `^docker` excludes `docker0`. A number is not cut, so `^mlx5_1` spares
     /// `mlx5_10`, as in UCX.

@@ -8,7 +8,7 @@ use super::locked;
 use super::span::{Span, SpanMut};
 
 /// The widest datatype of an atomic is a complex long double.
-pub const WIDEST_ELEMENT: usize = 32;
+pub(crate) const WIDEST_ELEMENT: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 struct Piece {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ExitStatus {
+pub(crate) enum ExitStatus {
     Success,
     Failure,
 }
@@ -26,7 +26,7 @@ unsafe extern "C" {
 
 /// Has `handler` run as the process exits, and as a forked child does. Only the first call counts. Without glibc the
 /// status is not known, and is taken for a success.
-pub fn at_exit(handler: fn(ExitStatus)) {
+pub(crate) fn at_exit(handler: fn(ExitStatus)) {
     if HANDLER.set(handler).is_ok() {
         // SAFETY: the plugins are linked so that they are never unloaded, and so the function stays valid.
         #[cfg(target_env = "gnu")]

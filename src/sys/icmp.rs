@@ -12,7 +12,7 @@ use super::interfaces::{canonical, socket_address};
 
 /// The network's report that a datagram could not be delivered.
 #[derive(Clone, Copy, Debug)]
-pub struct IcmpError {
+pub(crate) struct IcmpError {
     /// The address that the datagram was sent to.
     pub to: SocketAddr,
     /// How many of the datagram's bytes the error quotes.

@@ -6,19 +6,19 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use ipnet::IpNet;
-pub use nix::net::if_::InterfaceFlags;
+pub(crate) use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 /// One address of an interface.
 #[derive(Clone, Debug)]
-pub struct Interface {
+pub(crate) struct Interface {
     pub name: String,
     pub flags: InterfaceFlags,
     pub network: IpNet,
 }
 
-pub fn list() -> io::Result<Vec<Interface>> {
+pub(crate) fn list() -> io::Result<Vec<Interface>> {
     let ip = |address| Some(socket_address(address)?.ip());
     let entries = match nix::ifaddrs::getifaddrs() {
         Ok(entries) => entries,

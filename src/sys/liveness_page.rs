@@ -16,7 +16,7 @@ use super::segment::{self, Mapping, Shareable};
 
 /// The contents of the page, which peers map read-only.
 #[repr(C)]
-pub struct LivenessPage {
+pub(crate) struct LivenessPage {
     heartbeat: AtomicU64,
     mutex: UnsafeCell<libc::pthread_mutex_t>,
 }
@@ -28,11 +28,11 @@ unsafe impl Shareable for LivenessPage {}
 
 impl LivenessPage {
     /// Returns a count that advances while the process runs, and so tells a stopped process from a busy one.
-    pub fn heartbeat(&self) -> u64 {
+    pub(crate) fn heartbeat(&self) -> u64 {
         self.heartbeat.load(Relaxed)
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         // The futex word is the first of glibc's mutex and the second of musl's.
         let word = self.mutex.get().cast::<AtomicU32>().wrapping_add(cfg!(target_env = "musl").into());
         // SAFETY: the word is aligned, inside the mutex, and only changed atomically.
@@ -44,7 +44,7 @@ impl LivenessPage {
 }
 
 /// This process's own page. The helper thread makes it, and calls [`Self::beat`] at each tick.
-pub struct OwnLivenessPage {
+pub(crate) struct OwnLivenessPage {
     segment: OwnedFd,
     /// The page is never unmapped, because the holder's robust list points into it.
     page: &'static Mapping<LivenessPage>,
@@ -52,7 +52,7 @@ pub struct OwnLivenessPage {
 
 impl OwnLivenessPage {
     /// Makes the page, and locks its mutex for good. Peers take the end of the calling thread for that of the process.
-    pub fn hold() -> io::Result<Self> {
+    pub(crate) fn hold() -> io::Result<Self> {
         let segment = segment::create("rsfab-life", size_of::<LivenessPage>())?;
         let page = Box::leak(Box::new(Mapping::<LivenessPage>::writable(&segment, 0)?));
         // The C library keeps list pointers in the mutex, so no peer may be able to write it. Linux before 5.1 lacks
@@ -72,11 +72,11 @@ impl OwnLivenessPage {
         if status == 0 { Ok(Self { segment, page }) } else { Err(io::Error::from_raw_os_error(status)) }
     }
 
-    pub fn beat(&self) {
+    pub(crate) fn beat(&self) {
         self.page.heartbeat.fetch_add(1, Relaxed);
     }
 
-    pub fn segment(&self) -> BorrowedFd<'_> {
+    pub(crate) fn segment(&self) -> BorrowedFd<'_> {
         self.segment.as_fd()
     }
 }

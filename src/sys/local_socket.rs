@@ -18,11 +18,11 @@ const MAX_DESCRIPTORS: usize = 3;
 
 /// A non-blocking socket for first contact between the processes of a host.
 #[derive(Debug)]
-pub struct LocalSocket(OwnedFd);
+pub(crate) struct LocalSocket(OwnedFd);
 
 /// What came with a received datagram.
 #[derive(Debug)]
-pub struct Datagram {
+pub(crate) struct Datagram {
     pub len: usize,
     /// This is the sender's user, or `None` if the kernel was not allowed to say.
     pub uid: Option<u32>,
@@ -32,17 +32,17 @@ pub struct Datagram {
 
 /// Returns whether a call that has failed with `error` may work a little later. `TOOMANYREFS` counts because each user
 /// may have only so many descriptors in flight.
-pub fn is_transient(error: Errno) -> bool {
+pub(crate) fn is_transient(error: Errno) -> bool {
     matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::TOOMANYREFS)
 }
 
 impl LocalSocket {
-    pub fn unnamed() -> Result<Self> {
+    pub(crate) fn unnamed() -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None).map(Self)
     }
 
-    pub fn named(name: &str) -> Result<Self> {
+    pub(crate) fn named(name: &str) -> Result<Self> {
         let socket = Self::unnamed()?;
         net::sockopt::set_socket_passcred(&socket, true)?;
         net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -50,11 +50,11 @@ impl LocalSocket {
     }
 
     /// Checks that a socket has the name, without sending anything. It fails with `CONNREFUSED` if none has.
-    pub fn probe(name: &str) -> Result<()> {
+    pub(crate) fn probe(name: &str) -> Result<()> {
         net::connect(Self::unnamed()?, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
-    pub fn send(&self, name: &str, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+    pub(crate) fn send(&self, name: &str, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -70,7 +70,7 @@ impl LocalSocket {
         }
     }
 
-    pub fn receive(&self, bytes: &mut [u8]) -> Result<Datagram> {
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> Result<Datagram> {
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmCredentials(1), ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let len =

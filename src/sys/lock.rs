@@ -59,7 +59,7 @@ impl Serialized {
 ///
 /// The application calls [`Self::enter`], and any other thread [`Self::visit`]. Each runs a closure on the value. The
 /// lock is not re-entrant, and a panic in a closure poisons it for good. Without a bias it is a plain mutex.
-pub struct Lock<T> {
+pub(crate) struct Lock<T> {
     biased: bool,
     /// The owner holds the lock, or is about to look at the gate.
     inside: AtomicBool,
@@ -93,7 +93,7 @@ impl<T> Drop for Unwinding<'_, T> {
 }
 
 impl<T> Lock<T> {
-    pub fn new(value: T, bias: Option<Serialized>) -> Self {
+    pub(crate) fn new(value: T, bias: Option<Serialized>) -> Self {
         Self {
             biased: bias.is_some(),
             inside: AtomicBool::new(false),
@@ -105,12 +105,12 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
-    pub fn is_biased(&self) -> bool {
+    pub(crate) fn is_biased(&self) -> bool {
         self.biased
     }
 
     /// Spares the owner its fence from now on. The process must have registered for `membarrier`.
-    pub fn drop_fence(&self) {
+    pub(crate) fn drop_fence(&self) {
         // The flag is cleared under the mutex, so that no visitor is relying on the owner's fence just now.
         let may_drop = || self.gate.load(Relaxed) & (FENCED | REFUSED) == FENCED;
         if may_drop()
@@ -123,14 +123,14 @@ impl<T> Lock<T> {
 
     /// Takes the lock as its owner. If there is no bias, any thread may call this.
     #[inline(always)]
-    pub fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+    pub(crate) fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.enter_with(IfHeld::Wait, work)
     }
 
     /// As [`Self::enter`], but it returns `None` unless the lock is biased and its gate is open. With no slow path in
     /// it, the fast path's `work` is compiled without a call or a guard around it.
     #[inline(always)]
-    pub fn enter_at_once<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub(crate) fn enter_at_once<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         if !self.biased {
             return None;
         }
@@ -146,7 +146,7 @@ impl<T> Lock<T> {
     /// As [`Self::enter`], but without a bias it gives up if another thread holds the lock. An owner still waits, since
     /// a visitor soon leaves.
     #[inline(always)]
-    pub fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+    pub(crate) fn try_enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.enter_with(if self.biased { IfHeld::Wait } else { IfHeld::GiveUp }, work)
     }
 
@@ -186,12 +186,12 @@ impl<T> Lock<T> {
     }
 
     /// Takes the lock from any thread, at any time. On a biased lock that costs a system call.
-    pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+    pub(crate) fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         self.visit_with(IfHeld::Wait, work)
     }
 
     /// As [`Self::visit`], but gives up if the lock is held or waited for.
-    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
+    pub(crate) fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, LockError> {
         if self.queued.load(Relaxed) != 0 || self.inside.load(Relaxed) {
             return Err(LockError::Busy);
         }

@@ -1,21 +1,21 @@
 //! Safe wrappers over raw memory and Linux.
 #![allow(unsafe_code)]
 
-pub mod buffer;
-pub mod exit;
+pub(crate) mod buffer;
+pub(crate) mod exit;
 mod icmp;
-pub mod interfaces;
-pub mod liveness_page;
-pub mod local_socket;
-pub mod lock;
-pub mod process;
-pub mod segment;
-pub mod signal;
-pub mod span;
-pub mod sync;
-pub mod udp;
-pub mod users;
-pub mod verbs;
+pub(crate) mod interfaces;
+pub(crate) mod liveness_page;
+pub(crate) mod local_socket;
+pub(crate) mod lock;
+pub(crate) mod process;
+pub(crate) mod segment;
+pub(crate) mod signal;
+pub(crate) mod span;
+pub(crate) mod sync;
+pub(crate) mod udp;
+pub(crate) mod users;
+pub(crate) mod verbs;
 
 /// Locks a mutex and ignores poison. It is only for a mutex whose value is whole after any panic.
 pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -8,12 +8,12 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::{io, ptr, thread};
 
-pub use nix::sys::resource::Resource;
+pub(crate) use nix::sys::resource::Resource;
 use nix::sys::resource::{RLIM_INFINITY, getrlimit};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// Returns random bits. They come from the kernel, so that a forked child draws differently.
-pub fn random_word() -> io::Result<u64> {
+pub(crate) fn random_word() -> io::Result<u64> {
     let mut bytes = [0; 8];
     if rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).is_err() {
         File::open("/dev/urandom")?.read_exact(&mut bytes)?;
@@ -43,13 +43,13 @@ extern "C" fn wipe_in_child() {
 
 /// A static of which each process gets its own, even after a fork. The kernel wipes it in the child, which also covers
 /// a raw `clone`. Only where that is refused does it take a `pthread_atfork` handler.
-pub struct PerProcess<T> {
+pub(crate) struct PerProcess<T> {
     page: AtomicPtr<Page<T>>,
     value: PhantomData<T>,
 }
 
 /// The value of a [`PerProcess`], which knows whether it is still in the process that asked for it.
-pub struct Instance<T: 'static> {
+pub(crate) struct Instance<T: 'static> {
     slot: &'static AtomicPtr<T>,
     pub value: &'static T,
 }
@@ -57,24 +57,24 @@ pub struct Instance<T: 'static> {
 impl<T> Instance<T> {
     /// Returns false in a forked child.
     #[inline(always)]
-    pub fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         ptr::eq(self.slot.load(Relaxed), self.value)
     }
 }
 
 impl<T: Default + Sync> PerProcess<T> {
-    pub const fn empty() -> Self {
+    pub(crate) const fn empty() -> Self {
         Self { page: AtomicPtr::new(ptr::null_mut()), value: PhantomData }
     }
 
     /// Returns this process's value, which the first call makes.
-    pub fn get(&self) -> io::Result<Instance<T>> {
+    pub(crate) fn get(&self) -> io::Result<Instance<T>> {
         let slot = &install(&self.page, Self::map_page)?.value;
         Ok(Instance { slot, value: install(slot, || Ok(Box::leak(Box::default())))? })
     }
 
     /// As [`Self::get`], if this process has made its value already.
-    pub fn existing(&self) -> Option<&'static T> {
+    pub(crate) fn existing(&self) -> Option<&'static T> {
         // SAFETY: each pointer is null or a `&'static`.
         unsafe { self.page.load(Acquire).as_ref()?.value.load(Acquire).as_ref() }
     }
@@ -110,7 +110,7 @@ const FAULTS: [libc::c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
 
 /// Starts a thread with every signal but the [`FAULTS`] blocked from its first instruction.
-pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub(crate) fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let mut all = MaybeUninit::uninit();
     let mut previous = MaybeUninit::uninit();
     // SAFETY: `all` is filled before it is read, and the call fills `previous`.
@@ -129,17 +129,17 @@ pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -
 
 /// Returns a soft limit, or `None` if there is none or the call is refused. It is nix's call, because rustix's would
 /// read uninitialised memory after a refusal.
-pub fn soft_limit(resource: Resource) -> Option<u64> {
+pub(crate) fn soft_limit(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
-pub fn host_name() -> String {
+pub(crate) fn host_name() -> String {
     nix::unistd::gethostname()
         .map_or_else(|_| "an unknown host".into(), |name| name.to_string_lossy().into_owned())
 }
 
 /// Has the C library give its free pages back to the kernel. By itself it keeps those below any that is in use.
-pub fn return_free_memory() {
+pub(crate) fn return_free_memory() {
     // SAFETY: it has no precondition.
     #[cfg(target_env = "gnu")]
     unsafe {

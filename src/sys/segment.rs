@@ -14,16 +14,16 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::process::{Resource, soft_limit};
 
 /// Offsets into a segment are multiples of this, the largest page size in use.
-pub const ALIGNMENT: usize = 64 << 10;
+pub(crate) const ALIGNMENT: usize = 64 << 10;
 
 /// A type that can live in memory which another process writes.
 ///
 /// # Safety
 /// Every bit pattern is valid, and every field is an atomic or `SharedBytes`.
-pub unsafe trait Shareable: Sync {}
+pub(crate) unsafe trait Shareable: Sync {}
 
 /// Creates a segment of `len` zero bytes, which nobody can shrink under a mapping.
-pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
+pub(crate) fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit would raise SIGXFSZ.
     if soft_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| limit < len as u64) {
         return Err(Errno::FBIG.into());
@@ -36,7 +36,7 @@ pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
 
 /// A `T` in a segment, mapped into this process. Clones share the memory, which is unmapped with the last of them.
 #[derive(Debug)]
-pub struct Mapping<T: Shareable> {
+pub(crate) struct Mapping<T: Shareable> {
     start: NonNull<T>,
     pages: Arc<Pages>,
 }
@@ -53,17 +53,17 @@ unsafe impl<T: Shareable> Send for Mapping<T> {}
 unsafe impl<T: Shareable> Sync for Mapping<T> {}
 
 impl<T: Shareable> Mapping<T> {
-    pub fn writable(segment: impl AsFd, offset: usize) -> io::Result<Self> {
+    pub(crate) fn writable(segment: impl AsFd, offset: usize) -> io::Result<Self> {
         Self::new(segment, offset, ProtFlags::READ | ProtFlags::WRITE)
     }
 
     /// Maps a segment so that any write through the mapping faults.
-    pub fn read_only(segment: impl AsFd, offset: usize) -> io::Result<Self> {
+    pub(crate) fn read_only(segment: impl AsFd, offset: usize) -> io::Result<Self> {
         Self::new(segment, offset, ProtFlags::READ)
     }
 
     /// Maps zeros that no other process can map, and so needs no segment.
-    pub fn private() -> io::Result<Self> {
+    pub(crate) fn private() -> io::Result<Self> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, and the result is a new mapping of a whole `T`.
         unsafe {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 /// This says whether the processor has non-temporal stores. Without them [`SpanMut::fill_past_cache`] is a plain copy.
-pub const CAN_PASS_CACHE: bool = cfg!(target_arch = "x86_64");
+pub(crate) const CAN_PASS_CACHE: bool = cfg!(target_arch = "x86_64");
 
 /// Bytes that can be copied from, like a `&[u8]` whose contents may change at any time.
 #[derive(Clone, Copy, Debug)]
@@ -168,7 +168,7 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
 
 /// Starts to take the cache line of `value` for writing. It is only a hint, and never faults.
 #[inline(always)]
-pub fn prefetch_for_write<T>(value: *const T) {
+pub(crate) fn prefetch_for_write<T>(value: *const T) {
     // SAFETY: a prefetch has no effect that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]

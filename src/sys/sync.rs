@@ -2,16 +2,16 @@
 //! that is modelled.
 
 #[cfg(loom)]
-pub use model::*;
+pub(crate) use model::*;
 #[cfg(not(loom))]
-pub use real::*;
-pub use std::sync::atomic::Ordering;
+pub(crate) use real::*;
+pub(crate) use std::sync::atomic::Ordering;
 
 use super::span::{Span, SpanMut, prefetch_for_write};
 
 /// An ordering or a fence that a model can weaken, to show that it would notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Site {
+pub(crate) enum Site {
     RingPublish,
     RingRead,
     RingRelease,
@@ -38,14 +38,14 @@ pub enum Site {
 impl Site {
     /// Returns `ordering`, unless a model has weakened this site.
     #[inline(always)]
-    pub fn order(self, ordering: Ordering) -> Ordering {
+    pub(crate) fn order(self, ordering: Ordering) -> Ordering {
         if is_weakened(self) { Ordering::Relaxed } else { ordering }
     }
 }
 
 /// Bytes that threads or processes hand to each other under some atomic's protection.
 #[repr(C)]
-pub struct SharedBytes<const LEN: usize> {
+pub(crate) struct SharedBytes<const LEN: usize> {
     bytes: std::cell::UnsafeCell<[u8; LEN]>,
     #[cfg(loom)]
     lines: Vec<UnsafeCell<()>>,
@@ -67,7 +67,7 @@ impl<const LEN: usize> Default for SharedBytes<LEN> {
 impl<const LEN: usize> SharedBytes<LEN> {
     /// Returns the range for reading, or `None` if any of it lies outside.
     #[inline(always)]
-    pub fn read(&self, offset: usize, len: usize) -> Option<Span<'_>> {
+    pub(crate) fn read(&self, offset: usize, len: usize) -> Option<Span<'_>> {
         (offset.checked_add(len)? <= LEN).then(|| {
             #[cfg(loom)]
             self.lines[offset / 64..(offset + len).div_ceil(64)].iter().for_each(|line| line.with(|_| ()));
@@ -77,7 +77,7 @@ impl<const LEN: usize> SharedBytes<LEN> {
     }
 
     #[inline]
-    pub fn prefetch_for_write(&self, offset: usize, len: usize) {
+    pub(crate) fn prefetch_for_write(&self, offset: usize, len: usize) {
         (offset..offset + len)
             .step_by(64)
             .for_each(|at| prefetch_for_write(self.bytes.get().cast::<u8>().wrapping_add(at)));
@@ -85,7 +85,7 @@ impl<const LEN: usize> SharedBytes<LEN> {
 
     /// Returns the range for writing, cut short where it leaves the array.
     #[inline(always)]
-    pub fn write(&self, offset: usize, len: usize) -> SpanMut<'_> {
+    pub(crate) fn write(&self, offset: usize, len: usize) -> SpanMut<'_> {
         let end = offset.saturating_add(len).min(LEN);
         #[cfg(loom)]
         self.lines[offset / 64..end.div_ceil(64)].iter().for_each(|line| line.with_mut(|_| ()));
@@ -100,50 +100,50 @@ impl<const LEN: usize> SharedBytes<LEN> {
 /// and may change its alignment in any release.
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
-pub struct Isolated<T>(pub T);
+pub(crate) struct Isolated<T>(pub T);
 
 #[cfg(not(loom))]
 mod real {
-    pub use std::sync::Mutex;
-    pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
-    pub use std::thread::yield_now;
+    pub(crate) use std::sync::Mutex;
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use std::thread::yield_now;
     use std::time::Duration;
 
     use rustix::thread::{MembarrierCommand, futex, membarrier};
 
     #[inline(always)]
-    pub fn is_weakened(_: super::Site) -> bool {
+    pub(crate) fn is_weakened(_: super::Site) -> bool {
         false
     }
 
-    pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+    pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
     impl<T> UnsafeCell<T> {
-        pub fn new(value: T) -> Self {
+        pub(crate) fn new(value: T) -> Self {
             Self(value.into())
         }
 
         #[inline(always)]
-        pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+        pub(crate) fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
             access(self.0.get())
         }
     }
 
     /// Reads a word that only a `contended` reader may see being overwritten.
     #[inline(always)]
-    pub fn load_word(word: &AtomicU64, _contended: bool) -> u64 {
+    pub(crate) fn load_word(word: &AtomicU64, _contended: bool) -> u64 {
         word.load(super::Ordering::Relaxed)
     }
 
     /// Acts as a full fence when paired with [`heavy_barrier`].
     #[inline(always)]
-    pub fn light_barrier() {
+    pub(crate) fn light_barrier() {
         std::sync::atomic::compiler_fence(super::Ordering::SeqCst);
     }
 
     /// Runs a fence on every thread of the process, which must have registered for `membarrier`. It returns false if a
     /// filter installed since then refuses the call, and has then waited until the other threads' earlier stores show.
-    pub fn heavy_barrier() -> bool {
+    pub(crate) fn heavy_barrier() -> bool {
         // A running core drains its stores within microseconds, and switching threads is a fence.
         const DRAIN_TIME: Duration = Duration::from_millis(20);
         let has_run = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
@@ -156,19 +156,19 @@ mod real {
     }
 
     #[derive(Debug, Default)]
-    pub struct Futex {
+    pub(crate) struct Futex {
         pub word: AtomicU32,
     }
 
     impl Futex {
         /// Sleeps while the word equals `expected`. It may return early, and returns true if a Unix signal made it.
-        pub fn wait(&self, expected: u32, timeout: Option<Duration>) -> bool {
+        pub(crate) fn wait(&self, expected: u32, timeout: Option<Duration>) -> bool {
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
             futex::wait(&self.word, futex::Flags::PRIVATE, expected, timeout.as_ref())
                 == Err(rustix::io::Errno::INTR)
         }
 
-        pub fn wake_all(&self) {
+        pub(crate) fn wake_all(&self) {
             _ = futex::wake(&self.word, futex::Flags::PRIVATE, i32::MAX as u32);
         }
     }
@@ -179,10 +179,10 @@ mod model {
     use std::cell::Cell;
     use std::time::Duration;
 
-    pub use loom::cell::UnsafeCell;
-    pub use loom::sync::Mutex;
-    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
-    pub use loom::thread::yield_now;
+    pub(crate) use loom::cell::UnsafeCell;
+    pub(crate) use loom::sync::Mutex;
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::thread::yield_now;
 
     use super::{Ordering, Site};
 
@@ -191,12 +191,12 @@ mod model {
         pub static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
     }
 
-    pub fn is_weakened(site: Site) -> bool {
+    pub(crate) fn is_weakened(site: Site) -> bool {
         WEAKENED.get() == Some(site)
     }
 
     /// Loom never lets a load see a later store, as a weak processor may; it does report the race that allows it.
-    pub fn load_word(word: &AtomicU64, contended: bool) -> u64 {
+    pub(crate) fn load_word(word: &AtomicU64, contended: bool) -> u64 {
         // SAFETY: loom's atomics are simulated, and it panics on a racing store.
         if contended { word.load(Ordering::Relaxed) } else { unsafe { word.unsync_load() } }
     }
@@ -206,30 +206,30 @@ mod model {
     }
 
     /// Loom has no `membarrier`. One shared word orders the two barriers, and lends a plain fence nothing.
-    pub fn light_barrier() {
+    pub(crate) fn light_barrier() {
         BARRIERS.fetch_add(1, Ordering::AcqRel);
     }
 
-    pub fn heavy_barrier() -> bool {
+    pub(crate) fn heavy_barrier() -> bool {
         light_barrier();
         fence(Ordering::SeqCst);
         true
     }
 
     #[derive(Debug, Default)]
-    pub struct Futex {
+    pub(crate) struct Futex {
         pub word: AtomicU32,
     }
 
     impl Futex {
         /// Spins, so that the model lends no ordering that a futex does not promise.
-        pub fn wait(&self, expected: u32, _: Option<Duration>) -> bool {
+        pub(crate) fn wait(&self, expected: u32, _: Option<Duration>) -> bool {
             while self.word.load(Ordering::Relaxed) == expected {
                 yield_now();
             }
             false
         }
 
-        pub fn wake_all(&self) {}
+        pub(crate) fn wake_all(&self) {}
     }
 }

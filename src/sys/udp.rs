@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags, SocketType};
 
 use super::icmp;
-pub use super::icmp::IcmpError;
+pub(crate) use super::icmp::IcmpError;
 use super::interfaces::canonical;
 
 /// Each socket asks for buffers of this size, which the kernel cuts down to `net.core.rmem_max` or `wmem_max`.
@@ -20,7 +20,7 @@ const BUFFER_BY_DEFAULT: usize = 208 << 10;
 /// A bound socket that sends to and receives from any peer. No call blocks. Where a sandbox refuses the cheapest system
 /// call for a job, the socket tries another.
 #[derive(Debug)]
-pub struct UdpSocket {
+pub(crate) struct UdpSocket {
     socket: OwnedFd,
     is_v6: bool,
 }
@@ -52,7 +52,7 @@ fn set_option(socket: &OwnedFd, level: c_int, name: c_int, value: c_int) -> io::
 }
 
 /// Returns whether a call failed because a sandbox, a security module or the kernel does not allow it at all.
-pub fn is_refusal(error: &io::Error) -> bool {
+pub(crate) fn is_refusal(error: &io::Error) -> bool {
     use libc::{EACCES, EAFNOSUPPORT, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
     matches!(
         error.raw_os_error(),
@@ -63,7 +63,7 @@ pub fn is_refusal(error: &io::Error) -> bool {
 impl UdpSocket {
     /// Binds a socket. The IPv6 wildcard takes IPv4 too. Any option may be refused, since each only makes things
     /// faster.
-    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
         let socket = open_socket(address, SocketFlags::NONBLOCK)?;
         // Don't fragment, and leave the path's MTU to the protocol, which also copes with hops that send no ICMP.
         _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE);
@@ -89,27 +89,27 @@ impl UdpSocket {
         }
     }
 
-    pub fn port(&self) -> io::Result<u16> {
+    pub(crate) fn port(&self) -> io::Result<u16> {
         Ok(local_address(&self.socket)?.port())
     }
 
-    pub fn receive_buffer(&self) -> usize {
+    pub(crate) fn receive_buffer(&self) -> usize {
         net::sockopt::socket_recv_buffer_size(self).unwrap_or(BUFFER_BY_DEFAULT)
     }
 
     /// Returns false only if the socket is known to be empty.
-    pub fn may_have_datagram(&self) -> bool {
+    pub(crate) fn may_have_datagram(&self) -> bool {
         net::recv(self, &mut [0u8; 0], RecvFlags::PEEK).err() != Some(rustix::io::Errno::AGAIN)
     }
 
     /// Returns whether the kernel can cut a send into datagrams, as it can from 4.18 on.
-    pub fn can_segment(&self) -> bool {
+    pub(crate) fn can_segment(&self) -> bool {
         set_option(&self.socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
     }
 
     /// Sends `bytes` cut into datagrams of `segment` bytes.
     #[inline]
-    pub fn send_segmented(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {
+    pub(crate) fn send_segmented(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {
         // Linux takes an IPv4 address on an IPv6 socket as it is.
         let mut to = SocketAddrAny::from(to);
         let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
@@ -134,7 +134,7 @@ impl UdpSocket {
 
     /// Sends one datagram, by the cheapest call there is.
     #[inline]
-    pub fn send_whole(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn send_whole(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
         match net::sendto(self, bytes, SendFlags::empty(), &to) {
             Ok(_) => Ok(()),
             Err(error) => self.send_by_sendmsg(to, bytes, error.into()),
@@ -152,7 +152,7 @@ impl UdpSocket {
 
     /// Receives a datagram, or several that the kernel has joined, and returns the sender and the length.
     #[inline]
-    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
         match net::recvfrom(self, &mut *bytes, RecvFlags::empty()) {
             Ok((len, _, from)) => Ok((canonical(from.and_then(|from| from.try_into().ok())), len)),
             Err(error @ rustix::io::Errno::AGAIN) => Err(error.into()),
@@ -172,7 +172,7 @@ impl UdpSocket {
 
     /// Takes the next queued ICMP error. Each such error also makes one send or receive fail, whichever peer that is
     /// for.
-    pub fn receive_error(&self, quoted: &mut [u8]) -> io::Result<IcmpError> {
+    pub(crate) fn receive_error(&self, quoted: &mut [u8]) -> io::Result<IcmpError> {
         let outcome = icmp::receive(self, quoted);
         // Errors that cannot be read would fill the receive buffer, and keep waking the helper thread.
         if outcome.as_ref().is_err_and(is_refusal) {
@@ -183,7 +183,7 @@ impl UdpSocket {
 }
 
 /// Returns the local address and the largest UDP payload of the route to `to`. It sends nothing.
-pub fn route(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
+pub(crate) fn route(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
     let socket = open_socket(to, SocketFlags::empty())?;
     net::connect(&socket, &to)?;
     let local = local_address(&socket)?.ip();

@@ -15,11 +15,11 @@ use super::secret::Secret;
 use crate::error::{Failure, Fault};
 use crate::settings::Paths;
 
-pub const FIRST_CONTACT_LIMIT: Duration = Duration::from_secs(30);
+pub(crate) const FIRST_CONTACT_LIMIT: Duration = Duration::from_secs(30);
 
 /// A local endpoint's place among those of one transport. Unlike an [`EndpointIndex`] it is dense, so a path can keep
 /// a vector by it. It never leaves the process, and is reused once the endpoint has been removed.
-pub type EndpointNumber = usize;
+pub(crate) type EndpointNumber = usize;
 
 /// How far a local endpoint has come in closing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

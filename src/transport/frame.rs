@@ -15,11 +15,11 @@ pub const MAX_WORDS: usize = 6;
 /// Someone waits for the peer to consume the frame.
 pub const AWAITED: u16 = 1 << 6;
 /// The frame counts as a message in the statistics.
-pub const COUNTED: u16 = 1 << 7;
+pub(crate) const COUNTED: u16 = 1 << 7;
 /// Another frame follows at once.
 pub const FOLLOWED: u16 = 1 << 8;
 /// The last word is a checksum. The transport sets this bit, and clears it before a [`Sink`] sees the frame.
-pub const VERIFIED: u16 = 1 << 9;
+pub(crate) const VERIFIED: u16 = 1 << 9;
 
 /// A session's index among those of its transport. It is reused after [`Sink::session_ended`].
 pub type Peer = usize;

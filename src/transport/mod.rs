@@ -4,18 +4,18 @@
 //! each peer by a *path*, which is shared memory, UDP or verbs. The simulator has another, in memory.
 
 mod choice;
-pub mod datagram;
-pub mod directory;
-pub mod fingerprint;
-pub mod frame;
+pub(crate) mod datagram;
+pub(crate) mod directory;
+pub(crate) mod fingerprint;
+pub(crate) mod frame;
 mod interface;
 mod liveness;
-pub mod name;
+pub(crate) mod name;
 mod network;
-pub mod secret;
+pub(crate) mod secret;
 pub(crate) mod shm;
 mod snapshot;
-pub mod stats;
+pub(crate) mod stats;
 mod system;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -24,7 +24,8 @@ mod verbs;
 mod verify;
 
 pub use interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
-pub use system::{Identity, SystemTransport};
+pub use system::Identity;
+pub(crate) use system::SystemTransport;
 pub use verbs::has_device as has_verbs_device;
 
 // Each of these causes continues a sentence that starts with the peer.

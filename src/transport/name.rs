@@ -368,7 +368,7 @@ fn expand_gid(low: u64) -> Ipv6Addr {
 }
 
 /// The text continues a sentence that starts with the peer.
-pub fn speaks_other_version(version: u8) -> String {
+pub(crate) fn speaks_other_version(version: u8) -> String {
     format!(
         "speaks rsfab wire version {version} and this build {WIRE_VERSION}; run the same rsfab release on every host"
     )

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use super::name::{EndpointId, Name};
 
 /// A proof is the start of an HMAC-SHA-256, or zeros from an endpoint without a key.
-pub type Proof = [u8; 16];
+pub(crate) type Proof = [u8; 16];
 
 /// What a proof vouches for. It is of no use in another kind of message, to another endpoint or in another contact.
 #[derive(Clone, Copy, Debug)]

@@ -11,7 +11,7 @@ use crate::settings::Paths;
 
 impl SystemTransport {
     /// Describes the endpoint and its peers. The protocol adds their addresses and operations.
-    pub fn snapshot(&self, endpoint: EndpointIndex) -> stat::Endpoint {
+    pub(crate) fn snapshot(&self, endpoint: EndpointIndex) -> stat::Endpoint {
         stat::Endpoint {
             id: Fingerprint::of(self.directory.endpoint(endpoint).name.id()),
             totals: self.totals(endpoint).into(),
@@ -20,7 +20,7 @@ impl SystemTransport {
         }
     }
 
-    pub fn peer_snapshot(&self, peer: Peer) -> stat::Peer {
+    pub(crate) fn peer_snapshot(&self, peer: Peer) -> stat::Peer {
         let record = &self.directory[peer];
         let measured = if record.is_connecting() {
             Some(stat::Peer { silence_ms: record.contact_time.as_millis() as u64, ..Default::default() })
@@ -42,7 +42,7 @@ impl SystemTransport {
     }
 
     /// Returns what each path has carried for the endpoint, in sessions that have ended too.
-    pub fn totals(&self, endpoint: EndpointIndex) -> [(Path, Counters); 4] {
+    pub(crate) fn totals(&self, endpoint: EndpointIndex) -> [(Path, Counters); 4] {
         let PathCounts { own, shm, udp, verbs, .. } = self.path_counts(endpoint);
         [
             (Path::Own, own.into()),

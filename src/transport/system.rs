@@ -44,7 +44,7 @@ pub struct Identity {
 ///
 /// [`Self::open`] brings the first endpoint and [`Self::try_add_endpoint`] the others. Dropping the transport removes
 /// those that are left.
-pub struct SystemTransport {
+pub(crate) struct SystemTransport {
     pub(super) shm: Shm,
     /// This is `FI_RSFAB_VERIFY`, kept where a send reads it without following a pointer.
     verifies: bool,
@@ -61,7 +61,7 @@ pub struct SystemTransport {
 
 impl SystemTransport {
     /// Opens a transport with its first endpoint.
-    pub fn open(
+    pub(crate) fn open(
         endpoint: EndpointIndex,
         identity: Identity,
         settings: Arc<Settings>,
@@ -91,7 +91,7 @@ impl SystemTransport {
 
     /// Adds a further endpoint. Returns false if that needs a transport of its own, as one that is known by a socket
     /// address does: the address could not say which of several endpoints is meant.
-    pub fn try_add_endpoint(&mut self, endpoint: EndpointIndex, identity: Identity) -> Result<bool> {
+    pub(crate) fn try_add_endpoint(&mut self, endpoint: EndpointIndex, identity: Identity) -> Result<bool> {
         if identity.address.is_some() || self.name.socket().is_some() {
             return Ok(false);
         }
@@ -119,12 +119,12 @@ impl SystemTransport {
     }
 
     /// Keeps a C handler that overwrites its frame from faulting. It must come before the first contact.
-    pub fn make_frames_writable(&mut self) {
+    pub(crate) fn make_frames_writable(&mut self) {
         self.shm.make_frames_writable();
     }
 
     /// Returns the speed of the RDMA port in use.
-    pub fn verbs_gigabits(&self) -> Option<u32> {
+    pub(crate) fn verbs_gigabits(&self) -> Option<u32> {
         self.network.as_ref()?.verbs_gigabits()
     }
 

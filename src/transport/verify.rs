@@ -11,13 +11,13 @@ fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
 }
 
 /// Returns the frame's kind and words with its checksum added as a last word.
-pub fn seal(kind: u16, words: &[u64], payload: Span<'_>) -> (u16, ArrayVec<u64, MAX_WORDS>) {
+pub(super) fn seal(kind: u16, words: &[u64], payload: Span<'_>) -> (u16, ArrayVec<u64, MAX_WORDS>) {
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
     (kind | VERIFIED, words.iter().copied().chain([checksum(kind, &bytes, &payload.to_vec())]).collect())
 }
 
 /// A sink that checks the frames that are sealed, and passes everything on.
-pub struct Verifying<'a, S> {
+pub(super) struct Verifying<'a, S> {
     pub sink: &'a mut S,
 }
 

@@ -15,7 +15,7 @@ fn on_every_host(setup: &str, options: &str) -> Result<Finished> {
     rig::with_module(on_three_hosts(setup, &line)?, Mpi::Mpich)?.run()
 }
 
-pub fn under(mpi: Mpi) -> Result<()> {
+pub(crate) fn under(mpi: Mpi) -> Result<()> {
     let line = format!(r#"{} "$RSFAB" check --json {PATIENT}"#, rig::launcher(mpi, &HOSTS[..2], 2));
     let job = rig::with_module(on_three_hosts("true", &line)?, mpi)?.run()?;
     let report = report(&job)?;
@@ -28,7 +28,7 @@ pub fn under(mpi: Mpi) -> Result<()> {
     expect(&job, 0, &["host-b"])
 }
 
-pub fn as_server_and_client() -> Result<()> {
+pub(crate) fn as_server_and_client() -> Result<()> {
     // A stray caller comes first, and must not end the server.
     let line = format!(
         r#""$AGENT" host-b "$RSFAB" check --server {PATIENT} &
@@ -40,13 +40,13 @@ pub fn as_server_and_client() -> Result<()> {
     expect(&job, 0, &["ignoring", "udp", "1 host-a"])
 }
 
-pub fn says_what_it_lacks() -> Result<()> {
+pub(crate) fn says_what_it_lacks() -> Result<()> {
     expect(&rig::rsfab()?.arg("check").run()?, 3, &["mpiexec or srun"])?;
     let job = on_three_hosts("true", r#""$RSFAB" check host-b:7000 --timeout 1"#)?.run()?;
     expect(&job, 3, &["cannot connect to host-b:7000", "--server"])
 }
 
-pub fn names_a_firewalled_host() -> Result<()> {
+pub(crate) fn names_a_firewalled_host() -> Result<()> {
     program("nft")?;
     let firewall =
         "nft 'table inet wall { chain in { type filter hook input priority 0; meta l4proto udp drop; }; }'";
@@ -54,7 +54,7 @@ pub fn names_a_firewalled_host() -> Result<()> {
     expect(&job, 1, &["FAILED", "host-c cannot be reached", "1 fault,"])
 }
 
-pub fn names_a_slow_host_that_differs() -> Result<()> {
+pub(crate) fn names_a_slow_host_that_differs() -> Result<()> {
     program("tc")?;
     let throttle =
         "ip link set eth0 mtu 1400 && tc qdisc add dev eth0 root tbf rate 50mbit burst 128k latency 200ms";
@@ -62,7 +62,7 @@ pub fn names_a_slow_host_that_differs() -> Result<()> {
     expect(&job, 1, &["host-c is slow: bandwidth", "MTU differs: 1400 on host-c, but 1500 on host-a, host-b"])
 }
 
-pub fn names_a_host_without_an_endpoint() -> Result<()> {
+pub(crate) fn names_a_host_without_an_endpoint() -> Result<()> {
     let line = format!(r#"{} "$RSFAB" check {PATIENT}"#, rig::launcher(Mpi::Mpich, &HOSTS, 1));
     let job = on_three_hosts("ip link set eth0 down && ip link set eth0 name odd0 up", &line)?;
     let job = rig::with_module(job, Mpi::Mpich)?.env("FI_RSFAB_IFACE", "eth0").run()?;

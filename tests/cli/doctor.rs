@@ -24,7 +24,7 @@ fn without_mpi() -> Result<std::path::PathBuf> {
     }
 }
 
-pub fn proves_a_healthy_host() -> Result<()> {
+pub(crate) fn proves_a_healthy_host() -> Result<()> {
     program("ucx_info")?;
     let job = doctor()?.arg("--json").run()?.success()?;
     let report = report(&job)?;
@@ -46,7 +46,7 @@ pub fn proves_a_healthy_host() -> Result<()> {
     Ok(())
 }
 
-pub fn starts(mpi: Mpi) -> Result<()> {
+pub(crate) fn starts(mpi: Mpi) -> Result<()> {
     let path = format!("{}:{}", rig::mpi_folder(mpi)?.display(), without_mpi()?.display());
     let job = rig::with_module(doctor()?, mpi)?.env("PATH", path).arg("--json").run()?.success()?;
     let report = report(&job)?;
@@ -65,7 +65,7 @@ pub fn starts(mpi: Mpi) -> Result<()> {
 }
 
 /// The same MPI is faulty or healthy by how it is set up.
-pub fn finds_wrong_results(mpi: Mpi) -> Result<()> {
+pub(crate) fn finds_wrong_results(mpi: Mpi) -> Result<()> {
     let path = format!("{}:{}", rig::mpi_folder(mpi)?.display(), without_mpi()?.display());
     let after = |options| -> Result<_> {
         let line = format!(r#"eval "$("$0" env {options})" && "$0" doctor"#);
@@ -84,7 +84,7 @@ pub fn finds_wrong_results(mpi: Mpi) -> Result<()> {
     expect(&healthy, 0, &["no faults"])
 }
 
-pub fn names_bad_and_misspelt_settings() -> Result<()> {
+pub(crate) fn names_bad_and_misspelt_settings() -> Result<()> {
     let job = doctor()?.env("FI_RSFAB_PORTS", "many\x1b[2J").env("FI_RSFAB_VERFY", "1").run()?;
     ensure!(!job.stdout.contains('\x1b'), "a control character got through: {job}");
     expect(
@@ -94,7 +94,7 @@ pub fn names_bad_and_misspelt_settings() -> Result<()> {
     )
 }
 
-pub fn names_a_broken_plugin_and_path() -> Result<()> {
+pub(crate) fn names_a_broken_plugin_and_path() -> Result<()> {
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("librsfab-fi.so"), "cut short")?;
     let job = doctor()?.env("FI_PROVIDER_PATH", folder.path()).env("FI_RSFAB_IFACE", "absent0").run()?;

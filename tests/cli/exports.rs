@@ -19,7 +19,7 @@ fn environments<const STEPS: usize>(shell: Job, steps: [&str; STEPS]) -> Result<
     Ok(steps.map(|_| parts.next().unwrap_or_default()))
 }
 
-pub fn repeat_and_undo(shell: &str) -> Result<()> {
+pub(crate) fn repeat_and_undo(shell: &str) -> Result<()> {
     let shell = rig::with_module(Job::new(program(shell)?), Mpi::Open4)?
         .env("OMPI_MCA_btl", "it's $(mine) \"and\" \\ more")
         .env("FI_PROVIDER", "")
@@ -52,7 +52,7 @@ pub fn repeat_and_undo(shell: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn undo_keeps_later_changes() -> Result<()> {
+pub(crate) fn undo_keeps_later_changes() -> Result<()> {
     let steps = r#"eval "$("$RSFAB" env mpich)"
         FI_PROVIDER=tcp FI_PROVIDER_PATH=$FI_PROVIDER_PATH:/later
         eval "$("$RSFAB" env --undo)""#;
@@ -71,7 +71,7 @@ pub fn undo_keeps_later_changes() -> Result<()> {
     rig::expect(&damaged, 3, &["RSFAB_ENV_UNDO is not as `rsfab env` left it"])
 }
 
-pub fn refuses_bad_usage_and_settings() -> Result<()> {
+pub(crate) fn refuses_bad_usage_and_settings() -> Result<()> {
     const REFUSAL: &str = "export OMPI_MCA_pml=rsfab-env-failed";
     for words in [&["env", "lam"][..], &["env", "--ucks"], &["env", "--ucx", "--libfabric"]] {
         rig::expect(&rig::rsfab()?.args(words).run()?, 2, &[REFUSAL, "; false"])?;
@@ -85,7 +85,7 @@ pub fn refuses_bad_usage_and_settings() -> Result<()> {
     with_bad("--undo")?.success().map(drop)
 }
 
-pub fn sees_through_a_wrapper() -> Result<()> {
+pub(crate) fn sees_through_a_wrapper() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let wrapper = folder.path().join("mpiexec");
     let real = rig::mpi_folder(Mpi::Open4)?;
@@ -107,7 +107,7 @@ pub fn sees_through_a_wrapper() -> Result<()> {
     Ok(())
 }
 
-pub fn runs_ompi_info_only_if_needed() -> Result<()> {
+pub(crate) fn runs_ompi_info_only_if_needed() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for (name, line) in [("mpiexec", "echo 'mpiexec (Open MPI) 5.0.0'"), ("ompi_info", ": >\"$MARK\"")] {
         let script = folder.path().join(name);
@@ -124,7 +124,7 @@ pub fn runs_ompi_info_only_if_needed() -> Result<()> {
     Ok(())
 }
 
-pub fn finds_and_quotes_an_installed_plugin() -> Result<()> {
+pub(crate) fn finds_and_quotes_an_installed_plugin() -> Result<()> {
     let root = tempfile::tempdir()?;
     let prefix = root.path().join("it's $(echo a) \"prefix\"");
     let (command, folder) = (prefix.join("bin/rsfab"), prefix.join("lib/libfabric"));

@@ -43,20 +43,20 @@ fn judge(job: Finished, mpi: Mpi, recipe: Recipe) -> Result<()> {
 }
 
 /// A second run and the user's own `-x` do no harm.
-pub fn exports_suffice(mpi: Mpi, options: &str) -> Result<()> {
+pub(crate) fn exports_suffice(mpi: Mpi, options: &str) -> Result<()> {
     let line =
         format!(r#"{SET_UP} && eval "$("$RSFAB" env {options})" && {}"#, launch_with_own_variable(mpi));
     judge(script(mpi, &line)?.run()?, mpi, Recipe::Default)
 }
 
 /// Open MPI 4 refuses a second list beside the user's.
-pub fn join_the_users_own_list() -> Result<()> {
+pub(crate) fn join_the_users_own_list() -> Result<()> {
     let job = script(Mpi::Open4, &format!("{SET_UP} && {}", launch(Mpi::Open4, "")))?;
     judge(job.env("OWN", "a b").env("OMPI_MCA_mca_base_env_list", "OWN").run()?, Mpi::Open4, Recipe::Default)
 }
 
 /// The same goes for a list in Open MPI's own files.
-pub fn join_the_sites_list() -> Result<()> {
+pub(crate) fn join_the_sites_list() -> Result<()> {
     let home = tempfile::tempdir()?;
     fs::create_dir(home.path().join(".openmpi"))?;
     fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_base_env_list = SITE=1\n")?;
@@ -83,14 +83,14 @@ fn both_hosts_get(conf: &str, steps: &str, flags: &str, shown: &str, expected: &
     Ok(())
 }
 
-pub fn leave_every_x_alone() -> Result<()> {
+pub(crate) fn leave_every_x_alone() -> Result<()> {
     let steps = format!("export FI_RSFAB_IFACE==eth0 && {SET_UP} && {SET_UP}");
     let (flags, shown) = ("--tune ~/tuning -x OWN=3", "$SITE $TUNED $OWN $FI_RSFAB_IFACE $UCX_TLS");
     both_hosts_get("-x SITE=1\n", &steps, flags, shown, "1 2 3 =eth0 rsfab,self")
 }
 
 /// No file can hold the first value, or be written in that folder.
-pub fn pass_variables_without_a_file() -> Result<()> {
+pub(crate) fn pass_variables_without_a_file() -> Result<()> {
     for (own, value) in [("FI_OWN='a=b c'", "a=b c"), ("FI_OWN=a XDG_STATE_HOME=/dev/null", "a")] {
         let (steps, expected) = (format!("export {own} && {SET_UP}"), format!("1 3 {value} rsfab"));
         both_hosts_get("-x SITE=1\n", &steps, "-x OWN=3", "$SITE $OWN $FI_OWN $FI_PROVIDER", &expected)?;
@@ -98,7 +98,7 @@ pub fn pass_variables_without_a_file() -> Result<()> {
     Ok(())
 }
 
-pub fn outlast_an_unset_variable() -> Result<()> {
+pub(crate) fn outlast_an_unset_variable() -> Result<()> {
     let steps = format!("{SET_UP} && unset FI_PROVIDER FI_RSFAB_STATS");
     for conf in ["-x SITE=1\n", "mca_base_env_list = SITE=1\n"] {
         both_hosts_get(conf, &steps, "", "$SITE $UCX_TLS", "1 rsfab,self")?;
@@ -106,7 +106,7 @@ pub fn outlast_an_unset_variable() -> Result<()> {
     Ok(())
 }
 
-pub fn follow_the_lists_delimiter() -> Result<()> {
+pub(crate) fn follow_the_lists_delimiter() -> Result<()> {
     let in_a_file = ("mca_base_env_list_delimiter = +\nmca_base_env_list = A=1+B=2\n", "");
     let exported = ("", "export OMPI_MCA_mca_base_env_list_delimiter=+ OMPI_MCA_mca_base_env_list=A=1+B=2;");
     for (conf, own) in [in_a_file, exported] {
@@ -122,7 +122,7 @@ fn install(folder: &Path, plugins: &[&str]) -> Result<()> {
 }
 
 /// To UCX, a library that registers no transport is the same as one that has refused its version.
-pub fn go_around_a_ucx_that_refuses(mpi: Mpi) -> Result<()> {
+pub(crate) fn go_around_a_ucx_that_refuses(mpi: Mpi) -> Result<()> {
     let folder = tempfile::tempdir()?;
     install(folder.path(), &[PROVIDER])?;
     symlink(plugin_dir().join(PROVIDER), folder.path().join(UCX_TRANSPORT))?;
@@ -137,7 +137,7 @@ pub fn go_around_a_ucx_that_refuses(mpi: Mpi) -> Result<()> {
 }
 
 /// Each fault comes after the `eval` unless it says otherwise, and no script looks at the status of that.
-pub fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
+pub(crate) fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
     const BAD: &str = "FI_RSFAB_VERIFY=ye";
     let [one_host, two_hosts] = [rig::launcher(mpi, &BOTH[..1], 2), rig::launcher(mpi, &BOTH, 1)];
     let remove = r#"rm "${RSFAB%/*}"/lib*"#;
@@ -172,7 +172,7 @@ pub fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
 
 /// `FI_PROVIDER=rsfab`, and only what makes the MPI use libfabric at all: Debian's own settings turn that off in
 /// Open MPI, and conda-forge's MPICH and MVAPICH would take UCX.
-pub fn the_provider_alone_works(mpi: Mpi) -> Result<()> {
+pub(crate) fn the_provider_alone_works(mpi: Mpi) -> Result<()> {
     let flags = match mpi {
         Mpi::Open4 => "--mca mtl ofi -x FI_PROVIDER -x FI_PROVIDER_PATH -x FI_RSFAB_STATS",
         Mpi::Open5 => "-x FI_PROVIDER -x FI_PROVIDER_PATH -x FI_RSFAB_STATS",

@@ -81,7 +81,7 @@ impl Flood {
     }
 }
 
-pub fn trials(mpi: Mpi, all: bool) -> Vec<Trial> {
+pub(crate) fn trials(mpi: Mpi, all: bool) -> Vec<Trial> {
     let tiny_for_a_sleeper = Flood::Sleeper { bytes: 8, seconds: 4 };
     let many_for_a_latecomer = Flood::Late { count: 150_000, bytes: 4096, seconds: 3 };
     let on_one_host = |flood: Flood, name| flood.trial(mpi, name, Recipe::AllTraffic, PAIR);

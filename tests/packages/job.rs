@@ -12,7 +12,7 @@ const LAUNCHER: &str = "mpiexec.openmpi --allow-run-as-root --oversubscribe --mc
 
 /// How Open MPI reaches rsfab.
 #[derive(Clone, Copy)]
-pub enum Through {
+pub(crate) enum Through {
     Libfabric,
     Ucx,
 }
@@ -36,12 +36,12 @@ fn recipe(through: Through) -> Result<Vec<String>> {
     Ok(variables.map(|(name, value)| format!("{name}={value}")).collect())
 }
 
-pub fn checker() -> Result<PathBuf> {
+pub(crate) fn checker() -> Result<PathBuf> {
     checker::program(Mpi::Open4)
 }
 
 /// Appends the job to `start`. Fails unless rsfab's own counts show that it carried both ranks' data.
-pub fn is_carried(start: Job, through: Through, checker: &Path) -> Result<()> {
+pub(crate) fn is_carried(start: Job, through: Through, checker: &Path) -> Result<()> {
     let job = start.args(["env", "FI_RSFAB_STATS=1"]).args(recipe(through)?);
     let job = job.args(LAUNCHER.split(' ')).arg(checker).arg("nonblocking");
     judged(job.run()?, |job| Traffic::of(job, Layout::OneHost { ranks: 2 })?.expect_total(1 << 20))

@@ -31,7 +31,7 @@ fn check(kind: &str, terms: &str, text: &str) -> Result<Finished> {
         .run()
 }
 
-pub fn copyleft_is_refused() -> Result<()> {
+pub(crate) fn copyleft_is_refused() -> Result<()> {
     // In pieces, or the check would refuse this file.
     let title = concat!("GNU LESSER GENERAL\n *  PUBLIC", " LICENSE");
     let tag = |terms: &str| format!("/* SPDX-License-{}: {terms} */", "Identifier");

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use regex::Regex;
 use rsfab_tests::{Job, program, repo};
 
-pub fn lists_every_setting() -> Result<()> {
+pub(crate) fn lists_every_setting() -> Result<()> {
     let listing = Job::new(program("fi_info")?).arg("-e").over_rsfab()?.run()?.success()?.stdout;
     let entry = Regex::new(r"# (FI_RSFAB_\w+): .*\n# rsfab: (.*)")?;
     let expected: String = entry

@@ -28,7 +28,7 @@ fn files(folder: &Path) -> Vec<String> {
 }
 
 /// Installs into [`AWKWARD`].
-pub fn installed() -> Result<TempDir> {
+pub(crate) fn installed() -> Result<TempDir> {
     let home = tempdir()?;
     make(repo(), "install")?.arg(assignment("PREFIX", &home.path().join(AWKWARD))).run()?.success()?;
     Ok(home)
@@ -52,13 +52,13 @@ fn installed_from_a_clone() -> Result<TempDir> {
 }
 
 /// Awaits a command to run with the module loaded.
-pub fn with_module(home: &TempDir) -> Result<Job> {
+pub(crate) fn with_module(home: &TempDir) -> Result<Job> {
     let script = r#"eval "$("$0" bash autoinit)" && module use "$1" && module load rsfab && exec "${@:2}""#;
     let modules = home.path().join(AWKWARD).join("share/modulefiles");
     Ok(Job::new("bash").args(["-c", script]).arg(program("modulecmd")?).arg(modules))
 }
 
-pub fn module_carries_a_job_without_the_checkout() -> Result<()> {
+pub(crate) fn module_carries_a_job_without_the_checkout() -> Result<()> {
     let home = installed_from_a_clone()?;
     is_carried(with_module(&home)?, Through::Libfabric, &checker()?)?;
     let use_the_rest =
@@ -67,7 +67,7 @@ pub fn module_carries_a_job_without_the_checkout() -> Result<()> {
     with_module(&home)?.args(["sh", "-c", use_the_rest]).run()?.success().map(drop)
 }
 
-pub fn module_gives_ucx_the_transport() -> Result<()> {
+pub(crate) fn module_gives_ucx_the_transport() -> Result<()> {
     let ucx_info = tool("openmpi5/bin/ucx_info")?;
     let home = installed()?;
     let listing = with_module(&home)?.env("UCX_TLS", "rsfab").arg(ucx_info).arg("-d").run()?.success()?;
@@ -75,7 +75,7 @@ pub fn module_gives_ucx_the_transport() -> Result<()> {
     Ok(())
 }
 
-pub fn module_leaves_ucx_its_own() -> Result<()> {
+pub(crate) fn module_leaves_ucx_its_own() -> Result<()> {
     let home = installed()?;
     let show = "printenv UCX_MODULE_DIR && module unload rsfab && printenv UCX_MODULE_DIR";
     let job = with_module(&home)?.env("UCX_MODULE_DIR", "/site").args(["bash", "-c", show]).run()?;
@@ -95,7 +95,7 @@ pub fn module_leaves_ucx_its_own() -> Result<()> {
 }
 
 /// Intel's providers are all plugins, so a careless `FI_PROVIDER_PATH` leaves its MPI with none.
-pub fn module_hides_no_provider() -> Result<()> {
+pub(crate) fn module_hides_no_provider() -> Result<()> {
     let (home, fi_info, own) = (installed()?, program("fi_info")?, tool("impi/lib")?);
     let as_intel_sets_it = format!("{}:/usr/lib64/libfabric", own.display());
     let in_order = format!("@{}", own.display());
@@ -128,7 +128,7 @@ pub fn module_hides_no_provider() -> Result<()> {
     Ok(())
 }
 
-pub fn destdir_stages_and_uninstall_clears() -> Result<()> {
+pub(crate) fn destdir_stages_and_uninstall_clears() -> Result<()> {
     let scratch = tempdir()?;
     let (stage, prefix) = (scratch.path().join("a stage"), scratch.path().join("a prefix"));
     let paths = [assignment("DESTDIR", &stage), assignment("PREFIX", &prefix)];
@@ -148,7 +148,7 @@ pub fn destdir_stages_and_uninstall_clears() -> Result<()> {
     Ok(())
 }
 
-pub fn a_bad_prefix_is_refused() -> Result<()> {
+pub(crate) fn a_bad_prefix_is_refused() -> Result<()> {
     let stage = tempdir()?;
     for (prefix, reason) in [("PREFIX=apps", "absolute"), ("PREFIX=/a:b", "colon")] {
         let job = make(repo(), "install")?.arg(prefix).arg(assignment("DESTDIR", stage.path())).run()?;

@@ -10,10 +10,10 @@ use rsfab_tests::{Job, Missing, namespaces, repo, tool};
 use rustix::process::geteuid;
 use tempfile::TempDir;
 
-pub struct Root(TempDir);
+pub(crate) struct Root(TempDir);
 
 impl Root {
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         ensure!(geteuid().is_root(), Missing("root's rights, to install a package".to_owned()));
         namespaces()?;
         tool("clean-root/.installed")?;
@@ -32,27 +32,27 @@ impl Root {
     }
 
     /// What is put here appears in the root.
-    pub fn changes(&self) -> PathBuf {
+    pub(crate) fn changes(&self) -> PathBuf {
         self.0.path().join("upper")
     }
 
     /// Copies a file in, and returns its path there.
-    pub fn bring(&self, file: &Path) -> Result<PathBuf> {
+    pub(crate) fn bring(&self, file: &Path) -> Result<PathBuf> {
         let inside = Path::new("mnt").join(file.file_name().context("not a file")?);
         fs::copy(file, self.changes().join(&inside))?;
         Ok(Path::new("/").join(inside))
     }
 
     /// Awaits `NAME=VALUE` words, which are all its environment, and a command.
-    pub fn job(&self) -> Job {
+    pub(crate) fn job(&self) -> Job {
         Job::new(repo().join("tests/packages/enter")).arg(self.0.path())
     }
 
-    pub fn unprivileged_job(&self) -> Job {
+    pub(crate) fn unprivileged_job(&self) -> Job {
         self.job().args(["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "env"])
     }
 
-    pub fn files(&self) -> Result<BTreeSet<String>> {
+    pub(crate) fn files(&self) -> Result<BTreeSet<String>> {
         let listing = self.job().args(["find", "/", "-xdev"]).run()?.success()?;
         Ok(listing.stdout.lines().map(str::to_owned).collect())
     }

@@ -42,13 +42,13 @@ fn folder() -> Result<PathBuf> {
     MADE.clone().map_err(|error| anyhow!(error))
 }
 
-pub fn package(extension: &str) -> Result<PathBuf> {
+pub(crate) fn package(extension: &str) -> Result<PathBuf> {
     let mut files = fs::read_dir(folder()?)?.flatten().map(|entry| entry.path());
     files.find(|file| file.extension() == Some(extension.as_ref())).context("no such package was written")
 }
 
 /// Debian's.
-pub fn library_folder() -> Result<String> {
+pub(crate) fn library_folder() -> Result<String> {
     let multiarch = Job::new(program("cc")?).arg("-print-multiarch").run()?.success()?.stdout;
     Ok(format!("/usr/lib/{}", multiarch.trim()))
 }
@@ -65,7 +65,7 @@ fn ucx_carries_a_job(root: &Root, libdir: &str, checker: &Path) -> Result<()> {
     is_carried(start, Through::Ucx, checker)
 }
 
-pub fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
+pub(crate) fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
     let root = Root::new()?;
     let (deb, checker) = (root.bring(&package("deb")?)?, root.bring(&checker()?)?);
     let before = root.files()?;
@@ -83,7 +83,7 @@ pub fn deb_carries_a_job_and_leaves_nothing() -> Result<()> {
 }
 
 /// The root is Debian's, so its libfabric must be told of the folder that an RPM system's searches.
-pub fn rpm_carries_a_job() -> Result<()> {
+pub(crate) fn rpm_carries_a_job() -> Result<()> {
     let root = Root::new()?;
     let install = Job::new(program("rpm")?).args(["--install", "--nodeps", "--dbpath=/mnt/rpm", "--root"]);
     install.arg(root.changes()).arg(package("rpm")?).run()?.success()?;
@@ -98,11 +98,11 @@ fn linter(name: &str) -> Result<Job, Missing> {
     Ok(Job::new(program(name)?).timeout(PATIENCE))
 }
 
-pub fn lintian_finds_no_error() -> Result<()> {
+pub(crate) fn lintian_finds_no_error() -> Result<()> {
     linter("lintian")?.args(["--fail-on", "error"]).arg(package("deb")?).run()?.success().map(drop)
 }
 
-pub fn rpmlint_finds_no_error() -> Result<()> {
+pub(crate) fn rpmlint_finds_no_error() -> Result<()> {
     let [filters, spec] = ["rpmlintrc", "spec"].map(|kind| repo().join(format!("packaging/rsfab.{kind}")));
     let report = linter("rpmlint")?.arg("--rpmlintrc").args([filters, spec, package("rpm")?]).run()?;
     ensure!(report.status.success() && report.stdout.contains(" 0 errors"), "{report}");

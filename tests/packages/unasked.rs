@@ -113,7 +113,7 @@ fn changes_nothing(mpi: Mpi, installation: &Installation) -> Result<()> {
     Ok(())
 }
 
-pub fn trials() -> impl Iterator<Item = Trial> {
+pub(crate) fn trials() -> impl Iterator<Item = Trial> {
     Mpi::ALL.into_iter().flat_map(|mpi| {
         [
             trial(format!("unasked::package::{mpi}"), move || changes_nothing(mpi, &package(mpi)?)),

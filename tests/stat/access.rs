@@ -18,7 +18,7 @@ use crate::stage::{column, command_file, processes, same, says, start, stat};
 const OWNER: u32 = 40_001;
 const STRANGER: u32 = 40_002;
 
-pub fn another_user_is_refused(subject: &str) -> Result<()> {
+pub(crate) fn another_user_is_refused(subject: &str) -> Result<()> {
     // The checkout may be out of other users' reach.
     let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir()?;
     let program = shell_words::split(subject)?.into_iter().nth_back(1).context("no program")?;
@@ -46,7 +46,7 @@ pub fn another_user_is_refused(subject: &str) -> Result<()> {
     says(ask_as(0, &[pid]), 0, &["Endpoint"])
 }
 
-pub fn slow_and_bad_callers(subject: &str) -> Result<()> {
+pub(crate) fn slow_and_bad_callers(subject: &str) -> Result<()> {
     start::<1>(subject)?;
     let sockets = fs::read_to_string("/proc/net/unix")?;
     let name =
@@ -70,7 +70,7 @@ pub fn slow_and_bad_callers(subject: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn an_answer_is_not_trusted(subject: &str) -> Result<()> {
+pub(crate) fn an_answer_is_not_trusted(subject: &str) -> Result<()> {
     let [pid] = start(subject)?;
     let pretend = |claimed: u32, replies: Vec<String>| -> Result<()> {
         let listener =

@@ -21,7 +21,7 @@ fn has_all_posted(endpoint: &Value) -> bool {
         && ignores.as_array().into_iter().flatten().flat_map(Value::as_str).count() == 2
 }
 
-pub fn shows_the_tags(subject: &str) -> Result<()> {
+pub(crate) fn shows_the_tags(subject: &str) -> Result<()> {
     for (pid, other) in deadlock(subject, has_all_posted)?.into_iter().zip([1, 0]) {
         says(
             stat(&pid.to_string()),
@@ -54,7 +54,7 @@ pub fn shows_the_tags(subject: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn a_stopped_rank(subject: &str) -> Result<()> {
+pub(crate) fn a_stopped_rank(subject: &str) -> Result<()> {
     let [running, stopped] = deadlock(subject, has_all_posted)?;
     signal(stopped, Signal::STOP)?;
     processes_once(&running.to_string(), |all| {
@@ -65,7 +65,7 @@ pub fn a_stopped_rank(subject: &str) -> Result<()> {
     says(stat(&stopped.to_string()), 0, &["tag 42"])
 }
 
-pub fn under_ucx(subject: &str) -> Result<()> {
+pub(crate) fn under_ucx(subject: &str) -> Result<()> {
     deadlock(subject, |endpoint| endpoint["totals"]["shm"]["received_messages"].as_u64() >= Some(2))?;
     says(
         stat(""),

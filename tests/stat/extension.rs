@@ -9,7 +9,7 @@ use crate::stage::{Subject, compile};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub fn example(core: Core) -> Result<()> {
+pub(crate) fn example(core: Core) -> Result<()> {
     let example = Job::new(compile("counters", "examples/counters.c")?).over_rsfab()?.on_core(core)?;
     for path in ["shm", "udp"] {
         let job = example.clone().env("FI_RSFAB_PATHS", path).timeout(TIMEOUT).run()?.success()?;
@@ -18,6 +18,6 @@ pub fn example(core: Core) -> Result<()> {
     Ok(())
 }
 
-pub fn edges() -> Result<()> {
+pub(crate) fn edges() -> Result<()> {
     Subject::Own("extension").job()?.timeout(TIMEOUT).run()?.success().map(drop)
 }

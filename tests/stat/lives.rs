@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::stage::{column, processes, processes_once, same, says, signal, start, stat};
 
-pub fn a_forked_child(subject: &str) -> Result<()> {
+pub(crate) fn a_forked_child(subject: &str) -> Result<()> {
     let [parent, child] = start(subject)?;
     let both = Value::from(processes("")?);
     same(&column(&both, "own_pid"), json!([parent, child]))?;
@@ -20,7 +20,7 @@ pub fn a_forked_child(subject: &str) -> Result<()> {
     says(stat(&parent.to_string()), 3, &["there is no process"])
 }
 
-pub fn pid_namespaces(subject: &str) -> Result<()> {
+pub(crate) fn pid_namespaces(subject: &str) -> Result<()> {
     for _ in 0..2 {
         start::<1>(&format!("unshare --pid --fork env {subject}"))?;
     }
@@ -34,7 +34,7 @@ pub fn pid_namespaces(subject: &str) -> Result<()> {
     says(from_inside, 0, &["Process 1 of another PID namespace"])
 }
 
-pub fn absences(subject: &str) -> Result<()> {
+pub(crate) fn absences(subject: &str) -> Result<()> {
     let [pid] = start(&format!("unshare --net env FI_RSFAB_PATHS=shm {subject}"))?;
     says(stat(""), 3, &["none of your processes"])?;
     says(stat(&pid.to_string()), 3, &["another network namespace: run nsenter"])?;
@@ -43,7 +43,7 @@ pub fn absences(subject: &str) -> Result<()> {
     says(stat("--limit 10001"), 2, &["--limit"])
 }
 
-pub fn a_watch(subject: &str) -> Result<()> {
+pub(crate) fn a_watch(subject: &str) -> Result<()> {
     let [pid] = start(subject)?;
     for is_reader_first in [true, false] {
         let mut watch =

@@ -16,7 +16,7 @@ fn stuck_pair(subject: &str) -> Result<[Value; 2]> {
     Ok([0, 1].map(|index| found[0]["endpoints"][index].clone()))
 }
 
-pub fn are_listed(subject: &str) -> Result<()> {
+pub(crate) fn are_listed(subject: &str) -> Result<()> {
     let [sender, receiver] = stuck_pair(subject)?;
     for (list, total, tags) in [
         (&receiver["receives"], 5000, ["0x10000", "0x10001", "0x10002"]),
@@ -41,7 +41,7 @@ pub fn are_listed(subject: &str) -> Result<()> {
     )
 }
 
-pub fn a_lossy_peer(subject: &str) -> Result<()> {
+pub(crate) fn a_lossy_peer(subject: &str) -> Result<()> {
     let mut lose = Command::new(rsfab_tests::program("nft")?);
     lose.arg(
         "table inet loss { chain in { type filter hook input priority 0; numgen random mod 5 0 drop; }; }",
@@ -59,7 +59,7 @@ pub fn a_lossy_peer(subject: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn a_held_lock(subject: &str) -> Result<()> {
+pub(crate) fn a_held_lock(subject: &str) -> Result<()> {
     let [pid] = start(subject)?;
     says(stat(&pid.to_string()), 1, &["busy: the application kept the lock of 1 "])
 }

@@ -18,13 +18,13 @@ use serde_json::Value;
 const PERFORM: &str = "--perform";
 
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub(crate) enum Subject {
     /// `c/subject.c`, in this state.
     Own(&'static str),
     Deadlock(Mpi),
 }
 
-pub struct Case {
+pub(crate) struct Case {
     pub name: String,
     pub subject: Subject,
     /// It is given the subject's command line.
@@ -32,7 +32,7 @@ pub struct Case {
 }
 
 impl Subject {
-    pub fn job(self) -> Result<Job> {
+    pub(crate) fn job(self) -> Result<Job> {
         match self {
             Self::Own(state) => {
                 Job::new(compile("subject", "tests/stat/c/subject.c")?).arg(state).over_rsfab()
@@ -46,13 +46,13 @@ impl Subject {
     }
 }
 
-pub fn compile(name: &str, source: &str) -> Result<PathBuf> {
+pub(crate) fn compile(name: &str, source: &str) -> Result<PathBuf> {
     let compiler = Job::new(program("cc")?).arg("-I").arg(repo().join("capi/ofi/include"));
     compile_c(name, compiler, &repo().join(source), &["-lfabric"])
 }
 
 impl Case {
-    pub fn stage(&self) -> Result<()> {
+    pub(crate) fn stage(&self) -> Result<()> {
         ensure!(command_file().exists(), "{} is not built: run make", command_file().display());
         if self.name.contains("another_user") && !geteuid().is_root() {
             return Err(Missing("root, to act as two users".to_owned()).into());
@@ -67,7 +67,7 @@ impl Case {
     }
 }
 
-pub fn perform_if_asked(cases: &[Case]) -> Option<ExitCode> {
+pub(crate) fn perform_if_asked(cases: &[Case]) -> Option<ExitCode> {
     let [_, flag, name, subject] = &env::args().collect::<Vec<_>>()[..] else { return None };
     let outcome = (cases.iter().find(|case| flag == PERFORM && case.name == *name)?.check)(subject);
     Some(
@@ -76,7 +76,7 @@ pub fn perform_if_asked(cases: &[Case]) -> Option<ExitCode> {
 }
 
 /// Returns the PIDs that the subject's `N` processes have for themselves, lowest first, once all are ready.
-pub fn start<const N: usize>(subject: &str) -> Result<[u32; N]> {
+pub(crate) fn start<const N: usize>(subject: &str) -> Result<[u32; N]> {
     let mut child =
         Command::new("sh").args(["-c", &format!("exec env {subject}")]).stdout(Stdio::piped()).spawn()?;
     let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines().map_while(Result::ok);
@@ -87,22 +87,22 @@ pub fn start<const N: usize>(subject: &str) -> Result<[u32; N]> {
     pids.try_into().ok().context("the subject ended before it was ready")
 }
 
-pub fn signal(pid: u32, signal: Signal) -> Result<()> {
+pub(crate) fn signal(pid: u32, signal: Signal) -> Result<()> {
     Ok(kill_process(Pid::from_raw(pid.try_into()?).context("PID 0")?, signal)?)
 }
 
-pub fn command_file() -> PathBuf {
+pub(crate) fn command_file() -> PathBuf {
     plugin_dir().join("rsfab")
 }
 
-pub fn stat(arguments: &str) -> Command {
+pub(crate) fn stat(arguments: &str) -> Command {
     let mut command = Command::new(command_file());
     command.arg("stat").args(arguments.split_whitespace());
     command
 }
 
 /// Returns all that it prints, which also goes into the report of a failure.
-pub fn run(mut command: Command, status: i32) -> Result<String> {
+pub(crate) fn run(mut command: Command, status: i32) -> Result<String> {
     let output = command.output()?;
     let text = String::from_utf8([output.stdout, output.stderr].concat())?;
     println!("{command:?}\n{text:.4000}");
@@ -111,7 +111,7 @@ pub fn run(mut command: Command, status: i32) -> Result<String> {
 }
 
 /// With runs of spaces made one, so that the columns' widths do not matter.
-pub fn says(command: Command, status: i32, patterns: &[&str]) -> Result<()> {
+pub(crate) fn says(command: Command, status: i32, patterns: &[&str]) -> Result<()> {
     let text = regex::Regex::new(" +")?.replace_all(&run(command, status)?, " ").into_owned();
     for pattern in patterns {
         ensure!(regex::Regex::new(pattern)?.is_match(&text), "nothing matches {pattern}");
@@ -120,7 +120,7 @@ pub fn says(command: Command, status: i32, patterns: &[&str]) -> Result<()> {
 }
 
 /// The processes that `--json` lists, as soon as they are `wanted`. The watchdog bounds the wait.
-pub fn processes_once(arguments: &str, wanted: impl Fn(&[Value]) -> bool) -> Result<Vec<Value>> {
+pub(crate) fn processes_once(arguments: &str, wanted: impl Fn(&[Value]) -> bool) -> Result<Vec<Value>> {
     loop {
         let output = stat(arguments).arg("--json").output()?;
         let report: Value = serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
@@ -133,17 +133,17 @@ pub fn processes_once(arguments: &str, wanted: impl Fn(&[Value]) -> bool) -> Res
     }
 }
 
-pub fn processes(arguments: &str) -> Result<Vec<Value>> {
+pub(crate) fn processes(arguments: &str) -> Result<Vec<Value>> {
     processes_once(arguments, |_| true)
 }
 
 /// One field of each object of a list.
-pub fn column(list: &Value, field: &str) -> Value {
+pub(crate) fn column(list: &Value, field: &str) -> Value {
     list.as_array().into_iter().flatten().map(|entry| entry[field].clone()).collect()
 }
 
 #[track_caller]
-pub fn same(found: &Value, expected: Value) -> Result<()> {
+pub(crate) fn same(found: &Value, expected: Value) -> Result<()> {
     ensure!(*found == expected, "{}: found {found}, not {expected}", std::panic::Location::caller());
     Ok(())
 }

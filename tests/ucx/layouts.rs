@@ -127,7 +127,7 @@ fn structures() -> String {
     .concat()
 }
 
-pub fn match_the_headers(ucx: Ucx) -> Result<()> {
+pub(crate) fn match_the_headers(ucx: Ucx) -> Result<()> {
     let source = tempfile::Builder::new().suffix(".c").tempfile()?;
     std::fs::write(
         &source,

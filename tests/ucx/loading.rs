@@ -15,7 +15,7 @@ fn listings(job: &Finished) -> usize {
     job.stdout.matches("Transport: rsfab").count()
 }
 
-pub fn is_listed(ucx: Ucx) -> Result<()> {
+pub(crate) fn is_listed(ucx: Ucx) -> Result<()> {
     let info = ucx.load(Job::new(ucx.program("ucx_info")?))?;
     for (paths, count) in [("all", 2), ("shm", 1), ("udp", 1)] {
         let job = devices(info.clone().env("FI_RSFAB_PATHS", paths))?;
@@ -47,7 +47,7 @@ fn expect_no_trace(job: Job) -> Result<()> {
     Ok(())
 }
 
-pub fn unasked_it_is_silent(ucx: Ucx) -> Result<()> {
+pub(crate) fn unasked_it_is_silent(ucx: Ucx) -> Result<()> {
     let plain = unasked(ucx, ucx.program("ucx_info")?)?;
     let stale = plain.clone().env("FI_RSFAB_PORTS", "many").env("FI_RSFAB_IFCE", "eth0");
     [
@@ -62,7 +62,7 @@ pub fn unasked_it_is_silent(ucx: Ucx) -> Result<()> {
     .try_for_each(expect_no_trace)
 }
 
-pub fn the_opt_in_brings_it(ucx: Ucx) -> Result<()> {
+pub(crate) fn the_opt_in_brings_it(ucx: Ucx) -> Result<()> {
     let job = unasked(ucx, ucx.program("ucx_info")?)?.env("FI_RSFAB_ENABLE", "yes").env("FI_RSFAB_PORT", "1");
     let job = worker(job)?.success()?;
     ensure!(
@@ -73,7 +73,7 @@ pub fn the_opt_in_brings_it(ucx: Ucx) -> Result<()> {
 }
 
 /// Although other transports are allowed.
-pub fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
+pub(crate) fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
     let info = ucx.load(Job::new(ucx.program("ucx_info")?))?.env("UCX_TLS", "rsfab,sm,tcp,self");
     for (name, value, words) in [
         ("FI_RSFAB_PORTS", "many", "=\"many\" is not valid"),
@@ -87,7 +87,7 @@ pub fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
     Ok(())
 }
 
-pub fn another_version_is_refused() -> Result<()> {
+pub(crate) fn another_version_is_refused() -> Result<()> {
     let info = tool("unsupported-ucx/bin/ucx_info")?;
     let job = devices(Ucx::Debian.load(Job::new(&info))?)?;
     let has_said_why = job.stderr.lines().count() == 1 && job.stderr.starts_with("rsfab: UCX 1.20.");

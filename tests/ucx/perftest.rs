@@ -43,7 +43,7 @@ fn run(ucx: Ucx, path: &str, arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-pub fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
+pub(crate) fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
     [("shm", "memory"), ("udp", "network")].into_iter().flat_map(move |(path, device)| {
         let through_ucp = MODES.map(|(mode, flags)| {
             trial(format!("{ucx}::perftest::{mode}::{path}"), move || {

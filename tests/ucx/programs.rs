@@ -42,7 +42,7 @@ fn run(ucx: Ucx, scenario: &str, path: &str, warning: Option<&str>) -> Result<()
     Ok(())
 }
 
-pub fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
+pub(crate) fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
     let fallback = trial(format!("{ucx}::refused_memory_falls_back"), move || {
         run(ucx, "refused_memory_falls_back", "udp", Some("ulimit -f"))
     });

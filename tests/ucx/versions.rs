@@ -8,30 +8,30 @@ use rsfab_tests::mpi::Mpi;
 use rsfab_tests::{Finished, Job, Missing, Stderr, plugin_dir, program, tool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ucx {
+pub(crate) enum Ucx {
     Debian,
     Conda,
 }
 
-pub fn plugin() -> Result<PathBuf> {
+pub(crate) fn plugin() -> Result<PathBuf> {
     let plugin = plugin_dir().join("libuct_rsfab.so.0");
     ensure!(plugin.exists(), "{} is not built: run make", plugin.display());
     Ok(plugin)
 }
 
 impl Ucx {
-    pub const ALL: [Self; 2] = [Self::Debian, Self::Conda];
+    pub(crate) const ALL: [Self; 2] = [Self::Debian, Self::Conda];
 
-    pub fn open_mpi(self) -> Mpi {
+    pub(crate) fn open_mpi(self) -> Mpi {
         if self == Self::Debian { Mpi::Open4OnUcx } else { Mpi::Open5OnUcx }
     }
 
-    pub fn program(self, name: &str) -> Result<PathBuf, Missing> {
+    pub(crate) fn program(self, name: &str) -> Result<PathBuf, Missing> {
         if self == Self::Debian { program(name) } else { tool(format!("openmpi5/bin/{name}")) }
     }
 
     /// What a compiler needs to build against it.
-    pub fn compiler_flags(self) -> Result<Vec<String>, Missing> {
+    pub(crate) fn compiler_flags(self) -> Result<Vec<String>, Missing> {
         let prefix = if self == Self::Debian { Path::new("/usr").into() } else { tool("openmpi5")? };
         let header = prefix.join("include/uct/api/uct.h");
         if !header.exists() {
@@ -51,7 +51,7 @@ impl Ucx {
     }
 
     /// Makes rsfab the job's only transport.
-    pub fn load(self, job: Job) -> Result<Job> {
+    pub(crate) fn load(self, job: Job) -> Result<Job> {
         let (name, value) = match self {
             Self::Debian => ("LD_PRELOAD", plugin()?),
             Self::Conda => ("UCX_PLUGIN_PATH", plugin().map(|_| plugin_dir())?),
@@ -67,7 +67,7 @@ impl fmt::Display for Ucx {
 }
 
 /// Fails unless rsfab sent at least so many `messages` on `path`. Returns its warnings.
-pub fn expect_traffic(job: &Finished, path: &str, messages: u64) -> Result<Vec<String>> {
+pub(crate) fn expect_traffic(job: &Finished, path: &str, messages: u64) -> Result<Vec<String>> {
     let stderr = Stderr::parse(&job.stderr)?;
     let sent: u64 = stderr.stats.iter().filter(|line| line.path == path).map(|line| line.sent_messages).sum();
     ensure!(sent >= messages, "rsfab sent {sent} messages over {path}, not {messages}: {job}");

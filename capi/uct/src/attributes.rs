@@ -12,7 +12,7 @@ use crate::endpoint::Endpoint;
 use crate::interface::{Interface, guard};
 use crate::ucx::{Version, ucx};
 
-pub unsafe extern "C" fn query(interface: &Interface, attributes: *mut IfaceAttr) -> Status {
+pub(crate) unsafe extern "C" fn query(interface: &Interface, attributes: *mut IfaceAttr) -> Status {
     guard(|| {
         // SAFETY: the base function fills all of the structure.
         let attributes = unsafe {
@@ -49,19 +49,23 @@ pub unsafe extern "C" fn query(interface: &Interface, attributes: *mut IfaceAttr
     })
 }
 
-pub unsafe extern "C" fn device_address(interface: &Interface, room: *mut u8) -> Status {
+pub(crate) unsafe extern "C" fn device_address(interface: &Interface, room: *mut u8) -> Status {
     // SAFETY: UCX gives the room that `query` asked for.
     unsafe { room.copy_from(interface.address.device_part().as_ptr(), DEVICE_ADDRESS_LEN) };
     OK
 }
 
-pub unsafe extern "C" fn interface_address(interface: &Interface, room: *mut u8) -> Status {
+pub(crate) unsafe extern "C" fn interface_address(interface: &Interface, room: *mut u8) -> Status {
     // SAFETY: UCX gives the room that `query` asked for.
     unsafe { room.copy_from(interface.address.interface_part().as_ptr(), INTERFACE_ADDRESS_LEN) };
     OK
 }
 
-pub unsafe extern "C" fn is_reachable(interface: &Interface, device: *const u8, own: *const u8) -> c_int {
+pub(crate) unsafe extern "C" fn is_reachable(
+    interface: &Interface,
+    device: *const u8,
+    own: *const u8,
+) -> c_int {
     // SAFETY: UCP passes only the addresses of transports of the same name.
     let peer = || unsafe { Address::read(device, own) };
     catch_panic(false, || peer().and_then(|peer| interface.address.reaches(interface.device, &peer)).is_ok())
@@ -79,7 +83,10 @@ unsafe fn address_in(peer: &PeerAddresses) -> Result<Address, String> {
 }
 
 /// As [`is_reachable`], for UCX 1.22, which also takes the reason for a refusal.
-pub unsafe extern "C" fn is_reachable_v2(interface: &Interface, params: *const ReachableParams) -> c_int {
+pub(crate) unsafe extern "C" fn is_reachable_v2(
+    interface: &Interface,
+    params: *const ReachableParams,
+) -> c_int {
     // SAFETY: the mask says which fields are set, and the format takes one string.
     catch_panic(0, || unsafe {
         let wants_same_host = (*params).peer.field_mask & REACHABLE_FIELD_SCOPE != 0
@@ -99,7 +106,7 @@ pub unsafe extern "C" fn is_reachable_v2(interface: &Interface, params: *const R
     })
 }
 
-pub unsafe extern "C" fn is_connected(endpoint: &Endpoint, params: *const PeerAddresses) -> c_int {
+pub(crate) unsafe extern "C" fn is_connected(endpoint: &Endpoint, params: *const PeerAddresses) -> c_int {
     catch_panic(0, || {
         // SAFETY: UCX passes its `uct_ep_is_connected_params_t`.
         let peer = unsafe { address_in(&*params) };

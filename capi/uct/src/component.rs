@@ -66,7 +66,7 @@ fn register_if_asked() {
 }
 
 /// Returns the settings, or `None` if some are bad. The first call warns of those.
-pub fn settings() -> Option<&'static Settings> {
+pub(crate) fn settings() -> Option<&'static Settings> {
     static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
     SETTINGS.get_or_init(|| Settings::read_or_warn(in_environment)).as_ref()
 }

@@ -12,46 +12,46 @@ use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
 /// A name's magic and version go in the device address, whose length is the same in every wire version. So a peer of
 /// another version is refused as such, whatever the length of its names.
 const NAME_IN_DEVICE: usize = 4;
-pub const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
-pub const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
+pub(crate) const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
+pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
 
-pub const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
+pub(crate) const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
 
 /// What UCX lists as a device of the transport. Each has an interface of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Device {
+pub(crate) enum Device {
     Memory,
     Network,
 }
 
 /// The speed by which UCP chooses among devices. Times are in seconds, and the bandwidth in bytes a second.
 #[derive(Clone, Copy, Debug)]
-pub struct Estimate {
+pub(crate) struct Estimate {
     pub overhead: f64,
     pub latency: f64,
     pub bandwidth: f64,
 }
 
 impl Device {
-    pub fn all_of(settings: &Settings) -> impl Iterator<Item = Self> {
+    pub(crate) fn all_of(settings: &Settings) -> impl Iterator<Item = Self> {
         [Self::Memory, Self::Network].into_iter().filter(|device| settings.paths.intersects(device.paths()))
     }
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         if self == Self::Memory { "memory" } else { "network" }
     }
 
-    pub fn kind(self) -> c_uint {
+    pub(crate) fn kind(self) -> c_uint {
         if self == Self::Memory { DEVICE_TYPE_SHM } else { DEVICE_TYPE_NET }
     }
 
-    pub fn paths(self) -> Paths {
+    pub(crate) fn paths(self) -> Paths {
         if self == Self::Memory { Paths::SHM } else { Paths::NETWORK }
     }
 
     /// Returns the settings for the device's port. UCP chooses a device from the addresses alone and never changes its
     /// mind, so the memory device keeps UDP for the peers that turn out to share no memory.
-    pub fn settings(self, all: &Settings) -> Settings {
+    pub(crate) fn settings(self, all: &Settings) -> Settings {
         let fallback = if self == Self::Memory { Paths::UDP } else { Paths::empty() };
         let own = Settings { paths: all.paths & (self.paths() | fallback), ..all.clone() };
         if self == Self::Network || all.ports.is_none() {
@@ -64,7 +64,7 @@ impl Device {
 
     /// Shared memory and UDP are as `make bench` finds them, where a message costs two overheads and the latency.
     /// Verbs has not been timed: it gets a usual latency for UD, and the port's rate up to what the copies allow.
-    pub fn estimate(self, description: &Description) -> Estimate {
+    pub(crate) fn estimate(self, description: &Description) -> Estimate {
         match (self, description.verbs_gigabits) {
             (Self::Memory, _) => Estimate { overhead: 10e-9, latency: 75e-9, bandwidth: 16e9 },
             (Self::Network, None) => Estimate { overhead: 1.5e-6, latency: 3e-6, bandwidth: 2e9 },
@@ -79,24 +79,24 @@ impl Device {
 
 /// How peers reach an interface. UCX carries it in two parts, the device's address and the interface's.
 #[derive(Clone, Copy, Debug)]
-pub struct Address {
+pub(crate) struct Address {
     pub name: Name,
     /// This says that the interface's process has the memory device too.
     pub has_memory: bool,
 }
 
 impl Address {
-    pub fn device_part(&self) -> Vec<u8> {
+    pub(crate) fn device_part(&self) -> Vec<u8> {
         [&self.name.bytes()[..NAME_IN_DEVICE], &[self.has_memory.into()]].concat()
     }
 
-    pub fn interface_part(&self) -> &[u8] {
+    pub(crate) fn interface_part(&self) -> &[u8] {
         &self.name.bytes()[NAME_IN_DEVICE..]
     }
 
     /// # Safety
     /// Each pointer is null, or is to an address that an interface of this transport gave out.
-    pub unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
+    pub(crate) unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
         if device.is_null() || interface.is_null() {
             return Err(INCOMPLETE_ADDRESS.into());
         }
@@ -114,7 +114,7 @@ impl Address {
     }
 
     /// Checks that this interface, which is on `device`, should be used for `peer`. The error is the reason why not.
-    pub fn reaches(&self, device: Device, peer: &Self) -> Result<(), String> {
+    pub(crate) fn reaches(&self, device: Device, peer: &Self) -> Result<(), String> {
         if device == Device::Network
             && self.has_memory
             && peer.has_memory

@@ -15,7 +15,7 @@ use crate::interface::{Interface, PendingFlush, guard};
 
 /// Whether an endpoint may send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub(crate) enum State {
     Open,
     /// Requests are pending, and no new send may overtake them.
     Queued,
@@ -34,7 +34,7 @@ pub enum State {
 /// UCX's handle holds one count of an `Rc`, from [`create`] to [`destroy`]. A send without room fails with
 /// `UCS_ERR_NO_RESOURCE`. UCX then calls [`pending_add`], and a later poll runs that request once there is room.
 #[repr(C)]
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     /// This pointer is the whole of `uct_base_ep_t`, so it comes first.
     interface: *const Interface,
     pub state: Cell<State>,
@@ -56,12 +56,12 @@ impl Endpoint {
     }
 
     /// Returns whether a poll could do something for the endpoint: report its failure, or send.
-    pub fn is_ready(&self) -> Result<bool> {
+    pub(crate) fn is_ready(&self) -> Result<bool> {
         Ok(matches!(self.state.get(), State::Failing(_)) || self.interface().port.is_clear(&self.to)?)
     }
 
     /// Gives the endpoint a turn in the next poll.
-    pub fn schedule(self: &Rc<Self>) {
+    pub(crate) fn schedule(self: &Rc<Self>) {
         if !self.is_waiting.replace(true) {
             self.interface().waiting.borrow_mut().push_back(self.clone());
         }
@@ -109,7 +109,7 @@ impl Endpoint {
 ///
 /// # Safety
 /// `completion` is null, or counts an operation that has not been completed before.
-pub unsafe fn complete(completion: *mut Completion, status: Status) {
+pub(crate) unsafe fn complete(completion: *mut Completion, status: Status) {
     // SAFETY: passed on from the caller.
     unsafe {
         let Some(Completion { func, count, status: first_error }) = completion.as_mut() else { return };
@@ -133,7 +133,7 @@ unsafe fn shared(handle: *const Endpoint) -> ManuallyDrop<Rc<Endpoint>> {
     ManuallyDrop::new(unsafe { Rc::from_raw(handle) })
 }
 
-pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const Endpoint) -> Status {
+pub(crate) unsafe extern "C" fn create(params: *const EpParams, created: *mut *const Endpoint) -> Status {
     // SAFETY: the mask says which fields are set, and UCX found this function through the interface.
     guard(|| unsafe {
         if (*params).field_mask & EP_PARAM_ADDRESSES != EP_PARAM_ADDRESSES {
@@ -158,7 +158,7 @@ pub unsafe extern "C" fn create(params: *const EpParams, created: *mut *const En
 }
 
 /// Destroys an endpoint. What it has sent is still delivered, since the session belongs to the interface.
-pub unsafe extern "C" fn destroy(handle: *const Endpoint) {
+pub(crate) unsafe extern "C" fn destroy(handle: *const Endpoint) {
     catch_panic((), || {
         // SAFETY: this takes back the handle's count.
         let endpoint = unsafe { Rc::from_raw(handle) };
@@ -232,7 +232,7 @@ fn send_general(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payload)
     }
 }
 
-pub unsafe extern "C" fn am_short(
+pub(crate) unsafe extern "C" fn am_short(
     handle: *const Endpoint,
     handler: u8,
     header: u64,
@@ -253,7 +253,7 @@ pub unsafe extern "C" fn am_short(
     unsafe { send(handle, handler, payload) }.min(0) as Status
 }
 
-pub unsafe extern "C" fn am_short_iov(
+pub(crate) unsafe extern "C" fn am_short_iov(
     handle: *const Endpoint,
     handler: u8,
     first: *const Iov,
@@ -272,7 +272,7 @@ pub unsafe extern "C" fn am_short_iov(
     unsafe { send(handle, handler, Packed::new(len, gather)) }.min(0) as Status
 }
 
-pub unsafe extern "C" fn am_bcopy(
+pub(crate) unsafe extern "C" fn am_bcopy(
     handle: *const Endpoint,
     handler: u8,
     pack: PackCallback,
@@ -290,7 +290,7 @@ pub unsafe extern "C" fn am_bcopy(
 }
 
 /// Queues a request. It is taken even if there is room again, since the next poll then runs it.
-pub unsafe extern "C" fn pending_add(
+pub(crate) unsafe extern "C" fn pending_add(
     handle: *const Endpoint,
     request: *mut PendingRequest,
     _: c_uint,
@@ -314,7 +314,7 @@ pub unsafe extern "C" fn pending_add(
     })
 }
 
-pub unsafe extern "C" fn pending_purge(
+pub(crate) unsafe extern "C" fn pending_purge(
     handle: *const Endpoint,
     callback: Option<PurgeCallback>,
     argument: *mut c_void,
@@ -333,7 +333,7 @@ pub unsafe extern "C" fn pending_purge(
     });
 }
 
-pub unsafe extern "C" fn flush(
+pub(crate) unsafe extern "C" fn flush(
     handle: *const Endpoint,
     flags: c_uint,
     completion: *mut Completion,

@@ -24,7 +24,7 @@ use crate::{attributes, component, progress};
 type Endpoints = HashMap<PeerKey, Vec<Rc<Endpoint>>>;
 
 /// A flush that has begun, and that a later poll completes.
-pub struct PendingFlush {
+pub(crate) struct PendingFlush {
     pub endpoint: Rc<Endpoint>,
     /// This is null once the flush has been cancelled.
     pub completion: *mut Completion,
@@ -36,7 +36,7 @@ pub struct PendingFlush {
 /// [`progress::progress`] runs UCX's handlers and completions. Those call back in, so no field may be borrowed while
 /// one of them runs.
 #[repr(C)]
-pub struct Interface {
+pub(crate) struct Interface {
     /// UCX fills this part in and changes it. It comes first, so that a pointer to it is one to the whole.
     pub base: UnsafeCell<MaybeUninit<BaseIface>>,
     pub port: Port,
@@ -60,7 +60,7 @@ pub struct Interface {
 
 /// Runs the body of an entry point that returns a status. An error or a panic becomes `UCS_ERR_IO_ERROR`.
 #[inline(always)]
-pub fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
+pub(crate) fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
     catch_panic(Ok(IO_ERROR), body).unwrap_or_else(|error| {
         log::warn!("{error}");
         IO_ERROR
@@ -183,13 +183,13 @@ impl Interface {
         })
     }
 
-    pub fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+    pub(crate) fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
         locked(&self.endpoints)
     }
 
     /// Makes a call of the port that may run UCX's callbacks, and keeps those out of the port meanwhile.
     #[inline(always)]
-    pub fn in_port<R>(&self, call: impl FnOnce(&Port) -> R) -> R {
+    pub(crate) fn in_port<R>(&self, call: impl FnOnce(&Port) -> R) -> R {
         self.is_in_port.set(true);
         let result = call(&self.port);
         self.is_in_port.set(false);
@@ -197,7 +197,7 @@ impl Interface {
     }
 }
 
-pub unsafe extern "C" fn open(
+pub(crate) unsafe extern "C" fn open(
     md: *mut Md,
     worker: *mut c_void,
     params: *const IfaceParams,

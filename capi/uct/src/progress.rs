@@ -17,7 +17,7 @@ use crate::ucx::ucx;
 const EVENTS_PER_POLL: c_uint = 64;
 
 /// Polls the port, runs the pending requests that have room, and returns how many callbacks ran.
-pub extern "C" fn progress(interface: &Interface) -> c_uint {
+pub(crate) extern "C" fn progress(interface: &Interface) -> c_uint {
     if interface.is_in_port.get() || interface.is_progressing.replace(true) {
         return 0;
     }

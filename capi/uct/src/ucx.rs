@@ -11,13 +11,13 @@ use libloading::os::unix::{self, RTLD_NOW};
 use crate::abi::*;
 
 /// The versions that are accepted. Each minor version of UCX changes its private interface.
-pub enum Version {
+pub(crate) enum Version {
     V1_13,
     V1_22(Exports1_22),
 }
 
 /// What the plugin uses of UCX's libraries. [`Ucx::accept`] looks it all up once, and [`ucx`] returns it after that.
-pub struct Ucx {
+pub(crate) struct Ucx {
     pub version: Version,
     pub base_iface_init: unsafe extern "C" fn(
         iface: *mut BaseIface,
@@ -50,7 +50,7 @@ pub struct Ucx {
 }
 
 /// The functions that UCX 1.13 lacks.
-pub struct Exports1_22 {
+pub(crate) struct Exports1_22 {
     pub base_iface_query_v2: IfaceQuery,
     pub base_md_query: unsafe extern "C" fn(*mut MdAttrV2),
     pub fill_info_string: unsafe extern "C" fn(*const ReachableParams, format: *const c_char, ...),
@@ -64,13 +64,13 @@ unsafe impl Sync for Ucx {}
 static UCX: OnceLock<Ucx> = OnceLock::new();
 
 /// Returns the accepted UCX. The entry points may call this, since UCX learns of them only once it has been accepted.
-pub fn ucx() -> &'static Ucx {
+pub(crate) fn ucx() -> &'static Ucx {
     UCX.get().expect("UCX was accepted")
 }
 
 impl Ucx {
     /// Checks the version and the layouts of the UCX in this process, and returns the reason if it is refused.
-    pub fn accept() -> Result<&'static Self, String> {
+    pub(crate) fn accept() -> Result<&'static Self, String> {
         let library = Library::uct().ok_or("libuct.so.0 is not loaded")?;
         let version = library.supported_version()?;
         // SAFETY: each field has the type that the source of every supported version gives its symbol.
@@ -99,14 +99,14 @@ impl Ucx {
     }
 
     /// Returns whether `UCX_LOG_LEVEL` is `info` or more verbose.
-    pub fn logs_info() -> bool {
+    pub(crate) fn logs_info() -> bool {
         // SAFETY: the pointer is to a static of UCX's.
         UCX.get().is_some_and(|ucx| unsafe { *ucx.log_level } >= LOG_LEVEL_INFO)
     }
 
     /// # Safety
     /// `worker` is a `uct_priv_worker_t`.
-    pub unsafe fn thread_mode(&self, worker: *const c_void) -> c_uint {
+    pub(crate) unsafe fn thread_mode(&self, worker: *const c_void) -> c_uint {
         // SAFETY: the worker has the layout of the running version.
         unsafe {
             match self.version {
@@ -118,7 +118,7 @@ impl Ucx {
 }
 
 /// One of UCX's libraries. It is never closed, so what is found in it stays valid.
-pub struct Library(ManuallyDrop<unix::Library>);
+pub(crate) struct Library(ManuallyDrop<unix::Library>);
 
 impl Library {
     fn open(file: &Path, flags: c_int) -> Option<Self> {
@@ -129,7 +129,7 @@ impl Library {
 
     /// Finds the libuct that is loaded already. `RTLD_DEFAULT` would miss one that was opened `RTLD_LOCAL`, as Open
     /// MPI 4 does.
-    pub fn uct() -> Option<Self> {
+    pub(crate) fn uct() -> Option<Self> {
         Self::open(Path::new("libuct.so.0"), libc::RTLD_NOLOAD)
     }
 
@@ -137,7 +137,7 @@ impl Library {
     ///
     /// # Safety
     /// `T` is the function's type, or a pointer to the static's.
-    pub unsafe fn get<T: Copy>(&self, name: &str) -> Result<T, String> {
+    pub(crate) unsafe fn get<T: Copy>(&self, name: &str) -> Result<T, String> {
         // SAFETY: the caller vouches for the type.
         let symbol = unsafe { self.0.get::<T>(name.as_bytes()) };
         symbol.map(|symbol| *symbol).map_err(|_| format!("this UCX has no {name:?}"))

@@ -40,7 +40,7 @@ const METRICS: [Metric; 2] = [
 ];
 
 /// Returns the median, which for an even count is the lower of the two middle values.
-pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+pub(super) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     values.get(values.len().checked_sub(1)? / 2).copied()
@@ -54,7 +54,7 @@ fn listed(items: impl IntoIterator<Item = String>) -> String {
     }
 }
 
-pub fn diagnose(hosts: &[Host], links: &[Link]) -> Findings {
+pub(super) fn diagnose(hosts: &[Host], links: &[Link]) -> Findings {
     let mut diagnosis = Diagnosis { hosts, findings: Findings::default() };
     diagnosis.own_reports();
     diagnosis.differences();

@@ -29,7 +29,7 @@ const RANK_INFO_TOPIC: &str = "card";
 const RESULTS_TOPIC: &str = "links";
 
 #[derive(Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Without a launcher: the host where `rsfab check --server` waits
     #[arg(value_name = "HOST[:PORT]", conflicts_with = "server")]
     host: Option<String>,
@@ -44,7 +44,7 @@ pub struct Options {
     timeout: u32,
 }
 
-pub fn run(options: Options, format: Format) -> Result<Verdict> {
+pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
     let timeout = Duration::from_secs(options.timeout.into());
     let mut store = match (&options.host, &options.server) {
         (Some(host), _) => kvs::connect(host, timeout)?,

@@ -15,7 +15,7 @@ use crate::sys::interfaces;
 
 /// One rank's description of its host and its endpoint.
 #[derive(Serialize, Deserialize)]
-pub struct RankInfo {
+pub(super) struct RankInfo {
     /// This is equal for the processes of one host, and differs between hosts even if their names do not.
     pub machine: String,
     pub host: Host,
@@ -25,7 +25,7 @@ pub struct RankInfo {
 
 /// A host as the report lists it.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Host {
+pub(super) struct Host {
     pub name: String,
     /// These are the versions, limits and settings that should be the same on every host.
     pub traits: BTreeMap<String, String>,
@@ -34,13 +34,13 @@ pub struct Host {
     pub warnings: Vec<String>,
 }
 
-pub fn open_endpoint() -> Result<Endpoint> {
+pub(super) fn open_endpoint() -> Result<Endpoint> {
     let listed = |bad: Vec<_>| anyhow!(Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
     Endpoint::open(Settings::from_environment().map_err(listed)?)
 }
 
 impl RankInfo {
-    pub fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
+    pub(super) fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
         let system = rustix::system::uname();
         let name = system.nodename().to_string_lossy().into_owned();
         let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
@@ -67,7 +67,7 @@ impl RankInfo {
     }
 
     /// Returns the name of the rank's endpoint, or `None` if it could not open one.
-    pub fn endpoint(&self) -> Option<Result<Name>> {
+    pub(super) fn endpoint(&self) -> Option<Result<Name>> {
         self.endpoint.as_ref().map(|name| Ok(Name::parse(&hex::decode(name)?)?))
     }
 }

@@ -8,7 +8,7 @@ use super::schedule::Schedule;
 /// The ranks of a check, grouped by host. Hosts are numbered in the order of their first ranks.
 ///
 /// A host's first rank tests the links to other hosts. If the host has a second rank, the two test shared memory.
-pub struct RankMap {
+pub(super) struct RankMap {
     pub ranks_of: Vec<Vec<usize>>,
     pub host_of: Vec<usize>,
     /// These are the hosts whose first rank has an endpoint, in order. A [`Schedule`] numbers them by their place here.
@@ -16,7 +16,7 @@ pub struct RankMap {
 }
 
 impl RankMap {
-    pub fn new(infos: &[RankInfo]) -> Self {
+    pub(super) fn new(infos: &[RankInfo]) -> Self {
         let mut numbers = HashMap::new();
         let mut ranks_of = Vec::<Vec<_>>::new();
         let mut host_of = Vec::new();
@@ -32,7 +32,7 @@ impl RankMap {
     }
 
     /// Returns the rank that `rank` tests in a round. The round after the schedule's last is the one within each host.
-    pub fn partner(&self, rank: usize, schedule: &Schedule, round: usize) -> Option<usize> {
+    pub(super) fn partner(&self, rank: usize, schedule: &Schedule, round: usize) -> Option<usize> {
         let host = self.host_of[rank];
         match self.ranks_of[host][..] {
             [first, second, ..] if round == schedule.rounds && rank <= second => Some(first + second - rank),

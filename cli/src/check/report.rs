@@ -15,7 +15,7 @@ use crate::output::Table;
 const WIDEST_MATRIX: usize = 16;
 
 #[derive(Serialize)]
-pub struct Report {
+pub(super) struct Report {
     pub hosts: Vec<Host>,
     pub links: Vec<Link>,
     pub is_sampled: bool,
@@ -24,7 +24,7 @@ pub struct Report {
 
 /// The result of sending in one direction between two of [`Report::hosts`]. It has either figures or an error.
 #[derive(Serialize, Deserialize)]
-pub struct Link {
+pub(super) struct Link {
     pub from: usize,
     pub to: usize,
     pub figures: Option<Figures>,
@@ -32,7 +32,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(from: usize, to: usize, outcome: Result<Figures>) -> Self {
+    pub(super) fn new(from: usize, to: usize, outcome: Result<Figures>) -> Self {
         let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
         Self { from, to, figures: outcome.ok(), error }
     }

@@ -3,13 +3,13 @@
 
 /// The rounds of a round-robin tournament. If there would be more than `most`, an evenly spread sample of them is
 /// taken.
-pub struct Schedule {
+pub(super) struct Schedule {
     hosts: usize,
     pub rounds: usize,
 }
 
 impl Schedule {
-    pub fn new(hosts: usize, most: usize) -> Self {
+    pub(super) fn new(hosts: usize, most: usize) -> Self {
         let all = Self { hosts, rounds: 0 }.circle();
         Self { hosts, rounds: if hosts < 2 { 0 } else { all.min(most) } }
     }
@@ -20,13 +20,13 @@ impl Schedule {
         self.hosts.saturating_sub(1) | 1
     }
 
-    pub fn is_sampled(&self) -> bool {
+    pub(super) fn is_sampled(&self) -> bool {
         self.hosts > 1 && self.rounds < self.circle()
     }
 
     /// Returns a host's partner in a round. The numbers of two partners add up to twice the round's pivot, modulo the
     /// circle. That leaves the pivot itself over, and it takes the host outside the circle if there is one.
-    pub fn partner(&self, host: usize, round: usize) -> Option<usize> {
+    pub(super) fn partner(&self, host: usize, round: usize) -> Option<usize> {
         let circle = self.circle();
         // Equal steps would join the hosts in small closed groups.
         let pivot = round * circle / self.rounds + usize::from(round == 1 && circle >= 2 * self.rounds);

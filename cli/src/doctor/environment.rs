@@ -8,9 +8,9 @@ use rsfab::settings::{self, Misspelt, PREFIX, Request};
 use crate::findings::Findings;
 
 /// The values of the settings that are set, by their full names.
-pub type Settings = BTreeMap<String, String>;
+pub(super) type Settings = BTreeMap<String, String>;
 
-pub fn examine(findings: &mut Findings) -> Settings {
+pub(super) fn examine(findings: &mut Findings) -> Settings {
     let value_of = |name: String| Some((name.clone(), env::var_os(name)?.to_string_lossy().into_owned()));
     let found = settings::full_names().filter_map(value_of).collect();
     for variable in Misspelt::all() {

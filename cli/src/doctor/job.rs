@@ -14,7 +14,7 @@ const SET_UP: &str = "eval \"$(rsfab env)\"";
 
 /// What it took for the MPI to run over rsfab.
 #[derive(PartialEq)]
-pub enum Needs {
+pub(super) enum Needs {
     Nothing,
     Recipe,
 }
@@ -26,7 +26,7 @@ struct Outcome {
 
 /// Runs a job under `mpi`, and returns `None` if it cannot be made to use rsfab. `is_default` says that this is the MPI
 /// which `mpiexec` runs, and so the one that the environment is taken to be set up for.
-pub fn examine(mpi: &Mpi, is_default: bool, findings: &mut Findings) -> Option<Needs> {
+pub(super) fn examine(mpi: &Mpi, is_default: bool, findings: &mut Findings) -> Option<Needs> {
     let title = format!("{} {} ({})", mpi.kind.title(), mpi.version, mpi.launcher.display());
     if is_default && asks_for_rsfab() {
         match run(mpi, Changes::new()) {

@@ -26,7 +26,7 @@ struct Report {
     findings: Findings,
 }
 
-pub fn run(format: Format) -> Result<Verdict> {
+pub(crate) fn run(format: Format) -> Result<Verdict> {
     let status_line = StatusLine;
     let mut findings = Findings::default();
     let report = Report {

@@ -24,7 +24,7 @@ const SOCKET_BUFFER: u64 = 4 << 20;
 const ENOUGH_LOCKED_MEMORY: u64 = 64 << 20;
 
 #[derive(Serialize)]
-pub struct Network {
+pub(super) struct Network {
     paths: Vec<PathEntry>,
     rdma_ports: Vec<RdmaPort>,
     interfaces: Vec<Interface>,
@@ -80,7 +80,7 @@ struct Gid {
     is_roce_v2: bool,
 }
 
-pub fn examine(findings: &mut Findings, status_line: &StatusLine) -> Result<Network> {
+pub(super) fn examine(findings: &mut Findings, status_line: &StatusLine) -> Result<Network> {
     let mut network = Network {
         paths: Vec::new(),
         rdma_ports: rdma_ports(findings),

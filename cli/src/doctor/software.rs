@@ -16,7 +16,7 @@ use crate::probe::{self, LoadMethod, Loading, Probe};
 use crate::status_line::StatusLine;
 
 #[derive(Serialize)]
-pub struct Software {
+pub(super) struct Software {
     provider: Option<PathBuf>,
     ucx_transport: Option<PathBuf>,
     software: Vec<Entry>,
@@ -32,7 +32,7 @@ struct Entry {
     needs: Option<&'static str>,
 }
 
-pub fn examine(findings: &mut Findings, status_line: &StatusLine) -> Software {
+pub(super) fn examine(findings: &mut Findings, status_line: &StatusLine) -> Software {
     let provider = plugins::provider().and_then(loadable);
     let provider = provider.map_err(|error| findings.fault(format!("{error:#}"), plugins::CURE)).ok();
     let ucx_transport = plugins::ucx_transport().and_then(loadable);

@@ -12,18 +12,18 @@ use super::shell::{self, Shell};
 use crate::mpi::Kind;
 
 /// Open MPI 5 passes on the variables that match a pattern in this.
-pub const HARVESTED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+pub(super) const HARVESTED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 /// Open MPI 4 passes on the variables that this one lists. While it is set, `mpiexec` refuses every `-x`.
-pub const LISTED: &str = "OMPI_MCA_mca_base_env_list";
+pub(super) const LISTED: &str = "OMPI_MCA_mca_base_env_list";
 /// This holds the character that separates the items of [`LISTED`], and of no other list.
-pub const DELIMITER: &str = "OMPI_MCA_mca_base_env_list_delimiter";
+pub(super) const DELIMITER: &str = "OMPI_MCA_mca_base_env_list_delimiter";
 /// This lists Open MPI 4's parameter files. Their `-x` lines add to those of `--tune` files and of the command line.
-pub const FILES: &str = "OMPI_MCA_mca_base_param_files";
+pub(super) const FILES: &str = "OMPI_MCA_mca_base_param_files";
 /// Open MPI 4 gathers the `-x` lines of all files in this variable, so setting it replaces them.
-pub const GATHERED: &str = "OMPI_MCA_mca_base_env_list_internal";
+pub(super) const GATHERED: &str = "OMPI_MCA_mca_base_env_list_internal";
 
 /// Adds the variable that makes the launcher pass on the others.
-pub fn add(variables: &mut Variables, kind: Kind, build: Option<&Build>, shell: &Shell) -> Result<()> {
+pub(super) fn add(variables: &mut Variables, kind: Kind, build: Option<&Build>, shell: &Shell) -> Result<()> {
     match kind {
         Kind::Openmpi4 => add_list(variables, build, shell),
         Kind::Openmpi5 => {

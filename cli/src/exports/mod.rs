@@ -18,11 +18,11 @@ use serde::Serialize;
 
 use crate::mpi::{self, Kind, Mpi};
 use crate::output::{self, Format, Verdict};
-pub use recipe::Choice;
-pub use shell::{Changes, Shell};
+pub(crate) use recipe::Choice;
+pub(crate) use shell::{Changes, Shell};
 
 #[derive(Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// By default, the MPI of the first mpiexec on PATH
     #[arg(ignore_case = true, value_parser = mpi_names())]
     mpi: Option<String>,
@@ -67,7 +67,7 @@ impl Display for Exports {
     }
 }
 
-pub fn run(options: Options, format: Format) -> Result<Verdict> {
+pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
     let exports = Shell::read().and_then(|shell| exports_for(&options, &shell));
     if exports.is_err() && !options.undo && format == Format::Text {
         print_refusal()?;
@@ -102,12 +102,17 @@ fn exports_for(options: &Options, shell: &Shell) -> Result<Exports> {
 }
 
 /// Returns the changes that take `shell` from where it is to the recipe for an MPI.
-pub fn changes_for(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Changes> {
+pub(crate) fn changes_for(
+    kind: Kind,
+    installed: Option<&Mpi>,
+    choice: Choice,
+    shell: &Shell,
+) -> Result<Changes> {
     shell.setting(recipe::choose(kind, installed, choice, shell)?)
 }
 
 /// Prints the refusal if a command line that did not parse looks like one of `rsfab env`.
-pub fn refuse_if_meant() -> Result<()> {
+pub(crate) fn refuse_if_meant() -> Result<()> {
     let words = Vec::from_iter(env::args_os().skip(1));
     let subcommand = words.iter().find(|word| !word.as_encoded_bytes().starts_with(b"-"));
     if subcommand.is_some_and(|word| word == "env") && !words.iter().any(|word| word == "--json") {

@@ -11,7 +11,7 @@ use crate::plugins;
 use crate::probe::{self, LoadMethod, Probe};
 
 /// One build of Open MPI, as its `ompi_info` describes it.
-pub struct Build {
+pub(super) struct Build {
     /// This is the whole output of `ompi_info --parsable`.
     info: String,
     library: Option<PathBuf>,
@@ -20,7 +20,7 @@ pub struct Build {
 impl Build {
     /// Runs the MPI's `ompi_info`, and returns `None` if none of the same version is found. `PATH` is searched too,
     /// because a site's launcher may be a script that lies far from the rest.
-    pub fn of(mpi: &Mpi, shell: &Shell) -> Option<Self> {
+    pub(super) fn of(mpi: &Mpi, shell: &Shell) -> Option<Self> {
         let beside = mpi.launcher.canonicalize().ok().map(|file| file.with_file_name("ompi_info"));
         let on_path = plugins::folders_in("PATH").into_iter().map(|folder| folder.join("ompi_info"));
         beside.into_iter().chain(on_path).find_map(|program| {
@@ -43,18 +43,18 @@ impl Build {
     }
 
     /// Returns whether the build has a component, which is written as `btl:ofi`.
-    pub fn has(&self, component: &str) -> bool {
+    pub(super) fn has(&self, component: &str) -> bool {
         self.value(&format!("mca:{component}:version")).is_some()
     }
 
     /// Returns the value that Open MPI's files and defaults give the variable `name`, which starts with
     /// `OMPI_MCA_mca_base_`.
-    pub fn parameter(&self, name: &str) -> Option<&str> {
+    pub(super) fn parameter(&self, name: &str) -> Option<&str> {
         self.value(&format!("mca:mca:base:param:{}:value", name.strip_prefix("OMPI_MCA_")?))
     }
 
     /// Returns a library which, when loaded, brings in the very UCX that this build is linked with.
-    pub fn ucx(&self) -> Result<PathBuf> {
+    pub(super) fn ucx(&self) -> Result<PathBuf> {
         ensure!(self.has("pml:ucx"), "this Open MPI was built without UCX");
         let places = [("path:pkglibdir", "mca_pml_ucx.so"), ("path:libdir", "libmpi.so.40")];
         let mut files =
@@ -65,7 +65,7 @@ impl Build {
 }
 
 /// Finds how to make the UCX of `file` load `plugin`. That depends on its version, so each method is tried.
-pub fn ucx_load_method<'a>(file: &Path, plugin: &'a Path) -> Result<LoadMethod<'a>> {
+pub(super) fn ucx_load_method<'a>(file: &Path, plugin: &'a Path) -> Result<LoadMethod<'a>> {
     let probe = || {
         let unloaded = ["LD_PRELOAD", "UCX_PLUGIN_PATH"].map(|name| (name, None::<&str>));
         Probe::new("ucx", Some(file)).changed(unloaded)

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 /// Writes the file and returns its path, or `None` if it cannot be written or Open MPI would misread it. The file is
 /// named after its text, so jobs side by side never change each other's.
-pub fn with_x_lines(items: &[String]) -> Option<String> {
+pub(super) fn with_x_lines(items: &[String]) -> Option<String> {
     let text = String::from_iter(items.iter().map(|item| format!("-x {item}\n")));
     let mut hasher = DefaultHasher::new();
     text.hash(&mut hasher);

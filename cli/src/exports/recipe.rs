@@ -12,7 +12,7 @@ use super::shell::Shell;
 use crate::mpi::{Kind, Mpi};
 use crate::{output, plugins};
 
-pub type Variables = BTreeMap<String, String>;
+pub(super) type Variables = BTreeMap<String, String>;
 type Lines = &'static [(&'static str, &'static str)];
 
 const PML: &str = "OMPI_MCA_pml";
@@ -74,14 +74,14 @@ fn all_traffic(kind: Kind) -> Lines {
 }
 
 /// Returns variables with which no MPI starts, and whose values show in its complaint.
-pub fn refusal() -> Variables {
+pub(super) fn refusal() -> Variables {
     const ABSENT: &str = "rsfab-env-failed";
     let lines = [(PML, ABSENT), ("FI_PROVIDER", ABSENT), ("I_MPI_OFI_PROVIDER", ABSENT), OFI_NETMOD];
     lines.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
 }
 
 #[derive(Args, Clone, Copy, Default)]
-pub struct Choice {
+pub(crate) struct Choice {
     /// Take Open MPI through UCX, or fail. By default it goes that way if its UCX can load rsfab
     #[arg(long)]
     ucx: bool,
@@ -106,7 +106,12 @@ impl Choice {
 }
 
 /// Returns the variables that make an MPI use rsfab in the way that `choice` asks for.
-pub fn choose(kind: Kind, installed: Option<&Mpi>, choice: Choice, shell: &Shell) -> Result<Variables> {
+pub(super) fn choose(
+    kind: Kind,
+    installed: Option<&Mpi>,
+    choice: Choice,
+    shell: &Shell,
+) -> Result<Variables> {
     ensure!(
         !choice.ucx || kind.is_open_mpi(),
         "--ucx is for Open MPI; {} reaches rsfab through libfabric",

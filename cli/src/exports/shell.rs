@@ -12,7 +12,7 @@ use super::recipe::Variables;
 const RECORD: &str = "RSFAB_ENV_UNDO";
 
 /// Changes to an environment, by variable. A value of `None` unsets its variable.
-pub type Changes = BTreeMap<String, Option<String>>;
+pub(crate) type Changes = BTreeMap<String, Option<String>>;
 
 /// What the record keeps of one variable: its value before `rsfab env`, and the value that was set.
 #[derive(Serialize, Deserialize)]
@@ -24,12 +24,12 @@ struct Entry {
 
 /// The environment as it would be had `rsfab env` never run. Every recipe starts from this, so none leaves anything
 /// to the next.
-pub struct Shell {
+pub(crate) struct Shell {
     undoing: Changes,
 }
 
 impl Shell {
-    pub fn read() -> Result<Self> {
+    pub(crate) fn read() -> Result<Self> {
         let Some(text) = variable(RECORD)? else { return Ok(Self { undoing: Changes::new() }) };
         let record = serde_json::from_str::<BTreeMap<String, Entry>>(&text)
             .ok()
@@ -43,12 +43,12 @@ impl Shell {
         Ok(Self { undoing })
     }
 
-    pub fn get(&self, name: &str) -> Result<Option<String>> {
+    pub(crate) fn get(&self, name: &str) -> Result<Option<String>> {
         self.undoing.get(name).map_or_else(|| variable(name), |own| Ok(own.clone()))
     }
 
     /// Returns the list in the variable `name`, with `items` at its front and nowhere else.
-    pub fn prepended(&self, name: &str, items: &[String]) -> Result<String> {
+    pub(crate) fn prepended(&self, name: &str, items: &[String]) -> Result<String> {
         let separator = &*separator_of(name).context("the variable is not a list")?;
         let former = self.get(name)?.unwrap_or_default();
         let items = Vec::from_iter(items.iter().map(String::as_str));
@@ -57,12 +57,12 @@ impl Shell {
     }
 
     /// Returns the changes that undo the last recipe.
-    pub fn undoing(&self) -> Changes {
+    pub(crate) fn undoing(&self) -> Changes {
         self.undoing.clone()
     }
 
     /// Returns the changes that undo the last recipe, set `variables`, and record what those were before.
-    pub fn setting(&self, variables: Variables) -> Result<Changes> {
+    pub(crate) fn setting(&self, variables: Variables) -> Result<Changes> {
         let mut changes = self.undoing();
         let mut record = BTreeMap::new();
         for (name, set) in variables {
@@ -110,7 +110,7 @@ fn variable(name: &str) -> Result<Option<String>> {
 }
 
 /// Returns whether `name` is safe as a variable's name, which goes to the shell unquoted.
-pub fn is_identifier(name: &str) -> bool {
+pub(super) fn is_identifier(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphabetic())
         && name.chars().all(|each| each.is_ascii_alphanumeric() || each == '_')
 }

@@ -24,11 +24,11 @@ const LONGEST_REPLY: usize = 1 << 30;
 /// There is no process to ask. The text says why not.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct NotFound(String);
+pub(super) struct NotFound(String);
 
 /// Why one process gave no snapshot.
 #[derive(Debug, thiserror::Error)]
-pub enum QueryError {
+pub(super) enum QueryError {
     #[error("it is stopped, so it cannot answer. Resume it (fg, or kill -CONT) and ask again")]
     Stopped,
     #[error("it is held by a debugger, so it cannot answer. Let it continue and ask again")]
@@ -47,7 +47,7 @@ pub enum QueryError {
     Unreadable(String),
 }
 
-pub struct Response {
+pub(super) struct Response {
     /// This is the PID in the command's namespace, if the process can be seen from there.
     pub pid: Option<u32>,
     pub snapshot: Result<Process, QueryError>,
@@ -60,7 +60,7 @@ struct Connection {
 }
 
 /// Gets a snapshot from process `pid`, or from all of the caller's processes.
-pub fn query(pid: Option<u32>, limit: usize) -> Result<Vec<Response>> {
+pub(super) fn query(pid: Option<u32>, limit: usize) -> Result<Vec<Response>> {
     let request = serde_json::to_string(&Request { limit })? + "\n";
     let inner_pid = pid.map(process::inner_pid);
     let mut connections = Vec::new();

@@ -18,7 +18,7 @@ use report::Report;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// The process to ask [default: all of yours that use rsfab on this host]
     pid: Option<u32>,
     /// How many receives, unexpected messages and sends to list for each endpoint
@@ -32,7 +32,7 @@ pub struct Options {
     interval: Duration,
 }
 
-pub fn run(options: &Options, format: Format) -> Result<Verdict> {
+pub(crate) fn run(options: &Options, format: Format) -> Result<Verdict> {
     let take_report = || client::query(options.pid, options.limit.into()).map(Report::new);
     let mut report = take_report()?;
     if !options.watch {

@@ -16,7 +16,7 @@ const LAYOUT_SETTINGS: [&str; 5] =
 /// How an MPI packs its envelope into a tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Layout {
+pub(super) enum Layout {
     OpenMpi,
     /// MVAPICH has this layout too.
     Mpich,
@@ -50,7 +50,7 @@ struct Fields {
 
 /// What an operation means to the MPI that posted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Envelope {
+pub(super) struct Envelope {
     /// This is `None` for `MPI_ANY_TAG`.
     pub tag: Option<i32>,
     /// This is the MPI's own number for the communicator, which is 0 for `MPI_COMM_WORLD`.
@@ -62,7 +62,7 @@ pub struct Envelope {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Purpose {
+pub(super) enum Purpose {
     PointToPoint,
     Collective,
     /// The MPI posted the receive for itself, such as for the acknowledgement of an `MPI_Ssend`.
@@ -70,14 +70,14 @@ pub enum Purpose {
 }
 
 /// Returns a process's rank in `MPI_COMM_WORLD`, as its launcher set it in the environment.
-pub fn rank(pid: u32) -> Option<u32> {
+pub(super) fn rank(pid: u32) -> Option<u32> {
     let environment = process::environment(pid);
     RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
 }
 
 impl Layout {
     /// Returns the layout of the MPI that a process has loaded, unless its environment may have changed that layout.
-    pub fn of_process(pid: u32) -> Option<Self> {
+    pub(super) fn of_process(pid: u32) -> Option<Self> {
         let is_moved = |name: &OsString| {
             LAYOUT_SETTINGS.iter().any(|setting| name.as_encoded_bytes().ends_with(setting.as_bytes()))
         };
@@ -112,13 +112,13 @@ impl Layout {
     }
 
     /// Returns false if the operation shows that the fields lie elsewhere, as a file of settings can make them.
-    pub fn fits(self, operation: &Operation) -> bool {
+    pub(super) fn fits(self, operation: &Operation) -> bool {
         let Fields { tag, context, source, .. } = self.fields();
         context.of(operation.ignore) == 0
             && [Some(tag), source].iter().flatten().all(|field| field.is_whole_or_absent_in(operation.ignore))
     }
 
-    pub fn decode(self, operation: &Operation) -> Option<Envelope> {
+    pub(super) fn decode(self, operation: &Operation) -> Option<Envelope> {
         let fields = self.fields();
         let bits = operation.tag?;
         let ignore = operation.ignore;

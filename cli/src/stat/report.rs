@@ -13,12 +13,12 @@ use crate::output::Verdict;
 use crate::process;
 
 #[derive(Serialize)]
-pub struct Report {
+pub(super) struct Report {
     pub processes: Vec<Process>,
 }
 
 #[derive(Default, Serialize)]
-pub struct Process {
+pub(super) struct Process {
     /// This is `None` if the process is outside the command's PID namespace.
     pub pid: Option<u32>,
     /// This is the PID in the process's own namespace, by which its peers know it.
@@ -34,7 +34,7 @@ pub struct Process {
 }
 
 #[derive(Serialize)]
-pub struct Endpoint {
+pub(super) struct Endpoint {
     pub id: String,
     pub matches_tags: bool,
     pub totals: BTreeMap<String, Counters>,
@@ -46,7 +46,7 @@ pub struct Endpoint {
 
 /// Who a peer is, in every way that the command can tell.
 #[derive(Clone, PartialEq, Serialize)]
-pub struct Party {
+pub(super) struct Party {
     pub id: String,
     /// This is the peer's `fi_addr_t`, which need not be its rank.
     pub address: Option<u64>,
@@ -56,7 +56,7 @@ pub struct Party {
 }
 
 #[derive(Serialize)]
-pub struct Peer {
+pub(super) struct Peer {
     #[serde(flatten)]
     pub party: Party,
     pub path: Path,
@@ -70,7 +70,7 @@ pub struct Peer {
 
 /// An operation that waits. Its 64-bit words are hexadecimal strings, which no JSON reader rounds.
 #[derive(PartialEq, Serialize)]
-pub struct Operation {
+pub(super) struct Operation {
     pub kind: Kind,
     pub peer: Option<Party>,
     pub tag: Option<String>,
@@ -85,7 +85,7 @@ pub struct Operation {
 type Ranks = HashMap<Fingerprint, u32>;
 
 impl Report {
-    pub fn new(responses: Vec<Response>) -> Self {
+    pub(super) fn new(responses: Vec<Response>) -> Self {
         let mut ranks = Ranks::new();
         for response in &responses {
             if let (Some(rank), Ok(snapshot)) = (response.pid.and_then(mpi::rank), &response.snapshot) {
@@ -98,7 +98,7 @@ impl Report {
         Self { processes }
     }
 
-    pub fn verdict(&self) -> Verdict {
+    pub(super) fn verdict(&self) -> Verdict {
         let is_whole = self.processes.iter().all(|process| process.problem.is_none());
         if is_whole { Verdict::Healthy } else { Verdict::Faulty }
     }
@@ -205,6 +205,6 @@ impl Endpoint {
 }
 
 /// Returns the name that an enum's variant has in JSON.
-pub fn word(variant: impl Serialize) -> String {
+pub(super) fn word(variant: impl Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
 }

@@ -14,7 +14,7 @@ use rsfab::settings::{Paths, Settings};
 /// The command's endpoint. Open it, give its name to the peers, and [`connect`](Self::connect) to one at a time.
 ///
 /// It stays open until the process ends, because closing would wait for peers that cannot be reached.
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     domain: ManuallyDrop<Arc<Domain>>,
     engine: api::Endpoint,
     addresses: AddressVector,
@@ -28,7 +28,7 @@ pub struct Endpoint {
 ///
 /// Sends and receives are posted without blocking, and the `wait_for_` calls drive them. After an error the
 /// connection must be dropped.
-pub struct PeerConnection<'a> {
+pub(crate) struct PeerConnection<'a> {
     endpoint: &'a mut Endpoint,
     peer: Address,
     timeout: Duration,
@@ -45,13 +45,13 @@ enum ReceiveSlot {
 }
 
 /// A message that has been received.
-pub struct Message {
+pub(crate) struct Message {
     pub tag: u64,
     pub bytes: Vec<u8>,
 }
 
 impl Endpoint {
-    pub fn open(settings: Settings) -> Result<Self> {
+    pub(crate) fn open(settings: Settings) -> Result<Self> {
         let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, ProgressModel::Manual)?);
         let engine = api::Endpoint::open(&domain, EndpointOptions::default())?;
         let receive_context_bits = 0;
@@ -64,7 +64,7 @@ impl Endpoint {
     }
 
     /// Starts an exchange with `peer`, in which a wait fails once nothing has completed for `timeout`.
-    pub fn connect(&mut self, peer: Name, timeout: Duration) -> Result<PeerConnection<'_>> {
+    pub(crate) fn connect(&mut self, peer: Name, timeout: Duration) -> Result<PeerConnection<'_>> {
         let peer = self.addresses.insert(peer)?;
         self.connections += 1;
         Ok(PeerConnection { endpoint: self, peer, timeout, pending_sends: 0, receives: Vec::new() })
@@ -73,7 +73,7 @@ impl Endpoint {
 
 impl PeerConnection<'_> {
     /// Returns the path to the peer, which is empty before first contact.
-    pub fn path(&self) -> Result<Paths> {
+    pub(crate) fn path(&self) -> Result<Paths> {
         Ok(self.endpoint.engine.path_to(self.peer)?)
     }
 
@@ -83,7 +83,7 @@ impl PeerConnection<'_> {
     }
 
     /// Posts a send, which [`Self::wait_for_sends`] waits for.
-    pub fn send(&mut self, tag: u64, bytes: &'static [u8]) -> Result<()> {
+    pub(crate) fn send(&mut self, tag: u64, bytes: &'static [u8]) -> Result<()> {
         // SAFETY: the bytes last for ever, and a send only reads them.
         let buffer = unsafe { Buffer::lent(bytes.as_ptr().cast_mut(), bytes.len()) };
         let completion =
@@ -94,7 +94,7 @@ impl PeerConnection<'_> {
     }
 
     /// Posts a receive into `bytes` for the peer's next message, and returns the slot for [`Self::wait_for_receive`].
-    pub fn post_receive(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
+    pub(crate) fn post_receive(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
         let slot = self.receives.len();
         // SAFETY: moving the vector leaves its memory in place, and nothing touches or frees that until this receive
         // has completed.
@@ -108,7 +108,7 @@ impl PeerConnection<'_> {
     }
 
     /// Blocks until the receive in `slot` has completed, and hands its message over. Call it once for each slot.
-    pub fn wait_for_receive(&mut self, slot: usize) -> Result<Message> {
+    pub(crate) fn wait_for_receive(&mut self, slot: usize) -> Result<Message> {
         while matches!(self.receives[slot], ReceiveSlot::Posted(_)) {
             self.wait_for_completion()?;
         }
@@ -119,7 +119,7 @@ impl PeerConnection<'_> {
     }
 
     /// Blocks until every send has completed.
-    pub fn wait_for_sends(&mut self) -> Result<()> {
+    pub(crate) fn wait_for_sends(&mut self) -> Result<()> {
         while self.pending_sends > 0 {
             self.wait_for_completion()?;
         }

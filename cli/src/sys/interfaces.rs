@@ -11,14 +11,14 @@ use serde::Serialize;
 
 /// One address of an interface. An interface with several appears once for each.
 #[derive(Serialize)]
-pub struct Interface {
+pub(crate) struct Interface {
     pub name: String,
     pub address: IpAddr,
     pub is_up: bool,
     pub mtu: Option<u32>,
 }
 
-pub fn list() -> Result<Vec<Interface>> {
+pub(crate) fn list() -> Result<Vec<Interface>> {
     let entries = nix::ifaddrs::getifaddrs().context("cannot list the network interfaces")?;
     let described = entries.filter_map(|entry| {
         Some(Interface {

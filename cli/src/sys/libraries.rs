@@ -13,14 +13,14 @@ use super::{load, mapped_file};
 
 /// A library that has been loaded, and whether it lists rsfab among its providers or transports.
 #[derive(Serialize, Deserialize)]
-pub struct Loaded {
+pub(crate) struct Loaded {
     pub file: PathBuf,
     pub version: String,
     pub lists_rsfab: bool,
 }
 
 /// Loads a libfabric and asks it for any endpoint, so `FI_PROVIDER` must be `rsfab`.
-pub fn libfabric(file: &Path) -> Result<Loaded> {
+pub(crate) fn libfabric(file: &Path) -> Result<Loaded> {
     type GetInfo = unsafe extern "C" fn(
         u32,
         *const c_char,
@@ -53,7 +53,7 @@ struct ComponentAttributes {
 }
 
 /// Loads a UCX and looks for rsfab among its components. `file` must bring in libucp, and so libuct.
-pub fn ucx(file: &Path) -> Result<Loaded> {
+pub(crate) fn ucx(file: &Path) -> Result<Loaded> {
     const NAME_AND_RESOURCE_COUNT: u64 = 0b11;
     type List = unsafe extern "C" fn(*mut *mut *mut c_void, *mut c_uint) -> i8;
     type Query = unsafe extern "C" fn(*mut c_void, *mut ComponentAttributes) -> i8;
@@ -82,6 +82,6 @@ pub fn ucx(file: &Path) -> Result<Loaded> {
 }
 
 /// Loads a plugin by itself. An error has the loader's reason, which libfabric and UCX keep to themselves.
-pub fn plugin(file: &Path) -> Result<()> {
+pub(crate) fn plugin(file: &Path) -> Result<()> {
     load(file).map(drop)
 }

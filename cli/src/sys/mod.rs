@@ -1,11 +1,11 @@
 //! Safe wrappers around C libraries, system calls, and memory lent to the engine.
 #![allow(unsafe_code)]
 
-pub mod endpoint;
-pub mod interfaces;
-pub mod libraries;
-pub mod mpi;
-pub mod pmix;
+pub(crate) mod endpoint;
+pub(crate) mod interfaces;
+pub(crate) mod libraries;
+pub(crate) mod mpi;
+pub(crate) mod pmix;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -28,7 +28,7 @@ fn mapped_file(pid: u32, name_start: &str) -> Option<PathBuf> {
 }
 
 /// Returns a copy of a descriptor that the parent has left open.
-pub fn inherited(descriptor: RawFd) -> Result<fs::File> {
+pub(crate) fn inherited(descriptor: RawFd) -> Result<fs::File> {
     // SAFETY: the call checks the descriptor, and gives a new one that nothing else owns.
     match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) } {
         -1 => Err(std::io::Error::last_os_error()).with_context(|| format!("descriptor {descriptor}")),

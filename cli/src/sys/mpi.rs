@@ -9,7 +9,7 @@ use libloading::os::unix::Library;
 
 use super::load;
 
-pub const RANKS: c_int = 2;
+pub(crate) const RANKS: c_int = 2;
 
 /// Calls an MPI function, given each argument's C type, and returns from the caller unless it succeeds.
 macro_rules! call {
@@ -21,7 +21,7 @@ macro_rules! call {
 }
 
 /// Returns a sentence for each wrong result. Both ranks do the same, so either's answer stands for both.
-pub fn wrong_results(file: &Path) -> Result<Vec<String>> {
+pub(crate) fn wrong_results(file: &Path) -> Result<Vec<String>> {
     let library = load(file)?;
     // SAFETY: only the symbol's address is taken.
     let address =

@@ -44,7 +44,7 @@ struct Info {
 }
 
 /// A connection to the launcher's PMIx server, from [`Self::connect`] until [`Self::finalize`].
-pub struct Pmix {
+pub(crate) struct Pmix {
     library: &'static Library,
     own: Process,
 }
@@ -55,7 +55,7 @@ fn checked(call: &str, status: c_int) -> Result<()> {
 }
 
 impl Pmix {
-    pub fn connect() -> Result<Self> {
+    pub(crate) fn connect() -> Result<Self> {
         type Init = unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int;
         // The launcher's own library is sure to speak its protocol, and may be the only one on the host.
         let file = mapped_file(parent_id(), "libpmix.so").unwrap_or("libpmix.so.2".into());
@@ -66,16 +66,16 @@ impl Pmix {
         Ok(Self { library, own })
     }
 
-    pub fn rank(&self) -> usize {
+    pub(crate) fn rank(&self) -> usize {
         self.own.rank as usize
     }
 
-    pub fn size(&self) -> Result<usize> {
+    pub(crate) fn size(&self) -> Result<usize> {
         // SAFETY: the kind names the member.
         self.read(EVERY_RANK, "pmix.job.size", UINT32, |data| unsafe { data.uint32 } as usize)
     }
 
-    pub fn get(&self, rank: usize, key: &str) -> Result<String> {
+    pub(crate) fn get(&self, rank: usize, key: &str) -> Result<String> {
         // SAFETY: the kind names the member, and the string is ours to free.
         self.read(rank as u32, key, STRING, |data| unsafe {
             let text = CStr::from_ptr(data.string).to_string_lossy().into_owned();
@@ -101,7 +101,7 @@ impl Pmix {
         }
     }
 
-    pub fn put(&self, key: &str, text: &str) -> Result<()> {
+    pub(crate) fn put(&self, key: &str, text: &str) -> Result<()> {
         type Put = unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int;
         let key = CString::new(key)?;
         let text = CString::new(text)?;
@@ -113,7 +113,7 @@ impl Pmix {
     }
 
     /// Calls `PMIx_Fence`, which is PMIx's barrier. After it, [`Self::get`] finds all that the ranks have put.
-    pub fn fence(&self) -> Result<()> {
+    pub(crate) fn fence(&self) -> Result<()> {
         type Fence = unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int;
         const COLLECT: &[u8] = b"pmix.collect";
         let mut info =
@@ -127,7 +127,7 @@ impl Pmix {
         }
     }
 
-    pub fn finalize(&self) -> Result<()> {
+    pub(crate) fn finalize(&self) -> Result<()> {
         type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
         // SAFETY: the type is that of pmix.h.
         checked("PMIx_Finalize", unsafe { self.library.get::<Finalize>(b"PMIx_Finalize")?(null(), 0) })

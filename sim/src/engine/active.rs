@@ -35,7 +35,7 @@ struct PendingFlush {
     count: usize,
 }
 
-pub struct ActiveTrial<const FAST: bool> {
+pub(super) struct ActiveTrial<const FAST: bool> {
     cluster: Cluster<FAST>,
     flows: BTreeMap<Route, Flow>,
     /// The sender of each of these has been told that the receiver is down.
@@ -51,7 +51,7 @@ fn payload(route: Route, index: usize, len: usize) -> Vec<u8> {
 }
 
 impl<const FAST: bool> ActiveTrial<FAST> {
-    pub fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: Plan) -> Self {
         let mut cluster = Cluster::new(plan);
         let mut flows = BTreeMap::new();
         let signals: Vec<Arc<Signal>> = (0..cluster.plan.ranks).map(|_| Arc::default()).collect();

@@ -123,10 +123,10 @@ impl State {
 
 /// All the adapters of a trial.
 #[derive(Clone)]
-pub struct Fabric(Arc<Mutex<State>>);
+pub(super) struct Fabric(Arc<Mutex<State>>);
 
 impl Fabric {
-    pub fn new(plan: &Plan, rng: Rng) -> Self {
+    pub(super) fn new(plan: &Plan, rng: Rng) -> Self {
         Self(Arc::new(Mutex::new(State {
             rng,
             fault_percent: plan.bulk_fault_percent,
@@ -142,11 +142,11 @@ impl Fabric {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn adapter(&self) -> Adapter {
+    pub(super) fn adapter(&self) -> Adapter {
         Adapter { fabric: self.clone(), number: self.state().next_number() as usize }
     }
 
-    pub fn advance(&self) {
+    pub(super) fn advance(&self) {
         let mut state = self.state();
         state.now += 1;
         let busy = state.queue_pairs.iter().filter(|(_, queue_pair)| !queue_pair.posted.is_empty());
@@ -158,7 +158,7 @@ impl Fabric {
     }
 
     /// Checks that no device can reach memory that its application has back.
-    pub fn assert_out_of_reach(&self, block: &Block) {
+    pub(super) fn assert_out_of_reach(&self, block: &Block) {
         let state = self.state();
         let is_registered = state.pinned.values().any(|pinned| pinned.memory.overlaps(block));
         assert!(!is_registered, "memory that the application has back is still registered");
@@ -167,7 +167,7 @@ impl Fabric {
         assert!(!is_in_use, "bulk work is still posted on memory that the application has back");
     }
 
-    pub fn assert_unused(&self) {
+    pub(super) fn assert_unused(&self) {
         let state = self.state();
         assert!(state.queue_pairs.is_empty() && state.pinned.is_empty(), "the bulk layer has leaked");
     }
@@ -175,13 +175,13 @@ impl Fabric {
 
 /// The device of one transport.
 #[derive(Clone)]
-pub struct Adapter {
+pub(super) struct Adapter {
     fabric: Fabric,
     number: usize,
 }
 
 impl Adapter {
-    pub fn open(&self) -> Option<Box<dyn Bulk>> {
+    pub(super) fn open(&self) -> Option<Box<dyn Bulk>> {
         let mut state = self.fabric.state();
         if state.fails("no bulk connection") {
             return None;

@@ -35,12 +35,12 @@ pub struct Report {
 }
 
 #[derive(Clone, Copy)]
-pub struct Member {
+pub(super) struct Member {
     pub process: usize,
     pub handle: EndpointHandle,
 }
 
-pub struct Cluster<const FAST: bool> {
+pub(super) struct Cluster<const FAST: bool> {
     pub plan: Plan,
     pub rng: Rng,
     pub network: Rc<RefCell<Network>>,
@@ -53,7 +53,7 @@ pub struct Cluster<const FAST: bool> {
 }
 
 impl<const FAST: bool> Cluster<FAST> {
-    pub fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: Plan) -> Self {
         crate::trace!("{plan:?}");
         let mut rng = Rng::with_seed(!plan.seed);
         let network = Rc::new(RefCell::new(Network::new(&plan, &mut rng)));
@@ -61,12 +61,12 @@ impl<const FAST: bool> Cluster<FAST> {
         Self { plan, rng, network, fabric, engines: Vec::new(), members: Vec::new(), reports: Vec::new() }
     }
 
-    pub fn start_process(&mut self) {
+    pub(super) fn start_process(&mut self) {
         self.engines.push(Engine::default());
     }
 
     /// Opens the next rank's endpoint in the newest process. It mostly shares a transport, if there is one.
-    pub fn open_endpoint(&mut self, config: EndpointConfig) {
+    pub(super) fn open_endpoint(&mut self, config: EndpointConfig) {
         let rank = self.members.len();
         let process = self.engines.len() - 1;
         let shares = !one_in(&mut self.rng, 4);
@@ -89,35 +89,35 @@ impl<const FAST: bool> Cluster<FAST> {
         self.members.push(Member { process, handle });
     }
 
-    pub fn engine(&mut self, rank: Rank) -> &mut Engine<MemoryTransport<FAST>> {
+    pub(super) fn engine(&mut self, rank: Rank) -> &mut Engine<MemoryTransport<FAST>> {
         &mut self.engines[self.members[rank].process]
     }
 
-    pub fn endpoint(&mut self, rank: Rank) -> EndpointMut<'_, MemoryTransport<FAST>> {
+    pub(super) fn endpoint(&mut self, rank: Rank) -> EndpointMut<'_, MemoryTransport<FAST>> {
         let handle = self.members[rank].handle;
         self.engine(rank).endpoint(handle).expect("the endpoint has not been removed")
     }
 
-    pub fn now(&self) -> Tick {
+    pub(super) fn now(&self) -> Tick {
         self.network.borrow().now
     }
 
-    pub fn ranks_with(&self, status: Status) -> Vec<Rank> {
+    pub(super) fn ranks_with(&self, status: Status) -> Vec<Rank> {
         let network = self.network.borrow();
         network.ranks().filter(|&rank| network.statuses[rank] == status).collect()
     }
 
-    pub fn is_open(&self, rank: Rank) -> bool {
+    pub(super) fn is_open(&self, rank: Rank) -> bool {
         self.network.borrow().statuses[rank] == Status::Open
     }
 
     /// Returns a rank other than `rank`.
-    pub fn draw_other(&mut self, rank: Rank) -> Rank {
+    pub(super) fn draw_other(&mut self, rank: Rank) -> Rank {
         (rank + self.rng.usize(1..self.plan.ranks)) % self.plan.ranks
     }
 
     /// In lockstep, has a process do all that it can.
-    pub fn keep_step(&mut self, process: usize) {
+    pub(super) fn keep_step(&mut self, process: usize) {
         if self.plan.pace == Pace::Lockstep {
             let comes_to_rest = (0..MOST_STEPS).any(|_| !self.engines[process].progress());
             assert!(comes_to_rest, "process {process} reports progress for ever");
@@ -125,7 +125,7 @@ impl<const FAST: bool> Cluster<FAST> {
     }
 
     /// Moves time on by one tick, and does what the owner of each engine does by the clock.
-    pub fn advance(&mut self) {
+    pub(super) fn advance(&mut self) {
         self.network.borrow_mut().advance();
         self.fabric.advance();
         let is_second = (self.plan.tick * self.now() as u32).subsec_nanos() == 0;
@@ -148,7 +148,7 @@ impl<const FAST: bool> Cluster<FAST> {
     }
 
     /// Ends the process of a rank abruptly, and returns the ranks that were still in it.
-    pub fn kill(&mut self, rank: Rank) -> Vec<Rank> {
+    pub(super) fn kill(&mut self, rank: Rank) -> Vec<Rank> {
         reach("a death");
         crate::trace!("{}: the process of {rank} dies", self.now());
         *self.engine(rank) = Engine::default();
@@ -163,18 +163,18 @@ impl<const FAST: bool> Cluster<FAST> {
         victims
     }
 
-    pub fn corrupt_a_session(&mut self, rank: Rank) {
+    pub(super) fn corrupt_a_session(&mut self, rank: Rank) {
         let other = self.draw_other(rank);
         crate::trace!("{}: {rank} sends nonsense to {other}", self.now());
         self.network.borrow_mut().corrupt(rank, other);
     }
 
-    pub fn snapshots(&mut self) -> Vec<stat::Endpoint> {
+    pub(super) fn snapshots(&mut self) -> Vec<stat::Endpoint> {
         self.engines.iter_mut().flat_map(|engine| engine.snapshot(3, |_, _| Default::default())).collect()
     }
 
     /// Whether no endpoint is closing, and none has anything to send or on its way to it.
-    pub fn is_quiet(&mut self) -> bool {
+    pub(super) fn is_quiet(&mut self) -> bool {
         let is_network_quiet = self.network.borrow_mut().is_quiet();
         is_network_quiet
             && self.ranks_with(Status::Closing).is_empty()
@@ -188,7 +188,7 @@ impl<const FAST: bool> Cluster<FAST> {
 }
 
 /// What the processes of a cluster do.
-pub trait Application<const FAST: bool>: Sized {
+pub(super) trait Application<const FAST: bool>: Sized {
     fn cluster(&mut self) -> &mut Cluster<FAST>;
 
     /// Has an open endpoint make a call, or a burst of them.

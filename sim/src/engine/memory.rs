@@ -26,7 +26,7 @@ fn cells() -> &'static [AtomicU8] {
 }
 
 /// Returns bytes that differ for each `id`.
-pub fn content(id: u64, len: usize) -> Vec<u8> {
+pub(super) fn content(id: u64, len: usize) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(len);
     while bytes.len() < len {
         let position = id as usize * 7919 + bytes.len();
@@ -37,7 +37,7 @@ pub fn content(id: u64, len: usize) -> Vec<u8> {
 
 /// Panics with the place of the first difference, if there is one.
 #[track_caller]
-pub fn assert_same(found: &[u8], expected: &[u8], what: std::fmt::Arguments<'_>) {
+pub(super) fn assert_same(found: &[u8], expected: &[u8], what: std::fmt::Arguments<'_>) {
     if found != expected {
         let offset = found.iter().zip(expected).take_while(|(found, expected)| found == expected).count();
         panic!("{what} has {} bytes for {}, and is wrong at offset {offset}", found.len(), expected.len());
@@ -46,7 +46,7 @@ pub fn assert_same(found: &[u8], expected: &[u8], what: std::fmt::Arguments<'_>)
 
 /// Some memory in the arena, in any number of pieces.
 #[derive(Clone, Debug, Default)]
-pub struct Block {
+pub(super) struct Block {
     pieces: Vec<Range<usize>>,
 }
 
@@ -56,30 +56,30 @@ impl Block {
     }
 
     /// Finds the memory of a span that the engine has taken from a lent buffer.
-    pub fn of(span: Span<'_>) -> Self {
+    pub(super) fn of(span: Span<'_>) -> Self {
         let start = span.start().addr().wrapping_sub(cells().as_ptr().addr());
         assert!(start < ARENA_LEN, "the bulk layer was given memory that no application has lent");
         Self::in_one_piece(start..start + span.len())
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.pieces.iter().map(Range::len).sum()
     }
 
-    pub fn lend(&self) -> Buffer {
+    pub(super) fn lend(&self) -> Buffer {
         let cells = cells();
         Buffer::of_cells(self.pieces.iter().map(|piece| &cells[piece.clone()]))
     }
 
-    pub fn read(&self) -> Vec<u8> {
+    pub(super) fn read(&self) -> Vec<u8> {
         self.lend().to_vec()
     }
 
-    pub fn write(&self, bytes: &[u8]) {
+    pub(super) fn write(&self, bytes: &[u8]) {
         self.lend().write(0, bytes.into());
     }
 
-    pub fn part(&self, range: Range<usize>) -> Self {
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
         let mut pieces = Vec::new();
         let mut offset = 0;
         for piece in &self.pieces {
@@ -93,14 +93,14 @@ impl Block {
         Self { pieces }
     }
 
-    pub fn overlaps(&self, other: &Self) -> bool {
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
         let meets = |ours: &Range<usize>| {
             other.pieces.iter().any(|theirs| ours.start.max(theirs.start) < ours.end.min(theirs.end))
         };
         self.pieces.iter().any(meets)
     }
 
-    pub fn poison(&self) {
+    pub(super) fn poison(&self) {
         let mut buffer = self.lend();
         for offset in (0..self.len()).step_by(POISON.len()) {
             buffer.write(offset, POISON[..].into());
@@ -110,17 +110,17 @@ impl Block {
 
 /// Hands out this thread's memory for one trial.
 #[derive(Default)]
-pub struct Arena {
+pub(super) struct Arena {
     used: usize,
 }
 
 impl Arena {
-    pub fn is_running_low(&self) -> bool {
+    pub(super) fn is_running_low(&self) -> bool {
         self.used > ARENA_LEN - RESERVE
     }
 
     /// Returns poisoned memory in one piece, which is aligned for atomics.
-    pub fn plain(&mut self, len: usize) -> Block {
+    pub(super) fn plain(&mut self, len: usize) -> Block {
         let start = self.used;
         self.used = (start + len + GUARD_LEN).next_multiple_of(size_of::<u64>());
         Block::in_one_piece(start..self.used).poison();
@@ -128,7 +128,7 @@ impl Arena {
     }
 
     /// Returns poisoned memory that is now and then in several pieces, of which some may be empty.
-    pub fn any(&mut self, len: usize, rng: &mut fastrand::Rng) -> Block {
+    pub(super) fn any(&mut self, len: usize, rng: &mut fastrand::Rng) -> Block {
         let cuts = if rng.u8(..5) == 0 { rng.usize(1..8) } else { 0 };
         let mut pieces = Vec::new();
         let mut left = len;
@@ -142,7 +142,7 @@ impl Arena {
     }
 
     /// Is due once the applications have all their memory back, and have poisoned what they expected to be written.
-    pub fn assert_untouched(&self) {
+    pub(super) fn assert_untouched(&self) {
         for start in (0..self.used).step_by(POISON.len()) {
             let found = Block::in_one_piece(start..self.used.min(start + POISON.len())).read();
             let what = format_args!("memory that the engine was not to write, from {start} in the arena,");

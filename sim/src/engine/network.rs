@@ -14,7 +14,7 @@ use super::coverage::reach;
 use super::plan::{Pace, Plan, one_in, pick};
 
 /// Virtual time is counted in these.
-pub type Tick = u64;
+pub(super) type Tick = u64;
 
 /// A frame takes up so much room beside its payload.
 const FRAME_OVERHEAD: usize = 64;
@@ -22,7 +22,7 @@ const FRAME_OVERHEAD: usize = 64;
 const FIRST_POSITION: u32 = u32::MAX - 20;
 
 #[derive(Clone, Debug)]
-pub struct WireFrame {
+pub(super) struct WireFrame {
     pub kind: u16,
     pub words: Vec<u64>,
     pub payload: Vec<u8>,
@@ -30,7 +30,7 @@ pub struct WireFrame {
 
 impl WireFrame {
     /// Every kind of endpoint takes this frame at any time, if there is such a level.
-    pub fn throttle(level: u64) -> Self {
+    pub(super) fn throttle(level: u64) -> Self {
         let kind = Frame::Throttle(Throttle::Off).encode(Hints::NONE, |kind, _| kind);
         Self { kind, words: vec![level], payload: Vec::new() }
     }
@@ -38,7 +38,7 @@ impl WireFrame {
 
 /// A frame that an endpoint has been handed.
 #[derive(Debug)]
-pub struct Arrival {
+pub(super) struct Arrival {
     pub from: Rank,
     pub to: Rank,
     pub frame: Frame,
@@ -46,7 +46,7 @@ pub struct Arrival {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub(super) enum Status {
     Open,
     Closing,
     Closed,
@@ -54,7 +54,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contact {
+pub(super) enum Contact {
     None,
     DueAt(Tick),
     Made,
@@ -62,7 +62,7 @@ pub enum Contact {
 }
 
 /// What the two directions between a pair of endpoints have in common.
-pub struct Link {
+pub(super) struct Link {
     pub path: Paths,
     pub limits: PathLimits,
     pub contact: Contact,
@@ -71,7 +71,7 @@ pub struct Link {
     rng: Rng,
 }
 
-pub struct InTransit {
+pub(super) struct InTransit {
     pub frame: WireFrame,
     due: Tick,
     /// It is 0 for a frame that no engine has sent.
@@ -92,7 +92,7 @@ struct Ending {
 }
 
 /// One direction of a link. It has its own random numbers, so that its timing depends only on what it carries.
-pub struct Pipe {
+pub(super) struct Pipe {
     pub frames: VecDeque<InTransit>,
     pub sent: u32,
     pub consumed: u32,
@@ -138,7 +138,7 @@ impl Pipe {
         self.rng.u64(1..=self.longest_delay)
     }
 
-    pub fn has_room(&self, len: usize) -> bool {
+    pub(super) fn has_room(&self, len: usize) -> bool {
         let needed = if self.pace == Pace::Lockstep { 1 } else { len + FRAME_OVERHEAD };
         let has_room = self.used == 0 || self.used + needed <= self.capacity;
         if !has_room {
@@ -148,7 +148,7 @@ impl Pipe {
     }
 
     /// Returns how much of a stream's `len` bytes the next frame takes, which is some if there are any.
-    pub fn draw_piece(&mut self, len: usize) -> usize {
+    pub(super) fn draw_piece(&mut self, len: usize) -> usize {
         // Only the general path streams a collective's short message, which must not put it out of step.
         if self.pace == Pace::Lockstep && len <= MAX_PAYLOAD {
             return len;
@@ -157,7 +157,7 @@ impl Pipe {
         self.rng.usize(1..=longest).min(len)
     }
 
-    pub fn push(&mut self, frame: WireFrame, now: Tick) {
+    pub(super) fn push(&mut self, frame: WireFrame, now: Tick) {
         let room = frame.payload.len() + FRAME_OVERHEAD;
         self.used += room;
         self.sent = self.sent.wrapping_add(1);
@@ -166,7 +166,7 @@ impl Pipe {
     }
 
     /// Pushes a frame of a stream, which may arrive in two pieces if it has no words.
-    pub fn push_streamed(&mut self, mut frame: WireFrame, now: Tick) {
+    pub(super) fn push_streamed(&mut self, mut frame: WireFrame, now: Tick) {
         if frame.words.is_empty() && frame.payload.len() > 1 && one_in(&mut self.rng, 4) {
             reach("a frame in pieces");
             let rest = frame.payload.split_off(self.rng.usize(1..frame.payload.len()));
@@ -177,11 +177,11 @@ impl Pipe {
     }
 
     /// Puts a frame that no engine has sent before all the others.
-    pub fn forge(&mut self, frame: WireFrame) {
+    pub(super) fn forge(&mut self, frame: WireFrame) {
         self.frames.push_front(InTransit { frame, due: 0, room: 0 });
     }
 
-    pub fn pop(&mut self, now: Tick) -> Option<WireFrame> {
+    pub(super) fn pop(&mut self, now: Tick) -> Option<WireFrame> {
         let InTransit { frame, room, .. } = self.frames.pop_front_if(|first| first.due <= now)?;
         if room > 0 {
             let due = now + self.delay();
@@ -191,7 +191,7 @@ impl Pipe {
     }
 
     /// Returns why the sender has gone, once the receiver has all that it will get.
-    pub fn ending(&self, now: Tick) -> Option<Fault> {
+    pub(super) fn ending(&self, now: Tick) -> Option<Fault> {
         self.ending.filter(|ending| ending.due <= now && self.frames.is_empty()).map(|ending| ending.fault)
     }
 
@@ -207,7 +207,7 @@ impl Pipe {
 }
 
 /// All that lies between the transports. Each pair of endpoints has at most one session in a trial.
-pub struct Network {
+pub(super) struct Network {
     pub now: Tick,
     pub pace: Pace,
     pub statuses: Vec<Status>,
@@ -220,7 +220,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(plan: &Plan, rng: &mut Rng) -> Self {
+    pub(super) fn new(plan: &Plan, rng: &mut Rng) -> Self {
         let mut links = Vec::new();
         let mut pipes = Vec::new();
         for _ in 0..plan.ranks * plan.ranks {
@@ -236,24 +236,24 @@ impl Network {
         Self { now: 0, pace: plan.pace, statuses, arrivals: Vec::new(), frames_delivered: 0, links, pipes }
     }
 
-    pub fn ranks(&self) -> std::ops::Range<Rank> {
+    pub(super) fn ranks(&self) -> std::ops::Range<Rank> {
         0..self.statuses.len()
     }
 
-    pub fn link(&mut self, one: Rank, other: Rank) -> &mut Link {
+    pub(super) fn link(&mut self, one: Rank, other: Rank) -> &mut Link {
         &mut self.links[one.min(other) * self.statuses.len() + one.max(other)]
     }
 
-    pub fn pipe(&mut self, from: Rank, to: Rank) -> &mut Pipe {
+    pub(super) fn pipe(&mut self, from: Rank, to: Rank) -> &mut Pipe {
         &mut self.pipes[from * self.statuses.len() + to]
     }
 
-    pub fn is_gone(&self, rank: Rank) -> bool {
+    pub(super) fn is_gone(&self, rank: Rank) -> bool {
         matches!(self.statuses[rank], Status::Closed | Status::Dead)
     }
 
     /// Whether an operation of `rank` that needs `peer` may fail with `fault`.
-    pub fn explains(&mut self, fault: Fault, rank: Rank, peer: Rank) -> bool {
+    pub(super) fn explains(&mut self, fault: Fault, rank: Rank, peer: Rank) -> bool {
         match fault {
             Fault::Corrupt => self.link(rank, peer).is_broken,
             Fault::PeerDied => self.statuses[peer] == Status::Dead,
@@ -264,13 +264,13 @@ impl Network {
     }
 
     /// Whether what `from` has injected or seen complete must reach the application of `to`.
-    pub fn must_deliver(&mut self, from: Rank, to: Rank) -> bool {
+    pub(super) fn must_deliver(&mut self, from: Rank, to: Rank) -> bool {
         self.statuses[from] != Status::Dead
             && self.statuses[to] == Status::Open
             && !self.link(from, to).is_broken
     }
 
-    pub fn start_contact(&mut self, from: Rank, to: Rank) {
+    pub(super) fn start_contact(&mut self, from: Rank, to: Rank) {
         let now = self.now;
         let link = self.link(from, to);
         if link.contact == Contact::None {
@@ -279,7 +279,7 @@ impl Network {
     }
 
     /// Has `to` learn that `from` has gone. Only the frames in a ring are sure to arrive before that.
-    pub fn end(&mut self, from: Rank, to: Rank, fault: Fault) {
+    pub(super) fn end(&mut self, from: Rank, to: Rank, fault: Fault) {
         let is_ring = self.link(from, to).path == Paths::SHM;
         let now = self.now;
         let pipe = self.pipe(from, to);
@@ -293,7 +293,7 @@ impl Network {
         pipe.ending = Some(Ending { due: now + pipe.delay(), fault });
     }
 
-    pub fn remove(&mut self, rank: Rank, status: Status) {
+    pub(super) fn remove(&mut self, rank: Rank, status: Status) {
         self.statuses[rank] = status;
         let fault = if status == Status::Dead { Fault::PeerDied } else { Fault::PeerClosed };
         for other in self.ranks() {
@@ -302,14 +302,14 @@ impl Network {
     }
 
     /// Has `from` send a frame that no endpoint accepts.
-    pub fn corrupt(&mut self, from: Rank, to: Rank) {
+    pub(super) fn corrupt(&mut self, from: Rank, to: Rank) {
         self.link(from, to).is_broken = true;
         self.start_contact(from, to);
         self.pipe(from, to).forge(WireFrame::throttle(u64::MAX));
     }
 
     /// Whether no frame is on its way to an endpoint that will take it.
-    pub fn is_quiet(&mut self) -> bool {
+    pub(super) fn is_quiet(&mut self) -> bool {
         self.ranks().all(|from| {
             self.ranks().all(|to| {
                 let is_heard = !self.is_gone(to) && self.link(from, to).contact != Contact::Refused;
@@ -319,7 +319,7 @@ impl Network {
         })
     }
 
-    pub fn advance(&mut self) {
+    pub(super) fn advance(&mut self) {
         self.now += 1;
         let now = self.now;
         for from in self.ranks() {

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 /// How the processes take their turns, and how far the peers can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pace {
+pub(super) enum Pace {
     Free,
     /// A process does all that it can before and after each call, and a path that refuses one frame refuses all. The
     /// general path then has nothing to do that the fast one leaves for later, so the two must agree exactly.
@@ -16,7 +16,7 @@ pub enum Pace {
 }
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub(super) struct Plan {
     pub seed: u64,
     pub pace: Pace,
     pub ranks: usize,
@@ -34,16 +34,16 @@ pub struct Plan {
     pub bulk_fault_percent: u8,
 }
 
-pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-pub fn one_in(rng: &mut Rng, count: u32) -> bool {
+pub(super) fn one_in(rng: &mut Rng, count: u32) -> bool {
     rng.u32(..count) == 0
 }
 
 impl Plan {
-    pub fn new(seed: u64, pace: Pace) -> Self {
+    pub(super) fn new(seed: u64, pace: Pace) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let is_hostile = pace == Pace::Hostile;
         Self {

@@ -21,11 +21,11 @@ use super::coverage::{reach, reach_frame};
 use super::network::{Arrival, Contact, Network, Pipe, Status, WireFrame};
 use super::plan::{Pace, Plan, pick};
 
-pub fn name_of(rank: Rank) -> Name {
+pub(super) fn name_of(rank: Rank) -> Name {
     Name::new(rank as u64 + 1, Paths::all())
 }
 
-pub fn rank_with_key(key: u64) -> Rank {
+pub(super) fn rank_with_key(key: u64) -> Rank {
     key as Rank - 1
 }
 
@@ -37,7 +37,7 @@ struct Ends {
 }
 
 /// `FAST` says whether the engine takes its fast paths.
-pub struct MemoryTransport<const FAST: bool> {
+pub(super) struct MemoryTransport<const FAST: bool> {
     directory: Directory,
     endpoints: Vec<EndpointIndex>,
     network: Rc<RefCell<Network>>,
@@ -49,7 +49,7 @@ pub struct MemoryTransport<const FAST: bool> {
 }
 
 impl<const FAST: bool> MemoryTransport<FAST> {
-    pub fn new(plan: &Plan, network: Rc<RefCell<Network>>, adapter: Adapter, rng: &mut Rng) -> Self {
+    pub(super) fn new(plan: &Plan, network: Rc<RefCell<Network>>, adapter: Adapter, rng: &mut Rng) -> Self {
         Self {
             directory: Directory::default(),
             endpoints: Vec::new(),
@@ -62,7 +62,7 @@ impl<const FAST: bool> MemoryTransport<FAST> {
         }
     }
 
-    pub fn add_endpoint(&mut self, index: EndpointIndex, rank: Rank) {
+    pub(super) fn add_endpoint(&mut self, index: EndpointIndex, rank: Rank) {
         self.directory.add_endpoint(index, name_of(rank), Default::default());
         self.endpoints.push(index);
     }

@@ -10,13 +10,13 @@ use crate::{Rank, noise};
 
 /// So many bytes go to or come from a host. A rank talks only to those with its own index on their hosts.
 #[derive(Clone, Copy)]
-pub struct Transfer {
+pub(super) struct Transfer {
     pub host: usize,
     pub len: usize,
 }
 
 /// What a rank sends in one round, and what it waits for.
-pub struct Round {
+pub(super) struct Round {
     pub sends: Vec<Transfer>,
     pub receives: Vec<Transfer>,
 }
@@ -28,7 +28,7 @@ struct Tally {
     wanted: usize,
 }
 
-pub struct Member {
+pub(super) struct Member {
     /// The tallies are indexed by host.
     sent: [Tally; HOSTS],
     received: [Tally; HOSTS],
@@ -39,12 +39,12 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let tallies = [Tally::default(); HOSTS];
         Self { sent: tallies, received: tallies, owed: Vec::new(), rounds_done: 0, round_began: None }
     }
 
-    pub fn begin(&mut self, now: Time, round: Round) {
+    pub(super) fn begin(&mut self, now: Time, round: Round) {
         for send in &round.sends {
             self.sent[send.host].wanted += send.len;
         }
@@ -56,7 +56,7 @@ impl Member {
     }
 
     /// Sends what there is room for. If that ends the round, returns how long it took.
-    pub fn work(&mut self, node: &mut Node) -> Option<Time> {
+    pub(super) fn work(&mut self, node: &mut Node) -> Option<Time> {
         self.owed.retain(|&host| {
             let Tally { done, wanted } = &mut self.sent[host];
             let to = host * RANKS_PER_HOST + node.rank % RANKS_PER_HOST;
@@ -70,7 +70,7 @@ impl Member {
         self.round_began.take().map(|began| node.now - began)
     }
 
-    pub fn receive(&mut self, from: Rank, frame: RawFrame<'_>) -> Result<()> {
+    pub(super) fn receive(&mut self, from: Rank, frame: RawFrame<'_>) -> Result<()> {
         let done = &mut self.received[from / RANKS_PER_HOST].done;
         let payload = frame.payload.to_vec();
         ensure!(payload == noise::slice(from + *done, payload.len()), "wrong bytes from {from} after {done}");

@@ -36,7 +36,7 @@ impl Cursor {
 }
 
 #[derive(Default)]
-pub struct Flow {
+pub(super) struct Flow {
     messages: Vec<Message>,
     sent: Cursor,
     received: Cursor,
@@ -45,7 +45,7 @@ pub struct Flow {
 
 impl Flow {
     /// Makes a flow of at least `volume` bytes. Half of the flows start at once, so that hellos cross.
-    pub fn new(volume: usize, random: &mut Rng) -> Self {
+    pub(super) fn new(volume: usize, random: &mut Rng) -> Self {
         let mut messages = Vec::new();
         let mut total = 0;
         let mut due = if random.bool() { 0 } else { random.u64(..5 * MILLISECOND) };
@@ -76,7 +76,7 @@ impl Flow {
     }
 
     /// Sends what is due and has room. Returns when the next is due.
-    pub fn send(&mut self, node: &mut Node, to: Rank) -> Time {
+    pub(super) fn send(&mut self, node: &mut Node, to: Rank) -> Time {
         while let Some(message) = self.messages.get(self.sent.message) {
             if node.now < message.due {
                 return message.due;
@@ -94,7 +94,7 @@ impl Flow {
         NEVER
     }
 
-    pub fn receive(&mut self, now: Time, frame: RawFrame<'_>) -> Result<()> {
+    pub(super) fn receive(&mut self, now: Time, frame: RawFrame<'_>) -> Result<()> {
         let Cursor { message: index, offset } = self.received;
         ensure!(!self.is_received(), "a frame came after the last");
         let message = &self.messages[index];
@@ -109,20 +109,20 @@ impl Flow {
         Ok(())
     }
 
-    pub fn is_sent(&self) -> bool {
+    pub(super) fn is_sent(&self) -> bool {
         self.sent.message == self.messages.len()
     }
 
-    pub fn is_received(&self) -> bool {
+    pub(super) fn is_received(&self) -> bool {
         self.received.message == self.messages.len()
     }
 
-    pub fn last_arrival(&self) -> Time {
+    pub(super) fn last_arrival(&self) -> Time {
         self.last_arrival
     }
 
     /// Since when the receiver has waited for something that is due.
-    pub fn waits_since(&self) -> Time {
+    pub(super) fn waits_since(&self) -> Time {
         self.messages.get(self.received.message).map_or(NEVER, |message| message.due.max(self.last_arrival))
     }
 }

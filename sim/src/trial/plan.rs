@@ -16,7 +16,7 @@ pub const MARATHON_PERIOD: u64 = 64;
 const MARATHON_MTU: usize = 300;
 
 #[derive(Debug)]
-pub struct Plan {
+pub(super) struct Plan {
     pub conditions: Conditions,
     /// The bytes that each rank sends to each other.
     pub volumes: Vec<Vec<usize>>,
@@ -34,7 +34,7 @@ fn outage(random: &mut Rng) -> Range<Time> {
 }
 
 impl Plan {
-    pub fn new(seed: u64, random: &mut Rng) -> Self {
+    pub(super) fn new(seed: u64, random: &mut Rng) -> Self {
         let is_marathon = seed.is_multiple_of(MARATHON_PERIOD);
         let hosts = if is_marathon { 2 } else { pick(random, &[2, 2, 3, 4, 9]) };
         let topology = Topology {
@@ -86,7 +86,7 @@ impl Plan {
     }
 
     /// When the last partition or pause ends.
-    pub fn whole_at(&self) -> Time {
+    pub(super) fn whole_at(&self) -> Time {
         let Conditions { faults, pauses, .. } = &self.conditions;
         let partitions = faults.partitions.iter().map(|partition| partition.time.end);
         partitions.chain(pauses.iter().map(|pause| pause.time.end)).max().unwrap_or(0)
@@ -94,7 +94,7 @@ impl Plan {
 
     /// The longest that a flow may stand still once the network is whole. Probes come every half second at worst,
     /// and where chance loses datagrams it can lose several of them in a row.
-    pub fn stall_limit(&self) -> Time {
+    pub(super) fn stall_limit(&self) -> Time {
         let Faults { loss, corruption, bursts, reordering, lateness, .. } = self.conditions.faults;
         let is_lossy = loss + corruption + bursts > 0.0;
         (if is_lossy { 8 * SECOND } else { SECOND }) + if reordering > 0.0 { 10 * lateness } else { 0 }

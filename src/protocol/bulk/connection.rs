@@ -24,7 +24,7 @@ enum State {
 /// The state of the bulk connection with one peer. Progress calls [`Self::open`] once either side wants one, and then
 /// [`Self::finish_connecting`]. The `on_` methods take the peer's frames.
 #[derive(Default)]
-pub struct Connection {
+pub(crate) struct Connection {
     state: State,
     peers_parameters: Option<ConnectionParameters>,
     /// So many have failed since one last worked.
@@ -32,28 +32,32 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn is_possible(&self) -> bool {
+    pub(crate) fn is_possible(&self) -> bool {
         !matches!(self.state, State::Unavailable)
     }
 
-    pub fn is_absent(&self) -> bool {
+    pub(crate) fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent)
     }
 
-    pub fn ready(&self) -> Option<&dyn Bulk> {
+    pub(crate) fn ready(&self) -> Option<&dyn Bulk> {
         if let State::Ready(bulk) = &self.state { Some(&**bulk) } else { None }
     }
 
-    pub fn ready_mut(&mut self) -> Option<&mut (dyn Bulk + 'static)> {
+    pub(crate) fn ready_mut(&mut self) -> Option<&mut (dyn Bulk + 'static)> {
         if let State::Ready(bulk) = &mut self.state { Some(&mut **bulk) } else { None }
     }
 
-    pub fn is_wanted_by_peer(&self) -> bool {
+    pub(crate) fn is_wanted_by_peer(&self) -> bool {
         self.peers_parameters.is_some()
     }
 
     /// Opens our end, unless there is one or there can be none, and tells the peer the outcome.
-    pub fn open(&mut self, open_bulk: impl FnOnce() -> Option<Box<dyn Bulk>>, in_flight: &mut InFlight) {
+    pub(crate) fn open(
+        &mut self,
+        open_bulk: impl FnOnce() -> Option<Box<dyn Bulk>>,
+        in_flight: &mut InFlight,
+    ) {
         if !self.is_absent() {
             return;
         }
@@ -70,7 +74,7 @@ impl Connection {
     }
 
     /// Joins the two ends, if both have just been opened.
-    pub fn finish_connecting(&mut self, in_flight: &mut InFlight) {
+    pub(crate) fn finish_connecting(&mut self, in_flight: &mut InFlight) {
         let Some(parameters) = self.peers_parameters else { return };
         match std::mem::take(&mut self.state) {
             State::Connecting(mut bulk) => {
@@ -89,7 +93,7 @@ impl Connection {
     }
 
     /// Destroys a connection that is ready. The next transfer makes a new one.
-    pub fn disconnect(&mut self, in_flight: &mut InFlight) {
+    pub(crate) fn disconnect(&mut self, in_flight: &mut InFlight) {
         if let Some(bulk) = self.ready() {
             in_flight.push_bulk(BulkFrame::Disconnect { connection: bulk.parameters().id });
             self.peers_parameters = None;
@@ -97,16 +101,16 @@ impl Connection {
         }
     }
 
-    pub fn on_connect(&mut self, parameters: ConnectionParameters) -> Result<(), Violation> {
+    pub(crate) fn on_connect(&mut self, parameters: ConnectionParameters) -> Result<(), Violation> {
         if self.peers_parameters.replace(parameters).is_some() { Err(OUT_OF_TURN) } else { Ok(()) }
     }
 
-    pub fn on_unavailable(&mut self) {
+    pub(crate) fn on_unavailable(&mut self) {
         self.state = State::Unavailable;
     }
 
     /// Returns true if that ends our connection. It is old news if both sides saw the same failure.
-    pub fn on_disconnect(&mut self, connection: u64) -> bool {
+    pub(crate) fn on_disconnect(&mut self, connection: u64) -> bool {
         let is_current = self.peers_parameters.take_if(|parameters| parameters.id == connection).is_some();
         if is_current && self.is_possible() {
             self.state = State::Absent;

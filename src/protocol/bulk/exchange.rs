@@ -18,7 +18,7 @@ use super::state::BulkState;
 use super::target::TargetMemory;
 
 /// Decides, as the scheduler comes to them, which of one channel's operations go by the bulk layer.
-pub struct Offload<'a, T> {
+pub(crate) struct Offload<'a, T> {
     pub transport: &'a T,
     pub peer: Peer,
     pub bulk: &'a mut Option<Box<BulkState>>,
@@ -36,7 +36,7 @@ impl<T: Transport> Offload<'_, T> {
 
     /// Returns true if it has queued a bulk CTS in place of a plain one.
     #[inline]
-    pub fn take_cts(&mut self, receive: OperationId, rts_id: u64) -> bool {
+    pub(crate) fn take_cts(&mut self, receive: OperationId, rts_id: u64) -> bool {
         let len = self.in_flight.operations.incoming(receive).wanted();
         if !self.is_worthwhile(len) {
             return false;
@@ -48,7 +48,7 @@ impl<T: Transport> Offload<'_, T> {
 
     /// Returns true if it has taken the first request, which has not been started.
     #[inline(always)]
-    pub fn take_request(&mut self, id: OperationId) -> bool {
+    pub(crate) fn take_request(&mut self, id: OperationId) -> bool {
         let outgoing = self.in_flight.operations.outgoing(id);
         let request = &outgoing.request;
         let RequestKind::Rma { direction, remote } = request.kind else { return false };
@@ -74,7 +74,7 @@ impl<T: Transport> Offload<'_, T> {
 
 /// Connects, registers, posts and polls for one channel. Returns true if anything happened.
 #[inline(never)]
-pub fn progress<T: Transport>(
+pub(crate) fn progress<T: Transport>(
     transport: &mut T,
     peer: Peer,
     state: &mut BulkState,
@@ -135,7 +135,7 @@ fn open_if_needed<T: Transport>(
     }
 }
 
-pub fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Result<(), Violation> {
+pub(crate) fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Result<(), Violation> {
     // A peer that reads nothing must not make the replies to its steps pile up.
     let in_flight = scope.channels.in_flight(from.peer);
     if in_flight.control.len() > MOST_REPLIES + 2 * in_flight.operations.count() {

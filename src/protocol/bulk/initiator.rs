@@ -57,7 +57,7 @@ struct PostedWork {
 
 /// Our transfers to and from one peer's memory. Their operations stay in the table, at [`Stage::Bulk`].
 #[derive(Default)]
-pub struct Initiator {
+pub(crate) struct Initiator {
     transfers: BTreeMap<u64, InitiatedTransfer>,
     chunks: VecDeque<GrantedChunk>,
     /// They finish in this order.
@@ -66,16 +66,16 @@ pub struct Initiator {
 }
 
 impl Initiator {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.transfers.is_empty()
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.transfers.len()
     }
 
     /// Whether there is work to post, or to wait for.
-    pub fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !(self.chunks.is_empty() && self.posted.is_empty() && self.abandoned.is_empty())
     }
 
@@ -102,7 +102,7 @@ impl Initiator {
     }
 
     /// Starts a read or a write. `memory` is given if a region's remote key covers it.
-    pub fn start_rma(
+    pub(crate) fn start_rma(
         &mut self,
         operation: OperationId,
         direction: Direction,
@@ -124,7 +124,12 @@ impl Initiator {
         }
     }
 
-    pub fn on_cts(&mut self, number: u64, len: u64, in_flight: &mut InFlight) -> Result<(), Violation> {
+    pub(crate) fn on_cts(
+        &mut self,
+        number: u64,
+        len: u64,
+        in_flight: &mut InFlight,
+    ) -> Result<(), Violation> {
         let id = OperationId::from_wire(number).ok_or(OUT_OF_TURN)?;
         match in_flight.operations.get_mut(id) {
             Some(Operation::Outgoing(outgoing))
@@ -142,7 +147,7 @@ impl Initiator {
         Ok(())
     }
 
-    pub fn on_chunk(&mut self, number: u64, len: u64, memory: RemoteMemory) -> Result<(), Violation> {
+    pub(crate) fn on_chunk(&mut self, number: u64, len: u64, memory: RemoteMemory) -> Result<(), Violation> {
         // The chunk may have crossed our giving up.
         let Some(transfer) = self.transfers.get_mut(&number).filter(|transfer| !transfer.is_abandoned) else {
             return Ok(());
@@ -158,7 +163,7 @@ impl Initiator {
     }
 
     /// Posts no more for a transfer, and gives it up once the bulk layer has finished with its buffer.
-    pub fn abandon(&mut self, number: u64) {
+    pub(crate) fn abandon(&mut self, number: u64) {
         if let Some(transfer) = self.transfers.get_mut(&number).filter(|transfer| !transfer.is_abandoned) {
             transfer.is_abandoned = true;
             self.abandoned.push(number);
@@ -167,7 +172,7 @@ impl Initiator {
     }
 
     /// Takes the work that has finished. Returns true if there was any.
-    pub fn poll(
+    pub(crate) fn poll(
         &mut self,
         bulk: &mut dyn Bulk,
         completions: &mut Completions,
@@ -213,7 +218,7 @@ impl Initiator {
     }
 
     /// Posts work for the chunks that have come, as far as there is room. Returns true if there was any.
-    pub fn post(&mut self, bulk: &mut dyn Bulk, in_flight: &mut InFlight) -> bool {
+    pub(crate) fn post(&mut self, bulk: &mut dyn Bulk, in_flight: &mut InFlight) -> bool {
         let mut posted_bytes: usize = self.posted.iter().map(|posted| posted.len).sum();
         let mut has_worked = false;
         while bulk.has_room()
@@ -249,7 +254,7 @@ impl Initiator {
     }
 
     /// Gives up the abandoned transfers whose work has all finished. Returns true if there were any.
-    pub fn give_up_abandoned(&mut self, in_flight: &mut InFlight) -> bool {
+    pub(crate) fn give_up_abandoned(&mut self, in_flight: &mut InFlight) -> bool {
         let idle: Vec<u64> =
             self.abandoned.extract_if(.., |number| self.transfers[number].posted == 0).collect();
         for &number in idle.iter().rev() {
@@ -261,7 +266,7 @@ impl Initiator {
     }
 
     /// Call this only when there is no connection, so that no work is under way.
-    pub fn give_up_all(&mut self, in_flight: &mut InFlight) {
+    pub(crate) fn give_up_all(&mut self, in_flight: &mut InFlight) {
         // Each goes to the front of the requests, so the newest goes first.
         for (number, transfer) in std::mem::take(self).transfers.into_iter().rev() {
             give_up(number, &transfer, in_flight);

@@ -16,8 +16,8 @@
 
 mod chunks;
 mod connection;
-pub mod exchange;
+pub(super) mod exchange;
 mod initiator;
 mod region_keys;
-pub mod state;
+pub(super) mod state;
 mod target;

@@ -22,7 +22,7 @@ struct PendingExport {
 
 /// The remote keys that have passed between two endpoints, by the keys of their regions.
 #[derive(Default)]
-pub struct RegionKeys {
+pub(crate) struct RegionKeys {
     /// These are the peer's regions.
     imported: HashMap<u64, RegionKey>,
     /// These are ours. An entry is `None` until its region is registered, and stays so if that fails.
@@ -32,7 +32,7 @@ pub struct RegionKeys {
 
 impl RegionKeys {
     /// Returns where an operation goes, if an imported key covers it and its target need not hear of it.
-    pub fn find(&self, header: &RmaHeader, direction: Direction) -> Option<RemoteMemory> {
+    pub(crate) fn find(&self, header: &RmaHeader, direction: Direction) -> Option<RemoteMemory> {
         let region = self.imported.get(&header.remote.key)?;
         let offset = header.remote.address.checked_sub(region.base)?;
         let is_inside = header.len > 0 && offset.checked_add(header.len)? <= region.len;
@@ -40,27 +40,27 @@ impl RegionKeys {
             .then(|| region.memory.skip(offset))
     }
 
-    pub fn on_key(&mut self, key: u64, region: RegionKey) -> Result<(), Violation> {
+    pub(crate) fn on_key(&mut self, key: u64, region: RegionKey) -> Result<(), Violation> {
         self.imported.insert(key, region);
         if self.imported.len() > MOST_REGION_KEYS { Err(TOO_MANY) } else { Ok(()) }
     }
 
-    pub fn on_revoke(&mut self, key: u64) {
+    pub(crate) fn on_revoke(&mut self, key: u64) {
         self.imported.remove(&key);
     }
 
     /// Has a region exported, unless that has been tried or the peer has too many keys.
-    pub fn request_export(&mut self, key: u64, allowed: Access) {
+    pub(crate) fn request_export(&mut self, key: u64, allowed: Access) {
         if self.exported.len() < MOST_REGION_KEYS && self.exported.try_insert(key, None).is_ok() {
             self.pending.push(PendingExport { key, allowed });
         }
     }
 
-    pub fn has_pending_exports(&self) -> bool {
+    pub(crate) fn has_pending_exports(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    pub fn export_pending(
+    pub(crate) fn export_pending(
         &mut self,
         bulk: &dyn Bulk,
         regions: &mut Regions,
@@ -79,7 +79,7 @@ impl RegionKeys {
     }
 
     /// Ends the peer's access to a region at once, and tells it afterwards.
-    pub fn revoke(&mut self, key: u64, in_flight: &mut InFlight) {
+    pub(crate) fn revoke(&mut self, key: u64, in_flight: &mut InFlight) {
         self.pending.retain(|pending| pending.key != key);
         if self.exported.remove(&key).flatten().is_some() {
             in_flight.push_bulk(BulkFrame::RevokeKey { key });

@@ -18,7 +18,7 @@ const MOST_CHUNKS: usize = 32;
 
 /// What a peer's transfer reads or writes.
 #[derive(Clone, Copy, Debug)]
-pub enum TargetMemory {
+pub(crate) enum TargetMemory {
     Receive(OperationId),
     Region { direction: Direction, header: RmaHeader },
 }
@@ -73,7 +73,7 @@ impl ServedTransfer {
 
 /// The transfers that one peer makes to and from our memory.
 #[derive(Default)]
-pub struct Target {
+pub(crate) struct Target {
     /// They get their chunks in this order.
     transfers: VecDeque<ServedTransfer>,
     registered_bytes: usize,
@@ -81,15 +81,15 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.transfers.is_empty()
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.transfers.len()
     }
 
-    pub fn begin(&mut self, number: u64, memory: TargetMemory, len: usize) {
+    pub(crate) fn begin(&mut self, number: u64, memory: TargetMemory, len: usize) {
         let chunks = VecDeque::new();
         self.transfers.push_back(ServedTransfer {
             number,
@@ -102,14 +102,14 @@ impl Target {
     }
 
     /// Declines the transfer that has just begun. Its initiator gets the reason by asking again in frames.
-    pub fn decline_last(&mut self, in_flight: &mut InFlight) {
+    pub(crate) fn decline_last(&mut self, in_flight: &mut InFlight) {
         if let Some(transfer) = self.transfers.back_mut() {
             transfer.decline(in_flight);
         }
     }
 
     /// Registers chunks, and tells the initiator of them, as far as the limits allow.
-    pub fn grant_chunks(
+    pub(crate) fn grant_chunks(
         &mut self,
         bulk: &dyn Bulk,
         regions: &mut Regions,
@@ -143,7 +143,7 @@ impl Target {
     }
 
     /// Releases a transfer's oldest chunk. Returns the transfer's memory if that was its last.
-    pub fn on_chunk_done(&mut self, number: u64) -> Result<Option<TargetMemory>, Violation> {
+    pub(crate) fn on_chunk_done(&mut self, number: u64) -> Result<Option<TargetMemory>, Violation> {
         let position = self.position(number)?;
         let transfer = &mut self.transfers[position];
         let chunk = transfer.chunks.pop_front().ok_or(OUT_OF_TURN)?;
@@ -162,7 +162,7 @@ impl Target {
     }
 
     /// Ends a transfer that its initiator has given up, and returns its memory.
-    pub fn on_give_up(&mut self, number: u64) -> Result<TargetMemory, Violation> {
+    pub(crate) fn on_give_up(&mut self, number: u64) -> Result<TargetMemory, Violation> {
         let transfer = self.transfers.remove(self.position(number)?).ok_or(OUT_OF_TURN)?;
         self.registered_bytes -= transfer.chunks.iter().map(|chunk| chunk.len).sum::<usize>();
         self.registered_chunks -= transfer.chunks.len();
@@ -170,7 +170,7 @@ impl Target {
     }
 
     /// Ends the peer's access to some memory at once, and tells it afterwards.
-    pub fn withdraw(&mut self, is_withdrawn: impl Fn(TargetMemory) -> bool, in_flight: &mut InFlight) {
+    pub(crate) fn withdraw(&mut self, is_withdrawn: impl Fn(TargetMemory) -> bool, in_flight: &mut InFlight) {
         for transfer in self.transfers.iter_mut().filter(|transfer| is_withdrawn(transfer.memory)) {
             for chunk in &mut transfer.chunks {
                 chunk.registration = None;

@@ -43,7 +43,7 @@ pub struct CollectiveBuffers {
 }
 
 /// Makes a group and starts the sessions with its neighbours, since only a session can tell that one has died.
-pub fn create<T: Transport>(
+pub(crate) fn create<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     members: &[Address],
@@ -73,7 +73,7 @@ fn membership<'a>(scope: &'a mut Scope<'_>, handle: GroupHandle) -> Option<&'a m
 }
 
 /// Joining is the group's first round, a barrier.
-pub fn join<T: Transport>(
+pub(crate) fn join<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     handle: GroupHandle,
@@ -88,7 +88,7 @@ pub fn join<T: Transport>(
 }
 
 /// Cancels what the group has under way.
-pub fn leave(scope: &mut Scope<'_>, handle: GroupHandle) {
+pub(crate) fn leave(scope: &mut Scope<'_>, handle: GroupHandle) {
     let groups = &mut scope.endpoint.groups;
     let Some(group) = groups.all.try_remove(handle.0 as usize).flatten() else { return };
     groups.left.insert(group.id);
@@ -105,7 +105,7 @@ pub fn leave(scope: &mut Scope<'_>, handle: GroupHandle) {
 }
 
 /// `lend` is told how many bytes this member gives and gets, and lends those.
-pub fn start<T: Transport>(
+pub(crate) fn start<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
     handle: GroupHandle,
@@ -134,7 +134,7 @@ pub fn start<T: Transport>(
 }
 
 /// Takes all rounds as far as the messages that have come allow.
-pub fn progress<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
+pub(crate) fn progress<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     if std::mem::take(&mut scope.endpoint.groups.has_news) {
         for index in 0..scope.endpoint.groups.all.capacity() {
             progress_group(scope, transport, GroupHandle(index as u32));

@@ -14,7 +14,7 @@ use super::groups::MessageKey;
 use super::message::CollectiveMessage;
 
 /// Sends the rest of a queued message.
-pub fn send<T: Transport>(
+pub(crate) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     header: CollectiveHeader,
@@ -26,7 +26,7 @@ pub fn send<T: Transport>(
 
 /// Handles a message that comes in one frame. Charging that is quicker than finding out whether a round expects it.
 #[inline(always)]
-pub fn on_whole(
+pub(crate) fn on_whole(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     header: CollectiveHeader,
@@ -40,7 +40,7 @@ pub fn on_whole(
 }
 
 /// Adds the next part to a longer message.
-pub fn on_part(
+pub(crate) fn on_part(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
     message: &mut CollectiveMessage,
@@ -69,7 +69,7 @@ fn charge(
 
 /// Keeps a whole message for its round.
 #[inline(always)]
-pub fn on_complete(scope: &mut Scope<'_>, from: Origin<'_>, message: CollectiveMessage) {
+pub(crate) fn on_complete(scope: &mut Scope<'_>, from: Origin<'_>, message: CollectiveMessage) {
     let groups = &mut scope.endpoint.groups;
     let key = MessageKey::of(&message, from.key);
     let useless =
@@ -89,13 +89,13 @@ fn note_news(scope: &mut Scope<'_>) {
 
 /// Every message must end here, or the budget would stay charged. Returns the payload.
 #[inline(always)]
-pub fn release(scope: &mut Scope<'_>, message: CollectiveMessage) -> Vec<u8> {
+pub(crate) fn release(scope: &mut Scope<'_>, message: CollectiveMessage) -> Vec<u8> {
     scope.endpoint.budget.release(Charge::bytes(message.charged), message.sender, scope.channels);
     message.bytes
 }
 
 /// No group that the peer was in can be joined any more, but a round under way may still need its last message.
-pub fn on_session_ended(scope: &mut Scope<'_>, peer: Peer) {
+pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer) {
     let groups = &mut scope.endpoint.groups;
     let mut keys = Vec::new();
     for (key, message) in groups.arrived.iter_mut().filter(|(_, message)| message.sender == Some(peer)) {

@@ -21,12 +21,12 @@ pub struct GroupHandle(pub u32);
 pub type OnJoined = Box<dyn FnOnce(Result<(), Failure>) + Send>;
 
 /// Who is told when a round ends.
-pub enum Waiter {
+pub(crate) enum Waiter {
     Operation(CompletionInfo),
     Join(OnJoined),
 }
 
-pub struct PendingRound {
+pub(crate) struct PendingRound {
     /// Every member counts the group's rounds in the same order.
     pub number: u64,
     pub round: Round,
@@ -34,7 +34,7 @@ pub struct PendingRound {
 }
 
 /// A group that this endpoint is a member of.
-pub struct Group {
+pub(crate) struct Group {
     /// It is the same on every member.
     pub id: u64,
     pub tree: Tree,
@@ -45,14 +45,14 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn begin(&mut self, round: Round, waiter: Waiter) {
+    pub(crate) fn begin(&mut self, round: Round, waiter: Waiter) {
         self.rounds.push(PendingRound { number: self.rounds_begun, round, waiter });
         self.rounds_begun += 1;
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MessageKey {
+pub(crate) struct MessageKey {
     pub group: u64,
     pub round: u64,
     pub sender: PeerKey,
@@ -60,14 +60,14 @@ pub struct MessageKey {
 
 impl MessageKey {
     #[inline(always)]
-    pub fn of(message: &CollectiveMessage, sender: PeerKey) -> Self {
+    pub(crate) fn of(message: &CollectiveMessage, sender: PeerKey) -> Self {
         Self { group: message.header.group, round: message.header.round, sender }
     }
 }
 
 /// One endpoint's part in collectives. `frames` adds the messages that come, and `exchange` runs the rounds on them.
 #[derive(Default)]
-pub struct Groups {
+pub(crate) struct Groups {
     /// An entry is `None` for a group that this endpoint is not a member of.
     pub all: Slab<Option<Group>>,
     /// It counts how often each list of members has been joined, which tells its groups apart.
@@ -84,19 +84,19 @@ impl Groups {
         self.all.iter().filter_map(|(_, group)| group.as_ref())
     }
 
-    pub fn is_joined(&self, id: u64) -> bool {
+    pub(crate) fn is_joined(&self, id: u64) -> bool {
         self.joined().any(|group| group.id == id)
     }
 
     /// Returns the id of the next group with these members.
-    pub fn next_id(&mut self, members: &[PeerKey]) -> u64 {
+    pub(crate) fn next_id(&mut self, members: &[PeerKey]) -> u64 {
         let membership = digest(members);
         let earlier_joins = *self.joins.entry(membership).and_modify(|count| *count += 1).or_default();
         digest(&[membership, earlier_joins])
     }
 
     /// Whether a round that the application has begun needs a message like this, and has none from that sender yet.
-    pub fn expects(&self, message: &CollectiveMessage, sender: PeerKey) -> bool {
+    pub(crate) fn expects(&self, message: &CollectiveMessage, sender: PeerKey) -> bool {
         let key = MessageKey::of(message, sender);
         let needs_it = |group: &Group| {
             let found = group.rounds.binary_search_by_key(&key.round, |pending| pending.number);
@@ -108,13 +108,13 @@ impl Groups {
             && !self.arrived.contains_key(&key)
     }
 
-    pub fn is_joining(&self) -> bool {
+    pub(crate) fn is_joining(&self) -> bool {
         self.joined()
             .any(|group| matches!(group.rounds.first(), Some(PendingRound { waiter: Waiter::Join(_), .. })))
     }
 
     /// Lists the members that a round waits for.
-    pub fn awaited(&self) -> impl Iterator<Item = Address> {
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = Address> {
         self.joined().flat_map(|group| {
             let positions = group.rounds.iter().filter_map(|pending| pending.round.awaited(&group.tree));
             positions.map(|position| group.addresses[position])

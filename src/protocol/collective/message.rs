@@ -4,7 +4,7 @@ use crate::protocol::frame::CollectiveHeader;
 use crate::transport::frame::Peer;
 
 #[derive(Debug)]
-pub struct CollectiveMessage {
+pub(crate) struct CollectiveMessage {
     pub header: CollectiveHeader,
     /// Its sender has announced so many bytes.
     pub len: u64,
@@ -17,7 +17,7 @@ pub struct CollectiveMessage {
 
 impl CollectiveMessage {
     #[inline(always)]
-    pub fn new(sender: Peer, header: CollectiveHeader, len: u64) -> Self {
+    pub(crate) fn new(sender: Peer, header: CollectiveHeader, len: u64) -> Self {
         Self { header, len, bytes: Vec::new(), sender: Some(sender), charged: 0 }
     }
 }

@@ -3,9 +3,9 @@
 //! A *group* is a set of endpoints that have joined, and a *round* is one member's part in one of its operations. Each
 //! round sends at most one message to each neighbour in the tree.
 
-pub mod exchange;
-pub mod frames;
-pub mod groups;
-pub mod message;
-pub mod round;
+pub(super) mod exchange;
+pub(super) mod frames;
+pub(super) mod groups;
+pub(super) mod message;
+pub(super) mod round;
 mod tree;

@@ -10,7 +10,7 @@ use crate::sys::buffer::Buffer;
 use super::tree::{Above, Tree};
 
 /// What a member passes to its neighbour.
-pub type Value = Result<Vec<u8>, Failure>;
+pub(crate) type Value = Result<Vec<u8>, Failure>;
 
 /// A root is an address when the call is made, and a position afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,14 +69,14 @@ fn is_own(position: u64, tree: &Tree) -> bool {
 }
 
 /// How a round reaches its neighbours, by their positions.
-pub trait Neighbours {
+pub(crate) trait Neighbours {
     fn send(&mut self, to: usize, value: Result<&[u8], &Failure>);
     fn take(&mut self, from: usize) -> Option<Value>;
 }
 
 /// It gathers its children's values, sends the result up, takes what comes down, and passes that on.
 #[derive(Debug)]
-pub struct Round {
+pub(crate) struct Round {
     kind: CollectiveKind,
     /// One member's part has so many bytes.
     part_len: usize,
@@ -87,7 +87,13 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn new(kind: CollectiveKind, part_len: usize, input: &Buffer, result: Buffer, tree: &Tree) -> Self {
+    pub(crate) fn new(
+        kind: CollectiveKind,
+        part_len: usize,
+        input: &Buffer,
+        result: Buffer,
+        tree: &Tree,
+    ) -> Self {
         let mut bytes = if kind.parts_given(tree) > 0 { input.to_vec() } else { Vec::new() };
         if matches!(kind, CollectiveKind::Scatter { .. }) && !bytes.is_empty() {
             bytes = tree
@@ -102,7 +108,7 @@ impl Round {
 
     /// Differs between members whose calls differ in one respect, and almost surely if they do in several. It is
     /// computed for every message, so it is no cryptographic hash.
-    pub fn signature(&self) -> u64 {
+    pub(crate) fn signature(&self) -> u64 {
         let (number, root, arithmetic) = match self.kind {
             CollectiveKind::Barrier => (0, None, None),
             CollectiveKind::Broadcast { root } => (1, Some(root), None),
@@ -117,17 +123,21 @@ impl Round {
     }
 
     /// Returns the most that a neighbour sends if it has made the same call, a failure's text aside.
-    pub fn longest_message(&self, tree: &Tree) -> usize {
+    pub(crate) fn longest_message(&self, tree: &Tree) -> usize {
         self.part_len * tree.members.len()
     }
 
     /// Returns the neighbour whose message it needs next.
-    pub fn awaited(&self, tree: &Tree) -> Option<usize> {
+    pub(crate) fn awaited(&self, tree: &Tree) -> Option<usize> {
         tree.neighbours().nth(self.children_heard)
     }
 
     /// Goes as far as it can, and gives the outcome once there is one.
-    pub fn progress(&mut self, tree: &Tree, neighbours: &mut impl Neighbours) -> Option<Result<(), Failure>> {
+    pub(crate) fn progress(
+        &mut self,
+        tree: &Tree,
+        neighbours: &mut impl Neighbours,
+    ) -> Option<Result<(), Failure>> {
         while let Some(child) = tree.children.get(self.children_heard) {
             self.append(neighbours.take(child.start)?);
             self.children_heard += 1;

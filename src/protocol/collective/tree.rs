@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 /// One member's part of the tree. A *position* is a place in the order that keeps each host's members together.
 #[derive(Debug, PartialEq)]
-pub struct Tree {
+pub(crate) struct Tree {
     /// It has the index in the group of the member at each position.
     pub members: Vec<usize>,
     pub own: usize,
@@ -17,7 +17,7 @@ pub struct Tree {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Above {
+pub(crate) enum Above {
     Nobody,
     Parent(usize),
     /// The leaders of the two halves exchange what they have, which saves a step against a single root.
@@ -26,7 +26,7 @@ pub enum Above {
 
 impl Tree {
     /// `hosts` has each member's host, and `own` is our index among them.
-    pub fn new<H: Hash + Eq>(hosts: impl Iterator<Item = H>, own: usize) -> Self {
+    pub(crate) fn new<H: Hash + Eq>(hosts: impl Iterator<Item = H>, own: usize) -> Self {
         let mut first_on = HashMap::new();
         let mut sorted: Vec<(usize, usize)> =
             hosts.enumerate().map(|(index, host)| (*first_on.entry(host).or_insert(index), index)).collect();
@@ -54,7 +54,7 @@ impl Tree {
     }
 
     /// Lists the positions that we exchange messages with.
-    pub fn neighbours(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
         let above = if let Above::Parent(position) | Above::Partner(position) = self.above {
             Some(position)
         } else {

@@ -13,7 +13,7 @@ struct Links {
 
 /// The lists are circular, so a key needs only its first index.
 #[derive(Debug)]
-pub struct Chains<K> {
+pub(super) struct Chains<K> {
     firsts: HashMap<K, u32>,
     links: Vec<Links>,
 }
@@ -26,12 +26,12 @@ impl<K> Default for Chains<K> {
 
 impl<K: Hash + Eq> Chains<K> {
     #[inline(always)]
-    pub fn first(&self, key: &K) -> Option<usize> {
+    pub(super) fn first(&self, key: &K) -> Option<usize> {
         self.firsts.get(key).map(|&first| first as usize)
     }
 
     /// Appends `index`, which is in none of these lists.
-    pub fn push(&mut self, key: K, index: usize) {
+    pub(super) fn push(&mut self, key: K, index: usize) {
         if self.links.len() <= index {
             self.links.resize(index + 1, Links::default());
         }
@@ -44,7 +44,7 @@ impl<K: Hash + Eq> Chains<K> {
     }
 
     /// Takes `index` out of the list of `key`.
-    pub fn remove(&mut self, key: K, index: usize) {
+    pub(super) fn remove(&mut self, key: K, index: usize) {
         let Links { previous, next } = self.links[index];
         self.links[previous as usize].next = next;
         self.links[next as usize].previous = previous;

@@ -2,7 +2,7 @@
 //! stalls behind pending stores to a ring.
 
 #[derive(Debug)]
-pub struct Fifo<T> {
+pub(super) struct Fifo<T> {
     /// Its length is a power of two, or 0. The cells from `first` up to `end`, both modulo that, are `Some`.
     items: Box<[Option<T>]>,
     first: usize,
@@ -17,7 +17,7 @@ impl<T> Default for Fifo<T> {
 
 impl<T> Fifo<T> {
     #[inline(always)]
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.end - self.first
     }
 
@@ -28,7 +28,7 @@ impl<T> Fifo<T> {
 
     /// Pushes only if that needs no allocation.
     #[inline(always)]
-    pub fn push_if_room(&mut self, item: impl FnOnce() -> T) -> bool {
+    pub(super) fn push_if_room(&mut self, item: impl FnOnce() -> T) -> bool {
         let Some(cell @ None) = self.cell(self.end) else { return false };
         // An assignment would call the drop code of the `None`.
         std::mem::forget(cell.replace(item()));
@@ -36,7 +36,7 @@ impl<T> Fifo<T> {
         true
     }
 
-    pub fn push(&mut self, item: T) {
+    pub(super) fn push(&mut self, item: T) {
         let len = self.len();
         if len == self.items.len() {
             let items = (0..(2 * len).max(8)).map(|_| self.pop()).collect();
@@ -47,19 +47,19 @@ impl<T> Fifo<T> {
 
     /// `position` is 0, or below the length.
     #[inline(always)]
-    pub fn get_mut(&mut self, position: usize) -> Option<&mut T> {
+    pub(super) fn get_mut(&mut self, position: usize) -> Option<&mut T> {
         self.cell(self.first + position)?.as_mut()
     }
 
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<T> {
+    pub(super) fn pop(&mut self) -> Option<T> {
         let item = self.cell(self.first)?.take()?;
         self.first += 1;
         Some(item)
     }
 
     /// Costs as much as `position`, which is below the length.
-    pub fn remove(&mut self, position: usize) -> Option<T> {
+    pub(super) fn remove(&mut self, position: usize) -> Option<T> {
         let mask = self.items.len() - 1;
         (self.first..self.first + position)
             .rev()
@@ -67,7 +67,7 @@ impl<T> Fifo<T> {
         self.pop()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         (self.first..self.end).filter_map(|index| self.items[index & (self.items.len() - 1)].as_ref())
     }
 }

@@ -37,14 +37,14 @@ fn take_receive(
 
 /// The two queues of one class in one receive context. No message in one matches a receive in the other.
 #[derive(Debug, Default)]
-pub struct Queues {
+pub(crate) struct Queues {
     pub posted: Posted<Receive>,
     pub unexpected: Unexpected<UnexpectedMessage>,
 }
 
 /// All the queues of one endpoint. It only finds matches; its callers move the data and report.
 #[derive(Debug)]
-pub struct Matcher {
+pub(crate) struct Matcher {
     first_context: [Queues; 2],
     /// Only a scalable endpoint has these.
     other_contexts: Vec<[Queues; 2]>,
@@ -68,7 +68,7 @@ impl Default for Matcher {
 impl Matcher {
     /// Returns the queues for the class that `flags` has.
     #[inline(always)]
-    pub fn queues(&mut self, context_index: u8, flags: Flags) -> &mut Queues {
+    pub(crate) fn queues(&mut self, context_index: u8, flags: Flags) -> &mut Queues {
         let context = if context_index == 0 {
             &mut self.first_context
         } else {
@@ -85,12 +85,12 @@ impl Matcher {
         &mut self.other_contexts[context_index - 1]
     }
 
-    pub fn all_queues(&self) -> impl Iterator<Item = &Queues> {
+    pub(crate) fn all_queues(&self) -> impl Iterator<Item = &Queues> {
         self.first_context.iter().chain(self.other_contexts.iter().flatten())
     }
 
     /// Lists the queues of posted receives, each with the index of its context.
-    pub fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
+    pub(crate) fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
         let contexts = std::iter::once(&mut self.first_context).chain(&mut self.other_contexts);
         (0..).zip(contexts).flat_map(|(context_index, classes)| {
             classes.iter_mut().map(move |queues| (context_index, &mut queues.posted))
@@ -98,13 +98,13 @@ impl Matcher {
     }
 
     /// Lists the unexpected messages, the claimed ones too, in no particular order.
-    pub fn all_unexpected(&mut self) -> impl Iterator<Item = &mut UnexpectedMessage> {
+    pub(crate) fn all_unexpected(&mut self) -> impl Iterator<Item = &mut UnexpectedMessage> {
         let queues = self.first_context.iter_mut().chain(self.other_contexts.iter_mut().flatten());
         queues.flat_map(|queues| queues.unexpected.iter_mut()).chain(self.claimed.values_mut())
     }
 
     #[inline(always)]
-    pub fn take_receive(
+    pub(crate) fn take_receive(
         &mut self,
         envelope: &Envelope,
         multi_receives: &mut MultiReceives,
@@ -117,7 +117,7 @@ impl Matcher {
 
 /// Receives that any of several endpoints may fill. A message that comes first waits at the endpoint that it came to.
 #[derive(Debug)]
-pub struct SharedQueues {
+pub(crate) struct SharedQueues {
     pub classes: [Posted<Receive>; 2],
     pub min_multi_receive: usize,
 }
@@ -129,11 +129,11 @@ impl Default for SharedQueues {
 }
 
 impl SharedQueues {
-    pub fn posted(&mut self, flags: Flags) -> &mut Posted<Receive> {
+    pub(crate) fn posted(&mut self, flags: Flags) -> &mut Posted<Receive> {
         &mut self.classes[class_index(flags)]
     }
 
-    pub fn take_receive(
+    pub(crate) fn take_receive(
         &mut self,
         envelope: &Envelope,
         multi_receives: &mut MultiReceives,

@@ -13,7 +13,7 @@ use super::pattern::Label;
 
 /// All of a message but its payload.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub(crate) struct Envelope {
     pub label: Label,
     pub data: u64,
     pub len: u64,
@@ -25,14 +25,14 @@ pub struct Envelope {
 
 impl Envelope {
     #[inline(always)]
-    pub fn new(source: PeerKey, header: MessageHeader, len: u64) -> Self {
+    pub(crate) fn new(source: PeerKey, header: MessageHeader, len: u64) -> Self {
         let MessageHeader { tag, data, flags, context_index } = header;
         Self { label: Label { source, tag }, data, len, flags, context_index }
     }
 
     /// Returns the completion of a receive that takes the whole message, without its source.
     #[inline(always)]
-    pub fn completion(&self, receive: &Receive) -> Completion {
+    pub(crate) fn completion(&self, receive: &Receive) -> Completion {
         Completion {
             context: receive.context,
             flags: self.flags,
@@ -47,21 +47,21 @@ impl Envelope {
 
 /// A receive with the message that it has matched, whose payload is still to come.
 #[derive(Debug)]
-pub struct MatchedReceive {
+pub(crate) struct MatchedReceive {
     pub receive: Receive,
     pub envelope: Envelope,
 }
 
 impl MatchedReceive {
     /// Returns how much of the payload has room.
-    pub fn wanted(&self) -> usize {
+    pub(crate) fn wanted(&self) -> usize {
         self.envelope.len.min(self.receive.buffer.len() as u64) as usize
     }
 }
 
 /// Where the payload of an unexpected message is.
 #[derive(Debug)]
-pub enum Body {
+pub(crate) enum Body {
     Inline([u8; INLINE_PAYLOAD]),
     Heap(Vec<u8>),
     /// It is still with the sender, under the id of its RTS.
@@ -71,7 +71,7 @@ pub enum Body {
 }
 
 impl Body {
-    pub fn copy_of(payload: Span<'_>) -> Self {
+    pub(crate) fn copy_of(payload: Span<'_>) -> Self {
         if payload.len() > INLINE_PAYLOAD {
             return Self::Heap(payload.to_vec());
         }
@@ -83,7 +83,7 @@ impl Body {
 
 /// A message that came before its receive.
 #[derive(Debug)]
-pub struct UnexpectedMessage {
+pub(crate) struct UnexpectedMessage {
     pub envelope: Envelope,
     pub body: Body,
     /// It is narrower than an `Option<Peer>`, to keep a flood small.
@@ -93,17 +93,17 @@ pub struct UnexpectedMessage {
 const NO_SENDER: u32 = u32::MAX;
 
 impl UnexpectedMessage {
-    pub fn new(sender: Peer, envelope: Envelope, body: Body) -> Self {
+    pub(crate) fn new(sender: Peer, envelope: Envelope, body: Body) -> Self {
         Self { envelope, body, sender: sender as u32 }
     }
 
     /// Returns the session that it came by, unless that has ended.
-    pub fn sender(&self) -> Option<Peer> {
+    pub(crate) fn sender(&self) -> Option<Peer> {
         (self.sender != NO_SENDER).then_some(self.sender as Peer)
     }
 
     /// Call this when its session ends, since the next one may get the same index.
-    pub fn forget_sender(&mut self, failure: &Failure) {
+    pub(crate) fn forget_sender(&mut self, failure: &Failure) {
         self.sender = NO_SENDER;
         if matches!(self.body, Body::Rts(_)) {
             self.body = Body::Lost(failure.clone().into());
@@ -111,7 +111,7 @@ impl UnexpectedMessage {
     }
 
     /// Returns the memory that its payload takes beside the envelope.
-    pub fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         if let Body::Heap(bytes) = &self.body { bytes.len() } else { 0 }
     }
 }

@@ -6,11 +6,11 @@
 
 mod chains;
 mod fifo;
-pub mod matcher;
-pub mod message;
-pub mod multi_receive;
-pub mod pattern;
-pub mod posted;
+pub(super) mod matcher;
+pub(super) mod message;
+pub(super) mod multi_receive;
+pub(super) mod pattern;
+pub(super) mod posted;
 mod unexpected;
 
 #[cfg(all(test, not(loom)))]

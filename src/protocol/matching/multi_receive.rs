@@ -7,17 +7,17 @@ use crate::protocol::request::Receive;
 use super::message::Envelope;
 
 /// The default of `FI_OPT_MIN_MULTI_RECV`.
-pub const MIN_MULTI_RECEIVE: usize = 64;
+pub(crate) const MIN_MULTI_RECEIVE: usize = 64;
 
 /// Counts the users of each multi-receive buffer: the transfers into it, and one more while it is posted.
 #[derive(Debug, Default)]
-pub struct MultiReceives {
+pub(crate) struct MultiReceives {
     users: Slab<usize>,
 }
 
 impl MultiReceives {
     /// Call this for each receive as it is posted.
-    pub fn add(&mut self, receive: &mut Receive) {
+    pub(crate) fn add(&mut self, receive: &mut Receive) {
         if receive.is_multi_receive() {
             receive.multi_receive_index = self.users.insert(1) as u32;
         }
@@ -25,7 +25,7 @@ impl MultiReceives {
 
     /// Cuts room for a message off a multi-receive buffer, which then stays posted. Returns `None` if the message uses
     /// the receive up, as it does any other kind, or a buffer that it leaves with less than `min_room`.
-    pub fn split_off(
+    pub(crate) fn split_off(
         &mut self,
         receive: &mut Receive,
         envelope: &Envelope,
@@ -43,7 +43,7 @@ impl MultiReceives {
     }
 
     /// Call this for each receive as it ends. Returns true if no other uses its buffer.
-    pub fn release(&mut self, receive: &Receive) -> bool {
+    pub(crate) fn release(&mut self, receive: &Receive) -> bool {
         if !receive.is_multi_receive() {
             return true;
         }

@@ -8,19 +8,19 @@ use super::pattern::{Label, Pattern, SCAN_LIMIT, Shape};
 
 /// What a receive is cancelled by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CancelKey {
+pub(crate) struct CancelKey {
     pub context: u64,
     /// With this, `context` is an index among the redirects, and not the application's own.
     pub is_redirected: bool,
 }
 
-pub trait Cancellable {
+pub(crate) trait Cancellable {
     fn cancel_key(&self) -> CancelKey;
 }
 
 /// Where a receive is, until the queue next changes.
 #[derive(Clone, Copy, Debug)]
-pub enum Position {
+pub(crate) enum Position {
     Recent(usize),
     Hashed(usize),
 }
@@ -35,7 +35,7 @@ struct Hashed<T> {
 /// A receive starts in `recent`, and is hashed only if many messages would have to scan past it. So every hashed
 /// receive is older than every recent one.
 #[derive(Debug)]
-pub struct Posted<T> {
+pub(crate) struct Posted<T> {
     recent: Fifo<(Pattern, T)>,
     /// It lists the shapes among the hashed receives, and how many have each.
     shapes: Vec<(Shape, usize)>,
@@ -64,13 +64,13 @@ impl<T> Default for Posted<T> {
 
 impl<T: Cancellable> Posted<T> {
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, receive: T) {
+    pub(crate) fn push(&mut self, pattern: Pattern, receive: T) {
         self.recent.push((pattern, receive));
     }
 
     /// Pushes only if that needs no allocation.
     #[inline(always)]
-    pub fn push_if_room(&mut self, pattern: Pattern, receive: impl FnOnce() -> T) -> bool {
+    pub(crate) fn push_if_room(&mut self, pattern: Pattern, receive: impl FnOnce() -> T) -> bool {
         self.recent.push_if_room(
             #[inline(always)]
             || (pattern, receive()),
@@ -79,25 +79,25 @@ impl<T: Cancellable> Posted<T> {
 
     /// The fast path of [`Self::find`]: returns the receive that [`Self::pop_front`] removes, if that is the match.
     #[inline(always)]
-    pub fn front_for(&mut self, label: Label) -> Option<&mut T> {
+    pub(crate) fn front_for(&mut self, label: Label) -> Option<&mut T> {
         let is_first = self.shapes.is_empty() || self.find_hashed(label).is_none();
         let (pattern, receive) = self.recent.get_mut(0)?;
         (is_first && pattern.matches(label)).then_some(receive)
     }
 
     #[inline(always)]
-    pub fn pop_front(&mut self) -> Option<(Pattern, T)> {
+    pub(crate) fn pop_front(&mut self) -> Option<(Pattern, T)> {
         self.recent.pop()
     }
 
     /// Finds the oldest receive that matches.
-    pub fn find(&mut self, label: Label) -> Option<Position> {
+    pub(crate) fn find(&mut self, label: Label) -> Option<Position> {
         self.find_hashed(label)
             .map(Position::Hashed)
             .or_else(|| self.scan(|pattern, _| pattern.matches(label)))
     }
 
-    pub fn find_to_cancel(&mut self, context: CancelKey) -> Option<Position> {
+    pub(crate) fn find_to_cancel(&mut self, context: CancelKey) -> Option<Position> {
         let hashed = self.by_context.first(&context).map(Position::Hashed);
         hashed.or_else(|| self.scan(|_, receive| receive.cancel_key() == context))
     }
@@ -135,14 +135,14 @@ impl<T: Cancellable> Posted<T> {
         }
     }
 
-    pub fn get_mut(&mut self, position: Position) -> &mut T {
+    pub(crate) fn get_mut(&mut self, position: Position) -> &mut T {
         match position {
             Position::Recent(position) => &mut self.recent.get_mut(position).expect("a position is valid").1,
             Position::Hashed(index) => &mut self.hashed[index].receive,
         }
     }
 
-    pub fn remove(&mut self, position: Position) -> T {
+    pub(crate) fn remove(&mut self, position: Position) -> T {
         let index = match position {
             Position::Recent(position) => {
                 return self.recent.remove(position).expect("a position is valid").1;
@@ -160,7 +160,7 @@ impl<T: Cancellable> Posted<T> {
     }
 
     /// Lists the receives in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (&Pattern, &T)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Pattern, &T)> {
         // The count ends the walk early in a slab that was once much fuller.
         let hashed =
             self.hashed.iter().take(self.hashed.len()).map(|(_, entry)| (&entry.pattern, &entry.receive));
@@ -168,16 +168,16 @@ impl<T: Cancellable> Posted<T> {
     }
 
     #[inline(always)]
-    pub fn recent_count(&self) -> usize {
+    pub(crate) fn recent_count(&self) -> usize {
         self.recent.len()
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.hashed.len() + self.recent.len()
     }
 
     /// Lists at most `limit` receives, oldest first.
-    pub fn oldest(&self, limit: usize) -> impl Iterator<Item = (&Pattern, &T)> {
+    pub(crate) fn oldest(&self, limit: usize) -> impl Iterator<Item = (&Pattern, &T)> {
         let mut hashed: Vec<_> = self.hashed.iter().map(|(_, entry)| entry).collect();
         if limit < hashed.len() {
             hashed.select_nth_unstable_by_key(limit, |entry| entry.serial);
@@ -189,7 +189,7 @@ impl<T: Cancellable> Posted<T> {
     }
 
     /// Removes the receives whose pattern `is_chosen`, oldest first.
-    pub fn extract(&mut self, is_chosen: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, T)> {
+    pub(crate) fn extract(&mut self, is_chosen: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, T)> {
         let hashed = self.hashed.iter().filter(|(_, entry)| is_chosen(&entry.pattern));
         let mut hashed: Vec<(u64, usize)> = hashed.map(|(index, entry)| (entry.serial, index)).collect();
         hashed.sort_unstable();

@@ -25,7 +25,7 @@ struct Node<T> {
 /// A list in order of arrival. It gains an index for a shape when a receive of that shape first has to scan far, and
 /// loses them all when it empties.
 #[derive(Debug)]
-pub struct Unexpected<T> {
+pub(crate) struct Unexpected<T> {
     first: u32,
     last: u32,
     nodes: Slab<Node<T>>,
@@ -43,11 +43,11 @@ impl<T> Default for Unexpected<T> {
 
 impl<T> Unexpected<T> {
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.first == NONE
     }
 
-    pub fn push(&mut self, label: Label, message: T) {
+    pub(crate) fn push(&mut self, label: Label, message: T) {
         let position = self.nodes.insert(Node { label, previous: self.last, next: NONE, message });
         let this = u32::try_from(position).expect("memory runs out before 2^32 entries");
         *self.nodes.get_mut(self.last as usize).map_or(&mut self.first, |last| &mut last.next) = this;
@@ -63,7 +63,7 @@ impl<T> Unexpected<T> {
     }
 
     /// Returns the position of the oldest message that matches.
-    pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+    pub(crate) fn find(&mut self, pattern: &Pattern) -> Option<usize> {
         let shape = pattern.shape();
         if let Some((_, chains)) = self.indexes.iter().find(|(indexed, _)| *indexed == shape) {
             return chains.first(&pattern.key());
@@ -92,12 +92,12 @@ impl<T> Unexpected<T> {
         self.scanned = 0;
     }
 
-    pub fn get(&self, position: usize) -> &T {
+    pub(crate) fn get(&self, position: usize) -> &T {
         &self.nodes[position].message
     }
 
     /// The positions of the other messages may change.
-    pub fn remove(&mut self, position: usize) -> T {
+    pub(crate) fn remove(&mut self, position: usize) -> T {
         let Node { label, previous, next, message } = self.nodes.remove(position);
         *self.nodes.get_mut(previous as usize).map_or(&mut self.first, |node| &mut node.next) = next;
         *self.nodes.get_mut(next as usize).map_or(&mut self.last, |node| &mut node.previous) = previous;
@@ -122,16 +122,16 @@ impl<T> Unexpected<T> {
         }
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.nodes.len()
     }
 
-    pub fn oldest_first(&self) -> impl Iterator<Item = &T> {
+    pub(crate) fn oldest_first(&self) -> impl Iterator<Item = &T> {
         self.in_order().map(|(_, node)| &node.message)
     }
 
     /// Lists the messages in no particular order.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         let count = self.nodes.len();
         self.nodes.iter_mut().take(count).map(|(_, node)| &mut node.message)
     }

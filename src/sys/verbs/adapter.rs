@@ -29,7 +29,7 @@ unsafe impl Sync for Device {}
 
 /// A protection domain on an open RDMA device. Every queue, registration and address handle that is made in it holds it
 /// in an `Arc`.
-pub struct Adapter {
+pub(crate) struct Adapter {
     pub(super) domain: NonNull<ibv_pd>,
     pub(super) device: Arc<Device>,
     pub(super) limits: ibv_device_attr,
@@ -43,7 +43,7 @@ unsafe impl Sync for Adapter {}
 
 /// An asynchronous event of the device. Those of a port carry its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub(crate) enum Event {
     PortDown(u8),
     PortUp(u8),
     NewLid(u8),
@@ -53,7 +53,7 @@ pub enum Event {
 }
 
 impl Adapter {
-    pub fn open(device: &str) -> io::Result<Arc<Self>> {
+    pub(crate) fn open(device: &str) -> io::Result<Arc<Self>> {
         let context = Context::open(device)?;
         let limits = context.attributes()?;
         // SAFETY: the context is open.
@@ -66,7 +66,7 @@ impl Adapter {
 
     /// Returns an adapter on the same device, with a protection domain and costs of its own. It takes no descriptor,
     /// and no remote key of one is valid on a queue pair of the other.
-    pub fn with_own_domain(&self) -> io::Result<Arc<Self>> {
+    pub(crate) fn with_own_domain(&self) -> io::Result<Arc<Self>> {
         Self::on(self.device.clone(), self.limits)
     }
 
@@ -77,12 +77,12 @@ impl Adapter {
     }
 
     /// Returns the most entries that a queue pair's queue and its completion queue can both have.
-    pub fn deepest_queue(&self) -> usize {
+    pub(crate) fn deepest_queue(&self) -> usize {
         self.limits.max_qp_wr.min(self.limits.max_cqe) as usize
     }
 
     /// Returns a port's partition keys, by index. A key of 0 marks an entry that is not in use.
-    pub fn partition_keys(&self, port: u8) -> io::Result<Vec<u16>> {
+    pub(crate) fn partition_keys(&self, port: u8) -> io::Result<Vec<u16>> {
         let read = |index| {
             let mut key = 0;
             // SAFETY: the context is open and the key writable.
@@ -93,12 +93,12 @@ impl Adapter {
     }
 
     /// Returns a descriptor that is readable once a completion queue that was armed has a new entry.
-    pub fn notifications(&self) -> BorrowedFd<'_> {
+    pub(crate) fn notifications(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw((*self.device.channel).fd) }
     }
 
-    pub fn clear_notifications(&self) {
+    pub(crate) fn clear_notifications(&self) {
         let mut queue = null_mut();
         let mut context = null_mut();
         // SAFETY: a queue cannot be destroyed between the two calls, since that waits for the second.
@@ -110,12 +110,12 @@ impl Adapter {
     }
 
     /// Returns a descriptor that is readable while [`Self::next_event`] has something.
-    pub fn events(&self) -> BorrowedFd<'_> {
+    pub(crate) fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the context keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw(self.device.context.0.as_ref().async_fd) }
     }
 
-    pub fn next_event(&self) -> Option<Event> {
+    pub(crate) fn next_event(&self) -> Option<Event> {
         use ibv_event_type::*;
         // SAFETY: an event is plain data, which the call fills. The port's number counts only for a port's events.
         let (kind, port) = unsafe {
@@ -152,7 +152,7 @@ impl Drop for Device {
 
 /// The way from one of our ports to one of a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub(crate) struct Route {
     pub port: u8,
     pub own_gid_index: u8,
     pub service_level: u8,
@@ -184,7 +184,7 @@ impl Route {
     }
 }
 
-pub struct AddressHandle {
+pub(crate) struct AddressHandle {
     pub(super) handle: NonNull<ibv_ah>,
     _adapter: Arc<Adapter>,
 }
@@ -195,7 +195,7 @@ unsafe impl Send for AddressHandle {}
 impl AddressHandle {
     /// Makes a handle for a route. On Ethernet this blocks until the peer's MAC address is known, or for a second or
     /// more.
-    pub fn new(adapter: Arc<Adapter>, route: Route) -> io::Result<Self> {
+    pub(crate) fn new(adapter: Arc<Adapter>, route: Route) -> io::Result<Self> {
         // SAFETY: the domain is there.
         let handle = made(unsafe { ibv_create_ah(adapter.domain.as_ptr(), &mut route.attributes()) })?;
         Ok(Self { handle, _adapter: adapter })

@@ -6,16 +6,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A counter that only the holder of the domain's lock changes, so that it needs no locked instruction.
 #[derive(Debug, Default)]
-pub struct Count(AtomicU64);
+pub(crate) struct Count(AtomicU64);
 
 impl Count {
     #[inline]
-    pub fn get(&self) -> u64 {
+    pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
 
     #[inline]
-    pub fn add(&self, amount: usize) {
+    pub(crate) fn add(&self, amount: usize) {
         self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
     }
 }
@@ -23,19 +23,19 @@ impl Count {
 macro_rules! costs {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         #[derive(Debug, Default)]
-        pub struct Costs {
+        pub(crate) struct Costs {
             $($(#[$doc])* pub $name: Count,)*
             pinned_bytes: Count,
         }
 
         impl Costs {
             /// Adds the counts of another adapter to these.
-            pub fn include(&self, other: &Self) {
+            pub(crate) fn include(&self, other: &Self) {
                 $(self.$name.add(other.$name.get() as usize);)*
             }
 
             /// Counts from 0 again, but for the peak, which starts at what is pinned now.
-            pub fn restart(&self) {
+            pub(crate) fn restart(&self) {
                 $(self.$name.0.store(0, Relaxed);)*
                 self.peak_pinned_bytes.add(self.pinned_bytes.get() as usize);
             }

@@ -14,7 +14,7 @@ use super::queue::QueuePair;
 use super::{Adapter, AddressHandle, Membership};
 
 /// Every receive starts with room for a global route header.
-pub const GRH_LEN: usize = 40;
+pub(crate) const GRH_LEN: usize = 40;
 /// The header starts at this offset in its slot, so that the datagram after it starts on a cache line.
 const GRH_OFFSET: usize = 64 - GRH_LEN;
 /// The Q_Key has its top bit clear, since a key with that bit set needs privileges.
@@ -34,7 +34,7 @@ struct Shared {
 }
 
 /// The sending half of a UD queue pair. It copies each datagram into a registered slot, and posts it from there.
-pub struct DatagramSender {
+pub(crate) struct DatagramSender {
     shared: Arc<Shared>,
     /// Request `n` uses slot `n % depth`. The depth is a power of two.
     depth: usize,
@@ -47,7 +47,7 @@ pub struct DatagramSender {
 }
 
 /// The receiving half of a UD queue pair. It lends out each datagram in its slot, and posts the slots again in batches.
-pub struct DatagramReceiver {
+pub(crate) struct DatagramReceiver {
     shared: Arc<Shared>,
     depth: usize,
     /// These slots have been read, and wait to be posted again.
@@ -58,7 +58,7 @@ pub struct DatagramReceiver {
 
 /// Where a datagram came from.
 #[derive(Clone, Copy, Debug)]
-pub struct Source {
+pub(crate) struct Source {
     /// This is unspecified if the datagram had no global route header.
     pub gid: Ipv6Addr,
     /// This is 0 on Ethernet.
@@ -68,7 +68,7 @@ pub struct Source {
 
 /// What a UD queue pair is opened with.
 #[derive(Clone, Copy, Debug)]
-pub struct DatagramConfig {
+pub(crate) struct DatagramConfig {
     pub membership: Membership,
     pub mtu: usize,
     /// Peers will address a RoCE v2 GID that stands for an IPv4 address.
@@ -79,7 +79,7 @@ pub struct DatagramConfig {
 }
 
 /// Opens a UD queue pair, with all its receives posted.
-pub fn open_datagrams(
+pub(crate) fn open_datagrams(
     adapter: &Arc<Adapter>,
     config: DatagramConfig,
 ) -> io::Result<(DatagramSender, DatagramReceiver)> {
@@ -105,7 +105,10 @@ pub fn open_datagrams(
 }
 
 /// Takes the queue pair from any state to a working one. It keeps its number, so peers notice only the loss.
-pub fn restart_datagrams(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Result<()> {
+pub(crate) fn restart_datagrams(
+    sender: &mut DatagramSender,
+    receiver: &mut DatagramReceiver,
+) -> io::Result<()> {
     let pair = &sender.shared.pair;
     pair.enter(ibv_qp_state::IBV_QPS_RESET, ibv_qp_attr_mask(0), |_| {})?;
     let mut space = [MaybeUninit::uninit(); POLL_BATCH];
@@ -139,14 +142,14 @@ fn start(sender: &mut DatagramSender, receiver: &mut DatagramReceiver) -> io::Re
 }
 
 impl DatagramSender {
-    pub fn queue_number(&self) -> u32 {
+    pub(crate) fn queue_number(&self) -> u32 {
         self.shared.pair.number()
     }
 
     /// Sends the datagrams, each of which is given in two parts, with one call. It returns false if there is no room
     /// for them all.
     #[inline]
-    pub fn send<'a>(
+    pub(crate) fn send<'a>(
         &mut self,
         handle: &AddressHandle,
         queue: u32,
@@ -189,7 +192,7 @@ impl DatagramSender {
     }
 
     /// Frees the slots of completed sends, and notices a failure.
-    pub fn reap(&mut self) {
+    pub(crate) fn reap(&mut self) {
         for completion in self.shared.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             match completion.status {
                 ibv_wc_status::IBV_WC_SUCCESS => self.completed = completion.wr_id as usize,
@@ -202,7 +205,7 @@ impl DatagramSender {
 impl DatagramReceiver {
     /// Gives a batch of datagrams to `take`, and returns true if there were any.
     #[inline]
-    pub fn receive(&mut self, mut take: impl FnMut(Source, &[u8])) -> bool {
+    pub(crate) fn receive(&mut self, mut take: impl FnMut(Source, &[u8])) -> bool {
         let Shared { pair, incoming, membership, .. } = &*self.shared;
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
         let completions = pair.received.poll(&mut space);
@@ -257,7 +260,7 @@ impl DatagramReceiver {
     }
 
     /// Has the next datagram make [`Adapter::notifications`] readable.
-    pub fn arm(&self) {
+    pub(crate) fn arm(&self) {
         self.shared.pair.received.arm();
     }
 }

@@ -73,7 +73,7 @@ macro_rules! exports {
             }
         }
 
-        $(pub unsafe fn $name($($argument: $type),*) $(-> $result)? {
+        $(pub(super) unsafe fn $name($($argument: $type),*) $(-> $result)? {
             // SAFETY: passed on from the caller.
             unsafe { (loaded().$name)($($argument),*) }
         })*
@@ -128,20 +128,20 @@ fn loaded() -> &'static Library {
 }
 
 /// Fails with the dynamic linker's reason if the library cannot be loaded.
-pub fn ibv_get_device_list(count: &mut c_int) -> io::Result<*mut *mut ibv_device> {
+pub(super) fn ibv_get_device_list(count: &mut c_int) -> io::Result<*mut *mut ibv_device> {
     let library = LIBRARY.as_ref().map_err(|reason| io::Error::other(reason.as_str()))?;
     // SAFETY: the count is writable.
     Ok(unsafe { (library.ibv_get_device_list)(count) })
 }
 
 /// Returns whether libibverbs guards pinned pages against a fork. A library that cannot tell is taken not to.
-pub fn ibv_is_fork_initialized() -> ibv_fork_status::Type {
+pub(super) fn ibv_is_fork_initialized() -> ibv_fork_status::Type {
     let ask = LIBRARY.as_ref().ok().and_then(|library| library.ibv_is_fork_initialized);
     // SAFETY: the function has no preconditions.
     ask.map_or(ibv_fork_status::IBV_FORK_DISABLED, |ask| unsafe { ask() })
 }
 
-pub unsafe fn ibv_query_gid_table(
+pub(super) unsafe fn ibv_query_gid_table(
     context: *mut ibv_context,
     entries: *mut ibv_gid_entry,
     room: usize,
@@ -153,7 +153,11 @@ pub unsafe fn ibv_query_gid_table(
 
 /// Queries a port as the header's inline function does, since the exported one fills only the oldest fields, which lack
 /// `flags`. `attributes` must be zeroed.
-pub unsafe fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: *mut ibv_port_attr) -> c_int {
+pub(super) unsafe fn ibv_query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attributes: *mut ibv_port_attr,
+) -> c_int {
     // SAFETY: an extended context ends a `verbs_context` of `sz` bytes, which grows at its start.
     unsafe {
         if (*context).abi_compat.addr() == usize::MAX {
@@ -173,7 +177,7 @@ pub unsafe fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: *m
 macro_rules! driver_calls {
     ($($slot:ident as fn $name:ident($object:ident: $kind:ty, $($argument:ident: $type:ty),*);)*) => {$(
         #[inline(always)]
-        pub unsafe fn $name($object: *mut $kind, $($argument: $type),*) -> c_int {
+        pub(super) unsafe fn $name($object: *mut $kind, $($argument: $type),*) -> c_int {
             // SAFETY: passed on from the caller. libibverbs fills each slot that a driver leaves out with a refusal.
             unsafe { (*(*$object).context).ops.$slot.unwrap_unchecked()($object, $($argument),*) }
         }

@@ -24,19 +24,19 @@ bitflags::bitflags! {
 }
 
 /// Before Linux 5.12 a fork leaves the adapter with the child's copy of a pinned page, unless libibverbs guards it.
-pub fn is_pinning_fork_safe() -> bool {
+pub(crate) fn is_pinning_fork_safe() -> bool {
     ibv_is_fork_initialized() != ibv_fork_status::IBV_FORK_DISABLED
 }
 
 /// Says what the locked-memory limit is, and how to raise it.
-pub fn memory_limit() -> String {
+pub(crate) fn memory_limit() -> String {
     let limit = soft_limit(Resource::RLIMIT_MEMLOCK);
     let limit = limit.map_or("none".to_owned(), |bytes| format!("{} KiB", bytes >> 10));
     format!("the locked-memory limit is {limit}; raise it with `ulimit -l unlimited` on every host")
 }
 
 /// Memory that is registered with an adapter. When it is dropped, the adapter's access ends.
-pub struct Pin {
+pub(crate) struct Pin {
     region: NonNull<ibv_mr>,
     pub adapter: Arc<Adapter>,
 }
@@ -79,15 +79,15 @@ impl Pin {
         unsafe { self.region.as_ref() }
     }
 
-    pub fn address(&self) -> u64 {
+    pub(crate) fn address(&self) -> u64 {
         self.region().addr as u64
     }
 
-    pub fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.region().length
     }
 
-    pub fn remote_key(&self) -> u32 {
+    pub(crate) fn remote_key(&self) -> u32 {
         self.region().rkey
     }
 

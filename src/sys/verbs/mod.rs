@@ -15,15 +15,16 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-pub use adapter::{Adapter, AddressHandle, Event, Route};
-pub use costs::Costs;
-pub use datagram::{
+pub(crate) use adapter::{Adapter, AddressHandle, Event, Route};
+pub(crate) use costs::Costs;
+pub(crate) use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams,
 };
-pub use memory::{Access, Pin, is_pinning_fork_safe, memory_limit};
-pub use ports::{Gid, VerbsPort, device_names, own_numa_node, query_ports};
-pub use queue::Membership;
-pub use reliable::{BOUNCE_LEN, Direction, LocalMemory, QueueParameters, ReliableQueue};
+pub(crate) use memory::{Access, Pin, is_pinning_fork_safe, memory_limit};
+pub(crate) use ports::own_numa_node;
+pub use ports::{Gid, VerbsPort, device_names, query_ports};
+pub(crate) use queue::Membership;
+pub(crate) use reliable::{BOUNCE_LEN, Direction, LocalMemory, QueueParameters, ReliableQueue};
 
 /// Takes the result of a call that returns an object, or else returns null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -161,7 +161,7 @@ fn sysfs_number(device: &str, file: &str) -> Option<u32> {
     text.split([' ', '.', '\n']).next()?.parse().ok()
 }
 
-pub fn own_numa_node() -> Option<u32> {
+pub(crate) fn own_numa_node() -> Option<u32> {
     let mut processor = 0u32;
     let mut node = 0u32;
     // SAFETY: the call writes the two numbers, and its third argument is unused.

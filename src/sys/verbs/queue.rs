@@ -14,7 +14,7 @@ const INLINE_SIZES: [u32; 5] = [188, 96, 64, 32, 0];
 
 /// The port and the partition that a queue pair belongs to.
 #[derive(Clone, Copy, Debug)]
-pub struct Membership {
+pub(crate) struct Membership {
     pub port: u8,
     pub is_ethernet: bool,
     pub partition_index: u16,

@@ -15,7 +15,7 @@ use super::queue::QueuePair;
 use super::{Adapter, Membership, Pin, Route};
 
 /// Up to here a copy costs less than a registration.
-pub const BOUNCE_LEN: usize = 8 << 10;
+pub(crate) const BOUNCE_LEN: usize = 8 << 10;
 const DEPTH: usize = 32;
 const POLL_BATCH: usize = 16;
 const MOST_READS: i32 = 16;
@@ -28,14 +28,14 @@ const PATIENCE_SECONDS: u8 = 10;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
+pub(crate) enum Direction {
     Write,
     Read,
 }
 
 /// What each end must know of the other.
 #[derive(Clone, Copy, Debug)]
-pub struct QueueParameters {
+pub(crate) struct QueueParameters {
     pub number: u32,
     pub first_sequence: u32,
     pub mtu: u32,
@@ -44,7 +44,7 @@ pub struct QueueParameters {
 }
 
 /// Our side of an operation.
-pub enum LocalMemory<'a> {
+pub(crate) enum LocalMemory<'a> {
     Pinned(Pin),
     /// At most [`BOUNCE_LEN`] bytes to write, which are copied now. For a read, only their number counts.
     Bounced(Span<'a>),
@@ -52,7 +52,7 @@ pub enum LocalMemory<'a> {
 
 /// What has broken the connection.
 #[derive(Clone, Copy, Debug)]
-pub enum QueueError {
+pub(crate) enum QueueError {
     Operation(ibv_wc_status::Type),
     /// The peer has stopped answering just after a read.
     ///
@@ -65,7 +65,7 @@ pub enum QueueError {
 
 impl QueueError {
     /// Whether the likely cause is that one side had withdrawn its memory, which stops both.
-    pub fn is_withdrawal(self) -> bool {
+    pub(crate) fn is_withdrawal(self) -> bool {
         use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
         matches!(
             self,
@@ -95,7 +95,7 @@ struct PostedWork {
 
 /// An RC queue pair. Open it, connect it with the peer's parameters, and then post and poll. Dropping it ends all the
 /// access that was posted.
-pub struct ReliableQueue {
+pub(crate) struct ReliableQueue {
     /// It comes first, so that the adapter lets go of the memory before that is released.
     pair: QueuePair,
     posted: VecDeque<PostedWork>,
@@ -111,7 +111,7 @@ pub struct ReliableQueue {
 }
 
 impl ReliableQueue {
-    pub fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
+    pub(crate) fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
         use ibv_qp_attr_mask as Mask;
         let depth = DEPTH.min(adapter.deepest_queue());
         let pair = QueuePair::new(adapter, ibv_qp_type::IBV_QPT_RC, depth, 1)?;
@@ -141,7 +141,7 @@ impl ReliableQueue {
         })
     }
 
-    pub fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
+    pub(crate) fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
         use ibv_qp_attr_mask as Mask;
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
@@ -167,11 +167,11 @@ impl ReliableQueue {
         Ok(())
     }
 
-    pub fn adapter(&self) -> &Arc<Adapter> {
+    pub(crate) fn adapter(&self) -> &Arc<Adapter> {
         self.pair.adapter()
     }
 
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.posted.len() == self.depth
     }
 
@@ -179,12 +179,12 @@ impl ReliableQueue {
         self.posted.is_empty()
     }
 
-    pub fn parameters(&self) -> QueueParameters {
+    pub(crate) fn parameters(&self) -> QueueParameters {
         self.own
     }
 
     /// The queue must not be full.
-    pub fn post(
+    pub(crate) fn post(
         &mut self,
         direction: Direction,
         local: LocalMemory<'_>,
@@ -224,7 +224,7 @@ impl ReliableQueue {
 
     /// Reports finished operations in the order of posting, each once its memory is unpinned. A bounced read comes
     /// with its bytes. After a failure the queue is of no more use.
-    pub fn poll(&mut self, mut finished: impl FnMut(Span<'_>)) -> Result<(), QueueError> {
+    pub(crate) fn poll(&mut self, mut finished: impl FnMut(Span<'_>)) -> Result<(), QueueError> {
         for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
                 return Err(self.error_for(completion.status));
@@ -260,12 +260,12 @@ impl ReliableQueue {
     }
 
     /// Call this about once a second while the process runs.
-    pub fn count_second(&mut self) {
+    pub(crate) fn count_second(&mut self) {
         self.seconds_waited = self.seconds_waited.saturating_add((!self.is_idle()).into());
     }
 
     /// Has the next completion make [`Adapter::notifications`] readable.
-    pub fn arm(&self) {
+    pub(crate) fn arm(&self) {
         self.pair.sent.arm();
     }
 }

@@ -6,7 +6,7 @@ const SMALLEST: usize = 512;
 
 /// A ring that grows on demand.
 #[derive(Debug)]
-pub struct Backlog {
+pub(super) struct Backlog {
     bytes: Box<[u8]>,
     /// The position that lies at index 0, modulo the capacity.
     origin: u64,
@@ -15,11 +15,11 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(first: u64) -> Self {
+    pub(super) fn new(first: u64) -> Self {
         Self { bytes: Box::default(), origin: first, start: first, end: first }
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         (self.end - self.start) as usize
     }
 
@@ -29,7 +29,7 @@ impl Backlog {
 
     /// Makes room for `more` bytes.
     #[inline]
-    pub fn reserve(&mut self, more: usize) {
+    pub(super) fn reserve(&mut self, more: usize) {
         if self.len() + more > self.bytes.len() {
             self.grow(more);
         } else if self.start == self.end {
@@ -51,7 +51,7 @@ impl Backlog {
 
     /// The room must have been reserved.
     #[inline(always)]
-    pub fn append(&mut self, source: Span<'_>) {
+    pub(super) fn append(&mut self, source: Span<'_>) {
         let index = self.index(self.end);
         let before_edge = SpanMut::from(&mut self.bytes[index..]).fill(source);
         if before_edge < source.len() {
@@ -62,18 +62,18 @@ impl Backlog {
 
     /// Returns up to `most` bytes from `position`, ending early at the ring's edge.
     #[inline]
-    pub fn run(&self, position: u64, most: usize) -> &[u8] {
+    pub(super) fn run(&self, position: u64, most: usize) -> &[u8] {
         let rest = &self.bytes[self.index(position)..];
         &rest[..rest.len().min(most).min((self.end - position) as usize)]
     }
 
-    pub fn trim(&mut self) {
+    pub(super) fn trim(&mut self) {
         if self.start == self.end {
             *self = Self::new(self.start);
         }
     }
 
-    pub fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         self.bytes.len()
     }
 }

@@ -49,7 +49,7 @@ impl Config {
 }
 
 /// Whether the sender of a datagram has the `auth_key` of `local`.
-pub fn has_key_of(local: &LocalEndpoint, header: &Header, theirs: &Introduction) -> bool {
+pub(crate) fn has_key_of(local: &LocalEndpoint, header: &Header, theirs: &Introduction) -> bool {
     local.secret.accepts(claim(&theirs.name, header), &theirs.proof)
 }
 

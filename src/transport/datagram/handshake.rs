@@ -44,7 +44,7 @@ struct PeerParameters {
 
 /// A session whose handshake is under way.
 #[derive(Debug)]
-pub struct Opening<A> {
+pub(super) struct Opening<A> {
     /// The best comes first. A hello's serial is its index here, which the answer quotes.
     candidates: Vec<Candidate<A>>,
     /// Our stream will start here.

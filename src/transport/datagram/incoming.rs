@@ -238,6 +238,6 @@ impl<W: Wire> DatagramEngine<W> {
 }
 
 /// Returns the cause for a peer whose port has closed.
-pub fn vanished_from(address: impl std::fmt::Display) -> String {
+pub(crate) fn vanished_from(address: impl std::fmt::Display) -> String {
     format!("died, or exited without closing its endpoint: nothing listens at {address}")
 }

@@ -7,7 +7,7 @@ mod congestion;
 mod grants;
 mod handshake;
 mod incoming;
-pub mod packet;
+pub(crate) mod packet;
 mod receiver;
 mod records;
 mod sender;
@@ -25,13 +25,15 @@ use crate::sys::span::Span;
 use super::directory::{Directory, EndpointNumber, EndpointState};
 use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
 use super::stats::Carried;
-pub use config::{Config, has_key_of};
+pub use config::Config;
+pub(crate) use config::has_key_of;
 use grants::Grants;
 use handshake::Opening;
-pub use incoming::{Sessionless, vanished_from};
+pub(crate) use incoming::{Sessionless, vanished_from};
 use records::Delivery;
 use session::{Goodbye, Session};
-pub use wire::{ByCarrier, Carrier, Event, MAX_BURST, MAX_BURST_BYTES, Wire};
+pub use wire::{ByCarrier, Carrier, Wire};
+pub(crate) use wire::{Event, MAX_BURST, MAX_BURST_BYTES};
 
 /// Nanoseconds since some start.
 pub type Time = u64;

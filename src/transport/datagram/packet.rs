@@ -17,16 +17,16 @@ const STABLE_HEADER_LEN: usize = offset_of!(Header, ack_delay);
 const CHECKSUM_LEN: usize = 4;
 /// A datagram of this size crosses every IPv6 link, and any IPv4 link that a cluster has.
 pub const SAFE_MTU: usize = 1232;
-pub const MAX_RANGES: usize = 64;
-pub const WINDOW_UNIT: usize = 256;
+pub(crate) const MAX_RANGES: usize = 64;
+pub(crate) const WINDOW_UNIT: usize = 256;
 
 const KIND: u8 = 0xf;
 /// The sender wants an acknowledgement at once.
-pub const URGENT: u8 = 1 << 4;
+pub(crate) const URGENT: u8 = 1 << 4;
 /// A CRC-32C of the header and body lies between them.
 const CHECKED: u8 = 1 << 5;
 /// An `Ack` had no room for all its ranges, so it says nothing of what lies beyond the last.
-pub const PARTIAL: u8 = 1 << 6;
+pub(crate) const PARTIAL: u8 = 1 << 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -221,7 +221,7 @@ impl<'a> Packet<'a> {
     }
 }
 
-pub fn overhead(checked: bool) -> usize {
+pub(crate) fn overhead(checked: bool) -> usize {
     HEADER_LEN + if checked { CHECKSUM_LEN } else { 0 }
 }
 
@@ -267,7 +267,7 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
 
 /// Returns the header of a query of another wire version, or of the empty identity with which that answers ours.
 #[cold]
-pub fn decode_other_version(bytes: &[u8]) -> Option<Header> {
+pub(crate) fn decode_other_version(bytes: &[u8]) -> Option<Header> {
     let (stable, rest) = bytes.split_at_checked(STABLE_HEADER_LEN)?;
     let mut header = Header::default();
     header.as_mut_bytes()[..STABLE_HEADER_LEN].copy_from_slice(stable);
@@ -285,7 +285,7 @@ pub fn decode_other_version(bytes: &[u8]) -> Option<Header> {
 
 /// Lists the datagrams that one read returned. Whatever has no sound length stays in one piece, for [`decode`] to refuse.
 #[inline]
-pub fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(bytes);
     std::iter::from_fn(move || {
         let bytes = rest.take()?;
@@ -303,7 +303,7 @@ pub fn addressee(start: &[u8]) -> Option<EndpointId> {
 }
 
 /// Reads the sender's id likewise.
-pub fn sender(start: &[u8]) -> Option<EndpointId> {
+pub(crate) fn sender(start: &[u8]) -> Option<EndpointId> {
     id_at(start, offset_of!(Header, from))
 }
 
@@ -311,12 +311,12 @@ fn id_at(bytes: &[u8], offset: usize) -> Option<EndpointId> {
     Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
-pub fn encode_ranges(base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Vec<u8> {
+pub(crate) fn encode_ranges(base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Vec<u8> {
     let edges = ranges.flat_map(|range| [range.start, range.end]);
     edges.flat_map(|edge| ((edge - base) as u32).to_le_bytes()).collect()
 }
 
-pub fn decode_ranges(base: u64, body: &[u8]) -> impl Iterator<Item = Range<u64>> {
+pub(crate) fn decode_ranges(base: u64, body: &[u8]) -> impl Iterator<Item = Range<u64>> {
     body.as_chunks::<8>().0.iter().take(MAX_RANGES).map(move |edges| {
         let edges = u64::from_le_bytes(*edges);
         base + (edges & 0xffff_ffff)..base + (edges >> 32)

@@ -27,7 +27,7 @@ impl Early {
 }
 
 /// What an `Ack` says of the bytes beyond a gap.
-pub struct AckRanges {
+pub(super) struct AckRanges {
     pub body: Vec<u8>,
     /// Some ranges did not fit.
     pub is_partial: bool,
@@ -36,7 +36,7 @@ pub struct AckRanges {
 /// The receiving half of a session. Each data packet that passes [`Self::expects`] goes to [`Self::receive`], and the
 /// session sends an acknowledgement by [`Self::acknowledge_at`].
 #[derive(Debug)]
-pub struct Receiver {
+pub(super) struct Receiver {
     /// Everything before this has been handed over.
     pub next: u64,
     /// These are in order, without overlap, and within [`MAX_WINDOW`] of `next`.
@@ -47,7 +47,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(first: u64) -> Self {
+    pub(super) fn new(first: u64) -> Self {
         Self {
             next: first,
             early: VecDeque::new(),
@@ -58,14 +58,14 @@ impl Receiver {
     }
 
     /// Whether a peer that follows the protocol could have sent this position and length.
-    pub fn expects(&self, position: Position, len: usize) -> bool {
+    pub(super) fn expects(&self, position: Position, len: usize) -> bool {
         let start = position.near(self.next);
         start + len as u64 <= self.next + MAX_WINDOW as u64 && start + u64::from(u32::MAX) > self.next
     }
 
     /// Takes a data packet that it [`Self::expects`].
     #[inline]
-    pub fn receive(
+    pub(super) fn receive(
         &mut self,
         now: Time,
         header: &Header,
@@ -125,12 +125,12 @@ impl Receiver {
     }
 
     /// Adds our view of the peer's stream to a header.
-    pub fn report(&self, header: Header) -> Header {
+    pub(super) fn report(&self, header: Header) -> Header {
         Header { acknowledged: Position::of(self.next), echo: self.highest_serial.into(), ..header }
     }
 
     /// Returns the ranges for an `Ack` that has `room` bytes for them.
-    pub fn ranges(&self, room: usize) -> AckRanges {
+    pub(super) fn ranges(&self, room: usize) -> AckRanges {
         let mut pieces = self.early.iter().map(Early::range).peekable();
         let mut joined = std::iter::from_fn(|| {
             let mut range = pieces.next()?;
@@ -143,12 +143,12 @@ impl Receiver {
         AckRanges { body, is_partial: joined.next().is_some() }
     }
 
-    pub fn trim(&mut self) {
+    pub(super) fn trim(&mut self) {
         self.splitter.trim();
         self.early.shrink_to_fit();
     }
 
-    pub fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         self.splitter.memory()
             + self.early.iter().map(|early| early.bytes.len() + size_of::<Early>()).sum::<usize>()
     }

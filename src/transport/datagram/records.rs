@@ -6,23 +6,23 @@
 use crate::sys::span::Span;
 use crate::transport::frame::{MAX_PAYLOAD, MAX_WORDS, RawFrame, Violation};
 
-pub const PREFIX_LEN: usize = 4;
+pub(super) const PREFIX_LEN: usize = 4;
 /// This number of words stands for [`Delivery::InPieces`].
 const DIVISIBLE: usize = 7;
-pub const MAX_LEN: usize = (1 << 14) - 1;
+pub(super) const MAX_LEN: usize = (1 << 14) - 1;
 const KIND: u16 = (1 << 15) - 1;
 
 const _: () = assert!(MAX_PAYLOAD <= MAX_LEN && MAX_WORDS < DIVISIBLE);
 
 /// How the receiver hands a record's payload over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
+pub(super) enum Delivery {
     Whole,
     /// Each piece is handed over as its datagram comes. Such a record has no words.
     InPieces,
 }
 
-pub fn prefix(kind: u16, words: usize, len: usize, delivery: Delivery) -> [u8; PREFIX_LEN] {
+pub(super) fn prefix(kind: u16, words: usize, len: usize, delivery: Delivery) -> [u8; PREFIX_LEN] {
     let shape = if delivery == Delivery::InPieces { DIVISIBLE } else { words } | len << 3;
     (u32::from(kind & KIND) | (shape as u32) << 15).to_le_bytes()
 }
@@ -56,7 +56,7 @@ struct Remainder {
 
 /// Turns the bytes of a stream back into frames, copying only a record that lies across two datagrams.
 #[derive(Debug, Default)]
-pub struct Splitter {
+pub(super) struct Splitter {
     /// The start of a record that the last datagram cut.
     partial: Vec<u8>,
     remainder: Remainder,
@@ -65,7 +65,7 @@ pub struct Splitter {
 impl Splitter {
     /// Takes the next bytes of the stream.
     #[inline]
-    pub fn feed(
+    pub(super) fn feed(
         &mut self,
         mut bytes: &[u8],
         deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
@@ -98,11 +98,11 @@ impl Splitter {
         Ok(())
     }
 
-    pub fn trim(&mut self) {
+    pub(super) fn trim(&mut self) {
         self.partial.shrink_to_fit();
     }
 
-    pub fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         self.partial.capacity()
     }
 }

@@ -15,7 +15,7 @@ use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
 /// A datagram is lost once one sent this much later has arrived.
 const REORDERING: i16 = 3;
 /// No more datagrams are unacknowledged at once, which keeps serials unambiguous.
-pub const MAX_SEGMENTS: usize = 4096;
+pub(super) const MAX_SEGMENTS: usize = 4096;
 /// The backlog always has this much room, which is two of the largest records.
 const LEAST_BACKLOG: usize = 40 << 10;
 const IDLE_RESTART: Time = 20 * MILLISECOND;
@@ -50,7 +50,7 @@ impl Segment {
 /// The sending half of a session. The session appends to [`Self::backlog`] as far as [`Self::room`] allows, and passes
 /// each arriving header to [`Self::acknowledge`]. It calls [`Self::transmit`] after either, and at [`Self::deadline`].
 #[derive(Debug)]
-pub struct Sender {
+pub(super) struct Sender {
     pub backlog: Backlog,
     /// They reach from the backlog's start to `next`, without gaps.
     segments: VecDeque<Segment>,
@@ -91,7 +91,7 @@ pub struct Sender {
 
 /// What a call of [`Sender::transmit`] did.
 #[derive(Debug, Default)]
-pub struct Output {
+pub(super) struct Output {
     pub packets: usize,
     pub resent: usize,
     /// The wire refused some.
@@ -99,7 +99,7 @@ pub struct Output {
 }
 
 impl Sender {
-    pub fn new(first: u64, mtu: usize, granted: u16, checked: bool) -> Self {
+    pub(super) fn new(first: u64, mtu: usize, granted: u16, checked: bool) -> Self {
         Self {
             backlog: Backlog::new(first),
             segments: VecDeque::new(),
@@ -127,18 +127,18 @@ impl Sender {
     }
 
     /// Returns how many bytes of the stream go in a full datagram.
-    pub fn segment_len(&self) -> usize {
+    pub(super) fn segment_len(&self) -> usize {
         let mtu = if self.is_shrunk() { SAFE_MTU.min(self.mtu.into()) } else { self.mtu.into() };
         mtu - packet::overhead(self.checked)
     }
 
     /// Returns how many bytes of the stream one call of the wire can take.
-    pub fn burst_len(&self) -> usize {
+    pub(super) fn burst_len(&self) -> usize {
         let full = self.segment_len();
         full * MAX_BURST.min(MAX_BURST_BYTES / (full + packet::overhead(self.checked)))
     }
 
-    pub fn is_shrunk(&self) -> bool {
+    pub(super) fn is_shrunk(&self) -> bool {
         self.shrunk_until != 0
     }
 
@@ -147,17 +147,17 @@ impl Sender {
     }
 
     /// Returns how much the backlog can take now.
-    pub fn room(&self) -> usize {
+    pub(super) fn room(&self) -> usize {
         (2 * self.allowance()).clamp(LEAST_BACKLOG, MAX_WINDOW).saturating_sub(self.backlog.len())
     }
 
     /// Returns when [`Self::transmit`] is next due, if nothing arrives.
-    pub fn deadline(&self) -> Time {
+    pub(super) fn deadline(&self) -> Time {
         self.probe_at
     }
 
     /// Asks for a sign of life.
-    pub fn probe(&mut self, now: Time) {
+    pub(super) fn probe(&mut self, now: Time) {
         if self.probe_at == NEVER {
             self.probe_at = now;
         }
@@ -165,7 +165,7 @@ impl Sender {
 
     /// Takes in a packet's view of our stream. `ranges` is given for an `Ack`, the only kind that reports gaps. Returns
     /// false if the packet cannot belong to this session.
-    pub fn acknowledge(&mut self, now: Time, header: &Header, ranges: Option<&[u8]>) -> bool {
+    pub(super) fn acknowledge(&mut self, now: Time, header: &Header, ranges: Option<&[u8]>) -> bool {
         let acknowledged = header.acknowledged.near(self.next);
         let echo = header.echo.get();
         if acknowledged > self.next || self.next - acknowledged > u64::from(u32::MAX) {
@@ -264,7 +264,7 @@ impl Sender {
 
     /// Sends what is lost, what is new and a probe if one is due, as far as the windows allow. `emit` takes
     /// packets that are equally long but for the last, and returns false if it has no room for them.
-    pub fn transmit(
+    pub(super) fn transmit(
         &mut self,
         now: Time,
         header: Header,
@@ -399,14 +399,14 @@ impl Sender {
     }
 
     /// Gives memory back, if the session has been idle.
-    pub fn trim(&mut self, now: Time) {
+    pub(super) fn trim(&mut self, now: Time) {
         if now.saturating_sub(self.last_sent) >= 10 * IDLE_RESTART {
             self.backlog.trim();
             self.segments.shrink_to_fit();
         }
     }
 
-    pub fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         self.backlog.memory() + self.segments.capacity() * size_of::<Segment>()
     }
 }

@@ -17,7 +17,7 @@ const MAX_GOODBYE_INTERVAL: Time = 250 * MILLISECOND;
 
 /// How far the goodbyes of a session have come.
 #[derive(Clone, Copy, Debug)]
-pub struct Goodbye {
+pub(super) struct Goodbye {
     pub sent: u8,
     pub next_at: Time,
 }
@@ -27,7 +27,7 @@ pub struct Goodbye {
 /// Frames enter by [`Self::push`] and leave in [`Self::transmit`], which also sends acknowledgements and probes, and
 /// says when it is next due. Arriving packets go straight to the two halves.
 #[derive(Debug)]
-pub struct Session<A> {
+pub(super) struct Session<A> {
     pub own_id: EndpointId,
     pub their_id: EndpointId,
     /// It is narrowed to keep a session small.
@@ -55,12 +55,12 @@ pub struct Session<A> {
 
 impl<A: Copy> Session<A> {
     #[inline(always)]
-    pub fn endpoint_number(&self) -> EndpointNumber {
+    pub(super) fn endpoint_number(&self) -> EndpointNumber {
         self.endpoint_number as usize
     }
 
     #[inline]
-    pub fn note_heard(&mut self) {
+    pub(super) fn note_heard(&mut self) {
         self.silent_milliseconds = 0;
         self.idle_milliseconds = 0;
         self.expects_answer = false;
@@ -68,7 +68,7 @@ impl<A: Copy> Session<A> {
 
     /// Appends a record, if there is room.
     #[inline]
-    pub fn push(&mut self, kind: u16, words: &[u64], payload: Span<'_>, delivery: Delivery) -> bool {
+    pub(super) fn push(&mut self, kind: u16, words: &[u64], payload: Span<'_>, delivery: Delivery) -> bool {
         let len = PREFIX_LEN + 8 * words.len() + payload.len();
         if len > self.sender.room() {
             return false;
@@ -87,17 +87,17 @@ impl<A: Copy> Session<A> {
     }
 
     /// Returns how many bytes have never been sent.
-    pub fn unsent(&self) -> usize {
+    pub(super) fn unsent(&self) -> usize {
         (self.sender.backlog.end - self.sender.next) as usize
     }
 
     /// Returns the payload with which one more record would complete a burst, or else the burst after it.
-    pub fn rest_of_burst(&self) -> usize {
+    pub(super) fn rest_of_burst(&self) -> usize {
         let burst = self.sender.burst_len();
         burst - (self.unsent() + PREFIX_LEN) % burst
     }
 
-    pub fn is_acknowledged(&self) -> bool {
+    pub(super) fn is_acknowledged(&self) -> bool {
         self.sender.backlog.start == self.sender.backlog.end
     }
 
@@ -117,7 +117,7 @@ impl<A: Copy> Session<A> {
     }
 
     /// Sends what is queued or due, and returns when to come again.
-    pub fn transmit<W: Wire<Address = A>>(
+    pub(super) fn transmit<W: Wire<Address = A>>(
         &mut self,
         wire: &mut W,
         now: Time,
@@ -139,7 +139,12 @@ impl<A: Copy> Session<A> {
     }
 
     /// Sends a goodbye if one is due. Returns false once the last has gone unanswered.
-    pub fn repeat_goodbye<W: Wire<Address = A>>(&mut self, wire: &mut W, now: Time, grant: u16) -> bool {
+    pub(super) fn repeat_goodbye<W: Wire<Address = A>>(
+        &mut self,
+        wire: &mut W,
+        now: Time,
+        grant: u16,
+    ) -> bool {
         let Some(Goodbye { sent, .. }) = self.goodbye.filter(|goodbye| now >= goodbye.next_at) else {
             return true;
         };

@@ -10,8 +10,8 @@ use super::packet::Packet;
 
 /// One call of [`Wire::send`] takes at most so many packets, and so many bytes. These are the limits of UDP segmentation
 /// offload.
-pub const MAX_BURST: usize = 64;
-pub const MAX_BURST_BYTES: usize = 65_000;
+pub(crate) const MAX_BURST: usize = 64;
+pub(crate) const MAX_BURST_BYTES: usize = 65_000;
 
 /// The engine's way out. A wire has one or two [`Carrier`]s, and each of its addresses belongs to one of them.
 pub trait Wire {

@@ -21,7 +21,7 @@ const UDP_PROBE_SILENCE: Duration = Duration::from_millis(500);
 
 /// A peer that has said hello while shared memory is still being tried.
 #[derive(Clone, Copy, Debug)]
-pub struct Caller {
+pub(crate) struct Caller {
     pub peer: Peer,
     /// It is `None` for a hello by verbs.
     pub address: Option<SocketAddr>,
@@ -29,7 +29,7 @@ pub struct Caller {
 
 /// What a host is known by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HostKey {
+pub(super) struct HostKey {
     identity: u32,
     /// It tells apart cloned hosts, which have one identity.
     best_address: Option<IpAddr>,
@@ -41,7 +41,7 @@ fn host_key(name: &Name) -> HostKey {
 
 /// What first contacts have shown of a host, for later ones with its other endpoints.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct KnownHost {
+pub(super) struct KnownHost {
     /// It has answered by UDP and not by UD, so its other endpoints are spared the wait.
     is_beyond_verbs: bool,
     /// It has answered a hello by UDP at this address.
@@ -66,13 +66,13 @@ impl Network {
     }
 
     /// Whether `name` offers addresses, and all are this host's own.
-    pub fn has_addresses_of(&self, name: &Name) -> bool {
+    pub(crate) fn has_addresses_of(&self, name: &Name) -> bool {
         name.addresses().next().is_some()
             && name.addresses().all(|address| self.interfaces.is_own(address.ip()))
     }
 
     /// Begins first contact on `paths`. `answered` is a socket address at which the peer has just been heard.
-    pub fn dial(
+    pub(crate) fn dial(
         &mut self,
         peer: Peer,
         answered: Option<SocketAddr>,
@@ -161,7 +161,12 @@ impl Network {
     }
 
     /// Probes as [`DatagramEngine::probe`](crate::transport::datagram::DatagramEngine::probe) does, and by UDP too where that helps.
-    pub fn probe(&mut self, peer: Peer, patience: Duration, directory: &Directory) -> Option<Duration> {
+    pub(crate) fn probe(
+        &mut self,
+        peer: Peer,
+        patience: Duration,
+        directory: &Directory,
+    ) -> Option<Duration> {
         let silence = self.engine.probe(self.now(), peer, patience)?;
         if silence >= UDP_PROBE_SILENCE
             && let Some(socket) = self.probe_address(peer, directory)

@@ -25,13 +25,13 @@ use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
 use super::udp::{self, Interfaces};
 use super::verbs::Verbs;
-pub use hosts::Caller;
+pub(super) use hosts::Caller;
 use hosts::{HostKey, KnownHost};
-pub use queries::Found;
+pub(super) use queries::Found;
 use queries::Query;
 use reading::Pace;
 use wires::{Address, Wires};
-pub use wires::{UDP, VERBS};
+pub(super) use wires::{UDP, VERBS};
 
 /// The helper thread is woken for timers that are due within this time. Later ones are left to its tick.
 const WAKE_HORIZON: Time = 16 * MILLISECOND;
@@ -45,7 +45,7 @@ const SEND_GAP: Time = 10 * MICROSECOND;
 /// [`Self::dial`] begins a first contact, and [`Self::query`] one with a bare socket address. [`Self::poll`] and
 /// [`Self::service`] read what has come, after which the owner must empty [`Self::found`] and [`Self::callers`]. The
 /// calls that take a session do nothing for one that is not on the network.
-pub struct Network {
+pub(super) struct Network {
     pub engine: DatagramEngine<Wires>,
     wires: Wires,
     ud_receiver: Option<DatagramReceiver>,
@@ -67,7 +67,7 @@ pub struct Network {
 impl Network {
     /// Opens what the settings allow and the host has, and completes `name` with it. The socket is at `address` if
     /// the application has chosen one.
-    pub fn open(
+    pub(super) fn open(
         name: &mut Name,
         address: Option<SocketAddr>,
         settings: &Settings,
@@ -132,7 +132,7 @@ impl Network {
         self.helper.alarm.now()
     }
 
-    pub fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
+    pub(super) fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
         let pushed = self.engine.push(peer, kind, words, payload);
         if pushed {
             self.end_batch(peer, kind);
@@ -140,7 +140,13 @@ impl Network {
         pushed
     }
 
-    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
+    pub(super) fn stream(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        payload: Span<'_>,
+    ) -> Option<usize> {
         let len = self.engine.push_part(peer, kind, words, payload)?;
         self.flush_bursts(peer);
         Some(len)
@@ -155,7 +161,7 @@ impl Network {
         }
     }
 
-    pub fn end_batch(&mut self, peer: Peer, kind: u16) {
+    pub(super) fn end_batch(&mut self, peer: Peer, kind: u16) {
         let now = self.now();
         if now - std::mem::replace(&mut self.last_send, now) > SEND_GAP {
             self.engine.note_pause();
@@ -168,12 +174,12 @@ impl Network {
         self.helper.alarm.set(self.last_send);
     }
 
-    pub fn flush(&mut self, peer: Peer) {
+    pub(super) fn flush(&mut self, peer: Peer) {
         self.flush_at(self.now(), peer);
         self.helper.alarm.set(self.last_send);
     }
 
-    pub fn resume_run(&mut self, peer: Peer) {
+    pub(super) fn resume_run(&mut self, peer: Peer) {
         if self.engine.address(peer).is_some() {
             self.engine.resume_run(peer);
             self.last_send = self.now();
@@ -195,7 +201,7 @@ impl Network {
 
     /// Whether polls should read the network. Without peers that is left to the helper thread.
     #[inline(always)]
-    pub fn is_in_use(&self) -> bool {
+    pub(super) fn is_in_use(&self) -> bool {
         self.engine.has_peers() || !self.queries.is_empty()
     }
 
@@ -219,20 +225,25 @@ impl Network {
         }
     }
 
-    pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
+    pub(super) fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
         self.engine.tick(self.now(), elapsed, directory);
         self.tick_queries(elapsed, directory);
     }
 
     /// Starts goodbyes as [`DatagramEngine::say_goodbye`] does, and sends them at once.
-    pub fn say_goodbye(&mut self, endpoint: EndpointIndex, to_whom: Goodbyes, directory: &mut Directory) {
+    pub(super) fn say_goodbye(
+        &mut self,
+        endpoint: EndpointIndex,
+        to_whom: Goodbyes,
+        directory: &mut Directory,
+    ) {
         let now = self.now();
         self.engine.say_goodbye(now, endpoint, to_whom, directory);
         self.advance(now, directory);
     }
 
     /// Forgets an endpoint whose sessions have been removed. It must still be in the directory.
-    pub fn remove_endpoint(&mut self, endpoint: EndpointIndex, directory: &Directory) {
+    pub(super) fn remove_endpoint(&mut self, endpoint: EndpointIndex, directory: &Directory) {
         if directory.is_lead(endpoint) {
             self.engine.restart_shared_counts();
         }
@@ -245,7 +256,7 @@ impl Network {
     }
 
     /// Forgets a session as [`DatagramEngine::remove`] does, or a query.
-    pub fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
+    pub(super) fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
         self.engine.remove(peer)
     }
@@ -256,12 +267,12 @@ impl Network {
         self.wires.verbs.as_mut()?.open_rdma(record.endpoint, address, record)
     }
 
-    pub fn verbs_gigabits(&self) -> Option<u32> {
+    pub(super) fn verbs_gigabits(&self) -> Option<u32> {
         self.wires.verbs.as_ref().map(|verbs| verbs.rail.port.gigabits)
     }
 
     /// Returns what an endpoint has asked of the adapter. The lead endpoint's costs include the UD queue pair's.
-    pub fn verbs_costs(&self, endpoint: EndpointIndex, directory: &Directory) -> Costs {
+    pub(super) fn verbs_costs(&self, endpoint: EndpointIndex, directory: &Directory) -> Costs {
         let costs = Costs::default();
         let Some(verbs) = &self.wires.verbs else { return costs };
         if let Some(own) = verbs.rdma_costs(endpoint) {

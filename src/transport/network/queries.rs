@@ -18,7 +18,7 @@ const MAX_INTERVAL: Time = 128 * MILLISECOND;
 
 /// A query that has not been answered yet.
 #[derive(Debug)]
-pub struct Query {
+pub(super) struct Query {
     address: SocketAddr,
     /// The answer must quote this random value.
     token: Position,
@@ -32,7 +32,7 @@ pub struct Query {
 
 /// An answered query.
 #[derive(Debug)]
-pub struct Found {
+pub(crate) struct Found {
     pub peer: Peer,
     pub name: Name,
     pub address: SocketAddr,
@@ -40,7 +40,7 @@ pub struct Found {
 
 impl Network {
     /// Asks who is at `address`. The answer appears in [`Self::found`].
-    pub fn query(&mut self, peer: Peer, address: SocketAddr, purpose: Purpose, directory: &Directory) {
+    pub(crate) fn query(&mut self, peer: Peer, address: SocketAddr, purpose: Purpose, directory: &Directory) {
         let query = Query {
             address,
             token: Position::of(self.engine.draw()),

@@ -20,7 +20,7 @@ const BATCHES_PER_POLL: usize = 8;
 
 /// What decides when to read the socket.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
+pub(super) struct Pace {
     pub last_read: Time,
     pub last_traffic: Time,
     /// The last read found something.
@@ -30,7 +30,7 @@ pub struct Pace {
 impl Network {
     /// It reads the clock, since counting polls would make an application that seldom polls wait many of them.
     #[inline(never)]
-    pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+    pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let now = self.now();
         let Pace { last_read, last_traffic, streaming } = self.pace;
         let mut any = self.uses(VERBS) && self.read_queue(now, directory, sink);
@@ -43,7 +43,7 @@ impl Network {
         any
     }
 
-    pub fn service(&mut self, directory: &mut Directory, sink: &mut impl Sink) {
+    pub(crate) fn service(&mut self, directory: &mut Directory, sink: &mut impl Sink) {
         let now = self.now();
         if let Some((verbs, receiver)) = self.wires.verbs.as_mut().zip(self.ud_receiver.as_mut()) {
             verbs.service(receiver);
@@ -68,7 +68,7 @@ impl Network {
     }
 
     /// Has the next datagram wake the helper.
-    pub fn arm(&mut self) {
+    pub(crate) fn arm(&mut self) {
         self.arm_carrier(VERBS);
         self.arm_carrier(UDP);
     }

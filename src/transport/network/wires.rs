@@ -10,11 +10,11 @@ use crate::transport::name::UdAddress;
 use crate::transport::udp::UdpWire;
 use crate::transport::verbs::Verbs;
 
-pub const UDP: Carrier = Carrier::Basic;
-pub const VERBS: Carrier = Carrier::Preferred;
+pub(crate) const UDP: Carrier = Carrier::Basic;
+pub(crate) const VERBS: Carrier = Carrier::Preferred;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Address {
+pub(crate) enum Address {
     Udp(SocketAddr),
     Ud(UdAddress),
 }
@@ -29,7 +29,7 @@ impl fmt::Display for Address {
 }
 
 /// The datagram engine's wire. A datagram for a carrier that is not open counts as lost.
-pub struct Wires {
+pub(crate) struct Wires {
     pub udp: Option<UdpWire>,
     pub verbs: Option<Verbs>,
     /// The network handles these once the engine has returned.

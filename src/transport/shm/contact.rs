@@ -45,7 +45,7 @@ const SHORTAGE_LIMIT: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A first contact that is under way.
-pub struct Contact {
+pub(super) struct Contact {
     own_name: Name,
     their_name: Name,
     /// It names the socket that the peer shares with its siblings.
@@ -72,7 +72,7 @@ enum PeerSocket {
 }
 
 /// A contact that has been given up. Nothing was sent on it.
-pub struct Abandoned {
+pub(crate) struct Abandoned {
     pub peer: Peer,
     pub obstacle: Obstacle,
     /// Where the peer has been heard on the network.
@@ -81,7 +81,7 @@ pub struct Abandoned {
 
 impl Shm {
     /// Begins first contact. `answered_at` is kept for the network, should it come to that.
-    pub fn dial(
+    pub(crate) fn dial(
         &mut self,
         peer: Peer,
         answered_at: Option<SocketAddr>,
@@ -123,7 +123,7 @@ impl Shm {
     }
 
     /// Gives up a contact whose peer has said hello on the network, which it does only once it has given up here.
-    pub fn give_way(
+    pub(crate) fn give_way(
         &mut self,
         peer: Peer,
         answered_at: Option<SocketAddr>,

@@ -13,7 +13,7 @@ use crate::transport::frame::Payload;
 use super::ring::Ring;
 
 /// Shorter payloads gain less than the fence after them costs.
-pub const LEAST_UNCACHED: usize = 1 << 10;
+pub(super) const LEAST_UNCACHED: usize = 1 << 10;
 /// Fetching a line from a cache that is shared takes 20 to 70 ns, and from another about as long as from memory.
 const FAR: Duration = Duration::from_nanos(80);
 const MOST_VOTES: i8 = 3;
@@ -24,7 +24,7 @@ const UNSETTLED_INTERVAL: u8 = 8;
 
 /// What the trials of one session have found.
 #[derive(Debug, Default)]
-pub struct Distance {
+pub(super) struct Distance {
     /// It is above 0 for a peer that is far.
     votes: i8,
     until_trial: u8,
@@ -34,7 +34,7 @@ pub struct Distance {
 impl Distance {
     /// Call it for each long payload.
     #[inline(always)]
-    pub fn is_far(&mut self, ring: &Ring) -> bool {
+    pub(super) fn is_far(&mut self, ring: &Ring) -> bool {
         match self.until_trial.checked_sub(1) {
             Some(left) => self.until_trial = left,
             None => self.hold_trial(ring),
@@ -61,7 +61,7 @@ impl Distance {
 }
 
 /// A payload that is written past the cache.
-pub struct Uncached<'a, P> {
+pub(super) struct Uncached<'a, P> {
     pub payload: &'a mut P,
     pub scratch: &'a mut [u8],
 }

@@ -12,12 +12,12 @@ use crate::transport::frame::Peer;
 use super::ring::Ring;
 
 /// Peers share a bell when their indices are equal modulo this.
-pub const BELLS: usize = 63;
+pub(crate) const BELLS: usize = 63;
 const ARMED: u64 = 1 << BELLS;
 
 /// What a ring's consumer wants the bell rung for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interest {
+pub(crate) enum Interest {
     /// It is polling the ring.
     None,
     /// It wants to hear of new frames.
@@ -27,12 +27,12 @@ pub enum Interest {
 }
 
 impl Interest {
-    pub fn declare(self, ring: &Ring) {
+    pub(crate) fn declare(self, ring: &Ring) {
         ring.notes.0.interest.store(self as u32, Relaxed);
     }
 
     #[inline(always)]
-    pub fn is_covered_by(self, ring: &Ring) -> bool {
+    pub(crate) fn is_covered_by(self, ring: &Ring) -> bool {
         ring.notes.0.interest.load(Relaxed) >= self as u32
     }
 }
@@ -41,7 +41,7 @@ impl Interest {
 /// a fence.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub struct Doorbell(AtomicU64);
+pub(crate) struct Doorbell(AtomicU64);
 
 // SAFETY: it is one atomic.
 unsafe impl Shareable for Doorbell {}
@@ -49,32 +49,32 @@ unsafe impl Shareable for Doorbell {}
 impl Doorbell {
     /// Rings the bell of the session that has the index `sender` at the receiver. Returns true if the caller must now
     /// wake the receiver.
-    pub fn ring(&self, sender: Peer) -> bool {
+    pub(crate) fn ring(&self, sender: Peer) -> bool {
         let before = self.0.fetch_or(1 << (sender % BELLS), Site::BellRing.order(Release));
         before & ARMED != 0 && self.0.fetch_and(!ARMED, Relaxed) & ARMED != 0
     }
 
     #[inline(always)]
-    pub fn has_rung(&self) -> bool {
+    pub(crate) fn has_rung(&self) -> bool {
         self.0.load(Relaxed) & !ARMED != 0
     }
 
     #[inline(always)]
-    pub fn is_armed(&self) -> bool {
+    pub(crate) fn is_armed(&self) -> bool {
         self.0.load(Relaxed) & ARMED != 0
     }
 
     /// Takes the bells that have rung, a bit for each.
-    pub fn answer(&self) -> u64 {
+    pub(crate) fn answer(&self) -> u64 {
         self.0.fetch_and(ARMED, Site::BellHear.order(Acquire)) & !ARMED
     }
 
     /// Has the next ring wake the receiver. That must poll once more afterwards, for the bells rung before.
-    pub fn arm(&self) {
+    pub(crate) fn arm(&self) {
         self.0.fetch_or(ARMED, Relaxed);
     }
 
-    pub fn disarm(&self) {
+    pub(crate) fn disarm(&self) {
         if self.is_armed() {
             self.0.fetch_and(!ARMED, Relaxed);
         }

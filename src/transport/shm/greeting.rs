@@ -8,7 +8,7 @@ use crate::transport::secret::{Claim, Medium, Proof};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
-pub enum Kind {
+pub(super) enum Kind {
     /// A caller sends this first. It carries no descriptors: those in flight are limited for each user, so none is
     /// sent to a peer that has not spoken.
     Hello = 1,
@@ -23,7 +23,7 @@ pub enum Kind {
 
 #[derive(Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Greeting {
+pub(super) struct Greeting {
     pub from: Name,
     /// The receiver's id picks one of the socket's endpoints, and proves that the sender was given its name.
     pub to: U64,
@@ -39,7 +39,7 @@ pub struct Greeting {
 
 impl Greeting {
     /// Returns a greeting without detail or proof.
-    pub fn new(kind: Kind, from: &Name, to: &Name, nonce: u64) -> Self {
+    pub(super) fn new(kind: Kind, from: &Name, to: &Name, nonce: u64) -> Self {
         Self {
             from: *from,
             to: to.id().into(),
@@ -51,7 +51,7 @@ impl Greeting {
         }
     }
 
-    pub fn claim(&self) -> Claim<'_> {
+    pub(super) fn claim(&self) -> Claim<'_> {
         Claim {
             medium: Medium::LocalSocket,
             kind: self.kind as u8,
@@ -63,6 +63,6 @@ impl Greeting {
 }
 
 /// Returns the abstract name of the Unix socket that an endpoint shares with its siblings. Any user can list it.
-pub fn socket_name(name: &Name) -> String {
+pub(super) fn socket_name(name: &Name) -> String {
     format!("rsfab-{:032x}", name.transport_digest())
 }

@@ -26,15 +26,15 @@ use super::frame::{EndpointIndex, MAX_PAYLOAD, Origin, Payload, Peer, SequenceNu
 use super::name::Name;
 use super::stats::Carried;
 use crate::settings::Paths;
-pub use contact::Abandoned;
+pub(crate) use contact::Abandoned;
 use contact::Contact;
 use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
-pub use obstacle::Obstacle;
+pub(crate) use obstacle::Obstacle;
 use poll_set::{PollSet, Rings};
 use pool::{LaneAccess, LaneHolder, Pool};
 use ring::{Area, Producer};
-pub use ring_pair::Ending;
+pub(crate) use ring_pair::Ending;
 use ring_pair::RingPair;
 
 /// A stream crosses a lane in pieces of this size, so that both cores copy at once.
@@ -51,7 +51,7 @@ type Pairs = Vec<Option<Box<RingPair>>>;
 
 /// What one endpoint has carried in shared memory.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub(crate) struct Totals {
     pub with_itself: Carried,
     pub with_others: Carried,
 }
@@ -73,7 +73,7 @@ impl Totals {
 /// that cannot succeed appears in [`Self::abandoned`], which the owner must empty after each of those calls. The calls
 /// that take a session return `None` if it is not open here, and those that send do so too if there is no room yet.
 /// [`Self::poll`] makes no system call, and [`Self::tick`] is what notices that a peer has closed or died.
-pub struct Shm {
+pub(crate) struct Shm {
     pairs: Pairs,
     poll_set: PollSet,
     pool: Pool,
@@ -101,7 +101,7 @@ pub struct Shm {
 impl Shm {
     /// Opens the path for the transport with this name. Where the host refuses something that sharing needs, the name
     /// stops offering shared memory, and each endpoint can still send to itself.
-    pub fn open(name: &mut Name, helper: &HelperHandle) -> Result<Self> {
+    pub(crate) fn open(name: &mut Name, helper: &HelperHandle) -> Result<Self> {
         // The socket is wanted in any case, since it also wakes an endpoint that has sent to itself.
         let (socket, socket_error) = match LocalSocket::named(&greeting::socket_name(name)) {
             Ok(socket) => (Some(socket), None),
@@ -144,7 +144,7 @@ impl Shm {
     }
 
     /// Maps the lanes of later peers so that the frames in them can be written to.
-    pub fn make_frames_writable(&mut self) {
+    pub(crate) fn make_frames_writable(&mut self) {
         self.peers_lanes = LaneAccess::Writable;
     }
 
@@ -162,7 +162,7 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn send(
+    pub(crate) fn send(
         &mut self,
         peer: Peer,
         kind: u16,
@@ -202,7 +202,13 @@ impl Shm {
         Some(len)
     }
 
-    pub fn stream(&mut self, peer: Peer, kind: u16, words: &[u64], mut payload: Span<'_>) -> Option<usize> {
+    pub(crate) fn stream(
+        &mut self,
+        peer: Peer,
+        kind: u16,
+        words: &[u64],
+        mut payload: Span<'_>,
+    ) -> Option<usize> {
         if payload.len() <= TRICKLE {
             return self.send(peer, kind, words, &mut payload);
         }
@@ -256,27 +262,27 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn sent(&mut self, peer: Peer) -> Option<SequenceNumber> {
+    pub(crate) fn sent(&mut self, peer: Peer) -> Option<SequenceNumber> {
         pair_of(&mut self.pairs, peer).map(|pair| pair.producer.sent())
     }
 
     #[inline(always)]
-    pub fn consumed(&mut self, peer: Peer) -> Option<SequenceNumber> {
+    pub(crate) fn consumed(&mut self, peer: Peer) -> Option<SequenceNumber> {
         pair_of(&mut self.pairs, peer).map(RingPair::consumed)
     }
 
-    pub fn silence(&mut self, peer: Peer) -> Option<Duration> {
+    pub(crate) fn silence(&mut self, peer: Peer) -> Option<Duration> {
         pair_of(&mut self.pairs, peer).map(|pair| pair.silence)
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+    pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
         self.poll_set.poll(&self.pool.view.doorbell, &mut rings)
     }
 
     /// Does the work that needs a system call, and rereads all rings, which makes up for a lost bell.
-    pub fn service(&mut self, directory: &mut Directory, helper: &HelperHandle, sink: &mut impl Sink) {
+    pub(crate) fn service(&mut self, directory: &mut Directory, helper: &HelperHandle, sink: &mut impl Sink) {
         self.service_contacts(directory, helper);
         self.poll_set.admit_all_ready(&mut Reader {
             pairs: &mut self.pairs,
@@ -286,7 +292,7 @@ impl Shm {
         });
     }
 
-    pub fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
+    pub(crate) fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
         self.tick_contacts(elapsed, directory);
         self.take_lanes_back();
         for (peer, pair) in self.pairs.iter_mut().enumerate() {
@@ -298,7 +304,7 @@ impl Shm {
 
     /// Has peers wake the helper thread from now on. Returns true if one might miss that, so that the rings need
     /// rereading soon.
-    pub fn arm(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+    pub(crate) fn arm(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
         let mut asked = self.poll_set.ask_for_bells(&mut rings);
         for pair in self.pairs.iter_mut().flatten() {
@@ -311,18 +317,18 @@ impl Shm {
     /// Asks to be woken when `peer` consumes frames. Returns true if the path is armed, so that the session needs
     /// another look soon.
     #[inline(always)]
-    pub fn await_room_if_armed(&mut self, peer: Peer) -> bool {
+    pub(crate) fn await_room_if_armed(&mut self, peer: Peer) -> bool {
         self.pool.view.doorbell.is_armed()
             && pair_of(&mut self.pairs, peer).map(RingPair::ask_for_room).is_some()
     }
 
-    pub fn disarm(&self) {
+    pub(crate) fn disarm(&self) {
         self.pool.view.doorbell.disarm();
     }
 
     /// Ends a session and tells its peer how. Returns how far the peer had consumed. The frames in the ring and the
     /// lane stay readable, so there is nothing to wait for.
-    pub fn remove(&mut self, peer: Peer, ending: Ending) -> Option<SequenceNumber> {
+    pub(crate) fn remove(&mut self, peer: Peer, ending: Ending) -> Option<SequenceNumber> {
         self.remove_contact(peer, ending);
         let mut pair = self.pairs.get_mut(peer)?.take()?;
         self.poll_set.remove(peer);
@@ -338,7 +344,7 @@ impl Shm {
     }
 
     /// Forgets an endpoint whose sessions have been removed.
-    pub fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
+    pub(crate) fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
         self.ended_totals.remove(&endpoint);
     }
 
@@ -349,7 +355,7 @@ impl Shm {
         }
     }
 
-    pub fn totals(&self, endpoint: EndpointIndex, directory: &Directory) -> Totals {
+    pub(crate) fn totals(&self, endpoint: EndpointIndex, directory: &Directory) -> Totals {
         let mut totals = self.ended_totals.get(&endpoint).copied().unwrap_or_default();
         for pair in directory.peers(endpoint).filter_map(|peer| self.pairs.get(peer)?.as_deref()) {
             totals.add(pair);

@@ -11,7 +11,7 @@ const WITHDRAWN: u32 = u32::MAX - 2;
 const ABSENT: u32 = u32::MAX - 3;
 
 #[derive(Debug)]
-pub enum Obstacle {
+pub(crate) enum Obstacle {
     /// No socket here has an endpoint with its name: it has ended, or is on another host with the same identity.
     Absent,
     OtherKey,
@@ -27,7 +27,7 @@ pub enum Obstacle {
 
 impl Obstacle {
     /// Returns the reason that a refusal gives for it. [`Self::Absent`] is then about the refusal's own sender.
-    pub fn code(&self) -> u32 {
+    pub(crate) fn code(&self) -> u32 {
         match self {
             Self::Absent => ABSENT,
             Self::OtherKey => OTHER_KEY,
@@ -37,7 +37,7 @@ impl Obstacle {
         }
     }
 
-    pub fn from_code(code: u32) -> Self {
+    pub(crate) fn from_code(code: u32) -> Self {
         match code {
             ABSENT => Self::Absent,
             OTHER_KEY => Self::OtherKey,
@@ -62,7 +62,7 @@ impl fmt::Display for Obstacle {
     }
 }
 
-pub fn hint(error: &io::Error) -> &'static str {
+pub(super) fn hint(error: &io::Error) -> &'static str {
     match Errno::from_io_error(error) {
         Some(Errno::MFILE | Errno::TOOMANYREFS) => "; raise ulimit -n",
         Some(Errno::NOMEM) => "; raise ulimit -v or vm.max_map_count",

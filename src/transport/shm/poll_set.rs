@@ -12,7 +12,7 @@ const POLLS_PER_PERIOD: u32 = if cfg!(loom) { 2 } else { 1024 };
 const ALWAYS_POLLED: usize = if cfg!(loom) { 0 } else { 4 };
 
 /// The inbound rings that a [`PollSet`] chooses among.
-pub trait Rings {
+pub(crate) trait Rings {
     /// Returns one more than the highest peer.
     fn bound(&self) -> usize;
     /// Returns false for a peer without a ring.
@@ -32,7 +32,7 @@ enum Activity {
 
 /// The rings that every poll reads. A ring enters when it is new or its bell rings, and leaves after it has been idle.
 #[derive(Debug, Default)]
-pub struct PollSet {
+pub(crate) struct PollSet {
     polled: Vec<(Peer, Activity)>,
     polls: u32,
     next_spot_check: Peer,
@@ -41,7 +41,7 @@ pub struct PollSet {
 impl PollSet {
     /// Returns true if any frame was handed over.
     #[inline(always)]
-    pub fn poll(&mut self, doorbell: &Doorbell, rings: &mut impl Rings) -> bool {
+    pub(crate) fn poll(&mut self, doorbell: &Doorbell, rings: &mut impl Rings) -> bool {
         self.polls = self.polls.wrapping_add(1);
         if doorbell.has_rung() || self.polls.is_multiple_of(POLLS_PER_SPOT_CHECK) {
             self.revise(doorbell, rings);
@@ -99,23 +99,23 @@ impl PollSet {
     }
 
     /// Adds a new ring, whose interest is still [`Interest::None`].
-    pub fn admit(&mut self, peer: Peer) {
+    pub(crate) fn admit(&mut self, peer: Peer) {
         self.polled.push((peer, Activity::Busy));
     }
 
-    pub fn remove(&mut self, peer: Peer) {
+    pub(crate) fn remove(&mut self, peer: Peer) {
         self.polled.retain(|(polled, _)| *polled != peer);
     }
 
     /// Has the next poll read every ring that holds a frame.
-    pub fn admit_all_ready(&mut self, rings: &mut impl Rings) {
+    pub(crate) fn admit_all_ready(&mut self, rings: &mut impl Rings) {
         for peer in 0..rings.bound() {
             self.admit_if_ready(peer, rings);
         }
     }
 
     /// Asks every sender for the bell. Returns true if some had not been asked, and so may miss it just now.
-    pub fn ask_for_bells(&mut self, rings: &mut impl Rings) -> bool {
+    pub(crate) fn ask_for_bells(&mut self, rings: &mut impl Rings) -> bool {
         let mut asked = false;
         for (peer, activity) in self.polled.iter_mut().filter(|(_, activity)| *activity != Activity::Leaving)
         {

@@ -15,23 +15,23 @@ use crate::sys::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated, SharedBytes, Site};
 use crate::transport::frame::{MAX_PAYLOAD, MAX_WORDS, Payload, RawFrame, SequenceNumber, Violation};
 
-pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
+pub(crate) const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
 const BODY: usize = 56;
 const LOCATOR_WORD: usize = 6;
 /// This is twice the largest frame, so that one always fits an empty area without wrapping.
-pub const OWN_BYTES: usize = if cfg!(loom) { 128 } else { 2 * MAX_PAYLOAD };
+pub(crate) const OWN_BYTES: usize = if cfg!(loom) { 128 } else { 2 * MAX_PAYLOAD };
 /// A lane is larger than a core's L2, so that the receiver has let go of a line by the time the sender reuses it. That
 /// gives 27 GB/s, against 22 at 256 KiB.
-pub const LANE_BYTES: usize = if cfg!(loom) { 128 } else { 1 << 20 };
-pub const LANES: usize = if cfg!(loom) { 1 } else { 8 };
+pub(crate) const LANE_BYTES: usize = if cfg!(loom) { 128 } else { 1 << 20 };
+pub(crate) const LANES: usize = if cfg!(loom) { 1 } else { 8 };
 
 /// Where payloads wait for a sender's peers.
 #[derive(Default)]
 #[repr(C, align(128))]
-pub struct Lanes(SharedBytes<{ LANES * LANE_BYTES }>);
+pub(crate) struct Lanes(SharedBytes<{ LANES * LANE_BYTES }>);
 
 #[derive(Clone, Copy, Debug)]
-pub enum Area {
+pub(crate) enum Area {
     Own,
     Lane(usize),
 }
@@ -78,7 +78,7 @@ struct Consumed {
 /// These words are seldom written, so that the check after each send hits the cache.
 #[derive(Default)]
 #[repr(C)]
-pub struct Notes {
+pub(crate) struct Notes {
     /// What the consumer wants to be told of: an `Interest`.
     pub interest: AtomicU32,
     /// How the producer ended, once it has.
@@ -95,7 +95,7 @@ const WITHDRAWN: u32 = 2;
 
 /// The shared memory of one direction. A [`Producer`] in one process writes it, and a [`Consumer`] in another reads it.
 #[repr(C)]
-pub struct Ring {
+pub(crate) struct Ring {
     /// The ring's own area comes first, so that a page-sized payload does not straddle two pages: the hardware
     /// prefetches only within one.
     bytes: SharedBytes<OWN_BYTES>,
@@ -130,22 +130,22 @@ impl Default for Ring {
 
 impl Ring {
     /// The consumer calls this once it has mapped all the segments. Returns false if the ring has been withdrawn.
-    pub fn accept(&self) -> bool {
+    pub(crate) fn accept(&self) -> bool {
         self.notes.0.acceptance.compare_exchange(PENDING, ACCEPTED, SeqCst, Relaxed).is_ok()
     }
 
     /// The producer calls this to give first contact up. Returns false if the ring has been accepted.
-    pub fn withdraw(&self) -> bool {
+    pub(crate) fn withdraw(&self) -> bool {
         self.notes.0.acceptance.compare_exchange(PENDING, WITHDRAWN, Relaxed, Relaxed) != Err(ACCEPTED)
     }
 
     /// Of two sides that each accept a ring and then ask this of their own, at least one gets a yes.
-    pub fn is_accepted(&self) -> bool {
+    pub(crate) fn is_accepted(&self) -> bool {
         self.notes.0.acceptance.load(SeqCst) == ACCEPTED
     }
 
     #[inline(always)]
-    pub fn beacon(&self) -> u32 {
+    pub(crate) fn beacon(&self) -> u32 {
         self.beacon.0.load(Relaxed)
     }
 
@@ -190,7 +190,7 @@ impl Cursor {
 
 /// The sender's private state for one ring. Each push must follow a [`Self::has_slot`] that returned true.
 #[derive(Debug, Default)]
-pub struct Producer {
+pub(crate) struct Producer {
     sent: u32,
     /// The consumer's count, as last read.
     freed: u32,
@@ -199,18 +199,18 @@ pub struct Producer {
 
 impl Producer {
     #[inline(always)]
-    pub fn fits_slot(words: usize, len: usize) -> bool {
+    pub(crate) fn fits_slot(words: usize, len: usize) -> bool {
         len <= BODY - 8 * words
     }
 
     #[inline(always)]
-    pub fn has_slot(&mut self, ring: &Ring) -> bool {
+    pub(crate) fn has_slot(&mut self, ring: &Ring) -> bool {
         self.sent.wrapping_sub(self.freed) < SLOTS || self.sent.wrapping_sub(self.consumed(ring).0) < SLOTS
     }
 
     /// Needs [`Self::has_slot`] and [`Self::fits_slot`]. Returns the payload's length.
     #[inline(always)]
-    pub fn push_in_slot(
+    pub(crate) fn push_in_slot(
         &mut self,
         ring: &Ring,
         kind: u16,
@@ -224,7 +224,7 @@ impl Producer {
 
     /// Needs [`Self::has_slot`]. Returns the payload's length, or `None` if the area has no room.
     #[inline(always)]
-    pub fn push_in_area(
+    pub(crate) fn push_in_area(
         &mut self,
         ring: &Ring,
         lanes: &Lanes,
@@ -257,7 +257,7 @@ impl Producer {
     /// Takes the cache lines for another payload of `len` bytes from the consumer, if it is done with them. The next
     /// message tends to be like the last, and this moves part of its latency into the wait for the reply.
     #[inline]
-    pub fn prepare_own_area(&mut self, ring: &Ring, len: usize) {
+    pub(crate) fn prepare_own_area(&mut self, ring: &Ring, len: usize) {
         if let Some(start) = self.areas[IN_OWN].find(len, OWN_BYTES, &ring.consumed.0.area_ends[IN_OWN]) {
             ring.bytes.prefetch_for_write(start as usize % OWN_BYTES, len);
         }
@@ -275,13 +275,13 @@ impl Producer {
     }
 
     #[inline(always)]
-    pub fn sent(&self) -> SequenceNumber {
+    pub(crate) fn sent(&self) -> SequenceNumber {
         SequenceNumber(self.sent)
     }
 
     /// A count that the consumer cannot have reached is ignored here, and reported by [`Self::audit`].
     #[inline(always)]
-    pub fn consumed(&mut self, ring: &Ring) -> SequenceNumber {
+    pub(crate) fn consumed(&mut self, ring: &Ring) -> SequenceNumber {
         let frames = ring.consumed.0.frames.load(Site::RingReuse.order(Acquire));
         if self.sent.wrapping_sub(frames) <= self.sent.wrapping_sub(self.freed) {
             self.freed = frames;
@@ -289,12 +289,12 @@ impl Producer {
         SequenceNumber(self.freed)
     }
 
-    pub fn is_lane_empty(&self, ring: &Ring) -> bool {
+    pub(crate) fn is_lane_empty(&self, ring: &Ring) -> bool {
         ring.consumed.0.area_ends[IN_LANE].load(Site::BytesReuse.order(Acquire)) == self.areas[IN_LANE].end
     }
 
     /// Looks for damage that would otherwise be a silent stall.
-    pub fn audit(&mut self, ring: &Ring) -> Result<(), Violation> {
+    pub(crate) fn audit(&mut self, ring: &Ring) -> Result<(), Violation> {
         ring.notes.0.announced.store(self.sent, Release);
         let Consumed { frames, area_ends } = &ring.consumed.0;
         let frames = frames.load(Acquire);
@@ -311,20 +311,20 @@ impl Producer {
 
 /// The receiver's private state for one ring. It trusts nothing that it reads there.
 #[derive(Debug, Default)]
-pub struct Consumer {
+pub(crate) struct Consumer {
     next: u32,
 }
 
 impl Consumer {
     #[inline(always)]
-    pub fn has_frame(&self, ring: &Ring) -> bool {
+    pub(crate) fn has_frame(&self, ring: &Ring) -> bool {
         ring.slot(self.next).control.load(Relaxed) as u16 == lap(self.next)
     }
 
     /// Hands over frames while `handle` returns true, and at most a ring's worth, so that a fast sender cannot hold the
     /// poll.
     #[inline(always)]
-    pub fn drain(
+    pub(crate) fn drain(
         &mut self,
         ring: &Ring,
         lanes: &Lanes,
@@ -369,7 +369,7 @@ impl Consumer {
     }
 
     /// Looks for damage that would otherwise be a silent stall.
-    pub fn audit(&self, ring: &Ring) -> Result<(), Violation> {
+    pub(crate) fn audit(&self, ring: &Ring) -> Result<(), Violation> {
         let is_owed =
             !SequenceNumber(self.next).has_reached(SequenceNumber(ring.notes.0.announced.load(Acquire)));
         match lap(self.next).wrapping_sub(ring.slot(self.next).control.load(Relaxed) as u16) {

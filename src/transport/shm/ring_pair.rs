@@ -26,19 +26,19 @@ use super::ring::{Consumer, Producer, Ring};
 
 /// What a producer leaves in its ring when it ends the session. The values are unlikely to be garbage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub(crate) enum Ending {
     Goodbye = 0x600d_b1e5,
     GaveUp = 0x6a7e_0bad,
 }
 
 impl Ending {
-    pub fn write_to(self, outbound: &Ring) {
+    pub(crate) fn write_to(self, outbound: &Ring) {
         outbound.notes.0.ending.store(self as u32, Release);
     }
 }
 
 /// The memory that a peer has shared with us in first contact.
-pub struct PeerSegments {
+pub(super) struct PeerSegments {
     /// The peer produces into this ring.
     ring: Mapping<Ring>,
     pool: PoolView,
@@ -50,7 +50,11 @@ pub struct PeerSegments {
 
 impl PeerSegments {
     /// Maps the segments, and tells the peer so through its ring.
-    pub fn accept(descriptors: &[OwnedFd], our_index: Peer, access: LaneAccess) -> Result<Self, Obstacle> {
+    pub(super) fn accept(
+        descriptors: &[OwnedFd],
+        our_index: Peer,
+        access: LaneAccess,
+    ) -> Result<Self, Obstacle> {
         let segments = Self::map(descriptors, our_index, access).map_err(Obstacle::Ours)?;
         if segments.ring.accept() { Ok(segments) } else { Err(Obstacle::Withdrawn) }
     }
@@ -67,7 +71,7 @@ impl PeerSegments {
     }
 
     /// Returns what an endpoint reads from in its session with itself.
-    pub fn own(ring: Mapping<Ring>, pool: PoolView, our_index: Peer) -> Self {
+    pub(super) fn own(ring: Mapping<Ring>, pool: PoolView, our_index: Peer) -> Self {
         Self { ring, pool, life: None, our_index }
     }
 
@@ -78,7 +82,7 @@ impl PeerSegments {
 
 /// Wakes the helper thread behind the socket with this name. If its queue is full it wakes anyway, and its tick covers
 /// any other failure.
-pub fn wake(their_socket: &str, own_socket: Option<&LocalSocket>) {
+pub(super) fn wake(their_socket: &str, own_socket: Option<&LocalSocket>) {
     if let Some(socket) = own_socket {
         _ = socket.send(their_socket, &[], &[]);
     }
@@ -86,7 +90,7 @@ pub fn wake(their_socket: &str, own_socket: Option<&LocalSocket>) {
 
 /// The shared-memory state of one open session. It holds copies of what a frame's origin needs, so that a poll does not
 /// read the directory.
-pub struct RingPair {
+pub(super) struct RingPair {
     pub outbound: Mapping<Ring>,
     pub producer: Producer,
     /// The lane of our pool that the session holds.
@@ -105,7 +109,7 @@ pub struct RingPair {
 }
 
 impl RingPair {
-    pub fn new(record: &Record, outbound: Mapping<Ring>, theirs: PeerSegments) -> Self {
+    pub(super) fn new(record: &Record, outbound: Mapping<Ring>, theirs: PeerSegments) -> Self {
         Self {
             outbound,
             producer: Producer::default(),
@@ -123,13 +127,13 @@ impl RingPair {
     }
 
     /// Whether this is an endpoint's session with itself.
-    pub fn is_own(&self) -> bool {
+    pub(super) fn is_own(&self) -> bool {
         self.theirs.life.is_none()
     }
 
     /// Rings the peer's bell if it wants to hear of `change`.
     #[inline(always)]
-    pub fn notify(&self, change: Interest, socket: &Option<LocalSocket>) {
+    pub(super) fn notify(&self, change: Interest, socket: &Option<LocalSocket>) {
         if change.is_covered_by(&self.outbound) {
             self.ring_bell(socket);
         }
@@ -143,12 +147,12 @@ impl RingPair {
     }
 
     #[inline(always)]
-    pub fn has_frame(&self) -> bool {
+    pub(super) fn has_frame(&self) -> bool {
         self.consumer.has_frame(&self.theirs.ring)
     }
 
     #[inline(always)]
-    pub fn drain(
+    pub(super) fn drain(
         &mut self,
         mut handle: impl FnMut(RawFrame<'_>) -> Result<bool, Violation>,
     ) -> Result<(), Violation> {
@@ -164,12 +168,12 @@ impl RingPair {
         )
     }
 
-    pub fn declare(&self, interest: Interest) {
+    pub(super) fn declare(&self, interest: Interest) {
         interest.declare(&self.theirs.ring);
     }
 
     /// Asks to hear of the peer's progress, if it has any to make. Returns true if it had not been asked.
-    pub fn ask_for_room(&mut self) -> bool {
+    pub(super) fn ask_for_room(&mut self) -> bool {
         let ask = self.consumed() != self.producer.sent()
             && !Interest::FramesAndRoom.is_covered_by(&self.theirs.ring);
         if ask {
@@ -179,23 +183,23 @@ impl RingPair {
     }
 
     #[inline(always)]
-    pub fn consumed(&mut self) -> SequenceNumber {
+    pub(super) fn consumed(&mut self) -> SequenceNumber {
         self.producer.consumed(&self.outbound)
     }
 
-    pub fn end(&self, ending: Ending, socket: &Option<LocalSocket>) {
+    pub(super) fn end(&self, ending: Ending, socket: &Option<LocalSocket>) {
         ending.write_to(&self.outbound);
         self.notify(Interest::Frames, socket);
     }
 
     /// Whether the peer could still read from its lane. A peer ends its side of the session only after its last read.
-    pub fn may_read_lane(&self) -> bool {
+    pub(super) fn may_read_lane(&self) -> bool {
         let has_ended = self.theirs.has_died() || self.theirs.ring.notes.0.ending.load(Acquire) != 0;
         !has_ended && !self.producer.is_lane_empty(&self.outbound)
     }
 
     /// Notes that `elapsed` has passed. Gives the reason if the session is over and its last frame has been read.
-    pub fn tick(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
+    pub(super) fn tick(&mut self, elapsed: Duration) -> Option<(Fault, String)> {
         let heartbeat = self.theirs.life.as_deref().map(LivenessPage::heartbeat);
         let is_silent = heartbeat.is_some() && heartbeat == self.heartbeat;
         self.silence = if is_silent { self.silence + elapsed } else { Duration::ZERO };

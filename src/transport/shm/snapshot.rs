@@ -6,7 +6,7 @@ use crate::transport::frame::Peer;
 use super::Shm;
 
 impl Shm {
-    pub fn snapshot(&self, peer: Peer) -> Option<stat::Peer> {
+    pub(crate) fn snapshot(&self, peer: Peer) -> Option<stat::Peer> {
         let pair = self.pairs.get(peer)?.as_ref()?;
         Some(stat::Peer {
             sent_bytes: pair.carried.sent.bytes,

@@ -36,7 +36,7 @@ impl Interface {
 
 /// This host's IP networks as the transport found them when it opened, and which `FI_RSFAB_IFACE` has chosen.
 #[derive(Debug)]
-pub struct Interfaces {
+pub(crate) struct Interfaces {
     /// The best comes first.
     chosen: Vec<IpNet>,
     own: Vec<IpNet>,
@@ -45,7 +45,7 @@ pub struct Interfaces {
 }
 
 impl Interfaces {
-    pub fn list(selection: &Selection<InterfaceChoice>) -> Result<Self> {
+    pub(crate) fn list(selection: &Selection<InterfaceChoice>) -> Result<Self> {
         match interfaces::list().doing("list the network interfaces") {
             Err(error) if *selection == Selection::Any => {
                 crate::warn_once!("other hosts cannot call process {} by UDP: {error}", std::process::id());
@@ -93,26 +93,26 @@ impl Interfaces {
     }
 
     /// Lists the chosen addresses, best first.
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.chosen.iter().map(IpNet::addr)
     }
 
     /// Returns all the networks, chosen or not.
-    pub fn networks(&self) -> &[IpNet] {
+    pub(crate) fn networks(&self) -> &[IpNet] {
         &self.own
     }
 
-    pub fn is_own(&self, address: IpAddr) -> bool {
+    pub(crate) fn is_own(&self, address: IpAddr) -> bool {
         self.own.iter().any(|own| own.addr() == address)
     }
 
     /// Whether `FI_RSFAB_IFACE` has made a choice.
-    pub fn is_narrowed(&self) -> bool {
+    pub(crate) fn is_narrowed(&self) -> bool {
         self.is_narrowed
     }
 
     /// Returns where to listen: at the chosen addresses that are `wanted`, or if there is none at `loopback`.
-    pub fn listening_networks(&self, wanted: impl Fn(IpAddr) -> bool, loopback: IpAddr) -> Vec<IpNet> {
+    pub(crate) fn listening_networks(&self, wanted: impl Fn(IpAddr) -> bool, loopback: IpAddr) -> Vec<IpNet> {
         let mut networks = Vec::<IpNet>::new();
         for &network in self.chosen.iter().filter(|network| wanted(network.addr())) {
             // Two interfaces can have one address.
@@ -124,7 +124,7 @@ impl Interfaces {
     }
 
     /// Returns where to look for `peer`, best first. `may_share_host` is what its name suggests.
-    pub fn candidates(&self, peer: &Name, may_share_host: bool) -> Vec<SocketAddr> {
+    pub(crate) fn candidates(&self, peer: &Name, may_share_host: bool) -> Vec<SocketAddr> {
         let is_neighbour =
             |address: &SocketAddr| self.chosen.iter().any(|network| network.contains(&address.ip()));
         let mut candidates: Vec<SocketAddr> = peer.addresses().collect();

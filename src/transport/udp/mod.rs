@@ -17,8 +17,8 @@ use crate::sys::process::random_word;
 use crate::sys::udp::{UdpSocket, is_refusal};
 
 use super::name::Name;
-pub use interfaces::Interfaces;
-pub use wire::UdpWire;
+pub(super) use interfaces::Interfaces;
+pub(super) use wire::UdpWire;
 
 /// IANA keeps these for private use. They are for when the kernel cannot pick one for us.
 const DYNAMIC_PORTS: RangeInclusive<u16> = 49152..=65535;
@@ -32,7 +32,7 @@ struct Bound {
 }
 
 /// Opens the sockets, at `address` if the application has chosen one, and completes `name` with them.
-pub fn open(
+pub(super) fn open(
     name: &mut Name,
     address: Option<SocketAddr>,
     interfaces: &Interfaces,
@@ -81,7 +81,7 @@ pub fn open(
 }
 
 /// Whether this process may not use such a socket at all.
-pub fn is_refused(error: &Error) -> bool {
+pub(super) fn is_refused(error: &Error) -> bool {
     matches!(error, Error::System { source, .. } if is_refusal(source))
 }
 

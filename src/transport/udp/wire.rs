@@ -27,7 +27,7 @@ struct Listener {
 /// The UDP sockets of a transport, which all have one port. A send picks the socket by its destination, and a receive
 /// takes them in turn.
 #[derive(Debug)]
-pub struct UdpWire {
+pub(crate) struct UdpWire {
     /// The best comes first, and there is at least one.
     listeners: Vec<Listener>,
     /// Where there are several listeners, this says which sends to each host.
@@ -40,7 +40,7 @@ pub struct UdpWire {
 }
 
 impl UdpWire {
-    pub fn new(sockets: Vec<(UdpSocket, IpNet)>) -> Self {
+    pub(crate) fn new(sockets: Vec<(UdpSocket, IpNet)>) -> Self {
         let is_in_use = sockets.len() == 1;
         Self {
             can_segment: sockets.iter().all(|(socket, _)| socket.can_segment()),
@@ -55,28 +55,28 @@ impl UdpWire {
         }
     }
 
-    pub fn sockets(&self) -> impl Iterator<Item = &UdpSocket> {
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &UdpSocket> {
         self.listeners.iter().map(|listener| &listener.socket)
     }
 
-    pub fn unused_sockets(&self) -> impl Iterator<Item = &UdpSocket> {
+    pub(crate) fn unused_sockets(&self) -> impl Iterator<Item = &UdpSocket> {
         self.listeners.iter().filter(|listener| !listener.is_in_use).map(|listener| &listener.socket)
     }
 
     /// Has polls read each socket at which something has arrived.
-    pub fn check_unused_sockets(&mut self) {
+    pub(crate) fn check_unused_sockets(&mut self) {
         for listener in self.listeners.iter_mut().filter(|listener| !listener.is_in_use) {
             listener.is_in_use = listener.socket.may_have_datagram();
         }
     }
 
-    pub fn can_reach(&self, address: SocketAddr) -> bool {
+    pub(crate) fn can_reach(&self, address: SocketAddr) -> bool {
         self.listeners.iter().any(|listener| listener.can_reach(address))
     }
 
     /// Receives as [`UdpSocket::receive`] does.
     #[inline]
-    pub fn receive(&mut self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
+    pub(crate) fn receive(&mut self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
         match &self.listeners[..] {
             [only] => only.socket.receive(bytes),
             _ => self.receive_in_turn(bytes),
@@ -95,7 +95,7 @@ impl UdpWire {
         Err(io::ErrorKind::WouldBlock.into())
     }
 
-    pub fn receive_error(&self, quoted: &mut [u8]) -> Option<IcmpError> {
+    pub(crate) fn receive_error(&self, quoted: &mut [u8]) -> Option<IcmpError> {
         self.sockets().find_map(|socket| socket.receive_error(quoted).ok())
     }
 
@@ -158,7 +158,7 @@ impl UdpWire {
     }
 
     /// Sends as [`Wire::send`](crate::transport::datagram::Wire::send) does.
-    pub fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
+    pub(crate) fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
         if self.can_segment {
             match self.send_joined(to, packets) {
                 Err(error) if packets.len() > 1 && may_blame_offload(&error) => {}
@@ -176,7 +176,7 @@ impl UdpWire {
         true
     }
 
-    pub fn mtu(to: SocketAddr) -> usize {
+    pub(crate) fn mtu(to: SocketAddr) -> usize {
         // Loopback's 64 KiB would make windows of two datagrams.
         udp::route(to).map_or(SAFE_MTU, |(_, mtu)| mtu.min(MAX_BURST_BYTES / 4))
     }

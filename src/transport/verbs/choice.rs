@@ -12,14 +12,14 @@ const FULL_MEMBER: u16 = 1 << 15;
 
 /// Where this process runs.
 #[derive(Clone, Copy, Debug)]
-pub struct Placement {
+pub(super) struct Placement {
     pub numa_node: Option<u32>,
     /// It differs among the ranks of a host, and best by counting them.
     pub number: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Choice<'a> {
+pub(super) struct Choice<'a> {
     pub port: &'a VerbsPort,
     pub gid: Gid,
 }
@@ -49,7 +49,7 @@ fn choose_gid(port: &VerbsPort, wish: &GidChoice) -> Option<Gid> {
 }
 
 /// The error says why no port will do.
-pub fn choose<'a>(
+pub(super) fn choose<'a>(
     ports: &'a [VerbsPort],
     networks: &[IpNet],
     settings: &VerbsSettings,
@@ -100,7 +100,7 @@ pub fn choose<'a>(
 
 /// Returns the index of the key that is wanted, or else of the first with full membership: limited members cannot talk to
 /// each other.
-pub fn choose_partition(keys: &[u16], wanted: Option<u16>) -> Option<u16> {
+pub(super) fn choose_partition(keys: &[u16], wanted: Option<u16>) -> Option<u16> {
     let fits =
         |key: u16| key & !FULL_MEMBER != 0 && wanted.is_none_or(|wanted| (key ^ wanted) & !FULL_MEMBER == 0);
     let fitting = (0..).zip(keys).filter(|&(_, &key)| fits(key));

@@ -27,7 +27,7 @@ use routes::{Handle, Handles};
 
 /// The sending side of a transport's UD queue pair, as a carrier for the datagram engine. The receiving side is kept
 /// apart, so that the engine can send while it handles a datagram. [`Self::service`] is due with the transport's.
-pub struct Verbs {
+pub(super) struct Verbs {
     sender: DatagramSender,
     handles: Handles,
     pub rail: Arc<Rail>,
@@ -41,7 +41,7 @@ pub struct Verbs {
 
 /// The local end of every route: one port of one adapter, with the GID and the partition in use. Each RC queue pair
 /// holds a reference to it, which is how they are counted.
-pub struct Rail {
+pub(super) struct Rail {
     pub adapter: Arc<Adapter>,
     pub port: VerbsPort,
     gid: Ipv6Addr,
@@ -69,7 +69,7 @@ impl Rail {
     }
 
     /// Returns how to address the endpoint with this name, or `None` if it has no queue pair on this kind of fabric.
-    pub fn address_of(&self, name: &Name) -> Option<UdAddress> {
+    pub(super) fn address_of(&self, name: &Name) -> Option<UdAddress> {
         let theirs = name.queue()?;
         let kind = |lid: u16, gid: Ipv6Addr| (lid == 0, gid.to_ipv4_mapped().is_some());
         let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
@@ -91,13 +91,13 @@ impl Rail {
 }
 
 impl Verbs {
-    pub fn address(&self) -> UdAddress {
+    pub(super) fn address(&self) -> UdAddress {
         UdAddress { gid: self.rail.gid, lid: self.rail.port.lid, queue: self.sender.queue_number() }
     }
 
     /// Sends as [`Wire::send`](super::datagram::Wire::send) does.
     #[inline]
-    pub fn send(&mut self, to: UdAddress, packets: &[Packet<'_>]) -> bool {
+    pub(super) fn send(&mut self, to: UdAddress, packets: &[Packet<'_>]) -> bool {
         if self.is_port_down || self.sender.has_failed {
             return true;
         }
@@ -111,7 +111,7 @@ impl Verbs {
     }
 
     /// Hears of the port's state, and mends the queue pair. What is lost meanwhile is resent as any loss is.
-    pub fn service(&mut self, receiver: &mut DatagramReceiver) {
+    pub(super) fn service(&mut self, receiver: &mut DatagramReceiver) {
         let rail = &self.rail;
         let own = rail.port.number;
         rail.adapter.clear_notifications();
@@ -151,7 +151,7 @@ impl Verbs {
     }
 
     /// Has the next datagram, or the next completion on an RC queue pair that is armed, wake the helper.
-    pub fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
+    pub(super) fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
         receiver.arm();
         helper.rearm_oneshot(self.rail.adapter.notifications());
     }

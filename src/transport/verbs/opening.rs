@@ -51,7 +51,7 @@ enum OpenError {
 
 impl Verbs {
     /// `networks` are the host's IP networks.
-    pub fn open(
+    pub(crate) fn open(
         settings: &VerbsSettings,
         networks: &[IpNet],
         helper: &HelperHandle,

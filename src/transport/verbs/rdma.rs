@@ -59,11 +59,11 @@ impl Verbs {
     }
 
     /// Returns what the RDMA of an endpoint has cost, if it has had any.
-    pub fn rdma_costs(&self, endpoint: EndpointIndex) -> Option<&Costs> {
+    pub(crate) fn rdma_costs(&self, endpoint: EndpointIndex) -> Option<&Costs> {
         self.rdma_adapters.get(&endpoint).map(|adapter| &adapter.costs)
     }
 
-    pub fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
+    pub(crate) fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
         self.rdma_adapters.remove(&endpoint);
     }
 }

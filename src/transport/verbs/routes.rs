@@ -18,20 +18,20 @@ const PATIENCE: Duration = Duration::from_millis(2);
 /// This is long enough for a first contact to settle for UDP.
 const RETRY_AFTER: Duration = Duration::from_secs(3);
 
-pub enum Handle {
+pub(super) enum Handle {
     Ready(AddressHandle),
     Resolving(Receiver<io::Result<AddressHandle>>),
     FailedAt(Instant),
 }
 
 #[derive(Default)]
-pub struct Handles {
+pub(super) struct Handles {
     by_gid_and_lid: HashMap<(Ipv6Addr, u16), Handle>,
 }
 
 impl Handles {
     #[inline]
-    pub fn get(&mut self, rail: &Rail, to: UdAddress) -> &Handle {
+    pub(super) fn get(&mut self, rail: &Rail, to: UdAddress) -> &Handle {
         let handle = self.by_gid_and_lid.entry((to.gid, to.lid)).or_insert_with(|| Handle::begin(rail, to));
         if !matches!(handle, Handle::Ready(_)) {
             handle.renew(rail, to);

@@ -19,7 +19,7 @@ const RDMA_FAILURES: [&str; 2] = [
 
 /// The fields of a scenario that concern its warnings. `harness/scenario.h` explains them.
 #[derive(Clone, Default, Deserialize)]
-pub struct Warnings {
+pub(super) struct Warnings {
     warns: Option<String>,
     may_warn: Option<String>,
     corrupts_data: bool,
@@ -28,7 +28,7 @@ pub struct Warnings {
 
 impl Warnings {
     /// Fails unless exactly one line matches `warns`, and every other line matches `may_warn`.
-    pub fn check(&self, mut lines: Vec<String>) -> Result<()> {
+    pub(super) fn check(&self, mut lines: Vec<String>) -> Result<()> {
         if let Some(pattern) = &self.warns {
             let required = Regex::new(pattern)?;
             let count = lines.extract_if(.., |line| required.is_match(line)).count();
@@ -46,7 +46,7 @@ impl Warnings {
     ///
     /// A scenario that does provoke one must match a sample of it. Since its pattern must also match what the provider
     /// prints, a change of wording cannot leave the samples behind.
-    pub fn audit(&self) -> Result<()> {
+    pub(super) fn audit(&self) -> Result<()> {
         for (field, is_provoked, samples) in [
             ("corrupts_data", self.corrupts_data, CORRUPTION),
             ("breaks_rdma", self.breaks_rdma, RDMA_FAILURES),

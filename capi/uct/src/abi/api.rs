@@ -4,55 +4,55 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 
 /// `ucs_status_t`, which is a packed enum.
-pub type Status = i8;
-pub const OK: Status = 0;
-pub const INPROGRESS: Status = 1;
-pub const NO_RESOURCE: Status = -2;
-pub const IO_ERROR: Status = -3;
-pub const NO_MEMORY: Status = -4;
-pub const INVALID_PARAM: Status = -5;
-pub const UNREACHABLE: Status = -6;
-pub const NO_DEVICE: Status = -14;
-pub const BUSY: Status = -15;
-pub const CANCELED: Status = -16;
-pub const UNSUPPORTED: Status = -22;
-pub const CONNECTION_RESET: Status = -25;
-pub const ENDPOINT_TIMEOUT: Status = -80;
+pub(crate) type Status = i8;
+pub(crate) const OK: Status = 0;
+pub(crate) const INPROGRESS: Status = 1;
+pub(crate) const NO_RESOURCE: Status = -2;
+pub(crate) const IO_ERROR: Status = -3;
+pub(crate) const NO_MEMORY: Status = -4;
+pub(crate) const INVALID_PARAM: Status = -5;
+pub(crate) const UNREACHABLE: Status = -6;
+pub(crate) const NO_DEVICE: Status = -14;
+pub(crate) const BUSY: Status = -15;
+pub(crate) const CANCELED: Status = -16;
+pub(crate) const UNSUPPORTED: Status = -22;
+pub(crate) const CONNECTION_RESET: Status = -25;
+pub(crate) const ENDPOINT_TIMEOUT: Status = -80;
 
-pub const IFACE_FLAG_AM_SHORT: u64 = 1 << 0;
-pub const IFACE_FLAG_AM_BCOPY: u64 = 1 << 1;
-pub const IFACE_FLAG_PENDING: u64 = 1 << 3;
-pub const IFACE_FLAG_ERRHANDLE_PEER_FAILURE: u64 = 1 << 38;
-pub const IFACE_FLAG_CONNECT_TO_IFACE: u64 = 1 << 40;
-pub const IFACE_FLAG_CB_SYNC: u64 = 1 << 44;
+pub(crate) const IFACE_FLAG_AM_SHORT: u64 = 1 << 0;
+pub(crate) const IFACE_FLAG_AM_BCOPY: u64 = 1 << 1;
+pub(crate) const IFACE_FLAG_PENDING: u64 = 1 << 3;
+pub(crate) const IFACE_FLAG_ERRHANDLE_PEER_FAILURE: u64 = 1 << 38;
+pub(crate) const IFACE_FLAG_CONNECT_TO_IFACE: u64 = 1 << 40;
+pub(crate) const IFACE_FLAG_CB_SYNC: u64 = 1 << 44;
 /// UCX 1.13 lacks this flag.
-pub const IFACE_FLAG_INTER_NODE: u64 = 1 << 54;
-pub const IFACE_FLAG_EVENT_SEND_COMP: u64 = 1 << 0;
-pub const IFACE_FLAG_EVENT_RECV: u64 = 1 << 1;
-pub const IFACE_FLAG_EVENT_FD: u64 = 1 << 3;
-pub const FLUSH_FLAG_CANCEL: c_uint = 1 << 0;
-pub const PROGRESS_SEND_AND_RECV: c_uint = 3;
-pub const DEVICE_TYPE_NET: c_uint = 0;
-pub const DEVICE_TYPE_SHM: c_uint = 1;
-pub const SYS_DEVICE_ID_UNKNOWN: u8 = u8::MAX;
-pub const EP_PARAM_ADDRESSES: u64 = 1 << 2 | 1 << 3;
-pub const THREAD_MODE_MULTI: c_uint = 2;
-pub const LOG_LEVEL_INFO: c_uint = 4;
-pub const HOST_MEMORY: u64 = 1;
+pub(crate) const IFACE_FLAG_INTER_NODE: u64 = 1 << 54;
+pub(crate) const IFACE_FLAG_EVENT_SEND_COMP: u64 = 1 << 0;
+pub(crate) const IFACE_FLAG_EVENT_RECV: u64 = 1 << 1;
+pub(crate) const IFACE_FLAG_EVENT_FD: u64 = 1 << 3;
+pub(crate) const FLUSH_FLAG_CANCEL: c_uint = 1 << 0;
+pub(crate) const PROGRESS_SEND_AND_RECV: c_uint = 3;
+pub(crate) const DEVICE_TYPE_NET: c_uint = 0;
+pub(crate) const DEVICE_TYPE_SHM: c_uint = 1;
+pub(crate) const SYS_DEVICE_ID_UNKNOWN: u8 = u8::MAX;
+pub(crate) const EP_PARAM_ADDRESSES: u64 = 1 << 2 | 1 << 3;
+pub(crate) const THREAD_MODE_MULTI: c_uint = 2;
+pub(crate) const LOG_LEVEL_INFO: c_uint = 4;
+pub(crate) const HOST_MEMORY: u64 = 1;
 
 /// A function for a slot that rsfab does not implement. It ignores its arguments and returns a fixed status, so UCX
 /// can call it with any signature.
-pub type Stub = unsafe extern "C" fn() -> Status;
+pub(crate) type Stub = unsafe extern "C" fn() -> Status;
 /// `uct_pack_callback_t`, which writes a message at `room` and returns its length.
-pub type PackCallback = unsafe extern "C" fn(room: *mut u8, arg: *mut c_void) -> usize;
+pub(crate) type PackCallback = unsafe extern "C" fn(room: *mut u8, arg: *mut c_void) -> usize;
 /// `uct_pending_purge_callback_t`, which takes back a request that will never run.
-pub type PurgeCallback = unsafe extern "C" fn(request: *mut PendingRequest, arg: *mut c_void);
+pub(crate) type PurgeCallback = unsafe extern "C" fn(request: *mut PendingRequest, arg: *mut c_void);
 /// `ucs_cpu_set_t`, with a bit for each processor.
-pub type CpuSet = [u64; 16];
+pub(crate) type CpuSet = [u64; 16];
 
 /// `uct_iface_ops_t`, for a transport whose interfaces are `I` and whose endpoints are `E`.
 #[repr(C)]
-pub struct IfaceOps<I, E> {
+pub(crate) struct IfaceOps<I, E> {
     pub ep_put_short: Stub,
     pub ep_put_bcopy: Stub,
     pub ep_put_zcopy: Stub,
@@ -109,7 +109,7 @@ pub struct IfaceOps<I, E> {
 
 /// `uct_iface_attr_t`. UCX 1.22 has one more byte, which fits in the padding at the end.
 #[repr(C)]
-pub struct IfaceAttr {
+pub(crate) struct IfaceAttr {
     pub cap: IfaceCaps,
     pub device_addr_len: usize,
     pub iface_addr_len: usize,
@@ -127,7 +127,7 @@ pub struct IfaceAttr {
 
 /// `uct_iface_attr_t::cap`.
 #[repr(C)]
-pub struct IfaceCaps {
+pub(crate) struct IfaceCaps {
     pub put: RmaCaps,
     pub get: RmaCaps,
     pub am: AmCaps,
@@ -139,7 +139,7 @@ pub struct IfaceCaps {
 }
 
 #[repr(C)]
-pub struct RmaCaps {
+pub(crate) struct RmaCaps {
     pub max_short: usize,
     pub max_bcopy: usize,
     pub min_zcopy: usize,
@@ -150,7 +150,7 @@ pub struct RmaCaps {
 }
 
 #[repr(C)]
-pub struct AmCaps {
+pub(crate) struct AmCaps {
     pub max_short: usize,
     pub max_bcopy: usize,
     pub min_zcopy: usize,
@@ -162,14 +162,14 @@ pub struct AmCaps {
 }
 
 #[repr(C)]
-pub struct TagCaps {
+pub(crate) struct TagCaps {
     pub recv: TagRecvCaps,
     pub eager: TagEagerCaps,
     pub rndv: TagRndvCaps,
 }
 
 #[repr(C)]
-pub struct TagRecvCaps {
+pub(crate) struct TagRecvCaps {
     pub min_recv: usize,
     pub max_zcopy: usize,
     pub max_iov: usize,
@@ -177,7 +177,7 @@ pub struct TagRecvCaps {
 }
 
 #[repr(C)]
-pub struct TagEagerCaps {
+pub(crate) struct TagEagerCaps {
     pub max_short: usize,
     pub max_bcopy: usize,
     pub max_zcopy: usize,
@@ -185,21 +185,21 @@ pub struct TagEagerCaps {
 }
 
 #[repr(C)]
-pub struct TagRndvCaps {
+pub(crate) struct TagRndvCaps {
     pub max_zcopy: usize,
     pub max_hdr: usize,
     pub max_iov: usize,
 }
 
 #[repr(C)]
-pub struct AtomicCaps {
+pub(crate) struct AtomicCaps {
     pub op_flags: u64,
     pub fop_flags: u64,
 }
 
 /// `uct_ppn_bandwidth_t`, in bytes a second.
 #[repr(C)]
-pub struct Bandwidth {
+pub(crate) struct Bandwidth {
     /// Each process gets this much.
     pub dedicated: f64,
     /// The processes of a host share this much.
@@ -209,7 +209,7 @@ pub struct Bandwidth {
 /// `ucs_linear_func_t`, which stands for `c + m * x`.
 #[derive(Default)]
 #[repr(C)]
-pub struct LinearFunc {
+pub(crate) struct LinearFunc {
     pub c: f64,
     pub m: f64,
 }
@@ -217,7 +217,7 @@ pub struct LinearFunc {
 /// `uct_md_attr_t`, which a memory domain fills in under UCX 1.13.
 #[derive(Default)]
 #[repr(C)]
-pub struct MdAttr {
+pub(crate) struct MdAttr {
     pub cap: MdCaps,
     pub reg_cost: LinearFunc,
     pub component_name: [u8; 16],
@@ -228,7 +228,7 @@ pub struct MdAttr {
 /// `uct_md_attr_t::cap`.
 #[derive(Default)]
 #[repr(C)]
-pub struct MdCaps {
+pub(crate) struct MdCaps {
     pub max_alloc: u64,
     pub max_reg: usize,
     pub flags: u64,
@@ -240,7 +240,7 @@ pub struct MdCaps {
 
 /// The start of `uct_iface_params_t`, for an interface that is opened on a device.
 #[repr(C)]
-pub struct IfaceParams {
+pub(crate) struct IfaceParams {
     pub field_mask: u64,
     pub cpu_mask: CpuSet,
     pub open_mode: u64,
@@ -250,7 +250,7 @@ pub struct IfaceParams {
 
 /// The start of `uct_ep_params_t`.
 #[repr(C)]
-pub struct EpParams {
+pub(crate) struct EpParams {
     pub field_mask: u64,
     pub iface: *mut c_void,
     pub user_data: *mut c_void,
@@ -260,7 +260,7 @@ pub struct EpParams {
 
 /// `uct_iov_t`.
 #[repr(C)]
-pub struct Iov {
+pub(crate) struct Iov {
     pub buffer: *const u8,
     pub length: usize,
     pub memh: *mut c_void,
@@ -270,7 +270,7 @@ pub struct Iov {
 
 /// `uct_completion_t`. Its function is called once `count` operations have completed.
 #[repr(C)]
-pub struct Completion {
+pub(crate) struct Completion {
     pub func: unsafe extern "C" fn(*mut Self),
     pub count: c_int,
     pub status: Status,
@@ -278,17 +278,17 @@ pub struct Completion {
 
 /// The start of `uct_pending_req_t`.
 #[repr(C)]
-pub struct PendingRequest {
+pub(crate) struct PendingRequest {
     pub func: unsafe extern "C" fn(*mut Self) -> Status,
 }
 
 /// `ucs_list_link_t`.
 #[repr(C)]
-pub struct ListLink {
+pub(crate) struct ListLink {
     pub prev: *mut Self,
     pub next: *mut Self,
 }
 
 impl ListLink {
-    pub const UNLINKED: Self = Self { prev: std::ptr::null_mut(), next: std::ptr::null_mut() };
+    pub(crate) const UNLINKED: Self = Self { prev: std::ptr::null_mut(), next: std::ptr::null_mut() };
 }

@@ -8,11 +8,11 @@ use super::api::*;
 use super::versions::{Layout, V1_13, V1_22};
 
 /// `UCP_AM_ID_WIREUP`, the handler of the message with which UCP opens a connection.
-pub const UCP_AM_ID_WIREUP: u8 = 1;
+pub(crate) const UCP_AM_ID_WIREUP: u8 = 1;
 
 /// The start of `ucs_class_t`.
 #[repr(C)]
-pub struct Class {
+pub(crate) struct Class {
     pub name: *const c_char,
     /// This is the size of each object of the class.
     pub size: usize,
@@ -20,7 +20,7 @@ pub struct Class {
 
 /// `ucs_config_global_list_entry_t`.
 #[repr(C)]
-pub struct ConfigEntry<L: Layout> {
+pub(crate) struct ConfigEntry<L: Layout> {
     pub name: *const c_char,
     pub prefix: *const c_char,
     pub table: *const c_void,
@@ -31,7 +31,7 @@ pub struct ConfigEntry<L: Layout> {
 
 /// `uct_component_t`.
 #[repr(C)]
-pub struct Component<L: Layout> {
+pub(crate) struct Component<L: Layout> {
     pub name: [u8; 16],
     pub query_md_resources: QueryMdResources,
     pub md_open: unsafe extern "C" fn(
@@ -54,12 +54,12 @@ pub struct Component<L: Layout> {
 }
 
 /// `uct_component_query_md_resources_func_t`.
-pub type QueryMdResources =
+pub(crate) type QueryMdResources =
     unsafe extern "C" fn(component: *mut c_void, found: *mut *mut c_void, count: *mut c_uint) -> Status;
 
 /// `uct_tl_t`, for a transport whose interfaces are `I`.
 #[repr(C)]
-pub struct Tl<L: Layout, I> {
+pub(crate) struct Tl<L: Layout, I> {
     pub name: [u8; 10],
     pub query_devices:
         unsafe extern "C" fn(*mut Md, found: *mut *mut DeviceResource, count: *mut c_uint) -> Status,
@@ -77,7 +77,7 @@ pub struct Tl<L: Layout, I> {
 /// `uct_md_ops_t` as UCX 1.22 has it. In 1.13 the slot of `mem_attach` is `is_sockaddr_accessible`, and the last one is
 /// missing.
 #[repr(C)]
-pub struct MdOps {
+pub(crate) struct MdOps {
     pub close: unsafe extern "C" fn(*mut Md),
     /// The attributes are an [`MdAttr`] in 1.13, and an [`MdAttrV2`](super::MdAttrV2) in 1.22.
     pub query: unsafe extern "C" fn(*mut Md, attributes: *mut c_void) -> Status,
@@ -95,14 +95,14 @@ pub struct MdOps {
 
 /// `uct_md_t`.
 #[repr(C)]
-pub struct Md {
+pub(crate) struct Md {
     pub ops: *const MdOps,
     pub component: *mut c_void,
 }
 
 /// `uct_tl_device_resource_t`.
 #[repr(C)]
-pub struct DeviceResource {
+pub(crate) struct DeviceResource {
     pub name: [u8; 32],
     pub r#type: c_uint,
     pub sys_device: u8,
@@ -110,7 +110,7 @@ pub struct DeviceResource {
 
 /// `uct_iface_config_t`, which UCX fills in and reads.
 #[repr(C)]
-pub struct IfaceConfig {
+pub(crate) struct IfaceConfig {
     pub alloc_methods: AllocMethods,
     pub failure: c_int,
     pub max_num_eps: usize,
@@ -118,14 +118,14 @@ pub struct IfaceConfig {
 
 /// `uct_iface_config_t::alloc_methods`.
 #[repr(C)]
-pub struct AllocMethods {
+pub(crate) struct AllocMethods {
     pub methods: *mut c_uint,
     pub count: c_uint,
 }
 
 /// The start of `uct_priv_worker_t`.
 #[repr(C)]
-pub struct PrivWorker<L: Layout> {
+pub(crate) struct PrivWorker<L: Layout> {
     pub public: L::Worker,
     pub r#async: *mut c_void,
     pub thread_mode: c_uint,
@@ -134,7 +134,7 @@ pub struct PrivWorker<L: Layout> {
 /// `uct_am_handler_t`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct AmHandler {
+pub(crate) struct AmHandler {
     pub cb: unsafe extern "C" fn(arg: *mut c_void, data: *const u8, len: usize, flags: c_uint) -> Status,
     pub arg: *mut c_void,
     pub flags: u32,
@@ -142,7 +142,7 @@ pub struct AmHandler {
 
 /// `uct_base_iface_t`, in a build without statistics.
 #[repr(C)]
-pub struct BaseIface {
+pub(crate) struct BaseIface {
     pub ops: IfaceOps<c_void, c_void>,
     pub internal_ops: *const c_void,
     pub md: *mut Md,

@@ -4,10 +4,10 @@
 //! and `tests/ucx/layouts.rs` holds each of their fields to the headers of every supported version. [`base`] has the
 //! private ones that those versions share, and [`versions`] what differs between them.
 
-pub mod api;
-pub mod base;
-pub mod versions;
+pub(crate) mod api;
+pub(crate) mod base;
+pub(crate) mod versions;
 
-pub use api::*;
-pub use base::*;
-pub use versions::*;
+pub(crate) use api::*;
+pub(crate) use base::*;
+pub(crate) use versions::*;

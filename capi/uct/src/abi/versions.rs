@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use super::api::{Status, Stub};
 
 /// The fields of UCX's private structures that depend on its version. A field that a version lacks is `()`.
-pub trait Layout {
+pub(crate) trait Layout {
     /// The type of `ucs_config_global_list_entry_t::flags`.
     type ConfigFlags: Default;
     /// The type of `uct_component_t::rkey_compare`.
@@ -17,7 +17,7 @@ pub trait Layout {
     fn rkey_compare(unsupported: Stub) -> Self::RkeyCompare;
 }
 
-pub enum V1_13 {}
+pub(crate) enum V1_13 {}
 
 impl Layout for V1_13 {
     type ConfigFlags = ();
@@ -27,7 +27,7 @@ impl Layout for V1_13 {
     fn rkey_compare(_: Stub) {}
 }
 
-pub enum V1_22 {}
+pub(crate) enum V1_22 {}
 
 impl Layout for V1_22 {
     type ConfigFlags = u8;
@@ -40,11 +40,11 @@ impl Layout for V1_22 {
 }
 
 /// A function that fills in a structure of attributes, which the plugin only passes on from UCX to UCX.
-pub type IfaceQuery = unsafe extern "C" fn(iface: *mut c_void, attributes: *mut c_void) -> Status;
+pub(crate) type IfaceQuery = unsafe extern "C" fn(iface: *mut c_void, attributes: *mut c_void) -> Status;
 
 /// `uct_iface_internal_ops_t` in UCX 1.13.
 #[repr(C)]
-pub struct InternalOps1_13 {
+pub(crate) struct InternalOps1_13 {
     pub iface_estimate_perf: IfaceQuery,
     pub iface_vfs_refresh: Stub,
     pub ep_query: Stub,
@@ -53,7 +53,7 @@ pub struct InternalOps1_13 {
 
 /// `uct_iface_internal_ops_t` in UCX 1.22, for a transport whose interfaces are `I` and whose endpoints are `E`.
 #[repr(C)]
-pub struct InternalOps1_22<I, E> {
+pub(crate) struct InternalOps1_22<I, E> {
     pub iface_query_v2: IfaceQuery,
     pub iface_estimate_perf: IfaceQuery,
     pub iface_vfs_refresh: Stub,
@@ -68,7 +68,7 @@ pub struct InternalOps1_22<I, E> {
 
 /// The start of `uct_md_attr_v2_t`, which a memory domain fills in under UCX 1.22.
 #[repr(C)]
-pub struct MdAttrV2 {
+pub(crate) struct MdAttrV2 {
     pub field_mask: u64,
     pub max_alloc: u64,
     pub max_reg: usize,
@@ -84,7 +84,7 @@ pub struct MdAttrV2 {
 
 /// The start of both `uct_ep_is_connected_params_t` and `uct_iface_is_reachable_params_t` in UCX 1.22.
 #[repr(C)]
-pub struct PeerAddresses {
+pub(crate) struct PeerAddresses {
     pub field_mask: u64,
     pub device_addr: *const u8,
     pub iface_addr: *const u8,
@@ -92,7 +92,7 @@ pub struct PeerAddresses {
 
 /// The start of `uct_iface_is_reachable_params_t` in UCX 1.22.
 #[repr(C)]
-pub struct ReachableParams {
+pub(crate) struct ReachableParams {
     pub peer: PeerAddresses,
     pub info_string: *mut c_char,
     pub info_string_length: usize,
@@ -100,6 +100,6 @@ pub struct ReachableParams {
 }
 
 /// These bits of [`PeerAddresses::field_mask`] say that both addresses are set.
-pub const PEER_FIELD_ADDRESSES: u64 = 1 << 0 | 1 << 1;
-pub const REACHABLE_FIELD_SCOPE: u64 = 1 << 4;
-pub const REACHABILITY_SCOPE_DEVICE: c_uint = 0;
+pub(crate) const PEER_FIELD_ADDRESSES: u64 = 1 << 0 | 1 << 1;
+pub(crate) const REACHABLE_FIELD_SCOPE: u64 = 1 << 4;
+pub(crate) const REACHABILITY_SCOPE_DEVICE: c_uint = 0;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Backend, KeyValueStore};
 
-pub const DEFAULT_PORT: u16 = 7463;
+pub(crate) const DEFAULT_PORT: u16 = 7463;
 const GREETING: &str = "rsfab check 1";
 const SERVER_RANK: usize = 0;
 const CLIENT_RANK: usize = 1;
@@ -27,7 +27,7 @@ struct Direct {
 }
 
 /// Waits for one client, and ignores whatever else connects. `place` is a port, an address, or both.
-pub fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
+pub(crate) fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
     let addresses = match place.parse::<u16>() {
         Ok(port) => vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()],
         Err(_) => resolve(place)?,
@@ -46,7 +46,7 @@ pub fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
 }
 
 /// Connects to a server. It tries again while the connection is refused, since the server may only be starting.
-pub fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> {
+pub(crate) fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> {
     let addresses = resolve(server)?;
     let start = Instant::now();
     loop {

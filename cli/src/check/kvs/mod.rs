@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::sys::pmix::Pmix;
-pub use direct::{DEFAULT_PORT, connect, listen};
+pub(super) use direct::{DEFAULT_PORT, connect, listen};
 
 /// A value is stored in hexadecimal, in pieces of this many bytes. Launchers take up to 1,024 characters, without
 /// spaces.
@@ -32,7 +32,7 @@ trait Backend {
 ///
 /// Every rank calls [`Self::publish`], then [`Self::barrier`], and can then [`Self::lookup`] what any rank has
 /// published. Those steps may be repeated with new topics, and [`Self::finalize`] comes last.
-pub struct KeyValueStore {
+pub(super) struct KeyValueStore {
     backend: Box<dyn Backend>,
     pub rank: usize,
     pub size: usize,
@@ -40,7 +40,7 @@ pub struct KeyValueStore {
 
 impl KeyValueStore {
     /// Connects to the store of the launcher that started this process, by PMI or PMIx.
-    pub fn of_launcher() -> Result<Self> {
+    pub(super) fn of_launcher() -> Result<Self> {
         if env::var_os("PMI_FD").is_some() {
             pmi::join().context("cannot talk to the launcher by PMI")
         } else if env::var_os("PMIX_RANK").is_some() {
@@ -56,7 +56,7 @@ impl KeyValueStore {
         }
     }
 
-    pub fn publish(&mut self, topic: &str, value: &impl Serialize) -> Result<()> {
+    pub(super) fn publish(&mut self, topic: &str, value: &impl Serialize) -> Result<()> {
         let json = serde_json::to_vec(value)?;
         for (index, piece) in json.chunks(PIECE).enumerate() {
             let mut text = hex::encode(piece);
@@ -68,12 +68,12 @@ impl KeyValueStore {
         Ok(())
     }
 
-    pub fn barrier(&mut self) -> Result<()> {
+    pub(super) fn barrier(&mut self) -> Result<()> {
         self.backend.barrier()
     }
 
     /// Returns what `rank` published under `topic` before the last barrier.
-    pub fn lookup<T: DeserializeOwned>(&mut self, topic: &str, rank: usize) -> Result<T> {
+    pub(super) fn lookup<T: DeserializeOwned>(&mut self, topic: &str, rank: usize) -> Result<T> {
         let mut json = Vec::new();
         for index in 0.. {
             let value = self.backend.get(rank, &key(topic, rank, index))?;
@@ -85,7 +85,7 @@ impl KeyValueStore {
         serde_json::from_slice(&json).with_context(|| format!("rank {rank} runs another version of rsfab"))
     }
 
-    pub fn finalize(mut self) -> Result<()> {
+    pub(super) fn finalize(mut self) -> Result<()> {
         self.backend.barrier()?;
         self.backend.finalize()
     }

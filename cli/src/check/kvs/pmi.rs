@@ -15,7 +15,7 @@ struct Pmi {
     kvs_name: String,
 }
 
-pub fn join() -> Result<KeyValueStore> {
+pub(super) fn join() -> Result<KeyValueStore> {
     let number = |name| {
         env::var(name)
             .ok()

@@ -18,7 +18,7 @@ const MIN_MULTI_RECEIVE: usize = 64;
 
 /// What a message is matched by, beside its sender.
 #[derive(Clone, Copy, Debug)]
-pub struct Label {
+pub(crate) struct Label {
     pub context_index: u8,
     /// It is [`Flags::TAGGED`] or [`Flags::MESSAGE`].
     pub class: Flags,
@@ -27,7 +27,7 @@ pub struct Label {
 
 /// What a receive asks for.
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub(crate) struct Wanted {
     pub label: Label,
     pub ignore: u64,
     pub source: Option<Rank>,
@@ -43,7 +43,7 @@ impl Wanted {
 }
 
 #[derive(Debug)]
-pub struct Message {
+pub(crate) struct Message {
     pub route: Route,
     pub label: Label,
     pub len: usize,
@@ -59,7 +59,7 @@ pub struct Message {
 
 /// An eager message of which only a part has arrived.
 #[derive(Debug)]
-pub struct Arriving {
+pub(crate) struct Arriving {
     message: Id,
     missing: usize,
 }
@@ -72,7 +72,7 @@ struct Part {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReceiveKind {
+pub(crate) enum ReceiveKind {
     Plain,
     Multi,
     /// It takes a message and drops the payload.
@@ -82,7 +82,7 @@ pub enum ReceiveKind {
 }
 
 #[derive(Debug)]
-pub struct PostedReceive {
+pub(crate) struct PostedReceive {
     rank: Rank,
     wanted: Wanted,
     kind: ReceiveKind,
@@ -98,14 +98,14 @@ pub struct PostedReceive {
 
 /// A message that a peek has set aside for a receive with the same id.
 #[derive(Clone, Copy, Debug)]
-pub struct Claim {
+pub(crate) struct Claim {
     pub id: Id,
     pub message: Id,
 }
 
 /// The queues of one endpoint, oldest first.
 #[derive(Debug, Default)]
-pub struct Lists {
+pub(crate) struct Lists {
     posted: Vec<Id>,
     pub unexpected: Vec<Id>,
     pub claimed: Vec<Claim>,
@@ -114,7 +114,7 @@ pub struct Lists {
 }
 
 impl Model {
-    pub fn add_message(&mut self, id: Id, route: Route, label: Label, len: usize, flags: Flags) {
+    pub(crate) fn add_message(&mut self, id: Id, route: Route, label: Label, len: usize, flags: Flags) {
         let message = Message {
             route,
             label,
@@ -128,7 +128,7 @@ impl Model {
         self.messages.insert(id, message);
     }
 
-    pub fn message(&self, id: Id) -> &Message {
+    pub(crate) fn message(&self, id: Id) -> &Message {
         &self.messages[&id]
     }
 
@@ -137,7 +137,7 @@ impl Model {
     }
 
     /// Lists the receives of a rank that have yet to complete.
-    pub fn receives_of(&self, rank: Rank) -> Vec<Id> {
+    pub(crate) fn receives_of(&self, rank: Rank) -> Vec<Id> {
         self.receives.iter().filter(|(_, receive)| receive.rank == rank).map(|(&id, _)| id).collect()
     }
 
@@ -216,11 +216,18 @@ impl Model {
         self.lists[rank].unexpected.iter().position(|message| wanted.matches(&self.messages[message]))
     }
 
-    pub fn oldest_unexpected(&self, rank: Rank, wanted: Wanted) -> Option<Id> {
+    pub(crate) fn oldest_unexpected(&self, rank: Rank, wanted: Wanted) -> Option<Id> {
         self.find_unexpected(rank, wanted).map(|position| self.lists[rank].unexpected[position])
     }
 
-    pub fn post_receive(&mut self, id: Id, rank: Rank, wanted: Wanted, kind: ReceiveKind, block: Block) {
+    pub(crate) fn post_receive(
+        &mut self,
+        id: Id,
+        rank: Rank,
+        wanted: Wanted,
+        kind: ReceiveKind,
+        block: Block,
+    ) {
         self.add_receive(id, rank, wanted, kind, block);
         self.lists[rank].posted.push(id);
         while self.receives[&id].is_waiting
@@ -236,7 +243,7 @@ impl Model {
         }
     }
 
-    pub fn peek(&mut self, id: Id, rank: Rank, wanted: Wanted, mode: PeekMode) {
+    pub(crate) fn peek(&mut self, id: Id, rank: Rank, wanted: Wanted, mode: PeekMode) {
         let kind = if mode == PeekMode::Discard { ReceiveKind::Discard } else { ReceiveKind::Peek };
         self.add_receive(id, rank, wanted, kind, Block::default());
         let found = self.find_unexpected(rank, wanted);
@@ -262,13 +269,13 @@ impl Model {
         receive.parts.push(Part { message, room: 0..0 });
     }
 
-    pub fn receive_claimed(&mut self, claim: Claim, kind: ReceiveKind, block: Block) {
+    pub(crate) fn receive_claimed(&mut self, claim: Claim, kind: ReceiveKind, block: Block) {
         let Message { route, label, .. } = self.messages[&claim.message];
         self.add_receive(claim.id, route.to, Wanted { label, ignore: 0, source: None }, kind, block);
         self.give(claim.id, claim.message);
     }
 
-    pub fn cancel(&mut self, id: Id) {
+    pub(crate) fn cancel(&mut self, id: Id) {
         if let Some(receive) = self.receives.get_mut(&id).filter(|receive| receive.is_waiting) {
             receive.due_fault = Some(Fault::Canceled);
             self.lists[receive.rank].posted.retain(|&other| other != id);

@@ -3,9 +3,9 @@
 //! The model is told of each call, and of the order in which frames arrive, which it cannot know by itself. It then
 //! checks each completion. An operation's id is its context, its CQ data and the seed of its payload.
 
-pub mod matching;
-pub mod regions;
-pub mod transmits;
+pub(super) mod matching;
+pub(super) mod regions;
+pub(super) mod transmits;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -25,16 +25,16 @@ use matching::{Lists, Message, PostedReceive};
 use regions::{Region, RemoteAccess};
 use transmits::{Order, Transmit};
 
-pub type Id = u64;
+pub(super) type Id = u64;
 
 /// The sender and the receiver of something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Route {
+pub(super) struct Route {
     pub from: Rank,
     pub to: Rank,
 }
 
-pub struct Model {
+pub(super) struct Model {
     network: Rc<RefCell<Network>>,
     fabric: Fabric,
     /// With a hostile peer, it checks only that each operation ends once, and that memory is left alone afterwards.
@@ -54,7 +54,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(network: Rc<RefCell<Network>>, fabric: Fabric) -> Self {
+    pub(super) fn new(network: Rc<RefCell<Network>>, fabric: Fabric) -> Self {
         let trusts_peers = network.borrow().pace != Pace::Hostile;
         let lists = network.borrow().ranks().map(|_| Lists::default()).collect();
         Self {
@@ -72,7 +72,7 @@ impl Model {
         }
     }
 
-    pub fn next_id(&mut self) -> Id {
+    pub(super) fn next_id(&mut self) -> Id {
         self.last_id += 1;
         self.last_id
     }
@@ -86,13 +86,13 @@ impl Model {
     }
 
     /// Is due when the application has some memory back.
-    pub fn release(&self, block: &Block) {
+    pub(super) fn release(&self, block: &Block) {
         self.fabric.assert_out_of_reach(block);
         block.poison();
     }
 
     /// Takes note of the frames that the engines have been handed since the last call.
-    pub fn follow_arrivals(&mut self) {
+    pub(super) fn follow_arrivals(&mut self) {
         let arrivals = std::mem::take(&mut self.network.borrow_mut().arrivals);
         if !self.trusts_peers {
             return;
@@ -114,7 +114,7 @@ impl Model {
         }
     }
 
-    pub fn check(&mut self, report: &Report) {
+    pub(super) fn check(&mut self, report: &Report) {
         assert!(self.is_open(report.rank), "an endpoint reports after its close: {report:?}");
         let id = report.completion.context;
         if report.completion.flags.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE) {
@@ -129,7 +129,7 @@ impl Model {
     }
 
     /// Is due when one side of a context has been closed.
-    pub fn withdraw(&mut self, rank: Rank, context_index: u8, side: Side) {
+    pub(super) fn withdraw(&mut self, rank: Rank, context_index: u8, side: Side) {
         match side {
             Side::Transmit => self.withdraw_transmits(rank, context_index),
             Side::Receive => self.withdraw_receives(rank, context_index),
@@ -137,13 +137,13 @@ impl Model {
     }
 
     /// Lists the operations that must still complete without further calls.
-    pub fn awaited(&self) -> impl Iterator<Item = Id> {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = Id> {
         let transmits = self.transmits.iter().filter(|(_, transmit)| transmit.flags.contains(Flags::REPORT));
         let receives = self.receives.iter().filter(|(_, receive)| self.must_complete(receive));
         transmits.map(|(&id, _)| id).chain(receives.map(|(&id, _)| id))
     }
 
-    pub fn describe_waits(&self) -> String {
+    pub(super) fn describe_waits(&self) -> String {
         let describe = |id| match self.transmits.get(&id) {
             Some(transmit) => format!("\n{id}: {:?} {:?}", transmit.route, transmit.flags),
             None => format!("\n{id}: {:?}", self.receives[&id]),
@@ -152,7 +152,7 @@ impl Model {
     }
 
     /// Checks that all that was injected or reported complete has reached its peer.
-    pub fn check_delivery(&mut self) {
+    pub(super) fn check_delivery(&mut self) {
         if self.trusts_peers {
             self.check_messages_delivered();
             self.check_injected_accesses();

@@ -16,9 +16,9 @@ use crate::engine::memory::{Block, assert_same, content};
 use super::{Id, Model, Route};
 
 /// Only atomics use so many bytes at the start of each region.
-pub const ATOMIC_AREA: usize = 128;
+pub(crate) const ATOMIC_AREA: usize = 128;
 
-pub struct Region {
+pub(crate) struct Region {
     pub process: usize,
     pub block: Block,
     pub base: u64,
@@ -35,7 +35,7 @@ pub struct Region {
 
 /// What an atomic does to each of its elements, which are of type `u64`.
 #[derive(Clone, Debug)]
-pub struct Update {
+pub(crate) struct Update {
     pub op: Op,
     /// The first is the operation's id.
     pub operands: Vec<u64>,
@@ -44,7 +44,7 @@ pub struct Update {
 
 /// A read, write or atomic.
 #[derive(Debug)]
-pub struct RemoteAccess {
+pub(crate) struct RemoteAccess {
     pub route: Route,
     pub key: usize,
     pub range: Range<usize>,
@@ -58,7 +58,7 @@ pub struct RemoteAccess {
 }
 
 impl Model {
-    pub fn add_access(&mut self, id: Id, access: RemoteAccess) {
+    pub(crate) fn add_access(&mut self, id: Id, access: RemoteAccess) {
         if access.refusal.is_none() && access.flags.contains(Flags::RMA | Flags::WRITE) {
             self.regions[access.key].unsettled.insert(id, access.range.clone());
         }
@@ -66,7 +66,7 @@ impl Model {
     }
 
     /// Is due once the engine has let go of a region.
-    pub fn close_region(&mut self, key: usize) {
+    pub(crate) fn close_region(&mut self, key: usize) {
         let region = &mut self.regions[key];
         region.is_open = false;
         let mut found = region.block.read();

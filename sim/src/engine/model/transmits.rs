@@ -14,7 +14,7 @@ use super::matching::Arriving;
 use super::{Id, Model, Route};
 
 #[derive(Debug)]
-pub struct Transmit {
+pub(crate) struct Transmit {
     /// A collective goes from its rank to itself.
     pub route: Route,
     /// The initiator's context.
@@ -29,7 +29,7 @@ pub struct Transmit {
 
 /// What is known of the order of the operations on one route.
 #[derive(Debug, Default)]
-pub struct Order {
+pub(crate) struct Order {
     /// These will be reported, and have yet to be.
     pending: BTreeSet<Id>,
     fences: BTreeSet<Id>,
@@ -39,7 +39,7 @@ pub struct Order {
 }
 
 impl Model {
-    pub fn add_transmit(&mut self, id: Id, mut transmit: Transmit) {
+    pub(crate) fn add_transmit(&mut self, id: Id, mut transmit: Transmit) {
         let flags = transmit.flags;
         if flags.contains(Flags::INJECT) {
             for input in transmit.inputs.drain(..) {

@@ -57,7 +57,7 @@ impl Course {
     }
 }
 
-pub struct Trial<const FAST: bool> {
+pub(super) struct Trial<const FAST: bool> {
     cluster: Cluster<FAST>,
     model: Model,
     arena: Arena,
@@ -67,7 +67,7 @@ pub struct Trial<const FAST: bool> {
 }
 
 impl<const FAST: bool> Trial<FAST> {
-    pub fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: Plan) -> Self {
         let cluster = Cluster::new(plan);
         let model = Model::new(cluster.network.clone(), cluster.fabric.clone());
         let mut trial =
