@@ -43,7 +43,7 @@ impl RankInfo {
     pub(super) fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
         let system = rustix::system::uname();
         let name = system.nodename().to_string_lossy().into_owned();
-        let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
 
         let mut traits = BTreeMap::from([

@@ -96,7 +96,7 @@ pub(super) fn query(pid: Option<u32>, limit: usize) -> Result<Vec<Response>> {
 
 /// Lists the names of the stat sockets in this network namespace, each after the PID that it claims.
 fn sockets() -> Result<BTreeSet<(u32, String)>> {
-    // procfs rejects the whole table for one name with a newline in it, and any user can bind such a name.
+    // Any user can bind a name with a newline or bad UTF-8 in it, so a line that makes no sense is skipped.
     let table = std::fs::read("/proc/net/unix").context("cannot list sockets in /proc/net/unix")?;
     let table = String::from_utf8_lossy(&table);
     let names = table.lines().filter_map(|line| line.split_whitespace().nth(7)?.strip_prefix('@'));
