@@ -33,7 +33,7 @@ impl AtomicHeader {
 
     #[inline(always)]
     fn expected(&self) -> Expected {
-        if self.fetches { Expected::Data { len: self.rma.len as usize } } else { Expected::Ack }
+        if self.fetches { Expected::data(self.rma.len as usize) } else { Expected::ACK }
     }
 }
 
@@ -125,28 +125,36 @@ pub(super) fn on_atomic(
     let mut access = Access::empty();
     access.set(Access::READ, fetches);
     access.set(Access::WRITE, arithmetic.op != Op::Read);
-    match scope.endpoint.open_region(&mut scope.resources.regions, &rma, access) {
-        Ok(range) => in_flight.push_response(apply(range, &header, payload)),
+    let range = match scope.endpoint.open_region(&mut scope.resources.regions, &rma, access) {
+        Ok(range) => range,
         Err(refusal) => {
             in_flight.push_response(Response::Nak(refusal));
             return Ok(());
         }
+    };
+    let is_counted = range.is_counted && access.contains(Access::WRITE);
+    if fetches {
+        let mut fetched = Fetched::with_capacity(len);
+        apply(range, &header, payload, |old| fetched.push(old));
+        in_flight.push_response(Response::Fetched(fetched));
+    } else {
+        apply(range, &header, payload, |_| {});
+        in_flight.push_response(Response::Ack { count: 1 });
     }
     let event = Flags::ATOMIC | if fetches { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
     let reported = report::remote_access(scope, from, event, &rma);
-    if access.contains(Access::WRITE) {
+    if is_counted {
         scope.resources.regions.count_write(rma.remote.key);
     }
     reported
 }
 
-/// Changes each element in one step, and returns the response.
+/// Changes each element in one step, and gives `keep` what it was.
 #[inline(always)]
-fn apply(range: RegionRange<'_>, header: &AtomicHeader, payload: Span<'_>) -> Response {
+fn apply(range: RegionRange<'_>, header: &AtomicHeader, payload: Span<'_>, mut keep: impl FnMut(&[u8])) {
     let arithmetic = header.arithmetic;
     let len = header.rma.len as usize;
     let size = arithmetic.datatype.size();
-    let mut fetched = header.fetches.then(|| Fetched::with_capacity(len));
     // These are the operand and the value to compare, copied out since the peer can still write the frame.
     let mut inputs = [[0; WIDEST_ELEMENT]; 2];
     for offset in (0..len).step_by(size) {
@@ -156,9 +164,6 @@ fn apply(range: RegionRange<'_>, header: &AtomicHeader, payload: Span<'_>) -> Re
         let old = range
             .memory
             .update(range.offset + offset, size, |target| arithmetic.apply(target, &inputs[0], &inputs[1]));
-        if let Some(fetched) = &mut fetched {
-            fetched.push(&old[..size]);
-        }
+        keep(&old[..size]);
     }
-    fetched.map_or(Response::Ack { count: 1 }, Response::Fetched)
 }

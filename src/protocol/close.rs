@@ -143,7 +143,7 @@ fn withdraw_request(in_flight: &mut InFlight, id: OperationId) {
                 in_flight.operations.remove(id);
             } else {
                 // A write that is cut short still gets its response.
-                in_flight.await_response(id, Expected::Ack);
+                in_flight.await_response(id, Expected::ACK);
             }
         }
         Stage::AwaitingCts => in_flight.operations.withdraw_rts(id),

@@ -212,11 +212,13 @@ impl Scope<'_> {
         self.resources.bound_addresses(self.endpoint).unwrap_or(&self.resources.no_addresses)
     }
 
+    #[inline(always)]
     pub(super) fn name_at(&self, address: Address) -> Result<&Name> {
         self.addresses().get(address).ok_or_else(|| unknown_address(address))
     }
 
     /// Returns the key that the messages of the peer at `address` carry.
+    #[inline(always)]
     pub(super) fn key_at(&self, address: Address) -> Result<PeerKey> {
         Ok(self.endpoint.peers.key_of(self.name_at(address)?))
     }

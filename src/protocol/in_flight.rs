@@ -110,11 +110,22 @@ impl Fetched {
     }
 }
 
-/// The response that one of our operations waits for.
+/// The response that one of our operations waits for: an `Ack`, or `Data` of some length. It is one word and no enum,
+/// so that an [`AwaitedResponse`] is passed in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Expected {
-    Ack,
-    Data { len: usize },
+pub(crate) struct Expected(usize);
+
+impl Expected {
+    /// No buffer is this long.
+    pub(crate) const ACK: Self = Self(usize::MAX);
+
+    pub(crate) fn data(len: usize) -> Self {
+        Self(len)
+    }
+
+    pub(crate) fn data_len(self) -> Option<usize> {
+        (self != Self::ACK).then_some(self.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

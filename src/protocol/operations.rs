@@ -82,10 +82,22 @@ pub(crate) struct Operations {
 const WRONG_KIND: &str = "a queue holds the ids of one kind of operation";
 
 impl Operations {
+    /// Writes the operation straight into its entry. Passing it to the slab would copy it from the stack, and those
+    /// loads wait for the stores of the frame that has just been sent.
     #[inline(always)]
     fn insert(&mut self, operation: Operation) -> OperationId {
         self.next_serial += 1;
-        OperationId(self.entries.insert(Entry { serial: self.next_serial, operation }) as u32)
+        let serial = self.next_serial;
+        let (id, placeholder) = self.insert_placeholder();
+        std::mem::forget(std::mem::replace(placeholder, Entry { serial, operation }));
+        id
+    }
+
+    #[inline(never)]
+    fn insert_placeholder(&mut self) -> (OperationId, &mut Entry) {
+        const PLACEHOLDER: Entry = Entry { serial: 0, operation: Operation::WithdrawnRts };
+        let vacant = self.entries.vacant_entry();
+        (OperationId(vacant.key() as u32), vacant.insert(PLACEHOLDER))
     }
 
     #[inline(always)]
@@ -146,6 +158,14 @@ impl Operations {
     pub(crate) fn remove_outgoing(&mut self, id: OperationId) -> Request {
         let Operation::Outgoing(outgoing) = self.remove(id) else { unreachable!("{WRONG_KIND}") };
         outgoing.request
+    }
+
+    /// Does the same where the request is not needed, which spares copying it out.
+    #[inline(always)]
+    pub(crate) fn discard_outgoing(&mut self, id: OperationId) {
+        self.entries[id.0 as usize].operation = Operation::WithdrawnRts;
+        std::mem::forget(self.entries.remove(id.0 as usize));
+        self.outgoing -= 1;
     }
 
     /// Drops a send whose RTS has left, and keeps its id taken.

@@ -62,6 +62,8 @@ impl Region {
 pub(crate) struct RegionRange<'a> {
     pub memory: &'a mut Buffer,
     pub offset: usize,
+    /// A write to it must be followed by [`Regions::count_write`].
+    pub is_counted: bool,
 }
 
 /// The regions of a domain, by their keys. A transfer under way looks its region up for every frame, so none touches
@@ -128,7 +130,8 @@ impl Regions {
         let offset = header.remote.address.checked_sub(region.base).ok_or(Refusal::OutOfBounds)?;
         match offset.checked_add(header.len) {
             Some(end) if end <= region.memory.len() as u64 => {
-                Ok(RegionRange { memory: &mut region.memory, offset: offset as usize })
+                let is_counted = region.counter.is_some();
+                Ok(RegionRange { memory: &mut region.memory, offset: offset as usize, is_counted })
             }
             _ => Err(Refusal::OutOfBounds),
         }

@@ -115,6 +115,6 @@ pub(super) fn send_cts<T: Transport>(
 ) -> Result<(), Blocked> {
     let len = in_flight.operations.incoming(receive).wanted();
     writer.send(Frame::Cts { id: rts_id, len: len as u64 }, Hints::NONE, Span::EMPTY)?;
-    in_flight.await_response(receive, Expected::Data { len });
+    in_flight.await_response(receive, Expected::data(len));
     Ok(())
 }

@@ -28,11 +28,8 @@ pub(super) fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), 
 #[inline(always)]
 pub(super) fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
-    let Some(&AwaitedResponse { operation, expected: Expected::Data { len } }) =
-        awaiting_response.items.front()
-    else {
-        return Err(UNASKED);
-    };
+    let &AwaitedResponse { operation, expected } = awaiting_response.items.front().ok_or(UNASKED)?;
+    let len = expected.data_len().ok_or(UNASKED)?;
     let offset = awaiting_response.progress.unwrap_or(0);
     if payload.len() > len - offset {
         return Err(UNASKED);
@@ -58,9 +55,11 @@ pub(super) fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>
 pub(super) fn on_ack(scope: &mut Scope<'_>, from: Origin<'_>, count: u64) -> Result<(), Violation> {
     let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
     for _ in 0..count {
-        let awaited = awaiting_response.items.pop_front_if(|awaited| awaited.expected == Expected::Ack);
-        let request = operations.remove_outgoing(awaited.ok_or(UNASKED)?.operation);
-        report::request_succeeded(scope.endpoint, request);
+        let awaited = awaiting_response.items.pop_front_if(|awaited| awaited.expected == Expected::ACK);
+        let id = awaited.ok_or(UNASKED)?.operation;
+        let completion = operations.outgoing(id).request.completion;
+        operations.discard_outgoing(id);
+        scope.endpoint.completions.transmit_succeeded(completion);
     }
     Ok(())
 }

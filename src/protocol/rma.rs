@@ -47,11 +47,11 @@ pub(super) fn send<T: Transport>(
     match direction {
         Direction::Write => {
             writer.stream_request(Frame::Write(header), hints, &request.buffer, progress)?;
-            Ok(Expected::Ack)
+            Ok(Expected::ACK)
         }
         Direction::Read => {
             writer.send(Frame::Read(header), hints, Span::EMPTY)?;
-            Ok(Expected::Data { len: request.buffer.len() })
+            Ok(Expected::data(request.buffer.len()))
         }
     }
 }

@@ -190,12 +190,14 @@ impl Buffer {
                 old[..size_of::<$integer>()].copy_from_slice(&was.to_ne_bytes());
             }};
         }
-        let is_plain = !self.is_owned() && run.len() == size && run.start().addr().is_multiple_of(size);
+        let is_plain = !self.is_owned() && run.len() == size;
+        // With a constant for each size, this needs no division.
+        let is_aligned = |size: usize| run.start().addr().is_multiple_of(size);
         match size {
             1 if is_plain => exchange!(AtomicU8, u8),
-            2 if is_plain => exchange!(AtomicU16, u16),
-            4 if is_plain => exchange!(AtomicU32, u32),
-            8 if is_plain => exchange!(AtomicU64, u64),
+            2 if is_plain && is_aligned(2) => exchange!(AtomicU16, u16),
+            4 if is_plain && is_aligned(4) => exchange!(AtomicU32, u32),
+            8 if is_plain && is_aligned(8) => exchange!(AtomicU64, u64),
             _ => {
                 let _alone = locked(&WIDE);
                 let mut done = 0;

@@ -65,11 +65,11 @@ pub(crate) fn create<T: Transport>(
     }
     let groups = &mut scope.endpoint.groups;
     let group = Group { id: groups.next_id(&keys), tree, addresses, rounds_begun: 0, rounds: Vec::new() };
-    Ok(GroupHandle(groups.all.insert(Some(group)) as u32))
+    Ok(GroupHandle(groups.all.insert(Some(Box::new(group))) as u32))
 }
 
 fn membership<'a>(scope: &'a mut Scope<'_>, handle: GroupHandle) -> Option<&'a mut Group> {
-    scope.endpoint.groups.all.get_mut(handle.0 as usize)?.as_mut()
+    scope.endpoint.groups.all.get_mut(handle.0 as usize)?.as_deref_mut()
 }
 
 /// Joining is the group's first round, a barrier.
@@ -202,6 +202,7 @@ impl<T: Transport> Neighbours for RoundMessages<'_, '_, T> {
         _ = transmit::enqueue(self.scope, self.transport, address, request);
     }
 
+    #[inline(always)]
     fn take(&mut self, position: usize) -> Option<Value> {
         let sender = match self.scope.key_at(self.addresses[position]) {
             Ok(key) => key,

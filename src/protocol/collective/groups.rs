@@ -45,6 +45,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
+    #[inline(always)]
     pub(crate) fn begin(&mut self, round: Round, waiter: Waiter) {
         self.rounds.push(PendingRound { number: self.rounds_begun, round, waiter });
         self.rounds_begun += 1;
@@ -69,7 +70,7 @@ impl MessageKey {
 #[derive(Default)]
 pub(crate) struct Groups {
     /// An entry is `None` for a group that this endpoint is not a member of.
-    pub all: Slab<Option<Group>>,
+    pub all: Slab<Option<Box<Group>>>,
     /// It counts how often each list of members has been joined, which tells its groups apart.
     joins: HashMap<u64, u64>,
     pub arrived: HashMap<MessageKey, CollectiveMessage>,
@@ -81,7 +82,7 @@ pub(crate) struct Groups {
 
 impl Groups {
     fn joined(&self) -> impl Iterator<Item = &Group> {
-        self.all.iter().filter_map(|(_, group)| group.as_ref())
+        self.all.iter().filter_map(|(_, group)| group.as_deref())
     }
 
     pub(crate) fn is_joined(&self, id: u64) -> bool {

@@ -87,6 +87,7 @@ pub(crate) struct Round {
 }
 
 impl Round {
+    #[inline(always)]
     pub(crate) fn new(
         kind: CollectiveKind,
         part_len: usize,
@@ -108,6 +109,7 @@ impl Round {
 
     /// Differs between members whose calls differ in one respect, and almost surely if they do in several. It is
     /// computed for every message, so it is no cryptographic hash.
+    #[inline(always)]
     pub(crate) fn signature(&self) -> u64 {
         let (number, root, arithmetic) = match self.kind {
             CollectiveKind::Barrier => (0, None, None),
@@ -192,6 +194,7 @@ impl Round {
         }
     }
 
+    #[inline(always)]
     fn deliver(&mut self, tree: &Tree, first: usize) -> Result<(), Failure> {
         let all = std::mem::replace(&mut self.value, Ok(Vec::new()))?;
         let bytes = self.share(&all, &(tree.own..tree.own + 1), first);
