@@ -86,7 +86,7 @@ impl Endpoint {
     }
 
     pub fn has_fast_path(&self) -> bool {
-        self.fast_handle.load(Relaxed) == self.handle.to_bits()
+        self.fast_handle() == self.handle
     }
 
     /// Stops all access to the application's buffers, and then waits until what was reported complete has been
@@ -117,8 +117,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
+    fn fast_handle(&self) -> EndpointHandle {
+        EndpointHandle::from_bits(self.fast_handle.load(Relaxed))
+    }
+
+    #[inline(always)]
     fn enter_fast_path(&self, work: impl FnOnce(&mut Borrowed<'_>) -> bool) -> bool {
-        let handle = EndpointHandle::from_bits(self.fast_handle.load(Relaxed));
+        let handle = self.fast_handle();
         let done = self.domain.enter_at_once(
             #[inline(always)]
             |state| match state.engine.endpoint(handle) {
@@ -198,10 +203,12 @@ impl Endpoint {
     /// `flags` are those of the receive, which is made only if it is posted.
     #[inline(always)]
     pub fn try_receive(&self, filter: Filter, flags: Flags, receive: impl FnOnce() -> Receive) -> bool {
-        self.enter_fast_path(
+        let handle = self.fast_handle();
+        let done = self.domain.enter_at_once(
             #[inline(always)]
-            move |endpoint| endpoint.try_receive(filter, flags, receive),
-        )
+            move |state| state.engine.try_receive(handle, filter, flags, receive),
+        );
+        done == Some(true)
     }
 
     /// Posts a send, write, read or atomic. They queue without limit, but for injects, which get [`Error::Again`].

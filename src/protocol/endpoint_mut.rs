@@ -201,18 +201,7 @@ impl<T: Transport> EndpointMut<'_, T> {
 
     // Receives.
 
-    /// `flags` are those of the receive, which is made only if it is posted. It goes to the first context.
-    #[inline(always)]
-    pub fn try_receive(&mut self, filter: Filter, flags: Flags, receive: impl FnOnce() -> Receive) -> bool {
-        receive::try_post(
-            &mut self.shared.endpoints[self.index],
-            &self.shared.resources,
-            filter,
-            flags,
-            receive,
-        )
-    }
-
+    /// Its fast path is [`Engine::try_receive`](super::engine::Engine::try_receive).
     pub fn receive(&mut self, filter: Filter, receive: Receive, redirect: Redirect) -> Result<()> {
         self.with_scope(|scope, _| receive::post(scope, filter, receive, redirect))?;
         self.send_queued();

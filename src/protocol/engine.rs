@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use crate::completion::{Address, Counter};
+use crate::completion::{Address, Counter, Flags};
 use crate::error::Result;
 use crate::stat;
 use crate::transport::Transport;
@@ -18,8 +18,9 @@ use super::endpoint_mut::EndpointMut;
 use super::multiplexer::{Multiplexer, Shared};
 use super::pressure::{self, Presence, ProgressModel};
 use super::regions::RegionOptions;
+use super::request::{Filter, Receive};
 use super::shared_receives::SharedReceivesMut;
-use super::{close, snapshot};
+use super::{close, receive, snapshot};
 
 /// The endpoints of one domain, with their transports, address vectors and regions.
 ///
@@ -80,6 +81,20 @@ impl<T: Transport> Engine<T> {
             shared: &mut self.shared,
             index,
         })
+    }
+
+    /// The fast path of [`EndpointMut::receive`], to the first context. It is here because it needs no transport.
+    /// `flags` are those of the receive, which is made only if it is posted.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        handle: EndpointHandle,
+        filter: Filter,
+        flags: Flags,
+        receive: impl FnOnce() -> Receive,
+    ) -> bool {
+        let Some(endpoint) = self.shared.endpoints.get_mut(handle.index()) else { return false };
+        receive::try_post(endpoint, &self.shared.resources, filter, flags, receive)
     }
 
     pub fn endpoint_handles(&self) -> Vec<EndpointHandle> {

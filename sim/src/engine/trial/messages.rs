@@ -130,11 +130,15 @@ impl<const FAST: bool> Trial<FAST> {
         flags.set(Flags::MULTI_RECEIVE, kind == ReceiveKind::Multi);
         let receive = || Receive::new(block.lend(), id, flags);
         let context_index = wanted.label.context_index;
-        let mut endpoint = self.cluster.endpoint(rank);
-        if FAST && context_index == 0 && endpoint.try_receive(filter(wanted), flags, receive) {
+        let handle = self.cluster.members[rank].handle;
+        if FAST
+            && context_index == 0
+            && self.cluster.engine(rank).try_receive(handle, filter(wanted), flags, receive)
+        {
             reach("a receive by the fast path");
         } else {
             let redirect = Redirect { context_index, ..Redirect::default() };
+            let mut endpoint = self.cluster.endpoint(rank);
             endpoint.receive(filter(wanted), receive(), redirect).expect("a good receive is accepted");
         }
         self.model.post_receive(id, rank, wanted, kind, block);
