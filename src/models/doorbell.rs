@@ -29,15 +29,7 @@ struct Inbound {
     delivered: usize,
 }
 
-impl Rings for Inbound {
-    fn bound(&self) -> usize {
-        self.consumers.len()
-    }
-
-    fn has_frame(&self, peer: Peer) -> bool {
-        self.consumers[peer].has_frame(&self.memory.rings[peer])
-    }
-
+impl Inbound {
     fn drain(&mut self, peer: Peer) -> bool {
         let before = self.delivered;
         let drained = self.consumers[peer].drain(&self.memory.rings[peer], &self.memory.lanes, |frame| {
@@ -47,6 +39,16 @@ impl Rings for Inbound {
         });
         assert_eq!(drained, Ok(()));
         self.delivered != before
+    }
+}
+
+impl Rings for Inbound {
+    fn bound(&self) -> usize {
+        self.consumers.len()
+    }
+
+    fn has_frame(&self, peer: Peer) -> bool {
+        self.consumers[peer].has_frame(&self.memory.rings[peer])
     }
 
     fn declare(&mut self, peer: Peer, interest: Interest) {
@@ -92,7 +94,7 @@ impl Receiver {
     fn poll(&mut self, times: usize) -> usize {
         let memory = self.inbound.memory.clone();
         for _ in 0..times {
-            self.poll_set.poll(&memory.doorbell, &mut self.inbound);
+            self.poll_set.poll(&memory.doorbell, &mut self.inbound, Inbound::drain);
         }
         self.inbound.delivered
     }

@@ -142,7 +142,7 @@ impl<T: Transport> Engine<T> {
     /// Has anything that would let it make progress wake the helper thread. Call [`Self::progress`] once more afterwards.
     pub fn arm(&mut self) {
         for (_, multiplexer) in &mut self.multiplexers {
-            multiplexer.arm(&mut self.shared);
+            multiplexer.arm();
         }
     }
 

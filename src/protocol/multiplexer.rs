@@ -159,10 +159,8 @@ impl<T: Transport> Multiplexer<T> {
         self.transport.check_liveness(awaited);
     }
 
-    pub(super) fn arm(&mut self, shared: &mut Shared) {
-        let mut dispatcher =
-            Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
-        self.transport.arm(&mut dispatcher);
+    pub(super) fn arm(&mut self) {
+        self.transport.arm();
         for bulk in self.channels.scheduled().filter_map(|channel| channel.bulk.as_ref()) {
             bulk.arm();
         }

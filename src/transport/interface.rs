@@ -138,7 +138,7 @@ pub trait Transport: Host {
     fn check_liveness(&mut self, awaited: HashSet<Peer>);
 
     /// Has arrivals wake the helper thread. Poll once more afterwards.
-    fn arm(&mut self, sink: &mut impl Sink);
+    fn arm(&mut self);
 
     /// Undoes [`Self::arm`].
     fn disarm(&mut self);

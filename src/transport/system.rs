@@ -338,7 +338,7 @@ impl Transport for SystemTransport {
     }
 
     fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>) {
-        self.shm.service(&mut self.directory, &self.helper, &mut Verifying { sink });
+        self.shm.service(&mut self.directory, &self.helper);
         self.fall_back();
         if let Some(network) = &mut self.network {
             network.service(&mut self.directory, &mut Verifying { sink });
@@ -353,8 +353,8 @@ impl Transport for SystemTransport {
         self.judge_peers(awaited);
     }
 
-    fn arm(&mut self, sink: &mut impl Sink) {
-        if self.shm.arm(&mut self.directory, &mut Verifying { sink }) {
+    fn arm(&mut self) {
+        if self.shm.arm() {
             self.helper.wake_soon();
         }
         if let Some(network) = &mut self.network {

@@ -174,14 +174,15 @@ pub(crate) unsafe extern "C" fn destroy(handle: *const Endpoint) {
     });
 }
 
-/// Sends an active message, and returns its length or else a negative status.
+/// Sends an active message, and returns its length or else a negative status. The general path makes its own `payload`,
+/// so that the fast path never has to store one.
 ///
 /// # Safety
 /// `handle` is as [`shared`] requires.
 #[inline(always)]
-unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) -> isize {
+unsafe fn send<P: Payload>(handle: *const Endpoint, handler: u8, payload: impl Fn() -> P) -> isize {
     // SAFETY: passed on from the caller.
-    let endpoint = unsafe { shared(handle) };
+    let endpoint = unsafe { &*handle };
     let interface = endpoint.interface();
     endpoint.last_handler.set(handler);
     let is_usual = endpoint.state.get() == State::Open && !interface.is_in_port.get();
@@ -191,15 +192,17 @@ unsafe fn send(handle: *const Endpoint, handler: u8, mut payload: impl Payload) 
         || {
             if is_usual
                 && handler < HANDLERS
-                && payload.most() <= MAX_PAYLOAD
+                && payload().most() <= MAX_PAYLOAD
                 && let Some(len) = interface.in_port(
                     #[inline(always)]
-                    |port| port.try_send(&endpoint.to, handler, &mut payload),
+                    |port| port.try_send(&endpoint.to, handler, &mut payload()),
                 )
             {
                 return Some(len as isize);
             }
-            Some(send_general(&endpoint, handler, payload))
+            // SAFETY: as above.
+            let endpoint = unsafe { shared(handle) };
+            Some(send_general(&endpoint, handler, payload()))
         },
     );
     sent.unwrap_or_else(|| {
@@ -241,14 +244,16 @@ pub(crate) unsafe extern "C" fn am_short(
 ) -> Status {
     // SAFETY: the caller's bytes are readable during the call.
     let bytes = unsafe { Span::new(start, len as usize) };
-    let payload = Packed::new(
-        8 + bytes.len(),
-        #[inline(always)]
-        move |mut room: SpanMut<'_>| {
-            room.set_word(0, u64::from_le(header));
-            8 + room.skip(8).fill(bytes)
-        },
-    );
+    let payload = move || {
+        Packed::new(
+            8 + bytes.len(),
+            #[inline(always)]
+            move |mut room: SpanMut<'_>| {
+                room.set_word(0, u64::from_le(header));
+                8 + room.skip(8).fill(bytes)
+            },
+        )
+    };
     // SAFETY: the handle is open.
     unsafe { send(handle, handler, payload) }.min(0) as Status
 }
@@ -269,7 +274,7 @@ pub(crate) unsafe extern "C" fn am_short_iov(
         pieces.clone().fold(0, |done, piece| done + room.reborrow().skip(done).fill(piece))
     };
     // SAFETY: the handle is open.
-    unsafe { send(handle, handler, Packed::new(len, gather)) }.min(0) as Status
+    unsafe { send(handle, handler, || Packed::new(len, gather)) }.min(0) as Status
 }
 
 pub(crate) unsafe extern "C" fn am_bcopy(
@@ -281,11 +286,11 @@ pub(crate) unsafe extern "C" fn am_bcopy(
 ) -> isize {
     // SAFETY: the handle is open, and the callback writes no more than `max_bcopy`, which is the room.
     unsafe {
-        send(
-            handle,
-            handler,
-            Packed::new(MAX_PAYLOAD, |room: SpanMut<'_>| pack(room.into_span().start().cast_mut(), argument)),
-        )
+        send(handle, handler, move || {
+            Packed::new(MAX_PAYLOAD, move |room: SpanMut<'_>| {
+                pack(room.into_span().start().cast_mut(), argument)
+            })
+        })
     }
 }
 

@@ -282,7 +282,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn check_liveness(&mut self, _: HashSet<Peer>) {}
 
-    fn arm(&mut self, _: &mut impl Sink) {}
+    fn arm(&mut self) {}
 
     fn disarm(&mut self) {}
 

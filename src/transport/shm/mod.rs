@@ -277,19 +277,30 @@ impl Shm {
 
     #[inline(always)]
     pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
-        self.poll_set.poll(&self.pool.view.doorbell, &mut rings)
+        self.poll_set.poll(
+            &self.pool.view.doorbell,
+            &mut self.pairs,
+            #[inline(always)]
+            |pairs, peer| {
+                let Some(pair) = pair_of(pairs, peer).filter(|pair| pair.has_frame()) else { return false };
+                let from = Origin { endpoint: pair.endpoint, peer, key: pair.key, directory };
+                let drained = pair.drain(
+                    #[inline(always)]
+                    |frame| sink.frame(from, frame).map(|()| !sink.should_pause()),
+                );
+                if let Err(violation) = drained {
+                    directory.fail(peer, Fault::Corrupt, violation);
+                }
+                pair.notify(Interest::FramesAndRoom, &self.socket);
+                true
+            },
+        )
     }
 
     /// Does the work that needs a system call, and rereads all rings, which makes up for a lost bell.
-    pub(crate) fn service(&mut self, directory: &mut Directory, helper: &HelperHandle, sink: &mut impl Sink) {
+    pub(crate) fn service(&mut self, directory: &mut Directory, helper: &HelperHandle) {
         self.service_contacts(directory, helper);
-        self.poll_set.admit_all_ready(&mut Reader {
-            pairs: &mut self.pairs,
-            socket: &self.socket,
-            directory,
-            sink,
-        });
+        self.poll_set.admit_all_ready(&mut self.pairs);
     }
 
     pub(crate) fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
@@ -304,9 +315,8 @@ impl Shm {
 
     /// Has peers wake the helper thread from now on. Returns true if one might miss that, so that the rings need
     /// rereading soon.
-    pub(crate) fn arm(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let mut rings = Reader { pairs: &mut self.pairs, socket: &self.socket, directory, sink };
-        let mut asked = self.poll_set.ask_for_bells(&mut rings);
+    pub(crate) fn arm(&mut self) -> bool {
+        let mut asked = self.poll_set.ask_for_bells(&mut self.pairs);
         for pair in self.pairs.iter_mut().flatten() {
             asked |= pair.ask_for_room();
         }
@@ -383,40 +393,17 @@ fn pair_of(pairs: &mut Pairs, peer: Peer) -> Option<&mut RingPair> {
     pairs.get_mut(peer)?.as_deref_mut()
 }
 
-/// The rings as the poll set reads them, with the sink that their frames go to.
-struct Reader<'a, S> {
-    pairs: &'a mut Pairs,
-    socket: &'a Option<LocalSocket>,
-    directory: &'a mut Directory,
-    sink: &'a mut S,
-}
-
-impl<S: Sink> Rings for Reader<'_, S> {
+impl Rings for Pairs {
     fn bound(&self) -> usize {
-        self.pairs.len()
+        self.len()
     }
 
     fn has_frame(&self, peer: Peer) -> bool {
-        matches!(self.pairs.get(peer), Some(Some(pair)) if pair.has_frame())
-    }
-
-    #[inline(always)]
-    fn drain(&mut self, peer: Peer) -> bool {
-        let Some(pair) = pair_of(self.pairs, peer).filter(|pair| pair.has_frame()) else { return false };
-        let from = Origin { endpoint: pair.endpoint, peer, key: pair.key, directory: self.directory };
-        let drained = pair.drain(
-            #[inline(always)]
-            |frame| self.sink.frame(from, frame).map(|()| !self.sink.should_pause()),
-        );
-        if let Err(violation) = drained {
-            self.directory.fail(peer, Fault::Corrupt, violation);
-        }
-        pair.notify(Interest::FramesAndRoom, self.socket);
-        true
+        matches!(self.get(peer), Some(Some(pair)) if pair.has_frame())
     }
 
     fn declare(&mut self, peer: Peer, interest: Interest) {
-        if let Some(pair) = pair_of(self.pairs, peer) {
+        if let Some(pair) = pair_of(self, peer) {
             pair.declare(interest);
         }
     }

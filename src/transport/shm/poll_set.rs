@@ -17,8 +17,6 @@ pub(crate) trait Rings {
     fn bound(&self) -> usize;
     /// Returns false for a peer without a ring.
     fn has_frame(&self, peer: Peer) -> bool;
-    /// Hands over the ring's frames. Returns true if there were any.
-    fn drain(&mut self, peer: Peer) -> bool;
     fn declare(&mut self, peer: Peer, interest: Interest);
 }
 
@@ -39,16 +37,22 @@ pub(crate) struct PollSet {
 }
 
 impl PollSet {
-    /// Returns true if any frame was handed over.
+    /// Calls `drain` for each ring in the set, which hands over that ring's frames and says whether there were any.
+    /// Returns true if any ring had some.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, doorbell: &Doorbell, rings: &mut impl Rings) -> bool {
+    pub(crate) fn poll<R: Rings>(
+        &mut self,
+        doorbell: &Doorbell,
+        rings: &mut R,
+        mut drain: impl FnMut(&mut R, Peer) -> bool,
+    ) -> bool {
         self.polls = self.polls.wrapping_add(1);
         if doorbell.has_rung() || self.polls.is_multiple_of(POLLS_PER_SPOT_CHECK) {
             self.revise(doorbell, rings);
         }
         let mut any = false;
         for (peer, activity) in &mut self.polled {
-            if rings.drain(*peer) {
+            if drain(rings, *peer) {
                 if *activity == Activity::Leaving {
                     rings.declare(*peer, Interest::None);
                 }
