@@ -17,6 +17,7 @@ use crate::transport::name::Name;
 use crate::transport::{Identity, SystemTransport};
 
 use super::domain::Domain;
+use super::state::{CLOSED, State};
 
 /// What peers and the caller need to know of a port.
 #[derive(Clone, Copy, Debug)]
@@ -88,16 +89,30 @@ impl Port {
 
     /// Gives `handle` the messages that have come, in place, unless events are waiting.
     #[inline(always)]
-    pub fn poll(&self, handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
-        self.domain.enter(
+    pub fn poll(&self, mut handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
+        let polled = self.domain.enter_at_once(
             #[inline(always)]
-            |state| {
-                // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
-                self.signal.notify();
-                state.begin_poll();
-                Ok(state.endpoint(self.handle)?.poll_active(handle))
-            },
-        )
+            |state| self.poll_in(state, &mut handle),
+        );
+        match polled.flatten() {
+            Some(polled) => Ok(polled),
+            None => self.poll_with_lock(handle),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_with_lock(&self, handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
+        self.domain.enter(|state| self.poll_in(state, handle).ok_or(CLOSED))
+    }
+
+    /// Returns `None` if the port has been closed.
+    #[inline(always)]
+    fn poll_in(&self, state: &mut State, handle: impl FnMut(u8, Span<'_>)) -> Option<Polled> {
+        // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
+        self.signal.notify();
+        state.begin_poll();
+        Some(state.engine.endpoint(self.handle)?.poll_active(handle))
     }
 
     pub fn next_event(&self) -> Result<Option<Event>> {

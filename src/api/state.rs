@@ -7,6 +7,8 @@ use crate::transport::{CloseRequest, SystemTransport};
 
 use super::triggers::Triggers;
 
+pub(super) const CLOSED: Error = Error::BadState("the endpoint is closed");
+
 /// The engine, the work that waits for counters, and the turns that the application and the helper thread take at them.
 pub(super) struct State {
     pub(super) engine: Engine<SystemTransport>,
@@ -21,7 +23,7 @@ impl State {
 
     #[inline(always)]
     pub(super) fn endpoint(&mut self, handle: EndpointHandle) -> Result<EndpointMut<'_, SystemTransport>> {
-        self.engine.endpoint(handle).ok_or(Error::BadState("the endpoint is closed"))
+        self.engine.endpoint(handle).ok_or(CLOSED)
     }
 
     /// The application's poll. Returns true if anything happened.

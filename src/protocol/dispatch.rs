@@ -6,7 +6,9 @@ use slab::Slab;
 
 use crate::sys::span::Span;
 use crate::transport::Transport;
-use crate::transport::frame::{EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
+use crate::transport::frame::{
+    EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation, out_of_line,
+};
 
 use super::channel::Channels;
 use super::collective::message::CollectiveMessage;
@@ -41,15 +43,15 @@ impl<'a, T> Dispatcher<'a, T> {
         Scope { endpoint: &mut self.endpoints[endpoint], channels: self.channels, resources: self.resources }
     }
 
-    /// It takes the frame in parts, which stay in registers until this is really called.
-    #[inline(never)]
-    fn any_frame(
-        &mut self,
-        from: Origin<'_>,
-        kind: u16,
-        words: Span<'_>,
-        payload: Span<'_>,
-    ) -> Result<(), Violation> {
+    /// Handles a frame that no fast path has taken.
+    #[inline(always)]
+    fn any_frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        out_of_line(move || self.decode_and_dispatch(from, frame))
+    }
+
+    #[inline(always)]
+    fn decode_and_dispatch(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        let RawFrame { kind, words, payload } = frame;
         let scope = &mut self.scope(from.endpoint);
         if scope.endpoint.sources == Sources::Required {
             scope.endpoint.peers.sender_names.entry(from.key).or_insert_with(|| from.name());
@@ -74,7 +76,7 @@ impl<T: Transport> Sink for Dispatcher<'_, T> {
             return Ok(());
         }
         self.should_pause = false;
-        self.any_frame(from, kind, words, payload)
+        self.any_frame(from, frame)
     }
 
     #[inline(always)]
@@ -164,9 +166,9 @@ pub(super) struct HandlerDispatcher<'a, T, H> {
 impl<T: Transport, H: FnMut(u8, Span<'_>)> Sink for HandlerDispatcher<'_, T, H> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
-        let RawFrame { kind, words, payload } = frame;
+        let RawFrame { kind, payload, .. } = frame;
         let Some(handler) = Frame::decode_active(kind) else {
-            return self.others.any_frame(from, kind, words, payload);
+            return self.others.any_frame(from, frame);
         };
         active::accept(self.others.channels, from, payload)?;
         (self.handle)(handler, payload);

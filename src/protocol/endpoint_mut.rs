@@ -311,8 +311,8 @@ impl<T: Transport> EndpointMut<'_, T> {
     #[inline(always)]
     pub fn poll_active(&mut self, mut handle: impl FnMut(u8, Span<'_>)) -> Polled {
         let mut messages = 0;
-        if !self.has_events() {
-            self.multiplexer.poll_into(
+        let has_news = self.has_events()
+            || self.multiplexer.poll_into(
                 self.shared,
                 #[inline(always)]
                 |handler, payload| {
@@ -320,8 +320,9 @@ impl<T: Transport> EndpointMut<'_, T> {
                     handle(handler, payload);
                 },
             );
+        if !(has_news | self.multiplexer.run_scheduled(self.shared)) {
+            return Polled { messages: 0, has_events: false };
         }
-        self.send_queued();
         let Some(active) = &mut self.state().active else { return Polled { messages, has_events: false } };
         active.was_in_use |= messages > 0;
         Polled { messages, has_events: !active.events.is_empty() }

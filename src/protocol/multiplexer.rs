@@ -78,10 +78,10 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Does the first half of [`Self::progress`], and gives active messages to `handle` in place.
     #[inline(always)]
-    pub(super) fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) {
+    pub(super) fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) -> bool {
         self.bytes_since_poll = 0;
         let others = Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
-        self.transport.poll(&mut HandlerDispatcher { others, handle });
+        self.transport.poll(&mut HandlerDispatcher { others, handle })
     }
 
     /// Does the second half. Returns true if anything was sent or completed.

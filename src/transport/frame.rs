@@ -129,6 +129,13 @@ impl<F: FnMut(SpanMut<'_>) -> usize> Payload for Packed<F> {
     }
 }
 
+/// Runs a [`Sink`]'s slow path. Its [`Origin`] and frame are then stored only where this is called. As plain arguments
+/// they would be stored for every frame, ahead of the fast path.
+#[inline(never)]
+pub(crate) fn out_of_line<R>(slow_path: impl FnOnce() -> R) -> R {
+    slow_path()
+}
+
 /// A received frame. The peer may still be able to write its bytes, so read each once.
 #[derive(Clone, Copy, Debug)]
 pub struct RawFrame<'a> {

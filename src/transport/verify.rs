@@ -4,7 +4,9 @@ use arrayvec::ArrayVec;
 
 use crate::sys::span::Span;
 
-use super::frame::{MAX_WORDS, Origin, RawFrame, SessionEnd, SessionMerge, Sink, VERIFIED, Violation};
+use super::frame::{
+    MAX_WORDS, Origin, RawFrame, SessionEnd, SessionMerge, Sink, VERIFIED, Violation, out_of_line,
+};
 
 fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
     [&kind.to_le_bytes(), words, payload].into_iter().fold(0, crc32c::crc32c_append).into()
@@ -23,14 +25,8 @@ pub(super) struct Verifying<'a, S> {
 
 impl<S: Sink> Verifying<'_, S> {
     #[cold]
-    #[inline(never)]
-    fn check(
-        sink: &mut S,
-        from: Origin<'_>,
-        kind: u16,
-        words: Span<'_>,
-        payload: Span<'_>,
-    ) -> Result<(), Violation> {
+    fn check(sink: &mut S, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        let RawFrame { kind, words, payload } = frame;
         let kind = kind & !VERIFIED;
         // The copies are checked and handed over, since the peer can still write the originals.
         let words = words.to_vec();
@@ -50,7 +46,8 @@ impl<S: Sink> Sink for Verifying<'_, S> {
         if frame.kind & VERIFIED == 0 {
             self.sink.frame(from, frame)
         } else {
-            Self::check(self.sink, from, frame.kind, frame.words, frame.payload)
+            let sink = &mut *self.sink;
+            out_of_line(move || Self::check(sink, from, frame))
         }
     }
 
