@@ -19,6 +19,9 @@ use crate::transport::{Identity, SystemTransport};
 use super::domain::Domain;
 use super::state::{CLOSED, State};
 
+/// A port's domain has no other endpoint. As a constant, its handle costs a send no load to wait for.
+const ENDPOINT: EndpointHandle = EndpointHandle::FIRST;
+
 /// What peers and the caller need to know of a port.
 #[derive(Clone, Copy, Debug)]
 pub struct Description {
@@ -34,7 +37,6 @@ pub struct Description {
 /// [`Self::descriptor`].
 pub struct Port {
     domain: Arc<Domain>,
-    handle: EndpointHandle,
     signal: Arc<Signal>,
 }
 
@@ -45,7 +47,8 @@ impl Port {
         let signal = Arc::new(Signal::with_descriptor()?);
         let config = EndpointConfig { active_signal: Some(signal.clone()), ..Default::default() };
         let handle = domain.open_endpoint(Identity::default(), config)?;
-        let port = Self { domain, handle, signal };
+        assert_eq!(handle, ENDPOINT, "the domain is new");
+        let port = Self { domain, signal };
         let description = port.enter(|endpoint| Description {
             name: endpoint.name(),
             verbs_gigabits: endpoint.transport().verbs_gigabits(),
@@ -55,7 +58,7 @@ impl Port {
 
     #[inline(always)]
     fn enter<R>(&self, work: impl FnOnce(&mut EndpointMut<'_, SystemTransport>) -> R) -> Result<R> {
-        self.domain.enter(|state| Ok(work(&mut state.endpoint(self.handle)?)))
+        self.domain.enter(|state| Ok(work(&mut state.endpoint(ENDPOINT)?)))
     }
 
     /// The fast path of [`Self::send`]. Returns `None` if nothing was done.
@@ -63,7 +66,7 @@ impl Port {
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
         self.domain.enter_at_once(
             #[inline(always)]
-            |state| state.engine.endpoint(self.handle)?.try_send_active(to, handler, payload),
+            |state| state.engine.endpoint(ENDPOINT)?.try_send_active(to, handler, payload),
         )?
     }
 
@@ -112,7 +115,7 @@ impl Port {
         // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
         self.signal.notify();
         state.begin_poll();
-        Some(state.engine.endpoint(self.handle)?.poll_active(handle))
+        Some(state.engine.endpoint(ENDPOINT)?.poll_active(handle))
     }
 
     pub fn next_event(&self) -> Result<Option<Event>> {
@@ -128,7 +131,7 @@ impl Port {
     pub fn arm(&self) -> Result<bool> {
         self.domain.enter(|state| {
             self.signal.arm_descriptor();
-            Ok(state.prepare_sleep(&self.signal) && !state.endpoint(self.handle)?.has_events())
+            Ok(state.prepare_sleep(&self.signal) && !state.endpoint(ENDPOINT)?.has_events())
         })
     }
 
@@ -139,6 +142,6 @@ impl Port {
 
     /// Waits until what was sent has been delivered.
     pub fn close(&self) -> Result<()> {
-        self.domain.close_endpoint(self.handle)
+        self.domain.close_endpoint(ENDPOINT)
     }
 }

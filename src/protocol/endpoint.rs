@@ -61,6 +61,8 @@ pub struct EndpointHandle {
 impl EndpointHandle {
     /// No engine has this endpoint.
     pub(crate) const NONE: Self = Self { endpoint: u32::MAX, multiplexer: u32::MAX };
+    /// A new engine gives this to the first endpoint that it opens.
+    pub(crate) const FIRST: Self = Self { endpoint: 0, multiplexer: 0 };
 
     pub(crate) fn new(endpoint: EndpointIndex, multiplexer: usize) -> Self {
         Self { endpoint: endpoint as u32, multiplexer: multiplexer as u32 }

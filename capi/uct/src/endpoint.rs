@@ -249,8 +249,11 @@ pub(crate) unsafe extern "C" fn am_short(
             8 + bytes.len(),
             #[inline(always)]
             move |mut room: SpanMut<'_>| {
+                let len = room.reborrow().skip(8).fill(bytes);
+                // The header goes last, since the copy spills registers. A store between two of a slot's lets the
+                // polling peer take the cache line back.
                 room.set_word(0, u64::from_le(header));
-                8 + room.skip(8).fill(bytes)
+                8 + len
             },
         )
     };
