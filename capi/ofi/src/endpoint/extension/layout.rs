@@ -1,28 +1,29 @@
 //! The source of `rdma/fi_ext_rsfab.h`. Programs are compiled against it, so fields are only ever appended, and each
 //! such change raises [`FI_RSFAB_EXT_VERSION`].
 #![allow(non_camel_case_types)]
+#![allow(unreachable_pub, reason = "cbindgen writes only public items into the header")]
 
 use std::ffi::{c_char, c_int};
 
 use crate::abi::{fi_addr_t, fid_ep};
 
 /// Rises whenever a structure here grows.
-pub(super) const FI_RSFAB_EXT_VERSION: u32 = 1;
+pub const FI_RSFAB_EXT_VERSION: u32 = 1;
 
 /// Nothing has needed the peer yet.
-pub(super) const FI_RSFAB_PATH_NONE: u32 = 0;
+pub const FI_RSFAB_PATH_NONE: u32 = 0;
 /// First contact is under way.
-pub(super) const FI_RSFAB_PATH_CONNECTING: u32 = 1;
-pub(super) const FI_RSFAB_PATH_SELF: u32 = 2;
-pub(super) const FI_RSFAB_PATH_SHM: u32 = 3;
-pub(super) const FI_RSFAB_PATH_UDP: u32 = 4;
-pub(super) const FI_RSFAB_PATH_VERBS: u32 = 5;
+pub const FI_RSFAB_PATH_CONNECTING: u32 = 1;
+pub const FI_RSFAB_PATH_SELF: u32 = 2;
+pub const FI_RSFAB_PATH_SHM: u32 = 3;
+pub const FI_RSFAB_PATH_UDP: u32 = 4;
+pub const FI_RSFAB_PATH_VERBS: u32 = 5;
 /// The peer has closed or failed.
-pub(super) const FI_RSFAB_PATH_ENDED: u32 = 6;
+pub const FI_RSFAB_PATH_ENDED: u32 = 6;
 
 /// What one path of an endpoint has carried, for past peers too. Bytes are payload.
 #[repr(C)]
-pub(super) struct fi_rsfab_counters {
+pub struct fi_rsfab_counters {
     /// Set it to the structure's size. It comes back as the number of bytes filled in.
     pub size: usize,
     pub sent_messages: u64,
@@ -38,7 +39,7 @@ pub(super) struct fi_rsfab_counters {
 
 /// The session with one peer. What is not known is 0.
 #[repr(C)]
-pub(super) struct fi_rsfab_peer {
+pub struct fi_rsfab_peer {
     /// Set it to the structure's size. It comes back as the number of bytes filled in.
     pub size: usize,
     /// One of FI_RSFAB_PATH_*.
@@ -60,7 +61,7 @@ pub(super) struct fi_rsfab_peer {
 /// What fi_open_ops gives for FI_RSFAB_EP_OPS. Any thread may make these calls at any threading level.
 /// They return 0 or a negative FI_E* code.
 #[repr(C)]
-pub(super) struct fi_rsfab_ops_ep {
+pub struct fi_rsfab_ops_ep {
     /// The provider's size of this table. Calls past it are absent.
     pub size: usize,
     /// The provider's FI_RSFAB_EXT_VERSION.
