@@ -20,7 +20,7 @@ const GRH_OFFSET: usize = 64 - GRH_LEN;
 /// The Q_Key has its top bit clear, since a key with that bit set needs privileges.
 const QUEUE_KEY: u32 = u32::from_be_bytes(*b"rsfb");
 const MOST_CHAINED: usize = 64;
-const POLL_BATCH: usize = 16;
+pub(crate) const POLL_BATCH: usize = 16;
 const REPOST_BATCH: usize = 16;
 const LONGEST_SIGNAL_PERIOD: usize = 64;
 

@@ -18,7 +18,8 @@ use std::ptr::NonNull;
 pub(crate) use adapter::{Adapter, AddressHandle, Event, Route};
 pub(crate) use costs::Costs;
 pub(crate) use datagram::{
-    DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, Source, open_datagrams, restart_datagrams,
+    DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, POLL_BATCH, Source, open_datagrams,
+    restart_datagrams,
 };
 pub(crate) use memory::{Access, Pin, is_pinning_fork_safe, memory_limit};
 pub(crate) use ports::own_numa_node;

@@ -200,6 +200,11 @@ impl<W: Wire> DatagramEngine<W> {
         self.deadline
     }
 
+    /// Returns how many peers [`Self::advance`] may send to when their timers run out.
+    pub fn timed_peers(&self) -> usize {
+        self.openings.len() + self.scheduled.len()
+    }
+
     /// Has [`Self::advance`] look at the session by `due`.
     fn schedule(&mut self, peer: Peer, due: Time) {
         if let Some(session) = self.session_mut(peer)

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use crate::sys::verbs::Source;
+use crate::sys::verbs::{POLL_BATCH, Source};
 use crate::transport::datagram::{Carrier, MICROSECOND, Time, packet};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Sink;
@@ -14,7 +14,7 @@ use super::{Address, Network, UDP, VERBS};
 const BUSY_TIME: Time = 200 * MICROSECOND;
 /// After that it is read this often, so that an idle socket does not slow the other paths.
 const IDLE_INTERVAL: Time = 2 * MICROSECOND;
-/// These bound the time that a flood can take from one poll.
+/// These bound the time that a flood can take from one poll, together with [`Network::answers_due`].
 const READS_PER_POLL: usize = 32;
 const BATCHES_PER_POLL: usize = 8;
 
@@ -36,7 +36,11 @@ impl Network {
         let mut any = self.uses(VERBS) && self.read_queue(now, directory, sink);
         if self.uses(UDP) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
             // After a wait the first datagram is most likely the only one, and someone waits for it.
-            let most = if streaming || now - last_read > 10 * IDLE_INTERVAL { READS_PER_POLL } else { 1 };
+            let most = if streaming || now - last_read > 10 * IDLE_INTERVAL {
+                READS_PER_POLL + self.answers_due()
+            } else {
+                1
+            };
             any |= self.read_socket(now, most, directory, sink);
         }
         self.advance(now, directory);
@@ -63,8 +67,14 @@ impl Network {
             udp.check_unused_sockets();
             udp.has_errors = true;
         }
-        self.read_socket(now, READS_PER_POLL, directory, sink);
+        self.read_socket(now, READS_PER_POLL + self.answers_due(), directory, sink);
         self.advance(now, directory);
+    }
+
+    /// Returns how many more datagrams a poll may read: an answer and a hello or probe from each peer that it may send
+    /// to. A slow host that read fewer would lose the answers, and so repeat its hellos and probes without end.
+    fn answers_due(&self) -> usize {
+        2 * self.engine.timed_peers()
     }
 
     /// Has the next datagram wake the helper.
@@ -88,6 +98,7 @@ impl Network {
 
     #[inline]
     fn read_queue(&mut self, now: Time, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+        let batches = BATCHES_PER_POLL + self.answers_due() / POLL_BATCH;
         let Self { ud_receiver: Some(receiver), engine, wires, .. } = self else { return false };
         let mut batch = || {
             receiver.receive(|Source { gid, lid, queue }, bytes| {
@@ -98,7 +109,7 @@ impl Network {
                 }
             })
         };
-        (0..BATCHES_PER_POLL).take_while(|_| batch()).count() > 0
+        (0..batches).take_while(|_| batch()).count() > 0
     }
 
     fn read_socket(
