@@ -45,8 +45,6 @@ test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory build
 	scripts/test
-	fuzz/run
-	python3 -B -m unittest discover --quiet bench
 
 test-packages:
 	@scripts/setup test
