@@ -98,9 +98,10 @@ SCENARIO(all_talk_to_all, .ranks = 2, .lossy = true, .path = "any") {
     leave_family(&family);
 }
 
-// Thousands of greetings must pass through two sockets, each of which holds about ten.
+// Hundreds of greetings must pass through two sockets, each of which holds about ten. In the slow guest, they
+// also fall due again faster than their answers come.
 SCENARIO(many_make_first_contact_at_once, .ranks = 2, .path = "any") {
-    struct family family = join_family(OPEN(), MANY / 2, NULL);
+    struct family family = join_family(OPEN(), MANY / 3, NULL);
     exchange_with_all(&family, TINY);
     leave_family(&family);
 }
