@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -101,18 +101,27 @@ fn prove_path() -> Result<PathProof> {
 /// Runs a command under the time limit, and gives all that it printed.
 pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     // The output goes to a file, because a grandchild could hold a pipe open for ever.
-    let mut file = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
-    let mut child =
-        command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?).spawn()?;
-    let Some(status) = child.wait_timeout(TIME_LIMIT)? else {
+    let file = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
+    let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?).spawn()?;
+    wait_for_output(child, file, TIME_LIMIT)
+}
+
+/// Waits for a child that prints to `file`. An MPI's launcher can hang after a rank has said why it failed, so the
+/// output also explains a timeout.
+fn wait_for_output(mut child: Child, mut file: File, time_limit: Duration) -> Result<String> {
+    let status = child.wait_timeout(time_limit)?;
+    if status.is_none() {
         child.kill()?;
-        bail!("it was still running after {} s", TIME_LIMIT.as_secs());
-    };
+    }
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes).into_owned();
-    if status.success() { Ok(text) } else { bail!("it ended with {status}{}", explanation(&text)) }
+    match status {
+        Some(status) if status.success() => Ok(text),
+        Some(status) => bail!("it ended with {status}{}", explanation(&text)),
+        None => bail!("it was still running after {} s{}", time_limit.as_secs(), explanation(&text)),
+    }
 }
 
 /// Returns a colon and the line of `output` that best explains a failure, which is rsfab's own if there is one. It
@@ -235,4 +244,20 @@ pub(crate) fn ucx_methods(plugin: &Path) -> [Option<LoadMethod<'_>>; 2] {
         Some(LoadMethod { variable: "UCX_PLUGIN_PATH", path: plugins::folder_of(plugin) }),
         Some(LoadMethod { variable: "LD_PRELOAD", path: plugin }),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_timeout_names_the_cause_that_was_printed() {
+        let mut file = tempfile::tempfile().unwrap();
+        writeln!(file, "starting\nrsfab: no interface matches").unwrap();
+        let child = Command::new("sleep").arg("60").spawn().unwrap();
+        let error = wait_for_output(child, file, Duration::ZERO).unwrap_err();
+        assert_eq!(error.to_string(), "it was still running after 0 s: no interface matches");
+    }
 }
