@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker};
+use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker, failed_start};
 use rsfab_tests::{Finished, Job, plugin_dir};
 
 use crate::rig;
@@ -162,9 +162,8 @@ pub(crate) fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
     for (line, cause) in cases {
         let folder = tempfile::tempdir()?;
         install(folder.path(), &[PROVIDER, UCX_TRANSPORT])?;
-        let job = script(mpi, &format!(r#"{line} "$CHECK" blocking"#))?;
-        let job = job.env("RSFAB", folder.path().join("rsfab")).run()?;
-        ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job ran: {job}");
+        let job = script(mpi, &format!(r#"{line} "$CHECK""#))?.env("RSFAB", folder.path().join("rsfab"));
+        let job = failed_start::expect(mpi, |program| Ok(job.env("CHECK", program)))?;
         ensure!(job.stderr.contains(cause), "expected {cause:?}: {job}");
     }
     Ok(())

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use benchmarks::PAIR;
 use libtest_mimic::Trial;
-use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker};
+use rsfab_tests::mpi::{Layout, Mpi, Recipe, checker, failed_start};
 use rsfab_tests::{run_suite, trial, trial_alone};
 
 const DISTANT_PAIR: Layout = Layout::TwoHosts { ranks_on_each: 1, loss_percent: 0 };
@@ -71,7 +71,7 @@ fn recipe_trials(mpi: Mpi, all: bool) -> Vec<Trial> {
 fn all_traffic_trials(mpi: Mpi, all: bool) -> Vec<Trial> {
     let mut trials = vec![
         section(mpi, "threads", PAIR, "threads"),
-        trial(format!("{mpi}::fails_without_the_plugin"), move || checker::fails_without_the_plugin(mpi)),
+        trial(format!("{mpi}::fails_without_the_plugin"), move || failed_start::without_the_plugin(mpi)),
         checker_on(mpi, "2_ranks", PAIR),
         checker_on(mpi, "two_hosts", two_hosts(0)),
     ];

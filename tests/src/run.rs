@@ -7,7 +7,7 @@ use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +19,7 @@ use crate::{Core, Missing, guest, plugin, plugin_dir, program};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a launcher gets to end ranks that it put in other process groups.
 const GRACE: Duration = Duration::from_secs(3);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The start of an `unshare` command line that works for this user, if namespaces are allowed at all.
 pub fn namespaces() -> Result<Vec<OsString>, Missing> {
@@ -115,6 +116,11 @@ impl Job {
 
     /// Runs the command to its end, then kills what is left of its process group. Running out of time is an error.
     pub fn run(&self) -> Result<Finished> {
+        self.run_until(|| false)
+    }
+
+    /// As [`Job::run`], but outside the guest it also ends the command once `is_over` says so, which is no error.
+    pub fn run_until(&self, mut is_over: impl FnMut() -> bool) -> Result<Finished> {
         if self.is_in_guest {
             let (status, stdout, stderr) = guest::run(&self.to_string(), self.timeout)?;
             return Ok(Finished {
@@ -143,9 +149,13 @@ impl Job {
             .spawn()
             .with_context(|| format!("cannot start {self}"))?;
 
+        let deadline = Instant::now() + self.timeout;
+        let mut in_time = true;
+        while in_time && child.wait_timeout(CHECK_INTERVAL)?.is_none() && !is_over() {
+            in_time = Instant::now() < deadline;
+        }
         // Signalling fails only when the group is already empty.
         let group = Pid::from_child(&child);
-        let in_time = child.wait_timeout(self.timeout)?.is_some();
         if !in_time {
             kill_process_group(group, Signal::TERM).ok();
             child.wait_timeout(GRACE)?;

@@ -93,12 +93,3 @@ pub fn finds_the_known_faults(recipe: Recipe, mpi: Mpi) -> Result<()> {
     }
     Ok(())
 }
-
-/// The recipes for all traffic must leave an MPI no other transport to fall back on.
-pub fn fails_without_the_plugin(mpi: Mpi) -> Result<()> {
-    let empty = tempfile::tempdir()?;
-    let launcher = mpi.launcher(Layout::OneHost { ranks: 2 })?.env("FI_PROVIDER_PATH", empty.path());
-    let job = launcher.arg(program(mpi)?).arg("blocking").run()?;
-    ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job started: {job}");
-    Ok(())
-}

@@ -1,6 +1,7 @@
 //! Running MPI jobs, and proving that their bytes went through rsfab.
 
 pub mod checker;
+pub mod failed_start;
 mod layout;
 mod mpis;
 mod recipes;
