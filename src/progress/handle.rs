@@ -127,6 +127,12 @@ impl HelperHandle {
         is_late
     }
 
+    /// Has the next [`Self::take_over_if_late`] find the helper thread late.
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn make_late(&self) {
+        self.helper.set_due_at(Instant::now() - LATENESS);
+    }
+
     /// Has the helper thread make progress whenever something new arrives on `descriptor`, until that is closed.
     pub(crate) fn add_descriptor(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);

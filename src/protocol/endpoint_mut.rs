@@ -320,10 +320,8 @@ impl<T: Transport> EndpointMut<'_, T> {
                     handle(handler, payload);
                 },
             );
-        let has_worked = has_news | self.multiplexer.run_scheduled(self.shared);
-        // A transport that stands in for the helper thread hands over messages without counting that as work.
-        if !has_worked && messages == 0 {
-            return Polled { messages, has_events: false };
+        if !(has_news | self.multiplexer.run_scheduled(self.shared)) {
+            return Polled { messages: 0, has_events: false };
         }
         let Some(active) = &mut self.state().active else { return Polled { messages, has_events: false } };
         active.was_in_use |= messages > 0;

@@ -127,7 +127,7 @@ pub trait Transport: Host {
     /// Says that something has begun to wait for `peer` to consume frames, which must wake an armed transport.
     fn await_room(&mut self, peer: Peer);
 
-    /// Hands `sink` what has arrived. Returns true if there was anything.
+    /// Hands `sink` what has arrived. Returns false only if there was nothing, so that the caller may sleep.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// Does the work that is too slow for every poll. `elapsed` is given when timers are due, and leaves out time in

@@ -144,12 +144,15 @@ impl SystemTransport {
         self.network.as_mut().filter(|network| network.engine.has_unsent(peer))
     }
 
+    /// Returns true if the helper thread was late, in which case `sink` may have been given frames.
     #[cold]
     #[inline(never)]
-    fn stand_in_for_helper(&mut self, sink: &mut impl Sink) {
-        if self.helper.take_over_if_late() {
+    fn stand_in_for_helper(&mut self, sink: &mut impl Sink) -> bool {
+        let is_late = self.helper.take_over_if_late();
+        if is_late {
             self.service(sink, None);
         }
+        is_late
     }
 
     #[inline(never)]
@@ -323,8 +326,8 @@ impl Transport for SystemTransport {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.polls = self.polls.wrapping_add(1);
-        if self.polls == 0 {
-            self.stand_in_for_helper(sink);
+        if self.polls == 0 && self.stand_in_for_helper(sink) {
+            return true;
         }
         let mut any = self.shm.poll(&mut self.directory, &mut Verifying { sink });
         if self.network.as_ref().is_some_and(Network::is_in_use) {

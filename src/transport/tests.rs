@@ -257,6 +257,23 @@ fn a_caller_learns_of_a_close_though_no_refusal_reaches_it() {
 }
 
 #[test]
+fn a_poll_that_stands_in_for_the_helper_reports_what_it_hands_over() {
+    let mut pair = Pair::new(Path::Udp, [""; 3]);
+    let [sender, _, _, receiver, ..] = pair.members[..] else { unreachable!() };
+    pair.deliver(sender, receiver, 1);
+    // One poll in 256 checks on the helper thread.
+    for _ in 0..1024 {
+        pair.send(sender, receiver, 1);
+        let (transport, arrivals) = (&mut pair.transports[1], &mut pair.arrivals[1]);
+        transport.helper.make_late();
+        let has_worked = transport.poll(arrivals);
+        assert!(has_worked || arrivals.streams.is_empty(), "a caller could sleep with this frame unseen");
+        pair.receive(sender, receiver, 1);
+        pair.transports[0].poll(&mut pair.arrivals[0]);
+    }
+}
+
+#[test]
 fn a_datagram_for_no_endpoint_is_counted_once() {
     let mut pair = Pair::new(Path::Udp, [""; 3]);
     let [first, second, third, ..] = pair.members[..] else { unreachable!() };
