@@ -28,6 +28,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(30);
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 /// This starts the line of the answer, since the libraries that an experiment loads may print lines too.
 const ANSWER_MARK: &str = "rsfab probe answer: ";
+/// This starts each line that `FI_RSFAB_STATS` asks for.
+pub(crate) const STATS_MARK: &str = "rsfab: stats ";
 /// With these an MPI would join the job that the command itself was started in.
 const LAUNCHER_VARIABLES: [&str; 4] = ["PMI_", "PMIX_", "SLURM_", "OMPI_MCA_ess"];
 
@@ -127,7 +129,8 @@ fn wait_for_output(mut child: Child, mut file: File, time_limit: Duration) -> Re
 /// Returns a colon and the line of `output` that best explains a failure, which is rsfab's own if there is one. It
 /// returns nothing if no line has words.
 pub(crate) fn explanation(output: &str) -> String {
-    let mut lines = output.lines().map(str::trim).filter(|line| !line.starts_with(ANSWER_MARK));
+    let is_routine = |line: &str| line.starts_with(ANSWER_MARK) || line.starts_with(STATS_MARK);
+    let mut lines = output.lines().map(str::trim).filter(|line| !is_routine(line));
     let own = lines.clone().find(|line| line.starts_with("rsfab: "));
     let line = own.or_else(|| lines.find(|line| line.contains(char::is_alphabetic)));
     line.map(|line| format!(": {:.300}", line.trim_start_matches("rsfab: "))).unwrap_or_default()
@@ -255,7 +258,7 @@ mod tests {
     #[test]
     fn a_timeout_names_the_cause_that_was_printed() {
         let mut file = tempfile::tempfile().unwrap();
-        writeln!(file, "starting\nrsfab: no interface matches").unwrap();
+        writeln!(file, "starting\nrsfab: stats pid=1\nrsfab: no interface matches").unwrap();
         let child = Command::new("sleep").arg("60").spawn().unwrap();
         let error = wait_for_output(child, file, Duration::ZERO).unwrap_err();
         assert_eq!(error.to_string(), "it was still running after 0 s: no interface matches");

@@ -257,20 +257,20 @@ fn a_caller_learns_of_a_close_though_no_refusal_reaches_it() {
 }
 
 #[test]
-fn a_poll_that_stands_in_for_the_helper_reports_what_it_hands_over() {
+fn a_poll_that_stands_in_for_the_helper_counts_as_work() {
     let mut pair = Pair::new(Path::Udp, [""; 3]);
-    let [sender, _, _, receiver, ..] = pair.members[..] else { unreachable!() };
-    pair.deliver(sender, receiver, 1);
-    // One poll in 256 checks on the helper thread.
-    for _ in 0..1024 {
-        pair.send(sender, receiver, 1);
-        let (transport, arrivals) = (&mut pair.transports[1], &mut pair.arrivals[1]);
-        transport.helper.make_late();
-        let has_worked = transport.poll(arrivals);
-        assert!(has_worked || arrivals.streams.is_empty(), "a caller could sleep with this frame unseen");
-        pair.receive(sender, receiver, 1);
-        pair.transports[0].poll(&mut pair.arrivals[0]);
+    let [caller, _, _, called, ..] = pair.members[..] else { unreachable!() };
+    pair.transports[0].connect(caller.index, &called.name, Purpose::Send);
+    // Polls pass over a network that has no session, so only one that stands in can read the hello.
+    let start = Instant::now();
+    let mut has_worked = false;
+    while pair.transports[1].snapshot(called.index).peers.is_empty() {
+        assert!(start.elapsed() < WATCHDOG, "no poll stood in");
+        pair.transports[0].service(&mut pair.arrivals[0], None);
+        pair.transports[1].helper.make_late();
+        has_worked = pair.transports[1].poll(&mut pair.arrivals[1]);
     }
+    assert!(has_worked, "a caller could sleep without seeing what this poll read");
 }
 
 #[test]

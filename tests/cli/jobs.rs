@@ -162,8 +162,9 @@ pub(crate) fn fail_rather_than_move(mpi: Mpi) -> Result<()> {
     for (line, cause) in cases {
         let folder = tempfile::tempdir()?;
         install(folder.path(), &[PROVIDER, UCX_TRANSPORT])?;
-        let job = script(mpi, &format!(r#"{line} "$CHECK""#))?.env("RSFAB", folder.path().join("rsfab"));
-        let job = failed_start::expect(mpi, |program| Ok(job.env("CHECK", program)))?;
+        let job =
+            script(mpi, &format!(r#"{line} "$CHECK" blocking"#))?.env("RSFAB", folder.path().join("rsfab"));
+        let job = failed_start::expect(mpi, |checker| job.env("CHECK", checker))?;
         ensure!(job.stderr.contains(cause), "expected {cause:?}: {job}");
     }
     Ok(())

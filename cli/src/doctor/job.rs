@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crate::exports::{self, Changes, Choice, Shell};
 use crate::findings::Findings;
 use crate::mpi::Mpi;
-use crate::probe::Probe;
+use crate::probe::{Probe, STATS_MARK};
 use crate::sys::mpi::RANKS;
 
 const SET_UP: &str = "eval \"$(rsfab env)\"";
@@ -76,5 +76,5 @@ fn run(mpi: &Mpi, changes: Changes) -> Result<Outcome> {
     let library = mpi.own_library().context("its library is not in the launcher's prefix")?;
     let probe = Probe::new("mpi", Some(&library)).changed(changes).env("FI_RSFAB_STATS", "1");
     let (wrong_results, output) = probe.launched_by(mpi.launcher_on_this_host(RANKS))?.run()?;
-    Ok(Outcome { opened_rsfab: output.contains("rsfab: stats "), wrong_results })
+    Ok(Outcome { opened_rsfab: output.contains(STATS_MARK), wrong_results })
 }

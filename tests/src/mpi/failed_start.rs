@@ -20,14 +20,19 @@ use crate::{Finished, Job, program};
 /// How long the launcher may take to exit, or to start another rank, while no rank is alive.
 const LAUNCHER_GRACE: Duration = Duration::from_secs(10);
 
-/// Runs the job that `launching` makes, and requires that it fails before any rank reaches the section `blocking`.
-/// `launching` is given the program that each rank must run, which needs no arguments.
-pub fn expect(mpi: Mpi, launching: impl FnOnce(&Path) -> Result<Job>) -> Result<Finished> {
-    let ranks = Ranks::new(&checker::program(mpi)?)?;
-    let job = launching(&ranks.file("program"))?;
-    let mut job = if mpi == Mpi::Open5 { job.run_until(ranks.watch())? } else { job.run()? };
-    job.stdout += &ranks.output("stdout");
-    job.stderr += &ranks.output("stderr");
+/// Runs the job that `launching` makes from the checker's path, and requires that it fails before the
+/// section `blocking`, which the job must name.
+pub fn expect(mpi: Mpi, launching: impl FnOnce(&Path) -> Job) -> Result<Finished> {
+    let checker = checker::program(mpi)?;
+    let job = match mpi {
+        Mpi::Open5 | Mpi::Open5OnUcx => {
+            let ranks = Ranks::running(&checker)?;
+            let job = launching(&ranks.program()).run_until(ranks.watch())?;
+            ensure!(ranks.lock_file().exists(), "no rank was started: {job}");
+            job
+        }
+        _ => launching(&checker).run()?,
+    };
     ensure!(!job.status.success() && !job.stdout.contains("section blocking"), "the job ran: {job}");
     Ok(job)
 }
@@ -36,40 +41,38 @@ pub fn expect(mpi: Mpi, launching: impl FnOnce(&Path) -> Result<Job>) -> Result<
 pub fn without_the_plugin(mpi: Mpi) -> Result<()> {
     let empty = tempfile::tempdir()?;
     let launcher = mpi.launcher(Layout::OneHost { ranks: 2 })?.env("FI_PROVIDER_PATH", empty.path());
-    expect(mpi, |program| Ok(launcher.arg(program))).map(drop)
+    expect(mpi, |checker| launcher.arg(checker).arg("blocking")).map(drop)
 }
 
-/// A folder with a program that runs the checker. Each rank writes its output there, where a stuck launcher cannot
-/// lose it, and holds a shared lock on the file `alive` until it ends.
+/// A folder with a wrapper for the ranks' program. It holds a shared lock on a file there until the rank ends.
 struct Ranks {
     folder: TempDir,
 }
 
 impl Ranks {
-    fn new(checker: &Path) -> Result<Self> {
+    fn running(wrapped: &Path) -> Result<Self> {
         let ranks = Self { folder: tempfile::tempdir()? };
-        let quoted = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();
-        let [flock, checker] = [&program("flock")?, checker].map(quoted);
-        let [alive, stdout, stderr] = ["alive", "stdout", "stderr"].map(|name| quoted(&ranks.file(name)));
-        let line =
-            format!("exec {flock} --shared --no-fork {alive} {checker} blocking >>{stdout} 2>>{stderr}");
-        fs::write(ranks.file("program"), format!("#!/bin/sh\n{line}\n"))?;
-        fs::set_permissions(ranks.file("program"), PermissionsExt::from_mode(0o700))?;
+        let [flock, lock, wrapped] = [&program("flock")?, &ranks.lock_file(), wrapped]
+            .map(|path| shell_words::quote(&path.to_string_lossy()).into_owned());
+        fs::write(
+            ranks.program(),
+            format!("#!/bin/sh\nexec {flock} --shared --no-fork {lock} {wrapped} \"$@\"\n"),
+        )?;
+        fs::set_permissions(ranks.program(), PermissionsExt::from_mode(0o700))?;
         Ok(ranks)
     }
 
-    fn file(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+    fn program(&self) -> PathBuf {
+        self.folder.path().join("program")
     }
 
-    /// It is empty if no rank was started.
-    fn output(&self, name: &str) -> String {
-        String::from_utf8_lossy(&fs::read(self.file(name)).unwrap_or_default()).into_owned()
+    fn lock_file(&self) -> PathBuf {
+        self.folder.path().join("lock")
     }
 
     /// The first rank creates the file, so this is false until one has started.
     fn have_ended(&self) -> bool {
-        File::open(self.file("alive")).is_ok_and(|file| file.try_lock().is_ok())
+        File::open(self.lock_file()).is_ok_and(|file| file.try_lock().is_ok())
     }
 
     /// Returns a test of whether the launcher has outlived the ranks. A rank that hangs keeps it false, and so still
