@@ -27,10 +27,6 @@ unsigned long long proc_number(const char *path, const char *name, int base) {
     fail("%s has no %s", path, name);
 }
 
-size_t resident_bytes(void) {
-    return proc_number("/proc/self/smaps_rollup", "Rss", 10) * KIB;
-}
-
 size_t resident_data_bytes(void) {
     const char *status = "/proc/self/status";
     return (proc_number(status, "RssAnon", 10) + proc_number(status, "RssShmem", 10)) * KIB;

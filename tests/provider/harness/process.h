@@ -8,7 +8,6 @@
 
 // A "Name: value" line of a file in /proc, parsed in the given base.
 unsigned long long proc_number(const char *path, const char *name, int base);
-size_t resident_bytes(void);
 // Without pages of files, which the kernel may drop and read again at any time.
 size_t resident_data_bytes(void);
 size_t allocated_bytes(void);

@@ -164,15 +164,16 @@ SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace,
     node_leave(node);
 }
 
-SCENARIO(one_active_peer_costs_under_four_mebibytes, .needs_real_speed = true, .ranks = 2) {
+// Pages of libraries are left out, since how many the kernel maps depends on what its page cache holds.
+SCENARIO(one_active_peer_costs_under_three_mebibytes, .needs_real_speed = true, .ranks = 2) {
     load_provider();
-    size_t before = resident_bytes();
+    size_t before = resident_data_bytes();
     struct node *node = JOIN();
     for (int round = 0; round < 100; round++)
         converse(node, 1 - rank);
     malloc_trim(0);
-    size_t added = resident_bytes() - before;
+    size_t added = resident_data_bytes() - before;
     note("%zu KiB added", added / KIB);
-    CHECK(added < 4 * MIB);
+    CHECK(added < 3 * MIB);
     node_leave(node);
 }
