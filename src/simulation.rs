@@ -1,6 +1,8 @@
 //! The layers that `sim` runs by themselves, which have no I/O. This is no interface for any other program.
 
-pub use crate::bulk::{Bulk, BulkError, ConnectionParameters, Registration, RemoteMemory, WorkRequest};
+pub use crate::bulk::{
+    Bulk, BulkError, ConnectionParameters, Opened, Registration, RemoteMemory, WorkRequest,
+};
 pub use crate::protocol::{
     BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
 };

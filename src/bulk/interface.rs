@@ -84,7 +84,18 @@ pub struct WorkRequest<'a> {
 pub enum BulkError {
     /// One side had withdrawn its memory, which is no fault of the fabric.
     MemoryWithdrawn,
+    /// The transport wants its queue pairs for another peer, or has better routes.
+    Retired,
     Broken(String),
+}
+
+/// What has come of asking a transport for a connection.
+pub enum Opened {
+    Ready(Box<dyn Bulk>),
+    /// Routes are being checked, for at most about 100 ms. Ask again at the next poll.
+    Later,
+    /// The user has been told why, if there is anything to tell.
+    Refused,
 }
 
 /// One end of a connection to a peer.
@@ -119,6 +130,9 @@ pub trait Bulk: Send {
     /// Calls `finished` for each piece of work that is done, in the order of posting. A read that went through a
     /// bounce buffer comes with its bytes, which the caller copies into place.
     fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError>;
+
+    /// Returns why the connection must end, if that is known without a poll.
+    fn alert(&self) -> Option<BulkError>;
 
     /// Has the next finished work wake the helper thread.
     fn arm(&self);

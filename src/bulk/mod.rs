@@ -5,9 +5,13 @@
 //! spread to every part of the protocol.
 
 mod interface;
+mod pool;
 mod rdma;
+mod route;
+mod status;
 
 pub use interface::{
-    Access, Bulk, BulkError, ConnectionParameters, Direction, Registration, RemoteMemory, WorkRequest,
+    Access, Bulk, BulkError, ConnectionParameters, Direction, Opened, Registration, RemoteMemory, WorkRequest,
 };
-pub(crate) use rdma::Rdma;
+pub(crate) use pool::RdmaPool;
+pub(crate) use route::{Ends, RailRoute};

@@ -1,6 +1,5 @@
 //! The bulk layer of the verbs path: RDMA on an RC queue pair.
 
-use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use crate::warn_once;
 use super::interface::{
     Access, Bulk, BulkError, ConnectionParameters, Direction, Registration, RemoteMemory, WorkRequest,
 };
+use super::status::Status;
 
 /// An RC queue pair to one peer.
 pub(crate) struct Rdma {
@@ -19,8 +19,7 @@ pub(crate) struct Rdma {
     pub(crate) route: Route,
     /// The port moves at most this many bytes for one work request.
     pub(crate) longest_transfer: usize,
-    /// The transport counts its queue pairs by the references to this.
-    pub(crate) _port: Arc<dyn Any + Send + Sync>,
+    pub(super) status: Arc<Status>,
 }
 
 impl Rdma {
@@ -107,6 +106,12 @@ impl Bulk for Rdma {
                 BulkError::Broken(error.to_string())
             }
         })
+    }
+
+    fn alert(&self) -> Option<BulkError> {
+        let error =
+            if self.status.is_retired.get() { BulkError::Retired } else { BulkError::MemoryWithdrawn };
+        self.status.is_ending().then_some(error)
     }
 
     fn arm(&self) {

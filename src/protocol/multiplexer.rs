@@ -147,6 +147,11 @@ impl<T: Transport> Multiplexer<T> {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.service(&mut dispatcher, elapsed);
+        while let Some(peer) = self.transport.next_bulk_alert() {
+            if self.channels.find(peer).is_some_and(|channel| channel.bulk.is_some()) {
+                self.channels.schedule(peer);
+            }
+        }
     }
 
     pub(super) fn check_liveness(&mut self, shared: &mut Shared, model: ProgressModel) {

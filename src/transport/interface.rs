@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::bulk::Bulk;
+use crate::bulk::Opened;
 use crate::sys::span::Span;
 
 use super::directory::Directory;
@@ -143,9 +143,12 @@ pub trait Transport: Host {
     /// Undoes [`Self::arm`].
     fn disarm(&mut self);
 
-    /// Opens our end of a bulk connection. Returns `None`, after telling the user why, if there can be none with this
-    /// peer.
-    fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>>;
+    /// Opens our end of a bulk connection. A session's path can change, so a refusal is not for good.
+    fn open_bulk(&mut self, peer: Peer) -> Opened;
+
+    /// Returns a peer whose bulk connection may have an [alert](crate::bulk::Bulk::alert). Ask after each
+    /// [`Self::service`], until there is none.
+    fn next_bulk_alert(&mut self) -> Option<Peer>;
 
     fn begin_close(&mut self, endpoint: EndpointIndex);
 

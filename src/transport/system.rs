@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use crate::bulk::Bulk;
+use crate::bulk::Opened;
 use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -369,9 +369,13 @@ impl Transport for SystemTransport {
         self.shm.disarm();
     }
 
-    fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>> {
-        let network = self.network.as_mut().filter(|_| !self.verifies)?;
-        Some(Box::new(network.open_rdma(peer, &self.directory[peer])?))
+    fn open_bulk(&mut self, peer: Peer) -> Opened {
+        let network = self.network.as_mut().filter(|_| !self.verifies);
+        network.map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory[peer]))
+    }
+
+    fn next_bulk_alert(&mut self) -> Option<Peer> {
+        self.network.as_mut()?.rdma.next_alert()
     }
 
     fn begin_close(&mut self, endpoint: EndpointIndex) {

@@ -290,6 +290,10 @@ impl Bulk for Connection {
         self.state().queue_pair(self.id).error.clone().map_or(Ok(()), Err)
     }
 
+    fn alert(&self) -> Option<BulkError> {
+        None
+    }
+
     fn arm(&self) {}
 
     fn count_second(&mut self) {

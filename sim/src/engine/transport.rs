@@ -10,7 +10,7 @@ use rsfab::api::{MAX_PAYLOAD, Name, Payload, Span};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
 use rsfab::simulation::{
-    Bulk, CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, PathLimits, Peer, Purpose,
+    CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, Opened, PathLimits, Peer, Purpose,
     RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
 };
 
@@ -286,9 +286,15 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn disarm(&mut self) {}
 
-    fn open_bulk(&mut self, peer: Peer) -> Option<Box<dyn Bulk>> {
-        self.limits(peer).bulk_threshold?;
-        self.adapter.open()
+    fn open_bulk(&mut self, peer: Peer) -> Opened {
+        self.limits(peer)
+            .bulk_threshold
+            .and_then(|_| self.adapter.open())
+            .map_or(Opened::Refused, Opened::Ready)
+    }
+
+    fn next_bulk_alert(&mut self) -> Option<Peer> {
+        None
     }
 
     fn begin_close(&mut self, endpoint: EndpointIndex) {

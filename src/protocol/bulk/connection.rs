@@ -1,6 +1,6 @@
 //! Agreeing on a bulk connection. Both sides follow the same rules, so two that start at once end up with one.
 
-use crate::bulk::{Bulk, ConnectionParameters};
+use crate::bulk::{Bulk, ConnectionParameters, Opened};
 use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::InFlight;
 use crate::transport::frame::Violation;
@@ -53,20 +53,17 @@ impl Connection {
     }
 
     /// Opens our end, unless there is one or there can be none, and tells the peer the outcome.
-    pub(crate) fn open(
-        &mut self,
-        open_bulk: impl FnOnce() -> Option<Box<dyn Bulk>>,
-        in_flight: &mut InFlight,
-    ) {
+    pub(crate) fn open(&mut self, open_bulk: impl FnOnce() -> Opened, in_flight: &mut InFlight) {
         if !self.is_absent() {
             return;
         }
-        match (self.failures < MOST_FAILURES).then(open_bulk).flatten() {
-            Some(bulk) => {
+        match if self.failures < MOST_FAILURES { open_bulk() } else { Opened::Refused } {
+            Opened::Later => {}
+            Opened::Ready(bulk) => {
                 in_flight.push_bulk(BulkFrame::Connect(bulk.parameters()));
                 self.state = State::Connecting(bulk);
             }
-            None => {
+            Opened::Refused => {
                 in_flight.push_bulk(BulkFrame::Unavailable);
                 self.state = State::Unavailable;
             }

@@ -178,6 +178,9 @@ impl Initiator {
         completions: &mut Completions,
         in_flight: &mut InFlight,
     ) -> Result<bool, BulkError> {
+        if let Some(error) = bulk.alert() {
+            return Err(error);
+        }
         let posted_before = self.posted.len();
         if posted_before > 0 {
             bulk.poll(&mut |bounced| self.on_finished(bounced, completions, in_flight))?;

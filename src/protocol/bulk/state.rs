@@ -32,7 +32,8 @@ impl BulkState {
 
     /// Whether polls must work on it though no frame comes.
     pub(crate) fn needs_polling(&self) -> bool {
-        self.initiator.has_work() || self.has_transfers() && self.connection.is_absent()
+        self.initiator.has_work()
+            || (self.has_transfers() || self.connection.is_wanted_by_peer()) && self.connection.is_absent()
     }
 
     /// Has the next finished work wake the helper thread.

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::bulk::Rdma;
+use crate::bulk::{Opened, RdmaPool};
 use crate::error::{Doing, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -47,6 +47,7 @@ const SEND_GAP: Time = 10 * MICROSECOND;
 /// calls that take a session do nothing for one that is not on the network.
 pub(super) struct Network {
     pub engine: DatagramEngine<Wires>,
+    pub rdma: RdmaPool,
     wires: Wires,
     ud_receiver: Option<DatagramReceiver>,
     /// The transport's name, which lacks an id.
@@ -113,6 +114,7 @@ impl Network {
         };
         Ok(Self {
             engine: DatagramEngine::new(config, random_word().doing("draw a random number")?),
+            rdma: RdmaPool::new(settings.verbs.rc_limit),
             wires,
             ud_receiver,
             name: *name,
@@ -228,6 +230,7 @@ impl Network {
     pub(super) fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
         self.engine.tick(self.now(), elapsed, directory);
         self.tick_queries(elapsed, directory);
+        self.rdma.tick();
     }
 
     /// Starts goodbyes as [`DatagramEngine::say_goodbye`] does, and sends them at once.
@@ -247,11 +250,9 @@ impl Network {
         if directory.is_lead(endpoint) {
             self.engine.restart_shared_counts();
         }
-        if let Some(verbs) = &mut self.wires.verbs {
-            verbs.remove_endpoint(endpoint);
-            if directory.is_lead(endpoint) {
-                verbs.rail.adapter.costs.restart();
-            }
+        self.rdma.remove_endpoint(endpoint);
+        if let Some(verbs) = self.wires.verbs.as_ref().filter(|_| directory.is_lead(endpoint)) {
+            verbs.rail.adapter.costs.restart();
         }
     }
 
@@ -262,9 +263,12 @@ impl Network {
     }
 
     /// Opens an RC queue pair to a peer that is on verbs.
-    pub(crate) fn open_rdma(&mut self, peer: Peer, record: &Record) -> Option<Rdma> {
-        let Address::Ud(address) = self.engine.address(peer)? else { return None };
-        self.wires.verbs.as_mut()?.open_rdma(record.endpoint, address, record)
+    pub(crate) fn open_rdma(&mut self, peer: Peer, record: &Record) -> Opened {
+        let (Some(Address::Ud(address)), Some(verbs)) = (self.engine.address(peer), &self.wires.verbs) else {
+            return Opened::Refused;
+        };
+        let rdma = self.rdma.open(record.endpoint, peer, &[verbs.rail.rdma_route(address)], record);
+        rdma.map_or(Opened::Refused, |rdma| Opened::Ready(Box::new(rdma)))
     }
 
     pub(super) fn verbs_gigabits(&self) -> Option<u32> {
@@ -273,11 +277,8 @@ impl Network {
 
     /// Returns what an endpoint has asked of the adapter. The lead endpoint's costs include the UD queue pair's.
     pub(super) fn verbs_costs(&self, endpoint: EndpointIndex, directory: &Directory) -> Costs {
-        let costs = Costs::default();
+        let costs = self.rdma.costs(endpoint);
         let Some(verbs) = &self.wires.verbs else { return costs };
-        if let Some(own) = verbs.rdma_costs(endpoint) {
-            costs.include(own);
-        }
         if directory.is_lead(endpoint) {
             costs.include(&verbs.rail.adapter.costs);
         }

@@ -2,7 +2,6 @@
 
 mod choice;
 mod opening;
-mod rdma;
 mod routes;
 
 use std::net::Ipv6Addr;
@@ -10,8 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hashbrown::HashMap;
-
+use crate::bulk::{Ends, RailRoute};
 use crate::progress::HelperHandle;
 use crate::settings::VerbsSettings;
 use crate::sys::verbs::{
@@ -20,7 +18,6 @@ use crate::sys::verbs::{
 };
 
 use super::datagram::packet::Packet;
-use super::frame::EndpointIndex;
 use super::name::{Name, UdAddress};
 pub use opening::has_device;
 use routes::{Handle, Handles};
@@ -31,16 +28,12 @@ pub(super) struct Verbs {
     sender: DatagramSender,
     handles: Handles,
     pub rail: Arc<Rail>,
-    /// Each endpoint does RDMA in a protection domain of its own, so that a peer of one, which need not have the
-    /// `auth_key` of the others, cannot reach their memory by guessing a remote key.
-    rdma_adapters: HashMap<EndpointIndex, Arc<Adapter>>,
     is_port_down: bool,
     /// The payload that the posted receives hold.
     pub receive_capacity: usize,
 }
 
-/// The local end of every route: one port of one adapter, with the GID and the partition in use. Each RC queue pair
-/// holds a reference to it, which is how they are counted.
+/// The local end of every route: one port of one adapter, with the GID and the partition in use.
 pub(super) struct Rail {
     pub adapter: Arc<Adapter>,
     pub port: VerbsPort,
@@ -65,6 +58,18 @@ impl Rail {
             traffic_class: self.settings.traffic_class,
             lid: to.lid,
             gid: to.gid,
+        }
+    }
+
+    pub(super) fn rdma_route(&self, to: UdAddress) -> RailRoute {
+        RailRoute {
+            adapter: self.adapter.clone(),
+            membership: self.membership,
+            route: self.route(to),
+            mtu: self.port.mtu,
+            longest_transfer: self.port.longest_transfer,
+            gigabits: self.port.gigabits,
+            ends: Ends { own: 0, theirs: 0 },
         }
     }
 

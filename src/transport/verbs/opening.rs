@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use ipnet::IpNet;
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -164,14 +163,7 @@ impl Verbs {
         // Acknowledgements and short datagrams take whole buffers too.
         let receive_capacity = receives * port.mtu / 2;
         Ok((
-            Self {
-                sender,
-                handles: Handles::default(),
-                rdma_adapters: HashMap::new(),
-                rail,
-                is_port_down: false,
-                receive_capacity,
-            },
+            Self { sender, handles: Handles::default(), rail, is_port_down: false, receive_capacity },
             receiver,
         ))
     }

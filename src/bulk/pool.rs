@@ -1,0 +1,173 @@
+//! The RDMA connections of one transport, which are made on demand and only up to a limit.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+
+use crate::sys::verbs::{Adapter, Costs, ReliableQueue, is_pinning_fork_safe};
+use crate::transport::frame::{EndpointIndex, Peer};
+use crate::warn_once;
+
+use super::rdma::Rdma;
+use super::route::{Ends, MOST_ROUTES, RailRoute};
+use super::status::Status;
+
+/// What the pool knows of a connection that it has opened.
+struct Member {
+    peer: Peer,
+    ends: ArrayVec<Ends, MOST_ROUTES>,
+    queue_numbers: ArrayVec<u32, MOST_ROUTES>,
+    status: Arc<Status>,
+}
+
+impl Member {
+    fn exists(&self) -> bool {
+        Arc::strong_count(&self.status) > 1
+    }
+
+    fn is_live(&self) -> bool {
+        self.exists() && !self.status.is_ending()
+    }
+}
+
+/// Opens connections, and has them ended. The protocol owns them, and so hears of that by [`Self::next_alert`].
+pub(crate) struct RdmaPool {
+    limit: usize,
+    members: Vec<Member>,
+    alerts: Vec<Peer>,
+    /// Each endpoint has a protection domain of its own on each port, so that a peer of one, which need not have the
+    /// `auth_key` of the others, cannot reach their memory by guessing a remote key.
+    domains: HashMap<(EndpointIndex, u64), Arc<Adapter>>,
+    /// What the domains on forgotten ports have cost.
+    past_costs: HashMap<EndpointIndex, Costs>,
+}
+
+impl RdmaPool {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            members: Vec::new(),
+            alerts: Vec::new(),
+            domains: HashMap::new(),
+            past_costs: HashMap::new(),
+        }
+    }
+
+    /// Opens our end of a connection on one route or two, best first. Returns `None` if transfers with the peer, whom
+    /// `label` names, must be copied for now. The user is told why, unless the settings ask for that.
+    pub(crate) fn open(
+        &mut self,
+        endpoint: EndpointIndex,
+        peer: Peer,
+        routes: &[RailRoute],
+        label: impl Display,
+    ) -> Option<Rdma> {
+        const INSTEAD: &str = "are copied through datagrams, which is slower";
+        self.members.retain(Member::exists);
+        match self.limit {
+            0 => {}
+            limit if self.connections().count() >= limit => warn_once!(
+                "all {limit} RC queue pairs of a domain are in use, so large transfers with {label} and later ones \
+                 {INSTEAD}. Raise FI_RSFAB_RC_LIMIT"
+            ),
+            _ if !is_pinning_fork_safe() => warn_once!(
+                "on this kernel a fork would corrupt RDMA, so large transfers {INSTEAD}. Set RDMAV_FORK_SAFE=1, or use \
+                 Linux 5.13 or later; either needs rdma-core 35"
+            ),
+            _ => match self.open_member(endpoint, peer, routes) {
+                Ok(rdma) => return Some(rdma),
+                Err(error) => warn_once!(
+                    "the RDMA adapter gives no more RC queue pairs ({error}), so large transfers with {label} \
+                     {INSTEAD}. Lower FI_RSFAB_RC_LIMIT to share them out, or set it to 0"
+                ),
+            },
+        }
+        None
+    }
+
+    fn open_member(&mut self, endpoint: EndpointIndex, peer: Peer, routes: &[RailRoute]) -> io::Result<Rdma> {
+        let route = routes.first().ok_or(io::ErrorKind::HostUnreachable)?;
+        let queue = ReliableQueue::open(self.domain(endpoint, route)?, route.membership, route.mtu)?;
+        let status = Arc::<Status>::default();
+        self.members.push(Member {
+            peer,
+            ends: routes.iter().map(|route| route.ends).collect(),
+            queue_numbers: [queue.parameters().number].into_iter().collect(),
+            status: status.clone(),
+        });
+        Ok(Rdma { queue, route: route.route, longest_transfer: route.longest_transfer, status })
+    }
+
+    fn domain(&mut self, endpoint: EndpointIndex, route: &RailRoute) -> io::Result<&Arc<Adapter>> {
+        Ok(match self.domains.entry((endpoint, route.ends.own)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(route.adapter.with_own_domain()?),
+        })
+    }
+
+    /// Lists what each connection was opened with, but for those that are about to end.
+    pub(crate) fn connections(&self) -> impl Iterator<Item = (Peer, &[Ends])> {
+        self.members.iter().filter(|member| member.is_live()).map(|member| (member.peer, &member.ends[..]))
+    }
+
+    /// Has a peer's connection ended, with no blame and no warning. The next is made on the routes of that time.
+    pub(crate) fn renew(&mut self, peer: Peer) {
+        self.retire(|member| member.peer == peer);
+    }
+
+    fn retire(&mut self, is_chosen: impl Fn(&Member) -> bool) {
+        for member in self.members.iter().filter(|member| member.is_live() && is_chosen(member)) {
+            member.status.is_retired.set(true);
+            self.alerts.push(member.peer);
+        }
+    }
+
+    /// Renews all the connections that use a port of ours, and lets go of all that is kept on it.
+    pub(crate) fn forget_port(&mut self, own: u64) {
+        self.retire(|member| member.ends.iter().any(|ends| ends.own == own));
+        for ((endpoint, _), domain) in self.domains.extract_if(|&(_, port), _| port == own) {
+            self.past_costs.entry(endpoint).or_default().include(&domain.costs);
+        }
+    }
+
+    /// Takes note that the adapter has stopped a queue pair on a port of ours. Returns false if it is not the pool's.
+    pub(crate) fn queue_failed(&mut self, own: u64, queue_number: u32) -> bool {
+        let has_queue = |member: &&Member| {
+            let mut queues = member.ends.iter().zip(&member.queue_numbers);
+            member.exists() && queues.any(|(ends, &number)| ends.own == own && number == queue_number)
+        };
+        let Some(member) = self.members.iter().find(has_queue) else { return false };
+        member.status.has_failed.set(true);
+        self.alerts.push(member.peer);
+        true
+    }
+
+    /// Call this ten times a second.
+    pub(crate) fn tick(&mut self) {
+        self.members.retain(Member::exists);
+    }
+
+    /// Returns a peer whose connection the protocol must look at. Its session may have ended since.
+    pub(crate) fn next_alert(&mut self) -> Option<Peer> {
+        self.alerts.pop()
+    }
+
+    /// Returns what the RDMA of an endpoint has cost.
+    pub(crate) fn costs(&self, endpoint: EndpointIndex) -> Costs {
+        let costs = Costs::default();
+        let domains = self.domains.iter().filter(|((owner, _), _)| *owner == endpoint);
+        for part in domains.map(|(_, domain)| &domain.costs).chain(self.past_costs.get(&endpoint)) {
+            costs.include(part);
+        }
+        costs
+    }
+
+    pub(crate) fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
+        self.domains.retain(|&(owner, _), _| owner != endpoint);
+        self.past_costs.remove(&endpoint);
+    }
+}
