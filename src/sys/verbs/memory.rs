@@ -91,6 +91,7 @@ impl Pin {
         self.region().rkey
     }
 
+    /// Names `len` bytes that lie `offset` bytes after [`Self::address`], which may be before the buffer's own start.
     #[inline]
     pub(super) fn piece(&self, offset: usize, len: usize) -> ibv_sge {
         ibv_sge { addr: self.address() + offset as u64, length: len as u32, lkey: self.region().lkey }
