@@ -94,6 +94,8 @@ class Fabtests:
         self.env["LD_LIBRARY_PATH"] = str(TOOLS / "libfabric/lib") if variable == CURRENT else ""
         if route is not Route.SHM:
             self.env["FI_RSFAB_PATHS"] = route.counted_as
+        if route is Route.VERBS:
+            self.env["FI_RSFAB_DEVICE"] = "rxe0,rxe1"
 
     def listed(self, array: str) -> list[str]:
         script = self.programs / "runfabtests.sh"

@@ -1,4 +1,4 @@
-//! The emulated guest with two soft-RoCE devices. It boots for the first job, and takes jobs through a shared folder.
+//! The emulated guest with soft-RoCE devices. It boots for the first job, and takes jobs through a shared folder.
 
 use std::env;
 use std::fs::{self, File};
@@ -63,7 +63,7 @@ impl Guest {
     }
 }
 
-/// Runs a shell command, one at a time since they share the link. Returns its status, output and errors.
+/// Runs a shell command, one at a time since they share the links. Returns its status, output and errors.
 pub(crate) fn run(command: &str, timeout: Duration) -> Result<(ExitStatus, String, String)> {
     let mut slot = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
     let guest = match &mut *slot {

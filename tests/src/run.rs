@@ -95,7 +95,7 @@ impl Job {
         self
     }
 
-    /// Runs it beside two soft-RoCE devices, with the environment that `scripts/rdma-guest` passes in.
+    /// Runs it beside the soft-RoCE devices, with the environment that `scripts/rdma-guest` passes in.
     pub fn in_guest(self) -> Self {
         Self { is_in_guest: true, ..self }
     }

@@ -9,6 +9,10 @@ void use_own_device(void) {
     OK(setenv("FI_RSFAB_DEVICE", rank % 2 ? "rxe1" : "rxe0", false));
 }
 
+void use_both_devices(void) {
+    OK(setenv("FI_RSFAB_DEVICE", rank % 2 ? "rxe1,rxe3" : "rxe0,rxe2", true));
+}
+
 void configure_link(const char *commands) {
     // Otherwise this would be a real machine's network.
     CHECK(access("/run/job/main", F_OK) == 0);

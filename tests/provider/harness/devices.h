@@ -1,11 +1,13 @@
-// The two soft-RoCE devices of scripts/rdma-guest: rxe0 on veth0, and rxe1 on veth1.
+// The soft-RoCE devices of scripts/rdma-guest. Each rxeN is on vethN; rxe0 faces rxe1, and rxe2 faces rxe3.
 #pragma once
 
 #include <stdbool.h>
 
-// Has this rank take one of them by turns, and use no shared memory. UDP is left for it to fall back on.
+// Has this rank take rxe0 or rxe1 by turns, and use no shared memory. UDP is left for it to fall back on.
 void use_own_device(void);
-// Runs shell commands that change the link. It is restored after the scenario.
+// Gives this rank its end of the second link too. It suits a scenario's `place`.
+void use_both_devices(void);
+// Runs shell commands that change the links or delete a device. All is restored after the scenario.
 void configure_link(const char *commands);
 void lose_on_link(int percent);
 // While this is on, the device accepts this process's RC requests and never runs them.

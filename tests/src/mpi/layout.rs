@@ -13,7 +13,7 @@ pub enum Layout {
         ranks_on_each: usize,
         loss_percent: u8,
     },
-    /// A rank for each of its devices.
+    /// A rank at each end of its first link.
     RdmaGuest,
 }
 
@@ -48,6 +48,7 @@ impl Layout {
             Self::RdmaGuest => Job::new(recipes)
                 .args(["run", mpi, "2"])
                 .env("FI_RSFAB_PATHS", "verbs")
+                .env("FI_RSFAB_DEVICE", "rxe0,rxe1")
                 .timeout(Duration::from_secs(400))
                 .in_guest(),
             Self::TwoHosts { ranks_on_each, loss_percent } => {
