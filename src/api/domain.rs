@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::completion::{Counter, Readers};
 use crate::error::Result;
+use crate::memory;
 use crate::progress::{
     self, Application, BackgroundOutcome, Client, CloseStep, Handoff, HelperHandle, Progress,
 };
@@ -55,6 +56,7 @@ impl Domain {
         model: ProgressModel,
     ) -> Result<Arc<Self>> {
         let started = progress::start()?;
+        memory::set_cache_limit(settings.verbs.cache_limit);
         Ok(Arc::new_cyclic(|domain: &Weak<Self>| {
             let helper = Arc::new(started.register(domain.clone()));
             let handoff = Handoff::new(helper.clone(), model == ProgressModel::Automatic);

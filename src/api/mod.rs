@@ -28,15 +28,17 @@ pub use crate::bulk::{Access, Direction};
 pub use crate::completion::{
     Address, Completion, CompletionQueue, Counter, Failed, Flags, NO_ADDRESS, Outcome, Read, Readers,
 };
+pub use crate::memory::Descriptor;
 pub use crate::protocol::{
     ATOMIC_LIMIT, AddressChange, AddressChanges, Atomic, AtomicInputs, CONTEXTS, Collective,
     CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, Destination, Event, Filter, Flush,
     GroupHandle, HANDLERS, INJECT_LIMIT, OnJoined, PeekMode, Polled, ProgressModel, Receive, RegionOptions,
     RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
 };
-pub use crate::sys::buffer::Buffer;
+pub use crate::sys::buffer::{Buffer, DescriptorId};
 pub use crate::sys::lock::Serialized;
 pub use crate::sys::locked;
+pub use crate::sys::pages::read_if_mapped;
 pub use crate::sys::signal::Signal;
 pub use crate::sys::span::{Span, SpanMut};
 pub use crate::transport::Identity;

@@ -1,13 +1,47 @@
-//! Registrations of the application's memory.
+//! Registrations of the application's memory, which are kept so that a buffer that is used again costs none.
+//!
+//! A buffer that comes with a descriptor is served by its region's registration (`descriptors.rs`). Any other is served by
+//! the cache (`cache.rs`), which has the kernel watch its pages. Both belong to the process, and so to all its domains. A
+//! forked child starts with neither, and leaves its parent's alone.
+//!
+//! Calls for one adapter must not overlap, which its domain's lock sees to.
 #![allow(dead_code)]
 
+mod cache;
+mod descriptors;
+mod limits;
+mod monitor;
+mod store;
+#[cfg(test)]
+mod tests;
+mod watches;
+
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::sys::buffer::Buffer;
-use crate::sys::verbs::{Access, Adapter, Pin};
+use crate::error::{Doing, Result};
+use crate::sys::buffer::{Buffer, DescriptorId};
+use crate::sys::locked;
+use crate::sys::process::PerProcess;
+use crate::sys::verbs::{Access, Adapter, Pin, may_pins_outlast_their_use};
+
+use cache::Cache;
+use descriptors::Descriptors;
+pub(crate) use limits::set_cache_limit;
+use store::Key;
+pub use store::Scope;
+
+static PROCESS: PerProcess<Registrations> = PerProcess::empty();
+
+#[derive(Default)]
+struct Registrations {
+    descriptors: Mutex<Descriptors<Pin>>,
+    descriptor_limit: OnceLock<usize>,
+    /// This is set at the first RDMA transfer, to `None` if the process cannot have a cache.
+    cache: OnceLock<Option<Cache<Pin>>>,
+}
 
 /// The part of a buffer that an adapter is to reach.
 #[derive(Clone, Copy)]
@@ -20,13 +54,16 @@ pub(crate) struct Wanted<'a> {
     pub scope: Scope,
 }
 
-/// What a registration serves. It is never found for another scope.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Scope {
-    /// The local buffers of messages and of RMA.
-    Messages,
-    /// One region, by its number from [`new_scope`].
-    Region(u64),
+impl Wanted<'_> {
+    /// Returns `None` if there are no such bytes that the application has lent.
+    #[inline]
+    fn key(&self, adapter: &Arc<Adapter>) -> Option<Key> {
+        let run = self.buffer.run_at(self.offset).take(self.len);
+        let start = run.start().addr();
+        let (end, adapter) = (start.checked_add(run.len())?, Arc::as_ptr(adapter).addr());
+        let is_lent = !self.buffer.is_owned() && !run.is_empty();
+        is_lent.then_some(Key { start, end, adapter, scope: self.scope, access: self.access })
+    }
 }
 
 /// Returns a number for [`Scope::Region`] that no other region of the process has had.
@@ -36,8 +73,12 @@ pub(crate) fn new_scope() -> u64 {
 }
 
 /// Never registers. The pin covers at least what is wanted, and may cover more.
-pub(crate) fn find(_adapter: &Arc<Adapter>, _wanted: Wanted<'_>) -> Option<Arc<Pin>> {
-    None
+pub(crate) fn find(adapter: &Arc<Adapter>, wanted: Wanted<'_>) -> Option<Arc<Pin>> {
+    let (process, key) = (PROCESS.existing()?, wanted.key(adapter)?);
+    let described = wanted.buffer.descriptor().and_then(|id| locked(&process.descriptors).find(id, &key));
+    let pin = described.or_else(|| process.started_cache()?.find(&key))?;
+    adapter.costs.cache_hits.add(1);
+    Some(pin)
 }
 
 /// As [`find`], or else registers and keeps. Memory that cannot be kept is registered for this one use if
@@ -47,20 +88,128 @@ pub(crate) fn register(
     wanted: Wanted<'_>,
     may_pin_once: bool,
 ) -> io::Result<Option<Arc<Pin>>> {
-    let Wanted { buffer, offset, len, access, .. } = wanted;
-    may_pin_once.then(|| Pin::lent(adapter, buffer, offset, len, access).map(Arc::new)).transpose()
+    if let Some(pin) = find(adapter, wanted) {
+        return Ok(Some(pin));
+    }
+    let key = wanted.key(adapter).ok_or(io::ErrorKind::InvalidInput)?;
+    adapter.costs.cache_misses.add(1);
+    let process = PROCESS.get()?.value;
+    let described = wanted.buffer.descriptor().and_then(|id| process.keep_described(adapter, id, &key));
+    match described.or_else(|| process.keep_in_cache(adapter, key)) {
+        None if may_pin_once => Ok(Some(Arc::new(pin(adapter, &key)?))),
+        kept => Ok(kept),
+    }
 }
 
-/// Returns whether a registration of this buffer is likely to be kept.
-pub(crate) fn may_keep(_buffer: &Buffer) -> bool {
-    false
+/// Returns whether a registration of this buffer is likely to be kept. The first call starts the monitor.
+pub(crate) fn may_keep(buffer: &Buffer) -> bool {
+    let has_cache = || PROCESS.get().is_ok_and(|process| process.value.cache().is_some());
+    !buffer.is_owned() && (buffer.descriptor().is_some() || has_cache())
+}
+
+/// Runs `register` until it has room to pin `bytes`, or until the cache has nothing more to give up.
+pub(crate) fn with_room<P>(bytes: usize, mut register: impl FnMut() -> io::Result<P>) -> io::Result<P> {
+    loop {
+        match register() {
+            Err(error)
+                if error.kind() == io::ErrorKind::OutOfMemory
+                    && started_cache().is_some_and(|cache| cache.release(bytes)) => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Drops every kept registration of a scope, so that a closed region is out of its peers' reach.
-pub(crate) fn forget_scope(_scope: u64) {}
+pub(crate) fn forget_scope(scope: u64) {
+    if let Some(cache) = started_cache() {
+        cache.forget(|key| key.scope == Scope::Region(scope));
+    }
+}
 
-/// Drops every kept registration of an adapter.
-pub(crate) fn forget_adapter(_adapter: &Arc<Adapter>) {}
+/// Drops every kept registration of an adapter, each of which would keep it open.
+pub(crate) fn forget_adapter(adapter: &Arc<Adapter>) {
+    let Some(process) = PROCESS.existing() else { return };
+    let adapter = Arc::as_ptr(adapter).addr();
+    locked(&process.descriptors).forget_adapter(adapter);
+    if let Some(cache) = process.started_cache() {
+        cache.forget(|key| key.adapter == adapter);
+        cache.rest();
+    }
+}
 
-/// Releases what has gone stale. The helper thread calls this on each tick.
-pub(crate) fn collect() {}
+/// Releases what has gone stale. It is due about ten times a second.
+pub(crate) fn collect() {
+    if let Some(cache) = started_cache() {
+        cache.collect();
+    }
+}
+
+/// Stands for a region whose pages stay as they are until this is dropped. A [`Buffer`] within it may carry its id.
+#[derive(Debug)]
+pub struct Descriptor {
+    id: DescriptorId,
+    process: u32,
+}
+
+impl Descriptor {
+    /// Nothing is pinned until a transfer needs it.
+    pub fn open(memory: &Buffer) -> Result<Self> {
+        let process = PROCESS.get().doing("keep track of a region")?.value;
+        let id = locked(&process.descriptors).open(memory.addresses());
+        Ok(Self { id, process: std::process::id() })
+    }
+
+    pub fn id(&self) -> DescriptorId {
+        self.id
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if let Some(process) = PROCESS.existing().filter(|_| self.process == std::process::id()) {
+            locked(&process.descriptors).close(self.id);
+        }
+    }
+}
+
+fn started_cache() -> Option<&'static Cache<Pin>> {
+    PROCESS.existing()?.started_cache()
+}
+
+fn pin(adapter: &Arc<Adapter>, key: &Key) -> io::Result<Pin> {
+    with_room(key.pages().len(), || Pin::at(adapter, key.start..key.end, key.access))
+}
+
+impl Registrations {
+    #[inline]
+    fn started_cache(&self) -> Option<&Cache<Pin>> {
+        self.cache.get()?.as_ref()
+    }
+
+    fn cache(&self) -> Option<&Cache<Pin>> {
+        let start = || match limits::cache_bounds() {
+            bounds if bounds.bytes == 0 => Err(io::Error::other("its limit is 0")),
+            _ if !may_pins_outlast_their_use() => {
+                Err(io::Error::other("a forked child would lack its pages"))
+            }
+            bounds => Cache::start(bounds),
+        };
+        let explain = |reason: &io::Error| log::info!("no registration cache: {reason}");
+        self.cache.get_or_init(|| start().inspect_err(explain).ok()).as_ref()
+    }
+
+    fn keep_described(&self, adapter: &Arc<Adapter>, id: DescriptorId, wanted: &Key) -> Option<Arc<Pin>> {
+        let limit = *self.descriptor_limit.get_or_init(limits::descriptor_bytes);
+        let whole = locked(&self.descriptors).whole_piece(id, wanted, limit)?;
+        let pin = pin(adapter, &whole).ok().map(Arc::new);
+        locked(&self.descriptors).keep(id, whole, pin.clone());
+        pin
+    }
+
+    /// Pins for writing, whatever is wanted. That gives the process pages of its own in the place of any that it shares,
+    /// such as the zero page, which its next write would replace. It also lets one entry serve both sends and receives.
+    fn keep_in_cache(&self, adapter: &Arc<Adapter>, wanted: Key) -> Option<Arc<Pin>> {
+        let key = Key { access: wanted.access | Access::LOCAL_WRITE, ..wanted };
+        self.cache()?.keep(key, || pin(adapter, &key))
+    }
+}

@@ -49,6 +49,8 @@ pub struct VerbsSettings {
     pub traffic_class: u8,
     pub rc_limit: usize,
     pub rdma_threshold: usize,
+    /// This is `None` for `auto`.
+    pub cache_limit: Option<usize>,
 }
 
 impl VerbsSettings {
@@ -102,6 +104,16 @@ const SIZE: &str = "a size such as 65536, 64K, 64KiB or 1.5G (units are powers o
 const TIME: &str = "a time above zero such as 90 (seconds), 500ms, 90s, 10m or 2h";
 
 pub const TABLE: &[Setting] = &[
+    Setting {
+        name: "CACHE_LIMIT",
+        help: "How much of a process's memory may stay registered for RDMA between transfers; 0 turns the cache off",
+        accepts: "auto, or a size such as 65536, 64K, 64KiB or 1.5G (units are powers of 1024)",
+        default: "auto",
+        apply: |settings, text| {
+            let limit = if is_auto(text) { Some(None) } else { size(text).map(Some) };
+            limit.map(|value| settings.verbs.cache_limit = value)
+        },
+    },
     Setting {
         name: "DEVICE",
         help: "The RDMA ports that verbs may use; each process takes the nearest",

@@ -1,5 +1,6 @@
 //! The memory of one operation: lent by the application, in one piece or several, or a private copy.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
@@ -10,6 +11,9 @@ use super::span::{Span, SpanMut};
 /// The widest datatype of an atomic is a complex long double.
 pub(crate) const WIDEST_ELEMENT: usize = 32;
 
+/// The number of a [`Descriptor`](crate::api::Descriptor). It fits beside a buffer's tag.
+pub type DescriptorId = u32;
+
 #[derive(Clone, Copy, Debug)]
 struct Piece {
     start: *mut u8,
@@ -19,6 +23,8 @@ struct Piece {
 #[derive(Debug)]
 enum Memory {
     Plain(Piece),
+    /// It follows `Plain`, so that one comparison finds either.
+    Described(DescriptorId, Piece),
     Vector(Box<[Piece]>),
     Owned(Box<[u8]>),
 }
@@ -30,6 +36,8 @@ enum Memory {
 /// only by [`Self::write`] and [`Self::update`].
 #[derive(Debug)]
 pub struct Buffer(Memory);
+
+const _: () = assert!(size_of::<Buffer>() == 3 * size_of::<usize>());
 
 // SAFETY: lent memory belongs to the operation, whichever thread advances it.
 unsafe impl Send for Buffer {}
@@ -66,6 +74,28 @@ impl Buffer {
         Self(Memory::Owned(bytes.into()))
     }
 
+    /// Notes that the application says this lies in a region. That is only a claim, and only one piece can carry it.
+    pub fn describe(&mut self, id: DescriptorId) {
+        if let Memory::Plain(piece) = self.0 {
+            self.0 = Memory::Described(id, piece);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn descriptor(&self) -> Option<DescriptorId> {
+        if let Memory::Described(id, _) = self.0 { Some(id) } else { None }
+    }
+
+    /// Returns where each piece of lent memory lies.
+    pub(crate) fn addresses(&self) -> Vec<Range<usize>> {
+        let pieces = match &self.0 {
+            Memory::Plain(piece) | Memory::Described(_, piece) => std::slice::from_ref(piece),
+            Memory::Vector(pieces) => pieces,
+            Memory::Owned(_) => &[],
+        };
+        pieces.iter().map(|piece| piece.start.addr()..piece.start.addr().saturating_add(piece.len)).collect()
+    }
+
     pub fn is_owned(&self) -> bool {
         matches!(self.0, Memory::Owned(_))
     }
@@ -73,7 +103,7 @@ impl Buffer {
     #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.0 {
-            Memory::Plain(piece) => piece.len,
+            Memory::Plain(piece) | Memory::Described(_, piece) => piece.len,
             Memory::Vector(pieces) => pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.len)),
             Memory::Owned(bytes) => bytes.len(),
         }
@@ -87,7 +117,7 @@ impl Buffer {
     #[inline(always)]
     pub fn address(&self) -> u64 {
         match &self.0 {
-            Memory::Plain(piece) => piece.start as u64,
+            Memory::Plain(piece) | Memory::Described(_, piece) => piece.start as u64,
             _ => 0,
         }
     }
@@ -97,7 +127,9 @@ impl Buffer {
     pub fn whole(&self) -> Option<Span<'_>> {
         match &self.0 {
             // SAFETY: lent memory is readable while its buffer is in use.
-            Memory::Plain(piece) => Some(unsafe { Span::new(piece.start, piece.len) }),
+            Memory::Plain(piece) | Memory::Described(_, piece) => {
+                Some(unsafe { Span::new(piece.start, piece.len) })
+            }
             Memory::Vector(_) => None,
             Memory::Owned(bytes) => Some(Span::from(&**bytes)),
         }
@@ -132,7 +164,7 @@ impl Buffer {
     #[inline(always)]
     pub fn write(&mut self, offset: usize, source: Span<'_>) {
         match &self.0 {
-            Memory::Plain(piece) => {
+            Memory::Plain(piece) | Memory::Described(_, piece) => {
                 // SAFETY: a destination's lent memory is writable.
                 _ = unsafe { SpanMut::new(piece.start, piece.len) }.skip(offset).fill(source)
             }
@@ -144,7 +176,7 @@ impl Buffer {
     #[inline(always)]
     pub fn write_if_plain(&mut self, source: Span<'_>) -> bool {
         match self.0 {
-            Memory::Plain(piece) if source.len() <= piece.len => {
+            Memory::Plain(piece) | Memory::Described(_, piece) if source.len() <= piece.len => {
                 // SAFETY: a destination's lent memory is writable.
                 unsafe { SpanMut::new(piece.start, source.len()) }.fill(source);
                 true
@@ -156,7 +188,7 @@ impl Buffer {
     #[inline(never)]
     fn scatter(&mut self, mut offset: usize, mut source: Span<'_>) {
         let pieces = match &mut self.0 {
-            Memory::Plain(piece) => std::slice::from_mut(piece),
+            Memory::Plain(piece) | Memory::Described(_, piece) => std::slice::from_mut(piece),
             Memory::Vector(pieces) => pieces,
             Memory::Owned(bytes) => {
                 SpanMut::from(&mut **bytes).skip(offset).fill(source);
@@ -216,9 +248,13 @@ impl Buffer {
 
     /// Splits off up to `count` leading bytes of lent memory in one piece; other buffers yield nothing.
     pub fn split_front(&mut self, count: usize) -> Self {
-        let Memory::Plain(piece) = &mut self.0 else { return Self::EMPTY };
+        let (piece, id) = match &mut self.0 {
+            Memory::Plain(piece) => (piece, None),
+            Memory::Described(id, piece) => (piece, Some(*id)),
+            _ => return Self::EMPTY,
+        };
         let front = Piece { start: piece.start, len: piece.len.min(count) };
         *piece = Piece { start: piece.start.wrapping_add(front.len), len: piece.len - front.len };
-        Self(Memory::Plain(front))
+        Self(id.map_or(Memory::Plain(front), |id| Memory::Described(id, front)))
     }
 }

@@ -1,6 +1,8 @@
 //! Safe wrappers over raw memory and Linux.
 #![allow(unsafe_code)]
 
+#[cfg(test)]
+pub(crate) mod arena;
 pub(crate) mod buffer;
 pub(crate) mod exit;
 mod icmp;
@@ -8,12 +10,15 @@ pub(crate) mod interfaces;
 pub(crate) mod liveness_page;
 pub(crate) mod local_socket;
 pub(crate) mod lock;
+pub(crate) mod mappings;
+pub(crate) mod pages;
 pub(crate) mod process;
 pub(crate) mod segment;
 pub(crate) mod signal;
 pub(crate) mod span;
 pub(crate) mod sync;
 pub(crate) mod udp;
+pub(crate) mod userfaultfd;
 pub(crate) mod users;
 pub(crate) mod verbs;
 

@@ -27,6 +27,18 @@ pub(crate) struct Domain {
     pub(crate) events: OnceLock<Arc<Events>>,
 }
 
+impl Domain {
+    pub(crate) fn has_mr_mode(&self, bit: c_int) -> bool {
+        self.mr_mode == MR_BASIC || self.mr_mode & bit != 0
+    }
+
+    /// Returns whether each region keeps its pages until it is closed. Only such a region has a descriptor.
+    #[inline]
+    pub(crate) fn keeps_its_pages(&self) -> bool {
+        self.has_mr_mode(FI_MR_ALLOCATED)
+    }
+}
+
 impl FidClass for Domain {
     type Fid = fid_domain;
     const CLASS: u32 = FI_CLASS_DOMAIN;

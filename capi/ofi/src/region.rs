@@ -1,16 +1,17 @@
-//! `fid_mr`. Registering pins nothing: a region only says what peers may touch.
+//! `fid_mr`. Registering pins nothing yet: a region says what peers may touch, and what may stay pinned once it is used.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{RegionOptions, Secret};
+use rsfab::api::{Descriptor, RegionOptions, Secret};
 
 use crate::abi::*;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
+use crate::endpoint::descriptor::descriptor_of;
 use crate::endpoint::local_memory::LocalMemory::Vector;
 use crate::info::supported::AUTH_KEY_LIMIT;
 use crate::object::*;
@@ -41,6 +42,8 @@ pub(crate) struct Region {
     /// Peers name the first byte by this address: its virtual address under `FI_MR_VIRT_ADDR`, and otherwise 0.
     base: u64,
     counter: OnceLock<Handle<Counter>>,
+    /// Dropping it ends the registrations that were kept for the region.
+    _descriptor: Option<Descriptor>,
 }
 
 impl FidClass for Region {
@@ -206,20 +209,25 @@ impl RegistrationArgs<'_> {
         let memory = unsafe { Vector { pieces, count }.lend(1) }?;
         // SAFETY: as above.
         let first = unsafe { items(pieces, count) }.first();
-        let has_mode = |bit| domain.mr_mode == MR_BASIC || domain.mr_mode & bit != 0;
+        let has_mode = |bit| domain.has_mr_mode(bit);
         let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
+        let keeps_its_pages = domain.keeps_its_pages();
+        let descriptor = keeps_its_pages.then(|| Descriptor::open(&memory)).transpose()?;
         let access = remote_access(access);
         if !access.is_empty() {
             let auth_key = [auth_key, &domain.auth_key].into_iter().find(|key| !key.is_empty());
             let auth_key = auth_key.map(|key| Secret::new(key).tag());
-            let keeps_its_pages = has_mode(FI_MR_ALLOCATED);
             domain.engine.register(key, RegionOptions { memory, base, access, auth_key, keeps_its_pages })?;
         }
-        let fid = fid_mr { fid: new_fid::<Region>(context), mem_desc: std::ptr::null_mut(), key };
+        let mem_desc =
+            descriptor.as_ref().map_or(std::ptr::null_mut(), |descriptor| descriptor_of(descriptor.id()));
+        let fid = fid_mr { fid: new_fid::<Region>(context), mem_desc, key };
         let key = (!access.is_empty()).then_some(key);
         // SAFETY: `out` is writable.
-        unsafe { publish(Region { domain, key, base, counter: OnceLock::new() }, fid, out) }
+        unsafe {
+            publish(Region { domain, key, base, counter: OnceLock::new(), _descriptor: descriptor }, fid, out)
+        }
     }
 }
 

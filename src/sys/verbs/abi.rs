@@ -1754,12 +1754,6 @@ pub mod declared {
             iova: u64,
             access: ::std::os::raw::c_uint,
         ) -> *mut ibv_mr;
-        pub fn ibv_reg_mr(
-            pd: *mut ibv_pd,
-            addr: *mut ::std::os::raw::c_void,
-            length: usize,
-            access: ::std::os::raw::c_int,
-        ) -> *mut ibv_mr;
         pub fn ibv_dereg_mr(mr: *mut ibv_mr) -> ::std::os::raw::c_int;
         pub fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
         pub fn ibv_destroy_comp_channel(
@@ -1791,6 +1785,7 @@ pub mod declared {
         pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> ::std::os::raw::c_int;
         pub fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
         pub fn ibv_destroy_ah(ah: *mut ibv_ah) -> ::std::os::raw::c_int;
+        pub fn ibv_fork_init() -> ::std::os::raw::c_int;
         pub fn ibv_is_fork_initialized() -> ibv_fork_status::Type;
     }
 }

@@ -25,7 +25,8 @@ macro_rules! costs {
         #[derive(Debug, Default)]
         pub(crate) struct Costs {
             $($(#[$doc])* pub $name: Count,)*
-            pinned_bytes: Count,
+            /// The cache may unpin under another domain's lock, or none, so this takes locked instructions.
+            pinned_bytes: AtomicU64,
         }
 
         impl Costs {
@@ -37,7 +38,7 @@ macro_rules! costs {
             /// Counts from 0 again, but for the peak, which starts at what is pinned now.
             pub(crate) fn restart(&self) {
                 $(self.$name.0.store(0, Relaxed);)*
-                self.peak_pinned_bytes.add(self.pinned_bytes.get() as usize);
+                self.peak_pinned_bytes.add(self.pinned_bytes.load(Relaxed) as usize);
             }
         }
 
@@ -65,6 +66,10 @@ costs! {
     rdma_sent_bytes,
     rdma_received_bytes,
     registrations,
+    /// This counts the times that a kept registration served, whether the cache's or a descriptor's.
+    cache_hits,
+    /// This counts the times that one was needed and none served.
+    cache_misses,
     peak_pinned_bytes,
     /// This counts the RC queue pairs that were connected.
     connections,
@@ -73,12 +78,11 @@ costs! {
 impl Costs {
     pub(super) fn pin(&self, len: usize) {
         self.registrations.add(1);
-        self.pinned_bytes.add(len);
-        self.peak_pinned_bytes
-            .add(self.pinned_bytes.get().saturating_sub(self.peak_pinned_bytes.get()) as usize);
+        let pinned = self.pinned_bytes.fetch_add(len as u64, Relaxed) + len as u64;
+        self.peak_pinned_bytes.add(pinned.saturating_sub(self.peak_pinned_bytes.get()) as usize);
     }
 
     pub(super) fn unpin(&self, len: usize) {
-        self.pinned_bytes.add(len.wrapping_neg());
+        self.pinned_bytes.fetch_sub(len as u64, Relaxed);
     }
 }

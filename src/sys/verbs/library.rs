@@ -1,7 +1,7 @@
 //! The calls of libibverbs, found at first use so that a host needs the library only for RDMA.
 //!
-//! Each function asks of its caller what its manual page does. All but [`ibv_get_device_list`] and
-//! [`ibv_is_fork_initialized`] take objects that only a loaded library can have made.
+//! Each function asks of its caller what its manual page does. All but [`ibv_get_device_list`] and those about
+//! forks take objects that only a loaded library can have made.
 #![allow(clippy::missing_safety_doc)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -108,11 +108,13 @@ exports! {
         c"IBVERBS_1.1" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
         c"IBVERBS_1.1" fn ibv_query_device(context: *mut ibv_context, attributes: *mut ibv_device_attr) -> c_int;
         c"IBVERBS_1.1" fn ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, key: *mut u16) -> c_int;
-        // The header's macro of this name turns to `ibv_reg_mr_iova2` for optional access flags, and we use none.
-        c"IBVERBS_1.1" fn ibv_reg_mr(domain: *mut ibv_pd, start: *mut c_void, len: usize, access: c_int) -> *mut ibv_mr;
         c"IBVERBS_1.1" fn ibv_wc_status_str(status: ibv_wc_status::Type) -> *const c_char;
+        c"IBVERBS_1.8" fn ibv_reg_mr_iova2(
+            domain: *mut ibv_pd, start: *mut c_void, len: usize, address: u64, access: c_uint
+        ) -> *mut ibv_mr;
     }
     wrapped_below {
+        c"IBVERBS_1.1" ibv_fork_init: unsafe extern "C" fn() -> c_int;
         c"IBVERBS_1.1" ibv_get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_device;
         c"IBVERBS_1.1" ibv_query_port: unsafe extern "C" fn(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
     }
@@ -139,6 +141,12 @@ pub(super) fn ibv_is_fork_initialized() -> ibv_fork_status::Type {
     let ask = LIBRARY.as_ref().ok().and_then(|library| library.ibv_is_fork_initialized);
     // SAFETY: the function has no preconditions.
     ask.map_or(ibv_fork_status::IBV_FORK_DISABLED, |ask| unsafe { ask() })
+}
+
+/// Asks libibverbs to guard pinned pages against a fork, and returns 0 if it does.
+pub(super) fn ibv_fork_init() -> c_int {
+    // SAFETY: the function has no preconditions.
+    LIBRARY.as_ref().map_or(libc::ENOSYS, |library| unsafe { (library.ibv_fork_init)() })
 }
 
 pub(super) unsafe fn ibv_query_gid_table(

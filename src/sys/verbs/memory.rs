@@ -1,21 +1,24 @@
-//! Registered memory. Nothing is cached: a registration lasts as long as its one use, so it cannot go stale.
+//! Registered memory.
 
 use std::io;
-use std::ptr::{NonNull, null_mut};
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::sys::buffer::Buffer;
+use crate::sys::pages::Pages;
 use crate::sys::process::{Resource, soft_limit};
 
 use super::abi::*;
 use super::library::*;
-use super::{Adapter, made};
+use super::{Adapter, fork, made};
 
 bitflags::bitflags! {
     /// What the adapter may do beside reading for us.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Access: u32 {
         const LOCAL_WRITE = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
         const REMOTE_WRITE = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0 | Self::LOCAL_WRITE.bits();
@@ -23,9 +26,19 @@ bitflags::bitflags! {
     }
 }
 
-/// Before Linux 5.12 a fork leaves the adapter with the child's copy of a pinned page, unless libibverbs guards it.
-pub(crate) fn is_pinning_fork_safe() -> bool {
-    ibv_is_fork_initialized() != ibv_fork_status::IBV_FORK_DISABLED
+/// In which order the adapter's writes reach memory. Either way a completion comes after all the data before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    /// Each lands after the one before it. Memory that a peer writes needs this, since it gets no completion here.
+    Strict,
+    /// They land in any order, which is faster on some hosts. A kernel or adapter that cannot do that ignores it.
+    Relaxed,
+}
+
+/// Returns how many bytes the process may pin, if there is a limit that applies to it.
+pub(crate) fn pinning_limit() -> Option<usize> {
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    soft_limit(Resource::RLIMIT_MEMLOCK).filter(|_| !is_exempt).map(|limit| limit as usize)
 }
 
 /// Says what the locked-memory limit is, and how to raise it.
@@ -47,8 +60,8 @@ unsafe impl Send for Pin {}
 unsafe impl Sync for Pin {}
 
 impl Pin {
-    /// Pins up to `most` bytes from `offset`, as far as they lie in one piece. The application has only lent them, so
-    /// the pin must be dropped before the operation completes or the region is closed.
+    /// Pins up to `most` bytes from `offset`, as far as they lie in one piece, in strict order. The application has only
+    /// lent them, so the pin must be dropped before the operation completes or the region is closed.
     pub(crate) fn lent(
         adapter: &Arc<Adapter>,
         buffer: &Buffer,
@@ -60,16 +73,51 @@ impl Pin {
         if buffer.is_owned() || run.is_empty() {
             return Err(io::ErrorKind::InvalidInput.into());
         }
+        let start = run.start().addr();
+        Self::of_application(adapter, start..start.saturating_add(run.len()), access, Order::Strict)
+    }
+
+    /// Pins memory that the application has lent or registered. A work request may name a part of it only while that is
+    /// lent, and has the pages that were pinned.
+    pub(crate) fn at(adapter: &Arc<Adapter>, bytes: Range<usize>, access: Access) -> io::Result<Self> {
+        let order = if access.contains(Access::REMOTE_WRITE) { Order::Strict } else { Order::Relaxed };
+        Self::of_application(adapter, bytes, access, order)
+    }
+
+    fn of_application(
+        adapter: &Arc<Adapter>,
+        bytes: Range<usize>,
+        access: Access,
+        order: Order,
+    ) -> io::Result<Self> {
         // SAFETY: no Rust reference covers lent memory.
-        unsafe { Self::new(adapter, run.start().cast_mut(), run.len(), access) }
+        let pin = unsafe { Self::new(adapter, bytes.clone(), access, order) }?;
+        fork::undo_needless_guard(adapter, bytes);
+        Ok(pin)
     }
 
     /// # Safety
     /// No Rust reference covers bytes while the adapter writes them.
-    unsafe fn new(adapter: &Arc<Adapter>, start: *mut u8, len: usize, access: Access) -> io::Result<Self> {
+    unsafe fn new(
+        adapter: &Arc<Adapter>,
+        bytes: Range<usize>,
+        access: Access,
+        order: Order,
+    ) -> io::Result<Self> {
+        fork::guard();
+        let (start, len) = (bytes.start, bytes.len());
+        let optional =
+            if order == Order::Relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         // SAFETY: the kernel checks that the memory is mapped.
-        let region =
-            made(unsafe { ibv_reg_mr(adapter.domain.as_ptr(), start.cast(), len, access.bits() as _) })?;
+        let region = made(unsafe {
+            ibv_reg_mr_iova2(
+                adapter.domain.as_ptr(),
+                start as *mut _,
+                len,
+                start as u64,
+                access.bits() | optional,
+            )
+        })?;
         adapter.costs.pin(len);
         Ok(Self { region, adapter: adapter.clone() })
     }
@@ -106,15 +154,6 @@ impl Drop for Pin {
     }
 }
 
-struct Pages(*mut u8, usize);
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and its pin is gone.
-        _ = unsafe { mm::munmap(self.0.cast(), self.1) };
-    }
-}
-
 /// Registered buffers of our own, which a fork leaves alone.
 pub(super) struct Slots {
     pin: Pin,
@@ -129,13 +168,12 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     pub(super) fn new(adapter: &Arc<Adapter>, count: usize, stride: usize) -> io::Result<Self> {
-        let len = count * stride;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is fresh.
+        let pages = Pages::map(count * stride)?;
+        let bytes = pages.start.addr()..pages.start.addr() + pages.len;
+        // SAFETY: the mapping is fresh, and is unmapped only after its pin has been dropped.
         unsafe {
-            let pages = Pages(mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)?.cast(), len);
-            mm::madvise(pages.0.cast(), len, Advice::LinuxDontFork)?;
-            Ok(Self { pin: Pin::new(adapter, pages.0, len, Access::LOCAL_WRITE)?, pages, stride })
+            mm::madvise(pages.start.cast(), pages.len, Advice::LinuxDontFork)?;
+            Ok(Self { pin: Pin::new(adapter, bytes, Access::LOCAL_WRITE, Order::Relaxed)?, pages, stride })
         }
     }
 
@@ -144,9 +182,9 @@ impl Slots {
     #[inline]
     #[allow(clippy::mut_from_ref)]
     pub(super) unsafe fn slot(&self, index: usize) -> &mut [u8] {
-        assert!((index + 1) * self.stride <= self.pages.1);
+        assert!((index + 1) * self.stride <= self.pages.len);
         // SAFETY: the slot lies inside the mapping, and the caller has it alone.
-        unsafe { std::slice::from_raw_parts_mut(self.pages.0.add(index * self.stride), self.stride) }
+        unsafe { std::slice::from_raw_parts_mut(self.pages.start.add(index * self.stride), self.stride) }
     }
 
     #[inline]

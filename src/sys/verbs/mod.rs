@@ -5,6 +5,7 @@ mod abi;
 mod adapter;
 mod costs;
 mod datagram;
+mod fork;
 mod library;
 mod memory;
 mod ports;
@@ -21,7 +22,8 @@ pub(crate) use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, POLL_BATCH, Source, open_datagrams,
     restart_datagrams,
 };
-pub(crate) use memory::{Access, Pin, is_pinning_fork_safe, memory_limit};
+pub(crate) use fork::{is_pinning_fork_safe, may_pins_outlast_their_use};
+pub(crate) use memory::{Access, Pin, memory_limit, pinning_limit};
 pub(crate) use ports::own_numa_node;
 pub use ports::{Gid, VerbsPort, device_names, query_ports};
 pub(crate) use queue::Membership;

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use rsfab::api::Flags;
 
+use super::descriptor::DescriptorArg::{self, ForEachPiece, One};
 use super::local_memory::Bytes;
 use super::local_memory::LocalMemory::{Contiguous, Vector};
 use super::receive::ReceiveArgs;
@@ -17,10 +18,19 @@ pub(super) static OPS: fi_ops_msg = table!(fi_ops_msg {
     senddata: senddata, injectdata: injectdata
 } up to injectdata);
 
+/// The table for a domain that gives descriptors.
+pub(super) static DESCRIBED_OPS: fi_ops_msg = fi_ops_msg {
+    recv: Some(described::recv),
+    recvv: Some(described::recvv),
+    recvmsg: Some(described::recvmsg),
+    ..OPS
+};
+
 #[inline(always)]
 fn untagged(
     flag_source: FlagSource,
     local: Bytes,
+    descriptor: DescriptorArg,
     to: fi_addr_t,
     data: Option<u64>,
     context: Context,
@@ -29,6 +39,7 @@ fn untagged(
         op_type: Flags::MESSAGE | Flags::SEND,
         flag_source,
         local,
+        descriptor,
         to,
         target: Target::Tag(0),
         data,
@@ -38,10 +49,11 @@ fn untagged(
 
 #[inline(always)]
 pub(super) fn receive_args(message: &fi_msg, flags: u64) -> ReceiveArgs {
-    let fi_msg { msg_iov, iov_count, addr, context, .. } = *message;
+    let fi_msg { msg_iov, desc, iov_count, addr, context, .. } = *message;
     ReceiveArgs {
         flag_source: Explicit(flags),
         local: Vector { pieces: msg_iov, count: iov_count },
+        descriptor: ForEachPiece(desc),
         from: addr,
         tag: None,
         context,
@@ -50,24 +62,39 @@ pub(super) fn receive_args(message: &fi_msg, flags: u64) -> ReceiveArgs {
 
 #[inline(always)]
 pub(super) fn transmit_args(message: &fi_msg, flags: u64) -> TransmitArgs {
-    let fi_msg { msg_iov, iov_count, addr, context, data, .. } = *message;
-    untagged(Explicit(flags), Vector { pieces: msg_iov, count: iov_count }, addr, Some(data), context)
+    let fi_msg { msg_iov, desc, iov_count, addr, context, data, .. } = *message;
+    untagged(
+        Explicit(flags),
+        Vector { pieces: msg_iov, count: iov_count },
+        ForEachPiece(desc),
+        addr,
+        Some(data),
+        context,
+    )
 }
 
 entry_points! {
-    fast_path: try_receive;
+    receives;
 
-    fn recv(start: *mut c_void, len: usize, _desc: Descriptor, from: fi_addr_t, context: Context) {
+    fn recv(start: *mut c_void, len: usize, desc: Descriptor, from: fi_addr_t, context: Context) {
         ReceiveArgs {
             flag_source: Defaults,
             local: Contiguous { start, count: len },
+            descriptor: One(desc),
             from,
             tag: None,
             context,
         }
     }
-    fn recvv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, from: fi_addr_t, context: Context) {
-        ReceiveArgs { flag_source: Defaults, local: Vector { pieces, count }, from, tag: None, context }
+    fn recvv(pieces: *const iovec, desc: *mut Descriptor, count: usize, from: fi_addr_t, context: Context) {
+        ReceiveArgs {
+            flag_source: Defaults,
+            local: Vector { pieces, count },
+            descriptor: ForEachPiece(desc),
+            from,
+            tag: None,
+            context,
+        }
     }
     fn recvmsg(message: *const fi_msg, flags: u64) {
         receive_args(&*message, flags)
@@ -77,23 +104,23 @@ entry_points! {
 entry_points! {
     fast_path: try_send;
 
-    fn send(start: *const c_void, len: usize, _desc: Descriptor, to: fi_addr_t, context: Context) {
-        untagged(Defaults, Contiguous { start, count: len }, to, None, context)
+    fn send(start: *const c_void, len: usize, desc: Descriptor, to: fi_addr_t, context: Context) {
+        untagged(Defaults, Contiguous { start, count: len }, One(desc), to, None, context)
     }
-    fn sendv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, to: fi_addr_t, context: Context) {
-        untagged(Defaults, Vector { pieces, count }, to, None, context)
+    fn sendv(pieces: *const iovec, desc: *mut Descriptor, count: usize, to: fi_addr_t, context: Context) {
+        untagged(Defaults, Vector { pieces, count }, ForEachPiece(desc), to, None, context)
     }
     fn sendmsg(message: *const fi_msg, flags: u64) {
         transmit_args(&*message, flags)
     }
     fn inject(start: *const c_void, len: usize, to: fi_addr_t) {
-        untagged(Inject, Contiguous { start, count: len }, to, None, NO_CONTEXT)
+        untagged(Inject, Contiguous { start, count: len }, DescriptorArg::NONE, to, None, NO_CONTEXT)
     }
-    fn senddata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, to: fi_addr_t,
+    fn senddata(start: *const c_void, len: usize, desc: Descriptor, data: u64, to: fi_addr_t,
                 context: Context) {
-        untagged(Defaults, Contiguous { start, count: len }, to, Some(data), context)
+        untagged(Defaults, Contiguous { start, count: len }, One(desc), to, Some(data), context)
     }
     fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t) {
-        untagged(Inject, Contiguous { start, count: len }, to, Some(data), NO_CONTEXT)
+        untagged(Inject, Contiguous { start, count: len }, DescriptorArg::NONE, to, Some(data), NO_CONTEXT)
     }
 }

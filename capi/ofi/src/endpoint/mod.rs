@@ -4,6 +4,7 @@ pub(crate) mod atomic;
 mod binding;
 pub(crate) mod collective;
 pub(crate) mod deferred;
+pub(crate) mod descriptor;
 pub(crate) mod extension;
 mod group;
 pub(crate) mod local_memory;

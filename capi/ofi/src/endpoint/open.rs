@@ -76,13 +76,18 @@ impl Endpoint {
     /// # Safety
     /// `out` is writable.
     pub(super) unsafe fn publish(self, fclass: u32, out: *mut *mut fid_ep, context: *mut c_void) -> Status {
+        let (msg, tagged) = if self.domain.keeps_its_pages() {
+            (&message::DESCRIBED_OPS, &tagged::DESCRIBED_OPS)
+        } else {
+            (&message::OPS, &tagged::OPS)
+        };
         let fid = fid_ep {
             fid: fid { fclass: fclass as usize, ..new_fid::<Self>(context) },
             ops: table_pointer(&OPS),
             cm: table_pointer(&CONNECTION_OPS),
-            msg: table_pointer(&message::OPS),
+            msg: table_pointer(msg),
             rma: table_pointer(&rma::OPS),
-            tagged: table_pointer(&tagged::OPS),
+            tagged: table_pointer(tagged),
             atomic: table_pointer(&atomic::OPS),
             collective: table_pointer(&collective::OPS),
         };

@@ -2,6 +2,7 @@
 
 use rsfab::api::{Buffer, Filter, Flags, NO_ADDRESS, PeekMode, Receive, Transfer};
 
+use super::descriptor::DescriptorArg;
 use super::local_memory::{Bytes, Extent};
 use super::transfer::{Context, FlagSource};
 use super::{Backing, Endpoint};
@@ -22,6 +23,7 @@ pub(super) struct TagMatch {
 pub(super) struct ReceiveArgs {
     pub(super) flag_source: FlagSource,
     pub(super) local: Bytes,
+    pub(super) descriptor: DescriptorArg,
     pub(super) from: fi_addr_t,
     /// An untagged receive has none.
     pub(super) tag: Option<TagMatch>,
@@ -79,6 +81,20 @@ impl ReceiveArgs {
             // SAFETY: as above.
             Receive::new(unsafe { Buffer::lent(start, len) }, context, flags)
         })
+    }
+
+    /// As [`Self::try_receive`], but declines a receive whose descriptor may be of use.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn try_receive_unless_described(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.peek_flags() == 0
+                && self.local.single_piece().is_some_and(|piece| !self.descriptor.may_matter(piece.count))
+                && self.try_receive(endpoint)
+        }
     }
 
     /// Checks the receive, peek or claim and posts it, to an endpoint or to a shared receive context.
@@ -140,7 +156,11 @@ impl ReceiveArgs {
         // A peek and a discard deliver no data, so their buffer arguments may be anything.
         let has_buffer = peek_flags & (FI_PEEK | FI_DISCARD) == 0;
         // SAFETY: passed on from the caller.
-        let buffer = if has_buffer { unsafe { self.local.lend(1) }? } else { Buffer::EMPTY };
+        let mut buffer = if has_buffer { unsafe { self.local.lend(1) }? } else { Buffer::EMPTY };
+        if endpoint.domain.keeps_its_pages() {
+            // SAFETY: as above.
+            unsafe { self.descriptor.describe(&mut buffer) };
+        }
         if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use rsfab::api::{Direction, Flags, RemoteAddress};
 
+use super::descriptor::DescriptorArg::{self, ForEachPiece, One};
 use super::local_memory::LocalMemory::{Contiguous, Vector};
 use super::local_memory::{Bytes, total_count};
 use super::transfer::FlagSource::{Defaults, Explicit, Inject};
@@ -23,6 +24,7 @@ fn rma(
     direction: Direction,
     flag_source: FlagSource,
     local: Bytes,
+    descriptor: DescriptorArg,
     target: RmaTarget,
     data: Option<u64>,
     context: Context,
@@ -32,6 +34,7 @@ fn rma(
         op_type: Flags::RMA | if direction == Direction::Read { Flags::READ } else { Flags::WRITE },
         flag_source,
         local,
+        descriptor,
         to,
         target: Target::Region { direction, remote: RemoteAddress { key, address } },
         data,
@@ -42,45 +45,49 @@ fn rma(
 entry_points! {
     fast_path: try_send;
 
-    fn read(start: *mut c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
+    fn read(start: *mut c_void, len: usize, desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
             context: Context) {
         rma(
             Direction::Read,
             Defaults,
             Contiguous { start, count: len },
+            One(desc),
             RmaTarget { peer, address, key },
             None,
             context,
         )
     }
-    fn readv(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, address: u64,
+    fn readv(pieces: *const iovec, desc: *mut Descriptor, count: usize, peer: fi_addr_t, address: u64,
              key: u64, context: Context) {
         rma(
             Direction::Read,
             Defaults,
             Vector { pieces, count },
+            ForEachPiece(desc),
             RmaTarget { peer, address, key },
             None,
             context,
         )
     }
-    fn write(start: *const c_void, len: usize, _desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
+    fn write(start: *const c_void, len: usize, desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
              context: Context) {
         rma(
             Direction::Write,
             Defaults,
             Contiguous { start, count: len },
+            One(desc),
             RmaTarget { peer, address, key },
             None,
             context,
         )
     }
-    fn writev(pieces: *const iovec, _desc: *mut Descriptor, count: usize, peer: fi_addr_t, address: u64,
+    fn writev(pieces: *const iovec, desc: *mut Descriptor, count: usize, peer: fi_addr_t, address: u64,
               key: u64, context: Context) {
         rma(
             Direction::Write,
             Defaults,
             Vector { pieces, count },
+            ForEachPiece(desc),
             RmaTarget { peer, address, key },
             None,
             context,
@@ -91,17 +98,19 @@ entry_points! {
             Direction::Write,
             Inject,
             Contiguous { start, count: len },
+            DescriptorArg::NONE,
             RmaTarget { peer, address, key },
             None,
             NO_CONTEXT,
         )
     }
-    fn writedata(start: *const c_void, len: usize, _desc: Descriptor, data: u64, peer: fi_addr_t,
+    fn writedata(start: *const c_void, len: usize, desc: Descriptor, data: u64, peer: fi_addr_t,
                  address: u64, key: u64, context: Context) {
         rma(
             Direction::Write,
             Defaults,
             Contiguous { start, count: len },
+            One(desc),
             RmaTarget { peer, address, key },
             Some(data),
             context,
@@ -112,6 +121,7 @@ entry_points! {
             Direction::Write,
             Inject,
             Contiguous { start, count: len },
+            DescriptorArg::NONE,
             RmaTarget { peer, address, key },
             Some(data),
             NO_CONTEXT,
@@ -128,7 +138,7 @@ pub(super) unsafe fn transmit_args(
     flags: u64,
     direction: Direction,
 ) -> Status<TransmitArgs> {
-    let fi_msg_rma { msg_iov, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
+    let fi_msg_rma { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count, context, data, .. } = *message;
     // SAFETY: passed on from the caller.
     let local_len = total_count(unsafe { items(msg_iov, iov_count) });
     // SAFETY: as above.
@@ -139,7 +149,15 @@ pub(super) unsafe fn transmit_args(
         _ => return Err(INVALID.because("RMA takes one remote range, no shorter than the local ones")),
     };
     let data = (direction == Direction::Write).then_some(data);
-    Ok(rma(direction, Explicit(flags), Vector { pieces: msg_iov, count: iov_count }, target, data, context))
+    Ok(rma(
+        direction,
+        Explicit(flags),
+        Vector { pieces: msg_iov, count: iov_count },
+        ForEachPiece(desc),
+        target,
+        data,
+        context,
+    ))
 }
 
 unsafe extern "C" fn readmsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {

@@ -108,9 +108,21 @@ impl Endpoint {
 /// method that `fast_path` names, which is inlined and so compiled for that call's constants. If that declines,
 /// `slow_path` gathers the arguments again and posts them. It is a function of its own, so that the fast path saves no
 /// registers for it.
+///
+/// Receives have a second set of entry points, in the module `described`, for a domain that gives descriptors. Their fast
+/// path must look at the descriptor, and so the others' need not.
 macro_rules! entry_points {
+    (receives; $($functions:tt)*) => {
+        entry_points! { fast_path: try_receive; $($functions)* }
+
+        mod described {
+            use super::*;
+
+            entry_points! { fast_path: try_receive_unless_described; $($functions)* }
+        }
+    };
     (fast_path: $try_post:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $args:block)*) => {$(
-        unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
+        pub(super) unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             use crate::object::body;
             use crate::status::{catch_panic, guard_transfer};
 
@@ -129,7 +141,7 @@ macro_rules! entry_points {
 }
 pub(super) use entry_points;
 
-/// Descriptors are not needed, since no local memory is registered.
+/// Only sends, receives, reads and writes have a use for one.
 pub(super) type Descriptor = *mut c_void;
 pub(super) type Context = *mut c_void;
 pub(super) const NO_CONTEXT: Context = std::ptr::null_mut();

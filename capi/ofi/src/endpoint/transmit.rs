@@ -2,6 +2,7 @@
 
 use rsfab::api::{Direction, Flags, RemoteAddress, Request, ShortMessage, Span, Transfer};
 
+use super::descriptor::DescriptorArg;
 use super::local_memory::{Bytes, Extent};
 use super::transfer::{CompletionArgs, Context, FlagSource};
 use super::{Backing, Endpoint};
@@ -28,6 +29,7 @@ pub(super) struct TransmitArgs {
     pub(super) op_type: Flags,
     pub(super) flag_source: FlagSource,
     pub(super) local: Bytes,
+    pub(super) descriptor: DescriptorArg,
     pub(super) to: fi_addr_t,
     pub(super) target: Target,
     /// This is the remote CQ data, if the call has such an argument.
@@ -74,7 +76,11 @@ impl TransmitArgs {
         let CompletionArgs { completion, data } =
             endpoint.completion_args(self.op_type, self.flag_source, self.data, self.context);
         // SAFETY: passed on from the caller.
-        let buffer = unsafe { self.local.lend(1) }?;
+        let mut buffer = unsafe { self.local.lend(1) }?;
+        if endpoint.domain.keeps_its_pages() {
+            // SAFETY: as above.
+            unsafe { self.descriptor.describe(&mut buffer) };
+        }
         let mut request = match self.target {
             Target::Tag(tag) => Request::message(completion, tag, buffer),
             Target::Region { direction, remote } => Request::rma(completion, direction, remote, buffer),
