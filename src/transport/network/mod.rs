@@ -48,8 +48,9 @@ const SEND_GAP: Time = 10 * MICROSECOND;
 pub(super) struct Network {
     pub engine: DatagramEngine<Wires>,
     pub rdma: RdmaPool,
-    wires: Wires,
+    /// It is dropped before `wires`, so that the queue pair is gone before the address handles that its sends name.
     ud_receiver: Option<DatagramReceiver>,
+    wires: Wires,
     /// The transport's name, which lacks an id.
     name: Name,
     interfaces: Interfaces,
