@@ -8,6 +8,7 @@ pub mod mpi;
 mod places;
 pub mod provider;
 mod run;
+pub mod standin;
 mod stats;
 mod trial;
 mod wrapper;

@@ -57,6 +57,7 @@ ssize_t write(int fd, const void *buf, size_t n) {
 }
 
 void hide_devices(void) {
+    standin_hide_devices();
     OK(unsetenv("FI_RSFAB_DEVICE"));
     if (access("/dev/infiniband", F_OK) == 0) {
         enter_namespaces(CLONE_NEWNS);

@@ -1,8 +1,9 @@
 // The scenario program. `--list` describes the scenarios, and `--core` names the loaded libfabric.
 // `TOPIC::NAME NETWORK` runs one scenario. The networks `udp` and `lossy` need scripts/two-hosts around the
-// program, and `verbs` and `lossy-verbs` need scripts/rdma-guest. RSFAB_TEST_SEED changes every random
-// choice.
+// program, `standin` and `lossy-standin` need scripts/standin inside that, and `verbs` and `lossy-verbs` need
+// scripts/rdma-guest. RSFAB_TEST_SEED changes every random choice.
 #include <dlfcn.h>
+#include <sys/param.h>
 
 #include "scenario.h"
 
@@ -37,18 +38,21 @@ static void print_flag(const char *key, bool value) {
 static void print_networks(const struct scenario *scenario) {
     enum placement placement =
         scenario->placement == ANYWHERE && scenario->ranks == 1 ? ONE_HOST : scenario->placement;
-    const char *first[] = {
-        [ANYWHERE] = "shm", [ONE_HOST] = "shm", [OWN_HOSTS] = "udp", [RDMA_DEVICES] = "verbs"};
+    const char *first[] = {[ANYWHERE] = "shm",       [ONE_HOST] = "shm",    [OWN_HOSTS] = "udp",
+                           [RDMA_DEVICES] = "verbs", [STANDIN] = "standin", [ANY_ADAPTER] = "verbs"};
     printf(", \"networks\": [\"%s\"", first[placement]);
     if (placement == ANYWHERE)
         printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
     if (placement == ANYWHERE && !scenario->heavy && !scenario->needs_real_speed)
-        printf(", \"verbs\"%s", scenario->lossy ? ", \"lossy-verbs\"" : "");
+        printf(", \"verbs\", \"standin\"%s", scenario->lossy ? ", \"lossy-verbs\", \"lossy-standin\"" : "");
+    if (placement == ANY_ADAPTER)
+        printf(", \"standin\"");
     printf("]");
 }
 
 static void print_as_json(const struct scenario *scenario) {
     printf("{\"seconds\": %d, \"ranks\": %d", time_allowed(scenario), scenario->ranks);
+    printf(", \"hosts\": %d", howmany(scenario->ranks, MAX(1, scenario->ranks_per_host)));
     print_flag("heavy", scenario->heavy);
     print_flag("greedy", scenario->greedy);
     print_flag("unprivileged", scenario->unprivileged);
@@ -56,6 +60,7 @@ static void print_as_json(const struct scenario *scenario) {
     print_flag("breaks_rdma", scenario->breaks_rdma);
     print_networks(scenario);
     print_field("name", scenario->name);
+    print_field("profiles", scenario->profiles);
     print_field("path", scenario->path);
     print_field("warns", scenario->warns);
     print_field("may_warn", scenario->may_warn);
@@ -74,6 +79,10 @@ static int run(struct scenario *scenario, const char *network) {
         // The more ranks wait, the longer each naps, so that those with work get the processors.
         set_patience(time_allowed(scenario), 20e-6 * scenario->ranks);
     }
+    if (strstr(network, "standin")) {
+        scenario->placement = STANDIN;
+        use_standin(MAX(1, scenario->ranks_per_host));
+    }
     if (scenario->setting)
         OK(putenv((char *)scenario->setting));
     if (scenario->prepare)
@@ -86,6 +95,8 @@ static int run(struct scenario *scenario, const char *network) {
         OK(setenv("FI_RSFAB_RC_LIMIT", "0", false));
         lose_on_link(LOSS_PERCENT);
     }
+    if (strcmp(network, "lossy-standin") == 0)
+        standin_set(EVERY_DEVICE, STANDIN_DATAGRAM_LOSS, LOSS_PERCENT);
     if (scenario->lossy || strcmp(network, "udp") == 0)
         scenario->placement = OWN_HOSTS;
     return run_ranks(scenario);
@@ -107,7 +118,8 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < scenario_count; i++)
         if (strcmp(request, scenarios[i].name) == 0)
             return run(&scenarios[i], network);
-    fprintf(stderr, "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | verbs | lossy-verbs]\n",
+    fprintf(stderr,
+            "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | [lossy-]verbs | [lossy-]standin]\n",
             argv[0]);
     return EXIT_FAILURE;
 }

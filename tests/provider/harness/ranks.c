@@ -23,6 +23,8 @@ static void place_rank(const struct scenario *scenario) {
         enter_host(rank);
     if (scenario->placement == RDMA_DEVICES)
         use_own_device();
+    if (scenario->placement == STANDIN)
+        enter_standin_host();
     if (scenario->lossy)
         lose_arrivals(LOSS_PERCENT);
     if (scenario->unprivileged)

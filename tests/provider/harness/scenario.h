@@ -11,6 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "adapters.h"
 #include "buffer.h"
 #include "check.h"
 #include "devices.h"
@@ -23,13 +24,19 @@
 #include "warnings.h"
 
 // Where the ranks run. A scenario that leaves it open runs on every path, or on one host if it has one rank.
-enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS, RDMA_DEVICES };
+// RDMA_DEVICES are the guest's soft-RoCE ones, and ANY_ADAPTER is both those and the stand-in.
+enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS, RDMA_DEVICES, STANDIN, ANY_ADAPTER };
 
 struct scenario {
     const char *file, *name;
     void (*run)(void);
     int ranks;
     enum placement placement;
+    // On the stand-in it runs with each of these profiles, as in "mlx5,irdma", or with "all". NULL leaves the
+    // choice to the suite.
+    const char *profiles;
+    // On the stand-in, so many ranks in a row share each host. 0 gives each its own.
+    int ranks_per_host;
     // Also runs between hosts that lose packets.
     bool lossy;
     // The paths that must carry the traffic, as in "shm,udp". NULL is the path between ranks; also "none" and
@@ -73,3 +80,5 @@ void register_scenario(struct scenario scenario);
 
 #define ON_TWO_HOSTS .ranks = 2, .placement = OWN_HOSTS
 #define ON_VERBS .ranks = 2, .placement = RDMA_DEVICES
+#define ON_STANDIN .ranks = 2, .placement = STANDIN
+#define ON_ANY_ADAPTER .ranks = 2, .placement = ANY_ADAPTER

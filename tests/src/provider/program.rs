@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Core, Job, compile_c, repo, wrapped};
+use crate::{Core, Job, compile_c, repo, standin, wrapped};
 use anyhow::Result;
 
 #[derive(Clone)]
@@ -10,8 +10,9 @@ pub struct Program(PathBuf);
 
 impl Program {
     pub fn build() -> Result<Self> {
+        let controls = standin::link_with("libstandin.so")?;
         // Fixed addresses let a failing rank turn its own stack into line numbers.
-        let arguments = ["-no-pie", "-pthread", "-lfabric"];
+        let arguments = ["-no-pie", "-pthread", "-lfabric", &controls[0], &controls[1]];
         compile_c("provider", Job::new("cc"), &repo().join("tests/provider"), &arguments).map(Self)
     }
 

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 use std::{env, fmt};
 
+use crate::standin::{self, PROFILES};
 use crate::{
     Core, Hosts, Job, Link, Missing, Stderr, check_paths, is_exhaustive, plugin, program, trial, trial_alone,
 };
@@ -76,6 +77,11 @@ enum Network {
     /// The same, and the link loses packets.
     #[serde(rename = "lossy-verbs")]
     LossyVerbs,
+    /// Each rank has a host of its own, with stand-in adapters.
+    Standin,
+    /// The same, and the adapters lose datagrams.
+    #[serde(rename = "lossy-standin")]
+    LossyStandin,
 }
 
 impl Network {
@@ -84,15 +90,19 @@ impl Network {
         match self {
             Self::Shm => "shm",
             Self::Udp | Self::Lossy => "udp",
-            Self::Verbs | Self::LossyVerbs => "verbs",
+            Self::Verbs | Self::LossyVerbs | Self::Standin | Self::LossyStandin => "verbs",
         }
     }
 
     fn is_in_guest(self) -> bool {
-        self.path() == "verbs"
+        matches!(self, Self::Verbs | Self::LossyVerbs)
     }
 
-    /// Under `lossy-verbs` a short scenario may lose nothing that needs a resend, so that is not demanded.
+    fn is_on_standin(self) -> bool {
+        matches!(self, Self::Standin | Self::LossyStandin)
+    }
+
+    /// On verbs a short scenario may lose nothing that needs a resend, so that is not demanded.
     fn link(self) -> Link {
         if self == Self::Lossy { Link::Lossy } else { Link::Lossless }
     }
@@ -103,8 +113,27 @@ impl fmt::Display for Network {
         formatter.write_str(match self {
             Self::Lossy => "lossy",
             Self::LossyVerbs => "lossy-verbs",
+            Self::Standin => "standin",
+            Self::LossyStandin => "lossy-standin",
             _ => self.path(),
         })
+    }
+}
+
+/// What one run of a scenario has around it.
+#[derive(Clone)]
+struct Setup {
+    network: Network,
+    /// The make of the stand-in's adapters. It is `None` on the other networks.
+    profile: Option<String>,
+    core: Core,
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let network = self.network.to_string();
+        let network = self.profile.as_ref().map_or(network.clone(), |name| network.replace("standin", name));
+        write!(formatter, "{network}::{}", self.core)
     }
 }
 
@@ -114,6 +143,8 @@ struct Scenario {
     name: String,
     seconds: u64,
     ranks: usize,
+    hosts: usize,
+    profiles: Option<String>,
     heavy: bool,
     greedy: bool,
     unprivileged: bool,
@@ -133,7 +164,12 @@ pub fn on_this_host(program: &Program) -> Result<Vec<Trial>> {
     Ok(trials)
 }
 
-/// The scenarios on verbs.
+/// The scenarios on the stand-in adapters.
+pub fn on_the_standin(program: &Program) -> Result<Vec<Trial>> {
+    Ok(trials_on(&[Network::Standin, Network::LossyStandin], &list(program)?, program))
+}
+
+/// The scenarios on soft-RoCE.
 pub fn in_the_guest(program: &Program) -> Result<Vec<Trial>> {
     Ok(trials_on(&[Network::Verbs, Network::LossyVerbs], &list(program)?, program))
 }
@@ -151,7 +187,10 @@ fn trials_on(networks: &[Network], scenarios: &[Scenario], program: &Program) ->
     for (number, scenario) in numbered {
         for &network in scenario.networks.iter().filter(|network| networks.contains(network)) {
             for &core in scenario.cores(network, number) {
-                trials.push(scenario.clone().into_trial(program.clone(), network, core));
+                for profile in scenario.profiles(network, number) {
+                    let setup = Setup { network, profile: profile.map(str::to_owned), core };
+                    trials.push(scenario.clone().into_trial(program.clone(), setup));
+                }
             }
         }
     }
@@ -188,20 +227,38 @@ impl Scenario {
             Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL,
             Network::Shm => &Core::ALL[number % Core::ALL.len()..][..1],
             Network::Verbs if !is_exhaustive && !bears_on_verbs => &[],
+            // The others link the real libibverbs, and want more of it than the stand-in has.
+            Network::Standin | Network::LossyStandin => &[Core::Intel],
             // Debian's core takes half a second longer to start.
             _ => &[Core::Conda],
         }
     }
 
-    fn into_trial(self, program: Program, network: Network, core: Core) -> Trial {
-        let name = format!("{}::{network}::{core}", self.name);
+    /// Returns the profiles to run it with on a network. `number` is its place in the list.
+    fn profiles(&self, network: Network, number: usize) -> Vec<Option<&str>> {
+        let turn = number + usize::from(network == Network::LossyStandin);
+        match self.profiles.as_deref() {
+            _ if !network.is_on_standin() => vec![None],
+            None if !is_exhaustive() => vec![Some(PROFILES[turn % PROFILES.len()])],
+            None | Some("all") => PROFILES.map(Some).into(),
+            Some(names) => names.split(',').map(Some).collect(),
+        }
+    }
+
+    fn into_trial(self, program: Program, setup: Setup) -> Trial {
+        let name = format!("{}::{setup}", self.name);
         let is_greedy = self.greedy;
-        let body = move || self.run(&program, network, core);
+        let body = move || self.run(&program, &setup);
         if is_greedy { trial_alone(name, body) } else { trial(name, body) }
     }
 
     /// Puts the network around the scenario's job, and the watchdog.
-    fn place(&self, job: Job, network: Network) -> Result<Job> {
+    fn place(&self, job: Job, setup: &Setup) -> Result<Job> {
+        let network = setup.network;
+        let job = match &setup.profile {
+            Some(profile) => standin::around(job, profile),
+            None => job,
+        };
         let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
         let job =
             job.timeout(Duration::from_secs(self.seconds * slowness + soak_seconds()?) + WATCHDOG_MARGIN);
@@ -211,6 +268,7 @@ impl Scenario {
         Ok(match network {
             Network::Shm => job,
             Network::Verbs | Network::LossyVerbs => job.in_guest(),
+            Network::Standin | Network::LossyStandin => Hosts::on_a_switch(self.hosts).around(job)?,
             Network::Udp | Network::Lossy if may_filter => {
                 program("nft")?;
                 hosts.without_offload().around(job)?
@@ -219,13 +277,14 @@ impl Scenario {
         })
     }
 
-    fn run(&self, program: &Program, network: Network, core: Core) -> Result<()> {
+    fn run(&self, program: &Program, setup: &Setup) -> Result<()> {
+        let Setup { network, core, .. } = *setup;
         let mut job = program.scenario(&self.name, core)?.arg(network.to_string());
         let copy = self.unprivileged.then(plugin_for_anyone).transpose()?;
         if let Some(dir) = &copy {
             job = job.env("FI_PROVIDER_PATH", dir.path());
         }
-        let finished = self.place(job, network)?.run()?;
+        let finished = self.place(job, setup)?.run()?;
         if finished.status.code() == Some(EXIT_SKIP) {
             return Err(Missing(finished.stderr.trim().to_owned()).into());
         }
