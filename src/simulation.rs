@@ -1,7 +1,7 @@
 //! The layers that `sim` runs by themselves, which have no I/O. This is no interface for any other program.
 
 pub use crate::bulk::{
-    Bulk, BulkError, ConnectionParameters, Opened, Registration, RemoteMemory, WorkRequest,
+    BOUNCE_LEN, Bulk, BulkError, Opened, Part, RegionScope, Registration, RemoteMemory, Usage, WorkRequest,
 };
 pub use crate::protocol::{
     BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
@@ -12,7 +12,7 @@ pub use crate::transport::frame::{
     SessionMerge, Sink, Violation,
 };
 pub use crate::transport::name::EndpointId;
-pub use crate::transport::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+pub use crate::transport::{BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
 
 /// The reliable datagram protocol.
 pub mod datagram {

@@ -18,7 +18,8 @@ const FRAMES: &[&str] = &[
     "Eager", "EagerFirst", "Rts", "Cts", "Data", "Write", "Read", "Atomic", "Collective", "Active", "Continuation",
     "Abort", "Ack", "Nak", "Throttle::Off", "Throttle::Long", "Throttle::All", "Throttle::Stop", "Bulk::Connect",
     "Bulk::Unavailable", "Bulk::Disconnect", "Bulk::Cts", "Bulk::Rma", "Bulk::Chunk", "Bulk::Decline",
-    "Bulk::ChunkDone", "Bulk::GiveUp", "Bulk::RegionKey", "Bulk::RevokeKey",
+    "Bulk::ChunkDone", "Bulk::GiveUp", "Bulk::RegionKey", "Bulk::RevokeKey", "Bulk::Done", "Bulk::Cts for the rest",
+    "Rts with keys", "Rts whose keys follow",
 ];
 
 #[rustfmt::skip]
@@ -40,7 +41,9 @@ const FAULTS: &[&str] = &[
     "a matched receive that is withdrawn", "a matched receive that fails", "a receive from a failed peer",
     "a collective that fails", "a peer that is down", "a bad key", "a forbidden access",
     "a region that is closed in mid-flight", "no bulk connection", "a failed bulk connect", "a failed registration",
-    "memory that cannot be posted", "a broken bulk connection", "bulk work on withdrawn memory", "a bounced read",
+    "work that cannot be posted", "a lost acknowledgement", "bulk work on withdrawn memory", "a bounced read",
+    "a renewal", "an eviction", "a change of path", "a connection that opens later",
+    "a write that outlives its queue pair", "a write over one that has landed", "an atomic over a write that has landed",
 ];
 
 /// Runs the seeds. If those are the usual ones, it checks that they reach all that is `wanted`.
@@ -79,11 +82,18 @@ fn hostile_frames_do_no_harm() {
 
 #[test]
 fn a_flood_of_bulk_steps_is_cut_off() {
-    for flood in [Flood::BulkWrites, Flood::RegionKeys, Flood::BulkWritesGivenUp] {
+    // These are the limits that docs/protocol.md gives. An end before them would mean that the frames are malformed.
+    let floods = [
+        (Flood::BulkWrites, 256),
+        (Flood::Chunks, 128),
+        (Flood::RegionKeys, 1 << 16),
+        (Flood::BulkWritesGivenUp, 1 << 18),
+        (Flood::Connects, 1 << 18),
+    ];
+    for (flood, limit) in floods {
         let rounds = flood.run(300_000);
-        // An end at the first few would mean that the frames are malformed.
         assert!(
-            rounds.is_some_and(|rounds| rounds > 10_000),
+            rounds.is_some_and(|rounds| rounds >= limit),
             "{flood:?} was cut off after {rounds:?} rounds"
         );
     }

@@ -1,9 +1,17 @@
 //! What the protocol asks of a bulk layer.
 
+use std::any::Any;
 use std::sync::Arc;
+
+use arrayvec::ArrayVec;
 
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
+
+use super::route::MOST_ROUTES;
+
+/// Up to here a copy through a bounce buffer costs less than finding a registration.
+pub const BOUNCE_LEN: usize = 8 << 10;
 
 bitflags::bitflags! {
     /// What a peer may do with some memory.
@@ -31,20 +39,12 @@ impl Direction {
     }
 }
 
-/// What one end of a connection must tell the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ConnectionParameters {
-    /// Tells this connection from the earlier ones with the same peer.
-    pub id: u64,
-    /// Only the bulk layer knows what these mean.
-    pub opaque: [u64; 3],
-}
-
-/// How a peer names registered memory.
+/// How a peer names registered memory. It is good only for the connection that it was made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteMemory {
     pub address: u64,
-    pub remote_key: u32,
+    /// Only the bulk layer knows what this means.
+    pub remote_key: u64,
 }
 
 impl RemoteMemory {
@@ -53,39 +53,64 @@ impl RemoteMemory {
     }
 }
 
-/// Memory that the peer can reach until this is dropped. It must be dropped before the buffer's operation completes,
-/// or its region is closed.
-pub trait Registration: Send + Sync {
-    fn remote_memory(&self) -> RemoteMemory;
+/// What memory is registered for.
+#[derive(Clone, Copy, Debug)]
+pub enum Usage {
+    /// Our own work reads or writes it. No peer can reach it.
+    Local(Direction),
+    /// The peer reads a message from it.
+    Send,
+    /// The peer reaches the region whose [`RegionScope`] has this id.
+    Region { scope: u64, access: Access },
+}
 
-    fn size(&self) -> usize;
+/// The bytes of a buffer that a transfer has yet to register. The bulk layer takes one *chunk* from their start.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    pub buffer: &'a Buffer,
+    pub offset: usize,
+    /// This is greater than the offset.
+    pub end: usize,
+    pub usage: Usage,
+}
 
-    /// Connections with the same [`Bulk::adapter`] can share the registration.
-    fn adapter(&self) -> usize;
+/// A chunk that is registered. It must be dropped before its operation completes or its region is closed.
+///
+/// The bulk layer may keep the memory registered after that, and its key then stays valid. Only the end of the
+/// connection, or of a [`RegionScope`], is sure to end a peer's access.
+pub struct Registration {
+    /// This names the first byte.
+    pub remote: RemoteMemory,
+    pub len: usize,
+    /// Only the bulk layer knows what these are.
+    pub pins: ArrayVec<Arc<dyn Any + Send + Sync>, MOST_ROUTES>,
+}
 
-    /// Adds all its bytes to the statistics, since the peer's work leaves no other trace on this side.
-    fn count_transfer(&self, peers_direction: Direction);
+/// Stands for what the bulk layer keeps of one region. Once this and the region's registrations have been dropped, no
+/// key of the region is valid.
+pub trait RegionScope: Send {
+    fn id(&self) -> u64;
 }
 
 /// One read or write.
-#[derive(Debug)]
 pub struct WorkRequest<'a> {
     pub direction: Direction,
-    /// It stays in use until the work has finished or the connection is dropped.
-    pub buffer: &'a Buffer,
-    pub offset: usize,
-    /// The bulk layer may move less, as where a piece of the buffer ends.
-    pub max_len: usize,
+    /// These bytes stay in use until the work has finished or the connection is dropped. The bulk layer may move only
+    /// the first of them.
+    pub local: Span<'a>,
+    /// It covers those bytes. Without it they go through a bounce buffer.
+    pub registration: Option<&'a Registration>,
+    /// The bytes from here lie in one chunk of the peer's.
     pub remote: RemoteMemory,
 }
 
 /// Why a connection is of no more use.
 #[derive(Clone, Debug)]
 pub enum BulkError {
-    /// One side had withdrawn its memory, which is no fault of the fabric.
-    MemoryWithdrawn,
-    /// The transport wants its queue pairs for another peer, or has better routes.
-    Retired,
+    /// The fabric is not at fault, as when one side has withdrawn its memory or the transport has better routes.
+    Interrupted,
+    /// This host lacks something, and the user has been told.
+    Unusable,
     Broken(String),
 }
 
@@ -101,42 +126,53 @@ pub enum Opened {
 /// One end of a connection to a peer.
 ///
 /// Each side opens one, sends the other its [`Self::parameters`], and passes the other's to [`Self::connect`]. Then the
-/// target of a transfer calls [`Self::register`] and sends the key, and the initiator calls [`Self::post`] and
-/// [`Self::poll`]. Dropping the connection ends all the access that was posted through it.
+/// side that lends memory registers it and sends the keys, and the other calls [`Self::post`] and [`Self::poll`].
+/// Dropping the connection ends all access through it, ours and the peer's.
 pub trait Bulk: Send {
-    fn parameters(&self) -> ConnectionParameters;
+    /// Returns what the other end must know, which fits one frame. Call it before [`Self::connect`].
+    fn parameters(&self) -> Vec<u8>;
 
-    fn connect(&mut self, peer: ConnectionParameters) -> std::io::Result<()>;
+    fn connect(&mut self, parameters: Span<'_>) -> Result<(), BulkError>;
 
-    /// Identifies the device within this process.
-    fn adapter(&self) -> usize;
+    /// Returns the first chunk of a part, if that is registered already. This is quick.
+    fn find(&self, part: Part<'_>) -> Option<Registration>;
 
-    /// Registers up to `max_len` bytes from `offset`, as far as they lie in one piece. Returns `None` if it cannot,
-    /// after telling the user why.
-    fn register(
-        &self,
-        buffer: &Buffer,
-        offset: usize,
-        max_len: usize,
-        access: Access,
-    ) -> Option<Arc<dyn Registration>>;
+    /// Finds or registers that chunk, which is slow. Memory whose registration cannot be kept is registered only if
+    /// `may_pin_once`. The user is told of a failure.
+    fn register(&self, part: Part<'_>, may_pin_once: bool) -> Option<Registration>;
 
-    /// Whether [`Self::post`] may be called.
-    fn has_room(&self) -> bool;
+    /// Registers all of a region that is in one piece.
+    fn register_region(&self, memory: &Buffer, scope: u64, access: Access) -> Option<Registration>;
 
-    /// Starts the work and returns its length, which is not 0. Returns `None` if the memory cannot be used.
-    fn post(&mut self, work: WorkRequest<'_>) -> Option<usize>;
+    /// The scope serves for every connection of the process.
+    fn new_region_scope(&self) -> Box<dyn RegionScope>;
+
+    /// Connections for which this is the same can share registrations.
+    fn domains(&self) -> [usize; MOST_ROUTES];
+
+    /// Starts the work and returns its length, which is not 0. Returns `None` if there is no room until some has
+    /// finished.
+    fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError>;
 
     /// Calls `finished` for each piece of work that is done, in the order of posting. A read that went through a
     /// bounce buffer comes with its bytes, which the caller copies into place.
     fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError>;
 
-    /// Returns why the connection must end, if that is known without a poll.
-    fn alert(&self) -> Option<BulkError>;
+    /// Whether the connection must end, through no fault of the fabric.
+    fn has_alert(&self) -> bool;
 
     /// Has the next finished work wake the helper thread.
     fn arm(&self);
 
-    /// Call this about once a second. It lets [`Self::poll`] notice a device that has stalled.
+    /// Call this about once a second. It lets the connection notice a device that has stalled or stopped.
     fn count_second(&mut self);
+
+    /// Says that the peer has a region's key, so that the connection may be in use when it seems idle.
+    fn expect_unseen_use(&self);
+
+    /// Adds bytes that the peer has moved to the statistics, since its work leaves no other trace on this side.
+    fn count_served(&self, peers_direction: Direction, len: usize);
+
+    /// Adds a frame that steers a transfer to the statistics.
+    fn count_frame(&self);
 }

@@ -1,17 +1,20 @@
 //! Moving long payloads straight from one process's memory to another's, outside frames.
 //!
-//! [`Bulk`] is all that the protocol knows of this layer. [`Rdma`] is the one that ships, and the simulator has
-//! another. They are trait objects, since one indirect call is nothing beside a transfer, and a type parameter would
-//! spread to every part of the protocol.
+//! [`Bulk`] is all that the protocol knows of this layer. [`RdmaPool`] opens the connections that ship, and the
+//! simulator has others. They are trait objects, since one indirect call is nothing beside a transfer, and a type
+//! parameter would spread to every part of the protocol.
 
 mod interface;
+mod pinning;
 mod pool;
+mod rails;
 mod rdma;
 mod route;
 mod status;
 
 pub use interface::{
-    Access, Bulk, BulkError, ConnectionParameters, Direction, Opened, Registration, RemoteMemory, WorkRequest,
+    Access, BOUNCE_LEN, Bulk, BulkError, Direction, Opened, Part, RegionScope, Registration, RemoteMemory,
+    Usage, WorkRequest,
 };
 pub(crate) use pool::RdmaPool;
-pub(crate) use route::{Ends, RailRoute};
+pub(crate) use route::{Ends, MOST_ROUTES, RailRoute};

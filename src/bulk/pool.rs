@@ -8,13 +8,21 @@ use arrayvec::ArrayVec;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
+use crate::memory;
 use crate::sys::verbs::{Adapter, Costs, ReliableQueue, is_pinning_fork_safe};
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::warn_once;
 
+use super::rails::{Rail, Rails};
 use super::rdma::Rdma;
 use super::route::{Ends, MOST_ROUTES, RailRoute};
 use super::status::Status;
+
+/// A connection can be evicted once it has been idle for so many ticks. So an all-to-all among more peers than the limit
+/// keeps the connections that it has, and does not make a new one for each message.
+const IDLE_TICKS: u32 = 10;
+/// One that the peer may be using unseen must seem idle for so many.
+const UNSEEN_IDLE_TICKS: u32 = 600;
 
 /// What the pool knows of a connection that it has opened.
 struct Member {
@@ -22,6 +30,7 @@ struct Member {
     ends: ArrayVec<Ends, MOST_ROUTES>,
     queue_numbers: ArrayVec<u32, MOST_ROUTES>,
     status: Arc<Status>,
+    idle_ticks: u32,
 }
 
 impl Member {
@@ -30,7 +39,24 @@ impl Member {
     }
 
     fn is_live(&self) -> bool {
-        self.exists() && !self.status.is_ending()
+        self.exists() && !self.status.must_end.get()
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.status.was_used.get() || self.status.has_work.get()
+    }
+
+    fn may_be_evicted(&self) -> bool {
+        let least = if self.status.has_unseen_use.get() { UNSEEN_IDLE_TICKS } else { IDLE_TICKS };
+        self.is_live() && !self.is_in_use() && self.idle_ticks >= least
+    }
+
+    fn has_queue(&self, own: u64, number: u32) -> bool {
+        (0..self.ends.len()).any(|index| {
+            self.ends[index].own == own
+                && self.queue_numbers[index] == number
+                && !self.status.is_queue_gone[index].get()
+        })
     }
 }
 
@@ -68,10 +94,12 @@ impl RdmaPool {
     ) -> Option<Rdma> {
         const INSTEAD: &str = "are copied through datagrams, which is slower";
         self.members.retain(Member::exists);
-        match self.limit {
+        let limit = self.limit;
+        let has_room = self.connections().count() < limit || self.evict();
+        match limit {
             0 => {}
-            limit if self.connections().count() >= limit => warn_once!(
-                "all {limit} RC queue pairs of a domain are in use, so large transfers with {label} and later ones \
+            _ if !has_room => warn_once!(
+                "all {limit} RC queue pairs of a domain are in use, so large transfers with {label} and maybe others \
                  {INSTEAD}. Raise FI_RSFAB_RC_LIMIT"
             ),
             _ if !is_pinning_fork_safe() => warn_once!(
@@ -89,17 +117,30 @@ impl RdmaPool {
         None
     }
 
+    /// Has the connection ended that has been idle for longest. Returns false if none has been for long enough.
+    fn evict(&mut self) -> bool {
+        let idle = self.members.iter().filter(|member| member.may_be_evicted());
+        let oldest = idle.max_by_key(|member| member.idle_ticks);
+        oldest.map(|member| member.peer).inspect(|&peer| self.renew(peer)).is_some()
+    }
+
     fn open_member(&mut self, endpoint: EndpointIndex, peer: Peer, routes: &[RailRoute]) -> io::Result<Rdma> {
-        let route = routes.first().ok_or(io::ErrorKind::HostUnreachable)?;
-        let queue = ReliableQueue::open(self.domain(endpoint, route)?, route.membership, route.mtu)?;
+        let longest_transfer = routes.iter().map(|route| route.longest_transfer).min();
+        let longest_transfer = longest_transfer.ok_or(io::ErrorKind::HostUnreachable)?;
+        let mut rails = Rails::new();
+        for (index, route) in routes.iter().enumerate() {
+            let queue = ReliableQueue::open(self.domain(endpoint, route)?, route.membership, route.mtu)?;
+            rails.push(Rail { queue, route: route.route, ends: route.ends, gigabits: route.gigabits, index });
+        }
         let status = Arc::<Status>::default();
         self.members.push(Member {
             peer,
-            ends: routes.iter().map(|route| route.ends).collect(),
-            queue_numbers: [queue.parameters().number].into_iter().collect(),
+            ends: rails.iter().map(|rail| rail.ends).collect(),
+            queue_numbers: rails.iter().map(|rail| rail.queue.parameters().number).collect(),
             status: status.clone(),
+            idle_ticks: 0,
         });
-        Ok(Rdma { queue, route: route.route, longest_transfer: route.longest_transfer, status })
+        Ok(Rdma::new(rails, longest_transfer, status))
     }
 
     fn domain(&mut self, endpoint: EndpointIndex, route: &RailRoute) -> io::Result<&Arc<Adapter>> {
@@ -121,7 +162,7 @@ impl RdmaPool {
 
     fn retire(&mut self, is_chosen: impl Fn(&Member) -> bool) {
         for member in self.members.iter().filter(|member| member.is_live() && is_chosen(member)) {
-            member.status.is_retired.set(true);
+            member.status.must_end.set(true);
             self.alerts.push(member.peer);
         }
     }
@@ -130,25 +171,25 @@ impl RdmaPool {
     pub(crate) fn forget_port(&mut self, own: u64) {
         self.retire(|member| member.ends.iter().any(|ends| ends.own == own));
         for ((endpoint, _), domain) in self.domains.extract_if(|&(_, port), _| port == own) {
+            memory::forget_adapter(&domain);
             self.past_costs.entry(endpoint).or_default().include(&domain.costs);
         }
     }
 
     /// Takes note that the adapter has stopped a queue pair on a port of ours. Returns false if it is not the pool's.
     pub(crate) fn queue_failed(&mut self, own: u64, queue_number: u32) -> bool {
-        let has_queue = |member: &&Member| {
-            let mut queues = member.ends.iter().zip(&member.queue_numbers);
-            member.exists() && queues.any(|(ends, &number)| ends.own == own && number == queue_number)
-        };
-        let Some(member) = self.members.iter().find(has_queue) else { return false };
-        member.status.has_failed.set(true);
-        self.alerts.push(member.peer);
-        true
+        self.retire(|member| member.has_queue(own, queue_number));
+        self.members.iter().any(|member| member.exists() && member.has_queue(own, queue_number))
     }
 
     /// Call this ten times a second.
     pub(crate) fn tick(&mut self) {
         self.members.retain(Member::exists);
+        for member in &mut self.members {
+            member.idle_ticks = if member.is_in_use() { 0 } else { member.idle_ticks.saturating_add(1) };
+            member.status.was_used.set(false);
+        }
+        memory::collect();
     }
 
     /// Returns a peer whose connection the protocol must look at. Its session may have ended since.
@@ -167,7 +208,9 @@ impl RdmaPool {
     }
 
     pub(crate) fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
-        self.domains.retain(|&(owner, _), _| owner != endpoint);
+        for (_, domain) in self.domains.extract_if(|&(owner, _), _| owner == endpoint) {
+            memory::forget_adapter(&domain);
+        }
         self.past_costs.remove(&endpoint);
     }
 }

@@ -1,146 +1,182 @@
-//! The bulk layer of the verbs path: RDMA on an RC queue pair.
+//! The bulk layer of the verbs path: RDMA on an RC queue pair for each rail.
 
-use std::io;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::memory;
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
-use crate::sys::verbs::{self, BOUNCE_LEN, LocalMemory, Pin, QueueParameters, ReliableQueue, Route};
-use crate::warn_once;
+use crate::sys::verbs::{self, Costs, QueueError};
 
 use super::interface::{
-    Access, Bulk, BulkError, ConnectionParameters, Direction, Registration, RemoteMemory, WorkRequest,
+    Access, BOUNCE_LEN, Bulk, BulkError, Direction, Part, RegionScope, Registration, Usage, WorkRequest,
 };
+use super::pinning::{self, KeptScope};
+use super::rails::{self, Rails};
+use super::route::MOST_ROUTES;
 use super::status::Status;
 
-/// An RC queue pair to one peer.
+/// Longer work is cut, so that a transfer can resume from near where it stopped, and a slow one shows its progress.
+const LONGEST_WORK: usize = 1 << 20;
+const _: () = assert!(BOUNCE_LEN == verbs::BOUNCE_LEN);
+
+/// A connection with one peer.
 pub(crate) struct Rdma {
-    pub(crate) queue: ReliableQueue,
-    pub(crate) route: Route,
-    /// The port moves at most this many bytes for one work request.
-    pub(crate) longest_transfer: usize,
-    pub(super) status: Arc<Status>,
+    rails: Rails,
+    longest_work: usize,
+    /// It is random, and settles whose order of the rails counts.
+    precedence: u64,
+    /// For each piece of work that has yet to be reported, this has the number of rails that it is on.
+    posted: VecDeque<usize>,
+    status: Arc<Status>,
 }
 
 impl Rdma {
-    fn pin(&self, buffer: &Buffer, offset: usize, max_len: usize, access: verbs::Access) -> Option<Pin> {
-        Pin::lent(self.queue.adapter(), buffer, offset, max_len, access).inspect_err(explain).ok()
+    /// No port may be given more than `longest_transfer` bytes in one work request.
+    pub(super) fn new(rails: Rails, longest_transfer: usize, status: Arc<Status>) -> Self {
+        Self {
+            rails,
+            longest_work: longest_transfer.min(LONGEST_WORK),
+            precedence: fastrand::u64(..),
+            posted: VecDeque::new(),
+            status,
+        }
+    }
+
+    fn costs(&self) -> &Costs {
+        &self.rails[0].queue.adapter().costs
+    }
+
+    fn post_on_rail(&mut self, index: usize, work: &WorkRequest<'_>) -> Result<(), BulkError> {
+        let request = verbs::RdmaRequest {
+            direction: match work.direction {
+                Direction::Read => verbs::Direction::Read,
+                Direction::Write => verbs::Direction::Write,
+            },
+            local: work.local,
+            pin: work.registration.map(|registration| pinning::pin_on_rail(registration, index)),
+            address: work.remote.address,
+            remote_key: pinning::key_on_rail(work.remote, index),
+        };
+        self.rails[index].queue.post(request).map_err(blame)
     }
 }
 
-/// Says why memory could not be pinned. Some never can be, such as a mapped file's.
-fn explain(error: &io::Error) {
-    if matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied) {
-        warn_once!(
-            "process {} copies large transfers, because it cannot pin them for RDMA: {}",
-            std::process::id(),
-            verbs::memory_limit()
-        );
-    } else {
-        log::info!("a transfer is copied, because its memory cannot be used for RDMA: {error}");
-    }
+fn blame(error: QueueError) -> BulkError {
+    if error.is_withdrawal() { BulkError::Interrupted } else { BulkError::Broken(error.to_string()) }
 }
 
 impl Bulk for Rdma {
-    fn parameters(&self) -> ConnectionParameters {
-        let QueueParameters { number, first_sequence, mtu, reads } = self.queue.parameters();
-        ConnectionParameters { id: number.into(), opaque: [first_sequence.into(), mtu.into(), reads.into()] }
+    fn parameters(&self) -> Vec<u8> {
+        rails::describe(&self.rails, self.precedence)
     }
 
-    fn connect(&mut self, peer: ConnectionParameters) -> io::Result<()> {
-        let [first_sequence, mtu, reads] = peer.opaque;
-        let peer = QueueParameters {
-            number: peer.id as u32,
-            first_sequence: first_sequence as u32,
-            mtu: mtu as u32,
-            reads: reads as u8,
-        };
-        self.queue.connect(self.route, peer)
-    }
-
-    fn adapter(&self) -> usize {
-        Arc::as_ptr(self.queue.adapter()).addr()
-    }
-
-    fn register(
-        &self,
-        buffer: &Buffer,
-        offset: usize,
-        max_len: usize,
-        access: Access,
-    ) -> Option<Arc<dyn Registration>> {
-        let mut granted = verbs::Access::empty();
-        if access.contains(Access::READ) {
-            granted |= verbs::Access::REMOTE_READ;
+    fn connect(&mut self, parameters: Span<'_>) -> Result<(), BulkError> {
+        rails::connect(&mut self.rails, self.precedence, parameters)?;
+        for (index, is_gone) in self.status.is_queue_gone.iter().enumerate() {
+            is_gone.set(!self.rails.iter().any(|rail| rail.index == index));
         }
-        if access.contains(Access::WRITE) {
-            granted |= verbs::Access::REMOTE_WRITE;
-        }
-        Some(Arc::new(self.pin(buffer, offset, max_len, granted)?))
+        Ok(())
     }
 
-    fn has_room(&self) -> bool {
-        !self.queue.is_full()
+    fn find(&self, part: Part<'_>) -> Option<Registration> {
+        pinning::find(&self.rails, part)
     }
 
-    fn post(&mut self, work: WorkRequest<'_>) -> Option<usize> {
-        let WorkRequest { direction, buffer, offset, max_len, remote } = work;
-        let run = buffer.run_at(offset).take(max_len.min(self.longest_transfer));
-        let (operation, access) = match direction {
-            Direction::Read => (verbs::Direction::Read, verbs::Access::LOCAL_WRITE),
-            Direction::Write => (verbs::Direction::Write, verbs::Access::empty()),
-        };
-        let local = match run.len() {
-            ..=BOUNCE_LEN => LocalMemory::Bounced(run),
-            len => LocalMemory::Pinned(self.pin(buffer, offset, len, access)?),
-        };
-        self.queue.post(operation, local, remote.address, remote.remote_key).inspect_err(explain).ok()?;
-        Some(run.len())
+    fn register(&self, part: Part<'_>, may_pin_once: bool) -> Option<Registration> {
+        pinning::register(&self.rails, part, pinning::chunk_len(part), may_pin_once)
     }
 
-    fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError> {
-        self.queue.poll(finished).map_err(|error| {
-            if error.is_withdrawal() {
-                BulkError::MemoryWithdrawn
-            } else {
-                BulkError::Broken(error.to_string())
-            }
+    fn register_region(&self, memory: &Buffer, scope: u64, access: Access) -> Option<Registration> {
+        let part =
+            Part { buffer: memory, offset: 0, end: memory.len(), usage: Usage::Region { scope, access } };
+        let may_pin_once = true;
+        pinning::register(&self.rails, part, usize::MAX, may_pin_once)
+    }
+
+    fn new_region_scope(&self) -> Box<dyn RegionScope> {
+        Box::new(KeptScope::new())
+    }
+
+    fn domains(&self) -> [usize; MOST_ROUTES] {
+        std::array::from_fn(|index| {
+            self.rails.get(index).map_or(0, |rail| Arc::as_ptr(rail.queue.adapter()).addr())
         })
     }
 
-    fn alert(&self) -> Option<BulkError> {
-        let error =
-            if self.status.is_retired.get() { BulkError::Retired } else { BulkError::MemoryWithdrawn };
-        self.status.is_ending().then_some(error)
+    fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError> {
+        let is_bounced = work.registration.is_none();
+        if is_bounced {
+            let prepared = memory::with_room(verbs::BOUNCE_BYTES, || self.rails[0].queue.prepare_bouncing());
+            prepared.inspect_err(pinning::explain).map_err(|_| BulkError::Unusable)?;
+        }
+        let local = work.local.take(if is_bounced { BOUNCE_LEN } else { self.longest_work });
+        let used = rails::for_len(&self.rails, local.len());
+        if !used.iter().all(|rail| rail.queue.has_room(is_bounced)) {
+            return Ok(None);
+        }
+        self.posted.push_back(used.len());
+        if let [first, second] = used {
+            let share = rails::first_share(local.len(), [first.gigabits, second.gigabits]);
+            self.post_on_rail(0, &WorkRequest { local: local.take(share), ..work })?;
+            let remote = work.remote.skip(share as u64);
+            self.post_on_rail(1, &WorkRequest { local: local.skip(share), remote, ..work })?;
+        } else {
+            self.post_on_rail(0, &WorkRequest { local, ..work })?;
+        }
+        self.status.was_used.set(true);
+        self.status.has_work.set(true);
+        Ok(Some(local.len()))
+    }
+
+    fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError> {
+        let outcome = self.rails.iter_mut().try_for_each(|rail| rail.queue.poll());
+        while let Some(count) = self
+            .posted
+            .pop_front_if(|count| self.rails[..*count].iter().all(|rail| rail.queue.has_finished()))
+        {
+            for rail in &mut self.rails[1..count] {
+                rail.queue.take_finished();
+            }
+            finished(self.rails[0].queue.take_finished());
+        }
+        self.status.has_work.set(!self.posted.is_empty());
+        outcome.map_err(blame)
+    }
+
+    fn has_alert(&self) -> bool {
+        self.status.must_end.get()
     }
 
     fn arm(&self) {
-        self.queue.arm();
+        for rail in &self.rails {
+            rail.queue.arm();
+        }
     }
 
     fn count_second(&mut self) {
-        self.queue.count_second();
-    }
-}
-
-impl Registration for Pin {
-    fn remote_memory(&self) -> RemoteMemory {
-        RemoteMemory { address: self.address(), remote_key: self.remote_key() }
-    }
-
-    fn size(&self) -> usize {
-        Self::size(self)
-    }
-
-    fn adapter(&self) -> usize {
-        Arc::as_ptr(&self.adapter).addr()
-    }
-
-    fn count_transfer(&self, peers_direction: Direction) {
-        let costs = &self.adapter.costs;
-        match peers_direction {
-            Direction::Read => costs.rdma_sent_bytes.add(self.size()),
-            Direction::Write => costs.rdma_received_bytes.add(self.size()),
+        for rail in &mut self.rails {
+            rail.queue.count_second();
+            if rail.queue.has_stopped_while_idle() {
+                self.status.must_end.set(true);
+            }
         }
+    }
+
+    fn expect_unseen_use(&self) {
+        self.status.has_unseen_use.set(true);
+    }
+
+    fn count_served(&self, peers_direction: Direction, len: usize) {
+        self.status.was_used.set(true);
+        match peers_direction {
+            Direction::Read => self.costs().rdma_sent_bytes.add(len),
+            Direction::Write => self.costs().rdma_received_bytes.add(len),
+        }
+    }
+
+    fn count_frame(&self) {
+        self.status.was_used.set(true);
+        self.costs().rdma_frames.add(1);
     }
 }

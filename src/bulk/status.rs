@@ -3,6 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::route::MOST_ROUTES;
+
 /// Only the holder of the domain's lock touches it.
 #[derive(Default)]
 pub(super) struct Flag(AtomicBool);
@@ -21,15 +23,14 @@ impl Flag {
 
 #[derive(Default)]
 pub(super) struct Status {
-    /// The pool wants the connection ended, though nothing is wrong with it.
-    pub is_retired: Flag,
-    /// The adapter has stopped one of its queue pairs.
-    pub has_failed: Flag,
-}
-
-impl Status {
-    #[inline]
-    pub(super) fn is_ending(&self) -> bool {
-        self.is_retired.get() | self.has_failed.get()
-    }
+    /// It is to be renewed or evicted, or the adapter has stopped one of its queue pairs.
+    pub must_end: Flag,
+    /// It has been used since the pool's last tick.
+    pub was_used: Flag,
+    /// Work that it has posted has yet to finish.
+    pub has_work: Flag,
+    /// The peer has a region's key, and its work on that leaves no trace here.
+    pub has_unseen_use: Flag,
+    /// For each route that it was opened with, this says whether the peer did not offer that one.
+    pub is_queue_gone: [Flag; MOST_ROUTES],
 }

@@ -57,6 +57,9 @@ pub(super) fn try_send<T: Transport>(
         context_index: 0,
     };
     let header = AtomicHeader { rma, arithmetic, fetches: completion.flags.contains(Flags::READ) };
+    if scope.channels.get(peer).holds_back_atomic(remote, operands.len()) {
+        return None;
+    }
     let in_flight = scope.channels.in_flight(peer);
     if operands.len() > ATOMIC_LIMIT
         || !in_flight.may_request_response(header.fetched_len())

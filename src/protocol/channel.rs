@@ -4,6 +4,7 @@ use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::name::PeerKey;
 
 use super::bulk::state::BulkState;
+use super::frame::RemoteAddress;
 use super::in_flight::InFlight;
 use super::limits::Throttle;
 use super::request::Request;
@@ -48,6 +49,17 @@ impl Channel {
     #[inline(always)]
     pub(crate) fn is_clear(&self) -> bool {
         !self.is_backlogged & (self.throttle < Throttle::All)
+    }
+
+    /// Whether the next poll will work on it.
+    pub(crate) fn is_listed(&self) -> bool {
+        self.is_listed
+    }
+
+    /// Whether an atomic must not skip the queue, because a bulk write to its bytes may yet be repeated.
+    #[inline(always)]
+    pub(crate) fn holds_back_atomic(&self, start: RemoteAddress, len: usize) -> bool {
+        self.bulk.as_ref().is_some_and(|bulk| bulk.holds_back(start, len, self.in_flight.as_deref()))
     }
 
     /// Whether polls must work on it though no frame comes.

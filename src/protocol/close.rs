@@ -46,6 +46,14 @@ impl Closed {
             Self::Context { index, side } => side == Side::Receive && index == context_index,
         }
     }
+
+    fn owns(self, operation: &Operation, completions: &Completions) -> bool {
+        match operation {
+            Operation::Outgoing(outgoing) => self.owns_request(&outgoing.request, completions),
+            Operation::Incoming(matched) => self.owns_receives_of(matched.envelope.context_index),
+            Operation::WithdrawnRts => false,
+        }
+    }
 }
 
 /// After this the endpoint touches no application memory and reports nothing.
@@ -74,8 +82,10 @@ fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed) 
     }
     for peer in transport.directory().peers(scope.endpoint.index()) {
         let channel = scope.channels.get(peer);
-        if matches!(closed, Closed::Endpoint) {
-            channel.bulk = None;
+        if matches!(closed, Closed::Endpoint)
+            && let Some(bulk) = channel.bulk.take()
+        {
+            bulk.close(channel.in_flight.get_or_insert_default());
         }
         if channel.in_flight.is_some() {
             let completions = &mut scope.endpoint.completions;
@@ -92,14 +102,8 @@ fn withdraw_from_channel(
     closed: Closed,
 ) {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return };
-    let is_own_transfer = |operation: &Operation| {
-        matches!(operation, Operation::Outgoing(outgoing)
-            if outgoing.stage == Stage::Bulk && closed.owns_request(&outgoing.request, completions))
-    };
-    if let Some(bulk) = &mut channel.bulk
-        && in_flight.operations.iter().any(|(_, operation)| is_own_transfer(operation))
-    {
-        bulk.give_up_all(in_flight);
+    if let Some(bulk) = &mut channel.bulk {
+        bulk.withdraw(|operation| closed.owns(operation, completions), in_flight);
     }
     for id in in_flight.operations.ids_oldest_first() {
         match in_flight.operations.get_mut(id) {
@@ -110,9 +114,6 @@ fn withdraw_from_channel(
             }
             Some(Operation::Incoming(matched)) if closed.owns_receives_of(matched.envelope.context_index) => {
                 detach(matched, multi_receives);
-                if let Some(bulk) = &mut channel.bulk {
-                    bulk.withdraw_receive(id, in_flight);
-                }
             }
             _ => {}
         }
@@ -147,9 +148,8 @@ fn withdraw_request(in_flight: &mut InFlight, id: OperationId) {
             }
         }
         Stage::AwaitingCts => in_flight.operations.withdraw_rts(id),
-        // Only a closed endpoint's operations are still at this stage, and its connection is gone.
-        Stage::Bulk if is_message => in_flight.operations.withdraw_rts(id),
-        Stage::Queued | Stage::SendingData | Stage::Bulk => _ = in_flight.operations.remove(id),
+        Stage::Bulk => unreachable!("the bulk layer has put it back into the queue"),
+        Stage::Queued | Stage::SendingData => _ = in_flight.operations.remove(id),
         Stage::AwaitingResponse | Stage::Finishing => request.buffer = Buffer::EMPTY,
     }
 }

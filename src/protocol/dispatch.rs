@@ -107,7 +107,12 @@ fn on_frame(
             let kind = eager::on_first(scope, from, header, len)?;
             reassembly::on_first(scope, from, kind, len, payload)
         }
-        Frame::Rts { header, len, id } => rendezvous::on_rts(scope, from, header, len, id),
+        Frame::Rts { header, len, id, is_offer } => {
+            if is_offer {
+                bulk::exchange::on_offer(scope, from.peer, id, payload)?;
+            }
+            rendezvous::on_rts(scope, from, header, len, id)
+        }
         Frame::Cts { id, len } => rendezvous::on_cts(scope, from, id, len),
         Frame::Write(header) => {
             let kind = rma::on_write(scope, from, header)?;
@@ -129,7 +134,7 @@ fn on_frame(
             scope.channels.get(from.peer).throttle = throttle;
             Ok(())
         }
-        Frame::Bulk(frame) => bulk::exchange::on_frame(scope, from, frame),
+        Frame::Bulk(frame) => bulk::exchange::on_frame(scope, from, frame, payload),
         Frame::Data => response::on_data(scope, from, payload),
         Frame::Ack { count } => response::on_ack(scope, from, count),
         Frame::Nak(refusal) => response::on_nak(scope, from, refusal),

@@ -133,7 +133,7 @@ pub(super) fn on_eager(
 #[inline(always)]
 pub(super) fn deliver(scope: &mut Scope<'_>, mut receive: Receive, envelope: &Envelope, payload: Span<'_>) {
     receive.buffer.write(0, payload);
-    report::receive_filled(scope, receive, envelope);
+    report::receive_filled(scope.endpoint, scope.resources, receive, envelope);
 }
 
 /// Finds a place for the payload of a message that comes in several frames.

@@ -195,6 +195,11 @@ impl Resources {
     pub(super) fn bound_addresses(&self, endpoint: &Endpoint) -> Option<&AddressTable> {
         self.address_vectors.get(endpoint.address_vector?.0)
     }
+
+    #[inline(always)]
+    pub(super) fn addresses(&self, endpoint: &Endpoint) -> &AddressTable {
+        self.bound_addresses(endpoint).unwrap_or(&self.no_addresses)
+    }
 }
 
 /// All that one endpoint's work can change, borrowed for one call or one frame.
@@ -211,7 +216,7 @@ pub(super) struct Scope<'a> {
 impl Scope<'_> {
     #[inline(always)]
     pub(super) fn addresses(&self) -> &AddressTable {
-        self.resources.bound_addresses(self.endpoint).unwrap_or(&self.resources.no_addresses)
+        self.resources.addresses(self.endpoint)
     }
 
     #[inline(always)]

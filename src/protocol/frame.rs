@@ -15,7 +15,7 @@
 use num_enum::TryFromPrimitive;
 
 use crate::arithmetic::Arithmetic;
-use crate::bulk::{Access, ConnectionParameters, Direction, RemoteMemory};
+use crate::bulk::{Access, Direction, RemoteMemory};
 use crate::completion::Flags;
 use crate::error::Fault;
 use crate::sys::span::Span;
@@ -26,6 +26,8 @@ use super::limits::{CONTEXTS, HANDLERS, Throttle};
 const OPCODE: u16 = 0xf;
 const TAGGED: u16 = 1 << 4;
 const DATA: u16 = 1 << 5;
+/// A region's key has its access in the place of those two bits.
+const ACCESS_SHIFT: u32 = 4;
 const SELECTOR_SHIFT: u32 = 10;
 const SELECTOR: u16 = 0x1f << SELECTOR_SHIFT;
 const _: () = assert!(CONTEXTS <= 32 && HANDLERS <= 32, "both must fit the selector");
@@ -51,6 +53,8 @@ pub enum Frame {
         header: MessageHeader,
         len: u64,
         id: u64,
+        /// The receiver may read the message by the bulk layer instead. The frame's payload lists the first chunks.
+        is_offer: bool,
     },
     Write(RmaHeader),
     Read(RmaHeader),
@@ -141,54 +145,33 @@ const COLLECTIVE_FAULTS: [Fault; 7] = [
     Fault::Mismatch,
 ];
 
-/// The steps of bulk transfers. The *initiator* posted the operation and moves its data; the other side is the *target*.
+/// The steps of bulk transfers. The *lender* gives out the keys of its memory, and the *mover* reads or writes that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BulkFrame {
-    Connect(ConnectionParameters),
-    /// Says that there will be no connection in this session.
-    Unavailable,
-    /// Says that the sender has destroyed its end of a connection.
-    Disconnect {
-        connection: u64,
-    },
-    /// Takes the place of a CTS. The RTS's id becomes the transfer's number.
-    Cts {
-        transfer: u64,
-        len: u64,
-    },
+    /// Its payload describes the sender's end of a connection. Each side numbers its own.
+    Connect { number: u64 },
+    /// Answers the Connect with this number, and says that nothing will come of it.
+    Unavailable { connect: u64 },
+    /// Says that the sender has destroyed its end of the connection.
+    Disconnect,
     /// Takes the place of a write or a read.
-    Rma {
-        transfer: u64,
-        direction: Direction,
-        header: RmaHeader,
-    },
-    /// The target has registered the next chunk of the transfer.
-    Chunk {
-        transfer: u64,
-        len: u64,
-        memory: RemoteMemory,
-    },
-    /// The target will register no more, so the transfer must be given up.
-    Decline {
-        transfer: u64,
-    },
-    /// The initiator has finished with the oldest chunk.
-    ChunkDone {
-        transfer: u64,
-    },
-    /// The initiator no longer touches the transfer's chunks, and will start again in frames.
-    GiveUp {
-        transfer: u64,
-    },
+    Rma { transfer: u64, direction: Direction, header: RmaHeader },
+    /// The mover asks for the keys of `len` bytes at `from`. The number of a message's transfer is the id of its RTS.
+    Cts { transfer: u64, from: u64, len: u64 },
+    /// The lender has registered the next chunk of the transfer.
+    Chunk { transfer: u64, len: u64, memory: RemoteMemory },
+    /// The lender will register no more, so the transfer must start again in frames.
+    Decline { transfer: u64 },
+    /// The mover has finished with the chunks that end within the first `moved` bytes.
+    ChunkDone { transfer: u64, moved: u64 },
+    /// The mover has moved all the `len` bytes that it wanted, which ends the transfer.
+    Done { transfer: u64, len: u64 },
+    /// The mover no longer touches the chunks of a read or a write, and will start again in frames.
+    GiveUp { transfer: u64 },
     /// The target keeps a whole region registered, so that RMA on it needs no more frames.
-    RegionKey {
-        key: u64,
-        region: RegionKey,
-    },
+    RegionKey { key: u64, region: RegionKey },
     /// The target has closed that region.
-    RevokeKey {
-        key: u64,
-    },
+    RevokeKey { key: u64 },
 }
 
 /// All that an initiator must know to reach a region by itself.
@@ -270,6 +253,7 @@ enum BulkStep {
     GiveUp,
     RegionKey,
     RevokeKey,
+    Done,
 }
 
 #[inline(always)]
@@ -299,8 +283,9 @@ impl Frame {
             Self::EagerFirst { header, len } => {
                 send(request(Opcode::EagerFirst) | header.bits(), &[header.tag, header.data, len])
             }
-            Self::Rts { header, len, id } => {
-                send(request(Opcode::Rts) | header.bits(), &[header.tag, header.data, len, id])
+            Self::Rts { header, len, id, is_offer } => {
+                let words = [header.tag, header.data, len, id, 1];
+                send(request(Opcode::Rts) | header.bits(), &words[..4 + usize::from(is_offer)])
             }
             Self::Write(header) => send(request(Opcode::Write) | header.bits(), &header.words()),
             Self::Read(header) => send(request(Opcode::Read) | header.bits(), &header.words()[..3]),
@@ -327,9 +312,12 @@ impl Frame {
             Opcode::EagerFirst => {
                 Self::EagerFirst { header: MessageHeader::decode(kind, words), len: word(2) }
             }
-            Opcode::Rts => {
-                Self::Rts { header: MessageHeader::decode(kind, words), len: word(2), id: word(3) }
-            }
+            Opcode::Rts => Self::Rts {
+                header: MessageHeader::decode(kind, words),
+                len: word(2),
+                id: word(3),
+                is_offer: word(4) != 0,
+            },
             Opcode::Write => Self::Write(RmaHeader::decode(kind, words)),
             Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words)),
             Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words)?),
@@ -447,12 +435,10 @@ impl BulkFrame {
     fn encode<R>(self, base_kind: u16, send: impl FnOnce(u16, &[u64]) -> R) -> R {
         let kind = |step: BulkStep| base_kind | selecting(step as u8);
         let (kind, words): (u16, &[u64]) = match self {
-            Self::Connect(ConnectionParameters { id, opaque }) => {
-                (kind(BulkStep::Connect), &[id, opaque[0], opaque[1], opaque[2]])
-            }
-            Self::Unavailable => (kind(BulkStep::Unavailable), &[]),
-            Self::Disconnect { connection } => (kind(BulkStep::Disconnect), &[connection]),
-            Self::Cts { transfer, len } => (kind(BulkStep::Cts), &[transfer, len]),
+            Self::Connect { number } => (kind(BulkStep::Connect), &[number]),
+            Self::Unavailable { connect } => (kind(BulkStep::Unavailable), &[connect]),
+            Self::Disconnect => (kind(BulkStep::Disconnect), &[]),
+            Self::Cts { transfer, from, len } => (kind(BulkStep::Cts), &[transfer, from, len]),
             Self::Rma { transfer, direction, header } => {
                 let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
                 let [key, address, len, data] = header.words();
@@ -462,14 +448,15 @@ impl BulkFrame {
                 )
             }
             Self::Chunk { transfer, len, memory } => {
-                (kind(BulkStep::Chunk), &[transfer, len, memory.address, memory.remote_key.into()])
+                (kind(BulkStep::Chunk), &[transfer, len, memory.address, memory.remote_key])
             }
             Self::Decline { transfer } => (kind(BulkStep::Decline), &[transfer]),
-            Self::ChunkDone { transfer } => (kind(BulkStep::ChunkDone), &[transfer]),
+            Self::ChunkDone { transfer, moved } => (kind(BulkStep::ChunkDone), &[transfer, moved]),
+            Self::Done { transfer, len } => (kind(BulkStep::Done), &[transfer, len]),
             Self::GiveUp { transfer } => (kind(BulkStep::GiveUp), &[transfer]),
             Self::RegionKey { key, region: RegionKey { base, len, memory, access } } => {
-                let key_and_access = u64::from(memory.remote_key) | u64::from(access.bits()) << 32;
-                (kind(BulkStep::RegionKey), &[key, base, len, memory.address, key_and_access])
+                let kind = kind(BulkStep::RegionKey) | u16::from(access.bits()) << ACCESS_SHIFT;
+                (kind, &[key, base, len, memory.address, memory.remote_key])
             }
             Self::RevokeKey { key } => (kind(BulkStep::RevokeKey), &[key]),
         };
@@ -485,28 +472,26 @@ impl BulkFrame {
             header: RmaHeader::decode(kind & !SELECTOR, words),
         };
         Ok(match BulkStep::try_from(selector_of(kind)).map_err(|_| MALFORMED)? {
-            BulkStep::Connect => {
-                Self::Connect(ConnectionParameters { id: word(0), opaque: [1, 2, 3].map(word) })
-            }
-            BulkStep::Unavailable => Self::Unavailable,
-            BulkStep::Disconnect => Self::Disconnect { connection: word(0) },
-            BulkStep::Cts => Self::Cts { transfer: word(0), len: word(1) },
+            BulkStep::Connect => Self::Connect { number: word(0) },
+            BulkStep::Unavailable => Self::Unavailable { connect: word(0) },
+            BulkStep::Disconnect => Self::Disconnect,
+            BulkStep::Cts => Self::Cts { transfer: word(0), from: word(1), len: word(2) },
             BulkStep::Write => rma(Direction::Write, kind),
             BulkStep::Read => rma(Direction::Read, kind & !DATA),
             BulkStep::Chunk => {
-                let memory = RemoteMemory { address: word(2), remote_key: word(3) as u32 };
+                let memory = RemoteMemory { address: word(2), remote_key: word(3) };
                 Self::Chunk { transfer: word(0), len: word(1), memory }
             }
             BulkStep::Decline => Self::Decline { transfer: word(0) },
-            BulkStep::ChunkDone => Self::ChunkDone { transfer: word(0) },
+            BulkStep::ChunkDone => Self::ChunkDone { transfer: word(0), moved: word(1) },
+            BulkStep::Done => Self::Done { transfer: word(0), len: word(1) },
             BulkStep::GiveUp => Self::GiveUp { transfer: word(0) },
             BulkStep::RegionKey => {
-                let key_and_access = word(4);
                 let region = RegionKey {
                     base: word(1),
                     len: word(2),
-                    memory: RemoteMemory { address: word(3), remote_key: key_and_access as u32 },
-                    access: Access::from_bits_truncate((key_and_access >> 32) as u8),
+                    memory: RemoteMemory { address: word(3), remote_key: word(4) },
+                    access: Access::from_bits_truncate((kind >> ACCESS_SHIFT) as u8),
                 };
                 Self::RegionKey { key: word(0), region }
             }
@@ -564,6 +549,6 @@ mod tests {
                 });
             }
         }
-        assert_eq!(variants.len(), 15 + 12);
+        assert_eq!(variants.len(), 15 + 13);
     }
 }

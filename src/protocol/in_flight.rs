@@ -38,7 +38,7 @@ impl<T> Stream<T> {
 }
 
 /// A frame that must not wait behind requests or responses.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) enum Control {
     Cts {
         receive: OperationId,
@@ -52,10 +52,15 @@ pub(crate) enum Control {
     Throttle(Throttle),
     Abort,
     Bulk(BulkFrame),
-    /// The frame that ends a bulk transfer, and so the initiator's operation.
-    LastChunkDone {
+    Connect {
+        number: u64,
+        parameters: Box<[u8]>,
+    },
+    /// The frame that ends a bulk write, which completes once that has been delivered.
+    WriteDone {
         transfer: u64,
         operation: OperationId,
+        len: u64,
     },
 }
 

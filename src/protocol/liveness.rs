@@ -22,10 +22,10 @@ pub(super) fn collect_awaited<T: Transport>(
 ) {
     let peers: Vec<Peer> = transport.directory().peers(scope.endpoint.index()).collect();
     for peer in peers {
-        let channel = scope.channels.get(peer);
-        if let Some(bulk) = &mut channel.bulk {
-            bulk.count_second();
+        if scope.channels.get(peer).bulk.as_mut().is_some_and(|bulk| bulk.count_second()) {
+            scope.channels.schedule(peer);
         }
+        let channel = scope.channels.get(peer);
         if is_busy(channel) || scope.endpoint.active.is_some() && active::is_awaited(channel, transport, peer)
         {
             awaited.insert(peer);
@@ -42,7 +42,8 @@ fn is_busy(channel: &mut Channel) -> bool {
     let is_busy = channel.bulk.as_ref().is_some_and(|bulk| bulk.has_transfers())
         || channel.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_idle());
     // The id of a withdrawn RTS must be remembered, though nothing waits for its CTS.
-    channel.in_flight.take_if(|in_flight| !is_busy && in_flight.operations.is_empty());
+    let is_needed = is_busy || channel.is_listed();
+    channel.in_flight.take_if(|in_flight| !is_needed && in_flight.operations.is_empty());
     is_busy
 }
 

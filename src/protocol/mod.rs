@@ -10,10 +10,10 @@
 //! |---|---|
 //! | Terms | `limits`, `frame`, `request` |
 //! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events` |
-//! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange`, `channel` |
+//! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange` and `offload`, `channel` |
 //! | One endpoint's state | `budget`, `endpoint` |
 //! | Common steps | `writer`, `unexpected`, `report`, `response` |
-//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/exchange` |
+//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}` |
 //! | Sending what is queued, and joining what comes in parts | `scheduler`, `reassembly` |
 //! | Posting | `transmit`, `receive`, `collective/exchange` |
 //! | Work on a whole endpoint | `sessions`, `pressure`, `liveness`, `close`, `snapshot` |

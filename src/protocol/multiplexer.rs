@@ -98,14 +98,8 @@ impl<T: Transport> Multiplexer<T> {
             #[inline(always)]
             |peer, channel| {
                 let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
-                has_worked |= scheduler::run(
-                    transport,
-                    peer,
-                    channel,
-                    endpoint,
-                    &mut shared.resources.regions,
-                    Occasion::Poll,
-                );
+                has_worked |=
+                    scheduler::run(transport, peer, channel, endpoint, &mut shared.resources, Occasion::Poll);
             },
         );
         while let Some(index) = self.channels.next_scheduled_endpoint() {

@@ -8,6 +8,8 @@
 
 use slab::Slab;
 
+use crate::sys::buffer::Buffer;
+
 use super::matching::message::MatchedReceive;
 use super::request::Request;
 
@@ -42,8 +44,8 @@ pub(crate) enum Operation {
 pub(crate) struct Outgoing {
     pub request: Request,
     pub stage: Stage,
-    /// The bulk layer has given it up once, so it goes in frames.
-    pub avoids_bulk: bool,
+    /// The bulk layer has put it back into the queue so many times.
+    pub restarts: u8,
 }
 
 /// What an [`Outgoing`] operation waits for, and which queue holds its id meanwhile.
@@ -51,11 +53,11 @@ pub(crate) struct Outgoing {
 pub(crate) enum Stage {
     /// It is among the requests, and may be partly sent.
     Queued,
-    /// Its RTS has left. It is in no queue, since the CTS names it.
+    /// Its RTS has left. It is in no queue, since the CTS or the bulk Done names it.
     AwaitingCts,
     /// Its CTS has come, and its payload is among the responses.
     SendingData,
-    /// The bulk layer is moving its payload.
+    /// It is a read or a write that the bulk layer is moving.
     Bulk,
     /// It is among those that await a response.
     AwaitingResponse,
@@ -103,7 +105,7 @@ impl Operations {
     #[inline(always)]
     pub(crate) fn insert_outgoing(&mut self, request: Request, stage: Stage) -> OperationId {
         self.outgoing += 1;
-        self.insert(Operation::Outgoing(Outgoing { request, stage, avoids_bulk: false }))
+        self.insert(Operation::Outgoing(Outgoing { request, stage, restarts: 0 }))
     }
 
     pub(crate) fn insert_incoming(&mut self, matched: MatchedReceive) -> OperationId {
@@ -134,12 +136,22 @@ impl Operations {
         matched
     }
 
+    /// Returns the memory of an operation that has not been withdrawn.
+    #[inline]
+    pub(crate) fn buffer(&mut self, id: OperationId) -> &mut Buffer {
+        match self.get_mut(id) {
+            Some(Operation::Outgoing(outgoing)) => &mut outgoing.request.buffer,
+            Some(Operation::Incoming(matched)) => &mut matched.receive.buffer,
+            Some(Operation::WithdrawnRts) | None => unreachable!("{WRONG_KIND}"),
+        }
+    }
+
     pub(crate) fn contains(&self, id: OperationId) -> bool {
         self.entries.contains(id.0 as usize)
     }
 
     /// Returns a number that no other operation of this table has had, and that is higher for later ones.
-    pub(crate) fn serial(&self, id: OperationId) -> u64 {
+    fn serial(&self, id: OperationId) -> u64 {
         self.entries[id.0 as usize].serial
     }
 

@@ -148,7 +148,7 @@ pub(super) fn peek(
             return Ok(());
         }
     }
-    let completion = report::receive_completion(scope, &receive, &envelope);
+    let completion = report::receive_completion(scope.endpoint, scope.resources, &receive, &envelope);
     scope.endpoint.completions.bindings(filter.context_index).push_received(completion);
     Ok(())
 }

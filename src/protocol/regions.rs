@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
-use crate::bulk::{Access, Bulk, Registration};
+use crate::bulk::{Access, Bulk, MOST_ROUTES, RegionScope, Registration};
 use crate::completion::{Counter, Outcome};
 use crate::error::{Error, Result};
 use crate::sys::buffer::Buffer;
@@ -26,7 +26,6 @@ pub struct RegionOptions {
 }
 
 /// Memory that the application has registered, and who may do what with it.
-#[derive(Debug)]
 pub(crate) struct Region {
     pub memory: Buffer,
     pub base: u64,
@@ -35,7 +34,25 @@ pub(crate) struct Region {
     counter: Option<Arc<Counter>>,
     /// The bulk layer may keep it registered, so that peers reach it without this side's help.
     pub may_stay_registered: bool,
-    registrations: Vec<(Access, Weak<dyn Registration>)>,
+    /// It is made when the bulk layer first registers any of the region.
+    scope: Option<Box<dyn RegionScope>>,
+    registrations: Vec<WholeRegistration>,
+}
+
+/// A registration of all of a region, which lasts while some peer has its key.
+struct WholeRegistration {
+    access: Access,
+    domains: [usize; MOST_ROUTES],
+    registration: Weak<Registration>,
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Region")
+            .field("base", &self.base)
+            .field("access", &self.access)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Region {
@@ -43,16 +60,25 @@ impl Region {
         self.auth_key.is_none_or(|own| own == auth_key)
     }
 
-    /// Registers the whole region. The peers that one adapter serves with the same access share the registration.
-    pub(crate) fn register(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Arc<dyn Registration>> {
-        self.registrations.retain(|(_, registration)| registration.strong_count() > 0);
-        let existing = (self.registrations.iter())
-            .filter(|(granted, _)| *granted == access)
-            .filter_map(|(_, registration)| registration.upgrade())
-            .find(|registration| registration.adapter() == bulk.adapter());
-        existing.or_else(|| {
-            let registration = bulk.register(&self.memory, 0, usize::MAX, access)?;
-            self.registrations.push((access, Arc::downgrade(&registration)));
+    /// Returns the id of its [`RegionScope`].
+    pub(crate) fn scope(&mut self, bulk: &dyn Bulk) -> u64 {
+        self.scope.get_or_insert_with(|| bulk.new_region_scope()).id()
+    }
+
+    /// Registers the whole region. The peers that the same adapters serve with the same access share the registration.
+    pub(crate) fn register(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Arc<Registration>> {
+        self.registrations.retain(|whole| whole.registration.strong_count() > 0);
+        let domains = bulk.domains();
+        let existing =
+            self.registrations.iter().find(|whole| whole.access == access && whole.domains == domains);
+        existing.and_then(|whole| whole.registration.upgrade()).or_else(|| {
+            let scope = self.scope(bulk);
+            let registration = Arc::new(bulk.register_region(&self.memory, scope, access)?);
+            self.registrations.push(WholeRegistration {
+                access,
+                domains,
+                registration: Arc::downgrade(&registration),
+            });
             Some(registration)
         })
     }
@@ -83,6 +109,7 @@ impl Regions {
             access,
             auth_key,
             counter: None,
+            scope: None,
             registrations: Vec::new(),
         };
         self.by_key.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
@@ -101,6 +128,7 @@ impl Regions {
         if let Some(region) = self.by_key.get_mut(&key) {
             region.counter = Some(counter);
             region.may_stay_registered = false;
+            region.scope = None;
         }
     }
 

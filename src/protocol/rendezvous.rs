@@ -7,7 +7,7 @@
 //!   Data..    --->          fills the receive
 //! ```
 //!
-//! On a path with a bulk layer, the receiver may answer with a bulk CTS instead; see [`super::bulk`].
+//! On a path with a bulk layer, the RTS may offer the receiver to read the payload instead; see [`super::bulk`].
 
 use crate::completion::Flags;
 use crate::sys::span::Span;
@@ -43,6 +43,7 @@ pub(super) fn send_rts<T: Transport>(
         header: request.message_header(tag),
         len: request.buffer.len() as u64,
         id: id.to_wire(),
+        is_offer: false,
     };
     writer.send(rts, Hints::of(request.flags()), Span::EMPTY)
 }
@@ -54,8 +55,12 @@ pub(super) fn on_cts(
     len: u64,
 ) -> Result<(), Violation> {
     const NO_RTS: Violation = Violation(&"a CTS that fits no RTS");
-    let in_flight = scope.channels.schedule(from.peer);
     let send = OperationId::from_wire(rts_id).ok_or(NO_RTS)?;
+    if let Some(bulk) = &mut scope.channels.get(from.peer).bulk {
+        // The receiver has turned the offer down, if there was one.
+        bulk.lender.remove(rts_id);
+    }
+    let in_flight = scope.channels.schedule(from.peer);
     let response = match in_flight.operations.get_mut(send) {
         Some(Operation::Outgoing(outgoing))
             if outgoing.stage == Stage::AwaitingCts && len <= outgoing.request.buffer.len() as u64 =>

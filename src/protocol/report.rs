@@ -7,7 +7,7 @@ use crate::transport::frame::{Origin, Violation};
 use crate::transport::name::PeerKey;
 
 use super::completions::{Redirect, Resolved, Side};
-use super::endpoint::{Endpoint, Scope, Sources};
+use super::endpoint::{Endpoint, Resources, Scope, Sources};
 use super::events::Event;
 use super::frame::RmaHeader;
 use super::matching::message::{Envelope, MatchedReceive};
@@ -17,10 +17,16 @@ use super::request::{Receive, Request, RequestKind};
 /// Reports an operation that has been taken from its table.
 #[inline(always)]
 pub(super) fn operation_succeeded(scope: &mut Scope<'_>, operation: Operation) {
+    transfer_succeeded(scope.endpoint, scope.resources, operation);
+}
+
+/// Does the same for the scheduler, which has no [`Scope`].
+#[inline(always)]
+pub(super) fn transfer_succeeded(endpoint: &mut Endpoint, resources: &mut Resources, operation: Operation) {
     match operation {
-        Operation::Outgoing(outgoing) => request_succeeded(scope.endpoint, outgoing.request),
+        Operation::Outgoing(outgoing) => request_succeeded(endpoint, outgoing.request),
         Operation::Incoming(MatchedReceive { receive, envelope }) => {
-            receive_filled(scope, receive, &envelope)
+            receive_filled(endpoint, resources, receive, &envelope)
         }
         Operation::WithdrawnRts => {}
     }
@@ -59,37 +65,39 @@ fn flush_ended(endpoint: &mut Endpoint, token: u64, failure: Option<Failure>) {
 }
 
 /// Returns the address that a completion shows for its sender.
-fn source(scope: &mut Scope<'_>, key: PeerKey) -> Address {
-    if scope.endpoint.sources == Sources::Hidden {
+fn source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Address {
+    if endpoint.sources == Sources::Hidden {
         return NO_ADDRESS;
     }
-    if let Some(address) = scope.address_of(key) {
+    if let Some(address) = endpoint.peers.address_of(key, resources.addresses(endpoint)) {
         return address;
     }
     // Another process may have inserted the sender into a shared address vector.
-    let Endpoint { peers, address_replica, .. } = &mut *scope.endpoint;
+    let Endpoint { peers, address_replica, .. } = endpoint;
     address_replica.as_mut().and_then(|replica| peers.address_of(key, replica.latest())).unwrap_or(NO_ADDRESS)
 }
 
 /// Returns the completion of a receive or a peek that has found a message.
 pub(super) fn receive_completion(
-    scope: &mut Scope<'_>,
+    endpoint: &mut Endpoint,
+    resources: &Resources,
     receive: &Receive,
     envelope: &Envelope,
 ) -> Completion {
-    Completion { source: source(scope, envelope.label.source), ..envelope.completion(receive) }
+    Completion { source: source(endpoint, resources, envelope.label.source), ..envelope.completion(receive) }
 }
 
 /// Lets go of a receive. It gives the completion the application's context, marks it if it is the last of a
 /// multi-receive buffer, and returns where it goes.
 fn release(
-    scope: &mut Scope<'_>,
+    endpoint: &mut Endpoint,
+    resources: &mut Resources,
     receive: &Receive,
     context_index: u8,
     completion: &mut Completion,
 ) -> Redirect {
-    let completions = &mut scope.endpoint.completions;
-    let Resolved { context, redirect } = if scope.resources.multi_receives.release(receive) {
+    let completions = &mut endpoint.completions;
+    let Resolved { context, redirect } = if resources.multi_receives.release(receive) {
         completion.flags |= receive.flags & Flags::MULTI_RECEIVE;
         completions.release(receive.completion_info())
     } else {
@@ -100,10 +108,14 @@ fn release(
 }
 
 /// Reports a receive whose buffer has taken as much of the message as fits.
-pub(super) fn receive_filled(scope: &mut Scope<'_>, receive: Receive, envelope: &Envelope) {
-    let mut completion = receive_completion(scope, &receive, envelope);
-    let redirect = release(scope, &receive, envelope.context_index, &mut completion);
-    let endpoint = &*scope.endpoint;
+pub(super) fn receive_filled(
+    endpoint: &mut Endpoint,
+    resources: &mut Resources,
+    receive: Receive,
+    envelope: &Envelope,
+) {
+    let mut completion = receive_completion(endpoint, resources, &receive, envelope);
+    let redirect = release(endpoint, resources, &receive, envelope.context_index, &mut completion);
     let bindings = endpoint.completions.bindings(envelope.context_index);
     let flags = receive.flags | endpoint.forced_receive_flags;
     let room = if flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };
@@ -138,7 +150,8 @@ pub(super) fn matched_receive_failed(
     envelope: &Envelope,
     failure: Failure,
 ) {
-    let completion = Completion { len: 0, ..receive_completion(scope, &receive, envelope) };
+    let completion =
+        Completion { len: 0, ..receive_completion(scope.endpoint, scope.resources, &receive, envelope) };
     receive_failed(scope, receive, envelope.context_index, Failed::new(completion, failure));
 }
 
@@ -154,7 +167,7 @@ pub(super) fn posted_receive_failed(
 }
 
 fn receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, mut failed: Failed) {
-    let redirect = release(scope, &receive, context_index, &mut failed.completion);
+    let redirect = release(scope.endpoint, scope.resources, &receive, context_index, &mut failed.completion);
     let completions = &scope.endpoint.completions;
     completions.bindings(context_index).push_failure(Side::Receive, failed);
     completions.count(Flags::RECEIVE | receive.flags & Flags::REPORT, &redirect, Outcome::Failure);
@@ -169,7 +182,7 @@ pub(super) fn remote_access(
     header: &RmaHeader,
 ) -> Result<(), Violation> {
     if let Some(data) = header.data {
-        let source = source(scope, from.key);
+        let source = source(scope.endpoint, scope.resources, from.key);
         let completion =
             Completion { len: header.len, data, source, ..Completion::bare(0, event | Flags::DATA) };
         scope.endpoint.completions.bindings(header.context_index).push_received(completion);

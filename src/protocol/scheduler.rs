@@ -6,15 +6,15 @@ use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::Peer;
 
-use super::bulk::exchange::{self as bulk, Offload};
+use super::bulk::exchange::Exchange;
+use super::bulk::offload::{Offload, Verdict};
 use super::bulk::state::BulkState;
 use super::channel::Channel;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Resources};
 use super::frame::{BulkFrame, Frame, Hints};
 use super::in_flight::{Control, Expected, InFlight, Response};
 use super::limits::Throttle;
 use super::operations::{OperationId, Stage};
-use super::regions::Regions;
 use super::request::{Request, RequestKind};
 use super::rma::ReadStep;
 use super::writer::{Blocked, FrameWriter};
@@ -34,7 +34,7 @@ pub(super) fn run<T: Transport>(
     peer: Peer,
     channel: &mut Channel,
     endpoint: &mut Endpoint,
-    regions: &mut Regions,
+    resources: &mut Resources,
     occasion: Occasion,
 ) -> bool {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return false };
@@ -45,14 +45,16 @@ pub(super) fn run<T: Transport>(
         in_flight,
         bulk: &mut channel.bulk,
         endpoint,
-        regions,
+        resources,
         has_offloaded: false,
+        has_registered: false,
+        must_flush: false,
     };
     let has_worked = turn.take();
     let last_kind = turn.writer.last_kind;
     match occasion {
-        Occasion::Poll if has_worked => transport.flush(peer),
-        Occasion::Post if has_worked => transport.end_batch(peer, last_kind),
+        Occasion::Post if has_worked && !turn.must_flush => transport.end_batch(peer, last_kind),
+        _ if has_worked => transport.flush(peer),
         _ => {}
     }
     if (has_worked || occasion == Occasion::Post) && in_flight.awaits_room() {
@@ -78,10 +80,15 @@ struct Turn<'a, T> {
     in_flight: &'a mut InFlight,
     bulk: &'a mut Option<Box<BulkState>>,
     endpoint: &'a mut Endpoint,
-    regions: &'a mut Regions,
+    resources: &'a mut Resources,
     throttle: Throttle,
     /// An operation has just gone to the bulk layer, which then has frames to send.
     has_offloaded: bool,
+    /// A turn registers memory only once, so that what comes meanwhile is not kept waiting.
+    has_registered: bool,
+    /// Frames that steer the bulk layer share datagrams within a turn. But a link may be idle until they arrive, so they
+    /// do not wait for further posts.
+    must_flush: bool,
 }
 
 impl<T: Transport> Turn<'_, T> {
@@ -89,19 +96,45 @@ impl<T: Transport> Turn<'_, T> {
     fn take(&mut self) -> bool {
         let mut has_worked = self.complete_delivered();
         loop {
-            if let Some(state) = self.bulk.as_deref_mut() {
-                let FrameWriter { transport, peer, .. } = &mut self.writer;
-                has_worked |=
-                    bulk::progress(*transport, *peer, state, self.in_flight, self.endpoint, self.regions);
+            if self.bulk.is_some() {
+                has_worked |= self.progress_bulk();
             }
             if self.in_flight.has_frames_to_send() {
                 self.send_queues();
             }
-            if !std::mem::take(&mut self.has_offloaded) {
+            if !(std::mem::take(&mut self.has_offloaded) || self.bulk.is_some() && self.register()) {
                 return has_worked || self.writer.has_sent();
             }
             has_worked = true;
         }
+    }
+
+    fn exchange(&mut self) -> Option<Exchange<'_, T>> {
+        Some(Exchange {
+            transport: self.writer.transport,
+            peer: self.writer.peer,
+            state: self.bulk.as_deref_mut()?,
+            in_flight: self.in_flight,
+            endpoint: self.endpoint,
+            resources: self.resources,
+        })
+    }
+
+    #[inline(never)]
+    fn progress_bulk(&mut self) -> bool {
+        self.exchange().is_some_and(Exchange::progress)
+    }
+
+    /// Registers memory for the bulk layer, if that is due. Returns true if it was.
+    #[inline(never)]
+    fn register(&mut self) -> bool {
+        if self.has_registered || !self.bulk.as_ref().is_some_and(|bulk| bulk.has_registration_due()) {
+            return false;
+        }
+        self.has_registered = true;
+        // What has been sent lets the peer work meanwhile.
+        self.writer.transport.flush(self.writer.peer);
+        self.exchange().map(Exchange::register).is_some()
     }
 
     /// Completes the operations that the peer has consumed. Returns true if there were any.
@@ -140,29 +173,39 @@ impl<T: Transport> Turn<'_, T> {
     }
 
     #[inline(always)]
-    fn offload(&mut self) -> Offload<'_, T> {
-        Offload {
-            transport: self.writer.transport,
-            peer: self.writer.peer,
-            bulk: self.bulk,
-            in_flight: self.in_flight,
-        }
+    fn may_offload(&self) -> bool {
+        self.bulk.is_some() || self.writer.transport.limits(self.writer.peer).bulk.is_some()
+    }
+
+    #[inline(never)]
+    fn offload_request(&mut self, id: OperationId) -> Result<Verdict, Blocked> {
+        let is_last = !self.in_flight.operations.outgoing(id).request.flags().contains(Flags::MORE);
+        let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
+        let verdict = offload.take_request(id)?;
+        self.must_flush |= verdict == Verdict::Offered && is_last;
+        // An offer may have begun a connection.
+        self.has_offloaded |= verdict == Verdict::Taken || verdict == Verdict::Offered && self.has_control();
+        Ok(verdict)
+    }
+
+    fn has_control(&self) -> bool {
+        !self.in_flight.control.is_empty()
     }
 
     #[inline(always)]
     fn send_control(&mut self) -> Result<(), Blocked> {
-        while let Some(&control) = self.in_flight.control.front() {
-            self.send_one_control(control)?;
-            self.in_flight.control.pop_front();
+        while let Some(control) = self.in_flight.control.pop_front() {
+            if self.send_one_control(&control).is_err() {
+                self.in_flight.control.push_front(control);
+                return Err(Blocked);
+            }
         }
         Ok(())
     }
 
-    fn send_one_control(&mut self, control: Control) -> Result<(), Blocked> {
-        match control {
-            Control::Cts { receive, rts_id } if self.offload().take_cts(receive, rts_id) => {
-                self.has_offloaded = true
-            }
+    fn send_one_control(&mut self, control: &Control) -> Result<(), Blocked> {
+        match *control {
+            Control::Cts { receive, rts_id } if self.bulk.is_some() && self.offload_cts(receive, rts_id) => {}
             Control::Cts { receive, rts_id } | Control::CtsInFrames { receive, rts_id } => {
                 rendezvous::send_cts(&mut self.writer, self.in_flight, receive, rts_id)?;
             }
@@ -174,13 +217,32 @@ impl<T: Transport> Turn<'_, T> {
                 }
             }
             Control::Abort => self.writer.send(Frame::Abort, Hints::NONE, Span::EMPTY)?,
-            Control::Bulk(frame) => self.writer.send(Frame::Bulk(frame), Hints::NONE, Span::EMPTY)?,
-            Control::LastChunkDone { transfer, operation } => {
-                let hints =
-                    Hints::of(self.in_flight.operations.outgoing(operation).request.flags() - Flags::MORE);
-                self.writer.send(Frame::Bulk(BulkFrame::ChunkDone { transfer }), hints, Span::EMPTY)?;
-                self.finish(operation);
+            Control::Bulk(frame) => self.send_bulk(frame, Flags::empty(), Span::EMPTY)?,
+            Control::Connect { number, ref parameters } => {
+                self.send_bulk(BulkFrame::Connect { number }, Flags::empty(), parameters[..].into())?;
             }
+            Control::WriteDone { transfer, operation, len } => {
+                self.send_bulk(BulkFrame::Done { transfer, len }, Flags::DELIVERY_COMPLETE, Span::EMPTY)?;
+                self.in_flight.await_delivery(operation, self.writer.transport.sent(self.writer.peer));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn offload_cts(&mut self, receive: OperationId, rts_id: u64) -> bool {
+        let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
+        let is_taken = offload.take_cts(receive, rts_id);
+        self.has_offloaded |= is_taken;
+        is_taken
+    }
+
+    #[inline(never)]
+    fn send_bulk(&mut self, frame: BulkFrame, flags: Flags, payload: Span<'_>) -> Result<(), Blocked> {
+        self.writer.send(Frame::Bulk(frame), Hints::of(flags | Flags::MORE), payload)?;
+        self.must_flush = true;
+        if let Some(bulk) = self.bulk.as_ref().and_then(|bulk| bulk.connection.ready()) {
+            bulk.count_frame();
         }
         Ok(())
     }
@@ -197,10 +259,15 @@ impl<T: Transport> Turn<'_, T> {
                 let fetched_len = fetched_len(request);
                 if is_fenced && self.in_flight.holds_fence() {
                     break;
-                } else if self.offload().take_request(id) {
-                    self.has_offloaded = true;
-                    continue;
-                } else if fetched_len.is_some_and(|len| !self.in_flight.may_request_response(len)) {
+                }
+                if self.may_offload() {
+                    match self.offload_request(id)? {
+                        Verdict::InFrames => {}
+                        Verdict::Waits => break,
+                        Verdict::Taken | Verdict::Offered => continue,
+                    }
+                }
+                if fetched_len.is_some_and(|len| !self.in_flight.may_request_response(len)) {
                     break;
                 }
             }
@@ -263,7 +330,7 @@ impl<T: Transport> Turn<'_, T> {
                 }
                 Response::Read(ref header) => {
                     if let ReadStep::Sent(sent) =
-                        rma::send_read_data(writer, self.endpoint, self.regions, header, sent)?
+                        rma::send_read_data(writer, self.endpoint, &mut self.resources.regions, header, sent)?
                     {
                         self.in_flight.responses.progress = Some(sent);
                         continue;

@@ -75,7 +75,7 @@ pub(super) fn enqueue<T: Transport>(
     let is_copy = request.buffer.is_owned();
     scope.channels.push_request(peer, request);
     let channel = scope.channels.get(peer);
-    scheduler::run(transport, peer, channel, scope.endpoint, &mut scope.resources.regions, Occasion::Post);
+    scheduler::run(transport, peer, channel, scope.endpoint, scope.resources, Occasion::Post);
     if is_copy && channel.is_backlogged {
         // The application owes no poll to an operation that has its own copy.
         transport.wake_helper_soon();

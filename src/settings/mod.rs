@@ -48,7 +48,8 @@ pub struct VerbsSettings {
     pub service_level: u8,
     pub traffic_class: u8,
     pub rc_limit: usize,
-    pub rdma_threshold: usize,
+    /// This is `None` for `auto`.
+    pub rdma_threshold: Option<usize>,
     /// This is `None` for `auto`.
     pub cache_limit: Option<usize>,
 }
@@ -181,9 +182,9 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "RDMA_THRESHOLD",
         help: "The length from which a transfer over verbs goes by RDMA",
-        accepts: SIZE,
-        default: "256KiB",
-        apply: |settings, text| size(text).map(|value| settings.verbs.rdma_threshold = value),
+        accepts: "auto, or a size such as 65536, 64K, 64KiB or 1.5G (units are powers of 1024)",
+        default: "auto",
+        apply: |settings, text| size_or_auto(text).map(|value| settings.verbs.rdma_threshold = value),
     },
     Setting {
         name: "SERVICE_LEVEL",

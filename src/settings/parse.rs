@@ -21,6 +21,10 @@ pub(super) fn size(text: &str) -> Option<usize> {
     parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()
 }
 
+pub(super) fn size_or_auto(text: &str) -> Option<Option<usize>> {
+    if text.eq_ignore_ascii_case("auto") { Some(None) } else { size(text).map(Some) }
+}
+
 pub(super) fn time(text: &str) -> Option<Duration> {
     let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
     humantime::parse_duration(&(text.to_lowercase() + unit)).ok().filter(|time| !time.is_zero())

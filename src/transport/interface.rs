@@ -5,6 +5,7 @@ use std::time::Duration;
 use hashbrown::HashSet;
 
 use crate::bulk::Opened;
+use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 
 use super::directory::Directory;
@@ -21,13 +22,22 @@ pub enum Purpose {
     Monitor,
 }
 
-/// What the path to one peer is good at.
+/// What the path to one peer is good at. It can change during a session, and the peer may see another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathLimits {
     /// Longer messages go by rendezvous.
     pub eager_limit: usize,
-    /// Payloads of this length and more go by the bulk layer. It is `None` if the path has none.
-    pub bulk_threshold: Option<usize>,
+    /// It is `None` if the path has no bulk layer.
+    pub bulk: Option<BulkThresholds>,
+}
+
+/// Payloads of these lengths and more go by the bulk layer, whatever the eager limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BulkThresholds {
+    /// This one is for memory whose registration can be kept.
+    pub kept: usize,
+    /// This one, which is no lower, is for memory that must be registered for each use.
+    pub single_use: usize,
 }
 
 /// What peers are told once an endpoint has delivered everything.
@@ -54,6 +64,8 @@ pub trait Host {
     fn wake_helper_soon(&self);
     /// Gives the heap's free memory back to the system.
     fn return_free_memory(&self);
+    /// Whether the bulk layer is likely to keep a registration of this memory.
+    fn may_keep_registered(&self, buffer: &Buffer) -> bool;
 }
 
 /// Carries frames for one or more local endpoints, once and in order within each *session*. A session joins one local

@@ -10,13 +10,14 @@ use crate::bulk::Opened;
 use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
+use crate::sys::buffer::Buffer;
 use crate::sys::process::random_word;
 use crate::sys::span::Span;
 
 use super::datagram::Goodbyes;
 use super::directory::{Directory, EndpointState, FailedSession};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
-use super::interface::{CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+use super::interface::{BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
 use super::name::{EndpointId, Name};
 use super::network::Network;
 use super::secret::Secret;
@@ -27,6 +28,8 @@ use super::verify::{self, Verifying};
 const EAGER_LIMIT: usize = 32 << 10;
 /// Over UDP that round trip takes as long as copying 200 KiB.
 const UDP_EAGER_LIMIT: usize = 256 << 10;
+/// Above the first, two copies cost more than a round trip. A registration on each side takes until the second to pay.
+const RDMA_THRESHOLDS: BulkThresholds = BulkThresholds { kept: (16 << 10) + 1, single_use: 256 << 10 };
 
 /// What the application has asked of an endpoint's paths.
 #[derive(Clone, Copy, Debug, Default)]
@@ -215,6 +218,10 @@ impl Host for SystemTransport {
     fn return_free_memory(&self) {
         crate::sys::process::return_free_memory();
     }
+
+    fn may_keep_registered(&self, buffer: &Buffer) -> bool {
+        crate::memory::may_keep(buffer)
+    }
 }
 
 impl Transport for SystemTransport {
@@ -239,7 +246,11 @@ impl Transport for SystemTransport {
         let has_rdma = path == Paths::VERBS && verbs.rc_limit > 0 && !self.verifies;
         PathLimits {
             eager_limit: if path == Paths::UDP { UDP_EAGER_LIMIT } else { EAGER_LIMIT },
-            bulk_threshold: has_rdma.then_some(verbs.rdma_threshold),
+            bulk: has_rdma.then(|| {
+                verbs
+                    .rdma_threshold
+                    .map_or(RDMA_THRESHOLDS, |len| BulkThresholds { kept: len, single_use: len })
+            }),
         }
     }
 

@@ -35,7 +35,7 @@ const SETTINGS: [Setting; 15] = [
         bad: &["0", "0x10000", "ffff"],
     },
     Setting { name: "FI_RSFAB_RC_LIMIT", good: &["0", " 1000 "], bad: &["-1", "many"] },
-    Setting { name: "FI_RSFAB_RDMA_THRESHOLD", good: &["64K", "1 MiB"], bad: &["big"] },
+    Setting { name: "FI_RSFAB_RDMA_THRESHOLD", good: &["64K", "1 MiB", "auto"], bad: &["big"] },
     Setting { name: "FI_RSFAB_SERVICE_LEVEL", good: &["0", "15"], bad: &["16"] },
     Setting { name: "FI_RSFAB_TRAFFIC_CLASS", good: &["106", "0x6a"], bad: &["256"] },
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },

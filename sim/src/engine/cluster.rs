@@ -12,7 +12,7 @@ use rsfab::stat;
 
 use crate::Rank;
 
-use super::bulk::Fabric;
+use super::bulk::{Adapter, Fabric};
 use super::coverage::reach;
 use super::network::{Network, Status, Tick};
 use super::plan::{Pace, Plan, one_in};
@@ -78,7 +78,7 @@ impl<const FAST: bool> Cluster<FAST> {
             Ok(shares)
         };
         let open = |index| {
-            let adapter = self.fabric.adapter();
+            let adapter = Adapter::new(&self.fabric);
             let mut transport =
                 MemoryTransport::new(&self.plan, self.network.clone(), adapter, &mut self.rng);
             transport.add_endpoint(index, rank);
@@ -130,6 +130,7 @@ impl<const FAST: bool> Cluster<FAST> {
         self.fabric.advance();
         let is_second = (self.plan.tick * self.now() as u32).subsec_nanos() == 0;
         for engine in &mut self.engines {
+            engine.service(None);
             if engine.has_stopped_senders() {
                 engine.note_presence();
             }

@@ -18,11 +18,13 @@ pub fn take() -> BTreeSet<&'static str> {
     REACHED.take()
 }
 
-pub(super) fn reach_frame(frame: Frame) {
+pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
     reach(match frame {
         Frame::Eager(_) => "Eager",
         Frame::EagerFirst { .. } => "EagerFirst",
-        Frame::Rts { .. } => "Rts",
+        Frame::Rts { is_offer: false, .. } => "Rts",
+        Frame::Rts { .. } if payload.is_empty() => "Rts whose keys follow",
+        Frame::Rts { .. } => "Rts with keys",
         Frame::Write(_) => "Write",
         Frame::Read(_) => "Read",
         Frame::Atomic(_) => "Atomic",
@@ -38,14 +40,16 @@ pub(super) fn reach_frame(frame: Frame) {
         Frame::Data => "Data",
         Frame::Ack { .. } => "Ack",
         Frame::Nak(_) => "Nak",
-        Frame::Bulk(BulkFrame::Connect(_)) => "Bulk::Connect",
-        Frame::Bulk(BulkFrame::Unavailable) => "Bulk::Unavailable",
-        Frame::Bulk(BulkFrame::Disconnect { .. }) => "Bulk::Disconnect",
-        Frame::Bulk(BulkFrame::Cts { .. }) => "Bulk::Cts",
+        Frame::Bulk(BulkFrame::Connect { .. }) => "Bulk::Connect",
+        Frame::Bulk(BulkFrame::Unavailable { .. }) => "Bulk::Unavailable",
+        Frame::Bulk(BulkFrame::Disconnect) => "Bulk::Disconnect",
+        Frame::Bulk(BulkFrame::Cts { from: 0, .. }) => "Bulk::Cts",
+        Frame::Bulk(BulkFrame::Cts { .. }) => "Bulk::Cts for the rest",
         Frame::Bulk(BulkFrame::Rma { .. }) => "Bulk::Rma",
         Frame::Bulk(BulkFrame::Chunk { .. }) => "Bulk::Chunk",
         Frame::Bulk(BulkFrame::Decline { .. }) => "Bulk::Decline",
         Frame::Bulk(BulkFrame::ChunkDone { .. }) => "Bulk::ChunkDone",
+        Frame::Bulk(BulkFrame::Done { .. }) => "Bulk::Done",
         Frame::Bulk(BulkFrame::GiveUp { .. }) => "Bulk::GiveUp",
         Frame::Bulk(BulkFrame::RegionKey { .. }) => "Bulk::RegionKey",
         Frame::Bulk(BulkFrame::RevokeKey { .. }) => "Bulk::RevokeKey",

@@ -6,13 +6,13 @@
 //! have changed.
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::api::{Access, MAX_PAYLOAD};
+use rsfab::api::{Filter, Flags, MAX_PAYLOAD, NO_ADDRESS, Receive};
 use rsfab::settings::Paths;
-use rsfab::simulation::{EndpointConfig, MAX_WORDS};
+use rsfab::simulation::{BulkThresholds, EndpointConfig, MAX_WORDS, Redirect};
 
 use super::active::ActiveTrial;
 use super::cluster::{Application, Cluster};
-use super::memory::content;
+use super::memory::{Arena, content};
 use super::network::{Contact, Pipe, WireFrame};
 use super::plan::{Pace, Plan};
 use super::trial::Trial;
@@ -89,7 +89,7 @@ fn resolve(word: &Word, seen: &[u64]) -> u64 {
 fn do_damage(damage: Damage, pipe: &mut Pipe, position: usize, seen: &[u64]) {
     if let Damage::Forge { opcode, selector, words, len } = &damage {
         return pipe.forge(WireFrame {
-            kind: (u16::from(opcode & 0x3f) | u16::from(selector % 13) << 10) & KIND_BITS,
+            kind: (u16::from(opcode & 0x3f) | u16::from(selector % 14) << 10) & KIND_BITS,
             words: words.iter().map(|word| resolve(word, seen)).collect(),
             payload: content(0, len.map_or(0, |len| usize::from(len) % (MAX_PAYLOAD + 2))),
         });
@@ -164,6 +164,10 @@ pub enum Flood {
     RegionKeys,
     /// The receiver keeps nothing but its reply to each.
     BulkWritesGivenUp,
+    /// The receiver keeps only its refusal of each.
+    Connects,
+    /// These are chunks of one byte, for a message that the receiver reads.
+    Chunks,
 }
 
 impl Flood {
@@ -174,27 +178,49 @@ impl Flood {
             words: words.to_vec(),
             payload: Vec::new(),
         };
-        let write = |len: u64| step(4, &[0, 0, len, 0, number]);
+        let connect = step(0, &[number]);
+        let transfer = 1 << 63 | number;
+        let write = step(4, &[0, 0, 1 << 20, 0, transfer]);
+        let offer = WireFrame { kind: 2, words: vec![0, 0, 1 << 20, 0, 1], payload: Vec::new() };
         match self {
-            Self::BulkWrites => vec![write(1 << 20)],
+            Self::RegionKeys | Self::Chunks if number == 0 => vec![connect, offer],
+            // The endpoint may take a few ticks to open its end.
+            Self::RegionKeys | Self::Chunks if number < Self::SET_UP => Vec::new(),
             Self::RegionKeys => vec![step(10, &[number, 0, 1, 0, 0])],
-            Self::BulkWritesGivenUp => vec![write(0), step(9, &[number])],
+            Self::Chunks => vec![step(6, &[0, 1, 0, 0])],
+            Self::BulkWrites => vec![write],
+            Self::BulkWritesGivenUp => vec![write, step(9, &[transfer])],
+            Self::Connects => vec![connect],
         }
     }
 
+    const SET_UP: u64 = 5;
+
     /// Floods an endpoint from a peer that reads nothing. Returns after how many rounds the endpoint ended the session.
     pub fn run(self, most_rounds: u64) -> Option<u64> {
-        let mut cluster = Cluster::<true>::new(Plan::new(0, Pace::Hostile));
+        let plan = Plan { bulk_fault_percent: 0, renewal_percent: 0, ..Plan::new(0, Pace::Hostile) };
+        let mut cluster = Cluster::<true>::new(plan);
         cluster.start_process();
-        cluster.open_endpoint(EndpointConfig { remote_access: Access::all(), ..Default::default() });
+        // It allows no RMA, and so declines each write.
+        cluster.open_endpoint(EndpointConfig::default());
+        let receive =
+            Receive::new(Arena::default().plain(1 << 20).lend(), 0, Flags::MESSAGE | Flags::RECEIVE);
+        let filter = Filter { from: NO_ADDRESS, tag: 0, ignore: 0, context_index: 0 };
+        cluster
+            .endpoint(0)
+            .receive(filter, receive, Redirect::default())
+            .expect("a good receive is accepted");
         let network = cluster.network.clone();
         network.borrow_mut().link(0, 1).contact = Contact::Made;
         network.borrow_mut().link(0, 1).path = Paths::VERBS;
-        // With this the endpoint's end of the connection opens, and waits for the peer's.
-        network.borrow_mut().link(0, 1).limits.bulk_threshold = Some(1);
+        network.borrow_mut().link(0, 1).limits.bulk =
+            (!matches!(self, Self::Connects)).then_some(BulkThresholds { kept: 1, single_use: 1 });
         (0..most_rounds).find(|&number| {
             for frame in self.frames(number).into_iter().rev() {
                 network.borrow_mut().pipe(1, 0).forge(frame);
+            }
+            if number < Self::SET_UP {
+                cluster.fabric.advance();
             }
             cluster.engine(0).progress();
             let mut network = network.borrow_mut();

@@ -66,6 +66,16 @@ impl Block {
         self.pieces.iter().map(Range::len).sum()
     }
 
+    /// Returns the place in the arena of a block that is in one piece.
+    pub(super) fn start(&self) -> usize {
+        self.pieces[0].start
+    }
+
+    /// Both must be in one piece.
+    pub(super) fn contains(&self, other: &Self) -> bool {
+        self.start() <= other.start() && other.start() + other.len() <= self.start() + self.len()
+    }
+
     pub(super) fn lend(&self) -> Buffer {
         let cells = cells();
         Buffer::of_cells(self.pieces.iter().map(|piece| &cells[piece.clone()]))

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rsfab::api::MAX_PAYLOAD;
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
-use rsfab::simulation::{Frame, Hints, PathLimits, Throttle};
+use rsfab::simulation::{BulkThresholds, Frame, Hints, PathLimits, Throttle};
 
 use crate::Rank;
 
@@ -18,6 +18,7 @@ pub(super) type Tick = u64;
 
 /// A frame takes up so much room beside its payload.
 const FRAME_OVERHEAD: usize = 64;
+const UDP_EAGER_LIMIT: usize = 256 << 10;
 /// The positions of every stream wrap around early in a trial.
 const FIRST_POSITION: u32 = u32::MAX - 20;
 
@@ -65,6 +66,8 @@ pub(super) enum Contact {
 pub(super) struct Link {
     pub path: Paths,
     pub limits: PathLimits,
+    /// Each side of a session on verbs can move to UDP and back. The lower rank's comes first.
+    is_on_udp: [bool; 2],
     pub contact: Contact,
     /// One side has broken the protocol.
     pub is_broken: bool,
@@ -215,6 +218,7 @@ pub(super) struct Network {
     pub arrivals: Vec<Arrival>,
     /// It counts the frames that have been handed over.
     pub frames_delivered: u64,
+    renewal_percent: u8,
     links: Vec<Link>,
     pipes: Vec<Pipe>,
 }
@@ -225,15 +229,39 @@ impl Network {
         let mut pipes = Vec::new();
         for _ in 0..plan.ranks * plan.ranks {
             let path = pick(rng, &[Paths::SHM, Paths::UDP, Paths::VERBS, Paths::VERBS]);
+            let path = if plan.favours_rma { Paths::VERBS } else { path };
             let limits = PathLimits {
-                eager_limit: if path == Paths::UDP { 256 << 10 } else { pick(rng, &[8 << 10, 32 << 10]) },
-                bulk_threshold: (path == Paths::VERBS).then(|| pick(rng, &[1, 20_000])),
+                eager_limit: if path == Paths::UDP {
+                    UDP_EAGER_LIMIT
+                } else {
+                    pick(rng, &[8 << 10, 32 << 10])
+                },
+                bulk: (path == Paths::VERBS).then(|| {
+                    let kept = pick(rng, &[1, 12_000]);
+                    BulkThresholds { kept, single_use: pick(rng, &[kept, 30_000]) }
+                }),
             };
-            links.push(Link { path, limits, contact: Contact::None, is_broken: false, rng: rng.fork() });
+            links.push(Link {
+                path,
+                limits,
+                is_on_udp: [false; 2],
+                contact: Contact::None,
+                is_broken: false,
+                rng: rng.fork(),
+            });
             pipes.push(Pipe::new(plan.pace, rng.fork()));
         }
         let statuses = vec![Status::Open; plan.ranks];
-        Self { now: 0, pace: plan.pace, statuses, arrivals: Vec::new(), frames_delivered: 0, links, pipes }
+        Self {
+            now: 0,
+            pace: plan.pace,
+            statuses,
+            arrivals: Vec::new(),
+            frames_delivered: 0,
+            renewal_percent: plan.renewal_percent,
+            links,
+            pipes,
+        }
     }
 
     pub(super) fn ranks(&self) -> std::ops::Range<Rank> {
@@ -242,6 +270,26 @@ impl Network {
 
     pub(super) fn link(&mut self, one: Rank, other: Rank) -> &mut Link {
         &mut self.links[one.min(other) * self.statuses.len() + one.max(other)]
+    }
+
+    /// Returns what the path to `remote` is good at, as `local` sees it now.
+    pub(super) fn limits(&mut self, local: Rank, remote: Rank) -> PathLimits {
+        let link = self.link(local, remote);
+        if link.is_on_udp[usize::from(local > remote)] {
+            return PathLimits { eager_limit: UDP_EAGER_LIMIT, bulk: None };
+        }
+        link.limits
+    }
+
+    fn change_path(&mut self, local: Rank, remote: Rank) {
+        let percent = self.renewal_percent.into();
+        let link = self.link(local, remote);
+        let is_on_udp = &mut link.is_on_udp[usize::from(local > remote)];
+        // It comes back soon, so that most of a trial has a bulk layer.
+        if link.path == Paths::VERBS && link.rng.u32(..if *is_on_udp { 100 } else { 500 }) < percent {
+            reach("a change of path");
+            *is_on_udp ^= true;
+        }
     }
 
     pub(super) fn pipe(&mut self, from: Rank, to: Rank) -> &mut Pipe {
@@ -325,6 +373,7 @@ impl Network {
         for from in self.ranks() {
             for to in self.ranks() {
                 self.pipe(from, to).advance(now);
+                self.change_path(from, to);
                 if self.link(from, to).contact == Contact::DueAt(now) {
                     let is_refused = self.is_gone(from) || self.is_gone(to);
                     self.link(from, to).contact = if is_refused { Contact::Refused } else { Contact::Made };

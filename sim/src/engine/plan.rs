@@ -32,6 +32,10 @@ pub(super) struct Plan {
     pub has_fences: bool,
     /// A call of the bulk layer fails so many times in a hundred.
     pub bulk_fault_percent: u8,
+    /// In so many ticks of a hundred, a bulk connection is renewed. A path changes a fifth as often.
+    pub renewal_percent: u8,
+    /// Every pair has a bulk layer, and most calls are reads and writes.
+    pub favours_rma: bool,
 }
 
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -58,6 +62,8 @@ impl Plan {
             has_losses: !is_hostile && rng.bool(),
             has_fences: rng.bool(),
             bulk_fault_percent: pick(rng, &[0, 0, 3, 20]),
+            renewal_percent: pick(rng, &[0, 0, 1, 5]),
+            favours_rma: one_in(rng, 4),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use hashbrown::HashSet;
-use rsfab::api::{MAX_PAYLOAD, Name, Payload, Span};
+use rsfab::api::{Buffer, MAX_PAYLOAD, Name, Payload, Span};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
 use rsfab::simulation::{
@@ -127,7 +127,7 @@ impl<const FAST: bool> MemoryTransport<FAST> {
                 return true;
             }
             let frame = decoded.expect("an engine has accepted a frame that does not decode");
-            reach_frame(frame);
+            reach_frame(frame, &payload);
             network.arrivals.push(Arrival { from: remote, to: local, frame, payload });
             if self.honours_pauses && sink.should_pause() {
                 reach("a paused poll");
@@ -150,6 +150,10 @@ impl<const FAST: bool> Host for MemoryTransport<FAST> {
     fn wake_helper_soon(&self) {}
 
     fn return_free_memory(&self) {}
+
+    fn may_keep_registered(&self, buffer: &Buffer) -> bool {
+        self.adapter.may_keep(buffer)
+    }
 }
 
 impl<const FAST: bool> Transport for MemoryTransport<FAST> {
@@ -175,10 +179,10 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn limits(&self, peer: Peer) -> PathLimits {
         if self.directory[peer].is_connecting() {
-            return PathLimits { eager_limit: MAX_PAYLOAD, bulk_threshold: None };
+            return PathLimits { eager_limit: MAX_PAYLOAD, bulk: None };
         }
         let Ends { local, remote } = self.ends(peer);
-        self.network.borrow_mut().link(local, remote).limits
+        self.network.borrow_mut().limits(local, remote)
     }
 
     fn send(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> bool {
@@ -287,14 +291,11 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
     fn disarm(&mut self) {}
 
     fn open_bulk(&mut self, peer: Peer) -> Opened {
-        self.limits(peer)
-            .bulk_threshold
-            .and_then(|_| self.adapter.open())
-            .map_or(Opened::Refused, Opened::Ready)
+        if self.limits(peer).bulk.is_some() { self.adapter.open(peer) } else { Opened::Refused }
     }
 
     fn next_bulk_alert(&mut self) -> Option<Peer> {
-        None
+        self.adapter.next_alert()
     }
 
     fn begin_close(&mut self, endpoint: EndpointIndex) {

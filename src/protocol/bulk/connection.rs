@@ -1,43 +1,60 @@
 //! Agreeing on a bulk connection. Both sides follow the same rules, so two that start at once end up with one.
+//!
+//! Each Connect is met by exactly one frame from the other side: its own Connect, or else Unavailable. So the two sides
+//! always pair the same ends, and what comes while ours is ready was sent for this very connection.
 
-use crate::bulk::{Bulk, ConnectionParameters, Opened};
+use crate::bulk::{Bulk, BulkError, Opened};
 use crate::protocol::frame::BulkFrame;
-use crate::protocol::in_flight::InFlight;
+use crate::protocol::in_flight::{Control, InFlight};
+use crate::sys::span::Span;
 use crate::transport::frame::Violation;
 
-use super::chunks::OUT_OF_TURN;
+use super::limits::OUT_OF_TURN;
 
-/// Each failure costs a second of retries, so a fabric that carries only datagrams is not tried for every message.
-const MOST_FAILURES: u8 = 3;
+/// Each refusal or failure doubles the rest that follows it, up to this.
+const LONGEST_REST_SECONDS: u8 = 64;
 
 #[derive(Default)]
 enum State {
     #[default]
     Absent,
-    /// Our parameters have been sent, and the peer's have not come.
+    /// The peer's Connect has come, and waits for our end to open.
+    Asked {
+        number: u64,
+        parameters: Vec<u8>,
+    },
+    /// Our Connect has been sent, and the peer's has not come.
     Connecting(Box<dyn Bulk>),
+    /// As that, but our end had to be destroyed meanwhile.
+    Cancelled,
     Ready(Box<dyn Bulk>),
-    /// One side has said that there will be none in this session.
-    Unavailable,
 }
 
-/// The state of the bulk connection with one peer. Progress calls [`Self::open`] once either side wants one, and then
-/// [`Self::finish_connecting`]. The `on_` methods take the peer's frames.
+/// The state of the bulk connection with one peer. The `on_` methods take the peer's frames.
 #[derive(Default)]
 pub(crate) struct Connection {
     state: State,
-    peers_parameters: Option<ConnectionParameters>,
-    /// So many have failed since one last worked.
-    pub failures: u8,
+    /// The number of our last Connect.
+    number: u64,
+    /// Data has moved on this connection.
+    is_proven: bool,
+    /// We start no connection for so many seconds, but still answer the peer's Connect.
+    rest_left: u8,
+    last_rest: u8,
 }
 
 impl Connection {
-    pub(crate) fn is_possible(&self) -> bool {
-        !matches!(self.state, State::Unavailable)
+    /// Whether transfers must go in frames for now.
+    pub(crate) fn is_resting(&self) -> bool {
+        self.rest_left > 0 && self.is_absent()
     }
 
     pub(crate) fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent)
+    }
+
+    pub(crate) fn is_asked(&self) -> bool {
+        matches!(self.state, State::Asked { .. })
     }
 
     pub(crate) fn ready(&self) -> Option<&dyn Bulk> {
@@ -48,68 +65,126 @@ impl Connection {
         if let State::Ready(bulk) = &mut self.state { Some(&mut **bulk) } else { None }
     }
 
-    pub(crate) fn is_wanted_by_peer(&self) -> bool {
-        self.peers_parameters.is_some()
+    pub(crate) fn has_alert(&self) -> bool {
+        matches!(&self.state, State::Connecting(bulk) | State::Ready(bulk) if bulk.has_alert())
     }
 
-    /// Opens our end, unless there is one or there can be none, and tells the peer the outcome.
-    pub(crate) fn open(&mut self, open_bulk: impl FnOnce() -> Opened, in_flight: &mut InFlight) {
-        if !self.is_absent() {
-            return;
-        }
-        match if self.failures < MOST_FAILURES { open_bulk() } else { Opened::Refused } {
-            Opened::Later => {}
-            Opened::Ready(bulk) => {
-                in_flight.push_bulk(BulkFrame::Connect(bulk.parameters()));
-                self.state = State::Connecting(bulk);
-            }
+    /// Takes the transport's answer, while the connection is absent or the peer has asked for one.
+    pub(crate) fn open(&mut self, opened: Opened, in_flight: &mut InFlight) {
+        let bulk = match opened {
+            Opened::Ready(bulk) => bulk,
+            Opened::Later => return,
             Opened::Refused => {
-                in_flight.push_bulk(BulkFrame::Unavailable);
-                self.state = State::Unavailable;
+                self.end(in_flight);
+                return self.rest();
             }
+        };
+        self.number += 1;
+        let connect = Control::Connect { number: self.number, parameters: bulk.parameters().into() };
+        let is_sent = match std::mem::take(&mut self.state) {
+            State::Asked { number, parameters } => self.join(bulk, number, parameters[..].into(), in_flight),
+            _ => {
+                self.state = State::Connecting(bulk);
+                true
+            }
+        };
+        if is_sent {
+            in_flight.control.push_back(connect);
         }
     }
 
-    /// Joins the two ends, if both have just been opened.
-    pub(crate) fn finish_connecting(&mut self, in_flight: &mut InFlight) {
-        let Some(parameters) = self.peers_parameters else { return };
+    /// Connects our end to the one that the peer's Connect describes. Returns false if that fails.
+    fn join(
+        &mut self,
+        mut bulk: Box<dyn Bulk>,
+        peers_number: u64,
+        parameters: Span<'_>,
+        in_flight: &mut InFlight,
+    ) -> bool {
+        let Err(error) = bulk.connect(parameters) else {
+            self.state = State::Ready(bulk);
+            self.is_proven = false;
+            return true;
+        };
+        if let BulkError::Broken(cause) = error {
+            crate::warn_once!(
+                "cannot connect an RC queue pair ({cause}), so large transfers may be copied. Check the link"
+            );
+        }
+        in_flight.push_bulk(BulkFrame::Unavailable { connect: peers_number });
+        self.rest();
+        false
+    }
+
+    /// Destroys our end, whatever it has come to, and tells the peer.
+    pub(crate) fn end(&mut self, in_flight: &mut InFlight) {
         match std::mem::take(&mut self.state) {
-            State::Connecting(mut bulk) => {
-                let connected = bulk.connect(parameters);
-                self.state = State::Ready(bulk);
-                if let Err(error) = connected {
-                    crate::warn_once!(
-                        "cannot connect an RC queue pair ({error}), so large transfers may be copied. Check the link"
-                    );
-                    self.failures += 1;
-                    self.disconnect(in_flight);
-                }
-            }
-            unchanged => self.state = unchanged,
+            State::Absent => {}
+            State::Asked { number, .. } => in_flight.push_bulk(BulkFrame::Unavailable { connect: number }),
+            State::Connecting(_) | State::Cancelled => self.state = State::Cancelled,
+            State::Ready(_) => in_flight.push_bulk(BulkFrame::Disconnect),
         }
     }
 
-    /// Destroys a connection that is ready. The next transfer makes a new one.
-    pub(crate) fn disconnect(&mut self, in_flight: &mut InFlight) {
-        if let Some(bulk) = self.ready() {
-            in_flight.push_bulk(BulkFrame::Disconnect { connection: bulk.parameters().id });
-            self.peers_parameters = None;
-            self.state = State::Absent;
+    /// Call this once the connection has ended with an error. One that has worked gets a successor at once, which may
+    /// well have other routes.
+    pub(crate) fn blame(&mut self, error: &BulkError) {
+        match error {
+            BulkError::Interrupted => {}
+            BulkError::Broken(_) if self.is_proven => {}
+            BulkError::Broken(_) | BulkError::Unusable => self.rest(),
         }
     }
 
-    pub(crate) fn on_connect(&mut self, parameters: ConnectionParameters) -> Result<(), Violation> {
-        if self.peers_parameters.replace(parameters).is_some() { Err(OUT_OF_TURN) } else { Ok(()) }
+    fn rest(&mut self) {
+        self.last_rest = (2 * self.last_rest).clamp(1, LONGEST_REST_SECONDS);
+        self.rest_left = self.last_rest;
     }
 
-    pub(crate) fn on_unavailable(&mut self) {
-        self.state = State::Unavailable;
+    pub(crate) fn note_data_moved(&mut self) {
+        self.is_proven = true;
+        self.rest_left = 0;
+        self.last_rest = 0;
+    }
+
+    pub(crate) fn count_second(&mut self) {
+        self.rest_left = self.rest_left.saturating_sub(1);
+        if let Some(bulk) = self.ready_mut() {
+            bulk.count_second();
+        }
+    }
+
+    pub(crate) fn on_connect(
+        &mut self,
+        number: u64,
+        parameters: Span<'_>,
+        in_flight: &mut InFlight,
+    ) -> Result<(), Violation> {
+        if matches!(self.state, State::Asked { .. } | State::Ready(_)) {
+            return Err(OUT_OF_TURN);
+        }
+        match std::mem::take(&mut self.state) {
+            State::Connecting(bulk) => _ = self.join(bulk, number, parameters, in_flight),
+            State::Cancelled => in_flight.push_bulk(BulkFrame::Disconnect),
+            _ => self.state = State::Asked { number, parameters: parameters.to_vec() },
+        }
+        Ok(())
+    }
+
+    /// Returns true if that ends a connection that was ready.
+    pub(crate) fn on_unavailable(&mut self, connect: u64) -> bool {
+        // It is old news if we have ended that connection ourselves.
+        if connect != self.number || self.is_absent() || self.is_asked() {
+            return false;
+        }
+        self.rest();
+        matches!(std::mem::take(&mut self.state), State::Ready(_))
     }
 
     /// Returns true if that ends our connection. It is old news if both sides saw the same failure.
-    pub(crate) fn on_disconnect(&mut self, connection: u64) -> bool {
-        let is_current = self.peers_parameters.take_if(|parameters| parameters.id == connection).is_some();
-        if is_current && self.is_possible() {
+    pub(crate) fn on_disconnect(&mut self) -> bool {
+        let is_current = self.ready().is_some();
+        if is_current {
             self.state = State::Absent;
         }
         is_current

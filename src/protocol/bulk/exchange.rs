@@ -1,204 +1,238 @@
-//! How operations enter the bulk layer, make progress in it, and leave it.
+//! How transfers make progress in the bulk layer, and the frames that steer them.
 
-use crate::bulk::BulkError;
-use crate::completion::Flags;
-use crate::protocol::endpoint::{Endpoint, Scope};
+use crate::bulk::{BulkError, Opened};
+use crate::protocol::endpoint::{Endpoint, Resources, Scope};
 use crate::protocol::frame::BulkFrame;
-use crate::protocol::in_flight::{Control, InFlight};
-use crate::protocol::limits::INJECT_LIMIT;
-use crate::protocol::operations::{OperationId, Stage};
-use crate::protocol::regions::Regions;
-use crate::protocol::request::RequestKind;
+use crate::protocol::in_flight::InFlight;
+use crate::protocol::operations::{Operation, OperationId};
 use crate::protocol::{report, rma};
+use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
 
-use super::chunks::{MOST_REPLIES, MOST_TRANSFERS, TOO_MANY};
+use super::lender::LentMemory;
+use super::limits::{MOST_REPLIES, OUT_OF_TURN, RMA_TRANSFER, TOO_MANY};
+use super::offers::Chunk;
 use super::state::BulkState;
-use super::target::TargetMemory;
 
-/// Decides, as the scheduler comes to them, which of one channel's operations go by the bulk layer.
-pub(crate) struct Offload<'a, T> {
-    pub transport: &'a T,
+/// All that one channel's bulk transfers need during a turn of the scheduler.
+pub(crate) struct Exchange<'a, T> {
+    pub transport: &'a mut T,
     pub peer: Peer,
-    pub bulk: &'a mut Option<Box<BulkState>>,
+    pub state: &'a mut BulkState,
     pub in_flight: &'a mut InFlight,
+    pub endpoint: &'a mut Endpoint,
+    pub resources: &'a mut Resources,
 }
 
-impl<T: Transport> Offload<'_, T> {
-    /// What could be an inject is left out. Those must outlast a close, which the bulk layer does not.
-    #[inline(always)]
-    fn is_worthwhile(&self, len: usize) -> bool {
-        len > INJECT_LIMIT
-            && self.transport.limits(self.peer).bulk_threshold.is_some_and(|threshold| len >= threshold)
-            && self.bulk.as_ref().is_none_or(|bulk| bulk.connection.is_possible())
+impl<T: Transport> Exchange<'_, T> {
+    /// Does all that is quick: connects, polls, asks and posts. Returns true if anything happened.
+    pub(crate) fn progress(mut self) -> bool {
+        let control_before = self.in_flight.control.len();
+        let requests_before = self.in_flight.requests.items.len();
+        self.connect();
+        let mut has_worked = false;
+        if let Err(error) = self.move_data(&mut has_worked) {
+            self.fail(error);
+        }
+        if has_worked && self.state.needs_polling() {
+            // Another thread may be asleep, and new work wakes nobody until the connection is armed again.
+            self.transport.wake_helper_soon();
+        }
+        has_worked
+            || self.in_flight.control.len() != control_before
+            || self.in_flight.requests.items.len() != requests_before
     }
 
-    /// Returns true if it has queued a bulk CTS in place of a plain one.
+    /// Opens our end if one is wanted, or else has the transfers go in frames.
     #[inline]
-    pub(crate) fn take_cts(&mut self, receive: OperationId, rts_id: u64) -> bool {
-        let len = self.in_flight.operations.incoming(receive).wanted();
-        if !self.is_worthwhile(len) {
-            return false;
+    fn connect(&mut self) {
+        if !self.state.wants_connection() {
+            return;
         }
-        self.in_flight.push_bulk(BulkFrame::Cts { transfer: rts_id, len: len as u64 });
-        self.bulk.get_or_insert_default().target.begin(rts_id, TargetMemory::Receive(receive), len);
-        true
+        if !self.state.connection.is_resting() {
+            let opened = self.transport.open_bulk(self.peer);
+            if matches!(opened, Opened::Later) {
+                self.transport.wake_helper_soon();
+            }
+            self.state.connection.open(opened, self.in_flight);
+        }
+        if self.state.connection.is_resting() {
+            self.state.fall_back(self.in_flight);
+        }
     }
 
-    /// Returns true if it has taken the first request, which has not been started.
-    #[inline(always)]
-    pub(crate) fn take_request(&mut self, id: OperationId) -> bool {
-        let outgoing = self.in_flight.operations.outgoing(id);
-        let request = &outgoing.request;
-        let RequestKind::Rma { direction, remote } = request.kind else { return false };
-        if outgoing.avoids_bulk
-            || request.context_index != 0
-            || request.buffer.is_owned()
-            || request.flags().contains(Flags::INJECT)
-        {
-            return false;
+    #[inline]
+    fn move_data(&mut self, has_worked: &mut bool) -> Result<(), BulkError> {
+        let BulkState { connection, mover, .. } = &mut *self.state;
+        let has_alert = connection.has_alert();
+        let mut outcome = Ok(());
+        if let Some(bulk) = connection.ready_mut() {
+            let complete = |operation| report::transfer_succeeded(self.endpoint, self.resources, operation);
+            let has_finished_work;
+            (has_finished_work, outcome) = mover.poll(bulk, self.in_flight, complete);
+            if outcome.is_ok() && !has_alert {
+                mover.ask(self.in_flight);
+                outcome = mover.post(bulk, self.in_flight).map(|has_posted| *has_worked = has_posted);
+            }
+            if has_finished_work {
+                *has_worked = true;
+                connection.note_data_moved();
+            }
         }
-        let header = rma::header(request, direction, remote);
-        let usable = self.bulk.as_ref().filter(|bulk| bulk.connection.is_possible());
-        let memory = usable.and_then(|bulk| bulk.region_keys.find(&header, direction));
-        let is_full = usable.is_some_and(|bulk| bulk.initiator.count() >= MOST_TRANSFERS);
-        if memory.is_none() && (is_full || !self.is_worthwhile(header.len as usize)) {
-            return false;
+        // A port that has gone fails the work on it too, and that is no news.
+        if has_alert { Err(BulkError::Interrupted) } else { outcome }
+    }
+
+    #[cold]
+    fn fail(&mut self, error: BulkError) {
+        if let BulkError::Broken(cause) = &error {
+            let peer = &self.transport.directory()[self.peer];
+            crate::warn_once!(
+                "RDMA with {peer} has failed ({cause}), so its transfers are tried again or copied. Check the link"
+            );
         }
-        self.in_flight.pop_request(Stage::Bulk);
-        self.bulk.get_or_insert_default().initiator.start_rma(id, direction, header, memory, self.in_flight);
-        true
+        self.state.disconnect(self.in_flight);
+        self.state.connection.blame(&error);
+        self.connect();
+    }
+
+    /// Registers a little of what is due, so that the keys can leave, and work be posted, before the next.
+    pub(crate) fn register(self) {
+        let BulkState { connection, mover, lender, region_keys, .. } = self.state;
+        let Some(bulk) = connection.ready() else { return };
+        let single_use = self.transport.limits(self.peer).bulk.map_or(0, |thresholds| thresholds.single_use);
+        let (regions, auth_key) = (&mut self.resources.regions, self.endpoint.auth_key);
+        if region_keys.has_pending_exports() {
+            // The chunks that follow are then found in the region's registration.
+            region_keys.export_pending(bulk, regions, auth_key, self.in_flight);
+        }
+        if lender.has_chunks_due() {
+            lender.grant(bulk, single_use, regions, auth_key, self.in_flight);
+        } else {
+            mover.register(bulk, single_use, self.in_flight);
+        }
+        self.transport.wake_helper_soon();
     }
 }
 
-/// Connects, registers, posts and polls for one channel. Returns true if anything happened.
+/// Keeps the offer of an RTS, whose payload is `list`.
 #[inline(never)]
-pub(crate) fn progress<T: Transport>(
-    transport: &mut T,
-    peer: Peer,
-    state: &mut BulkState,
-    in_flight: &mut InFlight,
-    endpoint: &mut Endpoint,
-    regions: &mut Regions,
-) -> bool {
-    let control_before = in_flight.control.len();
-    open_if_needed(transport, peer, state, in_flight);
-    state.connection.finish_connecting(in_flight);
-    let mut has_worked = false;
-    if let Some(bulk) = state.connection.ready_mut() {
-        state.target.grant_chunks(bulk, regions, endpoint.auth_key, in_flight);
-        state.region_keys.export_pending(bulk, regions, endpoint.auth_key, in_flight);
-        match state.initiator.poll(bulk, &mut endpoint.completions, in_flight) {
-            Ok(has_finished_work) => {
-                has_worked = has_finished_work | state.initiator.post(bulk, in_flight);
-                if has_finished_work {
-                    state.connection.failures = 0;
-                }
-            }
-            Err(error) => {
-                if let BulkError::Broken(cause) = error {
-                    state.connection.failures += 1;
-                    let peer = &transport.directory()[peer];
-                    crate::warn_once!(
-                        "RDMA with {peer} has failed ({cause}), so the transfer is copied. Check the link"
-                    );
-                }
-                state.give_up_all(in_flight);
-            }
-        }
+pub(crate) fn on_offer(
+    scope: &mut Scope<'_>,
+    from: Peer,
+    rts_id: u64,
+    list: Span<'_>,
+) -> Result<(), Violation> {
+    if OperationId::from_wire(rts_id).is_none() {
+        return Err(OUT_OF_TURN);
     }
-    // What still needs a connection that has just failed would otherwise wait for other traffic to schedule the channel.
-    open_if_needed(transport, peer, state, in_flight);
-    if !state.connection.is_possible() {
-        state.initiator.give_up_all(in_flight);
+    if scope.endpoint.is_closing {
+        return Ok(());
     }
-    has_worked |= state.initiator.give_up_abandoned(in_flight);
-    if has_worked && state.needs_polling() {
-        // Another thread may be asleep, and new work wakes nobody until the connection is armed again.
-        transport.wake_helper_soon();
-    }
-    has_worked || in_flight.control.len() != control_before
+    let state = scope.channels.get(from).bulk.get_or_insert_default();
+    // Without a connection, the keys are those of one that we have ended.
+    state.offers.insert(rts_id, if state.connection.ready().is_some() { list } else { Span::EMPTY })
 }
 
-fn open_if_needed<T: Transport>(
-    transport: &mut T,
-    peer: Peer,
-    state: &mut BulkState,
-    in_flight: &mut InFlight,
-) {
-    if state.has_transfers()
-        || state.region_keys.has_pending_exports()
-        || state.connection.is_wanted_by_peer()
-    {
-        state.connection.open(|| transport.open_bulk(peer), in_flight);
-    }
-}
-
-pub(crate) fn on_frame(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) -> Result<(), Violation> {
+pub(crate) fn on_frame(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    frame: BulkFrame,
+    payload: Span<'_>,
+) -> Result<(), Violation> {
     // A peer that reads nothing must not make the replies to its steps pile up.
     let in_flight = scope.channels.in_flight(from.peer);
     if in_flight.control.len() > MOST_REPLIES + 2 * in_flight.operations.count() {
         return Err(TOO_MANY);
     }
     if scope.endpoint.is_closing {
-        refuse(scope, from, frame);
+        // It has no bulk state. The peer then asks again in frames, and is told why that fails.
+        if let BulkFrame::Connect { number } = frame {
+            scope.channels.schedule(from.peer).push_bulk(BulkFrame::Unavailable { connect: number });
+        }
         return Ok(());
     }
     let (state, in_flight) = scope.channels.schedule_bulk(from.peer);
-    match frame {
-        BulkFrame::Connect(parameters) => state.connection.on_connect(parameters)?,
-        BulkFrame::Unavailable => {
-            state.connection.on_unavailable();
-            state.initiator.give_up_all(in_flight);
-        }
-        BulkFrame::Disconnect { connection } => {
-            if state.connection.on_disconnect(connection) {
-                state.initiator.give_up_all(in_flight);
+    match (frame, state.connection.ready()) {
+        (BulkFrame::Connect { number }, _) => state.connection.on_connect(number, payload, in_flight)?,
+        (BulkFrame::Unavailable { connect }, _) => {
+            if state.connection.on_unavailable(connect) {
+                state.on_connection_ended(in_flight);
             }
         }
-        BulkFrame::Cts { transfer, len } => state.initiator.on_cts(transfer, len, in_flight)?,
-        BulkFrame::Rma { transfer, direction, header } => {
-            // The target's other transfers are for its own receives.
-            if state.target.count() >= MOST_TRANSFERS + in_flight.operations.count() {
-                return Err(TOO_MANY);
+        // Our end is destroyed before any later frame is handled, so nothing of it can land on a write's repeat.
+        (BulkFrame::Disconnect, _) => {
+            if state.connection.on_disconnect() {
+                state.on_connection_ended(in_flight);
             }
-            // The region is checked at each chunk.
-            state.target.begin(transfer, TargetMemory::Region { direction, header }, header.len as usize);
-            if header.len == 0 || scope.endpoint.admit(direction.access()).is_err() {
-                state.target.decline_last(in_flight);
+        }
+
+        (BulkFrame::Rma { transfer, direction, header }, _) => {
+            state.lender.on_rma(transfer, direction, header)?;
+            if scope.endpoint.admit(direction.access()).is_err() {
+                // The initiator gets the reason by asking again in frames.
+                state.lender.decline(transfer, in_flight);
             }
             rma::export_region_key(scope, from, header.remote.key);
         }
-        BulkFrame::Chunk { transfer, len, memory } => state.initiator.on_chunk(transfer, len, memory)?,
-        BulkFrame::Decline { transfer } => state.initiator.abandon(transfer),
-        BulkFrame::ChunkDone { transfer } => match state.target.on_chunk_done(transfer)? {
-            Some(TargetMemory::Receive(id)) => {
-                let operation = in_flight.operations.remove(id);
-                report::operation_succeeded(scope, operation);
-            }
-            Some(TargetMemory::Region { direction, header }) => {
-                rma::report_access(scope, from, direction, &header)?
-            }
-            None => {}
-        },
-        BulkFrame::GiveUp { transfer } => {
-            if let TargetMemory::Receive(receive) = state.target.on_give_up(transfer)? {
-                in_flight.control.push_back(Control::CtsInFrames { receive, rts_id: transfer });
+        (BulkFrame::Decline { transfer }, _) => {
+            state.was_rma_declined |= transfer & RMA_TRANSFER != 0;
+            state.offers.take(transfer);
+            state.mover.on_decline(transfer, in_flight);
+        }
+        (BulkFrame::GiveUp { transfer }, _) => {
+            if transfer & RMA_TRANSFER == 0 || state.lender.remove(transfer).is_none() {
+                return Err(OUT_OF_TURN);
             }
         }
-        BulkFrame::RegionKey { key, region } => state.region_keys.on_key(key, region)?,
-        BulkFrame::RevokeKey { key } => state.region_keys.on_revoke(key),
+        (BulkFrame::Done { transfer, len }, bulk) => {
+            let memory = state.lender.on_done(transfer, len, bulk)?;
+            if bulk.is_some() {
+                state.connection.note_data_moved();
+            }
+            on_done(scope, from, transfer, memory)?;
+        }
+
+        // The rest belong to a connection, so without one they are old news.
+        (_, None) => {}
+        (BulkFrame::Cts { transfer, from, len }, Some(_)) => state.lender.on_cts(transfer, from, len)?,
+        (BulkFrame::Chunk { transfer, len, memory }, Some(_)) if state.mover.contains(transfer) => {
+            state.mover.on_chunk(transfer, Chunk { len, memory })?
+        }
+        (BulkFrame::Chunk { transfer, len, memory }, Some(_)) => {
+            state.offers.on_chunk(transfer, Chunk { len, memory })?
+        }
+        (BulkFrame::ChunkDone { transfer, moved }, Some(bulk)) => {
+            state.lender.on_chunk_done(transfer, moved, bulk)?
+        }
+        (BulkFrame::RegionKey { key, region }, Some(_)) => state.region_keys.on_key(key, region)?,
+        (BulkFrame::RevokeKey { key }, Some(_)) => state.region_keys.on_revoke(key),
     }
     Ok(())
 }
 
-/// A closing endpoint has no bulk state. It has the peer ask again in frames, and so be told why that fails.
-fn refuse(scope: &mut Scope<'_>, from: Origin<'_>, frame: BulkFrame) {
-    let reply = match frame {
-        BulkFrame::Cts { transfer, .. } => BulkFrame::GiveUp { transfer },
-        BulkFrame::Connect(_) | BulkFrame::Rma { .. } => BulkFrame::Unavailable,
-        _ => return,
-    };
-    scope.channels.schedule(from.peer).push_bulk(reply);
+/// Reports a transfer that the peer has finished.
+fn on_done(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    transfer: u64,
+    memory: Option<LentMemory>,
+) -> Result<(), Violation> {
+    let operations = &mut scope.channels.in_flight(from.peer).operations;
+    match memory {
+        Some(LentMemory::Send(id)) => {
+            report::request_succeeded(scope.endpoint, operations.remove_outgoing(id))
+        }
+        Some(LentMemory::Region { direction, header }) => {
+            rma::report_access(scope, from, direction, &header)?
+        }
+        None => {
+            let is_withdrawn =
+                |id: &OperationId| matches!(operations.get(*id), Some(Operation::WithdrawnRts));
+            let id = OperationId::from_wire(transfer).filter(is_withdrawn).ok_or(OUT_OF_TURN)?;
+            operations.remove(id);
+        }
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use crate::protocol::regions::Regions;
 use crate::transport::frame::Violation;
 use crate::transport::secret::SecretTag;
 
-use super::chunks::{MOST_REGION_KEYS, TOO_MANY};
+use super::limits::{MOST_REGION_KEYS, TOO_MANY};
 
 /// A region whose remote key the peer is to get once there is a connection.
 struct PendingExport {
@@ -20,13 +20,13 @@ struct PendingExport {
     allowed: Access,
 }
 
-/// The remote keys that have passed between two endpoints, by the keys of their regions.
+/// The remote keys that have passed on one connection, by the keys of their regions.
 #[derive(Default)]
 pub(crate) struct RegionKeys {
     /// These are the peer's regions.
     imported: HashMap<u64, RegionKey>,
     /// These are ours. An entry is `None` until its region is registered, and stays so if that fails.
-    exported: HashMap<u64, Option<Arc<dyn Registration>>>,
+    exported: HashMap<u64, Option<Arc<Registration>>>,
     pending: Vec<PendingExport>,
 }
 
@@ -71,14 +71,20 @@ impl RegionKeys {
             let Some(region) = regions.get_mut(key, auth_key) else { continue };
             let access = region.access & allowed;
             let Some(registration) = region.register(bulk, access) else { continue };
-            let memory = registration.remote_memory();
-            let region = RegionKey { base: region.base, len: registration.size() as u64, memory, access };
+            let memory = registration.remote;
+            let region = RegionKey { base: region.base, len: registration.len as u64, memory, access };
             in_flight.push_bulk(BulkFrame::RegionKey { key, region });
             self.exported.insert(key, Some(registration));
+            bulk.expect_unseen_use();
         }
     }
 
-    /// Ends the peer's access to a region at once, and tells it afterwards.
+    /// The next use of a region has it exported again.
+    pub(crate) fn forget_keys(&mut self) {
+        *self = Self::default();
+    }
+
+    /// Drops the registration of a region at once, and tells the peer afterwards.
     pub(crate) fn revoke(&mut self, key: u64, in_flight: &mut InFlight) {
         self.pending.retain(|pending| pending.key != key);
         if self.exported.remove(&key).flatten().is_some() {

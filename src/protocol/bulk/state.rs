@@ -1,12 +1,15 @@
 //! The bulk layer's part of a channel.
 
+use crate::protocol::frame::{BulkFrame, RemoteAddress};
 use crate::protocol::in_flight::InFlight;
-use crate::protocol::operations::OperationId;
+use crate::protocol::operations::{Operation, OperationId};
 
 use super::connection::Connection;
-use super::initiator::Initiator;
+use super::lender::{Lender, LentMemory};
+use super::mover::Mover;
+use super::offers::Offers;
 use super::region_keys::RegionKeys;
-use super::target::{Target, TargetMemory};
+use super::writes::RemoteRange;
 
 /// It is allocated only for a peer with which a bulk transfer has been tried. Dropping it ends all access by the bulk
 /// layer, ours and the peer's.
@@ -14,9 +17,13 @@ use super::target::{Target, TargetMemory};
 pub(crate) struct BulkState {
     /// It comes first, so that the device stops before any memory is deregistered.
     pub connection: Connection,
-    pub initiator: Initiator,
-    pub target: Target,
+    pub mover: Mover,
+    pub lender: Lender,
+    pub offers: Offers,
     pub region_keys: RegionKeys,
+    /// The peer has declined a read or a write in the last second. Most likely it cannot keep its registrations, and so
+    /// would decline all but long ones.
+    pub was_rma_declined: bool,
 }
 
 impl std::fmt::Debug for BulkState {
@@ -27,13 +34,35 @@ impl std::fmt::Debug for BulkState {
 
 impl BulkState {
     pub(crate) fn has_transfers(&self) -> bool {
-        !(self.initiator.is_empty() && self.target.is_empty())
+        !(self.mover.is_empty() && self.lender.is_empty())
+    }
+
+    /// Whether our end of a connection is to be opened. A lender leaves that to its mover.
+    pub(crate) fn wants_connection(&self) -> bool {
+        self.connection.is_asked()
+            || self.connection.is_absent()
+                && (!self.mover.is_empty() || self.region_keys.has_pending_exports())
+    }
+
+    /// Whether some memory is to be registered, which is slow.
+    #[inline]
+    pub(crate) fn has_registration_due(&self) -> bool {
+        self.connection.ready().is_some()
+            && (self.lender.has_chunks_due()
+                || self.mover.next_to_register().is_some()
+                || self.region_keys.has_pending_exports())
     }
 
     /// Whether polls must work on it though no frame comes.
     pub(crate) fn needs_polling(&self) -> bool {
-        self.initiator.has_work()
-            || (self.has_transfers() || self.connection.is_wanted_by_peer()) && self.connection.is_absent()
+        self.mover.has_work() || self.has_registration_due() || self.wants_connection()
+    }
+
+    /// Whether a write to some of these bytes is under way, or may have been put back into the queue.
+    #[inline(never)]
+    pub(crate) fn holds_back(&self, start: RemoteAddress, len: usize, in_flight: Option<&InFlight>) -> bool {
+        in_flight.is_some_and(InFlight::is_backlogged)
+            || self.mover.writes.holds_back(RemoteRange { start, len: len as u64 })
     }
 
     /// Has the next finished work wake the helper thread.
@@ -43,30 +72,68 @@ impl BulkState {
         }
     }
 
-    /// Lets the bulk layer notice a device that has stalled, which the peer's signs of life would hide.
-    pub(crate) fn count_second(&mut self) {
-        if let Some(bulk) = self.connection.ready_mut() {
-            bulk.count_second();
+    /// Does what is due once a second. Returns true if a poll must look at the connection.
+    pub(crate) fn count_second(&mut self) -> bool {
+        self.was_rma_declined = false;
+        self.offers.shrink();
+        self.mover.shrink();
+        self.lender.shrink();
+        self.connection.count_second();
+        self.connection.has_alert()
+    }
+
+    /// Destroys the connection. Nothing else stops work that has been posted, or takes back a key that is kept.
+    pub(crate) fn disconnect(&mut self, in_flight: &mut InFlight) {
+        let was_ready = self.connection.ready().is_some();
+        self.connection.end(in_flight);
+        if was_ready {
+            self.on_connection_ended(in_flight);
         }
     }
 
-    /// Has all our transfers start again in frames. Only the end of the connection stops work that has been posted.
-    pub(crate) fn give_up_all(&mut self, in_flight: &mut InFlight) {
-        self.connection.disconnect(in_flight);
-        self.initiator.give_up_all(in_flight);
+    /// Forgets all the keys, the peer's and ours.
+    pub(crate) fn on_connection_ended(&mut self, in_flight: &mut InFlight) {
+        self.mover.on_connection_ended(in_flight);
+        self.lender.on_connection_ended();
+        self.offers.forget_keys();
+        self.region_keys.forget_keys();
     }
 
-    /// Ends the peer's access to a region.
+    /// Has all our transfers start again in frames. There must be no connection.
+    pub(crate) fn fall_back(&mut self, in_flight: &mut InFlight) {
+        self.mover.give_up(self.mover.list(|_| true), in_flight);
+        self.region_keys.forget_keys();
+    }
+
+    /// Ends all access, ours and the peer's, for an endpoint that is closing.
+    pub(crate) fn close(mut self, in_flight: &mut InFlight) {
+        self.disconnect(in_flight);
+        self.fall_back(in_flight);
+    }
+
+    /// Ends all access to the buffers of some operations, and puts those back to where they were before the bulk layer
+    /// took them.
+    pub(crate) fn withdraw(&mut self, is_withdrawn: impl Fn(&Operation) -> bool, in_flight: &mut InFlight) {
+        let is_among =
+            |id: OperationId, in_flight: &InFlight| in_flight.operations.get(id).is_some_and(&is_withdrawn);
+        let sends =
+            self.lender.list(|memory| matches!(memory, LentMemory::Send(id) if is_among(id, in_flight)));
+        let moving =
+            self.mover.list(|transfer| transfer.has_work_posted() && is_among(transfer.operation, in_flight));
+        // The peer would otherwise read memory that has been reused, and take it for the message.
+        if !moving.is_empty() || sends.iter().any(|&number| self.lender.has_keys_out(number)) {
+            self.disconnect(in_flight);
+        }
+        for number in sends {
+            self.lender.remove(number);
+            in_flight.push_bulk(BulkFrame::Decline { transfer: number });
+        }
+        self.mover.give_up(self.mover.list(|transfer| is_among(transfer.operation, in_flight)), in_flight);
+    }
+
+    /// Drops the registrations of a region that are in use for this peer.
     pub(crate) fn withdraw_region(&mut self, key: u64, in_flight: &mut InFlight) {
-        let is_in_region =
-            |memory| matches!(memory, TargetMemory::Region { header, .. } if header.remote.key == key);
-        self.target.withdraw(is_in_region, in_flight);
+        self.lender.withdraw_region(key, in_flight);
         self.region_keys.revoke(key, in_flight);
-    }
-
-    /// Ends the peer's access to the buffer of a receive.
-    pub(crate) fn withdraw_receive(&mut self, id: OperationId, in_flight: &mut InFlight) {
-        self.target
-            .withdraw(|memory| matches!(memory, TargetMemory::Receive(other) if other == id), in_flight);
     }
 }

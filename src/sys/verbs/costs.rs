@@ -65,6 +65,10 @@ costs! {
     datagram_bytes,
     rdma_sent_bytes,
     rdma_received_bytes,
+    /// So many of those that this side moved were copied through a bounce buffer.
+    bounced_bytes,
+    /// This counts the frames that were sent to steer RDMA, an RTS that offers it included.
+    rdma_frames,
     registrations,
     /// This counts the times that a kept registration served, whether the cache's or a descriptor's.
     cache_hits,

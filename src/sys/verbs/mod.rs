@@ -27,7 +27,9 @@ pub(crate) use memory::{Access, Pin, memory_limit, pinning_limit};
 pub(crate) use ports::own_numa_node;
 pub use ports::{Gid, VerbsPort, device_names, query_ports};
 pub(crate) use queue::Membership;
-pub(crate) use reliable::{BOUNCE_LEN, Direction, LocalMemory, QueueParameters, ReliableQueue};
+pub(crate) use reliable::{
+    BOUNCE_BYTES, BOUNCE_LEN, Direction, QueueError, QueueParameters, RdmaRequest, ReliableQueue,
+};
 
 /// Takes the result of a call that returns an object, or else returns null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::CStr;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, zeroed};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -14,16 +14,19 @@ use super::memory::Slots;
 use super::queue::QueuePair;
 use super::{Adapter, Membership, Pin, Route};
 
-/// Up to here a copy costs less than a registration.
+/// The length of a bounce buffer.
 pub(crate) const BOUNCE_LEN: usize = 8 << 10;
-const DEPTH: usize = 32;
+const BOUNCE_SLOTS: usize = 32;
+pub(crate) const BOUNCE_BYTES: usize = BOUNCE_SLOTS * BOUNCE_LEN;
+const DEPTH: usize = 128;
 const POLL_BATCH: usize = 16;
 const MOST_READS: i32 = 16;
-/// Each of seven tries waits 4.096 µs × 2^15, or 134 ms.
-const TIMEOUT: u8 = 15;
-/// Soft-RoCE takes 7 to mean for ever, and so would never report a peer that has failed.
-const RETRIES: u8 = 6;
-/// This is far longer than the retries take, so only an adapter that has forgotten its work stays silent for so long.
+/// Each try waits 4.096 µs × 2^18, or 1.07 s. With the retries, that outlasts a pause storm or a rerouting.
+const TIMEOUT: u8 = 18;
+const RETRIES: u8 = 7;
+/// Soft-RoCE, which has this vendor id, takes 7 retries to mean for ever. It would never report a peer that has failed.
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// The retries take 8.6 s, so an adapter that is silent for longer has forgotten its work.
 const PATIENCE_SECONDS: u8 = 10;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
@@ -43,45 +46,40 @@ pub(crate) struct QueueParameters {
     pub reads: u8,
 }
 
-/// Our side of an operation.
-pub(crate) enum LocalMemory<'a> {
-    Pinned(Pin),
-    /// At most [`BOUNCE_LEN`] bytes to write, which are copied now. For a read, only their number counts.
-    Bounced(Span<'a>),
+/// One read or write.
+pub(crate) struct RdmaRequest<'a> {
+    pub direction: Direction,
+    pub local: Span<'a>,
+    /// It covers the local bytes. Without it they are at most [`BOUNCE_LEN`], and go through a bounce buffer.
+    pub pin: Option<Arc<Pin>>,
+    pub address: u64,
+    pub remote_key: u32,
 }
 
 /// What has broken the connection.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) enum QueueError {
     Operation(ibv_wc_status::Type),
-    /// The peer has stopped answering just after a read.
-    ///
-    /// An adapter repeats a read whose response is late. If the read has completed meanwhile, the peer may have
-    /// withdrawn the memory, and the repeat then stops its queue pair without a word to this side. A broken link looks
-    /// the same, but it also fails the next queue pair, on which nothing has been read.
-    UnansweredAfterRead,
+    NotPosted(io::Error),
     Stalled,
 }
 
 impl QueueError {
     /// Whether the likely cause is that one side had withdrawn its memory, which stops both.
-    pub(crate) fn is_withdrawal(self) -> bool {
+    pub(crate) fn is_withdrawal(&self) -> bool {
         use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
-        matches!(
-            self,
-            Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR) | Self::UnansweredAfterRead
-        )
+        matches!(self, Self::Operation(IBV_WC_REM_ACCESS_ERR | IBV_WC_WR_FLUSH_ERR))
     }
 }
 
 impl fmt::Display for QueueError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
+        match self {
             Self::Operation(status) => {
                 // SAFETY: libibverbs is loaded, and has a static text for any status.
-                f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy())
+                f.write_str(&unsafe { CStr::from_ptr(ibv_wc_status_str(*status)) }.to_string_lossy())
             }
-            Self::UnansweredAfterRead => f.write_str("the peer has stopped answering after a read"),
+            Self::NotPosted(error) => error.fmt(f),
             Self::Stalled => write!(f, "the adapter has completed nothing for {PATIENCE_SECONDS} s"),
         }
     }
@@ -90,20 +88,22 @@ impl fmt::Display for QueueError {
 struct PostedWork {
     direction: Direction,
     len: usize,
-    pin: Option<Pin>,
+    /// Work without one has the oldest bounce slot that is in use.
+    pin: Option<Arc<Pin>>,
 }
 
-/// An RC queue pair. Open it, connect it with the peer's parameters, and then post and poll. Dropping it ends all the
-/// access that was posted.
+/// An RC queue pair. Open it, connect it with the peer's parameters, and then post, poll and take what has finished.
+/// Dropping it ends all access through it.
 pub(crate) struct ReliableQueue {
     /// It comes first, so that the adapter lets go of the memory before that is released.
     pair: QueuePair,
     posted: VecDeque<PostedWork>,
-    /// Operation `n` has slot `n % depth`.
+    /// So many of those have completed.
+    finished: usize,
     bounce: Option<Slots>,
-    completed: usize,
-    /// The number of the last read that has completed.
-    last_read: Option<usize>,
+    /// The bounce slots are used in turn.
+    oldest_slot: usize,
+    used_slots: usize,
     /// Operations have been waiting for this long since one last completed.
     seconds_waited: u8,
     depth: usize,
@@ -122,6 +122,8 @@ impl ReliableQueue {
             to.port_num = membership.port;
             to.qp_access_flags = access.0;
         })?;
+        // SAFETY: the request is plain data, and names no memory. It is there for `has_stopped_while_idle`.
+        unsafe { pair.post_receives(&mut [zeroed()]) }?;
         let own = QueueParameters {
             number: pair.number(),
             // Random, so that a packet for an earlier pair with this number is not taken for a new one.
@@ -132,9 +134,10 @@ impl ReliableQueue {
         Ok(Self {
             pair,
             posted: VecDeque::new(),
+            finished: 0,
             bounce: None,
-            completed: 0,
-            last_read: None,
+            oldest_slot: 0,
+            used_slots: 0,
             seconds_waited: 0,
             depth,
             own,
@@ -158,7 +161,7 @@ impl ReliableQueue {
             mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             |to| {
                 to.timeout = TIMEOUT;
-                to.retry_cnt = RETRIES;
+                to.retry_cnt = RETRIES - u8::from(self.adapter().limits.vendor_id == SOFT_ROCE_VENDOR);
                 to.sq_psn = self.own.first_sequence;
                 to.max_rd_atomic = self.adapter().limits.max_qp_init_rd_atom.min(peer.reads.into()) as u8;
             },
@@ -171,97 +174,111 @@ impl ReliableQueue {
         self.pair.adapter()
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.posted.len() == self.depth
-    }
-
-    fn is_idle(&self) -> bool {
-        self.posted.is_empty()
-    }
-
     pub(crate) fn parameters(&self) -> QueueParameters {
         self.own
     }
 
-    /// The queue must not be full.
-    pub(crate) fn post(
-        &mut self,
-        direction: Direction,
-        local: LocalMemory<'_>,
-        address: u64,
-        remote_key: u32,
-    ) -> io::Result<()> {
-        assert!(!self.is_full());
-        let (mut piece, pin) = match local {
-            LocalMemory::Pinned(pin) => (pin.piece(0, pin.size()), Some(pin)),
-            LocalMemory::Bounced(bytes) => {
-                let index = (self.completed + self.posted.len()) % self.depth;
-                let slots = match &mut self.bounce {
-                    Some(slots) => slots,
-                    none => none.insert(Slots::new(self.pair.adapter(), self.depth, BOUNCE_LEN)?),
-                };
-                if direction == Direction::Write {
-                    // SAFETY: the operation that last had the slot has completed.
-                    SpanMut::from(unsafe { slots.slot(index) }).fill(bytes);
-                }
-                (slots.piece(index, 0, bytes.len()), None)
-            }
+    #[inline]
+    pub(crate) fn has_room(&self, is_bounced: bool) -> bool {
+        self.posted.len() < self.depth && !(is_bounced && self.used_slots == BOUNCE_SLOTS)
+    }
+
+    /// Pins [`BOUNCE_BYTES`] for the bounce buffers, unless that has been done.
+    #[inline]
+    pub(crate) fn prepare_bouncing(&mut self) -> io::Result<()> {
+        if self.bounce.is_none() {
+            self.bounce = Some(Slots::new(self.pair.adapter(), BOUNCE_SLOTS, BOUNCE_LEN)?);
+        }
+        Ok(())
+    }
+
+    /// There must be room, and work without a pin needs [`Self::prepare_bouncing`].
+    pub(crate) fn post(&mut self, request: RdmaRequest<'_>) -> Result<(), QueueError> {
+        let RdmaRequest { direction, local, pin, address, remote_key } = request;
+        assert!(self.has_room(pin.is_none()));
+        let mut piece = match &pin {
+            Some(pin) => pin.piece(local.start().addr() - pin.address() as usize, local.len()),
+            None => self.take_slot(direction, local),
         };
-        let (len, opcode) = match direction {
-            Direction::Write => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_WRITE),
-            Direction::Read => (piece.length as usize, ibv_wr_opcode::IBV_WR_RDMA_READ),
+        let opcode = match direction {
+            Direction::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            Direction::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
         };
-        // Every operation gets a completion, since that is when its memory is unpinned.
+        // Most work ends an operation, whose application is waiting to hear of it.
         let is_signalled = true;
         let mut request = self.pair.request(opcode, &mut piece, is_signalled);
         request.wr.rdma.remote_addr = address;
         request.wr.rdma.rkey = remote_key;
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.
-        unsafe { self.pair.post_sends(&mut [request]) }?;
-        self.posted.push_back(PostedWork { direction, len, pin });
+        unsafe { self.pair.post_sends(&mut [request]) }.map_err(QueueError::NotPosted)?;
+        self.posted.push_back(PostedWork { direction, len: local.len(), pin });
         Ok(())
     }
 
-    /// Reports finished operations in the order of posting, each once its memory is unpinned. A bounced read comes
-    /// with its bytes. After a failure the queue is of no more use.
-    pub(crate) fn poll(&mut self, mut finished: impl FnMut(Span<'_>)) -> Result<(), QueueError> {
+    fn take_slot(&mut self, direction: Direction, bytes: Span<'_>) -> ibv_sge {
+        let slots = self.bounce.as_ref().expect("the caller has prepared them");
+        let index = (self.oldest_slot + self.used_slots) % BOUNCE_SLOTS;
+        self.used_slots += 1;
+        if direction == Direction::Write {
+            // SAFETY: the operation that last had the slot has completed.
+            SpanMut::from(unsafe { slots.slot(index) }).fill(bytes);
+        }
+        slots.piece(index, 0, bytes.len())
+    }
+
+    /// Learns which operations have finished. After a failure, those can still be taken, but no others will finish.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Result<(), QueueError> {
+        if !self.is_waiting() {
+            return Ok(());
+        }
         for completion in self.pair.sent.poll(&mut [MaybeUninit::uninit(); POLL_BATCH]) {
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                return Err(self.error_for(completion.status));
+                return Err(QueueError::Operation(completion.status));
             }
-            let Some(PostedWork { direction, len, pin }) = self.posted.pop_front() else { break };
-            let costs = &self.pair.adapter().costs;
-            if direction == Direction::Write { &costs.rdma_sent_bytes } else { &costs.rdma_received_bytes }
-                .add(len);
-            let slots = self.bounce.as_ref().filter(|_| pin.is_none() && direction == Direction::Read);
-            drop(pin);
-            let bytes = slots.map_or(Span::EMPTY, |slots| {
-                // SAFETY: the operation that had the slot has just completed.
-                unsafe { &slots.slot(self.completed % self.depth)[..len] }.into()
-            });
-            if direction == Direction::Read {
-                self.last_read = Some(self.completed);
-            }
-            self.completed += 1;
+            self.finished += 1;
             self.seconds_waited = 0;
-            finished(bytes);
         }
         if self.seconds_waited > PATIENCE_SECONDS { Err(QueueError::Stalled) } else { Ok(()) }
     }
 
-    fn error_for(&self, status: ibv_wc_status::Type) -> QueueError {
-        // Only the operations that were in flight beside a read can overtake its repeat.
-        let follows_a_read = self.last_read.is_some_and(|number| self.completed - number <= self.depth);
-        if status == ibv_wc_status::IBV_WC_RETRY_EXC_ERR && follows_a_read {
-            QueueError::UnansweredAfterRead
-        } else {
-            QueueError::Operation(status)
-        }
+    #[inline]
+    fn is_waiting(&self) -> bool {
+        self.finished < self.posted.len()
+    }
+
+    #[inline]
+    pub(crate) fn has_finished(&self) -> bool {
+        self.finished > 0
+    }
+
+    /// Lets go of the oldest operation, which must have finished. Returns the bytes of a bounced read.
+    pub(crate) fn take_finished(&mut self) -> Span<'_> {
+        assert!(self.has_finished());
+        self.finished -= 1;
+        let Some(PostedWork { direction, len, pin }) = self.posted.pop_front() else { return Span::EMPTY };
+        let costs = &self.pair.adapter().costs;
+        if direction == Direction::Write { &costs.rdma_sent_bytes } else { &costs.rdma_received_bytes }
+            .add(len);
+        let Some(slots) = self.bounce.as_ref().filter(|_| pin.is_none()) else { return Span::EMPTY };
+        costs.bounced_bytes.add(len);
+        let index = self.oldest_slot;
+        self.oldest_slot = (index + 1) % BOUNCE_SLOTS;
+        self.used_slots -= 1;
+        // SAFETY: the operation that had the slot has completed, and no other is posted while `self` is borrowed.
+        if direction == Direction::Read { unsafe { &slots.slot(index)[..len] }.into() } else { Span::EMPTY }
     }
 
     /// Call this about once a second while the process runs.
     pub(crate) fn count_second(&mut self) {
-        self.seconds_waited = self.seconds_waited.saturating_add((!self.is_idle()).into());
+        self.seconds_waited = self.seconds_waited.saturating_add(self.is_waiting().into());
+    }
+
+    /// Whether the adapter has stopped the queue pair, as it does when the peer names memory that is no longer
+    /// registered. Not every adapter raises an event for that, but all flush the one receive that is posted. With work
+    /// of our own, [`Self::poll`] has the better reason.
+    pub(crate) fn has_stopped_while_idle(&self) -> bool {
+        !self.is_waiting() && !self.pair.received.poll(&mut [MaybeUninit::uninit()]).is_empty()
     }
 
     /// Has the next completion make [`Adapter::notifications`] readable.

@@ -1,7 +1,7 @@
 //! What should be in registered memory.
 //!
 //! Reads and writes have no order among themselves, so each write gets a range that nothing else uses until it has
-//! completed. Atomics share the first bytes of a region, and are applied here in the order in which they arrive.
+//! completed, or has been seen to land. Atomics share the first bytes of a region, and are applied here in the order in which they arrive.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,6 +9,7 @@ use std::ops::Range;
 use rsfab::api::{Access, Flags, Op};
 use rsfab::error::Fault;
 
+use crate::Rank;
 use crate::engine::cluster::Report;
 use crate::engine::coverage::reach;
 use crate::engine::memory::{Block, assert_same, content};
@@ -17,6 +18,8 @@ use super::{Id, Model, Route};
 
 /// Only atomics use so many bytes at the start of each region.
 pub(crate) const ATOMIC_AREA: usize = 128;
+/// A shorter write could seem to be in place by chance.
+const LEAST_RECOGNISED: usize = 64;
 
 pub(crate) struct Region {
     pub process: usize,
@@ -55,6 +58,15 @@ pub(crate) struct RemoteAccess {
     pub is_applied: bool,
     /// The target's application has had its completion.
     pub is_announced: bool,
+    /// It is aimed at a [`LandedWrite`].
+    pub is_over_another: bool,
+}
+
+/// A write that its initiator has not been told of, though an application could see it at the target.
+pub(crate) struct LandedWrite {
+    pub route: Route,
+    pub key: usize,
+    pub range: Range<usize>,
 }
 
 impl Model {
@@ -63,6 +75,31 @@ impl Model {
             self.regions[access.key].unsettled.insert(id, access.range.clone());
         }
         self.accesses.insert(id, access);
+    }
+
+    /// Finds a write of `rank` that has not completed, though all its bytes are in place, and expects them there from
+    /// now on. The write may yet be repeated, which must not undo what is written over it. Each range is found once.
+    pub(crate) fn take_landed_write(&mut self, rank: Rank) -> Option<LandedWrite> {
+        let has_landed = |id: &Id| {
+            let Some(RemoteAccess { key, range, route, is_over_another: false, .. }) = self.accesses.get(id)
+            else {
+                return false;
+            };
+            let region = &self.regions[*key];
+            let starts_right =
+                |len| region.block.part(range.start..range.start + len).read() == content(*id, len);
+            route.from == rank
+                && region.is_open
+                && region.unsettled.contains_key(id)
+                && range.len() >= LEAST_RECOGNISED
+                && starts_right(LEAST_RECOGNISED)
+                && starts_right(range.len())
+        };
+        let id = self.transmits.keys().copied().find(has_landed)?;
+        let RemoteAccess { route, key, .. } = self.accesses[&id];
+        let range = self.regions[key].unsettled.remove(&id)?;
+        self.regions[key].expected[range.clone()].copy_from_slice(&content(id, range.len()));
+        Some(LandedWrite { route, key, range })
     }
 
     /// Is due once the engine has let go of a region.

@@ -248,7 +248,14 @@ impl<const FAST: bool> Application<FAST> for Trial<FAST> {
             return;
         }
         self.observe_rank(rank);
+        if self.model.trusts_peers && self.cluster.rng.bool() {
+            self.overwrite(rank);
+            self.observe_rank(rank);
+        }
         match self.cluster.rng.u8(..200) {
+            0..135 if self.cluster.plan.favours_rma && !one_in(&mut self.cluster.rng, 8) => {
+                self.read_or_write(rank)
+            }
             0..60 => self.send_any(rank),
             60..112 => self.receive_any(rank),
             112..124 => self.peek(rank),

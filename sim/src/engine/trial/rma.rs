@@ -12,11 +12,11 @@ use crate::Rank;
 use crate::engine::coverage::reach;
 use crate::engine::memory::{Block, content};
 use crate::engine::model::Id;
-use crate::engine::model::regions::{ATOMIC_AREA, Region, RemoteAccess, Update};
+use crate::engine::model::regions::{ATOMIC_AREA, LandedWrite, Region, RemoteAccess, Update};
 use crate::engine::model::transmits::Transmit;
 use crate::engine::plan::{one_in, pick};
 
-use super::Trial;
+use super::{Course, Trial};
 
 const ELEMENT_LEN: usize = size_of::<u64>();
 
@@ -26,6 +26,7 @@ struct Target {
     range: Range<usize>,
     remote: RemoteAddress,
     refusal: Option<Fault>,
+    is_over_another: bool,
 }
 
 impl<const FAST: bool> Trial<FAST> {
@@ -109,15 +110,22 @@ impl<const FAST: bool> Trial<FAST> {
         if !region.is_open {
             refusal = Some(Fault::UnknownKey);
         }
-        Target { key, range, remote, refusal }
+        Target { key, range, remote, refusal, is_over_another: false }
     }
 
     pub(super) fn read_or_write(&mut self, rank: Rank) {
-        let id = self.model.next_id();
         let course = self.draw_course(rank);
         let direction = pick(&mut self.cluster.rng, &[Direction::Read, Direction::Write]);
         let key = self.draw_key(course.route.to);
         let wanted_len = self.draw_len();
+        let Region { block, unused_from, .. } = &self.model.regions[key];
+        if self.cluster.plan.favours_rma
+            && block.len() - unused_from < 1000
+            && self.cluster.is_open(course.route.to)
+        {
+            // The next ones need room.
+            self.register(course.route.to);
+        }
         let region = &mut self.model.regions[key];
         let written = self.cluster.rng.choice(&region.written).filter(|_| direction == Direction::Read);
         let range = written.cloned().unwrap_or_else(|| {
@@ -125,8 +133,29 @@ impl<const FAST: bool> Trial<FAST> {
             region.unused_from += wanted_len.min((region.block.len() - start) * 2 / 3);
             start..region.unused_from
         });
-        let len = range.len();
-        let target = self.aim(key, range.clone(), direction.access());
+        let target = self.aim(key, range, direction.access());
+        self.post_rma(course, direction, target);
+    }
+
+    /// Aims a write or an atomic at some bytes of a write that has landed and has yet to complete, if there is one.
+    pub(super) fn overwrite(&mut self, rank: Rank) {
+        let Some(LandedWrite { route, key, range }) = self.model.take_landed_write(rank) else { return };
+        let course = Course { route, ..self.draw_course(rank) };
+        let rng = &mut self.cluster.rng;
+        if one_in(rng, 3) {
+            reach("an atomic over a write that has landed");
+            return self.post_atomic(course, key, range);
+        }
+        reach("a write over one that has landed");
+        let len = pick(rng, &[1, 100, range.len() / 2, range.len()]).min(range.len());
+        let start = range.start + pick(rng, &[0, (range.len() - len) / 2, range.len() - len]);
+        let target = Target { is_over_another: true, ..self.aim(key, start..start + len, Access::WRITE) };
+        self.post_rma(course, Direction::Write, target);
+    }
+
+    fn post_rma(&mut self, course: Course, direction: Direction, target: Target) {
+        let id = self.model.next_id();
+        let len = target.range.len();
         let mut transmit = course.transmit(Flags::RMA);
         let block;
         if direction == Direction::Write {
@@ -137,7 +166,7 @@ impl<const FAST: bool> Trial<FAST> {
             block = self.arena.any(len, &mut self.cluster.rng);
             transmit.flags |= Flags::READ | self.draw_flags(None);
             transmit.result = block.clone();
-            transmit.expected = self.model.regions[key].expected[range].to_vec();
+            transmit.expected = self.model.regions[target.key].expected[target.range.clone()].to_vec();
         }
         let completion = CompletionInfo { context: id, flags: transmit.flags };
         if self.transmit(course, Request::rma(completion, direction, target.remote, block.lend())) {
@@ -148,16 +177,21 @@ impl<const FAST: bool> Trial<FAST> {
     }
 
     pub(super) fn atomic(&mut self, rank: Rank) {
-        let id = self.model.next_id();
         let course = self.draw_course(rank);
         let key = self.draw_key(course.route.to);
+        self.post_atomic(course, key, 0..ATOMIC_AREA);
+    }
+
+    /// Changes some elements in an area of a region.
+    fn post_atomic(&mut self, course: Course, key: usize, area: Range<usize>) {
+        let id = self.model.next_id();
         let rng = &mut self.cluster.rng;
         let op = pick(rng, &[Op::Sum, Op::Sum, Op::Write, Op::SwapIfLess]);
         let fetches = op.compares() || rng.bool();
         let count = pick(rng, &[1, 1, 2, 8]);
         let update = Update { op, operands: (id..).take(count).collect(), compared: rng.u64(..=2 * id) };
         let len = count * ELEMENT_LEN;
-        let start = rng.usize(..=(ATOMIC_AREA - len) / ELEMENT_LEN) * ELEMENT_LEN;
+        let start = area.start + rng.usize(..=(area.len() - len) / ELEMENT_LEN) * ELEMENT_LEN;
         let target = self.aim(key, start..start + len, if fetches { Access::all() } else { Access::WRITE });
 
         let operands = self.elements(&update.operands);
@@ -181,7 +215,8 @@ impl<const FAST: bool> Trial<FAST> {
         {
             let atomic =
                 ShortAtomic { to: course.address(), completion, remote, arithmetic, data: id, operands };
-            is_accepted = self.cluster.endpoint(rank).try_atomic(atomic, || transmit.result.lend());
+            is_accepted =
+                self.cluster.endpoint(course.route.from).try_atomic(atomic, || transmit.result.lend());
         }
         if is_accepted {
             reach("an atomic by the fast path");
@@ -208,7 +243,7 @@ impl<const FAST: bool> Trial<FAST> {
 
     fn add_access(&mut self, id: Id, transmit: Transmit, target: Target, update: Option<Update>) {
         let Transmit { route, flags, .. } = transmit;
-        let Target { key, range, refusal, .. } = target;
+        let Target { key, range, refusal, is_over_another, .. } = target;
         let access = RemoteAccess {
             route,
             key,
@@ -218,6 +253,7 @@ impl<const FAST: bool> Trial<FAST> {
             refusal,
             is_applied: false,
             is_announced: false,
+            is_over_another,
         };
         crate::trace!(
             "{}: operation {id} from context {}, {access:?}",
