@@ -9,21 +9,19 @@ from pathlib import Path
 from .places import PROGRAMS, SCRIPTS, SOURCES
 
 _FLAGS = ("-std=gnu11", "-O3", "-flto=auto", "-g", "-pthread", "-Wall", "-Wextra", "-Werror")
-_SHARED_SOURCES = (
+_SHARED_SOURCES = ("backend_defaults.c", "options.c", "pair.c", "process.c", "support.c")
+_TIMING = (
     "access.c",
-    "backend_defaults.c",
     "collective.c",
     "deadline.c",
     "main.c",
-    "options.c",
-    "pair.c",
     "payload.c",
     "probe.c",
-    "process.c",
-    "support.c",
     "timing.c",
     "traffic.c",
 )
+_COUNTING = ("count.c", "pair_forked.c", "verbs_tap.c")
+_OVER_LIBFABRIC = ("addresses.c", "backend_fabric.c", "endpoint.c", "group.c", "idle.c")
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,9 @@ class Program:
 
 
 # It is linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
-FABRIC = Program(
-    "fabric",
-    ("addresses.c", "backend_fabric.c", "endpoint.c", "group.c", "idle.c", "pair_forked.c"),
-    ("-lfabric",),
-)
-FLOOR = Program("floor", ("backend_floor.c", "pair_forked.c"))
-OPEN_MPI = Program("openmpi5", ("backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
-INTEL_MPI = Program("impi", ("backend_mpi.c", "pair_mpi.c"), mpi="impi")
+FABRIC = Program("fabric", (*_TIMING, *_OVER_LIBFABRIC, "pair_forked.c"), ("-lfabric",))
+FLOOR = Program("floor", (*_TIMING, "backend_floor.c", "pair_forked.c"))
+OPEN_MPI = Program("openmpi5", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
+INTEL_MPI = Program("impi", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="impi")
+COUNT_FABRIC = Program("count-fabric", (*_COUNTING, *_OVER_LIBFABRIC), ("-rdynamic", "-lfabric"))
+COUNT_UCP = Program("count-ucp", (*_COUNTING, "backend_ucp.c"), ("-rdynamic", "-lucp", "-lucs"))
