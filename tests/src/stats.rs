@@ -18,6 +18,9 @@ pub struct PathStats {
     pub sent_bytes: u64,
     pub received_messages: u64,
     pub received_bytes: u64,
+    /// Only the verbs path has this part of `sent_bytes`.
+    #[serde(default)]
+    pub rdma_sent_bytes: u64,
 }
 
 /// Whether the network under a job drops packets on purpose.

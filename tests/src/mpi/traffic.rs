@@ -42,18 +42,21 @@ impl Traffic {
     pub fn expect_total(&self, bytes: u64) -> Result<()> {
         let sent: u64 = self.0.iter().map(|line| line.sent_bytes).sum();
         let received: u64 = self.0.iter().map(|line| line.received_bytes).sum();
-        // The target of an RDMA read by a remote key takes no part in it, and so cannot count the bytes as sent.
+        // The target of RDMA by a remote key takes no part in it, and so cannot count the bytes.
+        let perhaps_unseen: u64 = self.0.iter().map(|line| line.rdma_sent_bytes).sum();
         let counts_all_sent = self.0.iter().all(|line| line.path != "verbs");
         ensure!(
-            received >= bytes && (sent >= bytes || !counts_all_sent),
+            received + perhaps_unseen >= bytes && (sent >= bytes || !counts_all_sent),
             "the job moved at least {bytes} bytes, but rsfab sent {sent} and received {received}"
         );
         Ok(())
     }
 
+    /// A rank cannot count what others write to it by a remote key, so all their RDMA is put down to it.
     pub fn expect_received(&self, pid: u64, bytes: u64) -> Result<()> {
-        let received: u64 =
-            self.0.iter().filter(|line| line.pid == pid).map(|line| line.received_bytes).sum();
+        let share =
+            |line: &PathStats| if line.pid == pid { line.received_bytes } else { line.rdma_sent_bytes };
+        let received: u64 = self.0.iter().map(share).sum();
         ensure!(received >= bytes, "pid {pid} got {bytes} bytes, but only {received} through rsfab");
         Ok(())
     }
