@@ -1,9 +1,11 @@
 //! The `rsfab` command. Each subcommand is a module with a `run`.
 
 mod check;
+mod compare;
 mod doctor;
 mod exports;
 mod findings;
+mod kvs;
 mod limits;
 mod manual;
 mod measure;
@@ -15,6 +17,7 @@ mod process;
 mod stat;
 mod status_line;
 mod sys;
+mod this_host;
 
 use std::process::ExitCode;
 
@@ -53,6 +56,12 @@ enum Command {
     /// Start it with mpiexec or srun, one process on each host; a second one also tests shared memory. Without a
     /// launcher, run `rsfab check --server` on one host and `rsfab check HOST` on another.
     Check(check::Options),
+    /// Measure rsfab and the other libfabric providers between two hosts, and write a report
+    ///
+    /// Start it with mpiexec or srun, one process on each of two hosts. Without a launcher, run `rsfab compare
+    /// --server` on one host and `rsfab compare HOST` on the other. It times checked messages through each provider
+    /// that both hosts have, and prints a report in Markdown. A provider that crashes or hangs is named there.
+    Compare(compare::Options),
     /// Print the exports that make an MPI really use rsfab
     ///
     /// Use it as: eval "$(rsfab env)". A second run replaces the first, and --undo takes it back. If it cannot set
@@ -65,6 +74,9 @@ enum Command {
     /// Print the manual page, rsfab(1)
     #[command(hide = true)]
     Man,
+    /// Drive one provider for compare
+    #[command(hide = true)]
+    CompareWorker,
     /// Run one of doctor's experiments
     #[command(hide = true, subcommand)]
     Probe(probe::Experiment),
@@ -82,6 +94,8 @@ fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Doctor => doctor::run(format),
         Command::Check(options) => check::run(options, format),
+        Command::Compare(options) => compare::run(options, format),
+        Command::CompareWorker => compare::serve(),
         Command::Env(options) => exports::run(options, format),
         Command::Probe(experiment) => probe::run(experiment),
         Command::Stat(options) => stat::run(&options, format),

@@ -55,6 +55,13 @@ pub(crate) fn path_names(paths: Paths) -> String {
     paths.iter_names().map(|(name, _)| name.to_lowercase()).collect::<Vec<_>>().join(",")
 }
 
+/// Returns the median, which for an even count is the lower of the two middle values.
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len().checked_sub(1)? / 2).copied()
+}
+
 fn payload(kind: u8, start: usize) -> &'static [u8] {
     &PATTERN[start % STARTS..][..if kind == kind::BULK { LONG } else { SHORT }]
 }

@@ -68,14 +68,30 @@ impl Table {
     pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = impl Display>) {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell.to_string())).collect());
     }
+
+    fn widths(&self) -> Vec<usize> {
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let width_of =
+            |column| self.rows.iter().filter_map(|row| Some(row.get::<usize>(column)?.chars().count())).max();
+        (0..columns).filter_map(width_of).collect()
+    }
+
+    /// Returns the table in Markdown, with its columns still aligned.
+    pub(crate) fn markdown(mut self) -> String {
+        self.rows.iter_mut().flatten().for_each(|cell| *cell = cell.replace('|', "\\|"));
+        let widths = self.widths();
+        self.rows.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+        let line = |row: &Vec<String>| {
+            let cells = row.iter().zip(&widths).map(|(cell, &width)| format!(" {cell:width$} |"));
+            format!("|{}\n", cells.collect::<String>())
+        };
+        self.rows.iter().map(line).collect()
+    }
 }
 
 impl Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
-        let width_of =
-            |column| self.rows.iter().filter_map(|row| Some(row.get::<usize>(column)?.chars().count())).max();
-        let widths: Vec<usize> = (0..columns).filter_map(width_of).collect();
+        let widths = self.widths();
         for row in &self.rows {
             let line: String =
                 row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();

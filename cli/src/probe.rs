@@ -27,7 +27,7 @@ use crate::sys::libraries::{self, Loaded};
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 /// This starts the line of the answer, since the libraries that an experiment loads may print lines too.
-const ANSWER_MARK: &str = "rsfab probe answer: ";
+pub(crate) const ANSWER_MARK: &str = "rsfab probe answer: ";
 /// This starts each line that `FI_RSFAB_STATS` asks for.
 pub(crate) const STATS_MARK: &str = "rsfab: stats ";
 /// With these an MPI would join the job that the command itself was started in.
@@ -71,7 +71,8 @@ pub(crate) fn run(experiment: Experiment) -> Result<Verdict> {
     }
 }
 
-fn answer(outcome: Result<impl Serialize>) -> Result<Verdict> {
+/// Prints an outcome for the parent to read.
+pub(crate) fn answer(outcome: Result<impl Serialize>) -> Result<Verdict> {
     let json = serde_json::to_string(&outcome.map_err(|error| format!("{error:#}")))?;
     output::print(&format!("\n{ANSWER_MARK}{json}\n"))?;
     Ok(Verdict::Healthy)

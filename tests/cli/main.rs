@@ -1,6 +1,7 @@
-//! The built `rsfab` command: `doctor`, `check` and `env`.
+//! The built `rsfab` command: `doctor`, `check`, `compare` and `env`.
 
 mod check;
+mod compare;
 mod doctor;
 mod exports;
 mod jobs;
@@ -16,9 +17,13 @@ use rsfab_tests::{run_suite, trial};
 const JOBS_AT_ONCE: usize = 3;
 
 fn describes_itself() -> Result<()> {
-    for (arguments, expected) in
-        [(&["man"][..], ".SS doctor"), (&["completions", "bash"], "--partners"), (&["--version"], "rsfab 0.")]
-    {
+    for (arguments, expected) in [
+        (&["man"][..], ".SS doctor"),
+        (&["man"], ".SS compare"),
+        (&["completions", "bash"], "--partners"),
+        (&["completions", "bash"], "--rounds"),
+        (&["--version"], "rsfab 0."),
+    ] {
         let job = rig::rsfab()?.args(arguments).run()?.success()?;
         ensure!(job.stdout.contains(expected), "no {expected}: {job}");
     }
@@ -36,6 +41,10 @@ fn main() -> ExitCode {
         trial("check::names_a_firewalled_host", check::names_a_firewalled_host),
         trial("check::names_a_slow_host_that_differs", check::names_a_slow_host_that_differs),
         trial("check::names_a_host_without_an_endpoint", check::names_a_host_without_an_endpoint),
+        trial("compare::writes_a_report_under_a_launcher", compare::writes_a_report_under_a_launcher),
+        trial("compare::outlives_broken_providers", compare::outlives_broken_providers),
+        trial("compare::fails_if_rsfab_does", compare::fails_if_rsfab_does),
+        trial("compare::refuses_bad_usage", compare::refuses_bad_usage),
         trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
         trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),
         trial("env::joins_the_sites_list", jobs::join_the_sites_list),

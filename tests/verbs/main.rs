@@ -1,4 +1,7 @@
-//! The verbs path on a real stack: the provider's scenarios and MPI jobs, between soft-RoCE devices in one guest.
+//! The verbs path on a real stack: the provider's scenarios, MPI jobs and `rsfab compare`, between soft-RoCE devices in
+//! one guest.
+
+mod compare;
 
 use std::process::ExitCode;
 
@@ -38,10 +41,17 @@ fn check_mpi(mpi: Mpi) -> Result<()> {
 fn main() -> Result<ExitCode> {
     let mut trials = scenarios::in_the_guest(&Program::build()?)?;
     trials.extend(
-        [("openmpi4", Mpi::Open4), ("impi", Mpi::Intel), ("ucx", Mpi::Open4OnUcx)]
-            .map(|(name, mpi)| trial(format!("{name}::checker_on_verbs"), move || check_mpi(mpi))),
+        [
+            ("openmpi4", Mpi::Open4),
+            ("openmpi5", Mpi::Open5),
+            ("impi", Mpi::Intel),
+            ("mpich", Mpi::Mpich),
+            ("ucx", Mpi::Open4OnUcx),
+        ]
+        .map(|(name, mpi)| trial(format!("{name}::checker_on_verbs"), move || check_mpi(mpi))),
     );
-    // The jobs share the guest's one link.
+    trials.push(trial("compare::with_verbs_under_rxm", compare::with_verbs_under_rxm));
+    // The jobs share the guest's links.
     let exit_code = run_suite(trials, 1);
     guest::stop()?;
     Ok(exit_code)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::rank_info::Host;
 use super::report::Link;
 use crate::findings::Findings;
-use crate::measure::Figures;
+use crate::measure::{Figures, median};
 
 /// A finding lists this many names or pairs, and only counts the rest.
 const MOST_LISTED: usize = 8;
@@ -38,13 +38,6 @@ const METRICS: [Metric; 2] = [
         tolerance: 4.0,
     },
 ];
-
-/// Returns the median, which for an even count is the lower of the two middle values.
-pub(super) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len().checked_sub(1)? / 2).copied()
-}
 
 fn listed(items: impl IntoIterator<Item = String>) -> String {
     let items: Vec<_> = items.into_iter().collect();

@@ -1,7 +1,6 @@
 //! `rsfab check`: moves verified data between hosts, and finds the odd one out.
 
 mod diagnosis;
-mod kvs;
 mod rank_info;
 mod rank_map;
 mod report;
@@ -13,10 +12,10 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::findings::EngineWarnings;
+use crate::kvs::{KeyValueStore, Meeting};
 use crate::measure::{self, Order};
 use crate::output::{Format, Verdict};
 use crate::status_line::StatusLine;
-use kvs::{DEFAULT_PORT, KeyValueStore};
 use rank_info::RankInfo;
 use rank_map::RankMap;
 use report::{Link, Report};
@@ -30,12 +29,8 @@ const RESULTS_TOPIC: &str = "links";
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// Without a launcher: the host where `rsfab check --server` waits
-    #[arg(value_name = "HOST[:PORT]", conflicts_with = "server")]
-    host: Option<String>,
-    /// Without a launcher: wait for one other host, by default on TCP port 7463
-    #[arg(long, value_name = "[ADDRESS:]PORT")]
-    server: Option<Option<String>>,
+    #[command(flatten)]
+    meeting: Meeting,
     /// The most hosts that each host meets; with more hosts than that, pairs are sampled
     #[arg(long, value_name = "COUNT", default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     partners: u32,
@@ -46,12 +41,8 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
     let timeout = Duration::from_secs(options.timeout.into());
-    let mut store = match (&options.host, &options.server) {
-        (Some(host), _) => kvs::connect(host, timeout)?,
-        (_, Some(place)) => kvs::listen(place.as_ref().unwrap_or(&DEFAULT_PORT.to_string()), timeout)?,
-        _ => KeyValueStore::of_launcher()?,
-    };
-    let is_reporter = store.rank == 0 || options.host.is_some();
+    let mut store = options.meeting.join("check", timeout)?;
+    let is_reporter = options.meeting.is_reporter(&store);
 
     let warnings = EngineWarnings::collect();
     let mut endpoint = rank_info::open_endpoint();

@@ -1,22 +1,21 @@
 //! What each process tells the others before any data moves.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use anyhow::{Result, anyhow};
 use rsfab::api::Name;
-use rsfab::settings::{PREFIX, Settings, TABLE, in_environment};
+use rsfab::settings::Settings;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::Limits;
 use crate::measure::path_names;
 use crate::sys::endpoint::Endpoint;
 use crate::sys::interfaces;
+use crate::this_host;
 
 /// One rank's description of its host and its endpoint.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RankInfo {
-    /// This is equal for the processes of one host, and differs between hosts even if their names do not.
+    /// This is [`this_host::identity`].
     pub machine: String,
     pub host: Host,
     /// This is the endpoint's name in hexadecimal, unless no endpoint could be opened.
@@ -41,18 +40,7 @@ pub(super) fn open_endpoint() -> Result<Endpoint> {
 
 impl RankInfo {
     pub(super) fn new(endpoint: &Result<Endpoint>, warnings: Vec<String>) -> Self {
-        let system = rustix::system::uname();
-        let name = system.nodename().to_string_lossy().into_owned();
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-
-        let mut traits = BTreeMap::from([
-            ("rsfab".into(), rsfab::BUILD.into()),
-            ("kernel".into(), system.release().to_string_lossy().into_owned()),
-        ]);
-        traits.extend(Limits::read().described().map(|(name, value)| (name.into(), value)));
-        let settings = TABLE.iter().filter_map(|setting| Some((setting.name, in_environment(setting.name)?)));
-        traits.extend(settings.map(|(name, value)| (format!("{PREFIX}{name}"), value)));
+        let mut traits = this_host::traits();
         if let Ok(Endpoint { name, .. }) = endpoint {
             traits.insert("paths".into(), path_names(name.paths()));
             traits.extend(best_mtu(name).map(|mtu| ("MTU".into(), mtu.to_string())));
@@ -60,8 +48,8 @@ impl RankInfo {
 
         let error = endpoint.as_ref().err().map(|error| format!("{error:#}"));
         Self {
-            machine: format!("{name} {} {}", boot.trim(), network.display()),
-            host: Host { name, traits, error, warnings },
+            machine: this_host::identity(),
+            host: Host { name: this_host::name(), traits, error, warnings },
             endpoint: endpoint.as_ref().ok().map(|endpoint| hex::encode(endpoint.name.bytes())),
         }
     }

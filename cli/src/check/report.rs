@@ -6,10 +6,9 @@ use std::fmt::{self, Display};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::diagnosis::median;
 use super::rank_info::Host;
 use crate::findings::Findings;
-use crate::measure::Figures;
+use crate::measure::{Figures, median};
 use crate::output::Table;
 
 const WIDEST_MATRIX: usize = 16;

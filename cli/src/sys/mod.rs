@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod endpoint;
+pub(crate) mod fabric;
 pub(crate) mod interfaces;
 pub(crate) mod libraries;
 pub(crate) mod mpi;

@@ -1,23 +1,51 @@
-//! The key-value store through which the ranks of a check exchange their names and results. It never uses rsfab, so it
-//! works where rsfab does not.
+//! The key-value store through which the ranks of a subcommand exchange their names and results. It never uses rsfab,
+//! so it works where rsfab does not.
 
 mod direct;
 mod pmi;
 
 use std::env;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap::Args;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::sys::pmix::Pmix;
-pub(super) use direct::{DEFAULT_PORT, connect, listen};
 
 /// A value is stored in hexadecimal, in pieces of this many bytes. Launchers take up to 1,024 characters, without
 /// spaces.
 const PIECE: usize = 480;
 /// This ends every piece of a value but the last.
 const MORE: char = '+';
+
+/// The options by which two ranks find each other without a launcher.
+#[derive(Args)]
+pub(crate) struct Meeting {
+    /// Without a launcher: the host where the same subcommand waits, with --server
+    #[arg(value_name = "HOST[:PORT]", conflicts_with = "server")]
+    host: Option<String>,
+    /// Without a launcher: wait for one other host, by default on TCP port 7463
+    #[arg(long, value_name = "[ADDRESS:]PORT")]
+    server: Option<Option<String>>,
+}
+
+impl Meeting {
+    /// Joins the other ranks of `subcommand`. No rank may reach a barrier more than twice `timeout` and a minute late.
+    pub(crate) fn join(&self, subcommand: &str, timeout: Duration) -> Result<KeyValueStore> {
+        match (&self.host, &self.server) {
+            (Some(host), _) => direct::connect(subcommand, host, timeout),
+            (_, Some(place)) => direct::listen(subcommand, place.as_deref(), timeout),
+            _ => KeyValueStore::of_launcher(subcommand),
+        }
+    }
+
+    /// Whether this rank has a terminal of its own, and so prints the report.
+    pub(crate) fn is_reporter(&self, store: &KeyValueStore) -> bool {
+        store.rank == 0 || self.host.is_some()
+    }
+}
 
 /// A launcher's store of short strings, or a stand-in for one. Each key is put only once.
 trait Backend {
@@ -32,7 +60,7 @@ trait Backend {
 ///
 /// Every rank calls [`Self::publish`], then [`Self::barrier`], and can then [`Self::lookup`] what any rank has
 /// published. Those steps may be repeated with new topics, and [`Self::finalize`] comes last.
-pub(super) struct KeyValueStore {
+pub(crate) struct KeyValueStore {
     backend: Box<dyn Backend>,
     pub rank: usize,
     pub size: usize,
@@ -40,23 +68,25 @@ pub(super) struct KeyValueStore {
 
 impl KeyValueStore {
     /// Connects to the store of the launcher that started this process, by PMI or PMIx.
-    pub(super) fn of_launcher() -> Result<Self> {
+    fn of_launcher(subcommand: &str) -> Result<Self> {
         if env::var_os("PMI_FD").is_some() {
             pmi::join().context("cannot talk to the launcher by PMI")
         } else if env::var_os("PMIX_RANK").is_some() {
             let pmix = Pmix::connect()?;
             Ok(Self { rank: pmix.rank(), size: pmix.size()?, backend: Box::new(pmix) })
         } else if env::var_os("SLURM_STEP_ID").is_some() {
-            bail!("this job step has no PMI; start the check with `srun --mpi=pmi2` or `srun --mpi=pmix`")
+            bail!(
+                "this job step has no PMI; start `rsfab {subcommand}` with `srun --mpi=pmi2` or `srun --mpi=pmix`"
+            )
         } else {
             bail!(
-                "start the check with mpiexec or srun; or run `rsfab check --server` on one host and \
-                 `rsfab check HOST` on another"
+                "start `rsfab {subcommand}` with mpiexec or srun; or run `rsfab {subcommand} --server` on one host and \
+                 `rsfab {subcommand} HOST` on another"
             )
         }
     }
 
-    pub(super) fn publish(&mut self, topic: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) fn publish(&mut self, topic: &str, value: &impl Serialize) -> Result<()> {
         let json = serde_json::to_vec(value)?;
         for (index, piece) in json.chunks(PIECE).enumerate() {
             let mut text = hex::encode(piece);
@@ -68,12 +98,12 @@ impl KeyValueStore {
         Ok(())
     }
 
-    pub(super) fn barrier(&mut self) -> Result<()> {
+    pub(crate) fn barrier(&mut self) -> Result<()> {
         self.backend.barrier()
     }
 
     /// Returns what `rank` published under `topic` before the last barrier.
-    pub(super) fn lookup<T: DeserializeOwned>(&mut self, topic: &str, rank: usize) -> Result<T> {
+    pub(crate) fn lookup<T: DeserializeOwned>(&mut self, topic: &str, rank: usize) -> Result<T> {
         let mut json = Vec::new();
         for index in 0.. {
             let value = self.backend.get(rank, &key(topic, rank, index))?;
@@ -85,7 +115,7 @@ impl KeyValueStore {
         serde_json::from_slice(&json).with_context(|| format!("rank {rank} runs another version of rsfab"))
     }
 
-    pub(super) fn finalize(mut self) -> Result<()> {
+    pub(crate) fn finalize(mut self) -> Result<()> {
         self.backend.barrier()?;
         self.backend.finalize()
     }

@@ -10,8 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Backend, KeyValueStore};
 
-pub(crate) const DEFAULT_PORT: u16 = 7463;
-const GREETING: &str = "rsfab check 1";
+const DEFAULT_PORT: u16 = 7463;
 const SERVER_RANK: usize = 0;
 const CLIENT_RANK: usize = 1;
 const LONGEST_LINE: u64 = 1 << 20;
@@ -27,7 +26,9 @@ struct Direct {
 }
 
 /// Waits for one client, and ignores whatever else connects. `place` is a port, an address, or both.
-pub(crate) fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
+pub(super) fn listen(subcommand: &str, place: Option<&str>, timeout: Duration) -> Result<KeyValueStore> {
+    let default = DEFAULT_PORT.to_string();
+    let place = place.unwrap_or(&default);
     let addresses = match place.parse::<u16>() {
         Ok(port) => vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()],
         Err(_) => resolve(place)?,
@@ -35,10 +36,10 @@ pub(crate) fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
     let listener = TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on {place}"))?;
     let port = listener.local_addr()?.port();
     let host = rustix::system::uname().nodename().to_string_lossy().escape_debug().to_string();
-    eprintln!("rsfab: waiting for `rsfab check {host}:{port}` on the other host");
+    eprintln!("rsfab: waiting for `rsfab {subcommand} {host}:{port}` on the other host");
     loop {
         let (socket, client) = listener.accept()?;
-        match handshake(socket, SERVER_RANK, timeout) {
+        match handshake(subcommand, socket, SERVER_RANK, timeout) {
             Ok(store) => return Ok(store),
             Err(error) => eprintln!("rsfab: ignoring {client}: {error}"),
         }
@@ -46,7 +47,7 @@ pub(crate) fn listen(place: &str, timeout: Duration) -> Result<KeyValueStore> {
 }
 
 /// Connects to a server. It tries again while the connection is refused, since the server may only be starting.
-pub(crate) fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> {
+pub(super) fn connect(subcommand: &str, server: &str, timeout: Duration) -> Result<KeyValueStore> {
     let addresses = resolve(server)?;
     let start = Instant::now();
     loop {
@@ -54,7 +55,8 @@ pub(crate) fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> 
         for address in &addresses {
             match TcpStream::connect_timeout(address, timeout) {
                 Ok(socket) => {
-                    return handshake(socket, CLIENT_RANK, timeout).with_context(|| address.to_string());
+                    return handshake(subcommand, socket, CLIENT_RANK, timeout)
+                        .with_context(|| address.to_string());
                 }
                 Err(error) => last_error = error,
             }
@@ -62,7 +64,7 @@ pub(crate) fn connect(server: &str, timeout: Duration) -> Result<KeyValueStore> 
         if last_error.kind() != ErrorKind::ConnectionRefused || start.elapsed() >= timeout {
             let port = addresses.first().map_or(DEFAULT_PORT, SocketAddr::port);
             return Err(anyhow!(
-                "cannot connect to {server}: {last_error}; run `rsfab check --server` there, and let TCP port {port} in"
+                "cannot connect to {server}: {last_error}; run `rsfab {subcommand} --server` there, and let TCP port {port} in"
             ));
         }
         thread::sleep(RETRY_INTERVAL);
@@ -78,8 +80,8 @@ fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
     Ok(found.with_context(|| format!("cannot find {place}"))?.collect())
 }
 
-/// Checks that the other end is `rsfab check` too, and takes `rank` in a store of two.
-fn handshake(socket: TcpStream, rank: usize, timeout: Duration) -> Result<KeyValueStore> {
+/// Checks that the other end runs `subcommand` too, and takes `rank` in a store of two.
+fn handshake(subcommand: &str, socket: TcpStream, rank: usize, timeout: Duration) -> Result<KeyValueStore> {
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(timeout))?;
     let mut direct = Direct {
@@ -88,7 +90,8 @@ fn handshake(socket: TcpStream, rank: usize, timeout: Duration) -> Result<KeyVal
         unsent: Vec::new(),
         other: HashMap::new(),
     };
-    ensure!(direct.exchange(GREETING).is_ok_and(|line| line == GREETING), "it is not `rsfab check`");
+    let greeting = format!("rsfab {subcommand} 1");
+    ensure!(direct.exchange(&greeting).is_ok_and(|line| line == greeting), "it is not `rsfab {subcommand}`");
     direct
         .socket
         .get_ref()
