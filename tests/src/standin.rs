@@ -7,14 +7,14 @@ use crate::{Job, repo};
 /// The makes of adapter that can carry traffic. There is also `efa`, which is only listed.
 pub const PROFILES: [&str; 5] = ["mlx5", "roce", "irdma", "bnxt_re", "hfi1"];
 
-/// Builds the stand-in, and returns the compiler's arguments for linking one of its libraries.
-pub fn link_with(library: &str) -> Result<[String; 2]> {
+/// Builds the stand-in, and returns the compiler's arguments for linking the calls of `standin.h`.
+pub fn link_with_controls() -> Result<[String; 2]> {
     let built = Job::new(repo().join("scripts/standin")).arg("--build").run()?.success()?.stdout;
     let folder = built.trim_end();
-    Ok([format!("{folder}/{library}"), format!("-Wl,-rpath,{folder}")])
+    Ok([format!("{folder}/libstandin.so"), format!("-Wl,-rpath,{folder}")])
 }
 
-/// Gives each pretend host an adapter of this make. The [`Hosts`](crate::Hosts) go around the result.
-pub fn around(job: Job, profile: &str) -> Job {
-    job.behind(["--profile", profile]).behind([repo().join("scripts/standin")])
+/// Puts `scripts/standin` with these options around a job. The [`Hosts`](crate::Hosts) go around the result.
+pub fn around(job: Job, options: &[&str]) -> Job {
+    job.behind(options).behind([repo().join("scripts/standin")])
 }

@@ -10,9 +10,9 @@ pub struct Program(PathBuf);
 
 impl Program {
     pub fn build() -> Result<Self> {
-        let controls = standin::link_with("libstandin.so")?;
+        let [controls, path] = standin::link_with_controls()?;
         // Fixed addresses let a failing rank turn its own stack into line numbers.
-        let arguments = ["-no-pie", "-pthread", "-lfabric", &controls[0], &controls[1]];
+        let arguments = ["-no-pie", "-pthread", "-lfabric", &controls, &path];
         compile_c("provider", Job::new("cc"), &repo().join("tests/provider"), &arguments).map(Self)
     }
 

@@ -256,7 +256,7 @@ impl Scenario {
     fn place(&self, job: Job, setup: &Setup) -> Result<Job> {
         let network = setup.network;
         let job = match &setup.profile {
-            Some(profile) => standin::around(job, profile),
+            Some(profile) => standin::around(job, &["--profile", profile]),
             None => job,
         };
         let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
