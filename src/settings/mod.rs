@@ -110,10 +110,7 @@ pub const TABLE: &[Setting] = &[
         help: "How much of a process's memory may stay registered for RDMA between transfers; 0 turns the cache off",
         accepts: "auto, or a size such as 65536, 64K, 64KiB or 1.5G (units are powers of 1024)",
         default: "auto",
-        apply: |settings, text| {
-            let limit = if is_auto(text) { Some(None) } else { size(text).map(Some) };
-            limit.map(|value| settings.verbs.cache_limit = value)
-        },
+        apply: |settings, text| size_or_auto(text).map(|value| settings.verbs.cache_limit = value),
     },
     Setting {
         name: "DEVICE",

@@ -22,7 +22,7 @@ pub(super) fn size(text: &str) -> Option<usize> {
 }
 
 pub(super) fn size_or_auto(text: &str) -> Option<Option<usize>> {
-    if text.eq_ignore_ascii_case("auto") { Some(None) } else { size(text).map(Some) }
+    if is_auto(text) { Some(None) } else { size(text).map(Some) }
 }
 
 pub(super) fn time(text: &str) -> Option<Duration> {

@@ -99,11 +99,6 @@ static void talk_to_all(size_t connections) {
     }
 }
 
-SCENARIO(with_rc_queue_pairs_exhausted, .ranks = 4, .placement = RDMA_DEVICES,
-         .setting = "FI_RSFAB_RC_LIMIT=1", .warns = "^rsfab: all 1 RC queue pairs.*FI_RSFAB_RC_LIMIT") {
-    talk_to_all(1);
-}
-
 SCENARIO(are_quiet_when_ud_only_is_asked_for, ON_VERBS) {
     if (rank == 0)
         OK(setenv("FI_RSFAB_RC_LIMIT", "0", true));

@@ -27,7 +27,7 @@ static struct region open_and_use(struct node *node, uint64_t seed) {
     return region;
 }
 
-SCENARIO(a_stopped_target_serves_an_allocated_region, ON_VERBS) {
+SCENARIO(a_stopped_target_serves_an_allocated_region, ON_ANY_ADAPTER) {
     struct node *node = join_with_fixed_pages();
     struct region region = open_and_use(node, 0);
     if (rank == 0) {
@@ -45,7 +45,7 @@ SCENARIO(a_stopped_target_serves_an_allocated_region, ON_VERBS) {
 }
 
 // Rank 0 does not poll in between, so it may still hold the old remote key.
-SCENARIO(a_closed_region_is_out_of_reach, ON_VERBS) {
+SCENARIO(a_closed_region_is_out_of_reach, ON_ANY_ADAPTER) {
     struct node *node = join_with_fixed_pages();
     struct region region = open_and_use(node, 0);
     OK(fi_close(&region.mr->fid));
@@ -61,7 +61,7 @@ SCENARIO(a_closed_region_is_out_of_reach, ON_VERBS) {
     CHECK(rank == 1 || stat_of(stats, "verbs", "rdma_sent_bytes") == 2 * (size_t)SIZE);
 }
 
-SCENARIO(a_remote_key_keeps_to_the_bounds_and_the_access, ON_VERBS) {
+SCENARIO(a_remote_key_keeps_to_the_bounds_and_the_access, ON_ANY_ADAPTER) {
     struct node *node = join_with_fixed_pages();
     struct region region = region_open(node, SIZE, FI_REMOTE_WRITE, KEY);
     barrier(node);
@@ -78,34 +78,41 @@ SCENARIO(a_remote_key_keeps_to_the_bounds_and_the_access, ON_VERBS) {
     node_leave(node);
 }
 
-SCENARIO(other_regions_are_pinned_only_for_a_transfer, ON_VERBS) {
+// The chunks of such a region stay registered, and their keys valid, but only until it is closed.
+SCENARIO(other_regions_are_lent_by_the_chunk, ON_STANDIN) {
     struct node *node = JOIN();
-    size_t pinned = proc_number("/proc/self/status", "VmPin", 10);
     struct region region = open_and_use(node, 0);
-    catch_up(node, 0, 1);
-    CHECK(rank == 0 || proc_number("/proc/self/status", "VmPin", 10) == pinned);
-    region_close(region);
+    size_t registrations = TOTAL(1, remote_read.all) + TOTAL(1, remote_write.all);
+    barrier(node);
+    write_and_read(node, SIZE, 2);
+    barrier(node);
+    CHECK_EQ(TOTAL(1, remote_read.all) + TOTAL(1, remote_write.all), registrations);
+    size_t deregistrations = TOTAL(1, deregistrations);
+    barrier(node);
+    OK(fi_close(&region.mr->fid));
+    CHECK(rank == 0 || TOTAL(1, deregistrations) == deregistrations + registrations);
+    buffer_free(&region.buffer);
     const char *stats = node_leave_with_stats(node);
-    CHECK_EQ(stat_of(stats, "verbs", "rdma_sent_bytes"), SIZE);
-    CHECK_EQ(stat_of(stats, "verbs", "rdma_received_bytes"), SIZE);
+    CHECK_EQ(stat_of(stats, "verbs", "rdma_sent_bytes"), 2 * SIZE);
+    CHECK_EQ(stat_of(stats, "verbs", "rdma_received_bytes"), 2 * SIZE);
 }
 
 // The delay outlasts RC's timeout, so the adapter repeats the read, and the repeats arrive once the region
-// has been closed. That stops the target's queue pair, and the next transfer gets no answer. The link is
-// sound, so there must be no warning.
-SCENARIO(a_read_repeated_after_the_close_blames_no_link, ON_VERBS) {
+// has been closed. That stops the target's queue pair, and soft-RoCE raises no event. The target must
+// notice that by itself, or the next read would get no answer, and a sound link the blame.
+SCENARIO(a_read_repeated_after_the_close_blames_no_link, ON_VERBS, .setting = "FI_RSFAB_PATHS=verbs") {
     struct node *node = join_with_fixed_pages();
     struct region region = open_and_use(node, 0);
     if (rank == 0) {
-        configure_link("tc qdisc replace dev veth0 root netem limit 100000 delay 600ms");
+        configure_link("tc qdisc replace dev veth0 root netem limit 100000 delay 1500ms");
         RUN(node, READ, .peer = 1, .key = KEY, .size = SMALL);
     }
     barrier(node);
     region_close(region);
-    progress_for(node, 1);
+    progress_for(node, 1.5);
     if (rank == 0)
         configure_link("tc qdisc del dev veth0 root");
     barrier(node);
-    RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
-    node_leave(node);
+    RUN(node, rank == 1 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    CHECK_EQ(stat_of(node_leave_with_stats(node), "verbs", "connections"), 2);
 }
