@@ -5,6 +5,7 @@
 # make test         run rsfab's own tests, and a short part of the conformance suites
 # make conformance  run fabtests, MPI suites and applications; SUITES= and PATHS= select
 # make bench        compare rsfab with other providers, and write the figures into the docs; SUITES= selects
+# make bench-modelled  time rsfab on a modelled 200 Gbit/s adapter, with one rail and with two
 # make simulate     run a congested 1,504-rank job on a simulated network
 # make fuzz         fuzz the datagram protocol and the engine; FUZZ_SECONDS= says for how long
 # make soak         run twenty minutes of mixed traffic with loss and dying peers
@@ -13,7 +14,7 @@
 #
 # All but the first two install what they lack: see scripts/setup.
 
-.PHONY: build install uninstall packages demo test test-packages conformance bench simulate fuzz soak lint clean
+.PHONY: build install uninstall packages demo test test-packages conformance bench bench-modelled simulate fuzz soak lint clean
 
 build:
 	@scripts/check-build-needs
@@ -64,6 +65,11 @@ bench:
 	@scripts/setup bench
 	@$(MAKE) --no-print-directory build
 	bench/run --write $(if $(SUITES),--suites $(subst $() ,$(comma),$(strip $(SUITES))))
+
+bench-modelled:
+	@scripts/setup test
+	@$(MAKE) --no-print-directory build
+	bench/modelled
 
 simulate:
 	@scripts/check-build-needs

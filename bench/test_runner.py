@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from runner import against, pages, records, regions
+from runner import against, modelled, pages, records, regions
 from runner.against import Verdict
 from runner.model import Role, Suite
 from runner.pages import Pages
@@ -157,3 +157,15 @@ class ComparingBuilds(unittest.TestCase):
             lambda n: sample(3, FAR) if n % 2 else sample(10),
         )
         self.assertEqual(figure.verdict, Verdict.SLOWER)
+
+
+class ModelledVerdicts(unittest.TestCase):
+    def test_the_share_is_that_of_the_worst_size_from_64_kib(self) -> None:
+        stream = {32768: 100.0, 65536: 2.8, 131072: 5.3}
+        self.assertEqual(modelled.judge_share(stream), "yes; the least is 93.6%, at 64 KiB")
+        self.assertEqual(modelled.judge_share({**stream, 131072: 6.0}), "NO; the least is 87.4%, at 128 KiB")
+
+    def test_a_size_is_held_against_every_larger_one(self) -> None:
+        self.assertEqual(modelled.judge_order({8: 1.04, 64: 1.0, 8192: 3.0}), "no")
+        found = modelled.judge_order({8191: 3.0, 8192: 3.0, 8193: 2.0})
+        self.assertRegex(found, "^YES: 8 KiB - 1 takes 1.50 times as long as 8 KiB . 1; 8 KiB takes")

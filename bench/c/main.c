@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 struct figure {
@@ -43,6 +44,28 @@ static struct figure measure_insertion(struct traffic *traffic) {
     if (traffic->options->measurement == INSERT_TIME)
         return (struct figure){seconds * 1e9 / count, "ns"};
     return (struct figure){(resident_bytes() - before) / count, "B"};
+}
+
+static int compare_doubles(const void *one, const void *other) {
+    return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
+}
+
+/* Reports the median. The traffic before it keeps first contact, and the making of connections, out of the
+ * figure. */
+static struct figure measure_first_use(struct traffic *traffic, struct probe *probe, double seconds) {
+    time_messages(traffic, probe, seconds);
+    double times[FRESH_BUFFERS];
+    for (size_t index = 0; index < FRESH_BUFFERS; index++) {
+        traffic->memory += 2 * traffic->stride;
+        traffic_renew(traffic);
+        pair_barrier(traffic->pair);
+        double start = seconds_now();
+        traffic_run(traffic, 1);
+        times[index] = (seconds_now() - start) / 2;
+        traffic_check(traffic);
+    }
+    qsort(times, FRESH_BUFFERS, sizeof *times, compare_doubles);
+    return (struct figure){times[FRESH_BUFFERS / 2] * 1e6, "us"};
 }
 
 static struct figure speed(const struct traffic *traffic, double seconds_per_message) {
@@ -102,6 +125,8 @@ static void measure(struct traffic *traffic, const struct bench *bench) {
     } else if (options->measurement == STARTUP) {
         make_round_trip(traffic);
         figure = (struct figure){(seconds_now() - bench->start) * 1e3, "ms"};
+    } else if (options->measurement == FIRST_USE) {
+        figure = measure_first_use(traffic, bench->probe, bench->seconds);
     } else if (options->lossy) {
         figure = speed(traffic, deadline_time_messages(bench->deadline, traffic, bench->seconds));
     } else {

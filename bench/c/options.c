@@ -21,6 +21,7 @@ static const char usage[] =
     "  matching    ns a message, each with a new tag (8 B, window 64)\n"
     "  memory      MiB resident that an endpoint adds, after traffic both ways (to 1 MiB, window 16)\n"
     "  startup     ms from fi_getinfo to the end of the first round trip\n"
+    "  first-use   half a round trip between buffers that no message has used yet, us (1 MiB)\n"
     "  insert-time, insert-memory       ns, or resident bytes, for each inserted address\n"
     "  write-latency, read-latency      us until an RMA operation has taken effect (8 B)\n"
     "  write-bandwidth, read-bandwidth  GB/s (1 MiB, window 16)\n"
@@ -30,6 +31,7 @@ static const char usage[] =
     "  --size BYTES     of a message; K and M multiply by 1024 and 1024 * 1024\n"
     "  --window N       messages in flight, each with its own buffer\n"
     "  --touch          write every byte before each send, and read it after each receive\n"
+    "  --unchecked      neither write nor check the messages, for an adapter that only times them\n"
     "  --both-ways      both processes stream at once, and the figure is their sum\n"
     "  --addresses N    how many to insert (10000)\n"
     "  --idle-peers N   first exchange a message with each of N more processes, which then sleep\n"
@@ -63,6 +65,7 @@ static const struct {
     {"matching", MATCHING, STREAM, 8, 64},
     {"memory", MEMORY, STREAM, MIB, 16},
     {"startup", STARTUP, ROUND_TRIP, 8, 1},
+    {"first-use", FIRST_USE, ROUND_TRIP, MIB, 1},
     {"insert-time", INSERT_TIME, ROUND_TRIP, 8, 1},
     {"insert-memory", INSERT_MEMORY, ROUND_TRIP, 8, 1},
     {"write-latency", LATENCY, WRITE, 8, 1},
@@ -88,6 +91,7 @@ static const struct option flags[] = {
     {"cpus", required_argument, NULL, 'c'},
     {"netns", required_argument, NULL, 'n'},
     {"lossy", no_argument, NULL, 'l'},
+    {"unchecked", no_argument, NULL, 'U'},
     {"both-ways", no_argument, NULL, 'b'},
     {"addresses", required_argument, NULL, 'A'},
     {"idle-peers", required_argument, NULL, 'I'},
@@ -184,8 +188,10 @@ static void validate(const struct options *options) {
     refuse_if(!is_speed(options) && options->measurement != MATCHING &&
                   (options->posted || options->unexpected || options->lossy),
               "memory, start-up and insertion are measured with empty queues and no loss");
-    refuse_if(family != MESSAGES && (!options_are_plain(options) || options->touch),
+    refuse_if(family != MESSAGES && (!options_are_plain(options) || options->touch || options->unchecked),
               "RMA, atomics and collectives take only --size and --window");
+    refuse_if(options->touch && options->unchecked,
+              "--touch checks every message, so there is no --unchecked");
     refuse_if(family == ATOMICS && options->size != sizeof(uint64_t), "an atomic operation is on 8 bytes");
     refuse_if(options->operation == ALLREDUCE && options->size % sizeof(uint64_t) != 0,
               "allreduce adds words, so its --size is a multiple of 8");
@@ -208,6 +214,8 @@ static struct options parse_measurement(int argc, char **argv, struct plan *plan
             plan->seconds = parse_seconds(optarg);
         else if (flag == 't')
             options.touch = true;
+        else if (flag == 'U')
+            options.unchecked = true;
         else if (flag == 'b')
             options.both_ways = true;
         else if (flag == 'A')

@@ -11,9 +11,23 @@ enum operation { ROUND_TRIP, STREAM, WRITE, READ, FETCH_ADD, ADD, BARRIER, ALLRE
 enum family { MESSAGES, RMA, ATOMICS, COLLECTIVES };
 
 /* A measurement is what gets reported. */
-enum measurement { LATENCY, RATE, BANDWIDTH, MIXED, MATCHING, MEMORY, INSERT_TIME, INSERT_MEMORY, STARTUP };
+enum measurement {
+    LATENCY,
+    RATE,
+    BANDWIDTH,
+    MIXED,
+    MATCHING,
+    MEMORY,
+    INSERT_TIME,
+    INSERT_MEMORY,
+    STARTUP,
+    FIRST_USE
+};
 
 enum { MAX_WINDOW = 512, MAX_MEASUREMENTS = 32, ANY_CPU = -1 };
+
+/* The first use of a buffer is timed on so many. */
+enum { FRESH_BUFFERS = 5 };
 
 /* These are the options of one measurement. */
 struct options {
@@ -31,6 +45,7 @@ struct options {
     bool touch;
     bool both_ways;
     bool lossy;
+    bool unchecked;
 };
 
 /* A plan's measurements follow each other on one backend, which is opened for the first. */

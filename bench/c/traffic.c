@@ -26,6 +26,7 @@ struct traffic traffic_create(struct backend *backend, const struct pair *pair, 
     size_t most = 0;
     for (const struct options *each = plan->measurements; each < plan->measurements + plan->count; each++) {
         size_t slots = each->operation == ALLTOALL ? pair->members : each->window;
+        slots += each->measurement == FIRST_USE ? FRESH_BUFFERS : 0;
         size_t bytes = 2 * slots * stride_for(each);
         most = bytes > most ? bytes : most;
     }
@@ -92,12 +93,16 @@ static void write_slot(const struct traffic *traffic, size_t slot) {
 }
 
 void traffic_renew(struct traffic *traffic) {
+    if (traffic->options->unchecked)
+        return;
     traffic->generation++;
     for (size_t slot = 0; sends(traffic) && slot < traffic->options->window; slot++)
         write_slot(traffic, slot);
 }
 
 void traffic_check(const struct traffic *traffic) {
+    if (traffic->options->unchecked)
+        return;
     bool from_leader = traffic->pair->rank != LEADER;
     for (size_t slot = 0; receives(traffic) && slot < traffic->options->window; slot++)
         payload_check(traffic_incoming(traffic, slot), size_of(traffic, slot),

@@ -1,5 +1,10 @@
 // Modelled times. These tests run under --modelled. A loaded machine only adds time, so they check lower
 // bounds.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
 #include "rig.h"
 
 RULE(the_link_takes_its_time_and_rdma_moves_nothing) {
@@ -45,4 +50,28 @@ RULE(an_arrival_wakes_a_sleeper) {
     OK(post_receive(&b, 100) | ibv_req_notify_cq(b.cq, false) | post(&a, request(&a, IBV_WR_SEND, 8)));
     CHECK(is_readable(b.channel->fd, 30000));
     OK(await_completion(&b).status);
+}
+
+// Some machines need a system call to read the clock.
+static void allow_only_the_clock_and_exit(void) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clock_gettime, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(steps), steps}));
+}
+
+RULE(the_data_path_makes_no_system_call) {
+    OPEN_RC(.has_srq = true);
+    allow_only_the_clock_and_exit();
+    OK(post_receive(&b, 100) | post(&a, request(&a, IBV_WR_SEND, 100)));
+    OK(post(&a, request(&a, IBV_WR_RDMA_READ, BUFFER_SIZE)));
+    struct ibv_wc wc;
+    for (int count = 0; count < 3;)
+        count += ibv_poll_cq(a.cq, 1, &wc) + ibv_poll_cq(b.cq, 1, &wc);
+    _exit(wc.status);
 }
