@@ -1,6 +1,4 @@
-#include <rdma/ib_user_verbs.h>
 #include <sched.h>
-#include <sys/syscall.h>
 
 #include "scenario.h"
 
@@ -27,33 +25,6 @@ void lose_on_link(int percent) {
     snprintf(commands, sizeof commands,
              "for i in 0 1; do tc qdisc replace dev veth$i root netem limit 100000 loss %d%%; done", percent);
     configure_link(commands);
-}
-
-static atomic_bool ignores_rdma;
-
-void ignore_rdma_requests(bool on) {
-    ignores_rdma = on;
-}
-
-// Soft-RoCE's doorbell is a write(). The first queue pair to ring is the UD one.
-static bool is_rc_doorbell(const void *bytes, size_t length) {
-    static _Atomic int64_t ud_handle = -1;
-    struct {
-        struct ib_uverbs_cmd_hdr header;
-        struct ib_uverbs_post_send body;
-    } command;
-    if (length != sizeof command)
-        return false;
-    memcpy(&command, bytes, length);
-    if (command.header.command != IB_USER_VERBS_CMD_POST_SEND || command.header.in_words * 4U != length)
-        return false;
-    if (ud_handle < 0)
-        ud_handle = command.body.qp_handle;
-    return command.body.qp_handle != ud_handle;
-}
-
-ssize_t write(int fd, const void *buf, size_t n) {
-    return is_rc_doorbell(buf, n) && ignores_rdma ? (ssize_t)n : syscall(SYS_write, fd, buf, n);
 }
 
 void hide_devices(void) {

@@ -10,7 +10,5 @@ void use_both_devices(void);
 // Runs shell commands that change the links or delete a device. All is restored after the scenario.
 void configure_link(const char *commands);
 void lose_on_link(int percent);
-// While this is on, the device accepts this process's RC requests and never runs them.
-void ignore_rdma_requests(bool on);
 // From now on this process finds no RDMA device.
 void hide_devices(void);

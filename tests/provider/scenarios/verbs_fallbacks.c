@@ -59,28 +59,28 @@ static void move_with_limit(int limited_rank, size_t limit, size_t size) {
     node_leave(node);
 }
 
-SCENARIO(with_no_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
+SCENARIO(with_no_locked_memory, ON_STANDIN, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
          .warns = "^rsfab: .*cannot use verbs.*limit is 0 KiB.*ulimit -l") {
     move_with_limit(1, 0, beyond_any_limit());
 }
 
-SCENARIO(with_64_kib_of_locked_memory, ON_VERBS, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
+SCENARIO(with_64_kib_of_locked_memory, ON_STANDIN, .heavy = true, .path = "udp", .may_warn = NO_VERBS_THERE,
          .warns = "^rsfab: .*cannot use verbs.*limit is 64 KiB.*ulimit -l") {
     move_with_limit(0, 64 * KIB, beyond_any_limit());
 }
 
-SCENARIO(with_8_mib_of_locked_memory, ON_VERBS, .heavy = true,
+SCENARIO(with_8_mib_of_locked_memory, ON_STANDIN, .heavy = true,
          .warns = "^rsfab: .*copies large transfers.*limit is 8192 KiB.*ulimit -l") {
     move_with_limit(1, 8 * MIB, beyond_any_limit());
 }
 
-SCENARIO(with_1_mib_of_locked_memory_at_the_sender, ON_VERBS,
+SCENARIO(with_1_mib_of_locked_memory_at_the_sender, ON_ANY_ADAPTER,
          .warns = "^rsfab: .*copies large transfers.*limit is 1024 KiB.*ulimit -l") {
     move_with_limit(0, MIB, 4 * MIB);
 }
 
 // The first windows fit, so the rest are refused while those are in flight.
-SCENARIO(with_8_mib_of_locked_memory_at_the_sender, ON_VERBS,
+SCENARIO(with_8_mib_of_locked_memory_at_the_sender, ON_STANDIN,
          .warns = "^rsfab: .*copies large transfers.*limit is 8192 KiB.*ulimit -l") {
     move_with_limit(0, 8 * MIB, 24 * MIB);
 }
@@ -99,13 +99,13 @@ static void talk_to_all(size_t connections) {
     }
 }
 
-SCENARIO(are_quiet_when_ud_only_is_asked_for, ON_VERBS) {
+SCENARIO(are_quiet_when_ud_only_is_asked_for, ON_ANY_ADAPTER) {
     if (rank == 0)
         OK(setenv("FI_RSFAB_RC_LIMIT", "0", true));
     talk_to_all(0);
 }
 
-SCENARIO(with_one_rank_without_a_device, .ranks = 3, .placement = RDMA_DEVICES, .path = "any",
+SCENARIO(with_one_rank_without_a_device, .ranks = 3, .placement = STANDIN, .path = "any",
          .warns = NO_VERBS_THERE) {
     if (rank == 2)
         hide_devices();
@@ -147,10 +147,10 @@ SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .breaks_rdma = tru
 }
 
 // UD goes on working, so the peer never seems silent. Both ranks sleep, and nothing comes to wake them.
-SCENARIO(with_an_adapter_that_forgets_its_work, ON_VERBS, .breaks_rdma = true, .warns = RDMA_STALLED) {
+SCENARIO(with_an_adapter_that_forgets_its_work, ON_STANDIN, .breaks_rdma = true, .warns = RDMA_STALLED) {
     struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
     for (uint64_t round = 0; round < 2; round++) {
-        ignore_rdma_requests(round == 0);
+        standin_set(device_of(rank, STANDIN_EVERY), STANDIN_RC_IGNORED, round == 0);
         RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .seed = round, .size = LARGE);
     }
     const char *stats = node_leave_with_stats(node);

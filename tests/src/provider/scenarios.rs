@@ -25,41 +25,35 @@ const GUEST_SLOWNESS: u64 = 3;
 
 /// These depend on the libfabric core, and run on each. The others take turns, unless `RSFAB_EXHAUSTIVE=1`.
 const CORE_TOPICS: [&str; 5] = ["completion_queue", "endpoint", "event_queue", "footprint", "getinfo"];
-/// These reach code that only verbs runs. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
-const VERBS_TOPICS: [&str; 10] = [
-    "changing_memory",
-    "closing",
-    "contexts",
-    "event_loops",
-    "fork",
-    "killed_peers",
-    "region_attributes",
-    "rma",
-    "siblings",
-    "verbs_",
-];
+/// These depend on the kernel's part of verbs, which the stand-in lacks. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
+const VERBS_TOPICS: [&str; 8] =
+    ["changing_memory", "closing", "event_loops", "fork", "killed_peers", "rma", "siblings", "verbs_"];
 
 /// These runs are slow, and reach no code of their path that others do not. What they add is the protocol's logic,
-/// which the simulator covers, and which the same scenario tries on another path. They need `RSFAB_EXHAUSTIVE=1`.
+/// which the simulator covers, and which the same scenario tries on another path or the stand-in. They need `RSFAB_EXHAUSTIVE=1`.
 const REPETITIONS: &[&str] = &[
     "atomics::agree_with_c::lossy-verbs",
     "atomics::keep_all_four_orders::lossy-verbs",
+    "closing::a_reopened_endpoint_is_a_new_peer::verbs",
     "closing::many_injects_then_close::verbs",
     "collectives::on_three_ranks::lossy-verbs",
-    "contexts::scalable_endpoints_keep_their_contexts_apart::verbs",
-    "contexts::shared_receives_serve_either_endpoint::verbs",
+    "delivery::an_exit_resends::lossy-verbs",
     "matching::random_traffic_follows_the_model::lossy",
     "messages::tagged_forms::lossy",
     "messages::tagged_forms::lossy-verbs",
     "messages::truncation::lossy-verbs",
     "rma::a_refused_inject_is_reported::verbs",
     "rma::many_in_flight_both_ways::lossy-verbs",
+    "rma::targets_count_what_is_done_to_them::verbs",
     "siblings::all_talk_to_all::lossy-verbs",
     "siblings::all_talk_to_all::verbs",
+    "siblings::each_counts_its_own_traffic::verbs",
     "siblings::each_has_its_own_key::verbs",
+    "siblings::many_make_first_contact_at_once::verbs",
     "siblings::one_closes_under_the_traffic_of_the_others::lossy-verbs",
     "threads::control_calls_beside_a_thread_domain::udp",
     "threads::share_an_endpoint_and_its_queue::udp",
+    "verify::finds_nothing_in_sound_traffic::lossy-verbs",
 ];
 
 /// What lies between the ranks.
