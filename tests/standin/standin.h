@@ -34,7 +34,7 @@ struct standin_adapter {
     bool has_router;
     // An InfiniBand port demands a global route header, as a virtual function does.
     bool needs_grh;
-    // The file tc/1/traffic_class names this as the global class. With 0 there is no such file.
+    // The file tc/1/traffic_class names this as the global class. With 0 it is empty.
     int traffic_class;
 };
 

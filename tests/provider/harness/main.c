@@ -45,7 +45,7 @@ static void print_networks(const struct scenario *scenario) {
         printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
     if (placement == ANYWHERE && !scenario->heavy && !scenario->needs_real_speed)
         printf(", \"verbs\", \"standin\"%s", scenario->lossy ? ", \"lossy-verbs\", \"lossy-standin\"" : "");
-    if (placement == ANY_ADAPTER)
+    if (placement == ANY_ADAPTER || (placement == ANYWHERE && scenario->heavy && !scenario->needs_real_speed))
         printf(", \"standin\"");
     printf("]");
 }

@@ -37,22 +37,25 @@ static void check_dispositions(struct dispositions before) {
 
 // A thread that left a signal unblocked could be handed one that the application waits for. Faults go to
 // the thread that caused them, and blocking one would only bypass the application's handler.
-static void check_helper_thread(void) {
+static void check_helper_thread(const struct node *node) {
     const unsigned long long blockable = 0x7fffffffULL & ~(1ULL << (SIGKILL - 1) | 1ULL << (SIGSTOP - 1));
     const unsigned long long faults = 1ULL << (SIGSEGV - 1) | 1ULL << (SIGBUS - 1) | 1ULL << (SIGFPE - 1) |
                                       1ULL << (SIGILL - 1) | 1ULL << (SIGTRAP - 1) | 1ULL << (SIGSYS - 1);
-    // A second thread registers for membarrier, and then ends.
-    WHILE_WAITING (count_paths("/proc/self/task/*") > 2)
+    // On verbs the registration cache has a thread too. A further one registers for membarrier, and then
+    // ends.
+    size_t most = counters_of(node, FI_RSFAB_PATH_VERBS).sent_messages > 0 ? 3 : 2;
+    WHILE_WAITING (count_paths("/proc/self/task/*") > most)
         continue;
     glob_t threads;
     OK(glob("/proc/self/task/*/status", 0, NULL, &threads));
-    CHECK_EQ(threads.gl_pathc, 2);
+    CHECK(threads.gl_pathc <= most);
     int helpers = 0;
-    for (size_t i = 0; i < threads.gl_pathc; i++)
-        if (count_lines(threads.gl_pathv[i], "Name:\trsfab\n")) {
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        bool is_helper = count_lines(threads.gl_pathv[i], "Name:\trsfab\n");
+        if (is_helper || count_lines(threads.gl_pathv[i], "Name:\trsfab-monitor\n"))
             CHECK_EQ(proc_number(threads.gl_pathv[i], "SigBlk", 16) & blockable, blockable & ~faults);
-            helpers++;
-        }
+        helpers += is_helper;
+    }
     CHECK_EQ(helpers, 1);
     globfree(&threads);
 }
@@ -62,7 +65,7 @@ SCENARIO(signals_are_left_alone, .ranks = 2) {
     struct node *node = JOIN(), *second = OPEN();
     converse(node, 1 - rank);
     check_dispositions(before);
-    check_helper_thread();
+    check_helper_thread(node);
     node_close(second);
     node_leave(node);
     check_dispositions(before);

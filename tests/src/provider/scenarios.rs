@@ -221,6 +221,7 @@ impl Scenario {
             Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL,
             Network::Shm => &Core::ALL[number % Core::ALL.len()..][..1],
             Network::Verbs if !is_exhaustive && !bears_on_verbs => &[],
+            Network::Standin if self.heavy && self.networks.contains(&Network::Shm) && !is_exhaustive => &[],
             // The others link the real libibverbs, and want more of it than the stand-in has.
             Network::Standin | Network::LossyStandin => &[Core::Intel],
             // Debian's core takes half a second longer to start.

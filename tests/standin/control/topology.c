@@ -5,20 +5,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "../common/routes.h"
 #include "profiles.h"
 
-// An empty text leaves no file.
 __attribute__((format(printf, 3, 4))) static void write_attribute(const struct adapter *adapter,
                                                                   const char *name, const char *format, ...) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, SYSFS_FORMAT "/%s", adapter->host, adapter->name, name);
-    if (!*format) {
-        unlink(path);
-        return;
-    }
     for (char *slash = path + strlen(WORLD_FOLDER); (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
         MUST(mkdir(path, 0755) == 0 || errno == EEXIST);
@@ -36,8 +30,11 @@ static void write_sysfs(const struct adapter *adapter, const struct standin_adap
     int gigabits = adapter->profile.gigabits;
     write_attribute(adapter, "ports/1/rate", "%d Gb/sec (4X %s)\n", gigabits, gigabits > 100 ? "HDR" : "EDR");
     write_attribute(adapter, "device/numa_node", "%d\n", wanted->numa_node);
-    write_attribute(adapter, "tc/1/traffic_class", wanted->traffic_class ? "Global tclass=%d\n" : "",
-                    wanted->traffic_class);
+    // Where no class has been set, the vendor's driver leaves this file empty.
+    char class[32] = "";
+    if (wanted->traffic_class)
+        snprintf(class, sizeof class, "Global tclass=%d\n", wanted->traffic_class);
+    write_attribute(adapter, "tc/1/traffic_class", "%s", class);
 }
 
 static void give_addresses(struct adapter *adapter, int place_on_fabric) {

@@ -29,10 +29,9 @@ static int take_event(struct ibv_context *context, struct notifier *notifier, in
 }
 
 static void acknowledge(struct debt *debt, int count) {
-    // Whoever destroys the object next has then not taken an event that is still open.
-    pid_t own = gettid();
-    atomic_compare_exchange_strong(&debt->last_taker, &own, debt->events > count ? own : 0);
-    if ((debt->events -= count) < 0)
+    // This thread may now destroy the object while another still has an event.
+    atomic_compare_exchange_strong(&debt->last_taker, &(pid_t){gettid()}, 0);
+    if (atomic_fetch_sub(&debt->events, count) < count)
         debt->events = complain(0, "more events have been acknowledged than were taken");
 }
 

@@ -78,7 +78,7 @@ static int pin(struct iovec pages, bool for_writing) {
         getrlimit(RLIMIT_MEMLOCK, &limit);
     if (limit.rlim_cur == 0)
         return EPERM;
-    int error = (pinned_bytes += pages.iov_len) > limit.rlim_cur ? ENOMEM : 0;
+    int error = atomic_fetch_add(&pinned_bytes, pages.iov_len) + pages.iov_len > limit.rlim_cur ? ENOMEM : 0;
     // This faults the pages in as pinning does, and fails for the same memory.
     if (!error &&
         madvise(pages.iov_base, pages.iov_len, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ))
