@@ -34,7 +34,7 @@ pub(super) struct Plan {
     pub bulk_fault_percent: u8,
     /// In so many ticks of a hundred, a bulk connection is renewed. A path changes a fifth as often.
     pub renewal_percent: u8,
-    /// Every pair has a bulk layer, and most calls are reads and writes.
+    /// Every pair has a bulk layer, most calls are reads and writes, and many acknowledgements are lost.
     pub favours_rma: bool,
 }
 
@@ -50,7 +50,7 @@ impl Plan {
     pub(super) fn new(seed: u64, pace: Pace) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let is_hostile = pace == Pace::Hostile;
-        Self {
+        let plan = Self {
             seed,
             pace,
             ranks: if is_hostile { 2 } else { pick(rng, &[2, 2, 3, 3, 4, 5]) },
@@ -64,6 +64,16 @@ impl Plan {
             bulk_fault_percent: pick(rng, &[0, 0, 3, 20]),
             renewal_percent: pick(rng, &[0, 0, 1, 5]),
             favours_rma: one_in(rng, 4),
+        };
+        if !plan.favours_rma {
+            return plan;
+        }
+        // The calls are spread over several seconds, so that most find a connection, or come between two.
+        Self {
+            actions_per_tick: 1,
+            tick: Duration::from_millis(50),
+            bulk_fault_percent: plan.bulk_fault_percent.min(3),
+            ..plan
         }
     }
 }

@@ -64,6 +64,7 @@ pub(super) struct State {
     pub alerts: Vec<(usize, Peer)>,
     strays: Vec<Stray>,
     fault_percent: u8,
+    lost_acknowledgement_percent: u8,
     renewal_percent: u8,
     are_peers_honest: bool,
     last_number: u64,
@@ -142,7 +143,8 @@ impl State {
                 self.execute(id, to, work)?;
                 work.is_executed = true;
                 work.due = now + self.rng.u64(..3);
-                if self.fails("a lost acknowledgement") {
+                if self.rng.u8(..100) < self.lost_acknowledgement_percent {
+                    reach("a lost acknowledgement");
                     let until = now + self.rng.u64(..25);
                     self.queue_pair(id).deaf_until.get_or_insert(until);
                 }
@@ -196,6 +198,7 @@ impl Fabric {
             alerts: Vec::new(),
             strays: Vec::new(),
             fault_percent: plan.bulk_fault_percent,
+            lost_acknowledgement_percent: if plan.favours_rma { 15 } else { plan.bulk_fault_percent },
             renewal_percent: plan.renewal_percent,
             are_peers_honest: plan.pace != Pace::Hostile,
             last_number: 0,

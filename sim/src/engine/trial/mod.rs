@@ -248,10 +248,6 @@ impl<const FAST: bool> Application<FAST> for Trial<FAST> {
             return;
         }
         self.observe_rank(rank);
-        if self.model.trusts_peers && self.cluster.rng.bool() {
-            self.overwrite(rank);
-            self.observe_rank(rank);
-        }
         match self.cluster.rng.u8(..200) {
             0..135 if self.cluster.plan.favours_rma && !one_in(&mut self.cluster.rng, 8) => {
                 self.read_or_write(rank)
@@ -277,6 +273,17 @@ impl<const FAST: bool> Application<FAST> for Trial<FAST> {
     fn poll(&mut self, process: usize) {
         self.cluster.engines[process].progress();
         self.observe(process);
+        // The chances for this are brief, and many come after the last call.
+        for rank in self.cluster.ranks_with(Status::Open) {
+            if self.cluster.members[rank].process == process
+                && self.model.trusts_peers
+                && !self.arena.is_running_low()
+                && one_in(&mut self.cluster.rng, 4)
+            {
+                self.overwrite(rank);
+                self.observe(process);
+            }
+        }
     }
 
     fn wind_down(&mut self) -> bool {

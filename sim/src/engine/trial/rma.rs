@@ -140,7 +140,7 @@ impl<const FAST: bool> Trial<FAST> {
     /// Aims a write or an atomic at some bytes of a write that has landed and has yet to complete, if there is one.
     pub(super) fn overwrite(&mut self, rank: Rank) {
         let Some(LandedWrite { route, key, range }) = self.model.take_landed_write(rank) else { return };
-        let course = Course { route, ..self.draw_course(rank) };
+        let course = Course { route, remote_context: 0, ..self.draw_course(rank) };
         let rng = &mut self.cluster.rng;
         if one_in(rng, 3) {
             reach("an atomic over a write that has landed");
