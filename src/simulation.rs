@@ -17,8 +17,8 @@ pub use crate::transport::{BulkThresholds, CloseMode, CloseRequest, Host, PathLi
 /// The reliable datagram protocol.
 pub mod datagram {
     pub use crate::transport::datagram::{
-        ByCarrier, Carrier, Config, Counts, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, NEVER, Time,
-        Wire,
+        ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Event, Goodbyes, MICROSECOND,
+        MILLISECOND, NEVER, Time, Wire,
     };
 }
 

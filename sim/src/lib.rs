@@ -4,6 +4,7 @@
 pub mod engine;
 pub mod footprint;
 pub mod gpcnet;
+pub mod incast;
 pub mod mangle;
 mod network;
 mod node;

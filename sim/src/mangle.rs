@@ -78,7 +78,7 @@ struct Conversation {
 pub fn run(script: &[u8]) {
     let mut script = Unstructured::new(script);
     let (checked, wraps, is_open) = script.arbitrary().unwrap_or_default();
-    let setup = Setup { mtu: 1472, buffer: 4 << 20, checked, wraps };
+    let setup = Setup { mtu: 1472, buffer: 4 << 20, slots: None, wavers: false, checked, wraps };
     let nodes = [0, 1].map(|rank| Node::new(rank, setup, rank as u64));
     let mut conversation = Conversation { nodes, under_way: Vec::new(), checked };
     conversation.take(Step::Send { from: 0, len: 1 });

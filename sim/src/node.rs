@@ -4,7 +4,9 @@ use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::error::Failure;
 use rsfab::settings::Paths;
-use rsfab::simulation::datagram::{ByCarrier, Carrier, Config, Counts, DatagramEngine, Goodbyes, Time, Wire};
+use rsfab::simulation::datagram::{
+    ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Goodbyes, Time, Wire,
+};
 use rsfab::simulation::packet::Packet;
 use rsfab::simulation::{
     Directory, EndpointId, EndpointIndex, FailedSession, Origin, Peer, Process, RawFrame, SessionEnd,
@@ -16,6 +18,7 @@ use crate::network::Datagram;
 
 /// The index of the one endpoint on each node.
 const ENDPOINT: EndpointIndex = 0;
+const LONG_MTU: usize = 8320;
 const FIRST_ID: EndpointId = 0x5157_1d00_0000_0000;
 
 pub(crate) fn id_of(rank: Rank) -> EndpointId {
@@ -31,6 +34,10 @@ pub(crate) struct Setup {
     pub mtu: usize,
     /// The size of the socket's send buffer, and of its receive buffer.
     pub buffer: usize,
+    /// With this, each datagram takes one of so many slots in the place of the receive buffer.
+    pub slots: Option<usize>,
+    /// Sessions change their routes and the length of their datagrams, as rails and circuits come and go.
+    pub wavers: bool,
     pub checked: bool,
     /// Streams start just short of the end of their 48 bits.
     pub wraps: bool,
@@ -40,6 +47,8 @@ pub(crate) struct Setup {
 pub(crate) struct Socket {
     rank: Rank,
     mtu: usize,
+    /// Datagrams may have this length for now, if it is not 0.
+    long_mtu: usize,
     /// What the send buffer still takes. Like the kernel's, it takes any one send while it is not full.
     pub room: isize,
     pub sent: Vec<Datagram>,
@@ -66,7 +75,11 @@ impl Wire for Socket {
         }
         for (index, packet) in packets.iter().enumerate() {
             let bytes = [packet.head(), packet.body].concat();
-            assert!(bytes.len() <= self.mtu, "a datagram of {} bytes exceeds the MTU", bytes.len());
+            assert!(
+                bytes.len() <= self.mtu.max(self.long_mtu),
+                "a datagram of {} bytes exceeds the MTU",
+                bytes.len()
+            );
             assert!(
                 index + 1 == packets.len() || packet.body.len() == packets[0].body.len(),
                 "an uneven burst"
@@ -79,6 +92,10 @@ impl Wire for Socket {
 
     fn mtu(&mut self, _: Rank) -> usize {
         self.mtu
+    }
+
+    fn long_mtu(&mut self, _: Rank, _: &[u8]) -> usize {
+        self.long_mtu
     }
 }
 
@@ -118,6 +135,8 @@ pub(crate) struct Node {
     pub directory: Directory,
     pub socket: Socket,
     pub has_exited: bool,
+    /// This times the changes of a node that wavers.
+    wavering: Option<Rng>,
 }
 
 impl Node {
@@ -128,18 +147,30 @@ impl Node {
         } else {
             |random| random.u64(..)
         };
+        let capacity =
+            setup.slots.map_or(Capacity::Bytes(setup.buffer / 2), |slots| Capacity::Slots(slots / 2));
         let config = Config {
             process: Process { pid: rank as u32, host: "simulated".into() },
-            receive_capacity: ByCarrier::from_fn(|_| setup.buffer / 2),
+            receive_capacity: ByCarrier::from_fn(|_| capacity),
+            arena: None,
             checked: setup.checked,
             first_position,
         };
-        let socket = Socket { rank, mtu: setup.mtu, room: setup.buffer as isize, sent: Vec::new() };
+        let socket =
+            Socket { rank, mtu: setup.mtu, long_mtu: 0, room: setup.buffer as isize, sent: Vec::new() };
         let mut engine = DatagramEngine::new(config, seed);
         let mut directory = Directory::default();
         let name = Name::new(id_of(rank), Paths::UDP);
         engine.add_endpoint(directory.add_endpoint(ENDPOINT, name, Secret::default()));
-        Self { rank, now: 0, engine, directory, socket, has_exited: false }
+        Self {
+            rank,
+            now: 0,
+            engine,
+            directory,
+            socket,
+            has_exited: false,
+            wavering: setup.wavers.then(|| Rng::with_seed(seed)),
+        }
     }
 
     fn connect(&mut self, rank: Rank) -> Peer {
@@ -199,7 +230,20 @@ impl Node {
         }
     }
 
+    fn waver(&mut self) {
+        let Some(random) = &mut self.wavering else { return };
+        if random.u8(..20) == 0 {
+            self.socket.long_mtu = if random.bool() { LONG_MTU } else { 0 };
+        }
+        let peer = random.usize(..200);
+        if let Some(address) = self.engine.address(peer) {
+            let mtu = random.usize(300..=self.socket.mtu);
+            self.engine.move_to(&mut self.socket, self.now, peer, address, mtu, &mut self.directory);
+        }
+    }
+
     pub(crate) fn advance(&mut self) {
+        self.waver();
         self.engine.advance(&mut self.socket, self.now, &mut self.directory);
     }
 

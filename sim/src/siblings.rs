@@ -68,8 +68,11 @@ struct Family {
 
 impl Family {
     fn new(rank: Rank, seed: u64) -> Self {
-        let mut node =
-            Node::new(rank, Setup { mtu: 1472, buffer: 1 << 20, checked: false, wraps: false }, seed);
+        let mut node = Node::new(
+            rank,
+            Setup { mtu: 1472, buffer: 1 << 20, slots: None, wavers: false, checked: false, wraps: false },
+            seed,
+        );
         let mut unsent = Vec::new();
         for endpoint in SIBLINGS {
             let own = name_of(rank, endpoint);

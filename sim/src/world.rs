@@ -59,7 +59,8 @@ impl Conditions {
             hop_delay: MICROSECOND,
             queue: 512 << 10,
         };
-        let setup = Setup { mtu: 1472, buffer: 416 << 10, checked: false, wraps: false };
+        let setup =
+            Setup { mtu: 1472, buffer: 416 << 10, slots: None, wavers: false, checked: false, wraps: false };
         Self { topology, faults: Faults::default(), setup, pauses: Vec::new() }
     }
 }
@@ -238,11 +239,14 @@ impl World {
 
     fn arrive(&mut self, datagram: Datagram) {
         let rank = datagram.to;
+        let Setup { slots, buffer, .. } = self.conditions.setup;
         let process = &mut self.processes[rank];
         if self.nodes[rank].has_exited {
             let at = self.now + 2 * self.conditions.topology.hop_delay;
             self.events_due.add(at, Event::PortUnreachable { rank: datagram.from, peer: rank });
-        } else if process.inbox_bytes + charge(&datagram) > self.conditions.setup.buffer {
+        } else if slots
+            .map_or(process.inbox_bytes + charge(&datagram) > buffer, |slots| process.inbox.len() == slots)
+        {
             self.buffer_overflows += 1;
         } else {
             process.inbox_bytes += charge(&datagram);

@@ -155,6 +155,10 @@ impl RdmaPool {
         self.members.iter().filter(|member| member.is_live()).map(|member| (member.peer, &member.ends[..]))
     }
 
+    pub(crate) fn stuck(&self) -> impl Iterator<Item = Peer> {
+        std::iter::empty()
+    }
+
     /// Has a peer's connection ended, with no blame and no warning. The next is made on the routes of that time.
     pub(crate) fn renew(&mut self, peer: Peer) {
         self.retire(|member| member.peer == peer);

@@ -46,7 +46,8 @@ pub struct VerbsSettings {
     pub gid: GidChoice,
     pub partition: Option<u16>,
     pub service_level: u8,
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
+    pub rails: usize,
     pub rc_limit: usize,
     /// This is `None` for `auto`.
     pub rdma_threshold: Option<usize>,
@@ -170,8 +171,17 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, text| ports(text).map(|value| settings.ports = value),
     },
     Setting {
+        name: "RAILS",
+        help: "How many RDMA ports a process keeps open, and stripes long transfers over",
+        accepts: "1 or 2",
+        default: "2",
+        apply: |settings, text| {
+            number(text).filter(|count| (1..=2).contains(count)).map(|value| settings.verbs.rails = value)
+        },
+    },
+    Setting {
         name: "RC_LIMIT",
-        help: "How many RC queue pairs for RDMA the endpoints of a domain may have; 0 keeps to UD",
+        help: "With how many peers a domain may have RC queue pairs for RDMA, and with how many for short messages; 0 keeps to UD",
         accepts: "a whole number",
         default: "64",
         apply: |settings, text| number(text).map(|value| settings.verbs.rc_limit = value),
@@ -202,9 +212,9 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "TRAFFIC_CLASS",
         help: "The traffic class of routed verbs packets; on RoCE, four times the DSCP plus the ECN bits",
-        accepts: "a number from 0 to 255",
-        default: "0",
-        apply: |settings, text| number(text).map(|value| settings.verbs.traffic_class = value),
+        accepts: "auto, or a number from 0 to 255",
+        default: "auto",
+        apply: |settings, text| traffic_class(text).map(|value| settings.verbs.traffic_class = value),
     },
     Setting {
         name: "UNEXPECTED_LIMIT",

@@ -93,6 +93,10 @@ pub(super) fn gid(text: &str) -> Option<GidChoice> {
     number(text).map(GidChoice::Index).or_else(|| subnet(text).map(GidChoice::Subnet))
 }
 
+pub(super) fn traffic_class(text: &str) -> Option<Option<u8>> {
+    if is_auto(text) { Some(None) } else { number(text).map(Some) }
+}
+
 /// Parses a partition key. Its top bit only marks full membership, so the other bits must not all be 0.
 pub(super) fn partition(text: &str) -> Option<Option<u16>> {
     if is_auto(text) { Some(None) } else { number::<u16>(text).filter(|key| key << 1 != 0).map(Some) }

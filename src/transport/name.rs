@@ -52,7 +52,7 @@ pub type EndpointId = u64;
 pub type PeerKey = u64;
 
 /// A UD queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct UdAddress {
     pub gid: Ipv6Addr,
     /// It is 0 on Ethernet.

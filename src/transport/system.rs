@@ -382,7 +382,7 @@ impl Transport for SystemTransport {
 
     fn open_bulk(&mut self, peer: Peer) -> Opened {
         let network = self.network.as_mut().filter(|_| !self.verifies);
-        network.map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory[peer]))
+        network.map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory))
     }
 
     fn next_bulk_alert(&mut self) -> Option<Peer> {

@@ -49,6 +49,8 @@ impl Plan {
         let setup = Setup {
             mtu: if is_marathon { MARATHON_MTU } else { pick(random, &[1472, 1472, 8972]) },
             buffer: pick(random, &[64 << 10, 208 << 10, 4 << 20]),
+            slots: pick(random, &[None, None, None, Some(16), Some(1024)]),
+            wavers: !is_marathon && random.u8(..4) == 0,
             checked: random.bool(),
             wraps: random.bool(),
         };
@@ -68,7 +70,9 @@ impl Plan {
             reordering: pick(random, &[0.0, 0.0, 0.01, 0.3]),
             lateness: pick(random, &[20 * MICROSECOND, MILLISECOND, 100 * MILLISECOND]),
             bursts: pick(random, &[0.0, 0.0, 0.002]),
-            silent_mtu: pick(random, &[None, None, None, Some(SAFE_MTU), Some(1400)]),
+            // Each move forgets that there is such a hop, so together they might never get past it.
+            silent_mtu: pick(random, &[None, None, None, Some(SAFE_MTU), Some(1400)])
+                .filter(|_| !setup.wavers),
             partitions,
         };
         let pauses = 0..pick(random, &[0, 0, 1, 3]);

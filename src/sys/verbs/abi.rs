@@ -619,6 +619,12 @@ pub struct ibv_srq_attr {
     pub max_sge: u32,
     pub srq_limit: u32,
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ibv_srq_init_attr {
+    pub srq_context: *mut ::std::os::raw::c_void,
+    pub attr: ibv_srq_attr,
+}
 pub mod ibv_srq_type {
     pub type Type = ::std::os::raw::c_uint;
     pub const IBV_SRQT_BASIC: Type = 0;
@@ -1773,6 +1779,11 @@ pub mod declared {
             cq_context: *mut *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int;
         pub fn ibv_ack_cq_events(cq: *mut ibv_cq, nevents: ::std::os::raw::c_uint);
+        pub fn ibv_create_srq(
+            pd: *mut ibv_pd,
+            srq_init_attr: *mut ibv_srq_init_attr,
+        ) -> *mut ibv_srq;
+        pub fn ibv_destroy_srq(srq: *mut ibv_srq) -> ::std::os::raw::c_int;
         pub fn ibv_create_qp(
             pd: *mut ibv_pd,
             qp_init_attr: *mut ibv_qp_init_attr,

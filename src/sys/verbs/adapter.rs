@@ -6,6 +6,8 @@ use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
@@ -20,6 +22,7 @@ const HOP_LIMIT: u8 = 64;
 pub(super) struct Device {
     pub(super) channel: *mut ibv_comp_channel,
     pub(super) context: Context,
+    has_failed: AtomicBool,
 }
 
 // SAFETY: libibverbs is thread safe.
@@ -45,9 +48,12 @@ unsafe impl Sync for Adapter {}
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     PortDown(u8),
-    PortUp(u8),
-    NewLid(u8),
-    NewGids(u8),
+    /// The port may have come up, or have another LID, other GIDs or other partitions.
+    PortChanged(u8),
+    /// The queue pair with this number has stopped.
+    QueuePairFailed(u32),
+    /// A completion queue or a shared receive queue is of no more use.
+    QueueFailed,
     DeviceFailed,
     Other,
 }
@@ -58,7 +64,7 @@ impl Adapter {
         let limits = context.attributes()?;
         // SAFETY: the context is open.
         let channel = made(unsafe { ibv_create_comp_channel(context.0.as_ptr()) })?.as_ptr();
-        let adapter = Self::on(Arc::new(Device { channel, context }), limits)?;
+        let adapter = Self::on(Arc::new(Device { channel, context, has_failed: false.into() }), limits)?;
         fcntl_setfl(adapter.notifications(), OFlags::NONBLOCK)?;
         fcntl_setfl(adapter.events(), OFlags::NONBLOCK)?;
         Ok(adapter)
@@ -81,15 +87,36 @@ impl Adapter {
         self.limits.max_qp_wr.min(self.limits.max_cqe) as usize
     }
 
-    /// Returns a port's partition keys, by index. A key of 0 marks an entry that is not in use.
-    pub(crate) fn partition_keys(&self, port: u8) -> io::Result<Vec<u16>> {
-        let read = |index| {
+    /// Returns the most entries that a shared receive queue can have, which is 0 if there are none.
+    pub(crate) fn deepest_shared_queue(&self) -> usize {
+        if self.limits.max_srq > 0 { self.limits.max_srq_wr as usize } else { 0 }
+    }
+
+    pub(crate) fn deepest_completion_queue(&self) -> usize {
+        self.limits.max_cqe as usize
+    }
+
+    /// Notes that the device has refused what a working one never does, such as a poll.
+    #[cold]
+    pub(super) fn note_failure(&self) {
+        self.device.has_failed.store(true, Relaxed);
+    }
+
+    /// Whether that has happened, in any protection domain on the device.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.device.has_failed.load(Relaxed)
+    }
+
+    /// Lists a port's partition keys, by index. A key of 0 marks an entry that is not in use or cannot be read. Each
+    /// is read from a file, and only when it is asked for.
+    pub(crate) fn partition_keys(&self, port: u8) -> io::Result<impl Iterator<Item = u16>> {
+        let read = move |index| {
             let mut key = 0;
             // SAFETY: the context is open and the key writable.
-            checked(unsafe { ibv_query_pkey(self.device.context.0.as_ptr(), port, index, &mut key) })?;
-            Ok(u16::from_be(key))
+            let status = unsafe { ibv_query_pkey(self.device.context.0.as_ptr(), port, index, &mut key) };
+            if status == 0 { u16::from_be(key) } else { 0 }
         };
-        (0..self.device.context.port(port)?.pkey_tbl_len.into()).map(read).collect()
+        Ok((0..self.device.context.port(port)?.pkey_tbl_len.into()).map(read))
     }
 
     /// Returns a descriptor that is readable once a completion queue that was armed has a new entry.
@@ -117,22 +144,29 @@ impl Adapter {
 
     pub(crate) fn next_event(&self) -> Option<Event> {
         use ibv_event_type::*;
-        // SAFETY: an event is plain data, which the call fills. The port's number counts only for a port's events.
-        let (kind, port) = unsafe {
+        // SAFETY: an event is plain data, which the call fills. Its type says which element it has, and an object
+        // cannot be destroyed until its event is acknowledged.
+        unsafe {
             let mut event: ibv_async_event = zeroed();
             checked(ibv_get_async_event(self.device.context.0.as_ptr(), &mut event)).ok()?;
-            let read = (event.event_type, event.element.port_num as u8);
+            let read = match event.event_type {
+                IBV_EVENT_PORT_ERR => Event::PortDown(event.element.port_num as u8),
+                IBV_EVENT_PORT_ACTIVE
+                | IBV_EVENT_LID_CHANGE
+                | IBV_EVENT_GID_CHANGE
+                | IBV_EVENT_PKEY_CHANGE
+                | IBV_EVENT_SM_CHANGE
+                | IBV_EVENT_CLIENT_REREGISTER => Event::PortChanged(event.element.port_num as u8),
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                    Event::QueuePairFailed((*event.element.qp).qp_num)
+                }
+                IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Event::QueueFailed,
+                IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
+                _ => Event::Other,
+            };
             ibv_ack_async_event(&mut event);
-            read
-        };
-        Some(match kind {
-            IBV_EVENT_PORT_ERR => Event::PortDown(port),
-            IBV_EVENT_PORT_ACTIVE => Event::PortUp(port),
-            IBV_EVENT_LID_CHANGE => Event::NewLid(port),
-            IBV_EVENT_GID_CHANGE => Event::NewGids(port),
-            IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
-            _ => Event::Other,
-        })
+            Some(read)
+        }
     }
 }
 
@@ -204,7 +238,7 @@ impl AddressHandle {
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        // SAFETY: it is ours. A send that still names it fails, and no worse.
+        // SAFETY: it is ours, and its owner keeps it until no send names it.
         unsafe { ibv_destroy_ah(self.handle.as_ptr()) };
     }
 }

@@ -77,6 +77,10 @@ costs! {
     peak_pinned_bytes,
     /// This counts the RC queue pairs that were connected.
     connections,
+    /// This counts those that were connected for datagrams, which the last does not.
+    circuits,
+    /// So many bytes of datagrams' bodies were copied into send slots, since they were neither inline nor in the arena.
+    staged_bytes,
 }
 
 impl Costs {

@@ -93,11 +93,13 @@ exports! {
             context: *mut ibv_context, depth: c_int, user: *mut c_void, channel: *mut ibv_comp_channel, vector: c_int
         ) -> *mut ibv_cq;
         c"IBVERBS_1.1" fn ibv_create_qp(domain: *mut ibv_pd, wanted: *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        c"IBVERBS_1.1" fn ibv_create_srq(domain: *mut ibv_pd, wanted: *mut ibv_srq_init_attr) -> *mut ibv_srq;
         c"IBVERBS_1.1" fn ibv_dealloc_pd(domain: *mut ibv_pd) -> c_int;
         c"IBVERBS_1.1" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int;
         c"IBVERBS_1.1" fn ibv_destroy_ah(handle: *mut ibv_ah) -> c_int;
         c"IBVERBS_1.1" fn ibv_destroy_cq(queue: *mut ibv_cq) -> c_int;
         c"IBVERBS_1.1" fn ibv_destroy_qp(pair: *mut ibv_qp) -> c_int;
+        c"IBVERBS_1.1" fn ibv_destroy_srq(queue: *mut ibv_srq) -> c_int;
         c"IBVERBS_1.1" fn ibv_free_device_list(list: *mut *mut ibv_device);
         c"IBVERBS_1.1" fn ibv_get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int;
         c"IBVERBS_1.1" fn ibv_get_cq_event(
@@ -197,4 +199,5 @@ driver_calls! {
     req_notify_cq as fn ibv_req_notify_cq(queue: ibv_cq, solicited_only: c_int);
     post_send as fn ibv_post_send(pair: ibv_qp, first: *mut ibv_send_wr, refused: *mut *mut ibv_send_wr);
     post_recv as fn ibv_post_recv(pair: ibv_qp, first: *mut ibv_recv_wr, refused: *mut *mut ibv_recv_wr);
+    post_srq_recv as fn ibv_post_srq_recv(queue: ibv_srq, first: *mut ibv_recv_wr, refused: *mut *mut ibv_recv_wr);
 }

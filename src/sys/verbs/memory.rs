@@ -84,6 +84,18 @@ impl Pin {
         Self::of_application(adapter, bytes, access, order)
     }
 
+    /// Pins pages of our own, and hides them from a child.
+    ///
+    /// # Safety
+    /// The pin is dropped before the pages, and no Rust reference covers bytes while the adapter writes them.
+    pub(super) unsafe fn own(adapter: &Arc<Adapter>, pages: &Pages) -> io::Result<Self> {
+        // SAFETY: no child uses the pages; the rest is passed on from the caller.
+        unsafe {
+            mm::madvise(pages.start.cast(), pages.len, Advice::LinuxDontFork)?;
+            Self::new(adapter, pages.start.addr()..pages.start.addr() + pages.len, Access::LOCAL_WRITE, Order::Relaxed)
+        }
+    }
+
     fn of_application(
         adapter: &Arc<Adapter>,
         bytes: Range<usize>,
@@ -169,12 +181,8 @@ unsafe impl Sync for Slots {}
 impl Slots {
     pub(super) fn new(adapter: &Arc<Adapter>, count: usize, stride: usize) -> io::Result<Self> {
         let pages = Pages::map(count * stride)?;
-        let bytes = pages.start.addr()..pages.start.addr() + pages.len;
-        // SAFETY: the mapping is fresh, and is unmapped only after its pin has been dropped.
-        unsafe {
-            mm::madvise(pages.start.cast(), pages.len, Advice::LinuxDontFork)?;
-            Ok(Self { pin: Pin::new(adapter, bytes, Access::LOCAL_WRITE, Order::Relaxed)?, pages, stride })
-        }
+        // SAFETY: the pin is dropped first, and the users of a slot see to it that the adapter has it alone.
+        Ok(Self { pin: unsafe { Pin::own(adapter, &pages) }?, pages, stride })
     }
 
     /// # Safety

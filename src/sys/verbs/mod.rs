@@ -3,6 +3,8 @@
 #[rustfmt::skip]
 mod abi;
 mod adapter;
+mod arena;
+mod circuit;
 mod costs;
 mod datagram;
 mod fork;
@@ -10,13 +12,17 @@ mod library;
 mod memory;
 mod ports;
 mod queue;
+mod receiving;
 mod reliable;
+mod sending;
 
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
 pub(crate) use adapter::{Adapter, AddressHandle, Event, Route};
+pub(crate) use arena::{Arena, Bytes, PinnedArena};
+pub(crate) use circuit::{Circuit, CircuitEnd};
 pub(crate) use costs::Costs;
 pub(crate) use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, POLL_BATCH, Source, open_datagrams,
@@ -24,8 +30,8 @@ pub(crate) use datagram::{
 };
 pub(crate) use fork::{is_pinning_fork_safe, may_pins_outlast_their_use};
 pub(crate) use memory::{Access, Pin, memory_limit, pinning_limit};
-pub(crate) use ports::own_numa_node;
 pub use ports::{Gid, VerbsPort, device_names, query_ports};
+pub(crate) use ports::{efa_device, own_numa_node};
 pub(crate) use queue::Membership;
 pub(crate) use reliable::{
     BOUNCE_BYTES, BOUNCE_LEN, Direction, QueueError, QueueParameters, RdmaRequest, ReliableQueue,

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::mem::zeroed;
 use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
 use super::abi::*;
@@ -29,7 +30,15 @@ pub struct VerbsPort {
     pub longest_transfer: usize,
     pub gigabits: u32,
     pub numa_node: Option<u32>,
+    /// The administrator has set this for all RoCE traffic on the port.
+    pub traffic_class: Option<u8>,
     pub gids: Vec<Gid>,
+}
+
+impl std::fmt::Display for VerbsPort {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.device, self.number)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,14 +61,19 @@ impl Devices {
         Ok(Self { list, count: count as usize })
     }
 
-    /// Lists the devices by name. It leaves out iWARP and usNIC, which have no UD queue pairs of this kind.
-    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
+    /// Lists by name the devices of which `is_wanted` holds.
+    fn named(&self, is_wanted: fn(&ibv_device) -> bool) -> impl Iterator<Item = (String, *mut ibv_device)> {
         // SAFETY: the list holds that many devices, each with a name, until it is dropped.
-        (0..self.count).filter_map(|index| unsafe {
+        (0..self.count).filter_map(move |index| unsafe {
             let device = *self.list.as_ptr().add(index);
             let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
-            ((*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB).then_some((name, device))
+            is_wanted(&*device).then_some((name, device))
         })
+    }
+
+    /// Leaves out iWARP, usNIC and EFA, which lack InfiniBand's kinds of queue pair.
+    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
+        self.named(|device| device.transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
     }
 }
 
@@ -79,6 +93,13 @@ impl Context {
         let (_, device) = devices.iter().find(|(found, _)| found == name).ok_or(io::ErrorKind::NotFound)?;
         // SAFETY: the list is still there.
         made(unsafe { ibv_open_device(device) }).map(Self)
+    }
+
+    /// Returns the device's folder in sysfs.
+    fn folder(&self) -> PathBuf {
+        // SAFETY: an open context keeps its device, whose path ends with a NUL.
+        let path = unsafe { CStr::from_ptr((*self.0.as_ref().device).ibdev_path.as_ptr()) };
+        path.to_string_lossy().into_owned().into()
     }
 
     pub(super) fn attributes(&self) -> io::Result<ibv_device_attr> {
@@ -122,12 +143,20 @@ pub fn device_names() -> io::Result<Vec<String>> {
     Ok(Devices::list()?.iter().map(|(name, _)| name).collect())
 }
 
+/// Names an adapter of Amazon's EFA, if there is one. No other driver leaves the type of its node unspecified.
+pub(crate) fn efa_device() -> Option<String> {
+    let devices = Devices::list().ok()?;
+    let mut found = devices.named(|device| device.node_type == ibv_node_type::IBV_NODE_UNSPECIFIED);
+    found.next().map(|(name, _)| name)
+}
+
 /// Opens a device, and describes each of its ports.
 pub fn query_ports(device: &str) -> io::Result<Vec<VerbsPort>> {
     let context = Context::open(device)?;
     let numbers = 1..=context.attributes()?.phys_port_cnt;
     let ports = numbers.clone().map(|number| context.port(number)).collect::<io::Result<Vec<_>>>()?;
     let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
+    let folder = context.folder();
     let described = numbers.zip(ports).map(|(number, port)| VerbsPort {
         device: device.to_owned(),
         number,
@@ -137,8 +166,9 @@ pub fn query_ports(device: &str) -> io::Result<Vec<VerbsPort>> {
         needs_gids: port.link_layer == LINK_LAYER_ETHERNET || port.flags & GRH_REQUIRED != 0,
         mtu: 128 << port.active_mtu,
         longest_transfer: port.max_msg_sz as usize,
-        gigabits: sysfs_number(device, &format!("ports/{number}/rate")).unwrap_or(0),
-        numa_node: sysfs_number(device, "device/numa_node"),
+        gigabits: sysfs_number(&folder.join(format!("ports/{number}/rate")), "").unwrap_or(0),
+        numa_node: sysfs_number(&folder.join("device/numa_node"), ""),
+        traffic_class: sysfs_number(&folder.join(format!("tc/{number}/traffic_class")), "Global tclass="),
         gids: gids.iter().filter(|entry| entry.port_num == u32::from(number)).filter_map(describe).collect(),
     });
     Ok(described.collect())
@@ -154,11 +184,11 @@ fn describe(entry: &ibv_gid_entry) -> Option<Gid> {
     })
 }
 
-/// Reads the whole number that a file starts with, as in `2.5 Gb/sec (1X SDR)`. The -1 of an unknown NUMA node gives
-/// `None`.
-fn sysfs_number(device: &str, file: &str) -> Option<u32> {
-    let text = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/{file}")).ok()?;
-    text.split([' ', '.', '\n']).next()?.parse().ok()
+/// Reads the whole number that follows `prefix` at the start of a file, as in `2.5 Gb/sec (1X SDR)`. The -1 of an unknown
+/// NUMA node gives `None`.
+fn sysfs_number<T: std::str::FromStr>(file: &Path, prefix: &str) -> Option<T> {
+    let text = std::fs::read_to_string(file).ok()?;
+    text.strip_prefix(prefix)?.split([' ', '.', '\n']).next()?.parse().ok()
 }
 
 pub(crate) fn own_numa_node() -> Option<u32> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::library::*;
+use super::receiving::SharedReceiveQueue;
 use super::{Adapter, checked, made};
 
 /// No attribute tells how much a device takes inline, so these are tried in turn. More would lengthen every request.
@@ -16,7 +17,6 @@ const INLINE_SIZES: [u32; 5] = [188, 96, 64, 32, 0];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Membership {
     pub port: u8,
-    pub is_ethernet: bool,
     pub partition_index: u16,
 }
 
@@ -26,8 +26,13 @@ pub(super) struct WorkCompletionQueue {
     adapter: Arc<Adapter>,
 }
 
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for WorkCompletionQueue {}
+// SAFETY: libibverbs is thread safe.
+unsafe impl Sync for WorkCompletionQueue {}
+
 impl WorkCompletionQueue {
-    fn new(adapter: &Arc<Adapter>, depth: usize) -> io::Result<Self> {
+    pub(super) fn new(adapter: &Arc<Adapter>, depth: usize) -> io::Result<Self> {
         // SAFETY: the context and the channel are open.
         let queue = unsafe {
             ibv_create_cq(
@@ -45,11 +50,13 @@ impl WorkCompletionQueue {
     pub(super) fn poll<'a>(&self, space: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
         // SAFETY: the call fills as many entries as it returns, in every field that is read.
         unsafe {
-            let count = ibv_poll_cq(self.queue.as_ptr(), space.len() as _, space.as_mut_ptr().cast()).max(0);
-            if count > 0 {
-                self.adapter.costs.fruitful_polls.add(1);
+            let count = ibv_poll_cq(self.queue.as_ptr(), space.len() as _, space.as_mut_ptr().cast());
+            match count {
+                0 => {}
+                1.. => self.adapter.costs.fruitful_polls.add(1),
+                _ => self.adapter.note_failure(),
             }
-            std::slice::from_raw_parts(space.as_ptr().cast(), count as usize)
+            std::slice::from_raw_parts(space.as_ptr().cast(), count.max(0) as usize)
         }
     }
 
@@ -67,12 +74,21 @@ impl Drop for WorkCompletionQueue {
     }
 }
 
-/// A queue pair, with a completion queue of its own for each direction.
+/// Where a queue pair's receives are posted, and where they complete.
+pub(super) struct ReceiveSide {
+    pub completions: Arc<WorkCompletionQueue>,
+    /// This is 0 if the receives are shared.
+    pub depth: usize,
+    pub shared: Option<Arc<SharedReceiveQueue>>,
+}
+
+/// A queue pair, with a completion queue of its own for its sends.
 pub(super) struct QueuePair {
-    pair: NonNull<ibv_qp>,
+    pub(super) pair: NonNull<ibv_qp>,
     pub(super) sent: WorkCompletionQueue,
-    pub(super) received: WorkCompletionQueue,
-    inline_limit: usize,
+    pub(super) received: Arc<WorkCompletionQueue>,
+    _shared_receives: Option<Arc<SharedReceiveQueue>>,
+    pub(super) inline_limit: usize,
 }
 
 // SAFETY: libibverbs is thread safe.
@@ -87,19 +103,41 @@ impl QueuePair {
         sends: usize,
         receives: usize,
     ) -> io::Result<Self> {
+        let completions = Arc::new(WorkCompletionQueue::new(adapter, receives)?);
+        Self::create(adapter, kind, sends, 1, ReceiveSide { completions, depth: receives, shared: None })
+    }
+
+    /// Makes one whose requests can have a header and a body in different places.
+    pub(super) fn for_datagrams(
+        adapter: &Arc<Adapter>,
+        kind: ibv_qp_type::Type,
+        sends: usize,
+        receive_side: ReceiveSide,
+    ) -> io::Result<Self> {
+        Self::create(adapter, kind, sends, 2, receive_side)
+    }
+
+    fn create(
+        adapter: &Arc<Adapter>,
+        kind: ibv_qp_type::Type,
+        sends: usize,
+        max_send_sge: u32,
+        receive_side: ReceiveSide,
+    ) -> io::Result<Self> {
+        let ReceiveSide { completions: received, depth: receives, shared } = receive_side;
         let sent = WorkCompletionQueue::new(adapter, sends)?;
-        let received = WorkCompletionQueue::new(adapter, receives)?;
         let create = |max_inline_data| {
             // SAFETY: the attributes are plain data, and the queues outlive the pair.
             unsafe {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: sent.queue.as_ptr(),
                     recv_cq: received.queue.as_ptr(),
+                    srq: shared.as_ref().map_or(null_mut(), |shared| shared.queue.as_ptr()),
                     cap: ibv_qp_cap {
                         max_send_wr: sends as u32,
                         max_recv_wr: receives as u32,
-                        max_send_sge: 1,
-                        max_recv_sge: 1,
+                        max_send_sge,
+                        max_recv_sge: shared.is_none().into(),
                         max_inline_data,
                     },
                     qp_type: kind,
@@ -112,7 +150,7 @@ impl QueuePair {
         let [first, others @ ..] = INLINE_SIZES;
         let (pair, inline_limit) =
             others.into_iter().fold(create(first), |made, size| made.or_else(|_| create(size)))?;
-        Ok(Self { pair, sent, received, inline_limit: inline_limit as usize })
+        Ok(Self { pair, sent, received, _shared_receives: shared, inline_limit: inline_limit as usize })
     }
 
     #[inline]
@@ -178,20 +216,6 @@ impl QueuePair {
                 (*first.add(index - 1)).next = first.add(index);
             }
             checked(ibv_post_send(self.pair.as_ptr(), first, &mut null_mut()))
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::post_sends`].
-    pub(super) unsafe fn post_receives(&self, requests: &mut [ibv_recv_wr]) -> io::Result<()> {
-        self.adapter().costs.receive_posts.add(1);
-        let first = requests.as_mut_ptr();
-        // SAFETY: each link stays inside the slice; the rest is passed on from the caller.
-        unsafe {
-            for index in 1..requests.len() {
-                (*first.add(index - 1)).next = first.add(index);
-            }
-            checked(ibv_post_recv(self.pair.as_ptr(), first, &mut null_mut()))
         }
     }
 }

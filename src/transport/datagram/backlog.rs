@@ -1,13 +1,16 @@
 //! The bytes of a stream that the peer has not acknowledged: the resend copy.
 
+use std::sync::Arc;
+
 use crate::sys::span::{Span, SpanMut};
+use crate::sys::verbs::{Arena, Bytes};
 
 const SMALLEST: usize = 512;
 
 /// A ring that grows on demand.
 #[derive(Debug)]
 pub(super) struct Backlog {
-    bytes: Box<[u8]>,
+    bytes: Bytes,
     /// The position that lies at index 0, modulo the capacity.
     origin: u64,
     pub start: u64,
@@ -16,7 +19,7 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub(super) fn new(first: u64) -> Self {
-        Self { bytes: Box::default(), origin: first, start: first, end: first }
+        Self { bytes: Bytes::on_heap(0), origin: first, start: first, end: first }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -27,11 +30,11 @@ impl Backlog {
         (position - self.origin) as usize & self.bytes.len().wrapping_sub(1)
     }
 
-    /// Makes room for `more` bytes.
+    /// Makes room for `more` bytes, in `arena` if they are more than a few.
     #[inline]
-    pub(super) fn reserve(&mut self, more: usize) {
+    pub(super) fn reserve(&mut self, more: usize, arena: Option<&Arc<Arena>>) {
         if self.len() + more > self.bytes.len() {
-            self.grow(more);
+            self.grow(more, arena);
         } else if self.start == self.end {
             // Starting over reuses the lines that are in the cache.
             self.origin = self.start;
@@ -39,13 +42,17 @@ impl Backlog {
     }
 
     #[cold]
-    fn grow(&mut self, more: usize) {
-        let mut grown = Vec::with_capacity((self.len() + more).next_power_of_two().max(SMALLEST));
-        while grown.len() < self.len() {
-            grown.extend_from_slice(self.run(self.start + grown.len() as u64, usize::MAX));
+    fn grow(&mut self, more: usize, arena: Option<&Arc<Arena>>) {
+        let capacity = (self.len() + more).next_power_of_two().max(SMALLEST);
+        let in_arena = arena.filter(|_| capacity > SMALLEST).and_then(|arena| arena.allocate(capacity));
+        let mut grown = in_arena.unwrap_or_else(|| Bytes::on_heap(capacity));
+        let mut copied = 0;
+        while copied < self.len() {
+            let run = self.run(self.start + copied as u64, usize::MAX);
+            grown[copied..][..run.len()].copy_from_slice(run);
+            copied += run.len();
         }
-        grown.resize(grown.capacity(), 0);
-        self.bytes = grown.into();
+        self.bytes = grown;
         self.origin = self.start;
     }
 

@@ -1,22 +1,25 @@
 //! What an engine is set up with, and the packets that it can send without a session.
 
 use std::mem::offset_of;
+use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use crate::sys::verbs::Arena;
 use crate::transport::directory::{LocalEndpoint, Process};
 use crate::transport::name::Name;
 use crate::transport::secret::{Claim, Medium};
 
-use super::packet::{Header, Introduction, Kind, Packet, Reason};
-use super::{ByCarrier, Wire};
+use super::packet::{Header, Introduction, Kind, Packet, Reason, overhead};
+use super::{ByCarrier, Capacity, Wire};
 
 /// What holds for all the endpoints of an engine.
 pub struct Config {
     /// Peers are told of it, for their messages.
     pub process: Process,
-    /// How many bytes of payload each carrier's receive buffers hold.
-    pub receive_capacity: ByCarrier<usize>,
+    pub receive_capacity: ByCarrier<Capacity>,
+    /// Sessions on the preferred carrier keep their resend copies here, as far as there is room.
+    pub arena: Option<Arc<Arena>>,
     /// Whether every datagram carries a checksum.
     pub checked: bool,
     /// It picks where a stream starts, of which 48 bits count.
@@ -33,8 +36,13 @@ impl Config {
         header: Header,
     ) -> bool {
         let proof = from.secret.prove(claim(&from.name, &header));
-        let introduction = Introduction::new(from.name, proof, &self.process, wire.mtu(to));
-        self.send(wire, to, header, introduction.as_bytes())
+        let mtu = wire.mtu(to);
+        let introduction = Introduction::new(from.name, proof, &self.process, mtu);
+        // Whoever asks at a socket address gets no more than it needs to say hello.
+        let is_of_session = header.to != 0 && header.kind_bits() != Kind::Identity as u8;
+        let room = mtu.saturating_sub(overhead(self.checked) + size_of::<Introduction>());
+        let wires_part = if is_of_session { wire.introduction(room) } else { Vec::new() };
+        self.send(wire, to, header, &[introduction.as_bytes(), &wires_part].concat())
     }
 
     pub fn reset<W: Wire>(&self, wire: &mut W, to: W::Address, offender: &Header, reason: Reason) {

@@ -1,11 +1,61 @@
-//! Divides the receive buffer among the peers that are sending bulk, so that an incast does not overrun it.
+//! Divides the receive buffers among the peers that are sending, so that an incast does not overrun them.
 
-use super::packet::WINDOW_UNIT;
+use super::packet::{Header, WINDOW_UNIT};
 use super::{MILLISECOND, Time};
 
 const PERIOD: Time = 16 * MILLISECOND;
+/// No idle peer gets more than this share of the slots, since it keeps its grant however many others come later.
+const LEAST_IDLE_SHARES: usize = 32;
 
-/// Counts the sessions that have sent bulk lately, over all the endpoints that share the buffer.
+/// What a carrier's receive buffers offer to data. Acknowledgements and probes need room beside it.
+#[derive(Clone, Copy, Debug)]
+pub enum Capacity {
+    Bytes(usize),
+    /// Each datagram takes a whole slot, however short it is.
+    Slots(usize),
+}
+
+/// How much a peer may have in flight.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grant {
+    /// It counts datagrams if there is an idle window, and otherwise units of [`WINDOW_UNIT`] bytes.
+    window: u16,
+    /// A sender that has paused no longer counts among those who share the slots, and starts again with this.
+    idle_window: u8,
+}
+
+impl Grant {
+    #[inline]
+    pub(super) fn of(header: &Header) -> Self {
+        Self { window: header.window.get(), idle_window: header.idle_window }
+    }
+
+    #[inline]
+    pub(super) fn stated_in(self, header: Header) -> Header {
+        Header { window: self.window.into(), idle_window: self.idle_window, ..header }
+    }
+
+    #[inline]
+    pub(super) fn bytes(self) -> usize {
+        if self.idle_window == 0 { usize::from(self.window) * WINDOW_UNIT } else { usize::MAX }
+    }
+
+    /// It is never 0, so that no window closes.
+    #[inline]
+    pub(super) fn datagrams(self) -> usize {
+        if self.idle_window == 0 { usize::MAX } else { self.window.max(1).into() }
+    }
+
+    pub(super) fn after_pause(self) -> Self {
+        if self.idle_window == 0 {
+            self
+        } else {
+            Self { window: self.window.min(self.idle_window.into()), ..self }
+        }
+    }
+}
+
+/// Counts the sessions that have sent much lately by one carrier, over all the endpoints that share its buffers.
 #[derive(Debug, Default)]
 pub(super) struct Grants {
     period: u32,
@@ -14,23 +64,33 @@ pub(super) struct Grants {
 }
 
 impl Grants {
-    /// Notes a datagram from a peer that last sent bulk in `last_period`.
+    /// Notes a datagram from a peer that was last counted in `last_period`. It `counts` if it takes much of the buffers.
     #[inline]
-    pub(super) fn note(&mut self, now: Time, last_period: &mut u32, is_bulk: bool) {
+    pub(super) fn note(&mut self, now: Time, last_period: &mut u32, counts: bool) {
         let period = (now / PERIOD + 1) as u32;
         if period != self.period {
             self.senders_before = if period == self.period.wrapping_add(1) { self.senders_now } else { 0 };
             self.senders_now = 0;
             self.period = period;
         }
-        if is_bulk && std::mem::replace(last_period, period) != period {
+        if counts && std::mem::replace(last_period, period) != period {
             self.senders_now += 1;
         }
     }
 
-    /// Returns each peer's grant, as a header states it.
-    pub(super) fn window(&self, capacity: usize) -> u16 {
+    /// Returns each peer's grant, when so many `sessions` could begin to send at once.
+    #[inline]
+    pub(super) fn grant(&self, capacity: Capacity, sessions: usize) -> Grant {
         let senders = self.senders_now.max(self.senders_before).max(1);
-        (capacity / WINDOW_UNIT / senders).min(u16::MAX.into()) as u16
+        let (window, idle_window) = match capacity {
+            Capacity::Bytes(bytes) => (bytes / WINDOW_UNIT / senders, 0),
+            Capacity::Slots(slots) => {
+                ((slots / senders).max(2), (slots / sessions.max(LEAST_IDLE_SHARES)).max(1))
+            }
+        };
+        Grant {
+            window: window.min(u16::MAX.into()) as u16,
+            idle_window: idle_window.min(u8::MAX.into()) as u8,
+        }
     }
 }

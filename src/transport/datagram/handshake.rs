@@ -13,6 +13,7 @@ use crate::transport::{CLOSED, GAVE_UP, OTHER_KEY};
 
 use super::config::has_key_of;
 use super::congestion::MAX_PROBE_INTERVAL;
+use super::grants::Grant;
 use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Receiver;
 use super::sender::Sender;
@@ -26,6 +27,7 @@ const FIRST_INTERVAL: Time = 2 * MILLISECOND;
 const PREFERRED_ROUNDS: u8 = 8;
 /// Below this, headers would leave no room for data.
 const LEAST_MTU: usize = 256;
+const MOST_CANDIDATES: usize = 80;
 
 /// An address at which the peer may be.
 #[derive(Clone, Copy, Debug)]
@@ -36,10 +38,10 @@ struct Candidate<A> {
 
 /// What a peer's hello or welcome says of its side of the session.
 #[derive(Clone, Copy, Debug)]
-struct PeerParameters {
+pub(super) struct PeerParameters {
     first: Position,
-    window: u16,
-    mtu: u16,
+    grant: Grant,
+    pub mtu: u16,
 }
 
 /// A session whose handshake is under way.
@@ -107,24 +109,26 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Sends one round of hellos, and sets the time of the next.
     pub(super) fn say_hello(&mut self, wire: &mut W, now: Time, peer: Peer, directory: &Directory) {
-        let grants = self.current_grants();
+        let grants = ByCarrier::from_fn(|carrier| self.grant(carrier));
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         let local = directory.endpoint_of(peer);
-        let head_start = match W::carrier(&opening.candidates[0].address) {
-            Carrier::Preferred => PREFERRED_ROUNDS,
-            Carrier::Basic => 1,
-        };
-        let count = if opening.rounds < head_start { 1 } else { usize::MAX };
-        for (index, &Candidate { address, .. }) in opening.candidates.iter().enumerate().take(count) {
+        let best = W::carrier(&opening.candidates[0].address);
+        let head_start = if best == Carrier::Preferred { PREFERRED_ROUNDS } else { 1 };
+        opening.awaits_route = false;
+        for (index, &Candidate { address, .. }) in opening.candidates.iter().enumerate() {
             let carrier = W::carrier(&address);
-            let header = Header {
+            if opening.rounds < head_start && index > 0 && carrier == Carrier::Basic {
+                continue;
+            }
+            let header = grants[carrier].stated_in(Header {
                 position: opening.first,
                 serial: (index as u16).into(),
-                window: grants[carrier].into(),
                 ..Header::new(Kind::Hello, local.name.id(), directory[peer].name.id())
-            };
+            });
             let has_left = self.config.introduce(wire, address, local, header);
-            opening.awaits_route = !has_left && carrier == Carrier::Preferred;
+            // Further routes do not hold first contact up, since there may always be one that is being sought.
+            opening.awaits_route |=
+                !has_left && index == 0 && opening.rounds < PREFERRED_ROUNDS && carrier == Carrier::Preferred;
         }
         let interval = (FIRST_INTERVAL << opening.rounds.min(16)).min(MAX_PROBE_INTERVAL);
         opening.hello_at = now + interval - self.random.u64(..interval / 4);
@@ -133,19 +137,30 @@ impl<W: Wire> DatagramEngine<W> {
         }
     }
 
-    /// Repeats the hello of an open session to another address. A peer that is there answers, and nothing changes.
-    pub fn repeat_hello(&mut self, wire: &mut W, peer: Peer, address: W::Address, directory: &Directory) {
-        if let Some(session) = self.session(peer) {
-            let header = Header {
-                position: session.own_first,
-                window: self.current_grants()[W::carrier(&address)].into(),
-                ..Header::new(Kind::Hello, session.own_id, session.their_id)
-            };
-            self.config.introduce(wire, address, directory.endpoint_of(peer), header);
+    /// Lists the peers whose first contact is under way and prefers the preferred carrier. With each comes whether
+    /// it has no address on the other.
+    pub fn preferred_openings(&self) -> impl Iterator<Item = (Peer, bool)> {
+        let is_preferred =
+            |candidate: &Candidate<W::Address>| W::carrier(&candidate.address) == Carrier::Preferred;
+        let openings = self.openings.iter().filter(move |(_, opening)| is_preferred(&opening.candidates[0]));
+        openings.map(move |(&peer, opening)| (peer, opening.candidates.iter().all(is_preferred)))
+    }
+
+    /// Has one of those first contacts try further addresses on the preferred carrier, which get its rounds afresh.
+    pub fn add_candidates(&mut self, now: Time, peer: Peer, addresses: impl IntoIterator<Item = W::Address>) {
+        let Some(opening) = self.openings.get_mut(&peer) else { return };
+        for address in addresses {
+            let is_new = opening.candidates.iter().all(|candidate| candidate.address != address);
+            if is_new && opening.candidates.len() < MOST_CANDIDATES {
+                opening.candidates.push(Candidate { address, has_refused: false });
+                opening.rounds = 0;
+                opening.hello_at = now;
+                self.deadline = now;
+            }
         }
     }
 
-    /// Takes a hello or a welcome for `endpoint`. Returns false if it is stray.
+    /// Takes a packet with an introduction for `endpoint`. Returns false if it is stray.
     pub(super) fn handle_handshake(
         &mut self,
         wire: &mut W,
@@ -179,7 +194,13 @@ impl<W: Wire> DatagramEngine<W> {
         };
         let carrier = W::carrier(&from);
         let parameters =
-            PeerParameters { first: header.position, window: header.window.get(), mtu: theirs.mtu.get() };
+            PeerParameters { first: header.position, grant: Grant::of(header), mtu: theirs.mtu.get() };
+        if let wires_part @ [_, ..] = &body[size_of::<Introduction>()..] {
+            wire.notify(Event::Introduced { peer, body: wires_part.into() });
+        }
+        if matches!(kind, Kind::Move | Kind::Moved) {
+            return self.handle_move(wire, now, peer, from, header, parameters, directory);
+        }
         let first = match (self.openings.get_mut(&peer), self.sessions.get(peer).and_then(Option::as_ref)) {
             // An answer by the basic carrier would have the peer give up on the preferred one.
             (Some(opening), _) if opening.awaits_route && carrier == Carrier::Basic => return true,
@@ -198,6 +219,7 @@ impl<W: Wire> DatagramEngine<W> {
                     opening.rounds = 0;
                     opening.hello_at = now;
                     self.deadline = now;
+                    wire.notify(Event::Awake { peer });
                 } else if !is_second_best || opening.rounds > PREFERRED_ROUNDS {
                     self.open(wire, now, peer, address, parameters, directory);
                 }
@@ -216,11 +238,11 @@ impl<W: Wire> DatagramEngine<W> {
             (None, _) => return false,
         };
         if kind == Kind::Hello {
-            let window = self.current_grants()[carrier].into();
-            let welcome = Header { position: first, window, ..header.reply(Kind::Welcome) };
+            let welcome =
+                self.grant(carrier).stated_in(Header { position: first, ..header.reply(Kind::Welcome) });
             self.config.introduce(wire, from, directory.endpoint(endpoint), welcome);
         } else {
-            wire.notify(Event::Answered { peer, address: from });
+            wire.notify(Event::Answered { peer, address: from, token: header.serial.get() });
         }
         true
     }
@@ -243,6 +265,10 @@ impl<W: Wire> DatagramEngine<W> {
         }
     }
 
+    pub(super) fn agree_on_mtu(wire: &mut W, address: W::Address, their_mtu: usize) -> usize {
+        wire.mtu(address).min(their_mtu).max(LEAST_MTU)
+    }
+
     fn open(
         &mut self,
         wire: &mut W,
@@ -253,14 +279,14 @@ impl<W: Wire> DatagramEngine<W> {
         directory: &mut Directory,
     ) {
         let Some(opening) = self.openings.remove(&peer) else { return };
-        let mtu = wire.mtu(address).min(theirs.mtu.into()).max(LEAST_MTU);
+        let mtu = Self::agree_on_mtu(wire, address, theirs.mtu.into());
         let local = directory.endpoint_of(peer);
         let mut session = Session {
             own_id: local.name.id(),
             their_id: directory[peer].name.id(),
             endpoint_number: local.number as u32,
             address,
-            sender: Sender::new(opening.first.first(), mtu, theirs.window, self.config.checked),
+            sender: Sender::new(opening.first.first(), mtu, theirs.grant, self.config.checked),
             receiver: Receiver::new(theirs.first.first()),
             own_first: opening.first,
             their_first: theirs.first,
@@ -269,7 +295,7 @@ impl<W: Wire> DatagramEngine<W> {
             expects_answer: false,
             poll: 0,
             sends: 0,
-            bulk_period: 0,
+            counted_period: 0,
             is_scheduled: false,
             goodbye: None,
         };
@@ -331,8 +357,10 @@ impl<W: Wire> DatagramEngine<W> {
     pub(super) fn tick_openings(&self, elapsed: Duration, directory: &mut Directory) {
         for (&peer, opening) in &self.openings {
             directory.time_first_contact(peer, elapsed, || {
-                let last = opening.candidates.last().map_or(Carrier::Basic, |last| W::carrier(&last.address));
-                format!(": tried {}. Is it stopped, or {}", opening.tried(), W::advice(last))
+                let has_basic =
+                    opening.candidates.iter().any(|tried| W::carrier(&tried.address) == Carrier::Basic);
+                let advice = W::advice(if has_basic { Carrier::Basic } else { Carrier::Preferred });
+                format!(": tried {}. Is it stopped, or {advice}", opening.tried())
             });
         }
     }

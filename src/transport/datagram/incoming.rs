@@ -7,7 +7,7 @@ use crate::transport::name::speaks_other_version;
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
-use super::{Counts, DatagramEngine, Time, Wire};
+use super::{Capacity, Counts, DatagramEngine, Event, Time, Wire};
 
 /// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,9 @@ impl<W: Wire> DatagramEngine<W> {
                 }
                 false
             }
-            Some(endpoint) if matches!(packet.kind, Kind::Hello | Kind::Welcome) => {
+            Some(endpoint)
+                if matches!(packet.kind, Kind::Hello | Kind::Welcome | Kind::Move | Kind::Moved) =>
+            {
                 self.handle_handshake(wire, now, from, endpoint, packet, directory)
             }
             Some(endpoint) => self.handle_in_session(wire, now, from, endpoint, packet, directory, sink),
@@ -144,6 +146,10 @@ impl<W: Wire> DatagramEngine<W> {
             return Reason::parse(body)
                 .is_some_and(|reason| self.handle_reset(peer, header, reason, directory));
         }
+        if kind == Kind::Note {
+            wire.notify(Event::Note { peer, address: from, body: body.into() });
+            return true;
+        }
         if !self.openings.is_empty() {
             self.confirm_opening(wire, now, peer, from, header, directory);
         }
@@ -168,11 +174,14 @@ impl<W: Wire> DatagramEngine<W> {
         }
         match kind {
             Kind::Data => {
-                let is_bulk = len >= session.sender.segment_len().min(packet::SAFE_MTU) / 2;
-                self.grants.note(now, &mut session.bulk_period, is_bulk);
+                let carrier = W::carrier(&from);
+                let least_counted = match self.config.receive_capacity[carrier] {
+                    Capacity::Bytes(_) => session.sender.segment_len().min(packet::SAFE_MTU) / 2,
+                    Capacity::Slots(_) => 1,
+                };
+                self.grants[carrier].note(now, &mut session.counted_period, len >= least_counted);
                 let origin = directory.origin(peer);
-                let received =
-                    &mut self.counts[session.endpoint_number()][W::carrier(&from)].carried.received;
+                let received = &mut self.counts[session.endpoint_number()][carrier].carried.received;
                 let handled = session.receiver.receive(now, header, body, &mut |frame: RawFrame<'_>| {
                     received.count(frame.kind, frame.payload.len());
                     sink.frame(origin, frame)
@@ -205,10 +214,10 @@ impl<W: Wire> DatagramEngine<W> {
             return self.handle_reset_of_opening(peer, header, reason, directory);
         };
         // It must quote a position that is still unacknowledged, or the next, which are too few to guess.
-        // One about a hello is late, and may come from another of the addresses tried.
+        // One about a hello or a move is late, or comes from another address than the session's.
         let quoted = header.acknowledged.near(session.sender.next);
         let is_ours = (session.sender.backlog.start..=session.sender.next).contains(&quoted);
-        if !is_ours || header.echo == Kind::Hello as u16 {
+        if !is_ours || [Kind::Hello, Kind::Move].map(|kind| kind as u16).contains(&header.echo.get()) {
             return false;
         }
         match reason {

@@ -7,6 +7,7 @@ mod congestion;
 mod grants;
 mod handshake;
 mod incoming;
+mod moving;
 pub(crate) mod packet;
 mod receiver;
 mod records;
@@ -24,16 +25,19 @@ use crate::sys::span::Span;
 
 use super::directory::{Directory, EndpointNumber, EndpointState};
 use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
+use super::name::EndpointId;
 use super::stats::Carried;
 pub use config::Config;
 pub(crate) use config::has_key_of;
-use grants::Grants;
+pub use grants::Capacity;
+use grants::{Grant, Grants};
 use handshake::Opening;
 pub(crate) use incoming::{Sessionless, vanished_from};
+pub(crate) use moving::Health;
 use records::Delivery;
 use session::{Goodbye, Session};
-pub use wire::{ByCarrier, Carrier, Wire};
-pub(crate) use wire::{Event, MAX_BURST, MAX_BURST_BYTES};
+pub use wire::{ByCarrier, Carrier, Event, Wire};
+pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES};
 
 /// Nanoseconds since some start.
 pub type Time = u64;
@@ -94,7 +98,7 @@ pub struct DatagramEngine<W: Wire> {
     scheduled: Vec<Peer>,
     deadline: Time,
     polls: u32,
-    grants: Grants,
+    grants: ByCarrier<Grants>,
     /// Some peer sends by another carrier than it is sent to by.
     has_crossed_carriers: bool,
     warned_of_mismatch: bool,
@@ -107,7 +111,7 @@ pub struct DatagramEngine<W: Wire> {
     shared_counts: ByCarrier<Counts>,
 }
 
-const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 384);
+const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 400);
 
 impl<W: Wire> DatagramEngine<W> {
     pub fn new(config: Config, seed: u64) -> Self {
@@ -118,7 +122,7 @@ impl<W: Wire> DatagramEngine<W> {
             scheduled: Vec::new(),
             deadline: NEVER,
             polls: 0,
-            grants: Grants::default(),
+            grants: ByCarrier::default(),
             has_crossed_carriers: false,
             warned_of_mismatch: false,
             warned_of_mtu: false,
@@ -157,9 +161,11 @@ impl<W: Wire> DatagramEngine<W> {
         self.random.u64(..)
     }
 
-    /// Returns how much a peer on each carrier may have in flight, as a header states it.
-    fn current_grants(&self) -> ByCarrier<u16> {
-        ByCarrier::from_fn(|carrier| self.grants.window(self.config.receive_capacity[carrier]))
+    /// Returns how much a peer on `carrier` may have in flight.
+    #[inline]
+    fn grant(&self, carrier: Carrier) -> Grant {
+        let sessions = self.open_sessions[carrier] + self.openings.len();
+        self.grants[carrier].grant(self.config.receive_capacity[carrier], sessions)
     }
 
     fn session(&self, peer: Peer) -> Option<&Session<W::Address>> {
@@ -193,6 +199,11 @@ impl<W: Wire> DatagramEngine<W> {
     #[inline]
     pub fn address(&self, peer: Peer) -> Option<W::Address> {
         self.session(peer).map(|session| session.address)
+    }
+
+    /// Returns the id of a session's local end, and that of its peer.
+    pub fn ids(&self, peer: Peer) -> Option<(EndpointId, EndpointId)> {
+        self.session(peer).map(|session| (session.own_id, session.their_id))
     }
 
     /// Returns when [`Self::advance`] is next due.
@@ -242,9 +253,11 @@ impl<W: Wire> DatagramEngine<W> {
         delivery: Delivery,
     ) -> bool {
         let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) else { return false };
-        let pushed = session.push(kind, words, payload, delivery);
+        let carrier = W::carrier(&session.address);
+        let arena = self.config.arena.as_ref().filter(|_| carrier == Carrier::Preferred);
+        let pushed = session.push(kind, words, payload, delivery, arena);
         if pushed {
-            let counts = &mut self.counts[session.endpoint_number()][W::carrier(&session.address)];
+            let counts = &mut self.counts[session.endpoint_number()][carrier];
             counts.carried.sent.count(kind, payload.len());
         }
         pushed
@@ -311,9 +324,9 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Sends what is queued for `peer`, as far as the windows allow.
     pub fn flush(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        if let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) {
-            let carrier = W::carrier(&session.address);
-            let grant = self.grants.window(self.config.receive_capacity[carrier]);
+        let Some(carrier) = self.address(peer).as_ref().map(W::carrier) else { return };
+        let grant = self.grant(carrier);
+        if let Some(session) = self.sessions[peer].as_deref_mut() {
             let due =
                 session.transmit(wire, now, grant, &mut self.counts[session.endpoint_number()][carrier]);
             self.schedule(peer, due);
@@ -335,7 +348,7 @@ impl<W: Wire> DatagramEngine<W> {
             self.say_hello(wire, now, peer, directory);
         }
         self.deadline = self.openings.values().map(|opening| opening.hello_at).min().unwrap_or(NEVER);
-        let grants = self.current_grants();
+        let grants = ByCarrier::from_fn(|carrier| self.grant(carrier));
         self.scheduled.retain(|&peer| {
             let Some(session) = self.sessions[peer].as_deref_mut() else { return false };
             let carrier = W::carrier(&session.address);

@@ -44,6 +44,12 @@ pub enum Kind {
     Query,
     /// It answers a query.
     Identity,
+    /// It asks the peer to send to where this comes from.
+    Move,
+    /// It answers a move.
+    Moved,
+    /// It is from one wire to the other, which alone know what its body means.
+    Note,
 }
 
 /// The body of a reset.
@@ -103,20 +109,20 @@ pub struct Header {
     pub serial: U16,
     /// The highest serial received.
     pub echo: U16,
-    /// How much the peer may have in flight, in [`WINDOW_UNIT`]s.
+    /// How much the peer may have in flight: in datagrams if there is an idle window, and otherwise in [`WINDOW_UNIT`]s.
     pub window: U16,
     /// The length of the whole datagram lets a reader split datagrams that the kernel has joined, without asking it how.
     pub len: U16,
-    // The rest is room for congestion control and for several rails. It is sent as zeros, which mean "not measured" and
-    // "the first rail", and is ignored on arrival.
+    // The next three are room for congestion control. They are sent as zeros, which mean "not measured", and are
+    // ignored on arrival.
     /// How many microseconds ago the packet that `echo` names arrived.
     pub ack_delay: U16,
     /// How many packets have arrived with ECN's mark of congestion, modulo 2^16.
     pub congested_count: U16,
     /// How many have arrived marked as capable of ECN, modulo 2^8.
     pub ecn_capable_count: u8,
-    /// Which of the sender's rails the packet left by.
-    pub rail: u8,
+    /// How many datagrams the peer may have in flight after a pause.
+    pub idle_window: u8,
 }
 
 impl Header {
@@ -143,7 +149,7 @@ impl Header {
     }
 }
 
-/// The body of a hello, welcome, query or identity.
+/// The start of the body of a hello, welcome, move, query or identity. The wire's own part may follow.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Introduction {
@@ -164,7 +170,8 @@ impl Introduction {
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
-        Self::read_from_bytes(body).ok().filter(|introduction| Name::parse(introduction.name.bytes()).is_ok())
+        let (introduction, _) = Self::read_from_prefix(body).ok()?;
+        Name::parse(introduction.name.bytes()).is_ok().then_some(introduction)
     }
 
     pub fn process(&self) -> Process {
@@ -214,6 +221,10 @@ impl<'a> Packet<'a> {
             header.flags |= CHECKED;
             *sum = checksum(header, self.body).into();
         }
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.head.header
     }
 
     pub fn head(&self) -> &[u8] {

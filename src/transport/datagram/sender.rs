@@ -9,7 +9,8 @@ use arrayvec::ArrayVec;
 
 use super::backlog::Backlog;
 use super::congestion::{CongestionWindow, MAX_WINDOW, RoundTrip};
-use super::packet::{self, Header, PARTIAL, Packet, Position, SAFE_MTU, URGENT, WINDOW_UNIT};
+use super::grants::Grant;
+use super::packet::{self, Header, PARTIAL, Packet, Position, SAFE_MTU, URGENT};
 use super::{MAX_BURST, MAX_BURST_BYTES, MILLISECOND, NEVER, Time};
 
 /// A datagram is lost once one sent this much later has arrived.
@@ -66,8 +67,7 @@ pub(super) struct Sender {
     probe_at: Time,
     /// Datagrams stay small until this time. It is 0 if they are not.
     shrunk_until: Time,
-    /// The peer's grant.
-    granted: u32,
+    grant: Grant,
     in_flight: u32,
     /// How many bytes have been sent since an acknowledgement was last asked for.
     unprompted: u32,
@@ -75,6 +75,9 @@ pub(super) struct Sender {
     pub resent: u32,
     /// How many segments wait to be resent.
     lost: u16,
+    /// The route takes datagrams of this length.
+    route_mtu: u16,
+    /// Datagrams have this length for now, which may be more.
     mtu: u16,
     /// The last serial sent.
     serial: u16,
@@ -99,7 +102,7 @@ pub(super) struct Output {
 }
 
 impl Sender {
-    pub(super) fn new(first: u64, mtu: usize, granted: u16, checked: bool) -> Self {
+    pub(super) fn new(first: u64, mtu: usize, grant: Grant, checked: bool) -> Self {
         Self {
             backlog: Backlog::new(first),
             segments: VecDeque::new(),
@@ -111,11 +114,12 @@ impl Sender {
             last_sent: 0,
             probe_at: NEVER,
             shrunk_until: 0,
-            granted: u32::from(granted) * WINDOW_UNIT as u32,
+            grant: grant.after_pause(),
             in_flight: 0,
             unprompted: 0,
             resent: 0,
             lost: 0,
+            route_mtu: mtu as u16,
             mtu: mtu as u16,
             serial: 0,
             echoed: 0,
@@ -123,6 +127,27 @@ impl Sender {
             large_losses: 0,
             checked,
             is_corked: false,
+        }
+    }
+
+    /// Forgets what was learnt of the old route, and asks what has arrived by it.
+    pub(super) fn change_route(&mut self, now: Time, mtu: usize) {
+        self.route_mtu = mtu as u16;
+        self.mtu = self.route_mtu;
+        self.window = CongestionWindow::default();
+        self.recovery = self.next;
+        self.shrunk_until = 0;
+        self.large_losses = 0;
+        self.unanswered = 0;
+        self.probe_at = now;
+    }
+
+    /// Sets the length of the next datagrams. `long_mtu` is asked only if there is more to send than fills one.
+    #[inline]
+    pub(super) fn choose_mtu(&mut self, long_mtu: impl FnOnce(&[u8]) -> usize) {
+        self.mtu = self.route_mtu;
+        if self.lost > 0 || (self.backlog.end - self.next) as usize > self.segment_len() {
+            self.mtu = self.mtu.max(long_mtu(self.backlog.run(self.backlog.start, 1)) as u16);
         }
     }
 
@@ -143,7 +168,7 @@ impl Sender {
     }
 
     fn allowance(&self) -> usize {
-        self.window.bytes().min(self.granted as usize).max(2 * self.segment_len())
+        self.window.bytes().min(self.grant.bytes()).max(2 * self.segment_len())
     }
 
     /// Returns how much the backlog can take now.
@@ -174,7 +199,7 @@ impl Sender {
         if acknowledged < self.backlog.start || (self.serial.wrapping_sub(echo) as i16) < 0 {
             return true;
         }
-        self.granted = u32::from(header.window.get()) * WINDOW_UNIT as u32;
+        self.grant = Grant::of(header);
         let is_news = std::mem::replace(&mut self.echoed, echo) != echo;
         let was_limited = 2 * self.in_flight as usize >= self.window.bytes();
         let progress = (acknowledged - std::mem::replace(&mut self.backlog.start, acknowledged)) as usize;
@@ -273,6 +298,7 @@ impl Sender {
         let mut output = Output::default();
         if self.segments.is_empty() && now.saturating_sub(self.last_sent) >= IDLE_RESTART {
             self.window.restart();
+            self.grant = self.grant.after_pause();
             if now >= self.shrunk_until {
                 self.shrunk_until = 0;
             }
@@ -352,7 +378,8 @@ impl Sender {
         let allowance = self.allowance();
         let waiting = (self.backlog.end - self.next) as usize;
         let room = allowance.saturating_sub(self.in_flight as usize);
-        let most = self.burst_len().min(full * MAX_SEGMENTS.saturating_sub(self.segments.len()));
+        let most_segments = self.grant.datagrams().min(MAX_SEGMENTS);
+        let most = self.burst_len().min(full * most_segments.saturating_sub(self.segments.len()));
         // Only whole datagrams go, unless the rest fits: a window is not worth filling with scraps.
         let len = if waiting <= room { waiting } else { room / full * full }.min(most);
         if len == 0 || self.is_corked && waiting < most {
@@ -364,11 +391,15 @@ impl Sender {
         // After a last burst a reply is likely, which acknowledges for free. A first may have only a tail to follow.
         let is_in_stream = self.in_flight > 0 && (self.is_corked || end < self.backlog.end);
         let period = allowance / if is_in_stream { 4 } else { 2 };
-        let is_urgent = (self.next < self.awaited && self.awaited <= end)
-            || in_flight + full > allowance
-            || (self.unprompted as usize + bytes.len()).min(in_flight) >= period;
         let mut packets = ArrayVec::<Packet<'_>, MAX_BURST>::new();
         packets.extend(bytes.chunks(full).map(|body| Packet::draft(header, body, self.checked)));
+        let reaches =
+            |count: usize| self.segments.len() < count && count <= self.segments.len() + packets.len();
+        let is_urgent = (self.next < self.awaited && self.awaited <= end)
+            || in_flight + full > allowance
+            || (self.unprompted as usize + bytes.len()).min(in_flight) >= period
+            || reaches(most_segments / 2)
+            || reaches(most_segments);
         let last = packets.len() - 1;
         for (index, packet) in packets.iter_mut().enumerate() {
             packet.seal(|header| {

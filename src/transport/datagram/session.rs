@@ -1,10 +1,14 @@
 //! An open session with one peer: both halves of the stream, and what is known of the peer's health.
 
+use std::sync::Arc;
+
 use crate::sys::span::Span;
+use crate::sys::verbs::Arena;
 use crate::transport::directory::EndpointNumber;
 use crate::transport::frame::AWAITED;
 use crate::transport::name::EndpointId;
 
+use super::grants::Grant;
 use super::packet::{Header, Kind, PARTIAL, Packet, Position};
 use super::receiver::Receiver;
 use super::records::{self, Delivery, PREFIX_LEN};
@@ -46,8 +50,8 @@ pub(super) struct Session<A> {
     /// The poll in which `sends` were made.
     pub poll: u32,
     pub sends: u8,
-    /// The last period in which the peer sent bulk.
-    pub bulk_period: u32,
+    /// The last period in which the peer counted towards the grants.
+    pub counted_period: u32,
     /// Whether it is in the engine's list of sessions with work or timers.
     pub is_scheduled: bool,
     pub goodbye: Option<Goodbye>,
@@ -68,13 +72,20 @@ impl<A: Copy> Session<A> {
 
     /// Appends a record, if there is room.
     #[inline]
-    pub(super) fn push(&mut self, kind: u16, words: &[u64], payload: Span<'_>, delivery: Delivery) -> bool {
+    pub(super) fn push(
+        &mut self,
+        kind: u16,
+        words: &[u64],
+        payload: Span<'_>,
+        delivery: Delivery,
+        arena: Option<&Arc<Arena>>,
+    ) -> bool {
         let len = PREFIX_LEN + 8 * words.len() + payload.len();
         if len > self.sender.room() {
             return false;
         }
         let backlog = &mut self.sender.backlog;
-        backlog.reserve(len);
+        backlog.reserve(len, arena);
         backlog.append(records::prefix(kind, words.len(), payload.len(), delivery)[..].into());
         for word in words {
             backlog.append(word.to_le_bytes()[..].into());
@@ -102,12 +113,11 @@ impl<A: Copy> Session<A> {
     }
 
     /// Returns a header with the state of both streams. `grant` is how much the peer may have in flight.
-    fn header(&self, kind: Kind, grant: u16) -> Header {
-        self.receiver.report(Header {
+    fn header(&self, kind: Kind, grant: Grant) -> Header {
+        self.receiver.report(grant.stated_in(Header {
             position: Position::of(self.sender.next),
-            window: grant.into(),
             ..Header::new(kind, self.own_id, self.their_id)
-        })
+        }))
     }
 
     fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, mut header: Header) -> bool {
@@ -121,11 +131,12 @@ impl<A: Copy> Session<A> {
         &mut self,
         wire: &mut W,
         now: Time,
-        grant: u16,
+        grant: Grant,
         counts: &mut Counts,
     ) -> Time {
         let address = self.address;
         let header = self.header(Kind::Data, grant);
+        self.sender.choose_mtu(|bytes| wire.long_mtu(address, bytes));
         let output = self.sender.transmit(now, header, &mut |packets| wire.send(address, packets));
         counts.resent_packets += output.resent as u64;
         self.expects_answer |= output.packets > 0;
@@ -143,7 +154,7 @@ impl<A: Copy> Session<A> {
         &mut self,
         wire: &mut W,
         now: Time,
-        grant: u16,
+        grant: Grant,
     ) -> bool {
         let Some(Goodbye { sent, .. }) = self.goodbye.filter(|goodbye| now >= goodbye.next_at) else {
             return true;

@@ -27,6 +27,15 @@ pub trait Wire {
     fn send(&mut self, to: Self::Address, packets: &[Packet<'_>]) -> bool;
     /// Returns the largest datagram that the local route takes, at most [`MAX_BURST_BYTES`].
     fn mtu(&mut self, to: Self::Address) -> usize;
+    /// Returns the largest datagram that can take some of `bytes` to this address just now, if that is more than the
+    /// route's MTU, and otherwise 0. It holds until the wire next sends elsewhere or receives.
+    fn long_mtu(&mut self, _to: Self::Address, _bytes: &[u8]) -> usize {
+        0
+    }
+    /// Returns what the peer's wire is to be told in each introduction, in at most `room` bytes.
+    fn introduction(&self, _room: usize) -> Vec<u8> {
+        Vec::new()
+    }
     fn notify(&mut self, _: Event<Self::Address>) {}
 }
 
@@ -66,20 +75,23 @@ impl<T> IndexMut<Carrier> for ByCarrier<T> {
     }
 }
 
-/// What the engine has learnt in a handshake, for the owner of the wire.
-#[derive(Clone, Copy, Debug)]
+/// What the engine has heard from a peer, for the owner of the wire.
+#[derive(Clone, Debug)]
 pub enum Event<A> {
+    /// A peer's wire has given this as its [`Wire::introduction`]. It comes before any other event of that packet.
+    Introduced { peer: Peer, body: Box<[u8]> },
+    /// A peer has answered first contact by the basic carrier only, and the preferred one is being tried again.
+    Awake { peer: Peer },
     /// A session has opened.
     Opened { peer: Peer, address: A, their_mtu: usize },
     /// A peer with an open session has answered a hello from here.
-    Answered { peer: Peer, address: A },
+    Answered { peer: Peer, address: A, token: u16 },
+    /// A peer has done as a move from here asked.
+    Agreed { peer: Peer, token: u16, their_mtu: usize },
+    /// A peer has had its session moved away from this address.
+    Moved { peer: Peer, former: A },
+    /// A peer's wire has sent a note.
+    Note { peer: Peer, address: A, body: Box<[u8]> },
     /// A peer that another path is still trying to reach has said hello. It gets no answer until it is dialled here.
     Called { peer: Peer, address: A },
-}
-
-impl<A> Event<A> {
-    pub fn peer(&self) -> Peer {
-        let (Self::Opened { peer, .. } | Self::Answered { peer, .. } | Self::Called { peer, .. }) = self;
-        *peer
-    }
 }

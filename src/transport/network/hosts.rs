@@ -8,24 +8,20 @@ use std::time::Duration;
 
 use crate::error::Fault;
 use crate::settings::Paths;
-use crate::transport::datagram::{Event, vanished_from};
+use crate::transport::datagram::vanished_from;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::Name;
-use crate::warn_once;
+use crate::transport::verbs::{ListedRail, RailNumber, Search, UdRoute};
 
 use super::{Address, Network};
 
 /// A peer on verbs that has been silent for this long is probed by UDP too.
 const UDP_PROBE_SILENCE: Duration = Duration::from_millis(500);
-
-/// A peer that has said hello while shared memory is still being tried.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Caller {
-    pub peer: Peer,
-    /// It is `None` for a hello by verbs.
-    pub address: Option<SocketAddr>,
-}
+/// A first contact by verbs tries the other open rails after this long, and spares in the peer's subnet.
+const WIDEN_AFTER: Duration = Duration::from_millis(150);
+/// It tries all the spares once UDP shows that the peer is there, or without UDP after this long.
+const THOROUGH_AFTER: Duration = Duration::from_millis(500);
 
 /// What a host is known by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,10 +38,16 @@ fn host_key(name: &Name) -> HostKey {
 /// What first contacts have shown of a host, for later ones with its other endpoints.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct KnownHost {
-    /// It has answered by UDP and not by UD, so its other endpoints are spared the wait.
-    is_beyond_verbs: bool,
     /// It has answered a hello by UDP at this address.
     answered_at: Option<IpAddr>,
+}
+
+/// How first contacts have reached a remote port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    By(RailNumber),
+    /// It has answered only by UDP.
+    None,
 }
 
 impl Network {
@@ -54,7 +56,7 @@ impl Network {
     }
 
     /// Returns where to look for `name` by UDP, best first.
-    fn sockets_of(&self, name: &Name) -> Vec<SocketAddr> {
+    pub(super) fn sockets_of(&self, name: &Name) -> Vec<SocketAddr> {
         let Some(udp) =
             self.wires.udp.as_ref().filter(|_| (name.paths() & self.name.paths()).contains(Paths::UDP))
         else {
@@ -82,17 +84,17 @@ impl Network {
         let name = &directory[peer].name;
         let answered = answered.filter(|_| paths.contains(Paths::UDP));
         let sockets = answered.map_or_else(|| self.sockets_of(name), |address| vec![address]);
-        let queue = self.wires.verbs.as_ref().and_then(|verbs| verbs.rail.address_of(name));
-        let queue = queue.filter(|_| paths.contains(Paths::VERBS));
-        let queue = queue.filter(|_| sockets.is_empty() || !self.host(name).is_beyond_verbs);
+        let route =
+            paths.contains(Paths::VERBS).then(|| self.first_route(name, !sockets.is_empty())).flatten();
         let candidates: Vec<Address> =
-            queue.map(Address::Ud).into_iter().chain(sockets.into_iter().map(Address::Udp)).collect();
+            route.map(Address::Ud).into_iter().chain(sockets.into_iter().map(Address::Udp)).collect();
         if candidates.is_empty() {
-            let offered = name.queue().map(Address::Ud).into_iter().chain(name.addresses().map(Address::Udp));
+            let offered = name.queue().map(|queue| queue.to_string()).into_iter();
+            let offered = offered.chain(name.addresses().map(|socket| socket.to_string()));
             let cause = format_args!(
                 "offers no address that leads there from here: [{}]. Check that both have a \
                  network up, and FI_RSFAB_IFACE",
-                offered.map(|address| address.to_string()).collect::<Vec<String>>().join(", ")
+                offered.collect::<Vec<String>>().join(", ")
             );
             return directory.fail(peer, Fault::Unreachable, cause);
         }
@@ -101,51 +103,74 @@ impl Network {
         self.helper.wake_soon();
     }
 
-    #[cold]
-    pub(super) fn handle_events(&mut self, directory: &Directory) {
-        for event in std::mem::take(&mut self.wires.events) {
-            if let Event::Called { peer, address } = event {
-                let address = if let Address::Udp(socket) = address { Some(socket) } else { None };
-                self.callers.push(Caller { peer, address });
-                continue;
-            }
-            let Some(rail) = self.wires.verbs.as_ref().map(|verbs| verbs.rail.clone()) else { continue };
-            let record = &directory[event.peer()];
-            let host = self.hosts.entry(host_key(&record.name)).or_default();
-            match event {
-                Event::Opened { peer, address: Address::Ud(_), their_mtu } => {
-                    let ours = rail.port.mtu;
-                    if ours > their_mtu {
-                        warn_once!(
-                            "{record} has an RDMA MTU of {their_mtu} and {rail} one of {ours}, so the smaller is used. \
-                             Give all ports the same MTU"
-                        );
-                    }
-                    self.seek_probe_address(peer, directory);
+    /// Returns the route by which first contact tries verbs first.
+    fn first_route(&mut self, name: &Name, has_sockets: bool) -> Option<UdRoute> {
+        let theirs = ListedRail::in_name(name)?;
+        let reach = self.reach.get(&theirs.port_id()).copied();
+        if has_sockets && reach == Some(Reach::None) {
+            return None;
+        }
+        let verbs = self.wires.verbs.as_mut()?;
+        if verbs.routes(&theirs).next().is_none() {
+            verbs.open_spares(&theirs, Search::BySubnet);
+        }
+        let known = if let Some(Reach::By(rail)) = reach { verbs.route(rail, &theirs) } else { None };
+        known.or_else(|| verbs.likeliest_route(&theirs))
+    }
+
+    /// Remembers which rail has reached a peer, if that was at the port in its name.
+    pub(super) fn note_reached_by(&mut self, route: UdRoute, name: &Name) {
+        let (Some(theirs), Some(verbs)) = (ListedRail::in_name(name), &mut self.wires.verbs) else { return };
+        if route.rail > 0 && theirs.is_at(route.to) {
+            verbs.note_needed(route.rail);
+            self.reach.insert(theirs.port_id(), Reach::By(route.rail));
+        } else {
+            self.reach.remove(&theirs.port_id());
+        }
+    }
+
+    /// Spares the other endpoints behind a peer's port the wait for verbs. Their sessions still move there if it works.
+    pub(super) fn note_beyond_verbs(&mut self, name: &Name) {
+        if let Some(theirs) = ListedRail::in_name(name) {
+            self.reach.insert(theirs.port_id(), Reach::None);
+        }
+    }
+
+    /// Has the first contacts that the first route does not answer try other rails.
+    pub(super) fn widen_first_contacts(&mut self, directory: &Directory) {
+        for (peer, has_only_verbs) in self.engine.preferred_openings().collect::<Vec<(Peer, bool)>>() {
+            match directory[peer].contact_time {
+                time if time >= THOROUGH_AFTER && has_only_verbs => {
+                    self.widen(peer, Search::Everywhere, directory)
                 }
-                Event::Opened { .. } if record.name.queue().is_none() => warn_once!(
-                    "{record} does not offer verbs, so it is reached by UDP, which is slower. Check its host's RDMA \
-                     device and its FI_RSFAB_PATHS"
-                ),
-                Event::Opened { .. } => {
-                    host.is_beyond_verbs = true;
-                    warn_once!(
-                        "verbs on {rail} does not reach {record}, so UDP is used, which is slower. Check that both are \
-                         on one fabric, and FI_RSFAB_DEVICE, FI_RSFAB_GID and FI_RSFAB_PKEY"
-                    );
-                }
-                Event::Answered { address: Address::Udp(socket), .. } => host.answered_at = Some(socket.ip()),
-                Event::Answered { .. } | Event::Called { .. } => {}
+                time if time >= WIDEN_AFTER => self.widen(peer, Search::BySubnet, directory),
+                _ => {}
             }
         }
     }
 
+    pub(super) fn widen(&mut self, peer: Peer, search: Search, directory: &Directory) {
+        let now = self.now();
+        let Some(verbs) = &mut self.wires.verbs else { return };
+        let listed =
+            self.routes.get(peer).into_iter().flatten().flat_map(|routes| routes.rails.iter().copied());
+        for theirs in ListedRail::in_name(&directory[peer].name).into_iter().chain(listed) {
+            verbs.open_spares(&theirs, search);
+            self.engine.add_candidates(now, peer, verbs.routes(&theirs).map(Address::Ud));
+        }
+    }
+
+    /// Notes that the host of `name` has answered a hello by UDP at this address.
+    pub(super) fn note_answered_at(&mut self, name: &Name, socket: SocketAddr) {
+        self.hosts.entry(host_key(name)).or_default().answered_at = Some(socket.ip());
+    }
+
     /// Says hello at all the peer's socket addresses, unless its host has answered at one already.
-    fn seek_probe_address(&mut self, peer: Peer, directory: &Directory) {
+    pub(super) fn seek_probe_address(&mut self, peer: Peer, directory: &Directory) {
         let name = &directory[peer].name;
         if self.host(name).answered_at.is_none() {
             for socket in self.sockets_of(name) {
-                self.engine.repeat_hello(&mut self.wires, peer, Address::Udp(socket), directory);
+                self.engine.repeat_hello(&mut self.wires, peer, Address::Udp(socket), 0, directory);
             }
         }
     }
@@ -171,7 +196,7 @@ impl Network {
         if silence >= UDP_PROBE_SILENCE
             && let Some(socket) = self.probe_address(peer, directory)
         {
-            self.engine.repeat_hello(&mut self.wires, peer, Address::Udp(socket), directory);
+            self.engine.repeat_hello(&mut self.wires, peer, Address::Udp(socket), 0, directory);
         } else if directory[peer].path == Paths::VERBS {
             self.seek_probe_address(peer, directory);
         }

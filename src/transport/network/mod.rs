@@ -1,8 +1,11 @@
-//! The paths between hosts: a clock, a socket and a UD queue pair around the datagram protocol.
+//! The paths between hosts: a clock, a socket and the rails around the datagram protocol.
 
+mod events;
 mod hosts;
 mod queries;
 mod reading;
+mod routing;
+mod survey;
 mod wires;
 
 use std::net::SocketAddr;
@@ -11,25 +14,28 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::bulk::{Opened, RdmaPool};
+use crate::bulk::RdmaPool;
 use crate::error::{Doing, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
 use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
-use crate::sys::verbs::{Costs, DatagramReceiver};
+use crate::sys::verbs::Costs;
 
-use super::datagram::{ByCarrier, Carrier, Config, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, Time};
-use super::directory::{Directory, Process, Record};
+use super::datagram::{
+    ByCarrier, Capacity, Carrier, Config, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, Time,
+};
+use super::directory::{Directory, Process};
 use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
 use super::udp::{self, Interfaces};
-use super::verbs::Verbs;
-pub(super) use hosts::Caller;
-use hosts::{HostKey, KnownHost};
+use super::verbs::{SessionIds, Verbs, native_provider_notice};
+pub(super) use events::Caller;
+use hosts::{HostKey, KnownHost, Reach};
 pub(super) use queries::Found;
 use queries::Query;
 use reading::Pace;
+use routing::Routes;
 use wires::{Address, Wires};
 pub(super) use wires::{UDP, VERBS};
 
@@ -48,13 +54,17 @@ const SEND_GAP: Time = 10 * MICROSECOND;
 pub(super) struct Network {
     pub engine: DatagramEngine<Wires>,
     pub rdma: RdmaPool,
-    /// It is dropped before `wires`, so that the queue pair is gone before the address handles that its sends name.
-    ud_receiver: Option<DatagramReceiver>,
     wires: Wires,
     /// The transport's name, which lacks an id.
     name: Name,
     interfaces: Interfaces,
     hosts: HashMap<HostKey, KnownHost>,
+    /// It holds the ids of the remote ports that the first rail does not reach.
+    reach: HashMap<u64, Reach>,
+    /// These are the routes to each peer that offers verbs, by its index.
+    routes: Vec<Option<Box<Routes>>>,
+    /// The user is told this at the first contact.
+    notice: Option<String>,
     queries: HashMap<Peer, Query>,
     pub found: Vec<Found>,
     pub callers: Vec<Caller>,
@@ -76,19 +86,20 @@ impl Network {
         helper: Arc<HelperHandle>,
     ) -> Result<Self> {
         let interfaces = Interfaces::list(&settings.interfaces)?;
-        let mut receive_capacity = ByCarrier::default();
+        let mut receive_capacity = ByCarrier::from_fn(|_| Capacity::Bytes(0));
         let mut wires = Wires { udp: None, verbs: None, events: Vec::new() };
-        let mut ud_receiver = None;
         if settings.paths.contains(Paths::VERBS)
-            && let Some((verbs, receiver)) = Verbs::open(&settings.verbs, interfaces.networks(), &helper)
+            && let Some(verbs) = Verbs::open(settings, interfaces.networks(), &helper)
+            && let Some(first) = verbs.rail(0)
         {
-            *name = name.with_queue(verbs.address());
-            if verbs.rail.port.needs_gids {
+            *name = name.with_queue(first.address());
+            if first.port.needs_gids {
                 *name = name.needing_gids();
             }
-            receive_capacity[VERBS] = verbs.receive_capacity;
+            // Half are for the peers that are sending, and half for those that may begin to.
+            let receives = verbs.rails().map(|rail| rail.receives).min().unwrap_or(0);
+            receive_capacity[VERBS] = Capacity::Slots(receives / 2);
             wires.verbs = Some(verbs);
-            ud_receiver = Some(receiver);
         }
         // A socket address needs the socket for its queries, even if that may carry nothing else.
         if settings.paths.contains(Paths::UDP) || address.is_some() {
@@ -104,23 +115,26 @@ impl Network {
         }
         for socket in wires.udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.
-            receive_capacity[UDP] = socket.receive_buffer() / 2;
+            receive_capacity[UDP] = Capacity::Bytes(socket.receive_buffer() / 2);
             helper.add_oneshot(socket);
         }
         let config = Config {
             process: Process { pid: std::process::id(), host: host_name().into() },
             receive_capacity,
+            arena: wires.verbs.as_ref().and_then(Verbs::arena),
             checked: settings.verify,
             first_position: |random| random.u64(..),
         };
         Ok(Self {
             engine: DatagramEngine::new(config, random_word().doing("draw a random number")?),
             rdma: RdmaPool::new(settings.verbs.rc_limit),
+            notice: native_provider_notice(wires.verbs.as_ref(), settings),
             wires,
-            ud_receiver,
             name: *name,
             interfaces,
             hosts: HashMap::new(),
+            reach: HashMap::new(),
+            routes: Vec::new(),
             queries: HashMap::new(),
             found: Vec::new(),
             callers: Vec::new(),
@@ -232,6 +246,13 @@ impl Network {
         self.engine.tick(self.now(), elapsed, directory);
         self.tick_queries(elapsed, directory);
         self.rdma.tick();
+        if let Some(verbs) = &mut self.wires.verbs {
+            if let reopened @ [_, ..] = &verbs.tick(&mut self.rdma)[..] {
+                self.on_rails_changed(reopened);
+            }
+            self.widen_first_contacts(directory);
+            self.tick_routes(directory);
+        }
     }
 
     /// Starts goodbyes as [`DatagramEngine::say_goodbye`] does, and sends them at once.
@@ -253,35 +274,31 @@ impl Network {
         }
         self.rdma.remove_endpoint(endpoint);
         if let Some(verbs) = self.wires.verbs.as_ref().filter(|_| directory.is_lead(endpoint)) {
-            verbs.rail.adapter.costs.restart();
+            verbs.costs().for_each(Costs::restart);
         }
     }
 
     /// Forgets a session as [`DatagramEngine::remove`] does, or a query.
     pub(super) fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
+        if self.routes.get_mut(peer).and_then(Option::take).is_some()
+            && let Some((verbs, (own, theirs))) = self.wires.verbs.as_mut().zip(self.engine.ids(peer))
+        {
+            verbs.forget_session(SessionIds { own, theirs });
+        }
         self.engine.remove(peer)
     }
 
-    /// Opens an RC queue pair to a peer that is on verbs.
-    pub(crate) fn open_rdma(&mut self, peer: Peer, record: &Record) -> Opened {
-        let (Some(Address::Ud(address)), Some(verbs)) = (self.engine.address(peer), &self.wires.verbs) else {
-            return Opened::Refused;
-        };
-        let rdma = self.rdma.open(record.endpoint, peer, &[verbs.rail.rdma_route(address)], record);
-        rdma.map_or(Opened::Refused, |rdma| Opened::Ready(Box::new(rdma)))
-    }
-
     pub(super) fn verbs_gigabits(&self) -> Option<u32> {
-        self.wires.verbs.as_ref().map(|verbs| verbs.rail.port.gigabits)
+        self.wires.verbs.as_ref().map(|verbs| verbs.port(0).gigabits)
     }
 
-    /// Returns what an endpoint has asked of the adapter. The lead endpoint's costs include the UD queue pair's.
+    /// Returns what an endpoint has asked of the adapter. The lead endpoint's costs include those of datagrams.
     pub(super) fn verbs_costs(&self, endpoint: EndpointIndex, directory: &Directory) -> Costs {
         let costs = self.rdma.costs(endpoint);
         let Some(verbs) = &self.wires.verbs else { return costs };
         if directory.is_lead(endpoint) {
-            costs.include(&verbs.rail.adapter.costs);
+            verbs.costs().for_each(|part| costs.include(part));
         }
         costs
     }

@@ -1,12 +1,12 @@
-//! Taking datagrams from the socket and from the UD queue pair.
+//! Taking datagrams from the socket and from the rails.
 
 use std::io::ErrorKind;
 
-use crate::sys::verbs::{POLL_BATCH, Source};
-use crate::transport::datagram::{Carrier, MICROSECOND, Time, packet};
+use crate::sys::verbs::POLL_BATCH;
+use crate::transport::datagram::{MICROSECOND, Time, packet};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Sink;
-use crate::transport::name::UdAddress;
+use crate::transport::verbs::{RailNumber, UdRoute};
 
 use super::{Address, Network, UDP, VERBS};
 
@@ -27,13 +27,28 @@ pub(super) struct Pace {
     streaming: bool,
 }
 
+/// Which rails are meant.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rails {
+    All,
+    Polled,
+    Unpolled,
+}
+
+impl Rails {
+    #[inline]
+    fn includes(self, is_polled: bool) -> bool {
+        self == Self::All || is_polled == (self == Self::Polled)
+    }
+}
+
 impl Network {
     /// It reads the clock, since counting polls would make an application that seldom polls wait many of them.
     #[inline(never)]
     pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let now = self.now();
         let Pace { last_read, last_traffic, streaming } = self.pace;
-        let mut any = self.uses(VERBS) && self.read_queue(now, directory, sink);
+        let mut any = self.uses(VERBS) && self.read_rails(now, Rails::Polled, directory, sink);
         if self.uses(UDP) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
             // After a wait the first datagram is most likely the only one, and someone waits for it.
             let most = if streaming || now - last_read > 10 * IDLE_INTERVAL {
@@ -49,17 +64,18 @@ impl Network {
 
     pub(crate) fn service(&mut self, directory: &mut Directory, sink: &mut impl Sink) {
         let now = self.now();
-        if let Some((verbs, receiver)) = self.wires.verbs.as_mut().zip(self.ud_receiver.as_mut()) {
-            verbs.service(receiver);
+        if let Some(verbs) = &mut self.wires.verbs
+            && let changed @ [_, ..] = &verbs.service(&mut self.rdma)[..]
+        {
+            self.on_rails_changed(changed);
         }
-        // A carrier that polls pass over must wake the helper, for a first contact.
-        for carrier in [VERBS, UDP] {
-            if !self.uses(carrier) {
-                self.arm_carrier(carrier);
-            }
+        // What polls pass over must wake the helper, for a first contact or a move.
+        self.arm_rails(if self.uses(VERBS) { Rails::Unpolled } else { Rails::All });
+        if !self.uses(UDP) {
+            self.arm_sockets();
         }
         // Verbs is read first, so that it wins where hellos have come both ways.
-        self.read_queue(now, directory, sink);
+        self.read_rails(now, Rails::All, directory, sink);
         if let Some(udp) = &mut self.wires.udp {
             for socket in udp.unused_sockets() {
                 self.helper.rearm_oneshot(socket);
@@ -79,37 +95,73 @@ impl Network {
 
     /// Has the next datagram wake the helper.
     pub(crate) fn arm(&mut self) {
-        self.arm_carrier(VERBS);
-        self.arm_carrier(UDP);
+        self.arm_rails(Rails::All);
+        self.arm_sockets();
     }
 
-    fn arm_carrier(&mut self, carrier: Carrier) {
-        match (carrier, &self.wires.udp, self.wires.verbs.as_ref().zip(self.ud_receiver.as_ref())) {
-            (UDP, Some(udp), _) => {
-                for socket in udp.sockets() {
-                    self.helper.rearm_oneshot(socket);
-                }
-                self.pace.last_read = 0;
-            }
-            (VERBS, _, Some((verbs, receiver))) => verbs.arm(receiver, &self.helper),
-            _ => {}
+    fn arm_sockets(&mut self) {
+        for socket in self.wires.udp.iter().flat_map(|udp| udp.sockets()) {
+            self.helper.rearm_oneshot(socket);
+        }
+        self.pace.last_read = 0;
+    }
+
+    /// Has the next datagram, or the next completion of RDMA that is armed, wake the helper.
+    fn arm_rails(&self, which: Rails) {
+        let Some(verbs) = &self.wires.verbs else { return };
+        let numbers = verbs.numbers().filter(|&number| which.includes(verbs.is_polled(number)));
+        for rail in numbers.filter_map(|number| verbs.rail(number)) {
+            rail.receiver.iter().for_each(|receiver| receiver.arm());
+            self.helper.rearm_oneshot(rail.adapter().notifications());
         }
     }
 
     #[inline]
-    fn read_queue(&mut self, now: Time, directory: &mut Directory, sink: &mut impl Sink) -> bool {
+    fn read_rails(
+        &mut self,
+        now: Time,
+        which: Rails,
+        directory: &mut Directory,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let mut any = false;
+        for number in self.wires.verbs.as_ref().map_or(0..0, |verbs| verbs.numbers()) {
+            if self.wires.verbs.as_ref().is_some_and(|verbs| which.includes(verbs.is_polled(number))) {
+                any |= self.read_rail(now, number, directory, sink);
+            }
+        }
+        any
+    }
+
+    #[inline]
+    fn read_rail(
+        &mut self,
+        now: Time,
+        number: RailNumber,
+        directory: &mut Directory,
+        sink: &mut impl Sink,
+    ) -> bool {
         let batches = BATCHES_PER_POLL + self.answers_due() / POLL_BATCH;
-        let Self { ud_receiver: Some(receiver), engine, wires, .. } = self else { return false };
+        let Self { engine, wires, .. } = self;
+        let Some(mut receiver) = wires.rail(number).and_then(|rail| rail.receiver.take()) else {
+            return false;
+        };
         let mut batch = || {
-            receiver.receive(|Source { gid, lid, queue }, bytes| {
-                let from = Address::Ud(UdAddress { gid, lid, queue });
+            receiver.receive(|source, bytes| {
+                let Some(to) = wires.rail(number).and_then(|rail| rail.address_of(source)) else { return };
+                let from = Address::Ud(UdRoute { rail: number, to });
                 // Queries are for socket addresses, so none has any business here.
                 if engine.receive(wires, now, from, bytes, directory, sink).is_some() {
                     engine.count_dropped(from, bytes, directory);
                 }
             })
         };
-        (0..batches).take_while(|_| batch()).count() > 0
+        let any = (0..batches).take_while(|_| batch()).count() > 0;
+        wires.rail(number).expect("only a service closes a rail").receiver = Some(receiver);
+        if any && let Some(verbs) = &mut wires.verbs {
+            verbs.note_use(number);
+        }
+        any
     }
 
     fn read_socket(

@@ -1,4 +1,4 @@
-//! The socket and the UD queue pair as one wire, so that first contact can try both and keep what answers.
+//! The socket and the rails as one wire, so that a session can try them all and keep what answers.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -6,9 +6,8 @@ use std::net::SocketAddr;
 use crate::settings::Paths;
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 use crate::transport::datagram::{Carrier, Event, Wire};
-use crate::transport::name::UdAddress;
 use crate::transport::udp::UdpWire;
-use crate::transport::verbs::Verbs;
+use crate::transport::verbs::{Rail, RailNumber, UdRoute, Verbs};
 
 pub(crate) const UDP: Carrier = Carrier::Basic;
 pub(crate) const VERBS: Carrier = Carrier::Preferred;
@@ -16,7 +15,7 @@ pub(crate) const VERBS: Carrier = Carrier::Preferred;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Address {
     Udp(SocketAddr),
-    Ud(UdAddress),
+    Ud(UdRoute),
 }
 
 impl fmt::Display for Address {
@@ -34,6 +33,14 @@ pub(crate) struct Wires {
     pub verbs: Option<Verbs>,
     /// The network handles these once the engine has returned.
     pub events: Vec<Event<Address>>,
+}
+
+impl Wires {
+    /// Returns a rail if it is open.
+    #[inline]
+    pub(super) fn rail(&mut self, number: RailNumber) -> Option<&mut Rail> {
+        self.verbs.as_mut()?.rail_mut(number)
+    }
 }
 
 impl Wire for Wires {
@@ -68,8 +75,17 @@ impl Wire for Wires {
     fn mtu(&mut self, to: Address) -> usize {
         match to {
             Address::Udp(to) => UdpWire::mtu(to),
-            Address::Ud(_) => self.verbs.as_ref().map_or(SAFE_MTU, |verbs| verbs.rail.port.mtu),
+            Address::Ud(route) => self.verbs.as_ref().map_or(SAFE_MTU, |verbs| verbs.port(route.rail).mtu),
         }
+    }
+
+    fn long_mtu(&mut self, to: Address, bytes: &[u8]) -> usize {
+        let Address::Ud(route) = to else { return 0 };
+        self.rail(route.rail).map_or(0, |rail| rail.long_mtu(route.to, bytes))
+    }
+
+    fn introduction(&self, room: usize) -> Vec<u8> {
+        self.verbs.as_ref().map(|verbs| verbs.listing(room)).unwrap_or_default()
     }
 
     fn notify(&mut self, event: Event<Address>) {

@@ -25,8 +25,8 @@ pub(super) struct Choice<'a> {
 }
 
 impl Choice<'_> {
-    /// Ports with equal subnets can be relied on to reach each other. `networks` are the host's IP networks.
-    fn subnet(&self, networks: &[IpNet]) -> IpNet {
+    /// `networks` are the host's IP networks.
+    pub(super) fn subnet(&self, networks: &[IpNet]) -> IpNet {
         let address = self.gid.value.to_canonical();
         let known = networks.iter().find(|network| network.addr() == address).copied();
         known.unwrap_or(IpNet::new_assert(address, if address.is_ipv4() { 0 } else { 64 })).trunc()
@@ -48,69 +48,109 @@ fn choose_gid(port: &VerbsPort, wish: &GidChoice) -> Option<Gid> {
     if port.is_ethernet { wanted.min_by_key(rank) } else { wanted.min_by_key(|gid| gid.index) }
 }
 
+/// Returns a GID that was in use, as the port has it now. An address that comes back after an outage may have another
+/// index, and a subnet manager may change an InfiniBand port's prefix.
+pub(super) fn find_gid_again(port: &VerbsPort, former: Gid) -> Option<Gid> {
+    let is_same = |gid: &Gid| {
+        if port.is_ethernet {
+            (gid.value, gid.is_roce_v2) == (former.value, former.is_roce_v2)
+        } else {
+            gid.index == former.index
+        }
+    };
+    port.gids.iter().copied().find(is_same)
+}
+
+/// The ports that a process may use, best first.
+#[derive(Debug)]
+pub(super) struct Ranking<'a> {
+    /// There is at least one.
+    pub choices: Vec<Choice<'a>>,
+    /// So many of the first are on the best kind of fabric.
+    pub equals: usize,
+}
+
 /// The error says why no port will do.
-pub(super) fn choose<'a>(
+pub(super) fn rank_ports<'a>(
     ports: &'a [VerbsPort],
     networks: &[IpNet],
     settings: &VerbsSettings,
     placement: Placement,
-) -> Result<Choice<'a>, String> {
-    let listed = |ports: &[&VerbsPort]| {
-        ports.iter().map(|port| format!("{}:{}", port.device, port.number)).collect::<Vec<_>>().join(", ")
-    };
+) -> Result<Ranking<'a>, String> {
+    let listed = |ports: &[&VerbsPort]| ports.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     let named: Vec<&VerbsPort> =
         ports.iter().filter(|port| settings.allows(&port.device, Some(port.number))).collect();
     let active: Vec<&VerbsPort> = named.iter().copied().filter(|port| port.is_active).collect();
-    let mut equals: Vec<Choice<'_>> = active
+    let mut choices: Vec<Choice<'_>> = active
         .iter()
         .filter_map(|&port| Some(Choice { port, gid: choose_gid(port, &settings.gid)? }))
         .collect();
+    if choices.is_empty() {
+        return Err(match (named.is_empty(), active.is_empty()) {
+            (true, _) => "FI_RSFAB_DEVICE names none of this host's RDMA ports".to_owned(),
+            (_, true) => format!(
+                "no RDMA port is active among {}; check the link and the subnet manager",
+                listed(&named)
+            ),
+            _ => format!(
+                "no GID of {} fits; check FI_RSFAB_GID, and that the port has an address",
+                listed(&active)
+            ),
+        });
+    }
 
-    // Every host must come to the same fabric, so this part leaves out where the process runs. Named devices are
-    // taken to be connected.
+    // Every host must come to the same kind of fabric, so this part leaves out where the process runs. Named devices
+    // are all equal.
     let fabric = |choice: &Choice<'_>| {
         let gid = rank(&choice.gid);
         let VerbsPort { is_ethernet, gigabits, .. } = *choice.port;
-        (is_ethernet, gid.0, is_ethernet && gid.1, Reverse(gigabits), choice.subnet(networks))
+        settings.devices.is_empty().then_some((is_ethernet, gid.0, is_ethernet && gid.1, Reverse(gigabits)))
     };
-    if let Some(best) = equals.iter().map(fabric).min().filter(|_| settings.devices.is_empty()) {
-        equals.retain(|choice| fabric(choice) == best);
-    }
-    let is_near =
-        |choice: &Choice<'_>| choice.port.numa_node.is_some() && choice.port.numa_node == placement.numa_node;
-    if equals.iter().any(is_near) {
-        equals.retain(is_near);
-    }
-    equals.sort_by_key(|choice| (&choice.port.device, choice.port.number));
-    match equals.len() {
-        0 if named.is_empty() => Err("FI_RSFAB_DEVICE names none of this host's RDMA ports".to_owned()),
-        0 if active.is_empty() => Err(format!(
-            "no RDMA port is active among {}; check the link and the subnet manager",
-            listed(&named)
-        )),
-        0 => Err(format!(
-            "no GID of {} fits; check FI_RSFAB_GID, and that the port has an address",
-            listed(&active)
-        )),
-        // A launcher that maps by socket leaves only every second number on this one.
-        count if count.is_multiple_of(2) => Ok(equals[(placement.number + placement.number / count) % count]),
-        count => Ok(equals[placement.number % count]),
+    let is_far =
+        |choice: &Choice<'_>| choice.port.numa_node.is_none() || choice.port.numa_node != placement.numa_node;
+    // Hosts may name their devices differently, but the order of their subnets is the same.
+    choices.sort_by_key(|choice| {
+        (fabric(choice), is_far(choice), choice.subnet(networks), &choice.port.device, choice.port.number)
+    });
+    let best = choices[0];
+    let equals = choices.partition_point(|choice| fabric(choice) == fabric(&best));
+    let nearest = choices[..equals].partition_point(|choice| is_far(choice) == is_far(&best));
+    spread(&mut choices[..nearest], placement.number);
+    Ok(Ranking { choices, equals })
+}
+
+/// Brings the turn of the rank with this number to the front, and its neighbour next. Neighbours take each other as
+/// their second rails, so that the two rails of a pair of ranks are likely to be on the same fabrics.
+fn spread(choices: &mut [Choice<'_>], number: usize) {
+    let count = choices.len();
+    // A launcher that maps by socket leaves only every second number on this one.
+    let turn = (number + if count.is_multiple_of(2) { number / count } else { 0 }) % count;
+    choices.rotate_left(turn & !1);
+    if turn % 2 == 1 {
+        choices.swap(0, 1);
     }
 }
 
-/// Returns the index of the key that is wanted, or else of the first with full membership: limited members cannot talk to
-/// each other.
-pub(super) fn choose_partition(keys: &[u16], wanted: Option<u16>) -> Option<u16> {
+/// An entry in a port's table of partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Partition {
+    pub index: u16,
+    pub key: u16,
+}
+
+/// Finds the key that is wanted, or else the first. Either way a full membership is preferred, since limited members
+/// cannot talk to each other.
+pub(super) fn choose_partition(keys: impl Iterator<Item = u16>, wanted: Option<u16>) -> Option<Partition> {
     let fits =
         |key: u16| key & !FULL_MEMBER != 0 && wanted.is_none_or(|wanted| (key ^ wanted) & !FULL_MEMBER == 0);
-    let fitting = (0..).zip(keys).filter(|&(_, &key)| fits(key));
-    fitting.min_by_key(|&(_, &key)| key & FULL_MEMBER == 0).map(|(index, _)| index)
+    let mut fitting =
+        (0..).zip(keys).filter(|&(_, key)| fits(key)).map(|(index, key)| Partition { index, key });
+    let first = fitting.next()?;
+    std::iter::once(first).chain(fitting).find(|partition| partition.key & FULL_MEMBER != 0).or(Some(first))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv6Addr;
-
     use super::*;
     use crate::settings::Settings;
 
@@ -163,8 +203,10 @@ mod tests {
         numa_node: Option<u32>,
     ) -> Vec<String> {
         let networks: Vec<IpNet> = networks.iter().map(|network| network.parse().unwrap()).collect();
-        let choice =
-            |number| choose(ports, &networks, &settings(given), Placement { numa_node, number }).unwrap();
+        let choice = |number| {
+            rank_ports(ports, &networks, &settings(given), Placement { numa_node, number }).unwrap().choices
+                [0]
+        };
         (0..4).map(choice).map(|Choice { port, gid }| format!("{}/{}", port.device, gid.index)).collect()
     }
 
@@ -184,37 +226,45 @@ mod tests {
                 numa_node: Some(numa_node),
                 number: 2 * index + numa_node as usize,
             });
-            let devices =
-                placements.map(|placement| &choose(&ports, &[], &settings, placement).unwrap().port.device);
+            let devices = placements.map(|placement| {
+                &rank_ports(&ports, &[], &settings, placement).unwrap().choices[0].port.device
+            });
             assert_eq!(devices.collect::<std::collections::HashSet<_>>().len(), adapters);
         }
     }
 
     #[test]
     fn a_far_adapter_on_the_right_fabric_beats_a_near_one_on_another() {
-        let mut other_subnet = infiniband(2, 0, 200);
-        other_subnet.gids[0].value = Ipv6Addr::new(0xfec0, 0, 0, 1, 0, 0, 0, 3);
-        let ports = [roce(0, 0, "10.0.0.1"), infiniband(1, 1, 200), other_subnet];
+        let ports = [roce(0, 0, "10.0.0.1"), infiniband(1, 1, 200), infiniband(2, 0, 100)];
         assert_eq!(chosen(&ports, &[], &[], Some(0)), ["mlx5_1/0"; 4]);
     }
 
     #[test]
-    fn roce_takes_version_two_and_one_subnet_unless_devices_are_named() {
-        let ports = [roce(0, 0, "10.2.0.5"), roce(1, 0, "10.1.0.5"), roce(2, 0, "10.1.0.6")];
-        let networks = ["10.2.0.5/16", "10.1.0.5/16", "10.1.0.6/16"];
-        assert_eq!(chosen(&ports, &networks, &[], None), ["mlx5_1/3", "mlx5_2/3", "mlx5_2/3", "mlx5_1/3"]);
-        assert_eq!(
-            chosen(&ports, &networks, &[("DEVICE", "MLX5*")], None)[..3],
-            ["mlx5_0/3", "mlx5_1/3", "mlx5_2/3"]
-        );
+    fn roce_takes_version_two_and_spreads_over_subnets() {
+        let ports = [roce(0, 0, "10.2.0.5"), roce(1, 0, "10.1.0.5"), roce(2, 0, "10.3.0.6")];
+        let networks = ["10.2.0.5/16", "10.1.0.5/16", "10.3.0.6/16"];
+        assert_eq!(chosen(&ports, &networks, &[], None), ["mlx5_1/3", "mlx5_0/3", "mlx5_2/3", "mlx5_1/3"]);
         assert_eq!(chosen(&ports, &networks, &[("GID", "10.2.0.0/16")], None), ["mlx5_0/3"; 4]);
         assert_eq!(chosen(&ports, &networks, &[("GID", "2"), ("DEVICE", "mlx5_2:1")], None), ["mlx5_2/2"; 4]);
     }
 
     #[test]
+    fn the_second_rail_is_the_neighbour_and_other_fabrics_come_last() {
+        let ports = ten_adapters();
+        let ranked = |number| {
+            let ranking =
+                rank_ports(&ports, &[], &settings(&[]), Placement { numa_node: Some(1), number }).unwrap();
+            assert_eq!(ranking.equals, 7);
+            ranking.choices.iter().map(|choice| &choice.port.device[5..]).collect::<String>()
+        };
+        assert_eq!([0, 1, 2, 3].map(ranked), ["456701398", "546701398", "674501398", "764501398"]);
+    }
+
+    #[test]
     fn a_refusal_names_its_cause() {
         let (ports, placement) = (ten_adapters(), Placement { numa_node: None, number: 0 });
-        let refusal = |given: &[(&str, &str)]| choose(&ports, &[], &settings(given), placement).unwrap_err();
+        let refusal =
+            |given: &[(&str, &str)]| rank_ports(&ports, &[], &settings(given), placement).unwrap_err();
         assert!(refusal(&[("DEVICE", "mlx5_0:2")]).contains("FI_RSFAB_DEVICE"));
         assert!(refusal(&[("DEVICE", "mlx5_2")]).contains("active among mlx5_2:1"));
         assert!(refusal(&[("GID", "9")]).contains("FI_RSFAB_GID"));
@@ -223,9 +273,10 @@ mod tests {
     #[test]
     fn a_full_member_of_the_wanted_partition_is_preferred() {
         let keys = [0x7fff, 0x8000, 0x0012, 0x8012, 0x8034];
-        assert_eq!(choose_partition(&keys, None), Some(3));
-        assert_eq!(choose_partition(&keys, Some(0x34)), Some(4));
-        assert_eq!(choose_partition(&keys, Some(0xffff)), Some(0));
-        assert_eq!(choose_partition(&keys, Some(0x99)), None);
+        let index = |wanted| choose_partition(keys.into_iter(), wanted).map(|partition| partition.index);
+        assert_eq!(
+            [None, Some(0x34), Some(0xffff), Some(0x99)].map(index),
+            [Some(3), Some(4), Some(0), None]
+        );
     }
 }

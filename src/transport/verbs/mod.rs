@@ -1,163 +1,262 @@
-//! The verbs path: a UD queue pair as a wire for the datagram protocol, and RC queue pairs for RDMA.
+//! The verbs path: UD queue pairs and circuits on one or more rails, as a wire for the datagram protocol.
 
 mod choice;
+mod circuits;
+mod handles;
+mod listing;
+mod native;
 mod opening;
-mod routes;
+mod rail;
 
-use std::net::Ipv6Addr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
+use std::fmt;
 
-use crate::bulk::{Ends, RailRoute};
-use crate::progress::HelperHandle;
-use crate::settings::VerbsSettings;
-use crate::sys::verbs::{
-    Adapter, DatagramReceiver, DatagramSender, Event, Membership, Route, VerbsPort, query_ports,
-    restart_datagrams,
-};
+use ipnet::IpNet;
+
+use crate::bulk::RdmaPool;
+use crate::sys::verbs::{Costs, Gid, VerbsPort};
 
 use super::datagram::packet::Packet;
-use super::name::{Name, UdAddress};
+use super::name::UdAddress;
+pub(super) use circuits::SessionIds;
+pub(super) use listing::ListedRail;
+pub(super) use native::native_provider_notice;
+use opening::Setup;
 pub use opening::has_device;
-use routes::{Handle, Handles};
+use rail::Checkup;
+pub(super) use rail::Rail;
 
-/// The sending side of a transport's UD queue pair, as a carrier for the datagram engine. The receiving side is kept
-/// apart, so that the engine can send while it handles a datagram. [`Self::service`] is due with the transport's.
+/// A process knows of at most so many rails.
+pub(super) const MOST_RAILS: usize = 8;
+/// A rail that is down or could not be opened is looked at again after so many ticks.
+const RETRY_TICKS: u8 = 10;
+/// A rail but the first is polled for so many ticks after its last use, and a spare is closed after so many.
+const POLLED_TICKS: u8 = 10;
+const SPARE_TICKS: u8 = 100;
+
+/// A rail's place among those of its transport, best first.
+pub(super) type RailNumber = u8;
+
+/// The way from one of our rails to a UD queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct UdRoute {
+    pub rail: RailNumber,
+    pub to: UdAddress,
+}
+
+impl fmt::Display for UdRoute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to.fmt(f)
+    }
+}
+
+/// A port that may be used, and its rail while that is open.
+struct Place {
+    port: VerbsPort,
+    gid: Gid,
+    subnet: IpNet,
+    rail: Option<Box<Rail>>,
+    /// It is not opened or looked at again for so many ticks.
+    rest_ticks: u8,
+    unused_ticks: u8,
+    /// It has reached a port that the first rail did not.
+    is_needed: bool,
+}
+
+/// How far to go in opening spare rails for a peer that does not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Search {
+    /// Only those are opened that are in the peer's subnet, if none of the open ones is.
+    BySubnet,
+    /// Two fabrics can look alike, so all are opened that may lead there.
+    Everywhere,
+}
+
+/// The rails of a transport. The first one or two are kept open. The others are *spares*, which are opened for a peer that
+/// those do not reach.
+///
+/// [`Self::service`] is due with the transport's, and [`Self::tick`] ten times a second.
 pub(super) struct Verbs {
-    sender: DatagramSender,
-    handles: Handles,
-    pub rail: Arc<Rail>,
-    is_port_down: bool,
-    /// The payload that the posted receives hold.
-    pub receive_capacity: usize,
-}
-
-/// The local end of every route: one port of one adapter, with the GID and the partition in use.
-pub(super) struct Rail {
-    pub adapter: Arc<Adapter>,
-    pub port: VerbsPort,
-    gid: Ipv6Addr,
-    gid_index: AtomicU8,
-    membership: Membership,
-    pub settings: VerbsSettings,
-}
-
-impl std::fmt::Display for Rail {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.port.device, self.port.number)
-    }
-}
-
-impl Rail {
-    fn route(&self, to: UdAddress) -> Route {
-        Route {
-            port: self.port.number,
-            own_gid_index: self.gid_index.load(Relaxed),
-            service_level: self.settings.service_level,
-            traffic_class: self.settings.traffic_class,
-            lid: to.lid,
-            gid: to.gid,
-        }
-    }
-
-    pub(super) fn rdma_route(&self, to: UdAddress) -> RailRoute {
-        RailRoute {
-            adapter: self.adapter.clone(),
-            membership: self.membership,
-            route: self.route(to),
-            mtu: self.port.mtu,
-            longest_transfer: self.port.longest_transfer,
-            gigabits: self.port.gigabits,
-            ends: Ends { own: 0, theirs: 0 },
-        }
-    }
-
-    /// Returns how to address the endpoint with this name, or `None` if it has no queue pair on this kind of fabric.
-    pub(super) fn address_of(&self, name: &Name) -> Option<UdAddress> {
-        let theirs = name.queue()?;
-        let kind = |lid: u16, gid: Ipv6Addr| (lid == 0, gid.to_ipv4_mapped().is_some());
-        let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
-        let by_lid = !self.port.needs_gids && !name.needs_gids() && subnet(theirs.gid) == subnet(self.gid);
-        let gid = if by_lid { Ipv6Addr::UNSPECIFIED } else { theirs.gid };
-        (kind(theirs.lid, theirs.gid) == kind(self.port.lid, self.gid)).then_some(UdAddress { gid, ..theirs })
-    }
-
-    /// An address that comes back after an outage may have another index.
-    fn find_gid_again(&self) {
-        let ports = query_ports(&self.port.device).unwrap_or_default();
-        let was_v2 = self.port.gids.iter().any(|gid| gid.value == self.gid && gid.is_roce_v2);
-        let mut gids =
-            ports.iter().filter(|port| port.number == self.port.number).flat_map(|port| &port.gids);
-        if let Some(gid) = gids.find(|gid| gid.value == self.gid && gid.is_roce_v2 == was_v2) {
-            self.gid_index.store(gid.index, Relaxed);
-        }
-    }
+    places: Vec<Place>,
+    /// So many are kept open.
+    kept: usize,
+    setup: Setup,
+    /// What the rails that have been closed had cost.
+    past_costs: Costs,
 }
 
 impl Verbs {
-    pub(super) fn address(&self) -> UdAddress {
-        UdAddress { gid: self.rail.gid, lid: self.rail.port.lid, queue: self.sender.queue_number() }
+    pub(super) fn numbers(&self) -> std::ops::Range<RailNumber> {
+        0..self.places.len() as RailNumber
+    }
+
+    /// Whether long transfers may use two rails.
+    pub(super) fn has_second_rail(&self) -> bool {
+        self.kept > 1
+    }
+
+    /// Returns the rail if it is open.
+    #[inline]
+    pub(super) fn rail(&self, number: RailNumber) -> Option<&Rail> {
+        self.places.get(usize::from(number))?.rail.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn rail_mut(&mut self, number: RailNumber) -> Option<&mut Rail> {
+        self.places.get_mut(usize::from(number))?.rail.as_deref_mut()
+    }
+
+    pub(super) fn rails(&self) -> impl Iterator<Item = &Rail> {
+        self.places.iter().filter_map(|place| place.rail.as_deref())
+    }
+
+    pub(super) fn is_up(&self, number: RailNumber) -> bool {
+        self.rail(number).is_some_and(Rail::is_up)
+    }
+
+    /// Returns the port of a rail, as it was when that was last open.
+    pub(super) fn port(&self, number: RailNumber) -> &VerbsPort {
+        &self.places[usize::from(number)].port
+    }
+
+    /// Whether every poll should read the rail. The others are left to the helper thread.
+    #[inline]
+    pub(super) fn is_polled(&self, number: RailNumber) -> bool {
+        number == 0 || self.places[usize::from(number)].unused_ticks < POLLED_TICKS
+    }
+
+    /// Keeps a rail polled, and a spare open.
+    #[inline]
+    pub(super) fn note_use(&mut self, number: RailNumber) {
+        self.places[usize::from(number)].unused_ticks = 0;
     }
 
     /// Sends as [`Wire::send`](super::datagram::Wire::send) does.
     #[inline]
-    pub(super) fn send(&mut self, to: UdAddress, packets: &[Packet<'_>]) -> bool {
-        if self.is_port_down || self.sender.has_failed {
-            return true;
-        }
-        match self.handles.get(&self.rail, to) {
-            Handle::Ready(handle) => {
-                self.sender.send(handle, to.queue, packets.iter().map(|packet| [packet.head(), packet.body]))
-            }
-            Handle::Resolving(_) => false,
-            Handle::FailedAt(_) => true,
-        }
+    pub(super) fn send(&mut self, route: UdRoute, packets: &[Packet<'_>]) -> bool {
+        self.rail_mut(route.rail).is_none_or(|rail| rail.send(route.to, packets))
     }
 
-    /// Hears of the port's state, and mends the queue pair. What is lost meanwhile is resent as any loss is.
-    pub(super) fn service(&mut self, receiver: &mut DatagramReceiver) {
-        let rail = &self.rail;
-        let own = rail.port.number;
-        rail.adapter.clear_notifications();
-        while let Some(event) = rail.adapter.next_event() {
-            match event {
-                Event::PortDown(port) if port == own && !self.is_port_down => {
-                    self.is_port_down = true;
-                    log::warn!(
-                        "RDMA port {rail} is down; traffic waits for it, up to FI_RSFAB_PEER_TIMEOUT. Check the link"
-                    );
-                }
-                Event::PortUp(port) if port == own => self.is_port_down = false,
-                Event::NewGids(port) if port == own => {
-                    rail.find_gid_again();
-                    self.handles = Handles::default();
-                }
-                Event::NewLid(port) if port == own => {
-                    log::warn!(
-                        "RDMA port {rail} has been given a new LID, which cuts it off from its peers. Check the subnet manager"
-                    );
-                }
-                Event::DeviceFailed => {
-                    log::warn!("the RDMA device of {rail} has failed; see the kernel's log")
-                }
-                _ => {}
-            }
-        }
-        self.sender.reap();
-        if (self.sender.has_failed || receiver.has_failed) && !self.is_port_down {
-            match restart_datagrams(&mut self.sender, receiver) {
-                Ok(()) => log::info!("restarted the datagram queue of {rail} after an error"),
-                Err(error) => crate::warn_once!(
-                    "the datagram queue of {rail} has failed, and cannot be restarted: {error}"
-                ),
+    /// Returns the route from a rail to a peer's, if ours is up and both may be on one fabric.
+    pub(super) fn route(&self, rail: RailNumber, theirs: &ListedRail) -> Option<UdRoute> {
+        let place = self.places.get(usize::from(rail)).filter(|_| self.is_up(rail))?;
+        Some(UdRoute { rail, to: theirs.address_from(&place.port, place.gid.value)? })
+    }
+
+    pub(super) fn routes<'a>(&'a self, theirs: &'a ListedRail) -> impl Iterator<Item = UdRoute> {
+        self.numbers().filter_map(|rail| self.route(rail, theirs))
+    }
+
+    /// Returns the route that is likeliest to reach a port which has not been tried. Subnets are taken to be routed to
+    /// each other, until a peer has shown a rail to be needed for its own.
+    pub(super) fn likeliest_route(&self, theirs: &ListedRail) -> Option<UdRoute> {
+        self.routes(theirs).min_by_key(|route| {
+            let place = &self.places[usize::from(route.rail)];
+            !(place.is_needed && place.shares_subnet(theirs) && !self.places[0].shares_subnet(theirs))
+        })
+    }
+
+    /// Notes that a rail has reached a port that the first did not.
+    pub(super) fn note_needed(&mut self, number: RailNumber) {
+        self.places[usize::from(number)].is_needed = true;
+    }
+
+    pub(super) fn open_spares(&mut self, theirs: &ListedRail, search: Search) {
+        for number in self.numbers() {
+            let is_served =
+                self.routes(theirs).any(|route| self.places[usize::from(route.rail)].shares_subnet(theirs));
+            let place = &mut self.places[usize::from(number)];
+            let is_worthwhile = search == Search::Everywhere || !is_served && place.shares_subnet(theirs);
+            if is_worthwhile && theirs.address_from(&place.port, place.gid.value).is_some() {
+                place.open(&self.setup);
             }
         }
     }
 
-    /// Has the next datagram, or the next completion on an RC queue pair that is armed, wake the helper.
-    pub(super) fn arm(&self, receiver: &DatagramReceiver, helper: &HelperHandle) {
-        receiver.arm();
-        helper.rearm_oneshot(self.rail.adapter.notifications());
+    /// Hears of each port's state, and mends what it can. Returns the rails whose peers must find them again, because
+    /// they have gone down, come up or changed.
+    pub(super) fn service(&mut self, rdma: &mut RdmaPool) -> Vec<RailNumber> {
+        let mut changed = Vec::new();
+        for (number, place) in (0..).zip(&mut self.places) {
+            let Some(rail) = &mut place.rail else { continue };
+            let checkup = rail.service(rdma);
+            if checkup == Checkup::Unchanged {
+                continue;
+            }
+            changed.push(number);
+            rdma.forget_port(rail.port_id());
+            if checkup == Checkup::BeyondRepair {
+                place.close(&self.past_costs);
+                place.open(&self.setup);
+            }
+        }
+        changed
+    }
+
+    /// Runs the timers. Returns the rails that have been opened again.
+    pub(super) fn tick(&mut self, rdma: &mut RdmaPool) -> Vec<RailNumber> {
+        let mut changed = Vec::new();
+        for (number, place) in (0..).zip(&mut self.places) {
+            place.rest_ticks = place.rest_ticks.saturating_sub(1);
+            place.unused_ticks = place.unused_ticks.saturating_add(1);
+            let is_spare = usize::from(number) >= self.kept;
+            match &mut place.rail {
+                Some(rail) if is_spare && place.unused_ticks > SPARE_TICKS && !rail.has_rdma(rdma) => {
+                    rdma.forget_port(rail.port_id());
+                    place.close(&self.past_costs);
+                }
+                Some(rail) => {
+                    rail.tick();
+                    // An adapter need not announce all that makes a port usable again.
+                    if !rail.is_up() && place.rest_ticks == 0 {
+                        rail.ask_for_checkup();
+                        place.rest_ticks = RETRY_TICKS;
+                    }
+                }
+                None if is_spare => {}
+                None => changed.extend(place.open(&self.setup).then_some(number)),
+            }
+        }
+        changed
+    }
+
+    /// Ends the circuits that were agreed on in a session which is over.
+    pub(super) fn forget_session(&mut self, ids: SessionIds) {
+        for rail in self.places.iter_mut().filter_map(|place| place.rail.as_mut()) {
+            rail.forget_session(ids);
+        }
+    }
+
+    pub(super) fn costs(&self) -> impl Iterator<Item = &Costs> {
+        self.rails().map(|rail| &rail.adapter().costs).chain([&self.past_costs])
+    }
+}
+
+impl Place {
+    fn shares_subnet(&self, theirs: &ListedRail) -> bool {
+        self.subnet.contains(&theirs.address().gid.to_canonical())
+    }
+
+    /// Opens the rail, unless it is open or was tried lately. Returns true if it has.
+    fn open(&mut self, setup: &Setup) -> bool {
+        if self.rail.is_some() || self.rest_ticks > 0 {
+            return false;
+        }
+        self.rest_ticks = RETRY_TICKS;
+        match Rail::open_again(&self.port, self.gid, setup) {
+            Ok(rail) => {
+                self.port = rail.port.clone();
+                self.gid = rail.gid;
+                self.rail = Some(rail);
+                self.unused_ticks = 0;
+            }
+            Err(error) => log::info!("cannot open {}: {error}", self.port),
+        }
+        self.rail.is_some()
+    }
+
+    fn close(&mut self, past_costs: &Costs) {
+        if let Some(rail) = self.rail.take() {
+            past_costs.include(&rail.adapter().costs);
+        }
     }
 }

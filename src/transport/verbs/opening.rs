@@ -4,23 +4,25 @@ use std::io;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings, VerbsSettings};
-use crate::sys::process::{Resource, soft_limit};
-use crate::sys::verbs::{self, Adapter, DatagramReceiver, GRH_LEN, Membership, VerbsPort};
+use crate::sys::verbs::{self, Adapter, Arena, Circuit, Costs, DatagramConfig, GRH_LEN, Gid, VerbsPort};
 use crate::warn_once;
 
-use super::choice::{Choice, Placement, choose, choose_partition};
-use super::routes::Handles;
-use super::{Rail, Verbs};
+use super::choice::{Choice, Placement, rank_ports};
+use super::{MOST_RAILS, Place, Rail, Verbs};
 
-/// The pools of a transport take at most these many datagrams, whatever the size of the job.
-const MOST_RECEIVES: usize = 1024;
-const MOST_SENDS: usize = 256;
-/// With less, one burst would overrun them.
-const LEAST_POOLS: usize = 512 << 10;
+/// A rail's pools take at most so many bytes of payload, whatever the size of the job.
+const RECEIVE_POOL: usize = 4 << 20;
+const SEND_POOL: usize = 1 << 20;
+const MOST_RECEIVES: usize = 4096;
+/// The arena has at most this length, and so have the receives that a rail's circuits share.
+const EXTRA_POOL: usize = 4 << 20;
+/// With less, one burst would overrun a pool.
+const LEAST_POOL: usize = 512 << 10;
+/// A second rail is kept open only if the pools of both leave most of the budget to transfers.
+const BUDGET_FOR_TWO: usize = 32 << 20;
 /// Launchers number the ranks of a host in these.
 const LOCAL_RANKS: [&str; 4] =
     ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"];
@@ -33,8 +35,7 @@ pub fn has_device(settings: &Settings) -> bool {
 
 /// Returns half of what may be pinned, to leave some for transfers and for other libraries.
 fn pool_budget() -> usize {
-    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    soft_limit(Resource::RLIMIT_MEMLOCK).filter(|_| !is_exempt).map_or(usize::MAX, |limit| limit as usize / 2)
+    verbs::pinning_limit().map_or(usize::MAX, |limit| limit / 2)
 }
 
 fn placement() -> Placement {
@@ -48,16 +49,63 @@ enum OpenError {
     Fault(String),
 }
 
+/// What each rail of a transport is opened with.
+pub(super) struct Setup {
+    pub settings: VerbsSettings,
+    pub helper: Arc<HelperHandle>,
+    pub arena: Option<Arc<Arena>>,
+    /// So many bytes may be pinned for a rail's UD queue pair.
+    datagram_budget: usize,
+    /// So many may be pinned for the arena, and as many for circuits. It is 0 if there are to be neither.
+    extra_budget: usize,
+}
+
+impl Setup {
+    fn new(settings: &Settings, helper: Arc<HelperHandle>) -> Self {
+        let budget = pool_budget();
+        let datagram_budget = (budget / 2).max(budget.min(LEAST_POOL));
+        let extra_budget = ((budget - datagram_budget) / 2).min(EXTRA_POOL);
+        // An adapter may read a resend from the arena after its bytes have been replaced. The receiver has those already
+        // and ignores them, but they would fail its checksum.
+        let extra_budget = if extra_budget < LEAST_POOL || settings.verify { 0 } else { extra_budget };
+        let arena = (extra_budget > 0).then(|| Arena::new(extra_budget).ok()).flatten();
+        Self { settings: settings.verbs.clone(), helper, arena, datagram_budget, extra_budget }
+    }
+
+    pub(super) fn datagram_config(
+        &self,
+        adapter: &Adapter,
+        port: &VerbsPort,
+        gid: Gid,
+    ) -> io::Result<DatagramConfig> {
+        if self.datagram_budget < LEAST_POOL {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let slots = self.datagram_budget / (port.mtu + GRH_LEN.next_power_of_two());
+        let deepest = adapter.deepest_queue();
+        let sends = (slots / 3).min(SEND_POOL / port.mtu).min(deepest);
+        let receives = (slots - sends).min(RECEIVE_POOL / port.mtu).min(MOST_RECEIVES).min(deepest);
+        let circuit_receives = (self.extra_budget / Circuit::MTU)
+            .min(adapter.deepest_shared_queue())
+            .min(adapter.deepest_completion_queue() - receives);
+        Ok(DatagramConfig {
+            port: port.number,
+            is_ethernet: port.is_ethernet,
+            mtu: port.mtu,
+            is_ipv4: gid.is_roce_v2 && gid.value.to_ipv4_mapped().is_some(),
+            sends,
+            receives,
+            circuit_receives,
+        })
+    }
+}
+
 impl Verbs {
-    /// `networks` are the host's IP networks.
-    pub(crate) fn open(
-        settings: &VerbsSettings,
-        networks: &[IpNet],
-        helper: &HelperHandle,
-    ) -> Option<(Self, DatagramReceiver)> {
+    /// `networks` are the host's IP networks. If it returns the path, its first rail is open.
+    pub(crate) fn open(settings: &Settings, networks: &[IpNet], helper: &Arc<HelperHandle>) -> Option<Self> {
         match Self::open_best(settings, networks, helper) {
             Ok(opened) => return Some(opened),
-            Err(OpenError::Absent(reason)) if settings.devices.is_empty() => {
+            Err(OpenError::Absent(reason)) if settings.verbs.devices.is_empty() => {
                 log::info!("no verbs path: {reason}")
             }
             Err(OpenError::Absent(reason) | OpenError::Fault(reason)) => {
@@ -68,20 +116,22 @@ impl Verbs {
     }
 
     fn open_best(
-        settings: &VerbsSettings,
+        settings: &Settings,
         networks: &[IpNet],
-        helper: &HelperHandle,
-    ) -> Result<(Self, DatagramReceiver), OpenError> {
+        helper: &Arc<HelperHandle>,
+    ) -> Result<Self, OpenError> {
         let absent = |error| {
             OpenError::Absent(format!("libibverbs or the kernel's RDMA support is missing ({error})"))
         };
         let names = verbs::device_names().map_err(absent)?;
         if names.is_empty() {
-            return Err(OpenError::Absent("this host has no RDMA device with datagrams".to_owned()));
+            return Err(OpenError::Absent(
+                "this host has no InfiniBand, RoCE or Omni-Path device".to_owned(),
+            ));
         }
         let mut ports = Vec::<VerbsPort>::new();
         let mut fault = None;
-        for name in names.iter().filter(|name| settings.allows(name, None)) {
+        for name in names.iter().filter(|name| settings.verbs.allows(name, None)) {
             match verbs::query_ports(name) {
                 Ok(found) => ports.extend(found),
                 Err(error) => {
@@ -91,80 +141,70 @@ impl Verbs {
                 }
             }
         }
+        let setup = Setup::new(settings, helper.clone());
         loop {
             // An adapter without a cable is no fault: many hosts have one.
-            let choice =
-                choose(&ports, networks, settings, placement()).map_err(|reason| match fault.take() {
+            let ranking = rank_ports(&ports, networks, &settings.verbs, placement()).map_err(|reason| {
+                match fault.take() {
                     Some(fault) => OpenError::Fault(fault),
                     None if ports.iter().any(|port| port.is_active) => OpenError::Fault(reason),
                     None => OpenError::Absent(reason),
-                })?;
-            let port = choice.port.clone();
-            match Self::open_port(choice, settings, helper) {
-                Ok(opened) => return Ok(opened),
+                }
+            })?;
+            let Choice { port, gid } = ranking.choices[0];
+            match Rail::open(port, gid, &setup) {
+                Ok(first) => {
+                    let kept = if pool_budget() < BUDGET_FOR_TWO {
+                        1
+                    } else {
+                        ranking.equals.min(settings.verbs.rails)
+                    };
+                    return Ok(Self::around(first, &ranking.choices, kept, networks, setup));
+                }
                 Err(error)
                     if matches!(
                         error.kind(),
                         io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied
                     ) =>
                 {
-                    return Err(OpenError::Fault(format!(
-                        "{} cannot pin its buffers: {}",
-                        port.device,
-                        verbs::memory_limit()
-                    )));
+                    let reason = format!("{} cannot pin its buffers: {}", port.device, verbs::memory_limit());
+                    return Err(OpenError::Fault(reason));
                 }
                 Err(error) => {
                     fault = Some(format!("cannot open a datagram queue on {}: {error}", port.device))
                 }
             }
-            ports.retain(|other| *other != port);
+            let failed = port.clone();
+            ports.retain(|other| *other != failed);
         }
     }
 
-    fn open_port(
-        Choice { port, gid }: Choice<'_>,
-        settings: &VerbsSettings,
-        helper: &HelperHandle,
-    ) -> io::Result<(Self, DatagramReceiver)> {
-        let budget =
-            Some(pool_budget()).filter(|&budget| budget >= LEAST_POOLS).ok_or(io::ErrorKind::OutOfMemory)?;
-        let adapter = Adapter::open(&port.device)?;
-        let keys = adapter.partition_keys(port.number)?;
-        let partition_index = choose_partition(&keys, settings.partition).ok_or_else(|| {
-            let keys: Vec<u16> = keys.into_iter().filter(|&key| key << 1 != 0).collect();
-            io::Error::other(format!("FI_RSFAB_PKEY is not among its partitions {keys:04x?}"))
-        })?;
-        let membership = Membership { port: port.number, is_ethernet: port.is_ethernet, partition_index };
-        let slots = budget / (port.mtu + GRH_LEN.next_power_of_two());
-        let deepest = adapter.deepest_queue();
-        let sends = (slots / 3).min(MOST_SENDS).min(deepest);
-        let receives = (slots - sends).min(MOST_RECEIVES).min(deepest);
-        let is_ipv4 = gid.is_roce_v2 && gid.value.to_ipv4_mapped().is_some();
-        let config = verbs::DatagramConfig { membership, mtu: port.mtu, is_ipv4, sends, receives };
-        let (sender, receiver) = verbs::open_datagrams(&adapter, config)?;
-        helper.add_descriptor(adapter.events());
-        helper.add_oneshot(adapter.notifications());
-        receiver.arm();
-        let rail = Arc::new(Rail {
-            adapter,
-            port: port.clone(),
-            gid: gid.value,
-            gid_index: gid.index.into(),
-            membership,
-            settings: settings.clone(),
-        });
-        log::info!(
-            "verbs on {rail}, GID {} ({}), MTU {}, {receives} receives",
-            gid.index,
-            gid.value,
-            port.mtu
-        );
-        // Acknowledgements and short datagrams take whole buffers too.
-        let receive_capacity = receives * port.mtu / 2;
-        Ok((
-            Self { sender, handles: Handles::default(), rail, is_port_down: false, receive_capacity },
-            receiver,
-        ))
+    /// Makes the path around its first rail, and opens the others that are to be kept open.
+    fn around(
+        first: Box<Rail>,
+        choices: &[Choice<'_>],
+        kept: usize,
+        networks: &[IpNet],
+        setup: Setup,
+    ) -> Self {
+        let place = |choice: &Choice<'_>| Place {
+            port: choice.port.clone(),
+            gid: choice.gid,
+            subnet: choice.subnet(networks),
+            rail: None,
+            rest_ticks: 0,
+            unused_ticks: 0,
+            is_needed: false,
+        };
+        let mut places: Vec<Place> = choices.iter().take(MOST_RAILS).map(place).collect();
+        places[0].rail = Some(first);
+        for place in &mut places[..kept] {
+            place.open(&setup);
+        }
+        Self { places, kept, setup, past_costs: Costs::default() }
+    }
+
+    pub(crate) fn arena(&self) -> Option<Arc<Arena>> {
+        self.setup.arena.clone()
     }
 }

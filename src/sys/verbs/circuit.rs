@@ -1,0 +1,129 @@
+//! A circuit: an RC queue pair that carries datagrams to and from one peer, and allows it no RDMA.
+
+use std::io;
+use std::sync::Arc;
+
+use super::abi::*;
+use super::arena::PinnedArena;
+use super::queue::{QueuePair, ReceiveSide};
+use super::sending::{Parts, SendQueue};
+use super::{Adapter, Membership, Route};
+
+const DEPTH: usize = 128;
+/// A slot holds a header and the smallest resend copy. Larger copies lie in the arena.
+const SLOT_LEN: usize = 576;
+const SEQUENCE_MASK: u32 = (1 << 24) - 1;
+/// Each try waits 4.096 µs × 2^16, or 268 ms. The datagram protocol repairs what a circuit loses, so it may give up soon.
+const TIMEOUT: u8 = 16;
+const RETRIES: u8 = 6;
+/// A receiver that has no buffer posted is tried again for ever, every 0.64 ms.
+const RNR_RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 12;
+
+/// What each end must know of the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CircuitEnd {
+    pub number: u32,
+    pub first_sequence: u32,
+    pub mtu: u16,
+}
+
+/// Open it, connect it with the peer's end, and then send. It ends with [`Self::stop`], and is dropped some time later.
+pub(crate) struct Circuit {
+    queue: SendQueue,
+    own: CircuitEnd,
+}
+
+impl Circuit {
+    /// The longest datagram. It holds the longest frame with all its headers.
+    pub(crate) const MTU: usize = (8 << 10) + 128;
+
+    pub(super) fn open(
+        adapter: &Arc<Adapter>,
+        membership: Membership,
+        mtu: usize,
+        receive_side: ReceiveSide,
+    ) -> io::Result<Self> {
+        use ibv_qp_attr_mask as Mask;
+        let depth = 1 << DEPTH.min(adapter.deepest_queue()).ilog2();
+        let pair = QueuePair::for_datagrams(adapter, ibv_qp_type::IBV_QPT_RC, depth, receive_side)?;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
+            to.pkey_index = membership.partition_index;
+            to.port_num = membership.port;
+        })?;
+        // The sequence is random, so that a packet for an earlier pair with this number is not taken for a new one.
+        let own = CircuitEnd {
+            number: pair.number(),
+            first_sequence: fastrand::u32(..) & SEQUENCE_MASK,
+            mtu: mtu as u16,
+        };
+        Ok(Self { queue: SendQueue::new(Arc::new(pair), depth, SLOT_LEN)?, own })
+    }
+
+    pub(crate) fn own_end(&self) -> CircuitEnd {
+        self.own
+    }
+
+    pub(crate) fn connect(&self, route: Route, peer: CircuitEnd) -> io::Result<()> {
+        use ibv_qp_attr_mask as Mask;
+        let pair = &self.queue.pair;
+        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        pair.enter(
+            ibv_qp_state::IBV_QPS_RTR,
+            mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
+            |to| {
+                to.ah_attr = route.attributes();
+                to.path_mtu = (self.own.mtu.min(peer.mtu).max(256) / 128).ilog2();
+                to.dest_qp_num = peer.number;
+                to.rq_psn = peer.first_sequence & SEQUENCE_MASK;
+                to.min_rnr_timer = RNR_TIMER;
+            },
+        )?;
+        let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        pair.enter(
+            ibv_qp_state::IBV_QPS_RTS,
+            mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            |to| {
+                to.timeout = TIMEOUT;
+                to.retry_cnt = RETRIES;
+                to.rnr_retry = RNR_RETRIES;
+                to.sq_psn = self.own.first_sequence;
+            },
+        )?;
+        pair.adapter().costs.circuits.add(1);
+        Ok(())
+    }
+
+    /// Whether a datagram can be posted, which a long one that is not in the arena cannot.
+    #[inline]
+    pub(crate) fn takes(&self, datagram: Parts<'_>, arena: Option<&Arc<PinnedArena>>) -> bool {
+        self.queue.takes(datagram, arena)
+    }
+
+    /// Sends datagrams that it [`Self::takes`] with one call, and returns false if there is no room for them all.
+    #[inline]
+    pub(crate) fn send<'a>(
+        &mut self,
+        datagrams: impl ExactSizeIterator<Item = Parts<'a>>,
+        arena: Option<&Arc<PinnedArena>>,
+    ) -> bool {
+        self.queue.send(datagrams, arena, |_| {})
+    }
+
+    /// Frees what completed sends have used, and notices a failure.
+    pub(crate) fn reap(&mut self) {
+        self.queue.reap();
+    }
+
+    #[inline]
+    pub(crate) fn has_failed(&self) -> bool {
+        self.queue.has_failed
+    }
+
+    /// Has the adapter give back the shared receives that the circuit has taken, as completions. Dropping the circuit
+    /// before those are polled would lose their slots for good.
+    pub(crate) fn stop(&self) {
+        _ = self.queue.pair.enter(ibv_qp_state::IBV_QPS_ERR, ibv_qp_attr_mask(0), |_| {});
+    }
+}

@@ -1,0 +1,221 @@
+//! Finding out which routes to a peer work, and which of them to use. This is pure logic.
+
+use arrayvec::ArrayVec;
+
+use crate::transport::datagram::Time;
+use crate::transport::verbs::{MOST_RAILS, RailNumber};
+
+/// A route counts as dead once it has let so many hellos go unanswered while the peer was answering by another.
+const PATIENT_ROUNDS: u8 = 3;
+/// A peer that answers nothing for so many ticks is stopped or gone, and is then asked only at every tenth.
+const EAGER_TICKS: u32 = 20;
+
+/// One of our rails and one of the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Pairing {
+    pub own: RailNumber,
+    pub theirs: RailNumber,
+}
+
+impl Pairing {
+    pub(super) const FIRST: Self = Self { own: 0, theirs: 0 };
+    pub(super) const SECOND: Self = Self { own: 1, theirs: 1 };
+
+    fn index(self) -> u8 {
+        self.own * MOST_RAILS as u8 + self.theirs
+    }
+
+    fn at(index: u8) -> Self {
+        Self { own: index / MOST_RAILS as u8, theirs: index % MOST_RAILS as u8 }
+    }
+}
+
+/// A set of pairings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Pairings(u64);
+
+const _: () = assert!(MOST_RAILS * MOST_RAILS <= u64::BITS as usize);
+
+impl FromIterator<Pairing> for Pairings {
+    fn from_iter<I: IntoIterator<Item = Pairing>>(pairings: I) -> Self {
+        Self(pairings.into_iter().fold(0, |bits, pairing| bits | 1 << pairing.index()))
+    }
+}
+
+impl Pairings {
+    pub(super) fn insert(&mut self, pairing: Pairing) {
+        self.0 |= 1 << pairing.index();
+    }
+
+    pub(super) fn contains(self, pairing: Pairing) -> bool {
+        self.0 & 1 << pairing.index() != 0
+    }
+
+    pub(super) fn includes(self, others: Self) -> bool {
+        self.0 & others.0 == others.0
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = Pairing> {
+        (0..u64::BITS as u8).map(Pairing::at).filter(move |&pairing| self.contains(pairing))
+    }
+
+    /// Returns the best pairing, and the best that shares no rail with it. Both sides come to the same two if just one
+    /// of them says that it `leads`.
+    pub(super) fn best_two(self, leads: bool) -> ArrayVec<Pairing, 2> {
+        let rank = |&Pairing { own, theirs }: &Pairing| {
+            (own != theirs, own + theirs, if leads { own } else { theirs })
+        };
+        let first = self.iter().min_by_key(rank);
+        let is_apart = |other: &Pairing| {
+            first.is_some_and(|first| first.own != other.own && first.theirs != other.theirs)
+        };
+        first.into_iter().chain(self.iter().filter(is_apart).min_by_key(rank)).collect()
+    }
+}
+
+/// One of the routes to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Via {
+    Verbs(Pairing),
+    /// This is an index among the peer's socket addresses.
+    Udp(u8),
+}
+
+impl Via {
+    const VERBS_TOKEN: u8 = 0x40;
+    const UDP_TOKEN: u8 = 0x41;
+
+    /// Returns what a hello by it carries and the answer quotes. The hellos of first contact carry small numbers.
+    pub(super) fn token(self) -> u16 {
+        u16::from_be_bytes(match self {
+            Self::Verbs(pairing) => [Self::VERBS_TOKEN, pairing.index()],
+            Self::Udp(index) => [Self::UDP_TOKEN, index],
+        })
+    }
+
+    pub(super) fn of_token(token: u16) -> Option<Self> {
+        match token.to_be_bytes() {
+            [Self::VERBS_TOKEN, index @ ..64] => Some(Self::Verbs(Pairing::at(index))),
+            [Self::UDP_TOKEN, index] => Some(Self::Udp(index)),
+            _ => None,
+        }
+    }
+
+    /// Lower is better. A session leaves a route that works only for one of a lower class, so it never goes to and fro.
+    pub(super) fn class(self) -> u8 {
+        match self {
+            Self::Verbs(Pairing::FIRST) => 0,
+            Self::Verbs(_) => 1,
+            Self::Udp(_) => 2,
+        }
+    }
+}
+
+/// Why a survey is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// The peer owes an answer. The survey ends if that comes.
+    Silence,
+    /// A rail has changed, RDMA is stuck, or a better route may have come back.
+    Review,
+    /// An RDMA connection is about to be made.
+    Connection,
+}
+
+/// Rounds of hellos by every route to one peer, one at each tick.
+#[derive(Debug)]
+pub(super) struct Survey {
+    pub cause: Cause,
+    pub started_at: Time,
+    pub asked: Pairings,
+    pub answered: Pairings,
+    /// The best socket address that has answered.
+    pub answered_socket: Option<u8>,
+    pub ticks: u32,
+    /// So many rounds have left since the first answer.
+    pub rounds_since_answer: u8,
+    pub has_opened_spares: bool,
+}
+
+impl Survey {
+    pub(super) fn new(cause: Cause, now: Time) -> Self {
+        Self {
+            cause,
+            started_at: now,
+            asked: Pairings::default(),
+            answered: Pairings::default(),
+            answered_socket: None,
+            ticks: 0,
+            rounds_since_answer: 0,
+            has_opened_spares: false,
+        }
+    }
+
+    pub(super) fn has_answer(&self) -> bool {
+        !self.answered.is_empty() || self.answered_socket.is_some()
+    }
+
+    pub(super) fn note_answer(&mut self, via: Via) {
+        match via {
+            Via::Verbs(pairing) => self.answered.insert(pairing),
+            Via::Udp(index) => {
+                self.answered_socket = Some(self.answered_socket.map_or(index, |best| best.min(index)))
+            }
+        }
+    }
+
+    /// Counts a tick, and returns whether a round is due.
+    pub(super) fn tick(&mut self) -> bool {
+        self.ticks += 1;
+        self.rounds_since_answer += u8::from(self.has_answer());
+        self.has_answer() || !self.is_in_vain() || self.ticks.is_multiple_of(10)
+    }
+
+    /// Whether the peer has answered nothing for a long time.
+    pub(super) fn is_in_vain(&self) -> bool {
+        !self.has_answer() && self.ticks >= EAGER_TICKS
+    }
+
+    /// Whether further rounds would tell no more. The `ideal` pairings are all that could be wished for.
+    pub(super) fn is_complete(&self, ideal: Pairings) -> bool {
+        self.answered.includes(ideal)
+            || self.has_answer() && self.answered.includes(self.asked)
+            || self.rounds_since_answer > PATIENT_ROUNDS
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_sides_come_to_the_same_pairings() {
+        let swapped = |pairing: &Pairing| Pairing { own: pairing.theirs, theirs: pairing.own };
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let ours = Pairings(random.u64(..) & random.u64(..) & random.u64(..) & random.u64(..));
+            let theirs: Pairings = ours.iter().map(|pairing| swapped(&pairing)).collect();
+            let chosen = ours.best_two(true);
+            assert_eq!(chosen[..], Vec::from_iter(theirs.best_two(false).iter().map(swapped)));
+            assert_eq!(chosen.is_empty(), ours.is_empty());
+        }
+    }
+
+    #[test]
+    fn a_route_is_given_up_only_while_the_peer_answers_by_another() {
+        let ideal = Pairings::from_iter([Pairing::FIRST]);
+        let mut survey = Survey { asked: ideal, ..Survey::new(Cause::Silence, 0) };
+        let rounds = (0..100).filter(|_| survey.tick()).count();
+        assert!(rounds < 30 && !survey.is_complete(ideal));
+        survey.note_answer(Via::of_token(Via::Udp(1).token()).unwrap());
+        for _ in 0..PATIENT_ROUNDS {
+            assert!(survey.tick() && !survey.is_complete(ideal));
+        }
+        survey.tick();
+        assert!(survey.is_complete(ideal));
+    }
+}
