@@ -60,7 +60,7 @@ impl Damage {
             Self::FlipInHeader { index, mask } => bytes[usize::from(index) % HEADER_LEN] ^= mask,
             Self::Body { kind, body } => {
                 bytes.splice(HEADER_LEN.., body);
-                bytes[1] = kind % 8;
+                bytes[1] = kind % 11;
             }
             Self::Replace(other) => bytes = other,
         }

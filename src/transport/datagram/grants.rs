@@ -4,8 +4,8 @@ use super::packet::{Header, WINDOW_UNIT};
 use super::{MILLISECOND, Time};
 
 const PERIOD: Time = 16 * MILLISECOND;
-/// No idle peer gets more than this share of the slots, since it keeps its grant however many others come later.
-const LEAST_IDLE_SHARES: usize = 32;
+/// An idle peer keeps its grant however many others come later, so there are always taken to be so many.
+const LEAST_SESSIONS: usize = 16;
 
 /// What a carrier's receive buffers offer to data. Acknowledgements and probes need room beside it.
 #[derive(Clone, Copy, Debug)]
@@ -37,21 +37,23 @@ impl Grant {
 
     #[inline]
     pub(super) fn bytes(self) -> usize {
-        if self.idle_window == 0 { usize::from(self.window) * WINDOW_UNIT } else { usize::MAX }
+        if self.counts_slots() { usize::MAX } else { usize::from(self.window) * WINDOW_UNIT }
+    }
+
+    #[inline]
+    pub(super) fn counts_slots(self) -> bool {
+        self.idle_window != 0
     }
 
     /// It is never 0, so that no window closes.
     #[inline]
     pub(super) fn datagrams(self) -> usize {
-        if self.idle_window == 0 { usize::MAX } else { self.window.max(1).into() }
+        if self.counts_slots() { self.window.max(1).into() } else { usize::MAX }
     }
 
     pub(super) fn after_pause(self) -> Self {
-        if self.idle_window == 0 {
-            self
-        } else {
-            Self { window: self.window.min(self.idle_window.into()), ..self }
-        }
+        let most = if self.counts_slots() { self.idle_window.into() } else { u16::MAX };
+        Self { window: self.window.min(most), ..self }
     }
 }
 
@@ -85,7 +87,7 @@ impl Grants {
         let (window, idle_window) = match capacity {
             Capacity::Bytes(bytes) => (bytes / WINDOW_UNIT / senders, 0),
             Capacity::Slots(slots) => {
-                ((slots / senders).max(2), (slots / sessions.max(LEAST_IDLE_SHARES)).max(1))
+                ((slots / senders).max(2), (slots / 2 / sessions.max(LEAST_SESSIONS)).max(1))
             }
         };
         Grant {

@@ -319,7 +319,9 @@ impl Sender {
                 Header { position: Position::of(self.next), serial: self.serial.into(), ..header };
             header.flags |= URGENT;
             output.packets += usize::from(emit(&[Packet::new(header, &[], self.checked)]));
-            self.unanswered = self.unanswered.saturating_add(1);
+            // Each takes a slot from the data of others while the receiver is away, so there they back off twice as fast.
+            let is_costly = self.grant.counts_slots() && self.unanswered > 0;
+            self.unanswered = self.unanswered.saturating_add(1 + u8::from(is_costly));
             // With nothing to deliver, whoever asked for the probe asks again.
             let interval = self.round_trip.probe_interval(self.unanswered, now ^ header.from.get());
             self.probe_at = if self.segments.is_empty() { NEVER } else { now + interval };

@@ -96,7 +96,7 @@ impl Network {
             if first.port.needs_gids {
                 *name = name.needing_gids();
             }
-            // Half are for the peers that are sending, and half for those that may begin to.
+            // The other half is for probes, and for the peers that may begin to send.
             let receives = verbs.rails().map(|rail| rail.receives).min().unwrap_or(0);
             receive_capacity[VERBS] = Capacity::Slots(receives / 2);
             wires.verbs = Some(verbs);

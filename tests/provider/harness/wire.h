@@ -16,7 +16,7 @@ struct __attribute__((packed)) datagram_header {
     uint64_t to, from;
     uint8_t position[6], acknowledged[6];
     uint16_t serial, echo, window, length, ack_delay, congested_count;
-    uint8_t ecn_capable_count, rail;
+    uint8_t ecn_capable_count, idle_window;
 };
 
 // These read the name in a slot.
