@@ -92,7 +92,12 @@ impl Pin {
         // SAFETY: no child uses the pages; the rest is passed on from the caller.
         unsafe {
             mm::madvise(pages.start.cast(), pages.len, Advice::LinuxDontFork)?;
-            Self::new(adapter, pages.start.addr()..pages.start.addr() + pages.len, Access::LOCAL_WRITE, Order::Relaxed)
+            Self::new(
+                adapter,
+                pages.start.addr()..pages.start.addr() + pages.len,
+                Access::LOCAL_WRITE,
+                Order::Relaxed,
+            )
         }
     }
 
