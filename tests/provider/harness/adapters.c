@@ -42,5 +42,8 @@ void enter_standin_host(void) {
     char text[16];
     snprintf(text, sizeof text, "%d", local_rank);
     OK(setenv("MPI_LOCALRANKID", text, true));
+    // Naming the device spares each scenario the notice that Omni-Path has providers of its own.
+    if (strcmp(standin_profile(), "hfi1") == 0)
+        OK(setenv("FI_RSFAB_DEVICE", "hfi*", false));
     OK(setenv("FI_RSFAB_PATHS", "verbs,udp", false));
 }

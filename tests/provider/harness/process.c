@@ -45,6 +45,16 @@ double processor_seconds(void) {
     return (double)clock() / CLOCKS_PER_SEC;
 }
 
+int stay_on_numa_node(void) {
+    unsigned processor, node;
+    cpu_set_t only;
+    OK(getcpu(&processor, &node));
+    CPU_ZERO(&only);
+    CPU_SET(processor, &only);
+    OK(sched_setaffinity(0, sizeof only, &only));
+    return (int)node;
+}
+
 size_t count_paths(const char *pattern) {
     glob_t found = {0};
     int result = glob(pattern, GLOB_BRACE, NULL, &found);

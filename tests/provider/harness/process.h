@@ -13,6 +13,8 @@ size_t resident_data_bytes(void);
 size_t allocated_bytes(void);
 size_t peak_resident_bytes(void);
 double processor_seconds(void);
+// Keeps this process and its children on the processor that it is on, and returns the NUMA node of that.
+int stay_on_numa_node(void);
 // How many paths match a shell pattern.
 size_t count_paths(const char *pattern);
 size_t count_lines(const char *path, const char *containing);

@@ -9,7 +9,7 @@
 
 struct seat {
     _Atomic pid_t pid;
-    atomic_bool doomed, stopped, ended;
+    atomic_bool doomed, stopped, ended, vote;
     atomic_uint barriers, turns;
     char name[NAME_SIZE];
 };
@@ -91,6 +91,15 @@ void barrier(struct node *node) {
     for (int other = 0; other < ranks; other++)
         WHILE_WAITING (seats[other].barriers < round && !seats[other].ended)
             progress(node);
+}
+
+bool all_agree(struct node *node, bool vote) {
+    seats[rank].vote = vote;
+    barrier(node);
+    for (int other = 0; other < ranks; other++)
+        vote &= seats[other].vote;
+    barrier(node);
+    return vote;
 }
 
 void give_turn(int other) {

@@ -18,6 +18,8 @@ int run_ranks(const struct scenario *scenario);
 
 // Waits for every rank that has not ended. Waits keep `node` progressing, unless it is NULL.
 void barrier(struct node *node);
+// Every rank calls this. Returns whether all have voted yes.
+bool all_agree(struct node *node, bool vote);
 // Lets one await_turn() of the rank `other` return.
 void give_turn(int other);
 void await_turn(struct node *node);

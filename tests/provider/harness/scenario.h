@@ -20,6 +20,7 @@
 #include "process.h"
 #include "ranks.h"
 #include "seccomp.h"
+#include "traffic.h"
 #include "transfer.h"
 #include "warnings.h"
 

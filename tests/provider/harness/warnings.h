@@ -16,11 +16,18 @@
 
 #define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
 
+#define PORT_DOWN "^rsfab: RDMA port [^ ]* is down"
+#define PORT_FAILED "^rsfab: RDMA port [^ ]* has (failed|had a queue fail)"
+#define NEVER_REACHED "^rsfab: verbs on [^ ]* does not reach " A_PEER
+#define ROUTE_LOST "^rsfab: verbs on [^ ]* has stopped reaching " A_PEER
+
 // A scenario may allow these two only if it sets `corrupts_data`.
 #define PEER_CORRUPT "^rsfab: " A_PEER " sent corrupt data"
 #define DATAGRAM_CORRUPT "^rsfab: a datagram from .* failed its checksum"
 
 // A scenario may allow these only if it sets `breaks_rdma`.
+// This is any failure but a stall.
+#define RDMA_FAILED "^rsfab: RDMA with " A_PEER " has failed [(]([^t]|t[^h]|the [^a]|the adapter has s)"
 #define RDMA_UNANSWERED "^rsfab: RDMA with " A_PEER " has failed [(]transport retry counter exceeded"
 // Soft-RoCE reports this when it has no route for a packet.
 #define RDMA_NOT_SENT "^rsfab: RDMA with " A_PEER " has failed [(]local QP operation error"

@@ -1,0 +1,144 @@
+// A port or an adapter dies in mid-job. Traffic moves to another rail or to UDP, and later moves back.
+#include "../harness/scenario.h"
+
+// Which rank sees what first is a race, so each of these may come or not.
+#define FAULT_WARNINGS                                                                                       \
+    .breaks_rdma = true, .may_warn = PORT_DOWN "|" PORT_FAILED "|" ROUTE_LOST "|" RDMA_FAILED
+
+// A loaded machine can take longer than the 2 s of a quiet one. RC's own retries would take longer still.
+enum { MOST_SECONDS = 6 };
+
+static void survive(struct node *node, void (*strike)(void), enum carriers meanwhile, void (*heal)(void),
+                    enum carriers usual) {
+    await_carriers(node, usual);
+    double seconds = exchange_round(node, strike);
+    if (rank == 0) {
+        printf("the round ended %.2f s after the fault\n", seconds);
+        CHECK(!is_on_standin() || seconds < MOST_SECONDS);
+    }
+    await_carriers(node, meanwhile);
+    exchange_round(node, heal);
+    await_carriers(node, usual);
+}
+
+static struct standin_device victim;
+static enum standin_condition fault;
+
+static void strike_victim(void) {
+    standin_set(victim, fault, true);
+}
+
+static void heal_victim(void) {
+    standin_set(victim, fault, false);
+}
+
+static void survive_on_standin(enum standin_condition condition, int adapter, enum carriers meanwhile,
+                               enum carriers usual) {
+    struct node *node = JOIN();
+    victim = device_of(1, adapter);
+    fault = condition;
+    survive(node, strike_victim, meanwhile, heal_victim, usual);
+    node_leave(node);
+}
+
+static void give_two_rails(void) {
+    ADAPTERS({0}, {0});
+}
+
+static void give_two_fabrics(void) {
+    ADAPTERS({.fabric = 0, .subnet = 1}, {.fabric = 1, .subnet = 2});
+}
+
+SCENARIO(to_the_second_rail_when_a_port_goes_down, ON_STANDIN, .prepare = give_two_fabrics, FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_PORT_DOWN, 0, SECOND_RAIL, BOTH_RAILS);
+}
+
+SCENARIO(to_the_second_rail_when_an_adapter_dies, ON_STANDIN, .prepare = give_two_rails, FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_DEAD, 0, SECOND_RAIL, BOTH_RAILS);
+}
+
+SCENARIO(to_the_second_rail_without_any_event, ON_STANDIN, .prepare = give_two_rails, FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_BLACKOUT, 0, SECOND_RAIL, BOTH_RAILS);
+}
+
+// The session goes on working, so only the stuck stripes show that something is wrong.
+SCENARIO(off_a_second_rail_that_falls_silent, ON_STANDIN, .prepare = give_two_rails, FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_BLACKOUT, 1, FIRST_RAIL, BOTH_RAILS);
+}
+
+SCENARIO(to_udp_when_a_port_goes_down, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_PORT_DOWN, 0, UDP, FIRST_RAIL);
+}
+
+SCENARIO(to_udp_when_an_adapter_dies, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_DEAD, 0, UDP, FIRST_RAIL);
+}
+
+SCENARIO(to_udp_without_any_event, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
+    survive_on_standin(STANDIN_BLACKOUT, 0, UDP, FIRST_RAIL);
+}
+
+SCENARIO(to_a_spare_when_the_only_open_rail_dies, ON_STANDIN, .prepare = give_two_rails,
+         .setting = "FI_RSFAB_RAILS=1", .path = "any", FAULT_WARNINGS) {
+    struct node *node = JOIN();
+    victim = (struct standin_device){STANDIN_EVERY, 0};
+    fault = STANDIN_DEAD;
+    survive(node, strike_victim, SECOND_RAIL, heal_victim, FIRST_RAIL);
+    node_leave(node);
+}
+
+// The new queue pair has another number, which the peer can learn only from its owner.
+SCENARIO(nowhere_until_the_only_adapter_is_reset, ON_STANDIN, .setting = "FI_RSFAB_PATHS=verbs",
+         FAULT_WARNINGS) {
+    struct node *node = join_and_greet((struct options){0});
+    if (rank == 1) {
+        standin_set(device_of(1, 0), STANDIN_DEAD, true);
+        progress_for(node, 0.5);
+        standin_set(device_of(1, 0), STANDIN_DEAD, false);
+    }
+    exchange_round(node, NULL);
+    await_carriers(node, FIRST_RAIL);
+    node_leave(node);
+}
+
+// Its name holds the dead rail, so only its answer by UDP can tell of the other.
+SCENARIO(first_contact_finds_the_second_rail, ON_STANDIN, .prepare = give_two_fabrics, FAULT_WARNINGS) {
+    struct node *node = JOIN();
+    if (rank == 1)
+        standin_set(device_of(1, 0), STANDIN_DEAD, true);
+    progress_for(node, 0.3);
+    barrier(node);
+    RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    await_carriers(node, SECOND_RAIL);
+    node_leave(node);
+}
+
+static void take_both_devices(void) {
+    use_both_devices();
+    OK(setenv("MPI_LOCALRANKID", "0", true));
+}
+
+static void cut_first_link(void) {
+    configure_link("ip link set veth1 down");
+}
+
+static void delete_first_device(void) {
+    configure_link("rdma link delete rxe1");
+}
+
+static void cut_both_links(void) {
+    configure_link("printf 'qdisc replace dev veth%s root netem loss 100%%\\n' 0 2 | tc -batch -");
+}
+
+static void mend_links(void) {
+    configure_link("bash -c reset_link");
+}
+
+SCENARIO(between_the_rails_of_soft_roce_and_udp, ON_VERBS, .place = take_both_devices, .heavy = true,
+         .path = "udp,verbs", FAULT_WARNINGS) {
+    struct node *node = JOIN();
+    survive(node, cut_first_link, SECOND_RAIL, mend_links, BOTH_RAILS);
+    survive(node, delete_first_device, SECOND_RAIL, mend_links, BOTH_RAILS);
+    survive(node, cut_both_links, UDP, mend_links, BOTH_RAILS);
+    node_leave(node);
+}
