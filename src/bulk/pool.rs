@@ -24,6 +24,9 @@ const IDLE_TICKS: u32 = 10;
 /// One that the peer may be using unseen must seem idle for so many.
 const UNSEEN_IDLE_TICKS: u32 = 600;
 
+/// Work that has taken so many ticks suggests that one of its routes is dead.
+const STUCK_TICKS: u32 = 3;
+
 /// What the pool knows of a connection that it has opened.
 struct Member {
     peer: Peer,
@@ -31,6 +34,7 @@ struct Member {
     queue_numbers: ArrayVec<u32, MOST_ROUTES>,
     status: Arc<Status>,
     idle_ticks: u32,
+    stuck_ticks: u32,
 }
 
 impl Member {
@@ -139,6 +143,7 @@ impl RdmaPool {
             queue_numbers: rails.iter().map(|rail| rail.queue.parameters().number).collect(),
             status: status.clone(),
             idle_ticks: 0,
+            stuck_ticks: 0,
         });
         Ok(Rdma::new(rails, longest_transfer, status))
     }
@@ -155,8 +160,9 @@ impl RdmaPool {
         self.members.iter().filter(|member| member.is_live()).map(|member| (member.peer, &member.ends[..]))
     }
 
+    /// Lists the peers whose connections have had work for a while, and have finished none.
     pub(crate) fn stuck(&self) -> impl Iterator<Item = Peer> {
-        std::iter::empty()
+        self.members.iter().filter(|member| member.stuck_ticks >= STUCK_TICKS).map(|member| member.peer)
     }
 
     /// Has a peer's connection ended, with no blame and no warning. The next is made on the routes of that time.
@@ -191,7 +197,10 @@ impl RdmaPool {
         self.members.retain(Member::exists);
         for member in &mut self.members {
             member.idle_ticks = if member.is_in_use() { 0 } else { member.idle_ticks.saturating_add(1) };
+            let is_stuck = member.status.has_work.get() && !member.status.has_finished_work.get();
+            member.stuck_ticks = if is_stuck { member.stuck_ticks.saturating_add(1) } else { 0 };
             member.status.was_used.set(false);
+            member.status.has_finished_work.set(false);
         }
         memory::collect();
     }

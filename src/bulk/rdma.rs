@@ -138,6 +138,7 @@ impl Bulk for Rdma {
             for rail in &mut self.rails[1..count] {
                 rail.queue.take_finished();
             }
+            self.status.has_finished_work.set(true);
             finished(self.rails[0].queue.take_finished());
         }
         self.status.has_work.set(!self.posted.is_empty());

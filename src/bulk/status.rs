@@ -29,6 +29,8 @@ pub(super) struct Status {
     pub was_used: Flag,
     /// Work that it has posted has yet to finish.
     pub has_work: Flag,
+    /// Some work has finished since the pool's last tick.
+    pub has_finished_work: Flag,
     /// The peer has a region's key, and its work on that leaves no trace here.
     pub has_unseen_use: Flag,
     /// For each route that it was opened with, this says whether the peer did not offer that one.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::arena::PinnedArena;
-use super::queue::{QueuePair, ReceiveSide};
+use super::queue::{QueuePair, Receives, WorkCompletionQueue};
+use super::receiving::SharedReceiveQueue;
 use super::sending::{Parts, SendQueue};
 use super::{Adapter, Membership, Route};
 
@@ -42,11 +43,12 @@ impl Circuit {
         adapter: &Arc<Adapter>,
         membership: Membership,
         mtu: usize,
-        receive_side: ReceiveSide,
+        received: Arc<WorkCompletionQueue>,
+        receives: Arc<SharedReceiveQueue>,
     ) -> io::Result<Self> {
         use ibv_qp_attr_mask as Mask;
         let depth = 1 << DEPTH.min(adapter.deepest_queue()).ilog2();
-        let pair = QueuePair::for_datagrams(adapter, ibv_qp_type::IBV_QPT_RC, depth, receive_side)?;
+        let pair = QueuePair::new(adapter, depth, received, Some(Receives::Shared(receives)))?;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
             to.pkey_index = membership.partition_index;

@@ -10,7 +10,7 @@ use super::abi::*;
 use super::arena::PinnedArena;
 use super::circuit::Circuit;
 use super::library::*;
-use super::queue::{QueuePair, ReceiveSide, WorkCompletionQueue};
+use super::queue::{QueuePair, Receives, WorkCompletionQueue};
 use super::receiving::{ReceiveSlots, SharedReceiveQueue};
 use super::sending::{Parts, SendQueue};
 use super::{Adapter, AddressHandle, Membership};
@@ -25,9 +25,8 @@ pub(crate) const POLL_BATCH: usize = 16;
 
 /// What both halves use.
 struct Shared {
-    /// This field is dropped first, so that the adapter lets go of the slots before they are unmapped.
     pair: Arc<QueuePair>,
-    incoming: ReceiveSlots,
+    incoming: Arc<ReceiveSlots>,
     /// It is opened with the first circuit.
     circuit_receives: OnceLock<Arc<SharedReceiveQueue>>,
     config: DatagramConfig,
@@ -35,9 +34,9 @@ struct Shared {
 
 /// The sending half of a UD queue pair. Drop the receiving half before it.
 pub(crate) struct DatagramSender {
-    /// It comes first. Otherwise it would keep the queue pair for longer than the receive slots last.
-    queue: SendQueue,
+    /// It comes first, so that the send queue is the last to hold the queue pair, and ends it before its slots.
     shared: Arc<Shared>,
+    queue: SendQueue,
 }
 
 /// The receiving half, which takes what comes by the port's circuits too: one completion queue serves all, so a poll
@@ -88,10 +87,9 @@ pub(crate) fn open_datagrams(
 ) -> io::Result<(DatagramSender, DatagramReceiver)> {
     let DatagramConfig { mtu, sends, receives, circuit_receives, .. } = config;
     let sends = 1 << sends.ilog2();
-    let incoming = ReceiveSlots::new(adapter, receives, GRH_OFFSET, GRH_LEN + mtu, 0)?;
+    let incoming = Arc::new(ReceiveSlots::new(adapter, receives, GRH_OFFSET, GRH_LEN + mtu, 0)?);
     let completions = Arc::new(WorkCompletionQueue::new(adapter, receives + circuit_receives)?);
-    let receive_side = ReceiveSide { completions, depth: receives, shared: None };
-    let pair = Arc::new(QueuePair::for_datagrams(adapter, ibv_qp_type::IBV_QPT_UD, sends, receive_side)?);
+    let pair = Arc::new(QueuePair::new(adapter, sends, completions, Some(Receives::Own(incoming.clone())))?);
     let queue = SendQueue::new(pair.clone(), sends, mtu)?;
     let shared = Arc::new(Shared { pair, incoming, circuit_receives: OnceLock::new(), config });
     let sender = DatagramSender { shared: shared.clone(), queue };
@@ -170,9 +168,7 @@ impl DatagramSender {
                 circuit_receives.get_or_init(|| Arc::new(opened))
             }
         };
-        let receive_side =
-            ReceiveSide { completions: pair.received.clone(), depth: 0, shared: Some(shared.clone()) };
-        Circuit::open(self.queue.adapter(), membership, config.mtu, receive_side)
+        Circuit::open(self.queue.adapter(), membership, config.mtu, pair.received.clone(), shared.clone())
     }
 }
 
@@ -206,7 +202,7 @@ impl DatagramReceiver {
             let (slots, spent) = match circuit_receives.get().filter(|_| is_of_circuit(completion)) {
                 // A circuit's failure shows on its sending side.
                 Some(shared) => (&shared.slots, &mut self.spent_by_circuits),
-                None if is_success => (incoming, &mut self.spent),
+                None if is_success => (&**incoming, &mut self.spent),
                 None => {
                     self.has_failed = true;
                     continue;

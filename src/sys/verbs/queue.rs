@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::library::*;
-use super::receiving::SharedReceiveQueue;
+use super::receiving::{ReceiveSlots, SharedReceiveQueue};
 use super::{Adapter, checked, made};
 
 /// No attribute tells how much a device takes inline, so these are tried in turn. More would lengthen every request.
@@ -74,12 +74,10 @@ impl Drop for WorkCompletionQueue {
     }
 }
 
-/// Where a queue pair's receives are posted, and where they complete.
-pub(super) struct ReceiveSide {
-    pub completions: Arc<WorkCompletionQueue>,
-    /// This is 0 if the receives are shared.
-    pub depth: usize,
-    pub shared: Option<Arc<SharedReceiveQueue>>,
+/// The buffers that a queue pair receives into, which it keeps for as long as it lasts.
+pub(super) enum Receives {
+    Own(Arc<ReceiveSlots>),
+    Shared(Arc<SharedReceiveQueue>),
 }
 
 /// A queue pair, with a completion queue of its own for its sends.
@@ -87,7 +85,7 @@ pub(super) struct QueuePair {
     pub(super) pair: NonNull<ibv_qp>,
     pub(super) sent: WorkCompletionQueue,
     pub(super) received: Arc<WorkCompletionQueue>,
-    _shared_receives: Option<Arc<SharedReceiveQueue>>,
+    _receives: Option<Receives>,
     pub(super) inline_limit: usize,
 }
 
@@ -97,34 +95,25 @@ unsafe impl Send for QueuePair {}
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
+    /// Makes an RC one that receives nothing.
+    pub(super) fn for_rdma(adapter: &Arc<Adapter>, sends: usize) -> io::Result<Self> {
+        Self::new(adapter, sends, Arc::new(WorkCompletionQueue::new(adapter, 1)?), None)
+    }
+
+    /// Makes a UD one if its `receives` are its own, and otherwise an RC one. They complete on `received`.
     pub(super) fn new(
         adapter: &Arc<Adapter>,
-        kind: ibv_qp_type::Type,
         sends: usize,
-        receives: usize,
+        received: Arc<WorkCompletionQueue>,
+        receives: Option<Receives>,
     ) -> io::Result<Self> {
-        let completions = Arc::new(WorkCompletionQueue::new(adapter, receives)?);
-        Self::create(adapter, kind, sends, 1, ReceiveSide { completions, depth: receives, shared: None })
-    }
-
-    /// Makes one whose requests can have a header and a body in different places.
-    pub(super) fn for_datagrams(
-        adapter: &Arc<Adapter>,
-        kind: ibv_qp_type::Type,
-        sends: usize,
-        receive_side: ReceiveSide,
-    ) -> io::Result<Self> {
-        Self::create(adapter, kind, sends, 2, receive_side)
-    }
-
-    fn create(
-        adapter: &Arc<Adapter>,
-        kind: ibv_qp_type::Type,
-        sends: usize,
-        max_send_sge: u32,
-        receive_side: ReceiveSide,
-    ) -> io::Result<Self> {
-        let ReceiveSide { completions: received, depth: receives, shared } = receive_side;
+        let (kind, depth, shared) = match &receives {
+            Some(Receives::Own(slots)) => (ibv_qp_type::IBV_QPT_UD, slots.count(), null_mut()),
+            Some(Receives::Shared(shared)) => (ibv_qp_type::IBV_QPT_RC, 0, shared.queue.as_ptr()),
+            None => (ibv_qp_type::IBV_QPT_RC, 1, null_mut()),
+        };
+        // A datagram's header and its body can be in different places.
+        let max_send_sge = if receives.is_some() { 2 } else { 1 };
         let sent = WorkCompletionQueue::new(adapter, sends)?;
         let create = |max_inline_data| {
             // SAFETY: the attributes are plain data, and the queues outlive the pair.
@@ -132,12 +121,12 @@ impl QueuePair {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: sent.queue.as_ptr(),
                     recv_cq: received.queue.as_ptr(),
-                    srq: shared.as_ref().map_or(null_mut(), |shared| shared.queue.as_ptr()),
+                    srq: shared,
                     cap: ibv_qp_cap {
                         max_send_wr: sends as u32,
-                        max_recv_wr: receives as u32,
+                        max_recv_wr: depth as u32,
                         max_send_sge,
-                        max_recv_sge: shared.is_none().into(),
+                        max_recv_sge: shared.is_null().into(),
                         max_inline_data,
                     },
                     qp_type: kind,
@@ -150,7 +139,7 @@ impl QueuePair {
         let [first, others @ ..] = INLINE_SIZES;
         let (pair, inline_limit) =
             others.into_iter().fold(create(first), |made, size| made.or_else(|_| create(size)))?;
-        Ok(Self { pair, sent, received, _shared_receives: shared, inline_limit: inline_limit as usize })
+        Ok(Self { pair, sent, received, _receives: receives, inline_limit: inline_limit as usize })
     }
 
     #[inline]

@@ -36,6 +36,10 @@ impl ReceiveSlots {
         Ok(Self { slots: Slots::new(adapter, count, offset + len)?, count, offset, len, mark })
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
     pub(super) fn all(&self) -> Vec<usize> {
         (0..self.count).collect()
     }

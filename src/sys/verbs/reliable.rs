@@ -12,7 +12,7 @@ use super::abi::*;
 use super::library::*;
 use super::memory::Slots;
 use super::queue::QueuePair;
-use super::{Adapter, Membership, Pin, Route};
+use super::{Adapter, Membership, Pin, Route, checked};
 
 /// The length of a bounce buffer.
 pub(crate) const BOUNCE_LEN: usize = 8 << 10;
@@ -114,7 +114,7 @@ impl ReliableQueue {
     pub(crate) fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
         use ibv_qp_attr_mask as Mask;
         let depth = DEPTH.min(adapter.deepest_queue());
-        let pair = QueuePair::new(adapter, ibv_qp_type::IBV_QPT_RC, depth, 1)?;
+        let pair = QueuePair::for_rdma(adapter, depth)?;
         let access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
@@ -123,7 +123,7 @@ impl ReliableQueue {
             to.qp_access_flags = access.0;
         })?;
         // SAFETY: the request is plain data, and names no memory. It is there for `has_stopped_while_idle`.
-        unsafe { pair.post_receives(&mut [zeroed()]) }?;
+        checked(unsafe { ibv_post_recv(pair.pair.as_ptr(), &mut zeroed(), &mut std::ptr::null_mut()) })?;
         let own = QueueParameters {
             number: pair.number(),
             // Random, so that a packet for an earlier pair with this number is not taken for a new one.

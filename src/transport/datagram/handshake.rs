@@ -54,7 +54,8 @@ pub(super) struct Opening<A> {
     /// What the peer has said in a hello by each carrier.
     theirs: ByCarrier<Option<PeerParameters>>,
     rounds: u8,
-    has_answered_by_second_best: bool,
+    /// The peer has been heard by the basic carrier, while the preferred one is being tried.
+    is_peer_awake: bool,
     /// The last hello by the preferred carrier could not leave, most likely because its route is still being found.
     awaits_route: bool,
     pub hello_at: Time,
@@ -99,7 +100,7 @@ impl<W: Wire> DatagramEngine<W> {
             first: Position::of((self.config.first_position)(&mut self.random)),
             theirs: ByCarrier::default(),
             rounds: 0,
-            has_answered_by_second_best: false,
+            is_peer_awake: false,
             awaits_route: false,
             hello_at: now + FIRST_INTERVAL,
         };
@@ -201,9 +202,11 @@ impl<W: Wire> DatagramEngine<W> {
         if matches!(kind, Kind::Move | Kind::Moved) {
             return self.handle_move(wire, now, peer, from, header, parameters, directory);
         }
+        if carrier == Carrier::Basic && self.holds_out_for_preferred(wire, now, peer) {
+            directory[peer].process = Some(theirs.process());
+            return true;
+        }
         let first = match (self.openings.get_mut(&peer), self.sessions.get(peer).and_then(Option::as_ref)) {
-            // An answer by the basic carrier would have the peer give up on the preferred one.
-            (Some(opening), _) if opening.awaits_route && carrier == Carrier::Basic => return true,
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
                 opening.theirs[carrier] = Some(parameters);
@@ -212,17 +215,7 @@ impl<W: Wire> DatagramEngine<W> {
             (Some(opening), _) => {
                 let Some(&address) = opening.answered_address(header) else { return false };
                 directory[peer].process = Some(theirs.process());
-                let is_second_best = W::carrier(&address) != W::carrier(&opening.candidates[0].address);
-                if is_second_best && !opening.has_answered_by_second_best {
-                    // The peer may have been asleep until now, so the preferred carrier gets its rounds again.
-                    opening.has_answered_by_second_best = true;
-                    opening.rounds = 0;
-                    opening.hello_at = now;
-                    self.deadline = now;
-                    wire.notify(Event::Awake { peer });
-                } else if !is_second_best || opening.rounds > PREFERRED_ROUNDS {
-                    self.open(wire, now, peer, address, parameters, directory);
-                }
+                self.open(wire, now, peer, address, parameters, directory);
                 return true;
             }
             (None, Some(session)) if session.their_first == header.position => session.own_first,
@@ -245,6 +238,23 @@ impl<W: Wire> DatagramEngine<W> {
             wire.notify(Event::Answered { peer, address: from, token: header.serial.get() });
         }
         true
+    }
+
+    /// Call it when the peer says hello or welcome by the basic carrier. Returns true if that must be left unanswered for
+    /// now, since the session would open there before the preferred carrier has had its chance.
+    fn holds_out_for_preferred(&mut self, wire: &mut W, now: Time, peer: Peer) -> bool {
+        let prefers = |opening: &&mut Opening<W::Address>| {
+            W::carrier(&opening.candidates[0].address) == Carrier::Preferred
+        };
+        let Some(opening) = self.openings.get_mut(&peer).filter(prefers) else { return false };
+        if !std::mem::replace(&mut opening.is_peer_awake, true) {
+            // The peer may have been asleep until now, so the preferred carrier gets its rounds again.
+            opening.rounds = 0;
+            opening.hello_at = now;
+            self.deadline = now;
+            wire.notify(Event::Awake { peer });
+        }
+        opening.rounds <= PREFERRED_ROUNDS
     }
 
     /// Opens the session if `header` shows that the peer has had our welcome.

@@ -1,13 +1,15 @@
 //! What the engine does with each datagram, and with each ICMP error.
 
+use zerocopy::IntoBytes;
+
 use crate::error::Fault;
 use crate::transport::directory::Directory;
 use crate::transport::frame::{EndpointIndex, Peer, RawFrame, Sink};
-use crate::transport::name::speaks_other_version;
+use crate::transport::name::{Name, speaks_other_version};
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
-use super::{Capacity, Counts, DatagramEngine, Event, Time, Wire};
+use super::{Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
 
 /// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +50,10 @@ impl<W: Wire> DatagramEngine<W> {
             None => {
                 // This tells the peer that its partner has closed, or that another process has taken the port.
                 if packet.kind != Kind::Reset {
-                    self.config.reset(wire, from, packet.header, Reason::OtherEndpoint);
+                    let own = directory.lead_endpoint().filter(|_| W::carrier(&from) == Carrier::Preferred);
+                    let mark = own.map(|own| transport_mark(&own.name));
+                    let body = [Reason::OtherEndpoint.as_bytes(), mark.as_slice().as_flattened()].concat();
+                    self.config.send(wire, from, packet.header.reply(Kind::Reset), &body);
                 }
                 false
             }
@@ -143,7 +148,11 @@ impl<W: Wire> DatagramEngine<W> {
             return false;
         };
         if kind == Kind::Reset {
+            // Queue pairs change their numbers when an adapter is reset, and two fabrics can have the same addresses. So
+            // a stranger there does not show the peer to be gone.
+            let is_from_stranger = body.len() > 1 && body[1..] != transport_mark(&directory[peer].name);
             return Reason::parse(body)
+                .filter(|_| !is_from_stranger)
                 .is_some_and(|reason| self.handle_reset(peer, header, reason, directory));
         }
         if kind == Kind::Note {
@@ -244,6 +253,11 @@ impl<W: Wire> DatagramEngine<W> {
             None => self.hello_refused(peer, address, Reason::OtherEndpoint, directory),
         }
     }
+}
+
+/// Returns what tells the transport of an endpoint from any other, in a reset.
+fn transport_mark(name: &Name) -> [u8; 8] {
+    (name.transport_digest() as u64).to_le_bytes()
 }
 
 /// Returns the cause for a peer whose port has closed.

@@ -103,7 +103,15 @@ impl Network {
         if self.routes.len() <= peer {
             self.routes.resize_with(peer + 1, || None);
         }
-        self.routes[peer].get_or_insert_default().rails = ListedRail::parse_all(body);
+        let routes = self.routes[peer].get_or_insert_default();
+        let former = std::mem::replace(&mut routes.rails, ListedRail::parse_all(body));
+        // The peer ends a connection whose rail has a new LID, but we may have made the next with the old address.
+        let has_changed = |rail: &ListedRail| {
+            routes.rail(rail.number()).is_some_and(|now| now.address().lid != rail.address().lid)
+        };
+        if former.iter().any(has_changed) {
+            self.rdma.renew(peer);
+        }
     }
 
     /// Returns the pairings beyond which there is nothing to wish for.

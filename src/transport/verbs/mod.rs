@@ -192,7 +192,7 @@ impl Verbs {
         changed
     }
 
-    /// Runs the timers. Returns the rails that have been opened again.
+    /// Runs the timers. Returns the rails that it has opened.
     pub(super) fn tick(&mut self, rdma: &mut RdmaPool) -> Vec<RailNumber> {
         let mut changed = Vec::new();
         for (number, place) in (0..).zip(&mut self.places) {
@@ -214,6 +214,16 @@ impl Verbs {
                 }
                 None if is_spare => {}
                 None => changed.extend(place.open(&self.setup).then_some(number)),
+            }
+        }
+        // With all the others down, the best spare that works stands in.
+        for number in self.numbers() {
+            if usize::from(number) >= self.kept {
+                self.note_use(number);
+                changed.extend(self.places[usize::from(number)].open(&self.setup).then_some(number));
+            }
+            if self.is_up(number) {
+                break;
             }
         }
         changed

@@ -6,7 +6,7 @@
 #include "node.h"
 
 // What can carry a round. The rails are a host's first two adapters, on the stand-in or in the guest.
-enum carriers { FIRST_RAIL = 1, SECOND_RAIL = 2, BOTH_RAILS = 3, UDP = 4 };
+enum carriers { FIRST_RAIL = 1, SECOND_RAIL = 2, BOTH_RAILS = 3, UDP_PATH = 4 };
 
 // Both ranks call this. Messages of every protocol go each way, and must come once, whole and in order.
 // Rank 0 calls `strike`, unless that is NULL, while they are under way. Returns the seconds from then until

@@ -67,15 +67,15 @@ SCENARIO(off_a_second_rail_that_falls_silent, ON_STANDIN, .prepare = give_two_ra
 }
 
 SCENARIO(to_udp_when_a_port_goes_down, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
-    survive_on_standin(STANDIN_PORT_DOWN, 0, UDP, FIRST_RAIL);
+    survive_on_standin(STANDIN_PORT_DOWN, 0, UDP_PATH, FIRST_RAIL);
 }
 
 SCENARIO(to_udp_when_an_adapter_dies, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
-    survive_on_standin(STANDIN_DEAD, 0, UDP, FIRST_RAIL);
+    survive_on_standin(STANDIN_DEAD, 0, UDP_PATH, FIRST_RAIL);
 }
 
 SCENARIO(to_udp_without_any_event, ON_STANDIN, .path = "udp,verbs", FAULT_WARNINGS) {
-    survive_on_standin(STANDIN_BLACKOUT, 0, UDP, FIRST_RAIL);
+    survive_on_standin(STANDIN_BLACKOUT, 0, UDP_PATH, FIRST_RAIL);
 }
 
 SCENARIO(to_a_spare_when_the_only_open_rail_dies, ON_STANDIN, .prepare = give_two_rails,
@@ -113,6 +113,24 @@ SCENARIO(first_contact_finds_the_second_rail, ON_STANDIN, .prepare = give_two_fa
     node_leave(node);
 }
 
+// The ranks of the second host get each other's queue pair numbers, or may. Being told that nobody of that
+// name is there must not end a session.
+SCENARIO(a_reset_shuffles_the_queue_pairs_of_a_host, .ranks = 8, .ranks_per_host = 4, .placement = STANDIN,
+         .profiles = "mlx5", .setting = "FI_RSFAB_PATHS=verbs", FAULT_WARNINGS) {
+    struct node *node = JOIN();
+    int other = (rank + ranks / 2) % ranks;
+    converse(node, other);
+    barrier(node);
+    if (rank == 0) {
+        standin_set(device_of(other, 0), STANDIN_DEAD, true);
+        sleep_for(0.3);
+        standin_set(device_of(other, 0), STANDIN_DEAD, false);
+    }
+    barrier(node);
+    converse(node, other);
+    node_leave(node);
+}
+
 static void take_both_devices(void) {
     use_both_devices();
     OK(setenv("MPI_LOCALRANKID", "0", true));
@@ -139,6 +157,6 @@ SCENARIO(between_the_rails_of_soft_roce_and_udp, ON_VERBS, .place = take_both_de
     struct node *node = JOIN();
     survive(node, cut_first_link, SECOND_RAIL, mend_links, BOTH_RAILS);
     survive(node, delete_first_device, SECOND_RAIL, mend_links, BOTH_RAILS);
-    survive(node, cut_both_links, UDP, mend_links, BOTH_RAILS);
+    survive(node, cut_both_links, UDP_PATH, mend_links, BOTH_RAILS);
     node_leave(node);
 }
