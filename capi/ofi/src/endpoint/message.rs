@@ -102,7 +102,7 @@ entry_points! {
 }
 
 entry_points! {
-    fast_path: try_send;
+    fast_path: try_send, slow_path: post;
 
     fn send(start: *const c_void, len: usize, desc: Descriptor, to: fi_addr_t, context: Context) {
         untagged(Defaults, Contiguous { start, count: len }, One(desc), to, None, context)

@@ -133,6 +133,14 @@ impl ReceiveArgs {
         Ok(posted?)
     }
 
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn post_without_descriptor(self, endpoint: &Endpoint) -> Status {
+        // SAFETY: passed on from the caller.
+        unsafe { Self { descriptor: DescriptorArg::NONE, ..self }.post(endpoint) }
+    }
+
     /// Returns an ordinary receive as the engine takes it, without posting it.
     ///
     /// # Safety

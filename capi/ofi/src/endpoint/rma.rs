@@ -43,7 +43,7 @@ fn rma(
 }
 
 entry_points! {
-    fast_path: try_send;
+    fast_path: try_send, slow_path: post;
 
     fn read(start: *mut c_void, len: usize, desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
             context: Context) {

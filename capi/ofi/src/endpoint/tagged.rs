@@ -106,7 +106,7 @@ entry_points! {
 }
 
 entry_points! {
-    fast_path: try_send;
+    fast_path: try_send, slow_path: post;
 
     fn send(start: *const c_void, len: usize, desc: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Contiguous { start, count: len }, One(desc), to, tag, None, context)

@@ -109,19 +109,20 @@ impl Endpoint {
 /// `slow_path` gathers the arguments again and posts them. It is a function of its own, so that the fast path saves no
 /// registers for it.
 ///
-/// Receives have a second set of entry points, in the module `described`, for a domain that gives descriptors. Their fast
-/// path must look at the descriptor, and so the others' need not.
+/// Receives have a second set of entry points, in the module `described`, for a domain that gives descriptors. So the
+/// first set need neither look at the descriptor nor keep a register for it.
 macro_rules! entry_points {
     (receives; $($functions:tt)*) => {
-        entry_points! { fast_path: try_receive; $($functions)* }
+        entry_points! { fast_path: try_receive, slow_path: post_without_descriptor; $($functions)* }
 
         mod described {
             use super::*;
 
-            entry_points! { fast_path: try_receive_unless_described; $($functions)* }
+            entry_points! { fast_path: try_receive_unless_described, slow_path: post; $($functions)* }
         }
     };
-    (fast_path: $try_post:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $args:block)*) => {$(
+    (fast_path: $try_post:ident, slow_path: $post:ident;
+     $(fn $name:ident($($argument:ident: $type:ty),*) $args:block)*) => {$(
         pub(super) unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             use crate::object::body;
             use crate::status::{catch_panic, guard_transfer};
@@ -129,7 +130,7 @@ macro_rules! entry_points {
             #[inline(never)]
             unsafe extern "C" fn slow_path(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
                 // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
-                guard_transfer(|| unsafe { $args.post(body(ep)) })
+                guard_transfer(|| unsafe { $args.$post(body(ep)) })
             }
             // SAFETY: as above.
             unsafe {
