@@ -6,6 +6,8 @@
 //! 1. No change to watched memory is under way, so every earlier one has had its event read.
 //! 2. The pages still lie in a watched mapping, which catches a replacement that sends no event.
 //! 3. The monitor has queued all that it has read, and none of that touches the entry.
+//!
+//! One call escapes all three. `MADV_GUARD_INSTALL`, from Linux 6.13, discards pages and leaves no sign that can be seen.
 
 use std::io;
 use std::ops::Range;
@@ -19,7 +21,7 @@ use crate::sys::userfaultfd::{Change, Status};
 
 use super::monitor::Monitor;
 use super::store::{Bounds, Key, Store};
-use super::watches::Watches;
+use super::watches::{Refusal, Watches};
 
 /// Pages are not kept for this long after they were discarded, or found unfit.
 ///
@@ -83,9 +85,9 @@ impl<P> Cache<P> {
                 state.store.fill(&key, pin.clone());
                 Some(pin)
             }
-            Err(error) => {
+            Err(reason) => {
                 state.store.remove(&key);
-                state.refuse(key.pages(), &error);
+                state.refuse(Refusal { pages: key.pages(), reason });
                 None
             }
         }
@@ -173,7 +175,7 @@ impl<P> State<P> {
     }
 
     /// Spares the next transfers from these pages the cost of finding out again.
-    fn refuse(&mut self, pages: Range<usize>, reason: &io::Error) {
+    fn refuse(&mut self, Refusal { pages, reason }: Refusal) {
         log::debug!("no registration of {pages:#x?} is kept: {reason}");
         self.quarantine(pages);
     }
@@ -189,9 +191,9 @@ impl<P> State<P> {
             return false;
         }
         if !(status == Status::Watched && self.watches.are_known(&pages))
-            && let Err(reason) = self.watches.add(&self.monitor, &mut self.store, &pages)
+            && let Err(refusal) = self.watches.add(&self.monitor, &mut self.store, &pages)
         {
-            self.refuse(pages, &reason);
+            self.refuse(refusal);
             return false;
         }
         self.store.reserve(key);

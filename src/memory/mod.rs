@@ -5,7 +5,6 @@
 //! forked child starts with neither, and leaves its parent's alone.
 //!
 //! Calls for one adapter must not overlap, which its domain's lock sees to.
-#![allow(dead_code)]
 
 mod cache;
 mod descriptors;
@@ -31,7 +30,7 @@ use cache::Cache;
 use descriptors::Descriptors;
 pub(crate) use limits::set_cache_limit;
 use store::Key;
-pub use store::Scope;
+pub(crate) use store::Scope;
 
 static PROCESS: PerProcess<Registrations> = PerProcess::empty();
 

@@ -21,7 +21,8 @@ pub(super) const QUEUE_LEN: usize = 4096;
 /// Waiting for another thread starts with so many yields, since it may need this core.
 const YIELDS: usize = 8;
 const NAP: Duration = Duration::from_micros(50);
-const MOST_NAPS: usize = 2000;
+/// A monitor that has not run for a second counts as stuck, and the lookup as a miss.
+const MOST_NAPS: usize = 20_000;
 
 struct Shared {
     userfaultfd: Userfaultfd,

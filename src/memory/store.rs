@@ -11,7 +11,7 @@ use crate::sys::verbs::Access;
 
 /// What a registration serves. It is never found for another scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Scope {
+pub(crate) enum Scope {
     /// The local buffers of messages and of RMA.
     Messages,
     /// One region, by its number from [`new_scope`](super::new_scope).

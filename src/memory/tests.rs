@@ -27,12 +27,24 @@ const ROOMY: Bounds = Bounds { entries: 1000, bytes: 1 << 30 };
 /// Starts a cache, or ends the test on a host that can have none. With `CI=true` that is a failure.
 macro_rules! cache {
     ($bounds:expr) => {
+        cache!(by Cache::start($bounds))
+    };
+    (by $start:expr) => {
         match Userfaultfd::open() {
-            Ok(_) if pinned_pages_stay() => Cache::start($bounds).unwrap(),
+            Ok(_) if pinned_pages_stay() => $start.unwrap(),
             _ if std::env::var("CI").is_ok_and(|value| value == "true") => panic!("this host has no cache"),
             _ => return eprintln!("skipped: this host refuses a userfaultfd, or its kernel is too old"),
         }
     };
+}
+
+/// Starts a cache whose monitor gives way to other threads, which widens the races with it.
+fn start_slow() -> io::Result<Cache<()>> {
+    let start = || {
+        rustix::process::nice(10)?;
+        Cache::start(ROOMY)
+    };
+    thread::spawn(start).join().unwrap()
 }
 
 fn key_of(bytes: Range<usize>) -> Key {
@@ -88,7 +100,8 @@ fn a_hit_needs_the_bytes_the_access_the_adapter_and_the_scope() {
 /// Each gives page 5 other memory. Those that leave it watched are caught by their event alone.
 #[test]
 fn every_change_ends_the_entries_that_it_touches_and_no_others() {
-    let changes: [(&str, fn(&Arena)); 9] = [
+    type Change = fn(&Arena);
+    let changes: [(&str, Change); 9] = [
         ("munmap", |arena| {
             arena.unmap(5..6);
             assert!(arena.map_if_free(5..6));
@@ -130,7 +143,7 @@ fn a_replacement_without_an_event_stays_noticed_once_its_place_is_watched_again(
 /// event, and looks it up while the first's event may still be unread.
 #[test]
 fn a_thread_that_takes_the_place_of_an_unmapped_buffer_never_finds_it() {
-    let (cache, arena) = (cache!(ROOMY), Arena::with(8));
+    let (cache, arena) = (cache!(by start_slow()), Arena::with(8));
     let buffer = key(&arena, 4..8);
     let (begun, ended) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let (mut rounds, mut stale_hits) = (0, 0);
@@ -165,7 +178,7 @@ fn a_thread_that_has_just_discarded_a_buffer_never_finds_it() {
     let mut one_core = rustix::thread::CpuSet::new();
     one_core.set(rustix::thread::sched_getcpu());
     _ = rustix::thread::sched_setaffinity(None, &one_core);
-    let (cache, arena) = (cache!(ROOMY), Arena::with(2000));
+    let (cache, arena) = (cache!(by start_slow()), Arena::with(2000));
     let deadline = Instant::now() + Duration::from_secs(1);
     for page in (0..2000).take_while(|&page| page == 0 || Instant::now() < deadline) {
         assert!(keeps(&cache, key(&arena, page..page + 1)));

@@ -30,6 +30,12 @@ enum Watch {
     Doubtful,
 }
 
+/// Says why some pages cannot be watched.
+pub(super) struct Refusal {
+    pub pages: Range<usize>,
+    pub reason: io::Error,
+}
+
 pub(super) struct Watches {
     by_address: RangeMap<usize, Watch>,
     /// The time spent on reading the list of mappings will have been earned by then.
@@ -87,17 +93,11 @@ impl Watches {
         monitor: &Monitor,
         store: &mut Store<P>,
         pages: &Range<usize>,
-    ) -> io::Result<()> {
-        self.additions += 1;
-        if self.additions.is_multiple_of(WATCHES_PER_COUNT) {
-            self.are_mappings_scarce = mappings::are_scarce();
-        }
-        if self.are_mappings_scarce {
-            return Err(io::Error::other("the process has used half of vm.max_map_count"));
-        }
-        let found = self.read_mappings(pages)?;
-        if !found.iter().all(|mapping| mapping.is_private_anonymous) {
-            return Err(io::Error::other("it is not private and anonymous"));
+    ) -> Result<(), Refusal> {
+        let refuse = |pages: &Range<usize>, reason| Refusal { pages: pages.clone(), reason };
+        let found = self.read_mappings(pages).map_err(|reason| refuse(pages, reason))?;
+        if let Some(unfit) = found.iter().find(|mapping| !mapping.is_private_anonymous) {
+            return Err(refuse(&unfit.pages, io::Error::other("it is not private and anonymous")));
         }
         for mapping in found {
             // `shmat` can replace a watched mapping without an event. Its entries fail their check only as long as
@@ -105,17 +105,31 @@ impl Watches {
             if monitor.status(&mapping.pages) != Status::Watched {
                 store.remove_touching(&with_room(&mapping));
             }
-            monitor.userfaultfd().watch(&with_room(&mapping))?;
+            monitor
+                .userfaultfd()
+                .watch(&with_room(&mapping))
+                .map_err(|reason| refuse(&mapping.pages, reason))?;
             self.by_address
                 .insert(mapping.pages.clone(), Watch::Known { mapping_start: mapping.pages.start });
         }
-        if self.are_known(pages) { Ok(()) } else { Err(io::Error::other("it is not all mapped")) }
+        if self.are_known(pages) {
+            Ok(())
+        } else {
+            Err(refuse(pages, io::Error::other("it is not all mapped")))
+        }
     }
 
     fn read_mappings(&mut self, pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
         let start = Instant::now();
         if self.reading_paid_at > start + READING_CREDIT {
             return Err(io::Error::other("the process maps new buffers too often"));
+        }
+        self.additions += 1;
+        if self.additions.is_multiple_of(WATCHES_PER_COUNT) {
+            self.are_mappings_scarce = mappings::are_scarce();
+        }
+        if self.are_mappings_scarce {
+            return Err(io::Error::other("the process has used half of vm.max_map_count"));
         }
         let found = mappings::overlapping(pages);
         self.reading_paid_at = self.reading_paid_at.max(start) + start.elapsed() * READING_SHARE;

@@ -126,8 +126,8 @@ impl Buffer {
     #[inline(always)]
     pub fn whole(&self) -> Option<Span<'_>> {
         match &self.0 {
-            // SAFETY: lent memory is readable while its buffer is in use.
             Memory::Plain(piece) | Memory::Described(_, piece) => {
+                // SAFETY: lent memory is readable while its buffer is in use.
                 Some(unsafe { Span::new(piece.start, piece.len) })
             }
             Memory::Vector(_) => None,

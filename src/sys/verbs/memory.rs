@@ -8,7 +8,6 @@ use std::sync::Arc;
 use rustix::mm::{self, Advice};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::sys::buffer::Buffer;
 use crate::sys::pages::Pages;
 use crate::sys::process::{Resource, soft_limit};
 
@@ -24,15 +23,6 @@ bitflags::bitflags! {
         const REMOTE_WRITE = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0 | Self::LOCAL_WRITE.bits();
         const REMOTE_READ = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
     }
-}
-
-/// In which order the adapter's writes reach memory. Either way a completion comes after all the data before it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Order {
-    /// Each lands after the one before it. Memory that a peer writes needs this, since it gets no completion here.
-    Strict,
-    /// They land in any order, which is faster on some hosts. A kernel or adapter that cannot do that ignores it.
-    Relaxed,
 }
 
 /// Returns how many bytes the process may pin, if there is a limit that applies to it.
@@ -60,28 +50,13 @@ unsafe impl Send for Pin {}
 unsafe impl Sync for Pin {}
 
 impl Pin {
-    /// Pins up to `most` bytes from `offset`, as far as they lie in one piece, in strict order. The application has only
-    /// lent them, so the pin must be dropped before the operation completes or the region is closed.
-    pub(crate) fn lent(
-        adapter: &Arc<Adapter>,
-        buffer: &Buffer,
-        offset: usize,
-        most: usize,
-        access: Access,
-    ) -> io::Result<Self> {
-        let run = buffer.run_at(offset).take(most);
-        if buffer.is_owned() || run.is_empty() {
-            return Err(io::ErrorKind::InvalidInput.into());
-        }
-        let start = run.start().addr();
-        Self::of_application(adapter, start..start.saturating_add(run.len()), access, Order::Strict)
-    }
-
     /// Pins memory that the application has lent or registered. A work request may name a part of it only while that is
     /// lent, and has the pages that were pinned.
     pub(crate) fn at(adapter: &Arc<Adapter>, bytes: Range<usize>, access: Access) -> io::Result<Self> {
-        let order = if access.contains(Access::REMOTE_WRITE) { Order::Strict } else { Order::Relaxed };
-        Self::of_application(adapter, bytes, access, order)
+        // SAFETY: no Rust reference covers lent memory.
+        let pin = unsafe { Self::new(adapter, bytes.clone(), access) }?;
+        fork::undo_needless_guard(adapter, bytes);
+        Ok(pin)
     }
 
     /// Pins pages of our own, and hides them from a child.
@@ -92,39 +67,19 @@ impl Pin {
         // SAFETY: no child uses the pages; the rest is passed on from the caller.
         unsafe {
             mm::madvise(pages.start.cast(), pages.len, Advice::LinuxDontFork)?;
-            Self::new(
-                adapter,
-                pages.start.addr()..pages.start.addr() + pages.len,
-                Access::LOCAL_WRITE,
-                Order::Relaxed,
-            )
+            Self::new(adapter, pages.start.addr()..pages.start.addr() + pages.len, Access::LOCAL_WRITE)
         }
-    }
-
-    fn of_application(
-        adapter: &Arc<Adapter>,
-        bytes: Range<usize>,
-        access: Access,
-        order: Order,
-    ) -> io::Result<Self> {
-        // SAFETY: no Rust reference covers lent memory.
-        let pin = unsafe { Self::new(adapter, bytes.clone(), access, order) }?;
-        fork::undo_needless_guard(adapter, bytes);
-        Ok(pin)
     }
 
     /// # Safety
     /// No Rust reference covers bytes while the adapter writes them.
-    unsafe fn new(
-        adapter: &Arc<Adapter>,
-        bytes: Range<usize>,
-        access: Access,
-        order: Order,
-    ) -> io::Result<Self> {
+    unsafe fn new(adapter: &Arc<Adapter>, bytes: Range<usize>, access: Access) -> io::Result<Self> {
         fork::guard();
         let (start, len) = (bytes.start, bytes.len());
-        let optional =
-            if order == Order::Relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
+        // Relaxed ordering is faster on some hosts, and is ignored where it is not known. It lets the adapter's writes
+        // land in any order, but all before their completion. A peer's writes have none here, so they stay in order.
+        let is_relaxed = !access.contains(Access::REMOTE_WRITE);
+        let optional = if is_relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         // SAFETY: the kernel checks that the memory is mapped.
         let region = made(unsafe {
             ibv_reg_mr_iova2(

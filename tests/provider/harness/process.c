@@ -74,6 +74,23 @@ size_t count_lines(const char *path, const char *containing) {
     return count;
 }
 
+pid_t thread_named(const char *name) {
+    glob_t threads;
+    pid_t found = 0;
+    OK(glob("/proc/self/task/*/comm", 0, NULL, &threads));
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        char own_name[32] = "";
+        // The thread may have ended since.
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        if (file && fgets(own_name, sizeof own_name, file) && strstr(own_name, name))
+            found = (pid_t)strtol(threads.gl_pathv[i] + strlen("/proc/self/task/"), NULL, 10);
+        if (file)
+            fclose(file);
+    }
+    globfree(&threads);
+    return found;
+}
+
 size_t open_descriptors(void) {
     return count_paths("/proc/self/fd/*");
 }

@@ -19,6 +19,8 @@ int stay_on_numa_node(void);
 size_t count_paths(const char *pattern);
 size_t count_lines(const char *path, const char *containing);
 size_t open_descriptors(void);
+// Returns the id of a thread of this process whose name has `name`, or 0.
+pid_t thread_named(const char *name);
 // Calls `visit` with each writable segment of shared memory whose name has `name`. Fails if there is none.
 void visit_segments(const char *name, void (*visit)(struct iovec segment, uint64_t argument),
                     uint64_t argument);

@@ -224,6 +224,8 @@ impl Scenario {
             Network::Standin if self.heavy && self.networks.contains(&Network::Shm) && !is_exhaustive => &[],
             // The others link the real libibverbs, and want more of it than the stand-in has.
             Network::Standin | Network::LossyStandin => &[Core::Intel],
+            // Debian's core comes with a libibverbs that is old enough to hide pinned pages from a child needlessly.
+            Network::Verbs if self.name == "changing_memory::across_a_fork" => &[Core::Debian],
             // Debian's core takes half a second longer to start.
             _ => &[Core::Conda],
         }
