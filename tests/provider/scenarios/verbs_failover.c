@@ -113,21 +113,23 @@ SCENARIO(first_contact_finds_the_second_rail, ON_STANDIN, .prepare = give_two_fa
     node_leave(node);
 }
 
-// The ranks of the second host get each other's queue pair numbers, or may. Being told that nobody of that
-// name is there must not end a session.
-SCENARIO(a_reset_shuffles_the_queue_pairs_of_a_host, .ranks = 8, .ranks_per_host = 4, .placement = STANDIN,
-         .profiles = "mlx5", .setting = "FI_RSFAB_PATHS=verbs", FAULT_WARNINGS) {
-    struct node *node = JOIN();
-    int other = (rank + ranks / 2) % ranks;
-    converse(node, other);
+// A second domain takes the number that the first one's queue pair had before the reset. It tells rank 0 that
+// no such endpoint is there, which must not end the session.
+SCENARIO(a_stranger_gets_the_old_queue_pair, ON_STANDIN, .profiles = "mlx5",
+         .setting = "FI_RSFAB_PATHS=verbs", FAULT_WARNINGS) {
+    struct node *node = join_and_greet((struct options){0}), *stranger = NULL;
     barrier(node);
-    if (rank == 0) {
-        standin_set(device_of(other, 0), STANDIN_DEAD, true);
-        sleep_for(0.3);
-        standin_set(device_of(other, 0), STANDIN_DEAD, false);
+    if (rank == 1) {
+        standin_set(device_of(1, 0), STANDIN_DEAD, true);
+        WHILE_WAITING (TOTAL(1, deregistrations) < TOTAL(1, registrations))
+            progress(node);
+        standin_set(device_of(1, 0), STANDIN_DEAD, false);
+        stranger = OPEN();
     }
     barrier(node);
-    converse(node, other);
+    converse(node, 1 - rank);
+    if (stranger)
+        node_close(stranger);
     node_leave(node);
 }
 

@@ -66,7 +66,7 @@ struct adapter {
     uint16_t lid, pkeys[PKEYS];
     struct gid_entry gids[GIDS];
     atomic_int conditions[STANDIN_CONDITIONS];
-    // The live queue pairs by number, from FIRST_QP_NUMBER. No number is used twice.
+    // The live queue pairs by number, from FIRST_QP_NUMBER. Only a reset lets a number be used again.
     struct qp *_Atomic *qps;
     uint32_t qps_made;
     // With modelled times, the link is taken until then: by everything, and by sends alone.

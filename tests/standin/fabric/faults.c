@@ -20,6 +20,10 @@ void set_condition(struct adapter *adapter, enum standin_condition condition, in
         raise_on_port(adapter, value ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
     if (condition == STANDIN_DEAD && value)
         kill_device(adapter);
+    // An adapter that has been reset gives the numbers of its queue pairs out again.
+    if (condition == STANDIN_DEAD && !value)
+        while (adapter->qps_made > 0 && !adapter->qps[adapter->qps_made - 1])
+            adapter->qps_made--;
 }
 
 static void move_address(struct adapter *adapter) {
