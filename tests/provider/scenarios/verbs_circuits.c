@@ -29,6 +29,13 @@ SCENARIO(a_quiet_peer_gets_no_circuit, ON_STANDIN, .profiles = "mlx5") {
     node_leave(node);
 }
 
+SCENARIO(a_tiny_message_is_inline_on_a_circuit, ON_STANDIN, .profiles = "bnxt_re") {
+    struct node *node = JOIN();
+    await_circuit(node, 1);
+    CHECK_EQ(TOTAL(rank, rc_inline_sends), TOTAL(rank, rc_sends));
+    node_leave(node);
+}
+
 // The only copies are the one for resends and the one to the receive.
 static void check_nothing_is_staged(struct node *node, size_t size, size_t rounds) {
     play_ping_pong(node, 1 - rank, size, rounds);

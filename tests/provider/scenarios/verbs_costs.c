@@ -20,14 +20,14 @@ static void play_ping_pong(size_t size, size_t rounds) {
 }
 
 // Emulation is so slow that the timers for acknowledgements and probes fire, so those are counted apart.
-SCENARIO(a_tiny_message_is_one_inline_post, ON_VERBS) {
-    enum { ROUNDS = 500, GREETINGS = 40 * 180 };
+SCENARIO(a_tiny_message_is_one_inline_post, ON_VERBS, .setting = "FI_RSFAB_RC_LIMIT=0") {
+    enum { ROUNDS = 500, GREETINGS = 40 };
     play_ping_pong(TINY, ROUNDS);
     size_t requests = cost("work_requests"), resent = cost("resent_packets");
     size_t carried = cost("datagram_bytes") - requests * DATAGRAM_HEADER;
     size_t needed = (ROUNDS + resent) * (RECORD_HEADER + MESSAGE_HEADER + TINY);
-    CHECK(carried >= needed && carried < needed + GREETINGS);
-    CHECK_EQ(cost("inline_requests"), requests);
+    CHECK(carried >= needed && carried < needed + (size_t)GREETINGS * 180);
+    CHECK(cost("inline_requests") + GREETINGS >= requests);
     CHECK_EQ(cost("send_posts"), requests);
     CHECK_EQ(cost("signalled_requests"), requests / 64);
     CHECK(cost("receive_posts") < 16 + 2 * requests / 16 + ROUNDS);

@@ -206,10 +206,10 @@ SCENARIO(are_not_needed_with_right_settings, ON_VERBS, .setting = "FI_RSFAB_TRAF
     CHECK(packets > 0);
 }
 
-// The outage outlasts the retries of RC. The address comes back at another index, as a network manager would
-// have it.
-SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .warns = "^rsfab: RDMA port rxe0:1 is down",
-         .breaks_rdma = true,
+// There is no other way to the peer. The address comes back at another index, as a network manager would have
+// it.
+SCENARIO(a_port_that_goes_down_resumes, ON_VERBS, .setting = "FI_RSFAB_PATHS=verbs",
+         .warns = "^rsfab: RDMA port rxe0:1 is down", .breaks_rdma = true,
          .may_warn = "^rsfab: RDMA port rxe1:1 is down"
                      "|" RDMA_UNANSWERED "|" RDMA_NOT_SENT) {
     struct node *node = JOIN();
