@@ -1,4 +1,5 @@
 #include <sched.h>
+#include <spawn.h>
 
 #include "scenario.h"
 
@@ -16,8 +17,10 @@ void configure_link(const char *commands) {
     CHECK(access("/run/job/main", F_OK) == 0);
     char script[512];
     snprintf(script, sizeof script, "set -e; touch \"$TMPDIR/link-changed\"; %s", commands);
-    if (system(script) != 0)
-        fail("this failed: %s", script);
+    // Only bash hands on the guest's reset_link, so system() will not do.
+    pid_t shell;
+    OK(posix_spawnp(&shell, "bash", NULL, NULL, (char *[]){"bash", "-c", script, NULL}, environ));
+    await_child(shell);
 }
 
 void lose_on_link(int percent) {

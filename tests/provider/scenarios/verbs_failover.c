@@ -151,7 +151,7 @@ static void cut_both_links(void) {
 }
 
 static void mend_links(void) {
-    configure_link("bash -c reset_link");
+    configure_link("set +e; reset_link; true");
 }
 
 SCENARIO(between_the_rails_of_soft_roce_and_udp, ON_VERBS, .place = take_both_devices, .heavy = true,

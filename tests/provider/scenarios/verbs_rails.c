@@ -108,8 +108,10 @@ SCENARIO(lost_arp_answers_put_no_host_on_udp_for_good, ON_STANDIN, .profiles = "
     node_leave(node);
 }
 
+#define IGNORE_ARP(level) "echo " #level " >/proc/sys/net/ipv4/conf/veth1/arp_ignore"
+
 static void ignore_arp(void) {
-    configure_link("printf 'link set veth%s arp off\\n' 1 | ip -batch -; ip neighbour flush dev veth0");
+    configure_link(IGNORE_ARP(8) "; ip neighbour flush all");
 }
 
 SCENARIO(a_late_arp_answer_on_soft_roce, ON_VERBS, .prepare = ignore_arp, .path = "any",
@@ -118,7 +120,7 @@ SCENARIO(a_late_arp_answer_on_soft_roce, ON_VERBS, .prepare = ignore_arp, .path 
     struct transfer *transfer = POST(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = SMALL);
     progress_for(node, 1.5);
     if (rank == 0)
-        configure_link("ip link set veth1 arp on");
+        configure_link(IGNORE_ARP(0));
     finish(node, transfer);
     await_carriers(node, FIRST_RAIL);
     node_leave(node);
