@@ -172,11 +172,11 @@ impl Buffer {
         }
     }
 
-    /// Copies `source` to the start, if this is lent memory in one piece with room for it.
+    /// Copies `source` to the start, if this is lent memory in one piece with room for it, and has no descriptor.
     #[inline(always)]
     pub fn write_if_plain(&mut self, source: Span<'_>) -> bool {
         match self.0 {
-            Memory::Plain(piece) | Memory::Described(_, piece) if source.len() <= piece.len => {
+            Memory::Plain(piece) if source.len() <= piece.len => {
                 // SAFETY: a destination's lent memory is writable.
                 unsafe { SpanMut::new(piece.start, source.len()) }.fill(source);
                 true
