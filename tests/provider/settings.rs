@@ -17,7 +17,9 @@ struct Setting {
     bad: &'static [&'static str],
 }
 
-const SETTINGS: [Setting; 15] = [
+const SETTINGS: [Setting; 17] = [
+    Setting { name: "FI_RSFAB_CACHE_LIMIT", good: &["0", "512M", " Auto"], bad: &["all of it", "-1"] },
+    Setting { name: "FI_RSFAB_RAILS", good: &["1", " 2"], bad: &["0", "3"] },
     Setting {
         name: "FI_RSFAB_DEVICE",
         good: &["mlx5_0", "MLX5_0:1, hfi*", "Any", "^mlx5_1:2,hfi,"],
