@@ -32,6 +32,8 @@ pub(super) struct Plan {
     pub has_fences: bool,
     /// A call of the bulk layer fails so many times in a hundred.
     pub bulk_fault_percent: u8,
+    /// So many pieces of bulk work in a hundred are carried out, and never acknowledged.
+    pub lost_acknowledgement_percent: u8,
     /// In so many ticks of a hundred, a bulk connection is renewed. A path changes a fifth as often.
     pub renewal_percent: u8,
     /// Every pair has a bulk layer, most calls are reads and writes, and many acknowledgements are lost.
@@ -62,6 +64,7 @@ impl Plan {
             has_losses: !is_hostile && rng.bool(),
             has_fences: rng.bool(),
             bulk_fault_percent: pick(rng, &[0, 0, 3, 20]),
+            lost_acknowledgement_percent: pick(rng, &[0, 0, 3, 20]),
             renewal_percent: pick(rng, &[0, 0, 1, 5]),
             favours_rma: one_in(rng, 4),
         };
@@ -73,6 +76,7 @@ impl Plan {
             actions_per_tick: 1,
             tick: Duration::from_millis(50),
             bulk_fault_percent: plan.bulk_fault_percent.min(3),
+            lost_acknowledgement_percent: 15,
             ..plan
         }
     }

@@ -1,11 +1,12 @@
 //! Cases that the seeded trials do not reach.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rsfab::api::{
     Buffer, CompletionInfo, CompletionQueue, Filter, Flags, NO_ADDRESS, Readers, Receive, Request, Side,
 };
-use rsfab::simulation::{EndpointConfig, Redirect};
+use rsfab::simulation::{BulkFrame, BulkThresholds, EndpointConfig, Frame, Redirect};
 
 use super::cluster::Cluster;
 use super::memory::Arena;
@@ -59,4 +60,56 @@ fn a_shared_multi_receive_is_released_though_a_member_closed_with_its_cts_unsent
     cluster.engines[0].shared_receives(shared).cancel(7).unwrap();
     let cancelled = queue.read_failure().expect("the receive is cancelled");
     assert!(cancelled.completion.flags.contains(Flags::MULTI_RECEIVE), "the buffer is never released");
+}
+
+/// Each try costs a message its retries, so on a fabric that carries only datagrams they must become rare.
+#[test]
+fn rdma_that_always_fails_is_tried_ever_less_often() {
+    const LEN: usize = 50_000;
+    const TICK: Duration = Duration::from_millis(50);
+    let mut cluster = Cluster::<true>::new(Plan {
+        ranks: 2,
+        tick: TICK,
+        favours_rma: true,
+        lost_acknowledgement_percent: 100,
+        bulk_fault_percent: 0,
+        renewal_percent: 0,
+        ..Plan::new(0, Pace::Free)
+    });
+    cluster.network.borrow_mut().link(0, 1).limits.bulk = Some(BulkThresholds { kept: 1, single_use: 1 });
+    let queue = Arc::new(CompletionQueue::new(Readers::One, Arc::default()));
+    for rank in 0..2 {
+        cluster.start_process();
+        cluster.open_endpoint(EndpointConfig::default());
+        let addresses = cluster.engine(rank).open_address_vector(0);
+        cluster.engine(rank).insert_address(addresses, name_of(1 - rank));
+        cluster.endpoint(rank).bind_address_vector(addresses, None).unwrap();
+    }
+    cluster.endpoint(1).bind_queue(0, Side::Receive, queue.clone()).unwrap();
+    let mut arena = Arena::default();
+    let (sent, received) = (arena.plain(LEN), arena.plain(LEN));
+
+    let mut messages = 0;
+    while TICK * (cluster.now() as u32) < Duration::from_secs(300) {
+        let filter = Filter { from: NO_ADDRESS, tag: 0, ignore: 0, context_index: 0 };
+        let receive = Receive::new(received.lend(), 0, Flags::MESSAGE | Flags::RECEIVE | Flags::REPORT);
+        cluster.endpoint(1).receive(filter, receive, Redirect::default()).unwrap();
+        let completion = CompletionInfo { context: 0, flags: Flags::MESSAGE | Flags::SEND };
+        cluster
+            .endpoint(0)
+            .transmit(0, Request::message(completion, 0, sent.lend()), Redirect::default())
+            .unwrap();
+        let mut has_come = false;
+        while !has_come {
+            assert!(cluster.now() < 100_000, "a message is stuck");
+            cluster.advance();
+            cluster.engines.iter_mut().for_each(|engine| _ = engine.progress());
+            queue.read(1, |_, _| has_come = true);
+        }
+        messages += 1;
+    }
+    let arrivals = &cluster.network.borrow().arrivals;
+    let failures =
+        arrivals.iter().filter(|arrival| arrival.frame == Frame::Bulk(BulkFrame::Disconnect)).count();
+    assert!(messages > 30 && (4..=12).contains(&failures), "{failures} of {messages} messages met a failure");
 }

@@ -30,6 +30,16 @@ enum State {
     Ready(Box<dyn Bulk>),
 }
 
+/// Why a side rests.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Cause {
+    /// The peer's Connect is still answered, since things may have changed.
+    #[default]
+    Refusal,
+    /// The peer's Connect is refused. A lender sees no failure, and would start a connection for each message.
+    Failure,
+}
+
 /// The state of the bulk connection with one peer. The `on_` methods take the peer's frames.
 #[derive(Default)]
 pub(crate) struct Connection {
@@ -38,9 +48,10 @@ pub(crate) struct Connection {
     number: u64,
     /// Data has moved on this connection.
     is_proven: bool,
-    /// We start no connection for so many seconds, but still answer the peer's Connect.
+    /// We start no connection for so many seconds.
     rest_left: u8,
     last_rest: u8,
+    rest_cause: Cause,
 }
 
 impl Connection {
@@ -76,7 +87,7 @@ impl Connection {
             Opened::Later => return,
             Opened::Refused => {
                 self.end(in_flight);
-                return self.rest();
+                return self.rest(Cause::Refusal);
             }
         };
         self.number += 1;
@@ -112,7 +123,7 @@ impl Connection {
             );
         }
         in_flight.push_bulk(BulkFrame::Unavailable { connect: peers_number });
-        self.rest();
+        self.rest(Cause::Failure);
         false
     }
 
@@ -132,13 +143,14 @@ impl Connection {
         match error {
             BulkError::Interrupted => {}
             BulkError::Broken(_) if self.is_proven => {}
-            BulkError::Broken(_) | BulkError::Unusable => self.rest(),
+            BulkError::Broken(_) | BulkError::Unusable => self.rest(Cause::Failure),
         }
     }
 
-    fn rest(&mut self) {
+    fn rest(&mut self, cause: Cause) {
         self.last_rest = (2 * self.last_rest).clamp(1, LONGEST_REST_SECONDS);
         self.rest_left = self.last_rest;
+        self.rest_cause = cause;
     }
 
     pub(crate) fn note_data_moved(&mut self) {
@@ -166,6 +178,9 @@ impl Connection {
         match std::mem::take(&mut self.state) {
             State::Connecting(bulk) => _ = self.join(bulk, number, parameters, in_flight),
             State::Cancelled => in_flight.push_bulk(BulkFrame::Disconnect),
+            _ if self.rest_left > 0 && self.rest_cause == Cause::Failure => {
+                in_flight.push_bulk(BulkFrame::Unavailable { connect: number });
+            }
             _ => self.state = State::Asked { number, parameters: parameters.to_vec() },
         }
         Ok(())
@@ -177,7 +192,7 @@ impl Connection {
         if connect != self.number || self.is_absent() || self.is_asked() {
             return false;
         }
-        self.rest();
+        self.rest(Cause::Refusal);
         matches!(std::mem::take(&mut self.state), State::Ready(_))
     }
 

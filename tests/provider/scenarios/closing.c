@@ -89,7 +89,6 @@ SCENARIO(send_buffers_are_free_at_once, .ranks = 2, .may_warn = PEER_CLOSED) {
     close_under_way(SEND);
 }
 
-SCENARIO(receive_buffers_are_free_at_once, .ranks = 2, .breaks_rdma = true,
-         .may_warn = PEER_CLOSED "|" RDMA_UNANSWERED) {
+SCENARIO(receive_buffers_are_free_at_once, .ranks = 2, .may_warn = PEER_CLOSED) {
     close_under_way(RECEIVE);
 }

@@ -183,8 +183,7 @@ static struct node *open_scalable_on_first(uint64_t caps) {
     return node;
 }
 
-SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2, .breaks_rdma = true,
-         .may_warn = RDMA_UNANSWERED) {
+SCENARIO(a_closed_contexts_buffers_are_free_at_once, .ranks = 2) {
     struct node *node = open_scalable_on_first(0);
     struct region region = region_open(node, 16 * MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, KEY);
     node_meet(node);

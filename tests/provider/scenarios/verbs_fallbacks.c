@@ -149,9 +149,11 @@ SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .breaks_rdma = tru
 // UD goes on working, so the peer never seems silent. Both ranks sleep, and nothing comes to wake them.
 SCENARIO(with_an_adapter_that_forgets_its_work, ON_STANDIN, .breaks_rdma = true, .warns = RDMA_STALLED) {
     struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
-    for (uint64_t round = 0; round < 2; round++) {
+    // The first message is copied in the end, as are those that follow at once.
+    for (uint64_t round = 0; TOTAL(1, reads) < 2; round++) {
         standin_set(device_of(rank, STANDIN_EVERY), STANDIN_RC_IGNORED, round == 0);
         RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .seed = round, .size = LARGE);
+        sleep_for(0.02);
     }
     const char *stats = node_leave_with_stats(node);
     CHECK_EQ(stat_of(stats, "verbs", "connections"), 2);

@@ -198,7 +198,7 @@ impl Fabric {
             alerts: Vec::new(),
             strays: Vec::new(),
             fault_percent: plan.bulk_fault_percent,
-            lost_acknowledgement_percent: if plan.favours_rma { 15 } else { plan.bulk_fault_percent },
+            lost_acknowledgement_percent: plan.lost_acknowledgement_percent,
             renewal_percent: plan.renewal_percent,
             are_peers_honest: plan.pace != Pace::Hostile,
             last_number: 0,
