@@ -45,7 +45,10 @@ static void print_networks(const struct scenario *scenario) {
         printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
     if (placement == ANYWHERE && !scenario->heavy && !scenario->needs_real_speed)
         printf(", \"verbs\", \"standin\"%s", scenario->lossy ? ", \"lossy-verbs\", \"lossy-standin\"" : "");
-    if (placement == ANY_ADAPTER || (placement == ANYWHERE && scenario->heavy && !scenario->needs_real_speed))
+    // An ordinary user's locked-memory limit would add warnings.
+    bool is_too_slow_only_for_the_guest =
+        scenario->heavy && !scenario->needs_real_speed && !scenario->unprivileged;
+    if (placement == ANY_ADAPTER || (placement == ANYWHERE && is_too_slow_only_for_the_guest))
         printf(", \"standin\"");
     printf("]");
 }
