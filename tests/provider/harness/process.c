@@ -119,6 +119,30 @@ void load_provider(void) {
     fi_freeinfo(info);
 }
 
+// A thread that unmaps cached memory waits in the kernel for the cache's thread. If that one has stopped
+// first, the stop is never reported to the parent, so waitpid() cannot tell.
+bool is_stopped(pid_t process) {
+    char pattern[64];
+    snprintf(pattern, sizeof pattern, "/proc/%d/task/*/stat", process);
+    glob_t threads = {0};
+    glob(pattern, 0, NULL, &threads);
+    size_t stopped = 0, held = 0;
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        // The thread may have ended meanwhile.
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        char state = '?';
+        if (file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1) {
+            stopped += state == 'T';
+            held += state == 'D';
+        }
+        if (file)
+            fclose(file);
+    }
+    bool are_all_still = stopped > 0 && stopped + held == threads.gl_pathc;
+    globfree(&threads);
+    return are_all_still;
+}
+
 void await_child(pid_t child) {
     int status;
     CHECK_EQ(waitpid(child, &status, 0), child);

@@ -1,6 +1,7 @@
 // What the kernel says about this process, and ways to confine it.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
@@ -27,6 +28,8 @@ void visit_segments(const char *name, void (*visit)(struct iovec segment, uint64
 // Lets the core load the plugin, so that what follows is the endpoint's doing.
 void load_provider(void);
 
+// Whether a stop signal has taken effect, so that none of the process's threads runs its own code.
+bool is_stopped(pid_t process);
 // Fails unless the child exits with status 0.
 void await_child(pid_t child);
 

@@ -9,7 +9,7 @@
 
 struct seat {
     _Atomic pid_t pid;
-    atomic_bool doomed, stopped, ended, vote;
+    atomic_bool doomed, ended, vote;
     atomic_uint barriers, turns;
     char name[NAME_SIZE];
 };
@@ -55,11 +55,7 @@ static int rank_of(pid_t pid) {
 static int supervise(void) {
     for (int running = ranks; running > 0;) {
         int status;
-        int other = rank_of(waitpid(-1, &status, WUNTRACED));
-        if (WIFSTOPPED(status)) {
-            seats[other].stopped = true;
-            continue;
-        }
+        int other = rank_of(waitpid(-1, &status, 0));
         if (WIFEXITED(status) && WEXITSTATUS(status) != EXIT_SUCCESS)
             return WEXITSTATUS(status);
         if (WIFSIGNALED(status) && !(WTERMSIG(status) == SIGKILL && seats[other].doomed)) {
@@ -122,7 +118,7 @@ pid_t pid_of(int other) {
 }
 
 void await_stop(struct node *node, int other) {
-    WHILE_WAITING (!seats[other].stopped)
+    WHILE_WAITING (!is_stopped(pid_of(other)))
         progress(node);
 }
 
@@ -138,7 +134,6 @@ void stop_rank(int other) {
 }
 
 void resume_rank(int other) {
-    seats[other].stopped = false;
     OK(kill(pid_of(other), SIGCONT));
 }
 
