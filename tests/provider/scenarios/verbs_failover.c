@@ -142,8 +142,9 @@ static void cut_first_link(void) {
     configure_link("ip link set veth1 down");
 }
 
-static void delete_first_device(void) {
-    configure_link("rdma link delete rxe1");
+// Soft-RoCE cannot delete a device that is open, so here an adapter dies by falling silent.
+static void silence_first_device(void) {
+    configure_link("tc qdisc replace dev veth1 root netem loss 100%");
 }
 
 static void cut_both_links(void) {
@@ -158,7 +159,7 @@ SCENARIO(between_the_rails_of_soft_roce_and_udp, ON_VERBS, .place = take_both_de
          .path = "udp,verbs", FAULT_WARNINGS) {
     struct node *node = JOIN();
     survive(node, cut_first_link, SECOND_RAIL, mend_links, BOTH_RAILS);
-    survive(node, delete_first_device, SECOND_RAIL, mend_links, BOTH_RAILS);
+    survive(node, silence_first_device, SECOND_RAIL, mend_links, BOTH_RAILS);
     survive(node, cut_both_links, UDP_PATH, mend_links, BOTH_RAILS);
     node_leave(node);
 }
