@@ -219,6 +219,12 @@ void progress_for(struct node *node, double seconds) {
         progress(node);
 }
 
+void prepare_for_a_death(struct node *node) {
+    struct fi_rsfab_counters verbs = counters_of(node, FI_RSFAB_PATH_VERBS);
+    if (verbs.sent_messages + verbs.received_messages > 0)
+        progress_for(node, 1.5);
+}
+
 // Every format is a prefix of the error entry, so a success can be read straight into one.
 static bool read_entry(struct node *node, struct entry *entry, bool sleeping) {
     entry->cq = (struct fi_cq_err_entry){0};

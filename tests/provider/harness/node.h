@@ -104,6 +104,9 @@ fi_addr_t insert_name(const struct node *node, int slot);
 // Advances the endpoint without taking an entry. Does nothing for NULL.
 void progress(struct node *node);
 void progress_for(struct node *node, double seconds);
+// On verbs a death shows only once the peer's host has answered by UDP, which follows first contact. This
+// gives that time.
+void prepare_for_a_death(struct node *node);
 bool poll_entry(struct node *node, struct entry *entry);
 struct entry next_entry(struct node *node);
 // Waits for the next event, which must be of this kind.

@@ -125,6 +125,7 @@ SCENARIO(a_cancel_and_an_empty_peek_write_no_error_data, .ranks = 1, .path = "no
 SCENARIO(error_data_fits_the_callers_buffer, .ranks = 2, .warns = PEER_DIED) {
     struct node *node = JOIN();
     converse(node, 1 - rank);
+    prepare_for_a_death(node);
     if (rank == 1) {
         give_turn(0);
         pause();

@@ -159,6 +159,7 @@ SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace,
     for (int other = 0; other < ranks; other++)
         if (other != rank)
             converse(node, other);
+    prepare_for_a_death(node);
     barrier(node);
     if (rank == 2)
         _exit(EXIT_SUCCESS);

@@ -175,6 +175,7 @@ SCENARIO(another_thread_wakes_a_sleeper, .ranks = 1, .path = "self") {
 SCENARIO(a_peers_death_wakes_a_sleeper, .ranks = 2, .warns = PEER_DIED) {
     struct node *node = JOIN(.wait_obj = FI_WAIT_UNSPEC);
     converse(node, 1 - rank);
+    prepare_for_a_death(node);
     barrier(node);
     if (rank == 1) {
         die_after(0.2);
