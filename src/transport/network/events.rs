@@ -69,7 +69,7 @@ impl Network {
                     );
                 }
                 self.note_reached_by(route, &record.name);
-                self.seek_probe_address(peer, directory);
+                self.greet_by_udp(peer, directory);
             }
             Address::Udp(_) if record.name.queue().is_none() => warn_once!(
                 "{record} does not offer verbs, so it is reached by UDP, which is slower. Check its host's RDMA device \

@@ -18,6 +18,8 @@ use super::{Address, Network};
 
 /// A peer on verbs that has been silent for this long is probed by UDP too.
 const UDP_PROBE_SILENCE: Duration = Duration::from_millis(500);
+/// A new peer on verbs gets this many more hellos by UDP, a tick apart, while its host has answered none.
+const GREETING_REPEATS: u8 = 5;
 /// A first contact by verbs tries the other open rails after this long, and spares in the peer's subnet.
 const WIDEN_AFTER: Duration = Duration::from_millis(150);
 /// It tries all the spares once UDP shows that the peer is there, or without UDP after this long.
@@ -165,8 +167,24 @@ impl Network {
         self.hosts.entry(host_key(name)).or_default().answered_at = Some(socket.ip());
     }
 
+    /// Starts to look for a probe address for a new peer. One hello is not enough: it can be lost, and a peer whose own
+    /// session is still opening leaves it unanswered.
+    pub(super) fn greet_by_udp(&mut self, peer: Peer, directory: &Directory) {
+        self.seek_probe_address(peer, directory);
+        self.greetings.push((peer, GREETING_REPEATS));
+    }
+
+    pub(super) fn repeat_greetings(&mut self, directory: &Directory) {
+        for (peer, left) in std::mem::take(&mut self.greetings) {
+            if left > 0 && self.engine.health(peer).is_some() {
+                self.seek_probe_address(peer, directory);
+                self.greetings.push((peer, left - 1));
+            }
+        }
+    }
+
     /// Says hello at all the peer's socket addresses, unless its host has answered at one already.
-    pub(super) fn seek_probe_address(&mut self, peer: Peer, directory: &Directory) {
+    fn seek_probe_address(&mut self, peer: Peer, directory: &Directory) {
         let name = &directory[peer].name;
         if self.host(name).answered_at.is_none() {
             for socket in self.sockets_of(name) {

@@ -59,6 +59,8 @@ pub(super) struct Network {
     name: Name,
     interfaces: Interfaces,
     hosts: HashMap<HostKey, KnownHost>,
+    /// New peers on verbs, with how many more ticks may say hello to each by UDP.
+    greetings: Vec<(Peer, u8)>,
     /// It holds the ids of the remote ports that the first rail does not reach.
     reach: HashMap<u64, Reach>,
     /// These are the routes to each peer that offers verbs, by its index.
@@ -133,6 +135,7 @@ impl Network {
             name: *name,
             interfaces,
             hosts: HashMap::new(),
+            greetings: Vec::new(),
             reach: HashMap::new(),
             routes: Vec::new(),
             queries: HashMap::new(),
@@ -252,6 +255,7 @@ impl Network {
             }
             self.widen_first_contacts(directory);
             self.tick_routes(directory);
+            self.repeat_greetings(directory);
         }
     }
 
