@@ -184,7 +184,7 @@ impl<const FAST: bool> Cluster<FAST> {
 
     /// Returns a number that rises whenever something arrives or completes.
     fn activity(&self) -> u64 {
-        self.network.borrow().frames_delivered + self.reports.len() as u64
+        self.network.borrow().frames_delivered + self.fabric.executed_work() + self.reports.len() as u64
     }
 }
 

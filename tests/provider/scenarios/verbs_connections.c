@@ -45,7 +45,7 @@ SCENARIO(busy_connections_are_not_evicted, .ranks = 4, .placement = STANDIN, .se
     struct node *node = JOIN();
     double start = now();
     for (int round = 0; round < ROUNDS; round++) {
-        struct transfer *sends[4];
+        struct transfer *sends[4] = {0};
         for (int other = 1; rank == 0 && other < ranks; other++)
             sends[other] = POST(node, SEND, .peer = other, .size = LARGE);
         for (int other = 1; rank == 0 && other < ranks; other++)

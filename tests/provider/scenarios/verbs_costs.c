@@ -91,6 +91,16 @@ static void send_round(struct node *node, struct batch batch, char round, enum t
     barrier(node);
 }
 
+// It goes by the length, since a busy peer also makes the provider register buffers of its own.
+static size_t registrations_since(size_t first, size_t bytes) {
+    size_t count = 0;
+    for (size_t i = first; i < standin_call_count(); i++) {
+        const struct standin_call *call = &standin_calls()[i];
+        count += call->rank == rank && call->verb == STANDIN_REGISTER && call->bytes == bytes;
+    }
+    return count;
+}
+
 // The first round may cost anything that a first use does. That is a frame from each side for each chunk, and
 // a few more.
 static void send_again_and_again(size_t size, size_t count) {
@@ -98,14 +108,16 @@ static void send_again_and_again(size_t size, size_t count) {
     note("%zu messages of %zu bytes", count, size);
     struct node *node = JOIN();
     struct batch batch = batch_new(SEND, size, count);
+    size_t first = standin_call_count();
     send_round(node, batch, 1, POSTED_FIRST);
-    size_t registrations = TOTAL(rank, registrations), reads = TOTAL(rank, read_bytes);
+    size_t chunks = howmany(size, CHUNK), reads = TOTAL(rank, read_bytes);
+    CHECK_EQ(registrations_since(first, MIN(size, CHUNK)), count * chunks);
     for (int round = 0; round < ROUNDS; round++)
         send_round(node, batch, (char)(2 + round), round % 2 ? SENT_FIRST : POSTED_FIRST);
-    CHECK_EQ(TOTAL(rank, registrations), registrations);
+    CHECK_EQ(registrations_since(first, MIN(size, CHUNK)), count * chunks);
     CHECK_EQ(TOTAL(rank, read_bytes) - reads, rank == 1 ? ROUNDS * count * size : 0);
     stats = node_leave_with_stats(node);
-    size_t frames = cost("rdma_frames"), chunks = howmany(size, CHUNK);
+    size_t frames = cost("rdma_frames");
     CHECK(frames >= (ROUNDS + chunks - 1) * count && frames <= (ROUNDS + chunks + 1) * count + 1);
     CHECK_EQ(cost("bounced_bytes"), 0);
     free(batch.bytes);
@@ -223,7 +235,7 @@ SCENARIO(unmatched_sends_hold_up_no_other, ON_STANDIN) {
     struct node *node = join_and_greet((struct options){0});
     size_t registrations = TOTAL(0, remote_read.all);
     barrier(node);
-    struct transfer *sends[SENDS];
+    struct transfer *sends[SENDS] = {0};
     for (int i = 0; rank == 0 && i < SENDS; i++)
         sends[i] = POST(node, SEND, .peer = 1, .tag = i, .size = SIZE);
     catch_up(node, 0, 1);

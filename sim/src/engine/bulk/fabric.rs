@@ -68,6 +68,7 @@ pub(super) struct State {
     renewal_percent: u8,
     are_peers_honest: bool,
     last_number: u64,
+    executed_work: u64,
 }
 
 impl State {
@@ -142,6 +143,7 @@ impl State {
             } else if work.due <= now {
                 self.execute(id, to, work)?;
                 work.is_executed = true;
+                self.executed_work += 1;
                 work.due = now + self.rng.u64(..3);
                 if self.rng.u8(..100) < self.lost_acknowledgement_percent {
                     reach("a lost acknowledgement");
@@ -202,6 +204,7 @@ impl Fabric {
             renewal_percent: plan.renewal_percent,
             are_peers_honest: plan.pace != Pace::Hostile,
             last_number: 0,
+            executed_work: 0,
         })))
     }
 
@@ -223,6 +226,11 @@ impl Fabric {
                 reach("a write that outlives its queue pair");
             }
         }
+    }
+
+    /// Returns how many reads and writes have been carried out.
+    pub(crate) fn executed_work(&self) -> u64 {
+        self.state().executed_work
     }
 
     /// Checks that no device works on memory that its application has back, and that none will from now on.
