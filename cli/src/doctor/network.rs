@@ -111,7 +111,7 @@ fn rdma_ports(findings: &mut Findings) -> Vec<RdmaPort> {
     if devices.is_empty() && in_kernel {
         findings.warn(
             "the kernel has an RDMA device, but libibverbs offers none with datagrams",
-            "unless it is iWARP, install rdma-core with its providers, and give access to /dev/infiniband",
+            "unless it is iWARP or EFA, install rdma-core with its providers, and give access to /dev/infiniband",
         );
     }
     // A device that cannot be opened is reported by the proof of its path.

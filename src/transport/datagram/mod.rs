@@ -180,6 +180,11 @@ impl<W: Wire> DatagramEngine<W> {
         self.session(peer).is_some()
     }
 
+    /// Whether a session is open, or its handshake under way.
+    pub fn knows(&self, peer: Peer) -> bool {
+        self.is_open(peer) || self.openings.contains_key(&peer)
+    }
+
     #[inline(always)]
     pub fn has_open_sessions(&self) -> bool {
         self.open_sessions[Carrier::Basic] | self.open_sessions[Carrier::Preferred] != 0

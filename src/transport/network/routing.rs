@@ -100,6 +100,10 @@ impl Network {
     }
 
     pub(super) fn on_introduced(&mut self, peer: Peer, body: &[u8]) {
+        // A peer that is on shared memory can say hello too, and the network never hears of its end.
+        if !self.engine.knows(peer) {
+            return;
+        }
         if self.routes.len() <= peer {
             self.routes.resize_with(peer + 1, || None);
         }

@@ -7,7 +7,7 @@
 void use_own_device(void);
 // Gives this rank its end of the second link too. It suits a scenario's `place`.
 void use_both_devices(void);
-// Runs shell commands that change the links or delete a device. All is restored after the scenario.
+// Runs shell commands that change the links. They are restored after the scenario.
 void configure_link(const char *commands);
 void lose_on_link(int percent);
 // From now on this process finds no RDMA device.
