@@ -179,9 +179,10 @@ struct qp {
     struct ibv_qp_attr attributes;
     bool signals_all, is_established, is_spent, is_destroyed;
     struct receive_queue *receives;
-    // These two serve modelled times.
+    // These three serve modelled times.
     struct inbox *inbox;
     struct qp *peer;
+    bool has_sent;
     struct debt debt;
     LIST_ENTRY(qp) in_context, in_send_cq, in_receive_cq;
     ON_ITS_OWN_LINE struct send_queue sends;

@@ -14,6 +14,8 @@
 // The file is sparse, so only what is in use takes memory.
 static const size_t world_size = (size_t)16 << 30;
 
+enum { SMALLEST_PAGE = 4096, LARGEST_TOUCHED = 16 << 20 };
+
 void create_world(void) {
     // A rank may become another user.
     mode_t mask = umask(0);
@@ -39,7 +41,15 @@ void *allocate_shared(size_t bytes) {
     size_t offset = atomic_fetch_add(&world->allocated, roundup(bytes, CACHE_LINE));
     if (offset + bytes > world_size)
         give_up("this run has made too many queues");
+    // The table of regions is far larger than any queue, and mostly unused.
+    if (world->is_modelled && bytes < LARGEST_TOUCHED)
+        touch_shared((char *)world + offset, bytes);
     return (char *)world + offset;
+}
+
+void touch_shared(const void *memory, size_t bytes) {
+    for (size_t offset = 0; offset < bytes; offset += SMALLEST_PAGE)
+        (void)((const volatile char *)memory)[offset];
 }
 
 void release_shared(void *memory, size_t bytes) {

@@ -101,6 +101,8 @@ void create_world(void);
 bool enter_world(void);
 // Returns zeroed memory. None is handed out twice, so a destroyed object can be told from a new one.
 void *allocate_shared(size_t bytes);
+// Maps the pages into this process, so that a benchmark does not time their faults.
+void touch_shared(const void *memory, size_t bytes);
 // Gives the pages back to the system.
 void release_shared(void *memory, size_t bytes);
 

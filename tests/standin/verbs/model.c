@@ -79,6 +79,11 @@ static bool start_send(struct qp *qp, struct request *request, const struct memo
                        const struct qp *receiver, int64_t start) {
     if (request->length > (request->ah ? (uint64_t)adapter_of(qp)->profile.mtu : LONGEST_PACKET))
         give_up("a send is too long for its queue pair, or for the model");
+    // In a benchmark, a queue pair has one peer.
+    if (!qp->has_sent) {
+        qp->has_sent = true;
+        touch_shared(receiver->inbox, sizeof *receiver->inbox);
+    }
     struct packet *packet = reserve_packet(receiver->inbox, request->length);
     if (!packet)
         return false;
