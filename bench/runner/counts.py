@@ -14,7 +14,8 @@ from .programs import COUNT_FABRIC, COUNT_UCP, Program
 
 KIB = 1 << 10
 MIB = 1 << 20
-_SECONDS_FOR_A_PROGRAM = 300
+# This is by the guest's clock, which runs several times slower than ours.
+_SECONDS_FOR_A_PROGRAM = 30
 _MARK = "counting: "
 
 # These are the fields that a program prints for one size.
@@ -68,6 +69,8 @@ def _stacks(plugin_folder: Path) -> list[Stack]:
 
 
 def _script(stacks: Sequence[Stack], columns: Sequence[Column]) -> Iterator[str]:
+    # Soft-RoCE answers a read with all its packets at once, and the default backlog holds only a thousand.
+    yield "echo 100000 >/proc/sys/net/core/netdev_max_backlog"
     for stack in stacks:
         for operation in dict.fromkeys(column.operation for column in columns):
             runs = [

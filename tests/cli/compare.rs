@@ -85,6 +85,14 @@ pub(crate) fn fails_if_rsfab_does() -> Result<()> {
     expect(&job, 1, &["**Fault:** rsfab failed", "FI_RSFAB_IFACE", "FI_OPX_JOB_KEY", "## Latency"])
 }
 
+pub(crate) fn names_hosts_with_different_libraries() -> Result<()> {
+    let folder = Core::Conda.library_dir()?.context("this core has no folder")?;
+    let options = format!("{BRIEF} --rounds 1 --timeout 60 --providers tcp");
+    let job =
+        without_launcher(&format!("LD_LIBRARY_PATH={}", folder.display()), &options, &options)?.run()?;
+    expect(&job, 0, &["different copies of libfabric", "it is tcp on one host, but tcp;ofi_rxm on the other"])
+}
+
 pub(crate) fn refuses_bad_usage() -> Result<()> {
     expect(&rig::rsfab()?.arg("compare").run()?, 3, &["start `rsfab compare` with mpiexec or srun"])?;
     for (option, advice) in [

@@ -44,6 +44,7 @@ fn main() -> ExitCode {
         trial("compare::writes_a_report_under_a_launcher", compare::writes_a_report_under_a_launcher),
         trial("compare::outlives_broken_providers", compare::outlives_broken_providers),
         trial("compare::fails_if_rsfab_does", compare::fails_if_rsfab_does),
+        trial("compare::names_hosts_with_different_libraries", compare::names_hosts_with_different_libraries),
         trial("compare::refuses_bad_usage", compare::refuses_bad_usage),
         trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
         trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),

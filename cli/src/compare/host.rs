@@ -11,6 +11,8 @@ use super::worker::Library;
 use crate::sys::interfaces;
 use crate::{plugins, this_host};
 
+/// This trait gives the version and the file of the libfabric that the workers load.
+pub(super) const LIBFABRIC: &str = "libfabric";
 /// Variables that start so steer a provider.
 const SETTINGS: [&str; 3] = ["FI_", "PSM2_", "PSM3_"];
 /// A report is meant to be passed on, and a variable with one of these in its name may hold a job's secret.
@@ -36,7 +38,7 @@ impl Host {
         let mtus: BTreeMap<_, _> = interfaces.filter_map(|one| Some((one.name, one.mtu?))).collect();
         let described = [
             ("processor", model.map_or(env::consts::ARCH, |(_, model)| model.trim()).to_owned()),
-            ("libfabric", format!("{} ({})", library.version, library.file.display())),
+            (LIBFABRIC, format!("{} ({})", library.version, library.file.display())),
             ("rsfab plugin", plugins::provider()?.display().to_string()),
             ("RDMA ports", listed(rdma_ports())),
             ("interfaces", listed(mtus.iter().map(|(name, mtu)| format!("{name} (MTU {mtu})")).collect())),

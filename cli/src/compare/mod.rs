@@ -15,7 +15,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, value_parser};
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ use crate::output::{Format, Verdict};
 use crate::status_line::StatusLine;
 use child::Worker;
 use host::Host;
-use pair::Pair;
+use pair::{Pair, StepFailed, survive};
 use report::Report;
 use traffic::{Measurement, Pattern};
 use worker::Request;
@@ -99,14 +99,10 @@ pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
     let store = options.meeting.join("compare", options.plan.longest_step())?;
     let is_reporter = options.meeting.is_reporter(&store);
     let mut pair = Pair::new(store);
-    let outcome = compare(&mut pair, &options, is_reporter);
-    if outcome.as_ref().is_err_and(|error| !error.is::<pair::StepFailed>()) {
-        return outcome.map(|_| Verdict::Faulty);
-    }
-    let verdict = if is_reporter {
-        outcome.and_then(|report| deliver(&report, &options, format))
-    } else {
-        Ok(Verdict::Healthy)
+    let verdict = match survive(compare(&mut pair, &options, is_reporter))? {
+        _ if !is_reporter => Ok(Verdict::Healthy),
+        Ok(report) => deliver(&report, &options, format),
+        Err(reason) => Err(anyhow!(reason)),
     };
     // No rank may exit before the report is out, because a launcher ends the whole job when any rank fails.
     pair.store.finalize()?;
@@ -115,7 +111,7 @@ pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
 
 fn compare(pair: &mut Pair, options: &Options, is_reporter: bool) -> Result<Report> {
     let plan = &options.plan;
-    let refuse = |reason: String| Err(pair::StepFailed(reason).into());
+    let refuse = |reason: String| Err(StepFailed(reason).into());
     if pair.store.size != 2 {
         return refuse(format!("compare needs two processes, one on each host, but has {}", pair.store.size));
     }

@@ -11,7 +11,7 @@ use super::host::Host;
 use super::pair::{Pair, StepFailed, survive};
 use super::worker::{Offer, Request};
 use super::{Plan, RSFAB};
-use crate::probe::STATS_MARK;
+use crate::probe::{STATS_MARK, explanation};
 
 /// Providers whose names start so have no transport of their own, and serve only on top of another.
 const UTILITIES: [&str; 2] = ["ofi_", "off_"];
@@ -49,7 +49,7 @@ pub(super) fn find(pair: &mut Pair, plan: &Plan, hosts: &[Host; 2]) -> Result<Ve
         let request = Request::Offer { provider: name.to_owned() };
         let offer = Worker::start(Some(name)).and_then(|mut worker| {
             let offer: Option<Offer> = worker.ask(&request, plan.timeout)?;
-            Ok((offer, crate::probe::explanation(&worker.printed()?)))
+            Ok((offer, explanation(&worker.printed()?)))
         });
         let failed =
             |reason| Provider { name: name.to_owned(), failure: Some(reason), ..Provider::default() };

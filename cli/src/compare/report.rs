@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::figures::{Quantity, Row};
-use super::host::Host;
+use super::host::{Host, LIBFABRIC};
 use super::provider::Provider;
 use super::traffic::{WINDOW, WINDOW_BYTES};
 use super::{Plan, RSFAB};
@@ -106,6 +106,12 @@ fn findings([one, other]: &[Host; 2], providers: &[Provider]) -> Findings {
         findings.warn(
             "no other provider was measured",
             "put a libfabric that has the fabric's provider on LD_LIBRARY_PATH, on both hosts",
+        );
+    }
+    if one.traits.get(LIBFABRIC) != other.traits.get(LIBFABRIC) {
+        findings.warn(
+            "the two hosts loaded different copies of libfabric",
+            "give both the same LD_LIBRARY_PATH; Open MPI's mpiexec may change it on only one",
         );
     }
     if one.identity == other.identity {
