@@ -22,10 +22,10 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     const WORDS: usize = 3;
-    pub(crate) const ENCODED_LEN: usize = Self::WORDS * size_of::<u64>();
+    const ENCODED_LEN: usize = Self::WORDS * size_of::<u64>();
 
-    pub(crate) fn encode(self) -> impl Iterator<Item = u8> {
-        [self.len, self.memory.address, self.memory.remote_key].into_iter().flat_map(u64::to_le_bytes)
+    pub(crate) fn encode(self) -> [u64; Self::WORDS] {
+        [self.len, self.memory.address, self.memory.remote_key].map(u64::to_le)
     }
 
     fn decode(list: Span<'_>, index: usize) -> Self {

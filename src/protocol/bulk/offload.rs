@@ -1,6 +1,7 @@
 //! Deciding which operations go by the bulk layer, as the scheduler comes to them.
 
 use arrayvec::ArrayVec;
+use zerocopy::IntoBytes;
 
 use crate::bulk::{Direction, Part, Registration, Usage};
 use crate::completion::Flags;
@@ -108,9 +109,9 @@ impl<T: Transport> Offload<'_, '_, T> {
             }
         }
         let chunks = listed.iter().map(|chunk| Chunk { len: chunk.len as u64, memory: chunk.remote });
-        let mut list = ArrayVec::<u8, { MOST_CHUNKS * Chunk::ENCODED_LEN }>::new();
-        list.extend(chunks.flat_map(Chunk::encode));
-        self.writer.send(rts, Hints::FOLLOWED, list[..].into())?;
+        let mut list = ArrayVec::<_, MOST_CHUNKS>::new();
+        list.extend(chunks.map(Chunk::encode));
+        self.writer.send(rts, Hints::FOLLOWED, list[..].as_bytes().into())?;
         state.connection.ready().inspect(|bulk| bulk.count_frame());
         state.lender.lend_send(id, len, listed.drain(..));
         self.in_flight.pop_request(Stage::AwaitingCts);
