@@ -25,6 +25,9 @@ const FIRST_INTERVAL: Time = 2 * MILLISECOND;
 /// For so many rounds, half a second's worth, only the preferred carrier is tried. It gets as many again once the basic
 /// one has shown the peer to be awake.
 const PREFERRED_ROUNDS: u8 = 8;
+/// The peer must be heard twice at the end of those, this far apart. One that has only just run again may answer by the
+/// basic carrier first.
+const LEAST_WAKEFULNESS: Time = 150 * MILLISECOND;
 /// Below this, headers would leave no room for data.
 const LEAST_MTU: usize = 256;
 const MOST_CANDIDATES: usize = 80;
@@ -56,9 +59,21 @@ pub(super) struct Opening<A> {
     rounds: u8,
     /// The peer has been heard by the basic carrier, while the preferred one is being tried.
     is_peer_awake: bool,
+    /// When it was first heard in the last of the rounds that followed.
+    heard_late_at: Option<Time>,
     /// The last hello by the preferred carrier could not leave, most likely because its route is still being found.
     awaits_route: bool,
     pub hello_at: Time,
+}
+
+/// A first contact that is under way, and prefers the preferred carrier.
+#[derive(Clone, Copy, Debug)]
+pub struct PreferredOpening {
+    pub peer: Peer,
+    /// The peer has an address on the basic carrier too.
+    pub has_basic: bool,
+    /// It has been heard there.
+    pub is_peer_awake: bool,
 }
 
 impl<A: std::fmt::Display> Opening<A> {
@@ -101,6 +116,7 @@ impl<W: Wire> DatagramEngine<W> {
             theirs: ByCarrier::default(),
             rounds: 0,
             is_peer_awake: false,
+            heard_late_at: None,
             awaits_route: false,
             hello_at: now + FIRST_INTERVAL,
         };
@@ -114,7 +130,8 @@ impl<W: Wire> DatagramEngine<W> {
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         let local = directory.endpoint_of(peer);
         let best = W::carrier(&opening.candidates[0].address);
-        let head_start = if best == Carrier::Preferred { PREFERRED_ROUNDS } else { 1 };
+        let head_start =
+            if best == Carrier::Preferred { PREFERRED_ROUNDS - u8::from(opening.is_peer_awake) } else { 1 };
         opening.awaits_route = false;
         for (index, &Candidate { address, .. }) in opening.candidates.iter().enumerate() {
             let carrier = W::carrier(&address);
@@ -138,13 +155,15 @@ impl<W: Wire> DatagramEngine<W> {
         }
     }
 
-    /// Lists the peers whose first contact is under way and prefers the preferred carrier. With each comes whether
-    /// it has no address on the other.
-    pub fn preferred_openings(&self) -> impl Iterator<Item = (Peer, bool)> {
+    pub fn preferred_openings(&self) -> impl Iterator<Item = PreferredOpening> {
         let is_preferred =
             |candidate: &Candidate<W::Address>| W::carrier(&candidate.address) == Carrier::Preferred;
         let openings = self.openings.iter().filter(move |(_, opening)| is_preferred(&opening.candidates[0]));
-        openings.map(move |(&peer, opening)| (peer, opening.candidates.iter().all(is_preferred)))
+        openings.map(move |(&peer, opening)| PreferredOpening {
+            peer,
+            has_basic: !opening.candidates.iter().all(is_preferred),
+            is_peer_awake: opening.is_peer_awake,
+        })
     }
 
     /// Has one of those first contacts try further addresses on the preferred carrier, which get its rounds afresh.
@@ -155,6 +174,7 @@ impl<W: Wire> DatagramEngine<W> {
             if is_new && opening.candidates.len() < MOST_CANDIDATES {
                 opening.candidates.push(Candidate { address, has_refused: false });
                 opening.rounds = 0;
+                opening.heard_late_at = None;
                 opening.hello_at = now;
                 self.deadline = now;
             }
@@ -202,7 +222,7 @@ impl<W: Wire> DatagramEngine<W> {
         if matches!(kind, Kind::Move | Kind::Moved) {
             return self.handle_move(wire, now, peer, from, header, parameters, directory);
         }
-        if carrier == Carrier::Basic && self.holds_out_for_preferred(wire, now, peer) {
+        if carrier == Carrier::Basic && self.holds_out_for_preferred(now, peer) {
             directory[peer].process = Some(theirs.process());
             return true;
         }
@@ -242,7 +262,7 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Call it when the peer says hello or welcome by the basic carrier. Returns true if that must be left unanswered for
     /// now, since the session would open there before the preferred carrier has had its chance.
-    fn holds_out_for_preferred(&mut self, wire: &mut W, now: Time, peer: Peer) -> bool {
+    fn holds_out_for_preferred(&mut self, now: Time, peer: Peer) -> bool {
         let prefers = |opening: &&mut Opening<W::Address>| {
             W::carrier(&opening.candidates[0].address) == Carrier::Preferred
         };
@@ -252,9 +272,12 @@ impl<W: Wire> DatagramEngine<W> {
             opening.rounds = 0;
             opening.hello_at = now;
             self.deadline = now;
-            wire.notify(Event::Awake { peer });
         }
-        opening.rounds <= PREFERRED_ROUNDS
+        if opening.rounds < PREFERRED_ROUNDS {
+            return true;
+        }
+        let heard_late_at = *opening.heard_late_at.get_or_insert(now);
+        opening.rounds == PREFERRED_ROUNDS || now < heard_late_at + LEAST_WAKEFULNESS
     }
 
     /// Opens the session if `header` shows that the peer has had our welcome.

@@ -11,6 +11,9 @@ use crate::transport::{CLOSED, GAVE_UP};
 use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
 use super::{Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
 
+/// As a rule carriers cross only while the datagrams from before a move arrive.
+const CROSSED_TICKS: u8 = 10;
+
 /// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
 #[derive(Clone, Copy, Debug)]
 pub struct Sessionless {
@@ -170,7 +173,9 @@ impl<W: Wire> DatagramEngine<W> {
         {
             return false;
         }
-        self.has_crossed_carriers |= W::carrier(&from) != W::carrier(&session.address);
+        if W::carrier(&from) != W::carrier(&session.address) {
+            self.crossed_ticks = CROSSED_TICKS;
+        }
         session.note_heard();
         if session.sender.is_shrunk() && !was_shrunk && !std::mem::replace(&mut self.warned_of_mtu, true) {
             log::warn!(

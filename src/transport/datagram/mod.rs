@@ -32,6 +32,7 @@ pub(crate) use config::has_key_of;
 pub use grants::Capacity;
 use grants::{Grant, Grants};
 use handshake::Opening;
+pub(crate) use handshake::PreferredOpening;
 pub(crate) use incoming::{Sessionless, vanished_from};
 pub(crate) use moving::Health;
 use records::Delivery;
@@ -99,8 +100,8 @@ pub struct DatagramEngine<W: Wire> {
     deadline: Time,
     polls: u32,
     grants: ByCarrier<Grants>,
-    /// Some peer sends by another carrier than it is sent to by.
-    has_crossed_carriers: bool,
+    /// Some peer has sent by another carrier than it is sent to by, so both are read for so many more ticks.
+    crossed_ticks: u8,
     warned_of_mismatch: bool,
     warned_of_mtu: bool,
     random: fastrand::Rng,
@@ -123,7 +124,7 @@ impl<W: Wire> DatagramEngine<W> {
             deadline: NEVER,
             polls: 0,
             grants: ByCarrier::default(),
-            has_crossed_carriers: false,
+            crossed_ticks: 0,
             warned_of_mismatch: false,
             warned_of_mtu: false,
             random: fastrand::Rng::with_seed(seed),
@@ -198,7 +199,7 @@ impl<W: Wire> DatagramEngine<W> {
     /// Whether a datagram is to be expected by `carrier`, other than a first hello.
     #[inline(always)]
     pub fn uses(&self, carrier: Carrier) -> bool {
-        self.open_sessions[carrier] > 0 || self.has_crossed_carriers || !self.openings.is_empty()
+        self.open_sessions[carrier] > 0 || self.crossed_ticks > 0 || !self.openings.is_empty()
     }
 
     #[inline]
@@ -404,6 +405,7 @@ impl<W: Wire> DatagramEngine<W> {
     /// not run, and so could not have heard an answer.
     pub fn tick(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
         self.tick_openings(elapsed, directory);
+        self.crossed_ticks = self.crossed_ticks.saturating_sub(1);
         // Rounding to the nearest keeps the error from adding up.
         let milliseconds = (elapsed + Duration::from_micros(500)).as_millis() as u32;
         for session in self.sessions.iter_mut().flatten() {

@@ -217,6 +217,10 @@ impl Sender {
         if was_limited && acknowledged > self.recovery {
             self.window.grow(progress, self.segment_len());
         }
+        if progress > 0 && self.grant.counts_slots() && self.next < self.backlog.end {
+            // Waiting for a slow receiver is no pause, or each of its grants would be cut to the idle window.
+            self.last_sent = now;
+        }
         if let Some(ranges) = ranges {
             self.find_losses(now, header, ranges);
         }
@@ -441,5 +445,23 @@ impl Sender {
 
     pub(super) fn memory(&self) -> usize {
         self.backlog.memory() + self.segments.capacity() * size_of::<Segment>()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::super::packet::Kind;
+    use super::*;
+
+    #[test]
+    fn a_slow_receivers_grant_is_used_whole() {
+        let granting = Header { window: 8.into(), idle_window: 1, ..Header::new(Kind::Data, 1, 2) };
+        let mut sender = Sender::new(0, 1024, Grant::of(&granting), false);
+        sender.backlog.reserve(20_000, None);
+        sender.backlog.append(vec![0; 20_000][..].into());
+        assert_eq!(sender.transmit(0, granting, &mut |_| true).packets, 1);
+        let answer = Header { acknowledged: Position::of(sender.next), echo: 1.into(), ..granting };
+        assert!(sender.acknowledge(2 * IDLE_RESTART, &answer, None));
+        assert_eq!(sender.transmit(2 * IDLE_RESTART, granting, &mut |_| true).packets, 8);
     }
 }

@@ -80,8 +80,6 @@ impl<T> IndexMut<Carrier> for ByCarrier<T> {
 pub enum Event<A> {
     /// A peer's wire has given this as its [`Wire::introduction`]. It comes before any other event of that packet.
     Introduced { peer: Peer, body: Box<[u8]> },
-    /// A peer has been heard at first contact by the basic carrier only, and the preferred one is being tried again.
-    Awake { peer: Peer },
     /// A session has opened.
     Opened { peer: Peer, address: A, their_mtu: usize },
     /// A peer with an open session has answered a hello from here.

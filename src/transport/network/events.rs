@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::transport::datagram::Event;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
-use crate::transport::verbs::{Search, SessionIds};
+use crate::transport::verbs::SessionIds;
 use crate::warn_once;
 
 use super::{Address, Network};
@@ -33,7 +33,6 @@ impl Network {
                 }
                 _ if self.wires.verbs.is_none() => {}
                 Event::Introduced { peer, body } => self.on_introduced(peer, &body),
-                Event::Awake { peer } => self.widen(peer, Search::Everywhere, directory),
                 Event::Answered { peer, address, token } => {
                     if let Address::Udp(socket) = address {
                         self.note_answered_at(&directory[peer].name, socket);

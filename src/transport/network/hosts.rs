@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::error::Fault;
 use crate::settings::Paths;
-use crate::transport::datagram::vanished_from;
+use crate::transport::datagram::{PreferredOpening, vanished_from};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::Name;
@@ -22,7 +22,7 @@ const UDP_PROBE_SILENCE: Duration = Duration::from_millis(500);
 const GREETING_REPEATS: u8 = 5;
 /// A first contact by verbs tries the other open rails after this long, and spares in the peer's subnet.
 const WIDEN_AFTER: Duration = Duration::from_millis(150);
-/// It tries all the spares once UDP shows that the peer is there, or without UDP after this long.
+/// It tries all the spares once UDP has also shown that the peer is there, or without UDP after this long.
 const THOROUGH_AFTER: Duration = Duration::from_millis(500);
 
 /// What a host is known by.
@@ -140,18 +140,20 @@ impl Network {
 
     /// Has the first contacts that the first route does not answer try other rails.
     pub(super) fn widen_first_contacts(&mut self, directory: &Directory) {
-        for (peer, has_only_verbs) in self.engine.preferred_openings().collect::<Vec<(Peer, bool)>>() {
-            match directory[peer].contact_time {
-                time if time >= THOROUGH_AFTER && has_only_verbs => {
-                    self.widen(peer, Search::Everywhere, directory)
-                }
-                time if time >= WIDEN_AFTER => self.widen(peer, Search::BySubnet, directory),
-                _ => {}
+        for opening in self.engine.preferred_openings().collect::<Vec<PreferredOpening>>() {
+            let time = directory[opening.peer].contact_time;
+            let is_thorough = opening.is_peer_awake || !opening.has_basic && time >= THOROUGH_AFTER;
+            if time >= WIDEN_AFTER {
+                self.widen(
+                    opening.peer,
+                    if is_thorough { Search::Everywhere } else { Search::BySubnet },
+                    directory,
+                );
             }
         }
     }
 
-    pub(super) fn widen(&mut self, peer: Peer, search: Search, directory: &Directory) {
+    fn widen(&mut self, peer: Peer, search: Search, directory: &Directory) {
         let now = self.now();
         let Some(verbs) = &mut self.wires.verbs else { return };
         let listed =

@@ -1,7 +1,8 @@
 //! Keeping each session that can use verbs on the best route that works, and its RDMA on the best two.
 //!
-//! Nothing is sent while all is well. Otherwise a [`Survey`] finds the routes that work, and the session is moved by
-//! the one that it should take. `docs/verbs.md` has the rules.
+//! A session on its best routes sends nothing for this, unless it makes a connection on two rails. Otherwise a
+//! [`Survey`] finds the routes that work, and the session is moved by the one that it should take.
+//! `docs/verbs.md` has the rules.
 
 use std::time::Duration;
 
@@ -23,10 +24,11 @@ const TROUBLING_SILENCE: Duration = Duration::from_millis(400);
 /// A move is repeated at so many ticks.
 const MOVE_TICKS: u8 = 5;
 /// A session that is not on its best routes looks for them after a second, and then at doubling intervals. They stay
-/// shorter for routes that have worked before.
+/// shorter for a few minutes after a fault, since those routes have worked before.
 const FIRST_REST_TICKS: u16 = 10;
 const LONGEST_REST_TICKS: u16 = 640;
 const LONGEST_REST_AFTER_FAULT_TICKS: u16 = 40;
+const RESTS_AFTER_FAULT: u8 = 64;
 /// At most so many surveys that nothing waits for begin at one tick.
 const REVIEWS_PER_TICK: usize = 64;
 /// An RDMA connection waits so long for all the routes to answer, and so long for any.
@@ -58,7 +60,8 @@ pub(super) struct Routes {
     fresh_until: Time,
     rest_ticks: u16,
     next_rest_ticks: u16,
-    has_had_fault: bool,
+    /// So many more rests are short, because of a fault.
+    short_rests: u8,
     /// The session's rail has changed, so that the peer may be sending to an address that is gone.
     must_move: bool,
 }
@@ -76,8 +79,9 @@ impl Routes {
     }
 
     fn rest(&mut self) {
-        let longest = if self.has_had_fault { LONGEST_REST_AFTER_FAULT_TICKS } else { LONGEST_REST_TICKS };
+        let longest = if self.short_rests > 0 { LONGEST_REST_AFTER_FAULT_TICKS } else { LONGEST_REST_TICKS };
         self.rest_ticks = self.next_rest_ticks.clamp(FIRST_REST_TICKS, longest);
+        self.short_rests = self.short_rests.saturating_sub(1);
         self.next_rest_ticks = 2 * self.rest_ticks;
     }
 
@@ -151,7 +155,7 @@ impl Network {
             let Some(routes) = routes else { continue };
             let address = self.engine.address(peer);
             routes.must_move |= matches!(address, Some(Address::Ud(route)) if changed.contains(&route.rail));
-            routes.has_had_fault = true;
+            routes.short_rests = RESTS_AFTER_FAULT;
             routes.stage = Stage::Settled;
             routes.fresh_until = 0;
             routes.rest_ticks = 0;
@@ -354,7 +358,9 @@ impl Network {
             if is_forced && !routes.must_move && !network.is_on_a_rail_that_is_down(former) {
                 network.warn_of_move(peer, former, address, directory);
             }
-            routes.has_had_fault |= is_forced;
+            if is_forced {
+                routes.short_rests = RESTS_AFTER_FAULT;
+            }
             let now = network.now();
             network.engine.move_to(&mut network.wires, now, peer, address, their_mtu, directory);
             network.after_move(peer, former, routes, directory);
@@ -364,7 +370,7 @@ impl Network {
     pub(super) fn on_moved(&mut self, peer: Peer, former: Address, directory: &Directory) {
         self.with_routes(peer, |network, routes| {
             let own_move = std::mem::take(&mut routes.stage);
-            routes.has_had_fault = true;
+            routes.short_rests = RESTS_AFTER_FAULT;
             routes.fresh_until = 0;
             network.after_move(peer, former, routes, directory);
             // Of two moves that cross, the leader's stands.
