@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 
 use super::abi::*;
 use super::library::*;
-use super::{checked, made};
+use super::{Adapter, checked, made};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
@@ -152,7 +152,17 @@ pub(crate) fn efa_device() -> Option<String> {
 
 /// Opens a device, and describes each of its ports.
 pub fn query_ports(device: &str) -> io::Result<Vec<VerbsPort>> {
-    let context = Context::open(device)?;
+    describe_ports(&Context::open(device)?, device)
+}
+
+impl Adapter {
+    /// As [`query_ports`], for a device that is open. It needs no further file descriptor.
+    pub(crate) fn query_ports(&self, device: &str) -> io::Result<Vec<VerbsPort>> {
+        describe_ports(&self.device.context, device)
+    }
+}
+
+fn describe_ports(context: &Context, device: &str) -> io::Result<Vec<VerbsPort>> {
     let numbers = 1..=context.attributes()?.phys_port_cnt;
     let ports = numbers.clone().map(|number| context.port(number)).collect::<io::Result<Vec<_>>>()?;
     let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;

@@ -26,7 +26,7 @@ const TIMEOUT: u8 = 18;
 const RETRIES: u8 = 7;
 /// Soft-RoCE, which has this vendor id, takes 7 retries to mean for ever. It would never report a peer that has failed.
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-/// The retries take 8.6 s, so an adapter that is silent for longer has forgotten its work.
+/// The retries take 8.6 s. An adapter that is silent for longer is slow to time out, or has forgotten its work.
 const PATIENCE_SECONDS: u8 = 10;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 

@@ -34,12 +34,21 @@ const EVICTION_TICKS: u32 = 10;
 const SET_UP_TICKS: u32 = 10;
 /// A stopped circuit is kept for so many ticks, by when its last receives have completed and been polled.
 const DRAIN_TICKS: u32 = 10;
+/// Its peer is told at so many ticks, or it would send into the void until its silence gave that away.
+const CLOSE_TICKS: u32 = 3;
 
 /// The session in whose name the two ends of a circuit talk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SessionIds {
     pub own: EndpointId,
     pub theirs: EndpointId,
+}
+
+impl SessionIds {
+    /// Both ends see sessions in the same order by this.
+    fn precedence(self) -> (EndpointId, EndpointId) {
+        (self.own.min(self.theirs), self.own.max(self.theirs))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
@@ -58,7 +67,7 @@ pub(super) struct Note {
     number: U32,
     first_sequence: U32,
     mtu: U16,
-    /// An acceptance quotes the offer's first sequence number.
+    /// This is the first sequence number of the other end, if that is known.
     quoted: U32,
 }
 
@@ -73,6 +82,7 @@ impl Note {
 }
 
 /// A note that the rail must send by UD.
+#[derive(Clone, Copy)]
 pub(super) struct Outgoing {
     pub to: UdAddress,
     pub ids: SessionIds,
@@ -89,6 +99,8 @@ struct Member {
     is_ready: bool,
     /// The tick of its last use, or of its opening until it is ready.
     used_at: u32,
+    /// Nothing is sent by it before this tick.
+    passed_over_until: u32,
 }
 
 impl Member {
@@ -118,6 +130,8 @@ pub(super) struct Circuits {
     demand: HashMap<UdAddress, i32>,
     /// Each comes with the tick at which it was stopped.
     stopped: Vec<(Circuit, u32)>,
+    /// These notes are repeated, and come with the tick at which each was first sent.
+    closes: Vec<(Outgoing, u32)>,
     ticks: u32,
     pub outgoing: Vec<Outgoing>,
 }
@@ -131,10 +145,21 @@ impl Circuits {
     #[inline]
     pub(super) fn ready(&mut self, to: UdAddress) -> Option<&mut Circuit> {
         let member = &mut self.members[*self.by_address.get(&to)?];
-        (member.is_ready && !member.circuit.has_failed()).then(|| {
-            member.used_at = self.ticks;
-            &mut member.circuit
-        })
+        (member.is_ready && self.ticks >= member.passed_over_until && !member.circuit.has_failed()).then(
+            || {
+                member.used_at = self.ticks;
+                &mut member.circuit
+            },
+        )
+    }
+
+    /// Has all datagrams to an address go by UD for a while, because some must. Those that a circuit took would overtake
+    /// them, which looks like loss.
+    #[cold]
+    pub(super) fn pass_over(&mut self, to: UdAddress) {
+        if let Some(&index) = self.by_address.get(&to) {
+            self.members[index].passed_over_until = self.ticks + 2;
+        }
     }
 
     /// Takes note of an arrival on our queue pair with this number, and returns whose circuit that is.
@@ -204,6 +229,7 @@ impl Circuits {
             theirs: None,
             is_ready: false,
             used_at: self.ticks,
+            passed_over_until: 0,
         });
         self.by_address.insert(to, index);
         self.by_number.insert(number, index);
@@ -212,7 +238,9 @@ impl Circuits {
 
     /// Ends a circuit, and tells its peer.
     fn close(&mut self, index: usize) {
-        self.outgoing.push(self.members[index].note(Step::Close));
+        let close = self.members[index].note(Step::Close);
+        self.outgoing.push(close);
+        self.closes.push((close, self.ticks));
         self.stop(index);
     }
 
@@ -229,45 +257,53 @@ impl Circuits {
         self.close(index);
     }
 
-    /// Takes a note from the other end. `route` leads there.
+    /// Takes a note from the other end. One that needs a route which is not yet found is left to be repeated.
     pub(super) fn on_note(
         &mut self,
         from: UdAddress,
         ids: SessionIds,
         body: &[u8],
-        route: Route,
+        find_route: impl FnOnce() -> Option<Route>,
         open: impl FnOnce() -> io::Result<Circuit>,
     ) {
         let Ok(note) = Note::try_read_from_bytes(body) else { return };
         let known = self.by_address.get(&from).copied();
         let is_same = |index: &usize| self.members[*index].theirs.is_none_or(|theirs| theirs == note.end());
-        let index = match (note.step, known.filter(is_same)) {
-            (Step::Close, Some(index)) => return self.stop(index),
-            (Step::Accept, Some(index))
-                if note.quoted == self.members[index].circuit.own_end().first_sequence =>
-            {
-                index
-            }
-            (Step::Close | Step::Accept, _) => return,
-            (Step::Offer, Some(index)) => index,
-            (Step::Offer, None) => {
-                // The peer has let go of the circuit that there was.
-                known.inspect(|&index| self.stop(index));
-                let Some(index) = self.add(from, ids, open) else { return };
-                index
-            }
+        let same = known.filter(is_same);
+        let is_connected = same.is_some_and(|index| self.members[index].theirs.is_some());
+        let is_quoted =
+            same.is_some_and(|index| note.quoted == self.members[index].circuit.own_end().first_sequence);
+        let index = match (note.step, same) {
+            (Step::Close, Some(index)) if is_connected || is_quoted => return self.stop(index),
+            (Step::Close, _) => return,
+            (Step::Accept, _) if !is_quoted => return,
+            (_, Some(index)) if is_connected => Some(index),
+            _ => find_route().and_then(|route| {
+                let index = same.or_else(|| {
+                    // The peer has let go of the circuit that there was.
+                    known.inspect(|&index| self.stop(index));
+                    self.add(from, ids, open)
+                })?;
+                self.connect(index, route, note.end())
+            }),
         };
-        let member = &mut self.members[index];
-        if member.theirs.replace(note.end()).is_none()
-            && let Err(error) = member.circuit.connect(route, note.end())
-        {
-            log::info!("short messages to {from} stay on UD: {error}");
-            return self.give_up(index);
-        }
+        let Some(member) = index.map(|index| &mut self.members[index]) else { return };
+        // Offers can cross in different sessions, and both ends must end the circuit with the same one.
+        member.ids = std::cmp::min_by_key(member.ids, ids, |ids| ids.precedence());
         match note.step {
             Step::Offer => self.outgoing.push(member.note(Step::Accept)),
             _ => member.is_ready = true,
         }
+    }
+
+    /// Returns the index again, unless the circuit has had to be given up.
+    fn connect(&mut self, index: usize, route: Route, theirs: CircuitEnd) -> Option<usize> {
+        let member = &mut self.members[index];
+        member.theirs = Some(theirs);
+        let Err(error) = member.circuit.connect(route, theirs) else { return Some(index) };
+        log::info!("short messages to {} stay on UD: {error}", member.to);
+        self.give_up(index);
+        None
     }
 
     /// Ends the circuit to an address, which may be what has kept its datagrams from arriving.
@@ -277,6 +313,7 @@ impl Circuits {
 
     /// Ends the circuits that the peer ends too, without a word, when this session is over.
     pub(super) fn forget_session(&mut self, ids: SessionIds) {
+        self.closes.retain(|(close, _)| close.ids != ids);
         while let Some(index) = self.find(|member| member.ids == ids) {
             self.stop(index);
         }
@@ -301,6 +338,8 @@ impl Circuits {
         self.ticks += 1;
         let now = self.ticks;
         self.stopped.retain(|(_, stopped_at)| now - stopped_at < DRAIN_TICKS);
+        self.closes.retain(|(_, closed_at)| now - closed_at < CLOSE_TICKS);
+        self.outgoing.extend(self.closes.iter().map(|&(close, _)| close));
         if now.is_multiple_of(HALF_LIFE_TICKS) {
             self.demand.retain(|_, demand| {
                 *demand /= 2;

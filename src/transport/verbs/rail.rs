@@ -87,9 +87,8 @@ fn traffic_class(port: &VerbsPort, gid: Gid, settings: &VerbsSettings) -> u8 {
     settings.traffic_class.unwrap_or(usual)
 }
 
-/// Returns a port and the GID that was in use on it, as they are now. It fails if they cannot be used.
-fn query_again(port: &VerbsPort, gid: Gid) -> io::Result<(VerbsPort, Gid)> {
-    let ports = verbs::query_ports(&port.device)?;
+/// Returns a port and the GID that was in use on it, as they are among `ports`. It fails if they cannot be used.
+fn find_again(ports: Vec<VerbsPort>, port: &VerbsPort, gid: Gid) -> io::Result<(VerbsPort, Gid)> {
     let port = ports.into_iter().find(|found| found.number == port.number && found.is_active);
     let port = port.ok_or_else(|| io::Error::other("it is not active"))?;
     let gid = find_gid_again(&port, gid).ok_or_else(|| io::Error::other("it has lost its address"))?;
@@ -137,7 +136,7 @@ impl Rail {
 
     /// Opens a port that may have changed since it was described.
     pub(super) fn open_again(port: &VerbsPort, gid: Gid, setup: &Setup) -> io::Result<Box<Self>> {
-        let (port, gid) = query_again(port, gid)?;
+        let (port, gid) = find_again(verbs::query_ports(&port.device)?, port, gid)?;
         Self::open(&port, gid, setup)
     }
 
@@ -204,18 +203,18 @@ impl Rail {
             None
         };
         let datagrams = packets.iter().map(|packet| [packet.head(), packet.body]);
-        if is_of_stream
-            && let Some(circuit) = self.circuits.ready(to)
-            && circuit.takes([first.head(), first.body], arena)
-        {
-            return circuit.send(datagrams, arena);
+        if is_of_stream && let Some(circuit) = self.circuits.ready(to) {
+            if circuit.takes([first.head(), first.body], arena) {
+                return circuit.send(datagrams, arena);
+            }
+            self.circuits.pass_over(to);
         }
         if self.is_down || self.sender.has_failed() || first.head().len() + first.body.len() > self.port.mtu {
             return true;
         }
         let has_left = match self.handles.get(route) {
             Handle::Ready(handle) => self.sender.send(handle, to.queue, datagrams, arena),
-            Handle::Resolving { .. } => false,
+            Handle::Due { .. } | Handle::Resolving { .. } => false,
             Handle::FailedAt(_) => return true,
         };
         if has_left && kind == Kind::Data as u8 && self.circuits.count_demand(to, packets.len()) {
@@ -248,8 +247,9 @@ impl Rail {
     }
 
     pub(crate) fn on_note(&mut self, from: UdAddress, ids: SessionIds, body: &[u8]) {
-        let membership = self.membership();
-        self.circuits.on_note(from, ids, body, self.route(from), || self.sender.open_circuit(membership));
+        let (membership, route) = (self.membership(), self.route(from));
+        let find_route = || self.handles.is_neighbour_known(route).then_some(route);
+        self.circuits.on_note(from, ids, body, find_route, || self.sender.open_circuit(membership));
         self.send_notes();
     }
 
@@ -335,7 +335,8 @@ impl Rail {
 
     /// Compares the port with what it was. [`Checkup::Changed`] means that an index has moved.
     fn check_port(&mut self) -> Checkup {
-        let (port, gid) = match query_again(&self.port, self.gid) {
+        let ports = self.adapter.query_ports(&self.port.device);
+        let (port, gid) = match ports.and_then(|ports| find_again(ports, &self.port, self.gid)) {
             Ok(found) => found,
             Err(error) => {
                 self.go_down(format_args!("is down, since {error}"));

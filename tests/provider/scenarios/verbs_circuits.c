@@ -84,6 +84,27 @@ SCENARIO(a_circuit_that_swallows_datagrams_is_ended, ON_STANDIN, .profiles = "ml
     node_leave(node);
 }
 
+// Connecting a queue pair would block the application for as long as the kernel looks for the neighbour.
+SCENARIO(a_circuit_waits_for_its_route, ON_STANDIN, .profiles = "roce") {
+    struct node *node = JOIN();
+    play_ping_pong(node, 1 - rank, TINY, 2);
+    if (rank == 1)
+        standin_set(device_of(1, 0), STANDIN_ROUTES_FAIL, true);
+    bool has_offered = false;
+    WHILE_WAITING (!all_agree(node, has_offered)) {
+        for (size_t i = 0; i < 16; i++)
+            RUN(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .seed = i, .size = MEDIUM);
+        has_offered = TOTAL(0, total_rc_qps) > 0;
+    }
+    catch_up(node, 0, 1);
+    if (rank == 1) {
+        CHECK_EQ(TOTAL(1, total_rc_qps), 0);
+        standin_set(device_of(1, 0), STANDIN_ROUTES_FAIL, false);
+    }
+    await_circuit(node, 1);
+    node_leave(node);
+}
+
 // Each send is followed by a poll, so none shares a datagram while its grant allows more.
 SCENARIO(tiny_messages_do_not_overrun_a_stopped_receiver, ON_STANDIN, .profiles = "mlx5",
          .setting = "FI_RSFAB_RC_LIMIT=0") {
