@@ -1,7 +1,8 @@
 //! The layers that `sim` runs by themselves, which have no I/O. This is no interface for any other program.
 
 pub use crate::bulk::{
-    BOUNCE_LEN, Bulk, BulkError, Opened, Part, RegionScope, Registration, RemoteMemory, Usage, WorkRequest,
+    Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, RegionScope, Registration, RemoteMemory, Usage,
+    WorkRequest,
 };
 pub use crate::protocol::{
     BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,

@@ -19,7 +19,7 @@ const FRAMES: &[&str] = &[
     "Abort", "Ack", "Nak", "Throttle::Off", "Throttle::Long", "Throttle::All", "Throttle::Stop", "Bulk::Connect",
     "Bulk::Unavailable", "Bulk::Disconnect", "Bulk::Cts", "Bulk::Rma", "Bulk::Chunk", "Bulk::Decline",
     "Bulk::ChunkDone", "Bulk::GiveUp", "Bulk::RegionKey", "Bulk::RevokeKey", "Bulk::Done", "Bulk::Cts for the rest",
-    "Rts with keys", "Rts whose keys follow",
+    "Bulk::Drained", "Rts with keys", "Rts whose keys follow",
 ];
 
 #[rustfmt::skip]

@@ -114,6 +114,15 @@ pub enum BulkError {
     Broken(String),
 }
 
+/// Why a connection is to end though none of its work has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alert {
+    /// It has been evicted, or there are better routes. The work that both sides have posted can still finish.
+    Drain,
+    /// Its work will not finish.
+    End,
+}
+
 /// What has come of asking a transport for a connection.
 pub enum Opened {
     Ready(Box<dyn Bulk>),
@@ -133,6 +142,10 @@ pub trait Bulk: Send {
     fn parameters(&self) -> Vec<u8>;
 
     fn connect(&mut self, parameters: Span<'_>) -> Result<(), BulkError>;
+
+    /// Call this before [`Self::find`] or a registration, if the application may have run or a frame have come since the
+    /// last call. Lookups in one batch share the check that their memory has not been replaced.
+    fn begin_batch(&mut self);
 
     /// Returns the first chunk of a part, if that is registered already. This is quick.
     fn find(&self, part: Part<'_>) -> Option<Registration>;
@@ -158,8 +171,7 @@ pub trait Bulk: Send {
     /// bounce buffer comes with its bytes, which the caller copies into place.
     fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError>;
 
-    /// Whether the connection must end, through no fault of the fabric.
-    fn has_alert(&self) -> bool;
+    fn alert(&self) -> Option<Alert>;
 
     /// Has the next finished work wake the helper thread.
     fn arm(&self);

@@ -13,8 +13,8 @@ mod route;
 mod status;
 
 pub use interface::{
-    Access, BOUNCE_LEN, Bulk, BulkError, Direction, Opened, Part, RegionScope, Registration, RemoteMemory,
-    Usage, WorkRequest,
+    Access, Alert, BOUNCE_LEN, Bulk, BulkError, Direction, Opened, Part, RegionScope, Registration,
+    RemoteMemory, Usage, WorkRequest,
 };
 pub(crate) use pool::RdmaPool;
 pub(crate) use route::{Ends, MOST_ROUTES, RailRoute};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use crate::memory::{self, Scope, Wanted};
+use crate::memory::{self, Checked, Scope, Wanted};
 use crate::sys::verbs::{self, Adapter, Pin};
 use crate::warn_once;
 
@@ -34,17 +34,18 @@ pub(super) fn chunk_len(part: Part<'_>) -> usize {
     CHUNK_LEN - part.offset % CHUNK_LEN
 }
 
-pub(super) fn find(rails: &[Rail], part: Part<'_>) -> Option<Registration> {
-    gather(rails, part, chunk_len(part), memory::find)
+pub(super) fn find(rails: &[Rail], checked: &Checked, part: Part<'_>) -> Option<Registration> {
+    gather(rails, checked, part, chunk_len(part), memory::find)
 }
 
 pub(super) fn register(
     rails: &[Rail],
+    checked: &Checked,
     part: Part<'_>,
     most: usize,
     may_pin_once: bool,
 ) -> Option<Registration> {
-    gather(rails, part, most, |adapter, wanted| {
+    gather(rails, checked, part, most, |adapter, wanted| {
         memory::register(adapter, wanted, may_pin_once).inspect_err(explain).ok()?
     })
 }
@@ -53,6 +54,7 @@ pub(super) fn register(
 #[inline]
 fn gather(
     rails: &[Rail],
+    checked: &Checked,
     part: Part<'_>,
     most: usize,
     get: impl Fn(&Arc<Adapter>, Wanted<'_>) -> Option<Arc<Pin>>,
@@ -60,7 +62,7 @@ fn gather(
     let Part { buffer, offset, end, usage } = part;
     let run = buffer.run_at(offset).take(end - offset);
     let (access, scope) = rights(usage);
-    let wanted = Wanted { buffer, offset, len: run.len().min(most), access, scope };
+    let wanted = Wanted { buffer, offset, len: run.len().min(most), access, scope, checked };
     let used = rails::for_len(rails, wanted.len);
     let address = run.start().addr() as u64;
     let mut registration = Registration {

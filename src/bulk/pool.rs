@@ -43,7 +43,7 @@ impl Member {
     }
 
     fn is_live(&self) -> bool {
-        self.exists() && !self.status.must_end.get()
+        self.exists() && self.status.alert().is_none()
     }
 
     fn is_in_use(&self) -> bool {
@@ -165,21 +165,30 @@ impl RdmaPool {
         self.members.iter().filter(|member| member.stuck_ticks >= STUCK_TICKS).map(|member| member.peer)
     }
 
-    /// Has a peer's connection ended, with no blame and no warning. The next is made on the routes of that time.
+    /// Has a peer's connection drained and ended, with no blame and no warning. The next takes the routes of its time.
     pub(crate) fn renew(&mut self, peer: Peer) {
-        self.retire(|member| member.peer == peer);
+        for member in self.members.iter().filter(|member| member.is_live() && member.peer == peer) {
+            member.status.must_drain.set(true);
+            self.alerts.push(peer);
+        }
+        self.end_stuck_drains();
     }
 
-    fn retire(&mut self, is_chosen: impl Fn(&Member) -> bool) {
-        for member in self.members.iter().filter(|member| member.is_live() && is_chosen(member)) {
+    fn end_stuck_drains(&mut self) {
+        self.end(|member| member.status.must_drain.get() && member.stuck_ticks >= STUCK_TICKS);
+    }
+
+    fn end(&mut self, is_chosen: impl Fn(&Member) -> bool) {
+        let is_due = |member: &&Member| member.exists() && !member.status.must_end.get() && is_chosen(member);
+        for member in self.members.iter().filter(is_due) {
             member.status.must_end.set(true);
             self.alerts.push(member.peer);
         }
     }
 
-    /// Renews all the connections that use a port of ours, and lets go of all that is kept on it.
+    /// Ends all the connections that use a port of ours, and lets go of all that is kept on it.
     pub(crate) fn forget_port(&mut self, own: u64) {
-        self.retire(|member| member.ends.iter().any(|ends| ends.own == own));
+        self.end(|member| member.ends.iter().any(|ends| ends.own == own));
         for ((endpoint, _), domain) in self.domains.extract_if(|&(_, port), _| port == own) {
             memory::forget_adapter(&domain);
             self.past_costs.entry(endpoint).or_default().include(&domain.costs);
@@ -188,7 +197,7 @@ impl RdmaPool {
 
     /// Takes note that the adapter has stopped a queue pair on a port of ours. Returns false if it is not the pool's.
     pub(crate) fn queue_failed(&mut self, own: u64, queue_number: u32) -> bool {
-        self.retire(|member| member.has_queue(own, queue_number));
+        self.end(|member| member.has_queue(own, queue_number));
         self.members.iter().any(|member| member.exists() && member.has_queue(own, queue_number))
     }
 
@@ -202,6 +211,7 @@ impl RdmaPool {
             member.status.was_used.set(false);
             member.status.has_finished_work.set(false);
         }
+        self.end_stuck_drains();
         memory::collect();
     }
 

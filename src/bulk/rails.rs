@@ -9,7 +9,7 @@ use super::interface::BulkError;
 use super::route::{Ends, MOST_ROUTES};
 
 /// Work of this length and more is split over both rails. Below it, the second would save less than it costs.
-pub(super) const STRIPE_LEN: usize = 256 << 10;
+pub(super) const STRIPE_LEN: usize = 64 << 10;
 /// The first rail's share is a multiple of this.
 const STRIPE_UNIT: usize = 4 << 10;
 const WORDS_PER_RAIL: usize = 5;

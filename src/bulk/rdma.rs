@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::memory;
+use crate::memory::{self, Checked};
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::sys::verbs::{self, Costs, QueueError};
 
 use super::interface::{
-    Access, BOUNCE_LEN, Bulk, BulkError, Direction, Part, RegionScope, Registration, Usage, WorkRequest,
+    Access, Alert, BOUNCE_LEN, Bulk, BulkError, Direction, Part, RegionScope, Registration, Usage,
+    WorkRequest,
 };
 use super::pinning::{self, KeptScope};
 use super::rails::{self, Rails};
@@ -29,6 +30,7 @@ pub(crate) struct Rdma {
     /// For each piece of work that has yet to be reported, this has the number of rails that it is on.
     posted: VecDeque<usize>,
     status: Arc<Status>,
+    checked: Checked,
 }
 
 impl Rdma {
@@ -40,6 +42,7 @@ impl Rdma {
             precedence: fastrand::u64(..),
             posted: VecDeque::new(),
             status,
+            checked: Checked::default(),
         }
     }
 
@@ -79,19 +82,23 @@ impl Bulk for Rdma {
         Ok(())
     }
 
+    fn begin_batch(&mut self) {
+        self.checked = Checked::default();
+    }
+
     fn find(&self, part: Part<'_>) -> Option<Registration> {
-        pinning::find(&self.rails, part)
+        pinning::find(&self.rails, &self.checked, part)
     }
 
     fn register(&self, part: Part<'_>, may_pin_once: bool) -> Option<Registration> {
-        pinning::register(&self.rails, part, pinning::chunk_len(part), may_pin_once)
+        pinning::register(&self.rails, &self.checked, part, pinning::chunk_len(part), may_pin_once)
     }
 
     fn register_region(&self, memory: &Buffer, scope: u64, access: Access) -> Option<Registration> {
         let part =
             Part { buffer: memory, offset: 0, end: memory.len(), usage: Usage::Region { scope, access } };
         let may_pin_once = true;
-        pinning::register(&self.rails, part, usize::MAX, may_pin_once)
+        pinning::register(&self.rails, &self.checked, part, usize::MAX, may_pin_once)
     }
 
     fn new_region_scope(&self) -> Box<dyn RegionScope> {
@@ -145,8 +152,8 @@ impl Bulk for Rdma {
         outcome.map_err(blame)
     }
 
-    fn has_alert(&self) -> bool {
-        self.status.must_end.get()
+    fn alert(&self) -> Option<Alert> {
+        self.status.alert()
     }
 
     fn arm(&self) {

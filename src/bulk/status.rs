@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::interface::Alert;
 use super::route::MOST_ROUTES;
 
 /// Only the holder of the domain's lock touches it.
@@ -23,7 +24,9 @@ impl Flag {
 
 #[derive(Default)]
 pub(super) struct Status {
-    /// It is to be renewed or evicted, or the adapter has stopped one of its queue pairs.
+    /// It is to be renewed or evicted.
+    pub must_drain: Flag,
+    /// One of its ports is gone, its work is stuck while it drains, or the adapter has stopped one of its queue pairs.
     pub must_end: Flag,
     /// It has been used since the pool's last tick.
     pub was_used: Flag,
@@ -35,4 +38,11 @@ pub(super) struct Status {
     pub has_unseen_use: Flag,
     /// For each route that it was opened with, this says whether the peer did not offer that one.
     pub is_queue_gone: [Flag; MOST_ROUTES],
+}
+
+impl Status {
+    #[inline]
+    pub(super) fn alert(&self) -> Option<Alert> {
+        if self.must_end.get() { Some(Alert::End) } else { self.must_drain.get().then_some(Alert::Drain) }
+    }
 }

@@ -7,8 +7,11 @@
 //! 2. The pages still lie in a watched mapping, which catches a replacement that sends no event.
 //! 3. The monitor has queued all that it has read, and none of that touches the entry.
 //!
+//! A check serves for every buffer in its mapping that was lent before it, so a batch of transfers shares one.
+//!
 //! One call escapes all three. `MADV_GUARD_INSTALL`, from Linux 6.13, discards pages and leaves no sign that can be seen.
 
+use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -35,9 +38,22 @@ pub(super) const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 const SWEPT_BYTES_PER_PERIOD: usize = 128 << 20;
 const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
+/// The pages that a batch of lookups has checked last. All the buffers of a batch must have been lent before its first
+/// lookup.
+#[derive(Default)]
+pub(crate) struct Checked(Cell<(usize, usize)>);
+
+impl Checked {
+    #[inline]
+    fn covers(&self, pages: &Range<usize>) -> bool {
+        let (start, end) = self.0.get();
+        start <= pages.start && pages.end <= end
+    }
+}
+
 /// Keeps registrations of private anonymous memory. `P` is a registration, which ends when it is dropped.
 ///
-/// The last reference to a `P` is dropped under the lock, so what one thread forgets is not still being ended by another.
+/// Entries are dropped under the lock, so what one thread forgets is not still being ended by another.
 pub(super) struct Cache<P>(Mutex<State<P>>);
 
 struct State<P> {
@@ -64,11 +80,20 @@ impl<P> Cache<P> {
         locked(&self.0)
     }
 
-    /// Returns a registration that covers what is wanted. A hit takes one system call, and a miss as a rule none.
-    pub(super) fn find(&self, wanted: &Key) -> Option<Arc<P>> {
+    /// Returns a registration that covers what is wanted. A batch's first hit takes a system call.
+    pub(super) fn find(&self, wanted: &Key, checked: &Checked) -> Option<Arc<P>> {
         let mut state = self.state();
         let kept = state.store.covering(wanted)?;
-        if state.check(&kept.pages()) == Status::Watched { state.store.get(&kept) } else { None }
+        if !checked.covers(&kept.pages()) {
+            let pages = state.check_around(kept.pages())?;
+            checked.0.set((pages.start, pages.end));
+        }
+        state.store.get(&kept)
+    }
+
+    /// Whether these pages have lately been found unfit, or been discarded.
+    pub(super) fn refuses(&self, pages: &Range<usize>) -> bool {
+        self.state().is_quarantined(pages)
     }
 
     /// Makes a registration with `register` and keeps it, or returns `None` if it cannot be kept. Calls for one adapter
@@ -110,7 +135,7 @@ impl<P> Cache<P> {
         }
     }
 
-    /// Unpins what is stale, and ends the watches that are no longer needed. It does not wait for the lock.
+    /// Unpins what is stale or long unused, and ends the watches that are no longer needed. It does not wait for the lock.
     pub(super) fn collect(&self) {
         let Ok(mut state) = self.0.try_lock() else { return };
         state.apply_changes();
@@ -123,15 +148,36 @@ impl<P> Cache<P> {
 impl<P> State<P> {
     /// Makes the three checks of the module's comment. After [`Status::Watched`], the entries in `pages` are not stale.
     #[inline]
-    fn check(&mut self, pages: &Range<usize>) -> Status {
+    fn ask(&mut self, pages: &Range<usize>) -> Status {
         let status = self.watches.status(&self.monitor, pages);
         let is_complete = self.monitor.await_queue();
         self.apply_changes();
+        if status == Status::Watched && !is_complete { Status::Changing } else { status }
+    }
+
+    /// As [`Self::ask`], and ends the entries of pages that are no longer watched.
+    fn check(&mut self, pages: &Range<usize>) -> Status {
+        let status = self.ask(pages);
         if status == Status::Unwatched {
             self.store.remove_touching(pages);
             self.watches.doubt(pages);
         }
-        if is_complete { status } else { Status::Changing }
+        status
+    }
+
+    /// Checks all the mapping that holds `pages`, which costs no more, or else just them. Returns what has passed.
+    #[inline]
+    fn check_around(&mut self, pages: Range<usize>) -> Option<Range<usize>> {
+        self.apply_changes();
+        if let Some(mapping) = self.watches.known_around(&pages) {
+            match self.ask(&mapping) {
+                Status::Watched => return Some(mapping),
+                Status::Changing => return None,
+                // It may only have been split, as by `mprotect`.
+                Status::Unwatched => self.watches.doubt(&mapping),
+            }
+        }
+        (self.check(&pages) == Status::Watched).then_some(pages)
     }
 
     #[inline]
@@ -202,6 +248,7 @@ impl<P> State<P> {
 
     fn sweep(&mut self) {
         self.apply_changes();
+        self.store.age();
         let bytes = self.watches.remove_idle(&self.monitor, &self.store);
         let now = Instant::now();
         self.next_sweep = now + SWEEP_PERIOD * (1 + bytes / SWEPT_BYTES_PER_PERIOD) as u32;

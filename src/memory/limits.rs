@@ -11,7 +11,7 @@ const MOST_ENTRIES: usize = 4096;
 /// The cache and the descriptors each take this part of the locked-memory limit. The datagram pools take up to half of
 /// it, but far less of a generous one, which leaves the rest to other libraries.
 const PARTS_OF_THE_LIMIT: usize = 4;
-/// Without a limit the cache takes this part of the host's memory. It pins only pages that the application has in use.
+/// Without a limit the cache takes this part of the host's memory.
 const PARTS_OF_THE_HOST: usize = 8;
 
 static SETTING: OnceLock<Option<usize>> = OnceLock::new();

@@ -16,23 +16,26 @@ mod tests;
 mod watches;
 
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::error::{Doing, Result};
 use crate::sys::buffer::{Buffer, DescriptorId};
 use crate::sys::locked;
+use crate::sys::pages::pages_around;
 use crate::sys::process::PerProcess;
 use crate::sys::verbs::{Access, Adapter, Pin, may_pins_outlast_their_use};
 
 use cache::Cache;
+pub(crate) use cache::Checked;
 use descriptors::Descriptors;
 pub(crate) use limits::set_cache_limit;
 use store::Key;
 pub(crate) use store::Scope;
 
 static PROCESS: PerProcess<Registrations> = PerProcess::empty();
+static OPEN_DESCRIPTORS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Default)]
 struct Registrations {
@@ -51,6 +54,7 @@ pub(crate) struct Wanted<'a> {
     pub len: usize,
     pub access: Access,
     pub scope: Scope,
+    pub checked: &'a Checked,
 }
 
 impl Wanted<'_> {
@@ -75,7 +79,7 @@ pub(crate) fn new_scope() -> u64 {
 pub(crate) fn find(adapter: &Arc<Adapter>, wanted: Wanted<'_>) -> Option<Arc<Pin>> {
     let (process, key) = (PROCESS.existing()?, wanted.key(adapter)?);
     let described = wanted.buffer.descriptor().and_then(|id| locked(&process.descriptors).find(id, &key));
-    let pin = described.or_else(|| process.started_cache()?.find(&key))?;
+    let pin = described.or_else(|| process.started_cache()?.find(&key, wanted.checked))?;
     adapter.costs.cache_hits.add(1);
     Some(pin)
 }
@@ -102,8 +106,11 @@ pub(crate) fn register(
 
 /// Returns whether a registration of this buffer is likely to be kept. The first call starts the monitor.
 pub(crate) fn may_keep(buffer: &Buffer) -> bool {
-    let has_cache = || PROCESS.get().is_ok_and(|process| process.value.cache().is_some());
-    !buffer.is_owned() && (buffer.descriptor().is_some() || has_cache())
+    let run = buffer.run_at(0);
+    let pages = pages_around(run.start().addr()..run.start().addr() + run.len());
+    let cache = || PROCESS.get().ok()?.value.cache();
+    !buffer.is_owned()
+        && (buffer.descriptor().is_some() || cache().is_some_and(|cache| !cache.refuses(&pages)))
 }
 
 /// Runs `register` until it has room to pin `bytes`, or until the cache has nothing more to give up.
@@ -155,7 +162,14 @@ impl Descriptor {
     pub fn open(memory: &Buffer) -> Result<Self> {
         let process = PROCESS.get().doing("keep track of a region")?.value;
         let id = locked(&process.descriptors).open(memory.addresses());
+        OPEN_DESCRIPTORS.fetch_add(1, Relaxed);
         Ok(Self { id, process: std::process::id() })
+    }
+
+    /// Whether a call's descriptor could be one at all.
+    #[inline]
+    pub fn is_any_open() -> bool {
+        OPEN_DESCRIPTORS.load(Relaxed) > 0
     }
 
     pub fn id(&self) -> DescriptorId {
@@ -165,6 +179,7 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
+        OPEN_DESCRIPTORS.fetch_sub(1, Relaxed);
         if let Some(process) = PROCESS.existing().filter(|_| self.process == std::process::id()) {
             locked(&process.descriptors).close(self.id);
         }
@@ -206,7 +221,7 @@ impl Registrations {
     }
 
     /// Pins for writing, whatever is wanted. That gives the process pages of its own in the place of any that it shares,
-    /// such as the zero page, which its next write would replace. It also lets one entry serve both sends and receives.
+    /// such as the zero page, which its next write would replace. It also lets a send's entry serve a later receive.
     fn keep_in_cache(&self, adapter: &Arc<Adapter>, wanted: Key) -> Option<Arc<Pin>> {
         let key = Key { access: wanted.access | Access::LOCAL_WRITE, ..wanted };
         self.cache()?.keep(key, || pin(adapter, &key))

@@ -4,10 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use hashbrown::DefaultHashBuilder;
 use lru::LruCache;
 
 use crate::sys::pages::pages_around;
 use crate::sys::verbs::Access;
+
+/// An entry ends once it has gone unused through so many calls of [`Store::age`]. A fork copies all that is pinned, and
+/// registering again after that long costs next to nothing.
+pub(super) const LONGEST_IDLENESS: u32 = 10;
 
 /// What a registration serves. It is never found for another scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -54,10 +59,17 @@ pub(super) struct Bounds {
     pub bytes: usize,
 }
 
+struct Entry<P> {
+    /// It is `None` while its memory is being registered, so that a change meanwhile is not missed.
+    pin: Option<Arc<P>>,
+    used_at: u32,
+}
+
 /// Keeps a `P` for each key.
 pub(super) struct Store<P> {
-    /// An entry is `None` while its memory is being registered, so that a change meanwhile is not missed.
-    entries: LruCache<Key, Option<Arc<P>>>,
+    entries: LruCache<Key, Entry<P>, DefaultHashBuilder>,
+    /// This counts the calls of [`Self::age`].
+    clock: u32,
     by_start: BTreeSet<Key>,
     /// No entry has had more bytes than this, which bounds how far before an address a search must look.
     longest: usize,
@@ -67,7 +79,8 @@ pub(super) struct Store<P> {
 
 impl<P> Store<P> {
     pub(super) fn new(bounds: Bounds) -> Self {
-        Self { entries: LruCache::unbounded(), by_start: BTreeSet::new(), longest: 0, bytes: 0, bounds }
+        let entries = LruCache::unbounded_with_hasher(DefaultHashBuilder::default());
+        Self { entries, clock: 0, by_start: BTreeSet::new(), longest: 0, bytes: 0, bounds }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -89,7 +102,19 @@ impl<P> Store<P> {
     /// Returns an entry's registration, and counts that as its last use.
     #[inline]
     pub(super) fn get(&mut self, key: &Key) -> Option<Arc<P>> {
-        self.entries.get(key)?.clone()
+        let entry = self.entries.get_mut(key)?;
+        entry.used_at = self.clock;
+        entry.pin.clone()
+    }
+
+    /// Call this about once a second.
+    pub(super) fn age(&mut self) {
+        self.clock += 1;
+        while let Some((&oldest, entry)) = self.entries.peek_lru()
+            && self.clock - entry.used_at > LONGEST_IDLENESS
+        {
+            self.remove(&oldest);
+        }
     }
 
     /// Makes room for a registration that [`Self::could_hold`], and adds its entry.
@@ -101,7 +126,7 @@ impl<P> Store<P> {
         {
             self.remove(&oldest);
         }
-        self.entries.put(key, None);
+        self.entries.put(key, Entry { pin: None, used_at: self.clock });
         self.by_start.insert(key);
         self.longest = self.longest.max(key.end - key.start);
         self.bytes += bytes;
@@ -110,7 +135,7 @@ impl<P> Store<P> {
     /// Completes an entry, unless it has been removed since it was reserved.
     pub(super) fn fill(&mut self, key: &Key, pin: Arc<P>) {
         if let Some(entry) = self.entries.peek_mut(key) {
-            *entry = Some(pin);
+            entry.pin = Some(pin);
         }
     }
 
@@ -144,8 +169,8 @@ impl<P> Store<P> {
     pub(super) fn release(&mut self, bytes: usize) -> bool {
         let mut released = 0;
         let oldest_first = self.entries.iter().rev();
-        let unused =
-            oldest_first.filter(|(_, pin)| pin.as_ref().is_some_and(|pin| Arc::strong_count(pin) == 1));
+        let unused = oldest_first
+            .filter(|(_, entry)| entry.pin.as_ref().is_some_and(|pin| Arc::strong_count(pin) == 1));
         let evicted: Vec<Key> = (unused.map(|(&key, _)| key))
             .take_while(|key| {
                 let is_needed = released < bytes;

@@ -17,10 +17,10 @@ use crate::sys::pages::{page_size, pinned_pages_stay};
 use crate::sys::userfaultfd::Userfaultfd;
 use crate::sys::verbs::Access;
 
-use super::cache::{Cache, QUARANTINE, SWEEP_PERIOD};
+use super::cache::{Cache, Checked, QUARANTINE, SWEEP_PERIOD};
 use super::descriptors::Descriptors;
 use super::monitor::QUEUE_LEN;
-use super::store::{Bounds, Key, Scope};
+use super::store::{Bounds, Key, LONGEST_IDLENESS, Scope, Store};
 
 const ROOMY: Bounds = Bounds { entries: 1000, bytes: 1 << 30 };
 
@@ -61,8 +61,13 @@ fn key(arena: &Arena, pages: Range<usize>) -> Key {
     key_of(arena.addresses(pages))
 }
 
+/// Looks up in a batch of its own.
+fn find<P>(cache: &Cache<P>, wanted: &Key) -> Option<Arc<P>> {
+    cache.find(wanted, &Checked::default())
+}
+
 fn keeps(cache: &Cache<()>, key: Key) -> bool {
-    cache.keep(key, || Ok(())).is_some() && cache.find(&key).is_some()
+    cache.keep(key, || Ok(())).is_some() && find(cache, &key).is_some()
 }
 
 /// Returns the pages of each mapping in the first thousand.
@@ -85,7 +90,7 @@ fn a_hit_needs_the_bytes_the_access_the_adapter_and_the_scope() {
     let kept = Key { access: Access::REMOTE_READ | Access::LOCAL_WRITE, ..key_of(start..start + 10_000) };
     assert!(keeps(&cache, kept));
     assert!(keeps(&cache, key_of(start + 50..start + 60)));
-    assert!(cache.find(&key_of(start + 55..start + 10_000)).is_some());
+    assert!(find(&cache, &key_of(start + 55..start + 10_000)).is_some());
     for wanted in [
         Key { start: start - 1, ..kept },
         Key { end: kept.end + 1, ..kept },
@@ -93,7 +98,7 @@ fn a_hit_needs_the_bytes_the_access_the_adapter_and_the_scope() {
         Key { adapter: 2, ..kept },
         Key { scope: Scope::Region(0), ..kept },
     ] {
-        assert!(cache.find(&wanted).is_none(), "{wanted:?}");
+        assert!(find(&cache, &wanted).is_none(), "{wanted:?}");
     }
 }
 
@@ -124,8 +129,8 @@ fn every_change_ends_the_entries_that_it_touches_and_no_others() {
         let touched = [around, Key { adapter: 2, ..by_one_byte }];
         assert!(keeps(&cache, apart) && touched.iter().all(|&key| keeps(&cache, key)), "{name}");
         change(&arena);
-        assert!(touched.iter().all(|key| cache.find(key).is_none()), "{name}");
-        assert!(cache.find(&apart).is_some(), "{name}");
+        assert!(touched.iter().all(|key| find(&cache, key).is_none()), "{name}");
+        assert!(find(&cache, &apart).is_some(), "{name}");
     }
 }
 
@@ -136,7 +141,7 @@ fn a_replacement_without_an_event_stays_noticed_once_its_place_is_watched_again(
     arena.attach_over(0..8);
     arena.map_over(0..8, MapFlags::PRIVATE);
     assert!(keeps(&cache, key(&arena, 4..8)));
-    assert!(cache.find(&key(&arena, 0..4)).is_none());
+    assert!(find(&cache, &key(&arena, 0..4)).is_none());
 }
 
 /// One thread unmaps a kept buffer. The other grows a watched mapping into its place as soon as it can, which sends no
@@ -162,7 +167,7 @@ fn a_thread_that_takes_the_place_of_an_unmapped_buffer_never_finds_it() {
             rounds += 1;
             begun.store(rounds, SeqCst);
             while !arena.resize(0..4, 8) {}
-            stale_hits += usize::from(cache.find(&buffer).is_some());
+            stale_hits += usize::from(find(&cache, &buffer).is_some());
             while ended.load(SeqCst) < rounds {
                 thread::yield_now();
             }
@@ -183,7 +188,7 @@ fn a_thread_that_has_just_discarded_a_buffer_never_finds_it() {
     for page in (0..2000).take_while(|&page| page == 0 || Instant::now() < deadline) {
         assert!(keeps(&cache, key(&arena, page..page + 1)));
         arena.advise(page..page + 1, Advice::LinuxDontNeed);
-        assert!(cache.find(&key(&arena, page..page + 1)).is_none(), "in round {page}");
+        assert!(find(&cache, &key(&arena, page..page + 1)).is_none(), "in round {page}");
     }
 }
 
@@ -207,7 +212,7 @@ fn a_change_during_a_registration_is_not_missed() {
         Ok(())
     };
     assert!(cache.keep(key(&arena, 0..4), register).is_some());
-    assert!(cache.find(&key(&arena, 0..4)).is_none());
+    assert!(find(&cache, &key(&arena, 0..4)).is_none());
 }
 
 #[test]
@@ -216,7 +221,7 @@ fn changes_that_overflow_the_queue_end_every_entry() {
     assert!(keeps(&cache, key(&arena, 0..4)));
     (0..QUEUE_LEN).for_each(|_| arena.advise(7..8, Advice::LinuxDontNeed));
     arena.advise(0..1, Advice::LinuxDontNeed);
-    assert!(cache.find(&key(&arena, 0..4)).is_none());
+    assert!(find(&cache, &key(&arena, 0..4)).is_none());
 }
 
 #[test]
@@ -245,7 +250,7 @@ fn a_buffer_may_span_mappings() {
     arena.protect(3..4, MprotectFlags::READ);
     assert!(keeps(&cache, key(&arena, 2..6)));
     arena.attach_over(5..6);
-    assert!(cache.find(&key(&arena, 2..6)).is_none());
+    assert!(find(&cache, &key(&arena, 2..6)).is_none());
 }
 
 #[test]
@@ -281,10 +286,40 @@ fn the_least_recently_used_entries_make_room() {
         let (cache, arena) = (cache!(bounds), Arena::with(8));
         let keys = [0, 2, 4, 6].map(|first| key(&arena, first..first + 2));
         assert!(keys[..3].iter().all(|&key| keeps(&cache, key)));
-        assert!(cache.find(&keys[0]).is_some() && keeps(&cache, keys[3]));
-        assert_eq!(keys.map(|key| cache.find(&key).is_some()), [true, false, true, true]);
+        assert!(find(&cache, &keys[0]).is_some() && keeps(&cache, keys[3]));
+        assert_eq!(keys.map(|key| find(&cache, &key).is_some()), [true, false, true, true]);
         assert_eq!(keeps(&cache, key(&arena, 0..8)), bounds.entries == 3);
-        assert!(cache.find(&keys[3]).is_some());
+        assert!(find(&cache, &keys[3]).is_some());
+    }
+}
+
+#[test]
+fn entries_that_go_unused_end() {
+    let mut store = Store::new(ROOMY);
+    let [used, unused] = [1, 2].map(|page| key_of(page * page_size()..(page + 1) * page_size()));
+    for key in [used, unused] {
+        store.reserve(key);
+        store.fill(&key, Arc::new(()));
+    }
+    for _ in 0..=LONGEST_IDLENESS {
+        assert!(store.covering(&unused).is_some() && store.get(&used).is_some());
+        store.age();
+    }
+    assert!(store.covering(&unused).is_none() && store.get(&used).is_some());
+}
+
+/// The first lookup's check must not vouch for more than it has seen.
+#[test]
+fn a_batch_finds_no_buffer_that_was_replaced_before_it() {
+    let changes: [fn(&Arena); 2] =
+        [|arena| arena.attach_over(5..6), |arena| arena.map_over(5..6, MapFlags::PRIVATE)];
+    for change in changes {
+        let (cache, arena) = (cache!(ROOMY), Arena::with(12));
+        let keys = [0..4, 4..8, 8..12].map(|pages| key(&arena, pages));
+        assert!(keys.iter().all(|&key| keeps(&cache, key)));
+        change(&arena);
+        let batch = Checked::default();
+        assert_eq!(keys.map(|key| cache.find(&key, &batch).is_some()), [true, false, true]);
     }
 }
 
@@ -295,7 +330,7 @@ fn releasing_takes_only_as_many_unused_entries_as_it_needs() {
     let _in_use = cache.keep(keys[0], || Ok(()));
     assert!(keys[1..].iter().all(|&key| keeps(&cache, key)));
     assert!(cache.release(3 * page_size()));
-    assert_eq!(keys.map(|key| cache.find(&key).is_some()), [true, false, false, true]);
+    assert_eq!(keys.map(|key| find(&cache, &key).is_some()), [true, false, false, true]);
     assert!(cache.release(1) && !cache.release(1));
 }
 
@@ -304,7 +339,7 @@ fn a_failed_registration_gives_its_room_back() {
     let (cache, arena) = (cache!(Bounds { entries: 2, ..ROOMY }), Arena::with(8));
     assert!(keeps(&cache, key(&arena, 0..1)));
     assert!(cache.keep(key(&arena, 1..2), || Err(io::ErrorKind::OutOfMemory.into())).is_none());
-    assert!(keeps(&cache, key(&arena, 2..3)) && cache.find(&key(&arena, 0..1)).is_some());
+    assert!(keeps(&cache, key(&arena, 2..3)) && find(&cache, &key(&arena, 0..1)).is_some());
 }
 
 /// libibverbs frees memory as it deregisters, and `free` may give watched pages back.

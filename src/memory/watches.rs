@@ -1,7 +1,8 @@
 //! Which mappings the monitor watches: those that hold a kept registration.
 //!
 //! A mapping is watched whole. Watching a part would split it, and then `mremap` across the split would fail, huge pages
-//! would break up, and each buffer would use up two of the process's mappings.
+//! would break up, and each buffer would use up two of the process's mappings. The holes on both sides are included, since
+//! another thread may have grown or replaced the mapping since it was listed.
 
 use std::io;
 use std::ops::Range;
@@ -64,6 +65,13 @@ impl Watches {
         Status::Watched
     }
 
+    /// Returns the watched mapping that holds all of `pages`, as far as one is known to.
+    #[inline]
+    pub(super) fn known_around(&self, pages: &Range<usize>) -> Option<Range<usize>> {
+        let (mapping, watch) = self.by_address.get_key_value(&pages.start)?;
+        (*watch != Watch::Doubtful && pages.end <= mapping.end).then(|| mapping.clone())
+    }
+
     pub(super) fn are_known(&self, pages: &Range<usize>) -> bool {
         self.by_address.gaps(pages).next().is_none()
             && self.by_address.overlapping(pages).all(|(_, watch)| *watch != Watch::Doubtful)
@@ -103,12 +111,11 @@ impl Watches {
             // `shmat` can replace a watched mapping without an event. Its entries fail their check only as long as
             // nothing in their place is watched.
             if monitor.status(&mapping.pages) != Status::Watched {
-                store.remove_touching(&with_room(&mapping));
+                store.remove_touching(&mapping.room);
             }
-            monitor
-                .userfaultfd()
-                .watch(&with_room(&mapping))
-                .map_err(|reason| refuse(&mapping.pages, reason))?;
+            monitor.userfaultfd().watch(&mapping.room).map_err(|reason| refuse(&mapping.pages, reason))?;
+            // What has come into the room meanwhile is watched too, and that must end some time.
+            self.by_address.insert(mapping.room.clone(), Watch::Doubtful);
             self.by_address
                 .insert(mapping.pages.clone(), Watch::Known { mapping_start: mapping.pages.start });
         }
@@ -160,7 +167,7 @@ impl Watches {
                 Status::Watched if userfaultfd.watch(&mapping.pages).is_err() => false,
                 Status::Watched => {
                     bytes += mapping.pages.len();
-                    userfaultfd.unwatch(&with_room(mapping)).is_err()
+                    userfaultfd.unwatch(&mapping.room).is_err()
                 }
             };
             if is_still_watched {
@@ -169,10 +176,4 @@ impl Watches {
         }
         bytes
     }
-}
-
-/// Returns a mapping's pages and the hole after them. Another thread may have grown it into that since it was listed,
-/// and it must not be split even then.
-fn with_room(mapping: &Mapping) -> Range<usize> {
-    mapping.pages.start..mapping.room_end
 }

@@ -154,6 +154,8 @@ pub enum BulkFrame {
     Unavailable { connect: u64 },
     /// Says that the sender has destroyed its end of the connection.
     Disconnect,
+    /// Says that the sender has no work on the connection and will post none, and asks the same of its receiver.
+    Drained,
     /// Takes the place of a write or a read.
     Rma { transfer: u64, direction: Direction, header: RmaHeader },
     /// The mover asks for the keys of `len` bytes at `from`. The number of a message's transfer is the id of its RTS.
@@ -254,6 +256,7 @@ enum BulkStep {
     RegionKey,
     RevokeKey,
     Done,
+    Drained,
 }
 
 #[inline(always)]
@@ -438,6 +441,7 @@ impl BulkFrame {
             Self::Connect { number } => (kind(BulkStep::Connect), &[number]),
             Self::Unavailable { connect } => (kind(BulkStep::Unavailable), &[connect]),
             Self::Disconnect => (kind(BulkStep::Disconnect), &[]),
+            Self::Drained => (kind(BulkStep::Drained), &[]),
             Self::Cts { transfer, from, len } => (kind(BulkStep::Cts), &[transfer, from, len]),
             Self::Rma { transfer, direction, header } => {
                 let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
@@ -475,6 +479,7 @@ impl BulkFrame {
             BulkStep::Connect => Self::Connect { number: word(0) },
             BulkStep::Unavailable => Self::Unavailable { connect: word(0) },
             BulkStep::Disconnect => Self::Disconnect,
+            BulkStep::Drained => Self::Drained,
             BulkStep::Cts => Self::Cts { transfer: word(0), from: word(1), len: word(2) },
             BulkStep::Write => rma(Direction::Write, kind),
             BulkStep::Read => rma(Direction::Read, kind & !DATA),
@@ -549,6 +554,6 @@ mod tests {
                 });
             }
         }
-        assert_eq!(variants.len(), 15 + 13);
+        assert_eq!(variants.len(), 15 + 14);
     }
 }

@@ -132,7 +132,15 @@ impl<T: Transport> Multiplexer<T> {
     #[inline(never)]
     fn poll_between_sends(&mut self, shared: &mut Shared, peer: Peer) {
         self.bytes_since_poll = 0;
-        self.transport.suspend_run(peer);
+        // Offers are too short to fill a burst, and the link may be waiting for them.
+        if !self
+            .channels
+            .find(peer)
+            .and_then(|channel| channel.bulk.as_ref())
+            .is_some_and(|bulk| bulk.has_transfers())
+        {
+            self.transport.suspend_run(peer);
+        }
         self.progress(shared);
         self.transport.resume_run(peer);
     }

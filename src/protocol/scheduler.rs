@@ -38,6 +38,12 @@ pub(super) fn run<T: Transport>(
     occasion: Occasion,
 ) -> bool {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return false };
+    if let Some(bulk) = channel.bulk.as_deref_mut() {
+        if occasion == Occasion::Post && bulk.may_hold_offers(in_flight) && transport.continues_run() {
+            return false;
+        }
+        bulk.begin_turn();
+    }
     let mut turn = Turn {
         // What is left to send at close is bounded, and the peer's application may not be back for hours.
         throttle: if endpoint.is_closing { Throttle::Off } else { channel.throttle },

@@ -12,8 +12,8 @@ const USUAL_MAX_MAP_COUNT: usize = 65530;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Mapping {
     pub pages: Range<usize>,
-    /// The next mapping starts here, so this one can grow so far without moving.
-    pub room_end: usize,
+    /// These are its pages and the holes on both sides.
+    pub room: Range<usize>,
     pub is_private_anonymous: bool,
 }
 
@@ -25,22 +25,24 @@ impl Mapping {
         let pages = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
         let is_private = fields.next()??.ends_with('p');
         let has_no_file = (fields.nth(1)??, fields.next()??) == ("00:00", "0");
-        Some(Self { room_end: pages.end, pages, is_private_anonymous: is_private && has_no_file })
+        Some(Self { room: pages.clone(), pages, is_private_anonymous: is_private && has_no_file })
     }
 }
 
 /// Returns the mappings that overlap `pages`, in order. The time that this takes grows with the number below them.
 pub(crate) fn overlapping(pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
     let mut found = Vec::<Mapping>::new();
+    let mut previous_end = usize::MAX;
     for line in BufReader::new(File::open("/proc/self/maps")?).split(b'\n') {
-        let mapping = Mapping::parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
+        let mut mapping = Mapping::parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
         if mapping.pages.start >= KERNEL_HALF {
             break;
         }
         // A list that changes as it is read may go back a little.
         if let Some(previous) = found.last_mut() {
-            previous.room_end = previous.pages.end.max(mapping.pages.start);
+            previous.room.end = previous.pages.end.max(mapping.pages.start);
         }
+        mapping.room.start = std::mem::replace(&mut previous_end, mapping.pages.end).min(mapping.pages.start);
         if mapping.pages.start >= pages.end {
             break;
         } else if mapping.pages.end > pages.start {

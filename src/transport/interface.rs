@@ -116,6 +116,10 @@ pub trait Transport: Host {
     /// `last_kind` has [`FOLLOWED`](super::frame::FOLLOWED).
     fn end_batch(&mut self, peer: Peer, last_kind: u16);
 
+    /// Whether a post follows the last so closely that more are likely. If so, the helper thread polls soon should the
+    /// application not.
+    fn continues_run(&mut self) -> bool;
+
     /// Sends whatever waits to fill a burst.
     fn flush(&mut self, peer: Peer);
 

@@ -289,6 +289,10 @@ impl Transport for SystemTransport {
         }
     }
 
+    fn continues_run(&mut self) -> bool {
+        self.network.as_mut().is_some_and(Network::continues_run)
+    }
+
     #[inline]
     fn flush(&mut self, peer: Peer) {
         if let Some(network) = self.network_with_unsent(peer) {

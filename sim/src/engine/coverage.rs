@@ -52,6 +52,7 @@ pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
         Frame::Bulk(BulkFrame::Done { .. }) => "Bulk::Done",
         Frame::Bulk(BulkFrame::GiveUp { .. }) => "Bulk::GiveUp",
         Frame::Bulk(BulkFrame::RegionKey { .. }) => "Bulk::RegionKey",
+        Frame::Bulk(BulkFrame::Drained) => "Bulk::Drained",
         Frame::Bulk(BulkFrame::RevokeKey { .. }) => "Bulk::RevokeKey",
     });
 }

@@ -237,6 +237,10 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn resume_run(&mut self, _: Peer) {}
 
+    fn continues_run(&mut self) -> bool {
+        self.honours_pauses
+    }
+
     fn sent(&mut self, peer: Peer) -> SequenceNumber {
         SequenceNumber(self.pipe_to(peer).sent)
     }

@@ -2,8 +2,11 @@
 //!
 //! Each Connect is met by exactly one frame from the other side: its own Connect, or else Unavailable. So the two sides
 //! always pair the same ends, and what comes while ours is ready was sent for this very connection.
+//!
+//! A write that is under way when its connection ends must be repeated, though it may have landed. So a connection that
+//! still works is *drained* first: neither side posts more, and it ends once both have seen their work finish.
 
-use crate::bulk::{Bulk, BulkError, Opened};
+use crate::bulk::{Alert, Bulk, BulkError, Opened};
 use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::{Control, InFlight};
 use crate::sys::span::Span;
@@ -48,6 +51,8 @@ pub(crate) struct Connection {
     number: u64,
     /// Data has moved on this connection.
     is_proven: bool,
+    has_sent_drained: bool,
+    is_peer_drained: bool,
     /// We start no connection for so many seconds.
     rest_left: u8,
     last_rest: u8,
@@ -76,8 +81,21 @@ impl Connection {
         if let State::Ready(bulk) = &mut self.state { Some(&mut **bulk) } else { None }
     }
 
-    pub(crate) fn has_alert(&self) -> bool {
-        matches!(&self.state, State::Connecting(bulk) | State::Ready(bulk) if bulk.has_alert())
+    #[inline]
+    pub(crate) fn alert(&self) -> Option<Alert> {
+        match &self.state {
+            State::Connecting(bulk) => bulk.alert().map(|_| Alert::End),
+            State::Ready(bulk) => bulk.alert().or(self.is_peer_drained.then_some(Alert::Drain)),
+            _ => None,
+        }
+    }
+
+    /// Call this while it drains, once our own work has finished. Returns true if the peer's has too.
+    pub(crate) fn note_drained(&mut self, in_flight: &mut InFlight) -> bool {
+        if !self.is_peer_drained && !std::mem::replace(&mut self.has_sent_drained, true) {
+            in_flight.push_bulk(BulkFrame::Drained);
+        }
+        self.is_peer_drained
     }
 
     /// Takes the transport's answer, while the connection is absent or the peer has asked for one.
@@ -115,6 +133,8 @@ impl Connection {
         let Err(error) = bulk.connect(parameters) else {
             self.state = State::Ready(bulk);
             self.is_proven = false;
+            self.has_sent_drained = false;
+            self.is_peer_drained = false;
             return true;
         };
         if let BulkError::Broken(cause) = error {
@@ -194,6 +214,10 @@ impl Connection {
         }
         self.rest(Cause::Refusal);
         matches!(std::mem::take(&mut self.state), State::Ready(_))
+    }
+
+    pub(crate) fn on_drained(&mut self) {
+        self.is_peer_drained = true;
     }
 
     /// Returns true if that ends our connection. It is old news if both sides saw the same failure.

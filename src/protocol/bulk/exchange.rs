@@ -1,6 +1,6 @@
 //! How transfers make progress in the bulk layer, and the frames that steer them.
 
-use crate::bulk::{BulkError, Opened};
+use crate::bulk::{Alert, BulkError, Opened};
 use crate::protocol::endpoint::{Endpoint, Resources, Scope};
 use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::InFlight;
@@ -65,13 +65,13 @@ impl<T: Transport> Exchange<'_, T> {
     #[inline]
     fn move_data(&mut self, has_worked: &mut bool) -> Result<(), BulkError> {
         let BulkState { connection, mover, .. } = &mut *self.state;
-        let has_alert = connection.has_alert();
+        let alert = connection.alert();
         let mut outcome = Ok(());
         if let Some(bulk) = connection.ready_mut() {
             let complete = |operation| report::transfer_succeeded(self.endpoint, self.resources, operation);
             let has_finished_work;
             (has_finished_work, outcome) = mover.poll(bulk, self.in_flight, complete);
-            if outcome.is_ok() && !has_alert {
+            if outcome.is_ok() && alert.is_none() {
                 mover.ask(self.in_flight);
                 outcome = mover.post(bulk, self.in_flight).map(|has_posted| *has_worked = has_posted);
             }
@@ -80,8 +80,17 @@ impl<T: Transport> Exchange<'_, T> {
                 connection.note_data_moved();
             }
         }
-        // A port that has gone fails the work on it too, and that is no news.
-        if has_alert { Err(BulkError::Interrupted) } else { outcome }
+        match alert {
+            None => outcome,
+            Some(Alert::Drain)
+                if outcome.is_ok()
+                    && (mover.has_work_posted() || !connection.note_drained(self.in_flight)) =>
+            {
+                Ok(())
+            }
+            // A port that has gone fails the work on it too, and that is no news.
+            Some(_) => Err(BulkError::Interrupted),
+        }
     }
 
     #[cold]
@@ -163,6 +172,12 @@ pub(crate) fn on_frame(
         }
         // Our end is destroyed before any later frame is handled, so nothing of it can land on a write's repeat.
         (BulkFrame::Disconnect, _) => {
+            if let Some(bulk) = state.connection.ready_mut() {
+                // What has finished must not be repeated.
+                let complete =
+                    |operation| report::transfer_succeeded(scope.endpoint, scope.resources, operation);
+                _ = state.mover.poll(bulk, in_flight, complete);
+            }
             if state.connection.on_disconnect() {
                 state.on_connection_ended(in_flight);
             }
@@ -196,6 +211,7 @@ pub(crate) fn on_frame(
 
         // The rest belong to a connection, so without one they are old news.
         (_, None) => {}
+        (BulkFrame::Drained, Some(_)) => state.connection.on_drained(),
         (BulkFrame::Cts { transfer, from, len }, Some(_)) => state.lender.on_cts(transfer, from, len)?,
         (BulkFrame::Chunk { transfer, len, memory }, Some(_)) if state.mover.contains(transfer) => {
             state.mover.on_chunk(transfer, Chunk { len, memory })?

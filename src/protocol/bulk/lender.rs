@@ -171,6 +171,10 @@ impl Lender {
         self.loans.is_empty()
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.loans.len()
+    }
+
     fn insert(&mut self, number: u64, memory: LentMemory, len: usize) -> &mut Loan {
         let loan = Loan {
             memory,

@@ -75,6 +75,10 @@ impl Mover {
         !(self.chunks.is_empty() && self.posted.is_empty())
     }
 
+    pub(crate) fn has_work_posted(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
     /// Starts to read `len` bytes of a message, of which `offered` lists the start.
     pub(crate) fn start_receive(
         &mut self,

@@ -1,8 +1,11 @@
 //! The bulk layer's part of a channel.
 
+use std::ops::RangeInclusive;
+
 use crate::protocol::frame::{BulkFrame, RemoteAddress};
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::operations::{Operation, OperationId};
+use crate::protocol::request::RequestKind;
 
 use super::connection::Connection;
 use super::lender::{Lender, LentMemory};
@@ -10,6 +13,10 @@ use super::mover::Mover;
 use super::offers::Offers;
 use super::region_keys::RegionKeys;
 use super::writes::RemoteRange;
+
+/// Shorter messages are eager. Longer ones keep the link busy for longer than their offers take.
+const HELD_LENGTHS: RangeInclusive<usize> = (16 << 10) + 1..=128 << 10;
+const LONGEST_BATCH: usize = 8;
 
 /// It is allocated only for a peer with which a bulk transfer has been tried. Dropping it ends all access by the bulk
 /// layer, ours and the peer's.
@@ -35,6 +42,26 @@ impl std::fmt::Debug for BulkState {
 impl BulkState {
     pub(crate) fn has_transfers(&self) -> bool {
         !(self.mover.is_empty() && self.lender.is_empty())
+    }
+
+    #[inline(never)]
+    pub(crate) fn begin_turn(&mut self) {
+        if let Some(bulk) = self.connection.ready_mut() {
+            bulk.begin_batch();
+        }
+    }
+
+    /// Whether the message that has just been posted may wait for further ones, because the peer has at least as many
+    /// still to read. Offers that leave together share a datagram, and the check of their registrations.
+    #[inline(never)]
+    pub(crate) fn may_hold_offers(&self, in_flight: &mut InFlight) -> bool {
+        let queued = &in_flight.requests.items;
+        let is_batch_short = queued.len() < self.lender.len().min(LONGEST_BATCH);
+        queued.back().filter(|_| is_batch_short && in_flight.control.is_empty()).is_some_and(|&last| {
+            let request = &in_flight.operations.outgoing(last).request;
+            matches!(request.kind, RequestKind::Message { .. })
+                && HELD_LENGTHS.contains(&request.buffer.len())
+        })
     }
 
     /// Whether our end of a connection is to be opened. A lender leaves that to its mover.
@@ -79,7 +106,7 @@ impl BulkState {
         self.mover.shrink();
         self.lender.shrink();
         self.connection.count_second();
-        self.connection.has_alert()
+        self.connection.alert().is_some()
     }
 
     /// Destroys the connection. Nothing else stops work that has been posted, or takes back a key that is kept.

@@ -181,6 +181,12 @@ impl Network {
         }
     }
 
+    pub(super) fn continues_run(&mut self) -> bool {
+        let now = self.now();
+        self.helper.alarm.set(now);
+        now - std::mem::replace(&mut self.last_send, now) <= SEND_GAP
+    }
+
     pub(super) fn end_batch(&mut self, peer: Peer, kind: u16) {
         let now = self.now();
         if now - std::mem::replace(&mut self.last_send, now) > SEND_GAP {

@@ -64,6 +64,25 @@ SCENARIO(only_what_a_peer_writes_is_strictly_ordered, ON_STANDIN) {
     node_leave(node);
 }
 
+// An offer from such memory must be taken back, which costs a round trip. The cache forgets that after a
+// second.
+SCENARIO(memory_that_cannot_be_kept_is_not_offered_each_time, ON_STANDIN) {
+    enum { SHARED_SIZE = 24 * KIB, MESSAGES = 100 };
+    struct node *node = JOIN();
+    char *bytes = mmap(NULL, SHARED_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    double start = now();
+    for (int round = 0; round < MESSAGES; round++) {
+        pattern_fill(bytes, SHARED_SIZE, rank == 0 ? round : MESSAGES, 0);
+        OK(rank == 0 ? fi_tsend(node->ep, bytes, SHARED_SIZE, NULL, 1, 0, bytes)
+                     : fi_trecv(node->ep, bytes, SHARED_SIZE, NULL, 0, 0, 0, bytes));
+        OK(next_entry(node).cq.err);
+        pattern_check(bytes, SHARED_SIZE, round, 0);
+    }
+    double seconds = now() - start;
+    size_t frames = stat_of(node_leave_with_stats(node), "verbs", "rdma_frames");
+    CHECK((double)frames <= 8 + 4 * seconds);
+}
+
 // libibverbs then hides pinned pages from a child, so none may stay pinned.
 SCENARIO(a_kernel_that_does_not_copy_on_fork_has_rdma_and_no_cache, ON_STANDIN,
          .prepare = standin_pretend_old_kernel) {

@@ -133,6 +133,27 @@ SCENARIO(a_window_of_reused_buffers_costs_the_same, ON_STANDIN) {
     send_again_and_again(64 * KIB, WINDOW);
 }
 
+// Offers that are posted in a run wait for further ones, and the last of them has none to wait for.
+SCENARIO(the_end_of_a_run_leaves_though_the_sender_computes, ON_STANDIN) {
+    enum { MESSAGES = 21 };
+    struct node *node = JOIN();
+    struct batch batch = batch_new(SEND, 64 * KIB, MESSAGES);
+    send_round(node, batch, 1, POSTED_FIRST);
+    if (rank == 0) {
+        struct transfer *calls[MESSAGES];
+        for (size_t i = 0; i < MESSAGES; i++)
+            calls[i] = start_call(node, batch, i);
+        await_turn(NULL);
+        for (size_t i = 0; i < MESSAGES; i++)
+            finish_call(node, calls[i], FI_SEND | FI_TAGGED, 0);
+    } else {
+        run_batch(node, batch);
+        give_turn(0);
+    }
+    node_leave(node);
+    free(batch.bytes);
+}
+
 static void check_no_rdma(size_t size) {
     play_ping_pong(size, 4);
     CHECK_EQ(TOTAL(rank, remote_read.all), 0);

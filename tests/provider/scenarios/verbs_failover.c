@@ -7,6 +7,7 @@
 
 // A loaded machine can take longer than the 2 s of a quiet one. RC's own retries would take longer still.
 enum { MOST_SECONDS = 6 };
+enum { KEY = 7 };
 
 static void survive(struct node *node, void (*strike)(void), enum carriers meanwhile, void (*heal)(void),
                     enum carriers usual) {
@@ -98,6 +99,40 @@ SCENARIO(nowhere_until_the_only_adapter_is_reset, ON_STANDIN, .setting = "FI_RSF
     }
     exchange_round(node, NULL);
     await_carriers(node, FIRST_RAIL);
+    node_leave(node);
+}
+
+// Keeps a window of writes by the region's key under way, until the second rail has carried some.
+static void write_until_the_second_rail_is_back(struct node *node) {
+    enum { WINDOW = 8 };
+    const struct op write = {WRITE, .peer = 1, .key = KEY, .size = LARGE};
+    struct transfer *writes[WINDOW] = {0};
+    size_t posted = 0, written = TOTAL(0, written_bytes), by_second = standin_counts(0, 1).written_bytes;
+    standin_set(device_of(1, 1), STANDIN_PORT_DOWN, false);
+    WHILE_WAITING (posted < WINDOW || standin_counts(0, 1).written_bytes == by_second) {
+        struct transfer **slot = &writes[posted++ % WINDOW];
+        if (*slot)
+            finish(node, *slot);
+        *slot = post(node, write);
+    }
+    for (int i = 0; i < WINDOW; i++)
+        finish(node, writes[i]);
+    CHECK(TOTAL(0, written_bytes) - written <= posted * LARGE);
+}
+
+// A write that came twice could undo what the target has stored there since it saw the first.
+SCENARIO(moving_back_repeats_no_write, ON_STANDIN, .prepare = give_two_rails, FAULT_WARNINGS) {
+    struct node *node = JOIN(.mr_mode = FI_MR_ALLOCATED);
+    struct region region = region_open(node, LARGE, FI_REMOTE_WRITE, KEY);
+    if (rank == 0)
+        standin_set(device_of(1, 1), STANDIN_PORT_DOWN, true);
+    await_carriers(node, FIRST_RAIL);
+    if (rank == 0) {
+        RUN(node, WRITE, .peer = 1, .key = KEY, .size = LARGE);
+        write_until_the_second_rail_is_back(node);
+    }
+    barrier(node);
+    region_close(region);
     node_leave(node);
 }
 

@@ -35,7 +35,7 @@ impl DescriptorArg {
             Self::One(descriptor) => descriptor,
             Self::ForEachPiece(descriptors) => descriptors.cast(),
         };
-        len > LONGEST_COPIED && !pointer.is_null()
+        len > LONGEST_COPIED && !pointer.is_null() && rsfab::api::Descriptor::is_any_open()
     }
 
     /// Has a long buffer in one piece carry the descriptor, if that looks like one.

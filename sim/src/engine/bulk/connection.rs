@@ -6,7 +6,7 @@ use std::sync::{Arc, MutexGuard};
 
 use rsfab::api::{Access, Buffer, Direction, Span};
 use rsfab::simulation::{
-    BOUNCE_LEN, Bulk, BulkError, Opened, Part, Peer, RegionScope, Registration, RemoteMemory, Usage,
+    Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, Peer, RegionScope, Registration, RemoteMemory, Usage,
     WorkRequest,
 };
 
@@ -112,7 +112,7 @@ impl Adapter {
     /// Evicts a connection if that is needed. Returns false if none is idle.
     fn make_room(&self, state: &mut State) -> bool {
         let is_live =
-            |pair: &&mut QueuePair| pair.adapter == self.number && !pair.is_ending && !pair.has_alert;
+            |pair: &&mut QueuePair| pair.adapter == self.number && pair.next_alert.or(pair.alert).is_none();
         let live: Vec<&mut QueuePair> = state.queue_pairs.values_mut().filter(is_live).collect();
         if live.len() < self.connection_limit {
             return true;
@@ -121,7 +121,7 @@ impl Adapter {
             live.into_iter().find(|pair| pair.posted.is_empty() && pair.last_used + IDLE_TICKS < state.now);
         let Some(idle) = idle else { return false };
         reach("an eviction");
-        idle.is_ending = true;
+        idle.next_alert = Some(Alert::Drain);
         true
     }
 
@@ -181,6 +181,8 @@ impl Bulk for Connection {
         state.queue_pair(self.id).remote = Some(parameters.word(0));
         Ok(())
     }
+
+    fn begin_batch(&mut self) {}
 
     fn find(&self, part: Part<'_>) -> Option<Registration> {
         self.habits.is_registered(part).then(|| self.pin(self.habits.chunk(part), part.usage, Life::Kept))
@@ -250,8 +252,8 @@ impl Bulk for Connection {
         self.state().queue_pair(self.id).error.clone().map_or(Ok(()), Err)
     }
 
-    fn has_alert(&self) -> bool {
-        self.state().queue_pair(self.id).has_alert
+    fn alert(&self) -> Option<Alert> {
+        self.state().queue_pair(self.id).alert
     }
 
     fn arm(&self) {}
@@ -259,7 +261,9 @@ impl Bulk for Connection {
     fn count_second(&mut self) {
         let mut state = self.state();
         let queue_pair = state.queue_pair(self.id);
-        queue_pair.has_alert |= queue_pair.error.is_some() && queue_pair.posted.is_empty();
+        if queue_pair.error.is_some() && queue_pair.posted.is_empty() {
+            queue_pair.alert = Some(Alert::End);
+        }
     }
 
     fn expect_unseen_use(&self) {}

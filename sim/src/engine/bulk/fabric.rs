@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
 use rsfab::api::Direction;
-use rsfab::simulation::{BulkError, Peer, RemoteMemory};
+use rsfab::simulation::{Alert, BulkError, Peer, RemoteMemory};
 
 use crate::engine::coverage::reach;
 use crate::engine::memory::Block;
@@ -43,9 +43,9 @@ pub(super) struct QueuePair {
     pub deaf_until: Option<Tick>,
     pub error: Option<BulkError>,
     pub last_used: Tick,
-    /// It gets an alert at the next tick.
-    pub is_ending: bool,
-    pub has_alert: bool,
+    /// It gets this at the next tick.
+    pub next_alert: Option<Alert>,
+    pub alert: Option<Alert>,
 }
 
 /// A write that was on the wire when its queue pair was destroyed.
@@ -116,7 +116,7 @@ impl State {
             let is_told = self.rng.bool();
             let other = self.queue_pair(to);
             other.error = Some(BulkError::Interrupted);
-            other.is_ending |= is_told;
+            other.next_alert = is_told.then_some(Alert::End).or(other.next_alert);
             return Err(BulkError::Interrupted);
         };
         match (work.direction, &work.local) {
@@ -170,16 +170,19 @@ impl State {
     fn advance_queue_pair(&mut self, id: u64) {
         let mut posted = std::mem::take(&mut self.queue_pair(id).posted);
         let outcome = self.advance_work(id, &mut posted);
-        let is_renewed = self.rng.u8(..100) < self.renewal_percent;
-        if is_renewed {
+        let renewal = (self.rng.u8(..100) < self.renewal_percent).then(|| {
             reach("a renewal");
-        }
+            pick(&mut self.rng, &[Alert::Drain, Alert::End])
+        });
         let queue_pair = self.queue_pair(id);
         queue_pair.posted = posted;
         if let Err(error) = outcome {
             queue_pair.error = Some(error);
         }
-        if (queue_pair.is_ending || is_renewed) && !std::mem::replace(&mut queue_pair.has_alert, true) {
+        if let Some(alert) = queue_pair.next_alert.take().or(renewal)
+            && queue_pair.alert != Some(Alert::End)
+        {
+            queue_pair.alert = Some(alert);
             let alert = (queue_pair.adapter, queue_pair.peer);
             self.alerts.push(alert);
         }
