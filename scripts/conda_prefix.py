@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
@@ -18,3 +19,5 @@ if __name__ == "__main__":
     parser.add_argument("specs", nargs="+", metavar="spec", help="for example mpich=5.0")
     arguments = parser.parse_args()
     asyncio.run(create(arguments.prefix, arguments.specs))
+    # rattler's threads cannot be stopped, and crash if they call into an interpreter that is shutting down.
+    os._exit(0)
