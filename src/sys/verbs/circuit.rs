@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::arena::PinnedArena;
+use super::connecting::{self, QueueParameters, Retries};
 use super::queue::{QueuePair, Receives, WorkCompletionQueue};
 use super::receiving::SharedReceiveQueue;
 use super::sending::{Parts, SendQueue};
@@ -13,7 +14,6 @@ use super::{Adapter, Membership, Route};
 const DEPTH: usize = 128;
 /// A slot holds a header and the smallest resend copy. Larger copies lie in the arena.
 const SLOT_LEN: usize = 576;
-const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 /// Each try waits 4.096 µs × 2^16, or 268 ms. The datagram protocol repairs what a circuit loses, so it may give up soon.
 const TIMEOUT: u8 = 16;
 const RETRIES: u8 = 6;
@@ -21,18 +21,10 @@ const RETRIES: u8 = 6;
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
 
-/// What each end must know of the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CircuitEnd {
-    pub number: u32,
-    pub first_sequence: u32,
-    pub mtu: u16,
-}
-
 /// Open it, connect it with the peer's end, and then send. It ends with [`Self::stop`], and is dropped some time later.
 pub(crate) struct Circuit {
     queue: SendQueue,
-    own: CircuitEnd,
+    own: QueueParameters,
 }
 
 impl Circuit {
@@ -46,53 +38,21 @@ impl Circuit {
         received: Arc<WorkCompletionQueue>,
         receives: Arc<SharedReceiveQueue>,
     ) -> io::Result<Self> {
-        use ibv_qp_attr_mask as Mask;
         let depth = 1 << DEPTH.min(adapter.deepest_queue()).ilog2();
         let pair = QueuePair::new(adapter, depth, received, Some(Receives::Shared(receives)))?;
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
-            to.pkey_index = membership.partition_index;
-            to.port_num = membership.port;
-        })?;
-        // The sequence is random, so that a packet for an earlier pair with this number is not taken for a new one.
-        let own = CircuitEnd {
-            number: pair.number(),
-            first_sequence: fastrand::u32(..) & SEQUENCE_MASK,
-            mtu: mtu as u16,
-        };
+        let own = connecting::prepare(&pair, membership, ibv_access_flags(0), mtu, 0)?;
         Ok(Self { queue: SendQueue::new(Arc::new(pair), depth, SLOT_LEN)?, own })
     }
 
-    pub(crate) fn own_end(&self) -> CircuitEnd {
+    pub(crate) fn own_end(&self) -> QueueParameters {
         self.own
     }
 
-    pub(crate) fn connect(&self, route: Route, peer: CircuitEnd) -> io::Result<()> {
-        use ibv_qp_attr_mask as Mask;
+    pub(crate) fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
         let pair = &self.queue.pair;
-        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        pair.enter(
-            ibv_qp_state::IBV_QPS_RTR,
-            mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
-            |to| {
-                to.ah_attr = route.attributes();
-                to.path_mtu = (self.own.mtu.min(peer.mtu).max(256) / 128).ilog2();
-                to.dest_qp_num = peer.number;
-                to.rq_psn = peer.first_sequence & SEQUENCE_MASK;
-                to.min_rnr_timer = RNR_TIMER;
-            },
-        )?;
-        let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        pair.enter(
-            ibv_qp_state::IBV_QPS_RTS,
-            mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
-            |to| {
-                to.timeout = TIMEOUT;
-                to.retry_cnt = RETRIES;
-                to.rnr_retry = RNR_RETRIES;
-                to.sq_psn = self.own.first_sequence;
-            },
-        )?;
+        let retries =
+            Retries { timeout: TIMEOUT, count: RETRIES, rnr_count: RNR_RETRIES, rnr_timer: RNR_TIMER };
+        connecting::connect(pair, route, self.own, peer, retries)?;
         pair.adapter().costs.circuits.add(1);
         Ok(())
     }

@@ -5,6 +5,7 @@ mod abi;
 mod adapter;
 mod arena;
 mod circuit;
+mod connecting;
 mod costs;
 mod datagram;
 mod fork;
@@ -22,7 +23,8 @@ use std::ptr::NonNull;
 
 pub(crate) use adapter::{Adapter, AddressHandle, Event, Route};
 pub(crate) use arena::{Arena, Bytes, PinnedArena};
-pub(crate) use circuit::{Circuit, CircuitEnd};
+pub(crate) use circuit::Circuit;
+pub(crate) use connecting::QueueParameters;
 pub(crate) use costs::Costs;
 pub(crate) use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, POLL_BATCH, Source, open_datagrams,
@@ -33,9 +35,7 @@ pub(crate) use memory::{Access, Pin, memory_limit, pinning_limit};
 pub use ports::{Gid, VerbsPort, device_names, query_ports};
 pub(crate) use ports::{efa_device, own_numa_node};
 pub(crate) use queue::Membership;
-pub(crate) use reliable::{
-    BOUNCE_BYTES, BOUNCE_LEN, Direction, QueueError, QueueParameters, RdmaRequest, ReliableQueue,
-};
+pub(crate) use reliable::{BOUNCE_BYTES, BOUNCE_LEN, Direction, QueueError, RdmaRequest, ReliableQueue};
 
 /// Takes the result of a call that returns an object, or else returns null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -9,6 +9,7 @@ use std::{fmt, io};
 use crate::sys::span::{Span, SpanMut};
 
 use super::abi::*;
+use super::connecting::{self, QueueParameters, Retries};
 use super::library::*;
 use super::memory::Slots;
 use super::queue::QueuePair;
@@ -28,22 +29,11 @@ const RETRIES: u8 = 7;
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 /// The retries take 8.6 s. An adapter that is silent for longer is slow to time out, or has forgotten its work.
 const PATIENCE_SECONDS: u8 = 10;
-const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
     Write,
     Read,
-}
-
-/// What each end must know of the other.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct QueueParameters {
-    pub number: u32,
-    pub first_sequence: u32,
-    pub mtu: u32,
-    /// It serves so many reads at once.
-    pub reads: u8,
 }
 
 /// One read or write.
@@ -112,25 +102,13 @@ pub(crate) struct ReliableQueue {
 
 impl ReliableQueue {
     pub(crate) fn open(adapter: &Arc<Adapter>, membership: Membership, mtu: usize) -> io::Result<Self> {
-        use ibv_qp_attr_mask as Mask;
         let depth = DEPTH.min(adapter.deepest_queue());
         let pair = QueuePair::for_rdma(adapter, depth)?;
         let access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
-            to.pkey_index = membership.partition_index;
-            to.port_num = membership.port;
-            to.qp_access_flags = access.0;
-        })?;
+        let reads = adapter.limits.max_qp_rd_atom.min(MOST_READS) as u8;
+        let own = connecting::prepare(&pair, membership, access, mtu, reads)?;
         // SAFETY: the request is plain data, and names no memory. It is there for `has_stopped_while_idle`.
         checked(unsafe { ibv_post_recv(pair.pair.as_ptr(), &mut zeroed(), &mut std::ptr::null_mut()) })?;
-        let own = QueueParameters {
-            number: pair.number(),
-            // Random, so that a packet for an earlier pair with this number is not taken for a new one.
-            first_sequence: fastrand::u32(..) & SEQUENCE_MASK,
-            mtu: mtu as u32,
-            reads: adapter.limits.max_qp_rd_atom.min(MOST_READS) as u8,
-        };
         Ok(Self {
             pair,
             posted: VecDeque::new(),
@@ -145,27 +123,9 @@ impl ReliableQueue {
     }
 
     pub(crate) fn connect(&self, route: Route, peer: QueueParameters) -> io::Result<()> {
-        use ibv_qp_attr_mask as Mask;
-        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.pair.enter(ibv_qp_state::IBV_QPS_RTR, mask, |to| {
-            to.ah_attr = route.attributes();
-            to.path_mtu = (self.own.mtu.min(peer.mtu).max(256) / 128).ilog2();
-            to.dest_qp_num = peer.number;
-            to.rq_psn = peer.first_sequence & SEQUENCE_MASK;
-            to.max_dest_rd_atomic = self.own.reads;
-        })?;
-        let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.pair.enter(
-            ibv_qp_state::IBV_QPS_RTS,
-            mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
-            |to| {
-                to.timeout = TIMEOUT;
-                to.retry_cnt = RETRIES - u8::from(self.adapter().limits.vendor_id == SOFT_ROCE_VENDOR);
-                to.sq_psn = self.own.first_sequence;
-                to.max_rd_atomic = self.adapter().limits.max_qp_init_rd_atom.min(peer.reads.into()) as u8;
-            },
-        )?;
+        let count = RETRIES - u8::from(self.adapter().limits.vendor_id == SOFT_ROCE_VENDOR);
+        let retries = Retries { timeout: TIMEOUT, count, ..Retries::default() };
+        connecting::connect(&self.pair, route, self.own, peer, retries)?;
         self.adapter().costs.connections.add(1);
         Ok(())
     }

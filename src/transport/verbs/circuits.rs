@@ -18,7 +18,7 @@ use slab::Slab;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
-use crate::sys::verbs::{Circuit, CircuitEnd, Route};
+use crate::sys::verbs::{Circuit, QueueParameters, Route};
 use crate::transport::datagram::packet::Header;
 use crate::transport::name::{EndpointId, UdAddress};
 
@@ -72,11 +72,12 @@ pub(super) struct Note {
 }
 
 impl Note {
-    fn end(&self) -> CircuitEnd {
-        CircuitEnd {
+    fn end(&self) -> QueueParameters {
+        QueueParameters {
             number: self.number.get(),
             first_sequence: self.first_sequence.get(),
-            mtu: self.mtu.get(),
+            mtu: self.mtu.get().into(),
+            reads: 0,
         }
     }
 }
@@ -94,7 +95,7 @@ struct Member {
     to: UdAddress,
     ids: SessionIds,
     /// Our end is connected to this.
-    theirs: Option<CircuitEnd>,
+    theirs: Option<QueueParameters>,
     /// The peer's end is known to be connected too.
     is_ready: bool,
     /// The tick of its last use, or of its opening until it is ready.
@@ -105,13 +106,13 @@ struct Member {
 
 impl Member {
     fn note(&self, step: Step) -> Outgoing {
-        let CircuitEnd { number, first_sequence, mtu } = self.circuit.own_end();
+        let QueueParameters { number, first_sequence, mtu, .. } = self.circuit.own_end();
         let quoted = self.theirs.map_or(0, |theirs| theirs.first_sequence).into();
         let note = Note {
             step,
             number: number.into(),
             first_sequence: first_sequence.into(),
-            mtu: mtu.into(),
+            mtu: (mtu as u16).into(),
             quoted,
         };
         Outgoing { to: self.to, ids: self.ids, note }
@@ -297,7 +298,7 @@ impl Circuits {
     }
 
     /// Returns the index again, unless the circuit has had to be given up.
-    fn connect(&mut self, index: usize, route: Route, theirs: CircuitEnd) -> Option<usize> {
+    fn connect(&mut self, index: usize, route: Route, theirs: QueueParameters) -> Option<usize> {
         let member = &mut self.members[index];
         member.theirs = Some(theirs);
         let Err(error) = member.circuit.connect(route, theirs) else { return Some(index) };
