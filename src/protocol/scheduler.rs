@@ -39,7 +39,10 @@ pub(super) fn run<T: Transport>(
 ) -> bool {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return false };
     if let Some(bulk) = channel.bulk.as_deref_mut() {
-        if occasion == Occasion::Post && bulk.may_hold_offers(in_flight) && transport.continues_run() {
+        if occasion == Occasion::Post
+            && bulk.may_hold_offers(in_flight, transport.limits(peer).bulk)
+            && transport.continues_run()
+        {
             return false;
         }
         bulk.begin_turn();

@@ -40,6 +40,14 @@ pub struct BulkThresholds {
     pub single_use: usize,
 }
 
+impl BulkThresholds {
+    /// Whether a message is long enough to be offered. What fits one frame is not, since the fast path would send it.
+    #[inline]
+    pub(crate) fn admits_message(self, len: usize) -> bool {
+        len >= self.kept && len > super::frame::MAX_PAYLOAD
+    }
+}
+
 /// What peers are told once an endpoint has delivered everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloseMode {

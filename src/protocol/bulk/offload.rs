@@ -13,7 +13,6 @@ use crate::protocol::request::RequestKind;
 use crate::protocol::rma;
 use crate::protocol::writer::{Blocked, FrameWriter};
 use crate::sys::buffer::Buffer;
-use crate::transport::frame::MAX_PAYLOAD;
 use crate::transport::{BulkThresholds, Transport};
 
 use super::limits::MOST_CHUNKS;
@@ -80,8 +79,7 @@ impl<T: Transport> Offload<'_, '_, T> {
         let thresholds = self.thresholds();
         let request = &self.in_flight.operations.outgoing(id).request;
         let len = request.buffer.len();
-        // What fits one frame is left out, since the fast path would have sent it.
-        let is_long = |thresholds: &BulkThresholds| len >= thresholds.kept && len > MAX_PAYLOAD;
+        let is_long = |thresholds: &BulkThresholds| thresholds.admits_message(len);
         let Some(thresholds) = thresholds.filter(is_long).filter(|_| !request.buffer.is_owned()) else {
             return Ok(Verdict::InFrames);
         };

@@ -1,11 +1,10 @@
 //! The bulk layer's part of a channel.
 
-use std::ops::RangeInclusive;
-
 use crate::protocol::frame::{BulkFrame, RemoteAddress};
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::operations::{Operation, OperationId};
 use crate::protocol::request::RequestKind;
+use crate::transport::BulkThresholds;
 
 use super::connection::Connection;
 use super::lender::{Lender, LentMemory};
@@ -14,8 +13,8 @@ use super::offers::Offers;
 use super::region_keys::RegionKeys;
 use super::writes::RemoteRange;
 
-/// Shorter messages are eager. Longer ones keep the link busy for longer than their offers take.
-const HELD_LENGTHS: RangeInclusive<usize> = (16 << 10) + 1..=128 << 10;
+/// Longer messages keep the link busy for longer than their offers take.
+const LONGEST_HELD: usize = 128 << 10;
 const LONGEST_BATCH: usize = 8;
 
 /// It is allocated only for a peer with which a bulk transfer has been tried. Dropping it ends all access by the bulk
@@ -54,13 +53,19 @@ impl BulkState {
     /// Whether the message that has just been posted may wait for further ones, because the peer has at least as many
     /// still to read. Offers that leave together share a datagram, and the check of their registrations.
     #[inline(never)]
-    pub(crate) fn may_hold_offers(&self, in_flight: &mut InFlight) -> bool {
+    pub(crate) fn may_hold_offers(
+        &self,
+        in_flight: &mut InFlight,
+        thresholds: Option<BulkThresholds>,
+    ) -> bool {
         let queued = &in_flight.requests.items;
         let is_batch_short = queued.len() < self.lender.len().min(LONGEST_BATCH);
         queued.back().filter(|_| is_batch_short && in_flight.control.is_empty()).is_some_and(|&last| {
             let request = &in_flight.operations.outgoing(last).request;
+            let len = request.buffer.len();
             matches!(request.kind, RequestKind::Message { .. })
-                && HELD_LENGTHS.contains(&request.buffer.len())
+                && len <= LONGEST_HELD
+                && thresholds.is_some_and(|thresholds| thresholds.admits_message(len))
         })
     }
 
