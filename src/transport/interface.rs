@@ -170,6 +170,10 @@ pub trait Transport: Host {
     /// Opens our end of a bulk connection. A session's path can change, so a refusal is not for good.
     fn open_bulk(&mut self, peer: Peer) -> Opened;
 
+    /// Says that the bulk layer has new work. The helper thread then polls soon should the application not, and is left
+    /// asleep while it does.
+    fn note_bulk_work(&mut self);
+
     /// Returns a peer whose bulk connection may have an [alert](crate::bulk::Bulk::alert). Ask after each
     /// [`Self::service`], until there is none.
     fn next_bulk_alert(&mut self) -> Option<Peer>;

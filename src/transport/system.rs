@@ -389,6 +389,12 @@ impl Transport for SystemTransport {
         network.map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory))
     }
 
+    fn note_bulk_work(&mut self) {
+        if let Some(network) = &mut self.network {
+            network.note_rdma_work();
+        }
+    }
+
     fn next_bulk_alert(&mut self) -> Option<Peer> {
         self.network.as_mut()?.rdma.next_alert()
     }

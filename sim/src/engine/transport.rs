@@ -298,6 +298,8 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
         if self.limits(peer).bulk.is_some() { self.adapter.open(peer) } else { Opened::Refused }
     }
 
+    fn note_bulk_work(&mut self) {}
+
     fn next_bulk_alert(&mut self) -> Option<Peer> {
         self.adapter.next_alert()
     }

@@ -37,7 +37,7 @@ impl<T: Transport> Exchange<'_, T> {
         }
         if has_worked && self.state.needs_polling() {
             // Another thread may be asleep, and new work wakes nobody until the connection is armed again.
-            self.transport.wake_helper_soon();
+            self.transport.note_bulk_work();
         }
         has_worked
             || self.in_flight.control.len() != control_before
@@ -121,7 +121,7 @@ impl<T: Transport> Exchange<'_, T> {
         } else {
             mover.register(bulk, single_use, self.in_flight);
         }
-        self.transport.wake_helper_soon();
+        self.transport.note_bulk_work();
     }
 }
 

@@ -74,6 +74,8 @@ pub(super) struct Network {
     buffer: Box<[u8]>,
     /// When the last send ended.
     last_send: Time,
+    /// Until then polls put off the alarm for the sake of RDMA, which has no timer.
+    rdma_busy_until: Time,
     pace: Pace,
     helper: Arc<HelperHandle>,
 }
@@ -143,6 +145,7 @@ impl Network {
             callers: Vec::new(),
             buffer: vec![0; 64 << 10].into(),
             last_send: 0,
+            rdma_busy_until: 0,
             pace: Pace::default(),
             helper,
         })
@@ -185,6 +188,12 @@ impl Network {
         let now = self.now();
         self.helper.alarm.set(now);
         now - std::mem::replace(&mut self.last_send, now) <= SEND_GAP
+    }
+
+    pub(super) fn note_rdma_work(&mut self) {
+        let now = self.now();
+        self.helper.alarm.set(now);
+        self.rdma_busy_until = now + WAKE_HORIZON;
     }
 
     pub(super) fn end_batch(&mut self, peer: Peer, kind: u16) {
@@ -246,7 +255,7 @@ impl Network {
         } else {
             self.engine.deadline().min(self.send_queries(now, directory))
         };
-        if deadline < now + WAKE_HORIZON {
+        if deadline < now + WAKE_HORIZON || now < self.rdma_busy_until {
             self.helper.alarm.put_off(now);
         }
     }
