@@ -1,6 +1,8 @@
 //! The shipping protocol engine on a seeded network with virtual time. `docs/simulation.md` describes the model.
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod carriers;
 pub mod engine;
 pub mod footprint;
 pub mod gpcnet;

@@ -99,8 +99,8 @@ impl Wire for Socket {
     }
 }
 
-struct Deliver<F> {
-    deliver: F,
+pub(crate) struct Deliver<F> {
+    pub deliver: F,
 }
 
 impl<F: FnMut(Rank, RawFrame<'_>)> Sink for Deliver<F> {

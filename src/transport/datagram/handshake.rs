@@ -93,6 +93,10 @@ impl<A: std::fmt::Display> Opening<A> {
 }
 
 impl<W: Wire> DatagramEngine<W> {
+    fn tries_preferred(opening: &Opening<W::Address>) -> bool {
+        opening.candidates.iter().any(|candidate| W::carrier(&candidate.address) == Carrier::Preferred)
+    }
+
     /// Starts a session with `peer`, whose addresses are given best first.
     pub fn dial(
         &mut self,
@@ -129,9 +133,11 @@ impl<W: Wire> DatagramEngine<W> {
         let grants = ByCarrier::from_fn(|carrier| self.grant(carrier));
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         let local = directory.endpoint_of(peer);
-        let best = W::carrier(&opening.candidates[0].address);
-        let head_start =
-            if best == Carrier::Preferred { PREFERRED_ROUNDS - u8::from(opening.is_peer_awake) } else { 1 };
+        let head_start = if Self::tries_preferred(opening) {
+            PREFERRED_ROUNDS - u8::from(opening.is_peer_awake)
+        } else {
+            1
+        };
         opening.awaits_route = false;
         for (index, &Candidate { address, .. }) in opening.candidates.iter().enumerate() {
             let carrier = W::carrier(&address);
@@ -158,7 +164,7 @@ impl<W: Wire> DatagramEngine<W> {
     pub fn preferred_openings(&self) -> impl Iterator<Item = PreferredOpening> {
         let is_preferred =
             |candidate: &Candidate<W::Address>| W::carrier(&candidate.address) == Carrier::Preferred;
-        let openings = self.openings.iter().filter(move |(_, opening)| is_preferred(&opening.candidates[0]));
+        let openings = self.openings.iter().filter(|(_, opening)| Self::tries_preferred(opening));
         openings.map(move |(&peer, opening)| PreferredOpening {
             peer,
             has_basic: !opening.candidates.iter().all(is_preferred),
@@ -166,7 +172,7 @@ impl<W: Wire> DatagramEngine<W> {
         })
     }
 
-    /// Has one of those first contacts try further addresses on the preferred carrier, which get its rounds afresh.
+    /// Has a first contact try further addresses on the preferred carrier, which get its rounds afresh.
     pub fn add_candidates(&mut self, now: Time, peer: Peer, addresses: impl IntoIterator<Item = W::Address>) {
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         for address in addresses {
@@ -222,6 +228,12 @@ impl<W: Wire> DatagramEngine<W> {
         if matches!(kind, Kind::Move | Kind::Moved) {
             return self.handle_move(wire, now, peer, from, header, parameters, directory);
         }
+        if carrier == Carrier::Preferred
+            && self.openings.get(&peer).is_some_and(|opening| !Self::tries_preferred(opening))
+        {
+            // The peer will settle there, so we must not settle for an answer by the basic carrier that comes first.
+            self.add_candidates(now, peer, [from]);
+        }
         if carrier == Carrier::Basic && self.holds_out_for_preferred(now, peer) {
             directory[peer].process = Some(theirs.process());
             return true;
@@ -263,10 +275,8 @@ impl<W: Wire> DatagramEngine<W> {
     /// Call it when the peer says hello or welcome by the basic carrier. Returns true if that must be left unanswered for
     /// now, since the session would open there before the preferred carrier has had its chance.
     fn holds_out_for_preferred(&mut self, now: Time, peer: Peer) -> bool {
-        let prefers = |opening: &&mut Opening<W::Address>| {
-            W::carrier(&opening.candidates[0].address) == Carrier::Preferred
-        };
-        let Some(opening) = self.openings.get_mut(&peer).filter(prefers) else { return false };
+        let opening = self.openings.get_mut(&peer).filter(|opening| Self::tries_preferred(opening));
+        let Some(opening) = opening else { return false };
         if !std::mem::replace(&mut opening.is_peer_awake, true) {
             // The peer may have been asleep until now, so the preferred carrier gets its rounds again.
             opening.rounds = 0;
