@@ -79,17 +79,27 @@ pub(crate) struct DatagramConfig {
     pub circuit_receives: usize,
 }
 
-/// Opens a UD queue pair, with all its receives posted.
+/// Opens a UD queue pair whose number is none of those `taken`, with all its receives posted.
 pub(crate) fn open_datagrams(
     adapter: &Arc<Adapter>,
     config: DatagramConfig,
     partition_index: u16,
+    taken: &[u32],
 ) -> io::Result<(DatagramSender, DatagramReceiver)> {
     let DatagramConfig { mtu, sends, receives, circuit_receives, .. } = config;
     let sends = 1 << sends.ilog2();
     let incoming = Arc::new(ReceiveSlots::new(adapter, receives, GRH_OFFSET, GRH_LEN + mtu, 0)?);
     let completions = Arc::new(WorkCompletionQueue::new(adapter, receives + circuit_receives)?);
-    let pair = Arc::new(QueuePair::new(adapter, sends, completions, Some(Receives::Own(incoming.clone())))?);
+    // Those that will not do are kept meanwhile, or the adapter could hand out their numbers again.
+    let mut rejected = Vec::<QueuePair>::new();
+    let pair = loop {
+        let pair =
+            QueuePair::new(adapter, sends, completions.clone(), Some(Receives::Own(incoming.clone())))?;
+        if !taken.contains(&pair.number()) {
+            break Arc::new(pair);
+        }
+        rejected.push(pair);
+    };
     let queue = SendQueue::new(pair.clone(), sends, mtu)?;
     let shared = Arc::new(Shared { pair, incoming, circuit_receives: OnceLock::new(), config });
     let sender = DatagramSender { shared: shared.clone(), queue };

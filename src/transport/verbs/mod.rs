@@ -160,14 +160,34 @@ impl Verbs {
         self.places[usize::from(number)].is_needed = true;
     }
 
+    /// Opens a rail, unless it is open or was tried lately. Returns true if it has.
+    fn open_rail(&mut self, number: RailNumber) -> bool {
+        if self.rail(number).is_some() || self.places[usize::from(number)].rest_ticks > 0 {
+            return false;
+        }
+        let others: Vec<UdAddress> = self.rails().map(Rail::address).collect();
+        let place = &mut self.places[usize::from(number)];
+        place.rest_ticks = RETRY_TICKS;
+        match Rail::open_again(&place.port, place.gid, &others, &self.setup) {
+            Ok(rail) => {
+                place.port = rail.port.clone();
+                place.gid = rail.gid;
+                place.rail = Some(rail);
+                place.unused_ticks = 0;
+            }
+            Err(error) => log::info!("cannot open {}: {error}", place.port),
+        }
+        place.rail.is_some()
+    }
+
     pub(super) fn open_spares(&mut self, theirs: &ListedRail, search: Search) {
         for number in self.numbers() {
             let is_served =
                 self.routes(theirs).any(|route| self.places[usize::from(route.rail)].shares_subnet(theirs));
-            let place = &mut self.places[usize::from(number)];
+            let place = &self.places[usize::from(number)];
             let is_worthwhile = search == Search::Everywhere || !is_served && place.shares_subnet(theirs);
             if is_worthwhile && theirs.address_from(&place.port, place.gid.value).is_some() {
-                place.open(&self.setup);
+                self.open_rail(number);
             }
         }
     }
@@ -176,7 +196,8 @@ impl Verbs {
     /// they have gone down, come up or changed.
     pub(super) fn service(&mut self, rdma: &mut RdmaPool) -> Vec<RailNumber> {
         let mut changed = Vec::new();
-        for (number, place) in (0..).zip(&mut self.places) {
+        for number in self.numbers() {
+            let place = &mut self.places[usize::from(number)];
             let Some(rail) = &mut place.rail else { continue };
             let checkup = rail.service(rdma);
             if checkup == Checkup::Unchanged {
@@ -186,7 +207,7 @@ impl Verbs {
             rdma.forget_port(rail.port_id());
             if checkup == Checkup::BeyondRepair {
                 place.close(&self.past_costs);
-                place.open(&self.setup);
+                self.open_rail(number);
             }
         }
         changed
@@ -195,7 +216,8 @@ impl Verbs {
     /// Runs the timers. Returns the rails that it has opened.
     pub(super) fn tick(&mut self, rdma: &mut RdmaPool) -> Vec<RailNumber> {
         let mut changed = Vec::new();
-        for (number, place) in (0..).zip(&mut self.places) {
+        for number in self.numbers() {
+            let place = &mut self.places[usize::from(number)];
             place.rest_ticks = place.rest_ticks.saturating_sub(1);
             place.unused_ticks = place.unused_ticks.saturating_add(1);
             let is_spare = usize::from(number) >= self.kept;
@@ -213,14 +235,14 @@ impl Verbs {
                     }
                 }
                 None if is_spare => {}
-                None => changed.extend(place.open(&self.setup).then_some(number)),
+                None => changed.extend(self.open_rail(number).then_some(number)),
             }
         }
         // With all the others down, the best spare that works stands in.
         for number in self.numbers() {
             if usize::from(number) >= self.kept {
                 self.note_use(number);
-                changed.extend(self.places[usize::from(number)].open(&self.setup).then_some(number));
+                changed.extend(self.open_rail(number).then_some(number));
             }
             if self.is_up(number) {
                 break;
@@ -244,24 +266,6 @@ impl Verbs {
 impl Place {
     fn shares_subnet(&self, theirs: &ListedRail) -> bool {
         self.subnet.contains(&theirs.address().gid.to_canonical())
-    }
-
-    /// Opens the rail, unless it is open or was tried lately. Returns true if it has.
-    fn open(&mut self, setup: &Setup) -> bool {
-        if self.rail.is_some() || self.rest_ticks > 0 {
-            return false;
-        }
-        self.rest_ticks = RETRY_TICKS;
-        match Rail::open_again(&self.port, self.gid, setup) {
-            Ok(rail) => {
-                self.port = rail.port.clone();
-                self.gid = rail.gid;
-                self.rail = Some(rail);
-                self.unused_ticks = 0;
-            }
-            Err(error) => log::info!("cannot open {}: {error}", self.port),
-        }
-        self.rail.is_some()
     }
 
     fn close(&mut self, past_costs: &Costs) {

@@ -152,7 +152,7 @@ impl Verbs {
                 }
             })?;
             let Choice { port, gid } = ranking.choices[0];
-            match Rail::open(port, gid, &setup) {
+            match Rail::open(port, gid, &[], &setup) {
                 Ok(first) => {
                     let kept = if pool_budget() < BUDGET_FOR_TWO {
                         1
@@ -198,10 +198,11 @@ impl Verbs {
         };
         let mut places: Vec<Place> = choices.iter().take(MOST_RAILS).map(place).collect();
         places[0].rail = Some(first);
-        for place in &mut places[..kept] {
-            place.open(&setup);
+        let mut verbs = Self { places, kept, setup, past_costs: Costs::default() };
+        for number in verbs.numbers().take(kept) {
+            verbs.open_rail(number);
         }
-        Self { places, kept, setup, past_costs: Costs::default() }
+        verbs
     }
 
     pub(crate) fn arena(&self) -> Option<Arc<Arena>> {

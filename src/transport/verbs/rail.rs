@@ -96,7 +96,13 @@ fn find_again(ports: Vec<VerbsPort>, port: &VerbsPort, gid: Gid) -> io::Result<(
 }
 
 impl Rail {
-    pub(super) fn open(port: &VerbsPort, gid: Gid, setup: &Setup) -> io::Result<Box<Self>> {
+    /// `others` are the addresses of the transport's other rails.
+    pub(super) fn open(
+        port: &VerbsPort,
+        gid: Gid,
+        others: &[UdAddress],
+        setup: &Setup,
+    ) -> io::Result<Box<Self>> {
         let settings = &setup.settings;
         let adapter = Adapter::open(&port.device)?;
         let Some(partition) = choose_partition(adapter.partition_keys(port.number)?, settings.partition)
@@ -105,7 +111,10 @@ impl Rail {
             return Err(io::Error::other(format!("FI_RSFAB_PKEY is not among its partitions {keys:04x?}")));
         };
         let config = setup.datagram_config(&adapter, port, gid)?;
-        let (sender, receiver) = verbs::open_datagrams(&adapter, config, partition.index)?;
+        // Two fabrics can give a host the same LID. Only the queue pair's number then tells peers which rail they reach.
+        let namesakes = others.iter().filter(|other| !port.is_ethernet && other.lid == port.lid);
+        let taken: Vec<u32> = namesakes.map(|other| other.queue).collect();
+        let (sender, receiver) = verbs::open_datagrams(&adapter, config, partition.index, &taken)?;
         setup.helper.add_descriptor(adapter.events());
         setup.helper.add_oneshot(adapter.notifications());
         receiver.arm();
@@ -135,9 +144,14 @@ impl Rail {
     }
 
     /// Opens a port that may have changed since it was described.
-    pub(super) fn open_again(port: &VerbsPort, gid: Gid, setup: &Setup) -> io::Result<Box<Self>> {
+    pub(super) fn open_again(
+        port: &VerbsPort,
+        gid: Gid,
+        others: &[UdAddress],
+        setup: &Setup,
+    ) -> io::Result<Box<Self>> {
         let (port, gid) = find_again(verbs::query_ports(&port.device)?, port, gid)?;
-        Self::open(&port, gid, setup)
+        Self::open(&port, gid, others, setup)
     }
 
     pub(crate) fn adapter(&self) -> &Arc<Adapter> {

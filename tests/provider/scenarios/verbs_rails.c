@@ -77,6 +77,18 @@ SCENARIO(two_fabrics_and_neither_a_second_rail_nor_udp, ON_TWO_FABRICS, .setting
     talk_across();
 }
 
+static void cross_two_fabrics(void) {
+    standin_set_adapters(0, (struct standin_adapter[]){{.fabric = 0}, {.fabric = 1}}, 2);
+    standin_set_adapters(1, (struct standin_adapter[]){{.fabric = 1}, {.fabric = 0}}, 2);
+}
+
+// A host has the same LID on both, and its adapters hand out the same numbers for queue pairs. So a hello
+// for one rail could be answered by the other.
+SCENARIO(two_rails_never_have_one_address, ON_STANDIN, .profiles = "mlx5", .prepare = cross_two_fabrics) {
+    talk_across();
+    CHECK(rank == 0 || TOTAL(1, read_bytes) >= MIB);
+}
+
 static void demand_gids_of_one_host(void) {
     standin_set_adapters(1, &(struct standin_adapter){.needs_grh = true}, 1);
 }
