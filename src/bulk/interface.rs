@@ -179,6 +179,9 @@ pub trait Bulk: Send {
     /// Call this about once a second. It lets the connection notice a device that has stalled or stopped.
     fn count_second(&mut self);
 
+    /// Says that the peer is draining the connection, so that our work on it must not stay stuck for long.
+    fn note_peer_draining(&self);
+
     /// Says that the peer has a region's key, so that the connection may be in use when it seems idle.
     fn expect_unseen_use(&self);
 

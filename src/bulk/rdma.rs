@@ -171,6 +171,10 @@ impl Bulk for Rdma {
         }
     }
 
+    fn note_peer_draining(&self) {
+        self.status.must_drain.set(true);
+    }
+
     fn expect_unseen_use(&self) {
         self.status.has_unseen_use.set(true);
     }

@@ -24,7 +24,7 @@ impl Flag {
 
 #[derive(Default)]
 pub(super) struct Status {
-    /// It is to be renewed or evicted.
+    /// Either side is renewing or evicting it.
     pub must_drain: Flag,
     /// One of its ports is gone, its work is stuck while it drains, or the adapter has stopped one of its queue pairs.
     pub must_end: Flag,

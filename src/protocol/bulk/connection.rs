@@ -218,6 +218,9 @@ impl Connection {
 
     pub(crate) fn on_drained(&mut self) {
         self.is_peer_drained = true;
+        if let Some(bulk) = self.ready() {
+            bulk.note_peer_draining();
+        }
     }
 
     /// Returns true if that ends our connection. It is old news if both sides saw the same failure.

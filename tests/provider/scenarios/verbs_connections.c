@@ -37,6 +37,28 @@ SCENARIO(an_idle_connection_makes_way_for_a_busy_peer, .ranks = 4, .placement = 
     CHECK_EQ(stat_of(stats, "verbs", "connections"), rank == 0 ? 3 : 1);
 }
 
+// Rank 0 sees nothing of the read, and evicts the connection. That must not be left to the watchdog.
+SCENARIO(stuck_work_does_not_hold_up_a_peers_eviction, .ranks = 3, .placement = STANDIN,
+         .setting = "FI_RSFAB_RC_LIMIT=1", .may_warn = LIMIT_REACHED) {
+    enum { WATCHDOG_SECONDS = 10 };
+    struct node *node = JOIN();
+    send_until_one_is_read(node, 1);
+    double start = now();
+    standin_set(device_of(1, STANDIN_EVERY), STANDIN_RC_IGNORED, true);
+    barrier(node);
+    struct transfer *stuck =
+        rank == 2 ? NULL : POST(node, rank == 0 ? SEND : RECEIVE, .peer = 1 - rank, .size = LARGE);
+    catch_up(node, 0, 1);
+    barrier(node);
+    standin_set(device_of(1, STANDIN_EVERY), STANDIN_RC_IGNORED, false);
+    CHECK(!stuck || !stuck->done);
+    send_until_one_is_read(node, 2);
+    if (stuck)
+        finish(node, stuck);
+    CHECK(now() - start < WATCHDOG_SECONDS - 1);
+    node_leave(node);
+}
+
 // A connection must have been idle for a second before it goes, which only a very busy machine brings about
 // here.
 SCENARIO(busy_connections_are_not_evicted, .ranks = 4, .placement = STANDIN, .setting = "FI_RSFAB_RC_LIMIT=1",

@@ -266,6 +266,8 @@ impl Bulk for Connection {
         }
     }
 
+    fn note_peer_draining(&self) {}
+
     fn expect_unseen_use(&self) {}
 
     fn count_served(&self, _: Direction, _: usize) {}
