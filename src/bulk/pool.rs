@@ -112,9 +112,14 @@ impl RdmaPool {
             ),
             _ => match self.open_member(endpoint, peer, routes) {
                 Ok(rdma) => return Some(rdma),
-                Err(error) => warn_once!(
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory => warn_once!(
                     "the RDMA adapter gives no more RC queue pairs ({error}), so large transfers with {label} \
                      {INSTEAD}. Lower FI_RSFAB_RC_LIMIT to share them out, or set it to 0"
+                ),
+                // Most likely the device has just failed, and its event is still to be read.
+                Err(error) => warn_once!(
+                    "RDMA with {label} has failed (no RC queue pair could be made: {error}), so its transfers are \
+                     tried again or copied. See the kernel's log"
                 ),
             },
         }

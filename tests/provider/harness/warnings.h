@@ -28,6 +28,7 @@
 // A scenario may allow these only if it sets `breaks_rdma`.
 // This is any failure but a stall.
 #define RDMA_FAILED "^rsfab: RDMA with " A_PEER " has failed [(]([^t]|t[^h]|the [^a]|the adapter has s)"
+#define RDMA_NOT_CONNECTED "^rsfab: cannot connect an RC queue pair"
 #define RDMA_UNANSWERED "^rsfab: RDMA with " A_PEER " has failed [(]transport retry counter exceeded"
 // Soft-RoCE reports this when it has no route for a packet.
 #define RDMA_NOT_SENT "^rsfab: RDMA with " A_PEER " has failed [(]local QP operation error"

@@ -83,7 +83,7 @@ SCENARIO(busy_connections_are_not_evicted, .ranks = 4, .placement = STANDIN, .se
 }
 
 SCENARIO(rdma_is_tried_again_after_a_failure, ON_STANDIN, .setting = VERBS_ONLY,
-         .warns = "^rsfab: cannot connect an RC queue pair") {
+         .warns = RDMA_NOT_CONNECTED) {
     struct node *node = JOIN();
     catch_up(node, 0, 1);
     catch_up(node, 1, 0);

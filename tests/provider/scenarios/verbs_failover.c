@@ -3,7 +3,8 @@
 
 // Which rank sees what first is a race, so each of these may come or not.
 #define FAULT_WARNINGS                                                                                       \
-    .breaks_rdma = true, .may_warn = PORT_DOWN "|" PORT_FAILED "|" ROUTE_LOST "|" RDMA_FAILED
+    .breaks_rdma = true,                                                                                     \
+    .may_warn = PORT_DOWN "|" PORT_FAILED "|" ROUTE_LOST "|" RDMA_FAILED "|" RDMA_NOT_CONNECTED
 
 // A loaded machine can take longer than the 2 s of a quiet one. RC's own retries would take longer still.
 enum { MOST_SECONDS = 6 };
