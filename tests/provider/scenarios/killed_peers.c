@@ -60,6 +60,9 @@ static void outlive_victims(enum verb verb) {
             give_turn(victim);
             catch_up(node, 0, victim);
             catch_up(node, victim, 0);
+            // Each victim has a host of its own there, which must answer by UDP before a death can show.
+            if (is_on_standin())
+                progress_for(node, 1);
             give_turn(victim);
             double started = now();
             stream(node, verb, victim);

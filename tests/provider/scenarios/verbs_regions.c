@@ -85,6 +85,8 @@ SCENARIO(other_regions_are_lent_by_the_chunk, ON_STANDIN) {
     size_t registrations = TOTAL(1, remote_read.all) + TOTAL(1, remote_write.all);
     barrier(node);
     write_and_read(node, SIZE, 2);
+    // The target counts a read when it hears of its end, which must come before the region's.
+    catch_up(node, 0, 1);
     barrier(node);
     CHECK_EQ(TOTAL(1, remote_read.all) + TOTAL(1, remote_write.all), registrations);
     size_t deregistrations = TOTAL(1, deregistrations);
