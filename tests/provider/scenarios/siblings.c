@@ -99,8 +99,9 @@ SCENARIO(all_talk_to_all, .ranks = 2, .lossy = true, .path = "any") {
 }
 
 // Hundreds of greetings must pass through two sockets, each of which holds about ten. In the slow guest, they
-// also fall due again faster than their answers come.
-SCENARIO(many_make_first_contact_at_once, .ranks = 2, .path = "any") {
+// also fall due again faster than their answers come. The stand-in's fabric needs a processor to keep up,
+// or it rightly passes for a rail that has failed.
+SCENARIO(many_make_first_contact_at_once, .ranks = 2, .path = "any", .greedy = true) {
     struct family family = join_family(OPEN(), MANY / 3, NULL);
     exchange_with_all(&family, TINY);
     leave_family(&family);
