@@ -143,7 +143,7 @@ SCENARIO(are_reached_again_after_a_restart, ON_TWO_HOSTS, .may_warn = PEER_DIED)
         node_close(client);
 }
 
-enum { CLIENT_HOSTS = 10, WAVES = 2, CLIENTS_IN_A_WAVE = 2500, NOTICE_SECONDS = 12 };
+enum { CLIENT_HOSTS = 10, MOST_WAVES = 4, CLIENTS_IN_A_WAVE = 2500, NOTICE_SECONDS = 12 };
 
 static struct node *call_once(void) {
     struct node *node = open_client(address_of(0));
@@ -162,15 +162,14 @@ static void serve_a_wave(struct node *server) {
 
 static void call_in_waves(void) {
     load_provider();
-    for (int wave = 0; wave < WAVES; wave++) {
-        barrier(NULL);
+    while (!all_agree(NULL, true))
         for (int i = 0; i < CLIENTS_IN_A_WAVE / CLIENT_HOSTS; i++)
             live_once(call_once, i % 2);
-    }
 }
 
-// The first wave sizes the server's tables. The second must add next to nothing. Linux sends a host about one
-// ICMP error a second, so most of the killed clients are found by their silence.
+// The server's tables take the size of the largest crowd so far, which depends on how fast a wave came. So
+// waves follow until one adds next to nothing, whereas a leak would grow with each. Linux sends a host about
+// one ICMP error a second, so most of the killed clients are found by their silence.
 SCENARIO(stay_flat_over_five_thousand_clients, .ranks = 1 + CLIENT_HOSTS, .placement = OWN_HOSTS,
          .heavy = true, .setting = "FI_RSFAB_PEER_TIMEOUT=5", .may_warn = PEER_DIED "|" PEER_TIMED_OUT) {
     if (rank != 0) {
@@ -178,22 +177,23 @@ SCENARIO(stay_flat_over_five_thousand_clients, .ranks = 1 + CLIENT_HOSTS, .place
         return;
     }
     struct node *server = open_server(address_of(0));
-    size_t allocated[WAVES], resident[WAVES], descriptors[WAVES];
-    for (int wave = 0; wave < WAVES; wave++) {
-        barrier(server);
+    size_t allocated[MOST_WAVES], resident[MOST_WAVES], descriptors[MOST_WAVES];
+    bool is_flat = false;
+    for (int wave = 0; !all_agree(server, is_flat); wave++) {
+        CHECK(wave < MOST_WAVES);
         serve_a_wave(server);
         progress_for(server, NOTICE_SECONDS);
-        // A server that was short of processor time takes longer to notice.
-        WHILE_WAITING (wave > 0 && allocated_bytes() >= allocated[0] + 64 * CLIENTS_IN_A_WAVE)
-            progress_for(server, 0.1);
         malloc_trim(0);
         allocated[wave] = allocated_bytes();
         resident[wave] = resident_data_bytes();
         descriptors[wave] = open_descriptors();
+        if (wave == 0)
+            continue;
+        note("allocated %zu then %zu, resident %zu then %zu", allocated[wave - 1], allocated[wave],
+             resident[wave - 1], resident[wave]);
+        CHECK_EQ(descriptors[wave], descriptors[0]);
+        is_flat = allocated[wave] < allocated[wave - 1] + 64 * (size_t)CLIENTS_IN_A_WAVE &&
+                  resident[wave] < resident[wave - 1] + MIB;
     }
-    note("allocated %zu then %zu, resident %zu then %zu", allocated[0], allocated[1], resident[0],
-         resident[1]);
-    CHECK(resident[1] < resident[0] + MIB);
-    CHECK_EQ(descriptors[1], descriptors[0]);
     node_close(server);
 }
