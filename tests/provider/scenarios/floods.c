@@ -9,11 +9,11 @@
 #define SMALL_FLOOD .ranks = 2, .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .needs_real_speed = true
 
 enum { KEY = 7 };
-static const size_t MOST_HELD = 150 * MIB;
+static const size_t MOST_HELD = 150 * MIB, MOST_KEPT = 16 * MIB;
 
 // On verbs a first flood also brings two pools of 4 MiB into use: the arena, and the circuits' receives.
-static size_t most_kept(void) {
-    return (is_on_standin() ? 24 : 16) * MIB;
+static size_t most_kept_after_a_flood(void) {
+    return MOST_KEPT + (is_on_standin() ? 8 * MIB : 0);
 }
 
 // Makes one libfabric call, for the message with this number.
@@ -56,14 +56,14 @@ static void inject_until_held_back(struct node *node, injection inject, size_t s
         }
     }
     note("the sender has grown by %zu MiB", (resident_data_bytes() - before) / MIB);
-    CHECK(resident_data_bytes() < before + most_kept());
+    CHECK(resident_data_bytes() < before + MOST_KEPT);
     *accepted() = count;
 }
 
 static void check_memory_returns(struct node *node, size_t before) {
     note("a peak of %zu MiB", peak_resident_bytes() / MIB);
     CHECK(peak_resident_bytes() < MOST_HELD);
-    WHILE_WAITING (resident_data_bytes() > before + most_kept())
+    WHILE_WAITING (resident_data_bytes() > before + most_kept_after_a_flood())
         progress(node);
 }
 
@@ -143,7 +143,7 @@ SCENARIO(full_injects_taken_last_first, .ranks = 2, .heavy = true, .warns = "hol
     for (uint64_t number = MESSAGES; rank == 1 && number-- > 0;)
         receive_message(node, number, INJECT_SIZE);
     CHECK(rank == 1 || peak_resident_bytes() < MOST_HELD);
-    WHILE_WAITING (resident_data_bytes() > before + most_kept())
+    WHILE_WAITING (resident_data_bytes() > before + most_kept_after_a_flood())
         progress(node);
     node_leave(node);
 }
@@ -357,7 +357,7 @@ SCENARIO(fetches_that_outrun_their_answers, .ranks = 2, .heavy = true) {
             most = resident_data_bytes() > most ? resident_data_bytes() : most;
         }
         note("grown by %zu MiB", (most - before) / MIB);
-        CHECK(most < before + most_kept());
+        CHECK(most < before + MOST_KEPT);
     }
     barrier(node);
     region_close(region);
