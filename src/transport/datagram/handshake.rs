@@ -93,8 +93,8 @@ impl<A: std::fmt::Display> Opening<A> {
 }
 
 impl<W: Wire> DatagramEngine<W> {
-    fn tries_preferred(opening: &Opening<W::Address>) -> bool {
-        opening.candidates.iter().any(|candidate| W::carrier(&candidate.address) == Carrier::Preferred)
+    fn tries(opening: &Opening<W::Address>, carrier: Carrier) -> bool {
+        opening.candidates.iter().any(|candidate| W::carrier(&candidate.address) == carrier)
     }
 
     /// Starts a session with `peer`, whose addresses are given best first.
@@ -133,7 +133,7 @@ impl<W: Wire> DatagramEngine<W> {
         let grants = ByCarrier::from_fn(|carrier| self.grant(carrier));
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         let local = directory.endpoint_of(peer);
-        let head_start = if Self::tries_preferred(opening) {
+        let head_start = if Self::tries(opening, Carrier::Preferred) {
             PREFERRED_ROUNDS - u8::from(opening.is_peer_awake)
         } else {
             1
@@ -162,12 +162,10 @@ impl<W: Wire> DatagramEngine<W> {
     }
 
     pub fn preferred_openings(&self) -> impl Iterator<Item = PreferredOpening> {
-        let is_preferred =
-            |candidate: &Candidate<W::Address>| W::carrier(&candidate.address) == Carrier::Preferred;
-        let openings = self.openings.iter().filter(|(_, opening)| Self::tries_preferred(opening));
-        openings.map(move |(&peer, opening)| PreferredOpening {
+        let openings = self.openings.iter().filter(|(_, opening)| Self::tries(opening, Carrier::Preferred));
+        openings.map(|(&peer, opening)| PreferredOpening {
             peer,
-            has_basic: !opening.candidates.iter().all(is_preferred),
+            has_basic: Self::tries(opening, Carrier::Basic),
             is_peer_awake: opening.is_peer_awake,
         })
     }
@@ -229,7 +227,7 @@ impl<W: Wire> DatagramEngine<W> {
             return self.handle_move(wire, now, peer, from, header, parameters, directory);
         }
         if carrier == Carrier::Preferred
-            && self.openings.get(&peer).is_some_and(|opening| !Self::tries_preferred(opening))
+            && self.openings.get(&peer).is_some_and(|opening| !Self::tries(opening, Carrier::Preferred))
         {
             // The peer will settle there, so we must not settle for an answer by the basic carrier that comes first.
             self.add_candidates(now, peer, [from]);
@@ -275,7 +273,7 @@ impl<W: Wire> DatagramEngine<W> {
     /// Call it when the peer says hello or welcome by the basic carrier. Returns true if that must be left unanswered for
     /// now, since the session would open there before the preferred carrier has had its chance.
     fn holds_out_for_preferred(&mut self, now: Time, peer: Peer) -> bool {
-        let opening = self.openings.get_mut(&peer).filter(|opening| Self::tries_preferred(opening));
+        let opening = self.openings.get_mut(&peer).filter(|opening| Self::tries(opening, Carrier::Preferred));
         let Some(opening) = opening else { return false };
         if !std::mem::replace(&mut opening.is_peer_awake, true) {
             // The peer may have been asleep until now, so the preferred carrier gets its rounds again.
@@ -400,8 +398,7 @@ impl<W: Wire> DatagramEngine<W> {
     pub(super) fn tick_openings(&self, elapsed: Duration, directory: &mut Directory) {
         for (&peer, opening) in &self.openings {
             directory.time_first_contact(peer, elapsed, || {
-                let has_basic =
-                    opening.candidates.iter().any(|tried| W::carrier(&tried.address) == Carrier::Basic);
+                let has_basic = Self::tries(opening, Carrier::Basic);
                 let advice = W::advice(if has_basic { Carrier::Basic } else { Carrier::Preferred });
                 format!(": tried {}. Is it stopped, or {advice}", opening.tried())
             });

@@ -184,10 +184,15 @@ impl Network {
         }
     }
 
+    /// Notes a send, and returns whether a pause came before it.
+    fn ends_pause(&mut self, now: Time) -> bool {
+        now - std::mem::replace(&mut self.last_send, now) > SEND_GAP
+    }
+
     pub(super) fn continues_run(&mut self) -> bool {
         let now = self.now();
         self.helper.alarm.set(now);
-        now - std::mem::replace(&mut self.last_send, now) <= SEND_GAP
+        !self.ends_pause(now)
     }
 
     pub(super) fn note_rdma_work(&mut self) {
@@ -198,7 +203,7 @@ impl Network {
 
     pub(super) fn end_batch(&mut self, peer: Peer, kind: u16) {
         let now = self.now();
-        if now - std::mem::replace(&mut self.last_send, now) > SEND_GAP {
+        if self.ends_pause(now) {
             self.engine.note_pause();
         }
         if self.engine.end_batch(peer, kind) {
