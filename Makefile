@@ -9,12 +9,13 @@
 # make simulate     run a congested 1,504-rank job on a simulated network
 # make fuzz         fuzz the datagram protocol and the engine; FUZZ_SECONDS= says for how long
 # make soak         run twenty minutes of mixed traffic with loss and dying peers
+# make test-gpu     run the tests of device memory on this host's GPUs, and time it there
 # make test-packages  build both packages from the source archive with no network, and test those
 # make lint         check formatting and run the linters
 #
 # All but the first two install what they lack: see scripts/setup.
 
-.PHONY: build install uninstall packages demo test test-packages conformance bench bench-modelled simulate fuzz soak lint clean
+.PHONY: build install uninstall packages demo test test-gpu test-packages conformance bench bench-modelled simulate fuzz soak lint clean
 
 build:
 	@scripts/check-build-needs
@@ -46,6 +47,11 @@ test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory build
 	scripts/test
+
+test-gpu:
+	@scripts/setup test
+	@$(MAKE) --no-print-directory build
+	scripts/test-gpu
 
 test-packages:
 	@scripts/setup test

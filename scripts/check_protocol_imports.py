@@ -7,12 +7,12 @@ from pathlib import Path
 
 PROTOCOL = Path(__file__).resolve().parent.parent / "src" / "protocol"
 
-# The protocol may hold memory and fire a signal, and must leave the rest of the machine to its transport.
+# The protocol may hold and copy memory and fire a signal, and must leave the rest of the machine to its transport.
 FORBIDDEN = re.compile(
     r"\b(Instant|SystemTime|SystemTransport|libc|nix|rustix)\b"
     r"|std::(fs|io|net|os|thread)\b"
     r"|crate::(api|progress|settings)\b"
-    r"|crate::sys::(?!buffer|span|signal)\w+"
+    r"|crate::sys::(?!buffer|span|signal|staging)\w+"
 )
 
 

@@ -15,6 +15,8 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     BadState(&'static str),
+    #[error("{0}")]
+    Unsupported(String),
     #[error("memory key {0:#x} is already in use")]
     KeyInUse(u64),
     #[error("cannot {action}: {source}")]
@@ -48,6 +50,8 @@ pub enum Fault {
     UnknownSender,
     /// The members of a group made different calls.
     Mismatch,
+    /// Device memory could not be copied.
+    Device,
 }
 
 /// Why an operation that was accepted has failed. It is reported in the operation's completion.

@@ -7,13 +7,16 @@ pub use crate::bulk::{
 pub use crate::protocol::{
     BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
 };
+pub use crate::sys::buffer::Run;
 pub use crate::transport::directory::{Directory, FailedSession, Process};
 pub use crate::transport::frame::{
     AWAITED, EndpointIndex, FOLLOWED, MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, SessionEnd,
     SessionMerge, Sink, Violation,
 };
 pub use crate::transport::name::EndpointId;
-pub use crate::transport::{BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+pub use crate::transport::{
+    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport,
+};
 
 /// The reliable datagram protocol.
 pub mod datagram {

@@ -12,7 +12,7 @@
 enum { COMPLETION_QUEUE_SIZE = 1024, COMPLETIONS_PER_READ = 16 };
 
 static const uint64_t family_capabilities[] = {
-    [RMA] = FI_RMA, [ATOMICS] = FI_ATOMIC, [COLLECTIVES] = FI_COLLECTIVE};
+    [RMA] = FI_RMA, [ATOMICS] = FI_ATOMIC, [COLLECTIVES] = FI_COLLECTIVE, [DEVICE_MESSAGES] = FI_HMEM};
 
 void require_fabric(ssize_t result, const char *call) {
     if (result < 0)
@@ -43,7 +43,7 @@ struct fi_info *endpoint_find(enum family family) {
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode =
-        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
     hints->fabric_attr->prov_name = strdup(provider);
 
     struct fi_info *info = NULL;

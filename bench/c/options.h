@@ -8,7 +8,7 @@
 enum operation { ROUND_TRIP, STREAM, WRITE, READ, FETCH_ADD, ADD, BARRIER, ALLREDUCE, ALLTOALL };
 
 /* A family is the operations that one backend can be opened for. */
-enum family { MESSAGES, RMA, ATOMICS, COLLECTIVES };
+enum family { MESSAGES, RMA, ATOMICS, COLLECTIVES, DEVICE_MESSAGES };
 
 /* A measurement is what gets reported. */
 enum measurement {

@@ -10,6 +10,14 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
+def size_name(size: int) -> str:
+    for unit, symbol in ((1 << 20, "MiB"), (1 << 10, "KiB")):
+        for offset, suffix in ((0, ""), (-1, " - 1"), (1, " + 1")):
+            if size >= unit and (size - offset) % unit == 0:
+                return f"{(size - offset) // unit} {symbol}{suffix}"
+    return f"{size} B"
+
+
 def _line(row: Row) -> str:
     return f"| {' | '.join(row)} |"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import hosts
-from .markdown import Row, aligned_table, figure
+from .markdown import Row, aligned_table, figure, size_name
 from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
 from .programs import FABRIC
 
@@ -79,14 +79,6 @@ def _measure(options: argparse.Namespace, rails: int) -> Figures:
     )
 
 
-def _name(size: int) -> str:
-    for unit, symbol in ((MIB, "MiB"), (KIB, "KiB")):
-        for offset, suffix in ((0, ""), (-1, " - 1"), (1, " + 1")):
-            if size >= unit and (size - offset) % unit == 0:
-                return f"{(size - offset) // unit} {symbol}{suffix}"
-    return f"{size} B"
-
-
 def _share(size: int, time: float) -> float:
     """This counts the payload alone, against the rate of one link."""
     return size / time / _LINK_BYTES_A_MICROSECOND
@@ -97,13 +89,13 @@ def _table(rails: int, figures: Figures) -> str:
     rows: list[Row] = [[title, "Ping-pong, us", "Stream, us", "Of one link", "First use, us"]]
     for size, stream in figures.stream.items():
         ping_pong, first_use = figure(figures.ping_pong[size]), figure(figures.first_use[size])
-        rows.append([_name(size), ping_pong, figure(stream), f"{_share(size, stream):.1%}", first_use])
+        rows.append([size_name(size), ping_pong, figure(stream), f"{_share(size, stream):.1%}", first_use])
     return aligned_table(rows)
 
 
 def judge_share(stream: Times) -> str:
     share, size = min((_share(size, time), size) for size, time in stream.items() if size >= _WANTED_FROM)
-    return f"{'yes' if share >= _WANTED_SHARE else 'NO'}; the least is {share:.1%}, at {_name(size)}"
+    return f"{'yes' if share >= _WANTED_SHARE else 'NO'}; the least is {share:.1%}, at {size_name(size)}"
 
 
 def judge_order(times: Times) -> str:
@@ -111,13 +103,15 @@ def judge_order(times: Times) -> str:
     for size, time in times.items():
         best, larger = min((other, each) for each, other in times.items() if each >= size)
         if time > best * (1 + _NOISE):
-            found.append(f"{_name(size)} takes {time / best:.2f} times as long as {_name(larger)}")
+            found.append(f"{size_name(size)} takes {time / best:.2f} times as long as {size_name(larger)}")
     return f"YES: {'; '.join(found)}" if found else "no"
 
 
 def _verdicts(by_rails: dict[int, Figures]) -> list[str]:
     one, two = (by_rails[rails].stream for rails in _RAILS)
-    lines = [f"A stream on one rail has {_WANTED_SHARE:.0%} from {_name(_WANTED_FROM)}: {judge_share(one)}."]
+    lines = [
+        f"A stream on one rail has {_WANTED_SHARE:.0%} from {size_name(_WANTED_FROM)}: {judge_share(one)}."
+    ]
     for rails, figures in by_rails.items():
         for kind, times in (("ping-pong", figures.ping_pong), ("stream", figures.stream)):
             where = f"in a {kind} on {rails} rail{'s' * (rails > 1)}"
@@ -125,7 +119,7 @@ def _verdicts(by_rails: dict[int, Figures]) -> list[str]:
                 f"A size is over {_NOISE:.0%} slower than a larger one {where}: {judge_order(times)}."
             )
     ratios = (
-        f"{one[size] / two[size]:.2f} at {_name(size)}" for size in _ROUND_SIZES if size >= _WANTED_FROM
+        f"{one[size] / two[size]:.2f} at {size_name(size)}" for size in _ROUND_SIZES if size >= _WANTED_FROM
     )
     return [*lines, f"Two rails stream so many times as fast as one: {', '.join(ratios)}."]
 

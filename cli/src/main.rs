@@ -5,6 +5,7 @@ mod compare;
 mod doctor;
 mod exports;
 mod findings;
+mod gpu_proof;
 mod kvs;
 mod limits;
 mod manual;

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
 
 use crate::findings::EngineWarnings;
+use crate::gpu_proof;
 use crate::measure::{self, Figures, Order};
 use crate::output::{self, Verdict};
 use crate::plugins;
@@ -49,6 +50,12 @@ pub(crate) enum Experiment {
     },
     /// Move data over the path in FI_RSFAB_PATHS
     Path,
+    Gpus,
+    /// The second process of the last
+    GpuEcho {
+        ordinal: usize,
+        peer: String,
+    },
 }
 
 /// The answer of [`Experiment::Path`].
@@ -68,6 +75,8 @@ pub(crate) fn run(experiment: Experiment) -> Result<Verdict> {
         Experiment::Ucx { file } => answer(libraries::ucx(&file)),
         Experiment::Mpi { file } => answer(crate::sys::mpi::wrong_results(&file)),
         Experiment::Path => answer(prove_path()),
+        Experiment::Gpus => answer(gpu_proof::prove()),
+        Experiment::GpuEcho { ordinal, peer } => gpu_proof::echo(ordinal, &peer).map(|()| Verdict::Healthy),
     }
 }
 

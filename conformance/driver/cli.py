@@ -20,8 +20,9 @@ def parse_arguments() -> argparse.Namespace:
         epilog="FABTESTS and FABTESTS_1_17 name the prefixes of installed fabtests. See docs/conformance.md.",
     )
     paths = [route.value for route in Route]
+    usual = [name for name, suite in SUITES.items() if not suite.needs_a_gpu]
     parser.add_argument(
-        "--suite", nargs="+", choices=SUITES, default=list(SUITES), metavar="NAME", help=", ".join(SUITES)
+        "--suite", nargs="+", choices=SUITES, default=usual, metavar="NAME", help=", ".join(SUITES)
     )
     parser.add_argument(
         "--path", nargs="+", choices=paths, default=paths, metavar="NAME", help=", ".join(paths)

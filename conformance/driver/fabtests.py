@@ -28,6 +28,17 @@ LONG_SECONDS = 900
 LONG_ARRAYS = ("standard", "threaded")
 # How long the rest of a job may outlive a process that failed.
 GRACE_SECONDS = 2
+# runfabtests.sh has no entry with device memory. These are the programs that its pytest suite runs so.
+WITH_DEVICE_MEMORY = (
+    "fi_rdm_pingpong -v -I 5",
+    "fi_rdm_tagged_pingpong -v -I 5",
+    "fi_rdm_tagged_pingpong -v -I 5 -U",
+    "fi_rdm_tagged_bw -v -I 5",
+    "fi_rma_bw -e rdm -o write -I 5",
+    "fi_rma_bw -e rdm -o writedata -v -I 5",
+    "fi_rma_bw -e rdm -o read -v -I 5",
+    "fi_unexpected_msg -e rdm -v -I 5",
+)
 DECLINED = ({errno.ENODATA}, {errno.ENOSYS})
 
 
@@ -169,6 +180,17 @@ def entries(variable: str, arrays: Sequence[str], route: Route) -> Entries:
         entry: partial(starters.get(array, tests.pair), entry)
         for array in arrays
         for entry in tests.listed(array)
+    }
+
+
+def cuda_entries(route: Route) -> Entries:
+    tests = Fabtests(CURRENT, route, lengthy=False)
+    tests.env["FI_RSFAB_CUDA"] = "1"
+    # fabtests loads libcudart by itself.
+    tests.env["LD_LIBRARY_PATH"] += f":{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    return {
+        entry: partial(tests.pair, entry)
+        for entry in (f"{command} -D cuda" for command in WITH_DEVICE_MEMORY)
     }
 
 

@@ -56,6 +56,8 @@ class Suite:
     entries: Callable[[Route], Entries]
     # The variable that names the fabtests it needs.
     prefix_variable: str | None = None
+    # Such a suite runs only when it is named.
+    needs_a_gpu: bool = False
 
 
 @dataclass(frozen=True)

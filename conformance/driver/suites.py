@@ -37,6 +37,7 @@ SUITES = {
         from_fabtests(
             "quick-1.17", SHM_AND_UDP, "unit", "neg_unit", "functional", "short", variable=fabtests.OLD
         ),
+        Suite("cuda", SHM_AND_UDP, fabtests.cuda_entries, fabtests.CURRENT, needs_a_gpu=True),
         *RUST_SUITES,
         Suite("mpi4py", (Route.SHM,), mpi4py_suite.entries),
         Suite("applications", WITH_LOSS, applications.entries),

@@ -185,7 +185,16 @@ impl Domain {
 
     /// When this returns, no peer touches the region any more.
     pub fn deregister(&self, key: u64) -> Result<()> {
-        self.control(|state| state.engine.deregister(key))
+        let is_revoking = self.control(|state| {
+            state.engine.deregister(key);
+            state.engine.is_revoking()
+        })?;
+        if is_revoking { self.await_revocations() } else { Ok(()) }
+    }
+
+    /// Waits until no peer copies device memory that has been withdrawn. Nothing but its death stops a peer that is silent.
+    pub(super) fn await_revocations(&self) -> Result<()> {
+        progress::linger(Duration::MAX, |_| self.control(State::continue_revoking))
     }
 
     /// Has each write to a region counted.

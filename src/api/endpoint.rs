@@ -100,8 +100,9 @@ impl Endpoint {
         self.domain.control(|state| {
             state.triggers.forget_context(self.handle, self.context_index, side);
             state.endpoint(self.handle)?.close_context(self.context_index, side);
-            Ok(())
-        })?
+            Result::Ok(())
+        })??;
+        self.domain.await_revocations()
     }
 
     fn control<R>(&self, work: impl FnOnce(&mut Borrowed<'_>) -> R) -> Result<R> {

@@ -35,7 +35,7 @@ pub use crate::protocol::{
     GroupHandle, HANDLERS, INJECT_LIMIT, OnJoined, PeekMode, Polled, ProgressModel, Receive, RegionOptions,
     RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
 };
-pub use crate::sys::buffer::{Buffer, DescriptorId};
+pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
 pub use crate::sys::lock::Serialized;
 pub use crate::sys::locked;
 pub use crate::sys::pages::read_if_mapped;

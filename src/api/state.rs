@@ -41,6 +41,15 @@ impl State {
         }
     }
 
+    /// Makes progress if some peer has yet to stop copying memory that has been withdrawn.
+    pub(super) fn continue_revoking(&mut self) -> CloseStep {
+        if !self.engine.is_revoking() {
+            return CloseStep::DONE;
+        }
+        self.service();
+        CloseStep { is_done: false, has_worked: self.progress(), delivered: 0 }
+    }
+
     /// Makes progress, and takes one step of closing each of these endpoints.
     pub(super) fn continue_close(&mut self, handles: &[EndpointHandle], request: CloseRequest) -> CloseStep {
         self.service();

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use crate::sys::buffer::Buffer;
+use crate::sys::device_buffer::Run;
 use crate::sys::span::Span;
+use crate::transport::frame::Violation;
 
 use super::route::MOST_ROUTES;
 
@@ -82,6 +84,7 @@ pub struct Registration {
     /// This names the first byte.
     pub remote: RemoteMemory,
     pub len: usize,
+    pub is_on_device: bool,
     /// Only the bulk layer knows what these are.
     pub pins: ArrayVec<Arc<dyn Any + Send + Sync>, MOST_ROUTES>,
 }
@@ -97,8 +100,8 @@ pub struct WorkRequest<'a> {
     pub direction: Direction,
     /// These bytes stay in use until the work has finished or the connection is dropped. The bulk layer may move only
     /// the first of them.
-    pub local: Span<'a>,
-    /// It covers those bytes. Without it they go through a bounce buffer.
+    pub local: Run<'a>,
+    /// It covers those bytes. Without it they are in host memory, and go through a bounce buffer.
     pub registration: Option<&'a Registration>,
     /// The bytes from here lie in one chunk of the peer's.
     pub remote: RemoteMemory,
@@ -136,7 +139,7 @@ pub enum Opened {
 ///
 /// Each side opens one, sends the other its [`Self::parameters`], and passes the other's to [`Self::connect`]. Then the
 /// side that lends memory registers it and sends the keys, and the other calls [`Self::post`] and [`Self::poll`].
-/// Dropping the connection ends all access through it, ours and the peer's.
+/// Dropping the connection ends our access through it, and the peer's if that [can be](Self::is_access_revocable).
 pub trait Bulk: Send {
     /// Returns what the other end must know, which fits one frame. Call it before [`Self::connect`].
     fn parameters(&self) -> Vec<u8>;
@@ -163,6 +166,25 @@ pub trait Bulk: Send {
     /// Connections for which this is the same can share registrations.
     fn domains(&self) -> [usize; MOST_ROUTES];
 
+    /// Returns something that the other end must hear before it gets further keys. It fits one frame.
+    fn take_notice(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Whether there is such a notice. One can come of a registration, and of [`Self::count_second`].
+    fn has_notices(&self) -> bool {
+        false
+    }
+
+    fn on_notice(&mut self, _notice: Span<'_>) -> Result<(), Violation> {
+        Err(Violation(&"a notice that its connection has no use for"))
+    }
+
+    /// Whether dropping this end stops the peer's work. Otherwise that goes on until the peer has dropped its own.
+    fn is_access_revocable(&self) -> bool {
+        true
+    }
+
     /// Starts the work and returns its length, which is not 0. Returns `None` if there is no room until some has
     /// finished.
     fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError>;
@@ -186,7 +208,7 @@ pub trait Bulk: Send {
     fn expect_unseen_use(&self);
 
     /// Adds bytes that the peer has moved to the statistics, since its work leaves no other trace on this side.
-    fn count_served(&self, peers_direction: Direction, len: usize);
+    fn count_served(&self, peers_direction: Direction, len: usize, is_on_device: bool);
 
     /// Adds a frame that steers a transfer to the statistics.
     fn count_frame(&self);

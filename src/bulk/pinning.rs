@@ -60,15 +60,16 @@ fn gather(
     get: impl Fn(&Arc<Adapter>, Wanted<'_>) -> Option<Arc<Pin>>,
 ) -> Option<Registration> {
     let Part { buffer, offset, end, usage } = part;
-    let run = buffer.run_at(offset).take(end - offset);
+    let run = buffer.place_at(offset).take(end - offset);
     let (access, scope) = rights(usage);
     let wanted = Wanted { buffer, offset, len: run.len().min(most), access, scope, checked };
     let used = rails::for_len(rails, wanted.len);
-    let address = run.start().addr() as u64;
+    let address = run.address() as u64;
     let mut registration = Registration {
         remote: RemoteMemory { address, remote_key: 0 },
         // The peer tells by a chunk's length how many keys it has.
         len: if used.len() < rails.len() { wanted.len } else { run.len() },
+        is_on_device: buffer.is_on_device(),
         pins: ArrayVec::new(),
     };
     for (index, rail) in used.iter().enumerate() {

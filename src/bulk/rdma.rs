@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::memory::{self, Checked};
+use crate::stat::DeviceMeans;
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::sys::verbs::{self, Costs, QueueError};
@@ -131,6 +132,9 @@ impl Bulk for Rdma {
         } else {
             self.post_on_rail(0, &WorkRequest { local, ..work })?;
         }
+        if work.registration.is_some_and(|registration| registration.is_on_device) {
+            DeviceMeans::Rdma.count(local.len());
+        }
         self.status.was_used.set(true);
         self.status.has_work.set(true);
         Ok(Some(local.len()))
@@ -179,7 +183,10 @@ impl Bulk for Rdma {
         self.status.has_unseen_use.set(true);
     }
 
-    fn count_served(&self, peers_direction: Direction, len: usize) {
+    fn count_served(&self, peers_direction: Direction, len: usize, is_on_device: bool) {
+        if is_on_device {
+            DeviceMeans::Rdma.count(len);
+        }
         self.status.was_used.set(true);
         match peers_direction {
             Direction::Read => self.costs().rdma_sent_bytes.add(len),

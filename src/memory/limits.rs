@@ -14,6 +14,9 @@ const PARTS_OF_THE_LIMIT: usize = 4;
 /// Without a limit the cache takes this part of the host's memory.
 const PARTS_OF_THE_HOST: usize = 8;
 
+/// Device memory is pinned already, and the GPU says when its window for adapters is full.
+pub(super) const DEVICE_BOUNDS: Bounds = Bounds { entries: MOST_ENTRIES, bytes: usize::MAX / 2 };
+
 static SETTING: OnceLock<Option<usize>> = OnceLock::new();
 
 /// Takes `FI_RSFAB_CACHE_LIMIT`, where `None` is `auto`. Only the first call counts.

@@ -1,13 +1,14 @@
 //! Registrations of the application's memory, which are kept so that a buffer that is used again costs none.
 //!
 //! A buffer that comes with a descriptor is served by its region's registration (`descriptors.rs`). Any other is served by
-//! the cache (`cache.rs`), which has the kernel watch its pages. Both belong to the process, and so to all its domains. A
-//! forked child starts with neither, and leaves its parent's alone.
+//! the cache (`cache.rs`), which has the kernel watch its pages, or if it is on a GPU by `device.rs`. All belong to the
+//! process, and so to all its domains. A forked child starts with none, and leaves its parent's alone.
 //!
 //! Calls for one adapter must not overlap, which its domain's lock sees to.
 
 mod cache;
 mod descriptors;
+mod device;
 mod limits;
 mod monitor;
 mod store;
@@ -30,6 +31,7 @@ use crate::sys::verbs::{Access, Adapter, Pin, may_pins_outlast_their_use};
 use cache::Cache;
 pub(crate) use cache::Checked;
 use descriptors::Descriptors;
+use device::DeviceCache;
 pub(crate) use limits::set_cache_limit;
 use store::Key;
 pub(crate) use store::Scope;
@@ -43,6 +45,7 @@ struct Registrations {
     descriptor_limit: OnceLock<usize>,
     /// This is set at the first RDMA transfer, to `None` if the process cannot have a cache.
     cache: OnceLock<Option<Cache<Pin>>>,
+    device_cache: Mutex<DeviceCache>,
 }
 
 /// The part of a buffer that an adapter is to reach.
@@ -61,8 +64,8 @@ impl Wanted<'_> {
     /// Returns `None` if there are no such bytes that the application has lent.
     #[inline]
     fn key(&self, adapter: &Arc<Adapter>) -> Option<Key> {
-        let run = self.buffer.run_at(self.offset).take(self.len);
-        let start = run.start().addr();
+        let run = self.buffer.place_at(self.offset).take(self.len);
+        let start = run.address();
         let (end, adapter) = (start.checked_add(run.len())?, Arc::as_ptr(adapter).addr());
         let is_lent = !self.buffer.is_owned() && !run.is_empty();
         is_lent.then_some(Key { start, end, adapter, scope: self.scope, access: self.access })
@@ -78,8 +81,12 @@ pub(crate) fn new_scope() -> u64 {
 /// Never registers. The pin covers at least what is wanted, and may cover more.
 pub(crate) fn find(adapter: &Arc<Adapter>, wanted: Wanted<'_>) -> Option<Arc<Pin>> {
     let (process, key) = (PROCESS.existing()?, wanted.key(adapter)?);
-    let described = wanted.buffer.descriptor().and_then(|id| locked(&process.descriptors).find(id, &key));
-    let pin = described.or_else(|| process.started_cache()?.find(&key, wanted.checked))?;
+    let pin = if wanted.buffer.is_on_device() {
+        locked(&process.device_cache).find(wanted.buffer.shareable_run_at(wanted.offset)?.allocation, &key)?
+    } else {
+        let described = wanted.buffer.descriptor().and_then(|id| locked(&process.descriptors).find(id, &key));
+        described.or_else(|| process.started_cache()?.find(&key, wanted.checked))?
+    };
     adapter.costs.cache_hits.add(1);
     Some(pin)
 }
@@ -97,6 +104,10 @@ pub(crate) fn register(
     let key = wanted.key(adapter).ok_or(io::ErrorKind::InvalidInput)?;
     adapter.costs.cache_misses.add(1);
     let process = PROCESS.get()?.value;
+    if wanted.buffer.is_on_device() {
+        let run = wanted.buffer.shareable_run_at(wanted.offset);
+        return Ok(run.and_then(|run| locked(&process.device_cache).register(adapter, run.allocation, key)));
+    }
     let described = wanted.buffer.descriptor().and_then(|id| process.keep_described(adapter, id, &key));
     match described.or_else(|| process.keep_in_cache(adapter, key)) {
         None if may_pin_once => Ok(Some(Arc::new(pin(adapter, &key)?))),
@@ -106,6 +117,11 @@ pub(crate) fn register(
 
 /// Returns whether a registration of this buffer is likely to be kept. The first call starts the monitor.
 pub(crate) fn may_keep(buffer: &Buffer) -> bool {
+    if buffer.is_on_device() {
+        let found = PROCESS.get().ok().zip(buffer.shareable_run_at(0));
+        return found
+            .is_some_and(|(process, run)| locked(&process.value.device_cache).may_keep(run.allocation));
+    }
     let run = buffer.run_at(0);
     let pages = pages_around(run.start().addr()..run.start().addr() + run.len());
     let cache = || PROCESS.get().ok()?.value.cache();
@@ -127,8 +143,8 @@ pub(crate) fn with_room<P>(bytes: usize, mut register: impl FnMut() -> io::Resul
 
 /// Drops every kept registration of a scope, so that a closed region is out of its peers' reach.
 pub(crate) fn forget_scope(scope: u64) {
-    if let Some(cache) = started_cache() {
-        cache.forget(|key| key.scope == Scope::Region(scope));
+    if let Some(process) = PROCESS.existing() {
+        process.forget(|key| key.scope == Scope::Region(scope));
     }
 }
 
@@ -137,15 +153,17 @@ pub(crate) fn forget_adapter(adapter: &Arc<Adapter>) {
     let Some(process) = PROCESS.existing() else { return };
     let adapter = Arc::as_ptr(adapter).addr();
     locked(&process.descriptors).forget_adapter(adapter);
+    process.forget(|key| key.adapter == adapter);
     if let Some(cache) = process.started_cache() {
-        cache.forget(|key| key.adapter == adapter);
         cache.rest();
     }
 }
 
 /// Releases what has gone stale. It is due about ten times a second.
 pub(crate) fn collect() {
-    if let Some(cache) = started_cache() {
+    let Some(process) = PROCESS.existing() else { return };
+    locked(&process.device_cache).collect();
+    if let Some(cache) = process.started_cache() {
         cache.collect();
     }
 }
@@ -198,6 +216,13 @@ impl Registrations {
     #[inline]
     fn started_cache(&self) -> Option<&Cache<Pin>> {
         self.cache.get()?.as_ref()
+    }
+
+    fn forget(&self, is_unwanted: impl Fn(&Key) -> bool) {
+        locked(&self.device_cache).forget(&is_unwanted);
+        if let Some(cache) = self.started_cache() {
+            cache.forget(is_unwanted);
+        }
     }
 
     fn cache(&self) -> Option<&Cache<Pin>> {

@@ -9,7 +9,7 @@
 use crate::arithmetic::Op;
 use crate::bulk::Access;
 use crate::completion::Flags;
-use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
+use crate::sys::buffer::{Buffer, CudaError, WIDEST_ELEMENT};
 use crate::sys::span::{Span, SpanMut};
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
@@ -19,7 +19,7 @@ use super::frame::{AtomicHeader, Frame, Hints, RmaHeader};
 use super::in_flight::{Expected, Fetched, Response};
 use super::limits::ATOMIC_LIMIT;
 use super::operations::Stage;
-use super::regions::RegionRange;
+use super::regions::{self, RegionRange};
 use super::request::{Atomic, Request, ShortAtomic};
 use super::writer::{Blocked, FrameWriter, send_frame};
 use super::{report, response};
@@ -136,7 +136,15 @@ pub(super) fn on_atomic(
         }
     };
     let is_counted = range.is_counted && access.contains(Access::WRITE);
-    if fetches {
+    if range.memory.is_on_device() {
+        match apply_on_device(range, header, payload) {
+            Ok(response) => in_flight.push_response(response),
+            Err(error) => {
+                in_flight.push_response(Response::Nak(regions::region_failed(&error)));
+                return Ok(());
+            }
+        }
+    } else if fetches {
         let mut fetched = Fetched::with_capacity(len);
         apply(range, &header, payload, |old| fetched.push(old));
         in_flight.push_response(Response::Fetched(fetched));
@@ -150,6 +158,24 @@ pub(super) fn on_atomic(
         scope.resources.regions.count_write(rma.remote.key);
     }
     reported
+}
+
+/// Open MPI sends atomics to a window wherever that is, and aborts if one fails. So they are applied to a copy.
+#[cold]
+#[inline(never)]
+fn apply_on_device(
+    range: RegionRange<'_>,
+    header: AtomicHeader,
+    payload: Span<'_>,
+) -> Result<Response, CudaError> {
+    let len = header.rma.len as usize;
+    let mut fetched = Fetched::with_capacity(len);
+    range.memory.update_through_host(range.offset..range.offset + len, |memory| {
+        apply(RegionRange { memory, offset: 0, is_counted: false }, &header, payload, |old| {
+            fetched.push(old)
+        });
+    })?;
+    Ok(if header.fetches { Response::Fetched(fetched) } else { Response::Ack { count: 1 } })
 }
 
 /// Changes each element in one step, and gives `keep` what it was.

@@ -1,11 +1,12 @@
 //! The protocol's state for each session: its queues, its throttles and its bulk connection.
 
+use crate::transport::Transport;
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::name::PeerKey;
 
 use super::bulk::state::BulkState;
 use super::frame::RemoteAddress;
-use super::in_flight::InFlight;
+use super::in_flight::{InFlight, Revocation};
 use super::limits::Throttle;
 use super::request::Request;
 
@@ -60,6 +61,19 @@ impl Channel {
     #[inline(always)]
     pub(crate) fn holds_back_atomic(&self, start: RemoteAddress, len: usize) -> bool {
         self.bulk.as_ref().is_some_and(|bulk| bulk.holds_back(start, len, self.in_flight.as_deref()))
+    }
+
+    /// Whether the peer may still be copying memory that has been withdrawn from it. It stops, and waits for its copies,
+    /// before it consumes our Disconnect.
+    pub(crate) fn is_revoking<T: Transport>(&mut self, transport: &mut T, peer: Peer) -> bool {
+        let Some(in_flight) = &mut self.in_flight else { return false };
+        if in_flight.revocation == Some(Revocation::Queued) && in_flight.control.is_empty() {
+            in_flight.revocation = Some(Revocation::Sent(transport.sent(peer)));
+        }
+        in_flight.revocation.take_if(
+            |state| matches!(*state, Revocation::Sent(mark) if transport.consumed(peer).has_reached(mark)),
+        );
+        in_flight.revocation.is_some()
     }
 
     /// Whether polls must work on it though no frame comes.

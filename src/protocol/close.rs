@@ -3,12 +3,13 @@
 use crate::completion::Flags;
 use crate::sys::buffer::Buffer;
 use crate::transport::frame::Peer;
-use crate::transport::{CloseRequest, Transport};
+use crate::transport::{CloseMode, CloseRequest, Transport};
 
 use super::channel::Channel;
 use super::completions::{Completions, NO_CONTEXT_INDEX, Side};
 use super::endpoint::Scope;
-use super::in_flight::{Control, Expected, InFlight};
+use super::frame::Refusal;
+use super::in_flight::{Arriving, ArrivingKind, Control, Expected, InFlight};
 use super::matching::message::MatchedReceive;
 use super::matching::multi_receive::MultiReceives;
 use super::operations::{Operation, OperationId, Stage};
@@ -87,7 +88,10 @@ fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed) 
         {
             bulk.close(channel.in_flight.get_or_insert_default());
         }
-        if channel.in_flight.is_some() {
+        if let Some(in_flight) = &channel.in_flight {
+            if let Some(Arriving { kind: ArrivingKind::Write { header, .. }, .. }) = &in_flight.arriving {
+                scope.resources.regions.settle(header.remote.key);
+            }
             let completions = &mut scope.endpoint.completions;
             withdraw_from_channel(channel, completions, &mut scope.resources.multi_receives, closed);
             scope.channels.schedule(peer);
@@ -139,7 +143,7 @@ fn withdraw_request(in_flight: &mut InFlight, id: OperationId) {
         Stage::Queued if is_started => {
             request.buffer = Buffer::EMPTY;
             in_flight.pop_request(Stage::AwaitingResponse);
-            in_flight.control.push_front(Control::Abort);
+            in_flight.control.push_front(Control::Abort(Refusal::Closing));
             if is_message {
                 in_flight.operations.remove(id);
             } else {
@@ -182,6 +186,12 @@ pub(super) fn step<T: Transport>(
 ) -> CloseProgress {
     let endpoint = scope.endpoint.index();
     let peers: Vec<Peer> = transport.directory().peers(endpoint).collect();
+    // Unless the process is ending, its memory may be reused. So no patience runs out for a peer that can still copy it.
+    if request.mode == CloseMode::Goodbye
+        && peers.iter().any(|&peer| scope.channels.get(peer).is_revoking(transport, peer))
+    {
+        return CloseProgress { is_done: false, delivered: 0 };
+    }
     let mut has_sent_all = true;
     let mut delivered = 0u32;
     for peer in peers {

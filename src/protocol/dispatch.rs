@@ -129,7 +129,7 @@ fn on_frame(
             reassembly::on_first(scope, from, kind, len, payload)
         }
         Frame::Continuation => reassembly::on_continuation(scope, from, payload),
-        Frame::Abort => reassembly::on_abort(scope, from),
+        Frame::Abort(refusal) => reassembly::on_abort(scope, from, refusal),
         Frame::Throttle(throttle) => {
             scope.channels.get(from.peer).throttle = throttle;
             Ok(())

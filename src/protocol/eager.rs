@@ -21,7 +21,7 @@ use super::in_flight::ArrivingKind;
 use super::limits::LONGEST_EAGER;
 use super::matching::message::{Body, Envelope, MatchedReceive};
 use super::request::{CompletionInfo, Receive, Request, ShortMessage};
-use super::writer::{Blocked, FrameWriter, send_frame};
+use super::writer::{FrameWriter, Halt, RequestProgress, send_frame};
 use super::{report, unexpected};
 
 // Sending.
@@ -68,12 +68,14 @@ pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     tag: u64,
-    progress: &mut Option<usize>,
-) -> Result<(), Blocked> {
+    progress: RequestProgress<'_>,
+) -> Result<(), Halt> {
     let header = request.message_header(tag);
     let hints = Hints::of(request.flags());
     match request.buffer.whole() {
-        Some(payload) if payload.len() <= MAX_PAYLOAD => writer.send(Frame::Eager(header), hints, payload),
+        Some(payload) if payload.len() <= MAX_PAYLOAD => {
+            Ok(writer.send(Frame::Eager(header), hints, payload)?)
+        }
         _ => {
             let first = Frame::EagerFirst { header, len: request.buffer.len() as u64 };
             writer.stream_request(first, hints, &request.buffer, progress)

@@ -217,10 +217,18 @@ impl<T: Transport> Engine<T> {
         self.shared.resources.regions.insert(key, options)
     }
 
-    /// When this returns, no peer touches the region any more.
+    /// No peer touches the region any more, once [`Self::is_revoking`] is false.
     pub fn deregister(&mut self, key: u64) {
         self.withdraw_from_bulk(key);
         self.shared.resources.regions.remove(key);
+    }
+
+    /// Whether some peer has yet to stop copying the device memory of a region or a context that has been closed. Make
+    /// progress until none has, which ends at the latest when that peer dies.
+    pub fn is_revoking(&mut self) -> bool {
+        self.multiplexers.iter_mut().any(|(_, Multiplexer { channels, transport, .. })| {
+            channels.peers_with_bulk().into_iter().any(|peer| channels.get(peer).is_revoking(transport, peer))
+        })
     }
 
     /// Has each write to a region counted.

@@ -71,8 +71,8 @@ pub enum Frame {
     },
     /// The next part of the request under way.
     Continuation,
-    /// Says that the rest of the request under way will not come, because its sender is closing.
-    Abort,
+    /// Says that the rest of the request under way will not come, and why.
+    Abort(Refusal),
     /// A control frame which says that an RTS has been matched, and how much of its payload has room.
     Cts {
         id: u64,
@@ -156,6 +156,8 @@ pub enum BulkFrame {
     Disconnect,
     /// Says that the sender has no work on the connection and will post none, and asks the same of its receiver.
     Drained,
+    /// Its payload is for the other end of the connection, which alone knows what it means.
+    Notice,
     /// Takes the place of a write or a read.
     Rma { transfer: u64, direction: Direction, header: RmaHeader },
     /// The mover asks for the keys of `len` bytes at `from`. The number of a message's transfer is the id of its RTS.
@@ -194,6 +196,7 @@ pub enum Refusal {
     Forbidden,
     OutOfBounds,
     Closing,
+    DeviceFailed,
 }
 
 /// What the transport is told about a frame, so that it can batch and acknowledge well.
@@ -257,6 +260,7 @@ enum BulkStep {
     RevokeKey,
     Done,
     Drained,
+    Notice,
 }
 
 #[inline(always)]
@@ -296,7 +300,7 @@ impl Frame {
             Self::Collective { header, len } => send(request(Opcode::Collective), &header.words(len)),
             Self::Active { handler } => send(request(Opcode::Active) | selecting(handler), &[]),
             Self::Continuation => send(plain(Opcode::Continuation), &[]),
-            Self::Abort => send(plain(Opcode::Abort), &[]),
+            Self::Abort(refusal) => send(plain(Opcode::Abort), &[refusal as u64]),
             Self::Cts { id, len } => send(plain(Opcode::Cts), &[id, len]),
             Self::Throttle(throttle) => send(plain(Opcode::Throttle), &[throttle as u64]),
             Self::Bulk(frame) => frame.encode(plain(Opcode::Bulk), send),
@@ -327,7 +331,7 @@ impl Frame {
             Opcode::Collective => Self::Collective { header: CollectiveHeader::decode(words), len: word(4) },
             Opcode::Active => Self::Active { handler: selector_of(kind) },
             Opcode::Continuation => Self::Continuation,
-            Opcode::Abort => Self::Abort,
+            Opcode::Abort => Self::Abort(Refusal::try_from(word(0)).map_err(|_| MALFORMED)?),
             Opcode::Cts => Self::Cts { id: word(0), len: word(1) },
             Opcode::Throttle => {
                 let level = u8::try_from(word(0)).ok().and_then(|level| Throttle::try_from(level).ok());
@@ -442,6 +446,7 @@ impl BulkFrame {
             Self::Unavailable { connect } => (kind(BulkStep::Unavailable), &[connect]),
             Self::Disconnect => (kind(BulkStep::Disconnect), &[]),
             Self::Drained => (kind(BulkStep::Drained), &[]),
+            Self::Notice => (kind(BulkStep::Notice), &[]),
             Self::Cts { transfer, from, len } => (kind(BulkStep::Cts), &[transfer, from, len]),
             Self::Rma { transfer, direction, header } => {
                 let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
@@ -480,6 +485,7 @@ impl BulkFrame {
             BulkStep::Unavailable => Self::Unavailable { connect: word(0) },
             BulkStep::Disconnect => Self::Disconnect,
             BulkStep::Drained => Self::Drained,
+            BulkStep::Notice => Self::Notice,
             BulkStep::Cts => Self::Cts { transfer: word(0), from: word(1), len: word(2) },
             BulkStep::Write => rma(Direction::Write, kind),
             BulkStep::Read => rma(Direction::Read, kind & !DATA),
@@ -511,6 +517,7 @@ impl Refusal {
             Self::UnknownKey => Fault::UnknownKey,
             Self::Forbidden | Self::OutOfBounds => Fault::AccessDenied,
             Self::Closing => Fault::PeerClosed,
+            Self::DeviceFailed => Fault::Device,
         }
     }
 
@@ -521,6 +528,7 @@ impl Refusal {
             Self::Forbidden => "did not register that memory region for this kind of access",
             Self::OutOfBounds => "refused an access outside the bounds of its memory region",
             Self::Closing => "closed its endpoint during the transfer",
+            Self::DeviceFailed => "could not copy its device memory",
         }
     }
 }
@@ -554,6 +562,6 @@ mod tests {
                 });
             }
         }
-        assert_eq!(variants.len(), 15 + 14);
+        assert_eq!(variants.len(), 15 + 15);
     }
 }

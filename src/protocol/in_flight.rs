@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
+use crate::bulk::Bulk;
 use crate::sys::buffer::WIDEST_ELEMENT;
 use crate::sys::span::Span;
+use crate::sys::staging::Reader;
 use crate::transport::frame::SequenceNumber;
 
 use super::collective::message::CollectiveMessage;
@@ -50,8 +52,9 @@ pub(crate) enum Control {
         rts_id: u64,
     },
     Throttle(Throttle),
-    Abort,
+    Abort(Refusal),
     Bulk(BulkFrame),
+    Notice(Box<[u8]>),
     Connect {
         number: u64,
         parameters: Box<[u8]>,
@@ -170,6 +173,15 @@ pub(crate) enum ArrivingKind {
     Collective(CollectiveMessage),
 }
 
+/// How far we have come in ending a peer's access to our memory, where only the peer can do that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Revocation {
+    /// The Disconnect is among the control frames, or has just left.
+    Queued,
+    /// The access has ended once the peer has consumed this much.
+    Sent(SequenceNumber),
+}
+
 /// The part of a channel that is allocated only for a peer that has had more than short messages lately.
 ///
 /// Every id in a queue is in the table. Whoever removes an operation that is still queued must call
@@ -185,6 +197,10 @@ pub(crate) struct InFlight {
     pub responses_go_first: bool,
     /// The memory that the private copies among the requests take, which are mostly injects.
     pub copied_bytes: usize,
+    /// These stage the first request and the first response, if those come from device memory.
+    pub request_reader: Option<Box<Reader>>,
+    pub response_reader: Option<Box<Reader>>,
+    pub revocation: Option<Revocation>,
 
     pub awaiting_delivery: VecDeque<DeliveryMark>,
     pub awaiting_response: Stream<AwaitedResponse>,
@@ -217,6 +233,14 @@ impl InFlight {
 
     pub(crate) fn push_bulk(&mut self, frame: BulkFrame) {
         self.control.push_back(Control::Bulk(frame));
+    }
+
+    /// Queues what a connection has to tell the other end, ahead of any key that depends on it.
+    #[inline]
+    pub(crate) fn push_notices(&mut self, bulk: &dyn Bulk) {
+        while let Some(notice) = bulk.take_notice() {
+            self.control.push_back(Control::Notice(notice.into()));
+        }
     }
 
     /// Adjacent acknowledgements share a frame.
@@ -295,6 +319,9 @@ impl InFlight {
 
     /// Whether nothing waits for the peer.
     pub(crate) fn is_idle(&self) -> bool {
-        !self.has_frames_to_send() && !self.operations.has_live() && self.arriving.is_none()
+        !self.has_frames_to_send()
+            && !self.operations.has_live()
+            && self.arriving.is_none()
+            && self.revocation.is_none()
     }
 }

@@ -7,18 +7,18 @@ use hashbrown::HashSet;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::PeerKey;
-use crate::transport::{Purpose, Transport};
+use crate::transport::{Awaited, Purpose, Transport};
 
 use super::channel::Channel;
 use super::endpoint::{Endpoint, Scope};
 use super::matching::pattern::ANY_SOURCE;
 use super::{active, sessions};
 
-/// Adds the sessions that this endpoint waits on to `awaited`, for the transport to judge.
+/// Adds the sessions that this endpoint waits on to the others, for the transport to judge.
 pub(super) fn collect_awaited<T: Transport>(
     scope: &mut Scope<'_>,
     transport: &mut T,
-    awaited: &mut HashSet<Peer>,
+    Awaited { peers: awaited, copying }: &mut Awaited,
 ) {
     let peers: Vec<Peer> = transport.directory().peers(scope.endpoint.index()).collect();
     for peer in peers {
@@ -26,7 +26,14 @@ pub(super) fn collect_awaited<T: Transport>(
             scope.channels.schedule(peer);
         }
         let channel = scope.channels.get(peer);
-        if is_busy(channel) || scope.endpoint.active.is_some() && active::is_awaited(channel, transport, peer)
+        if channel.is_revoking(transport, peer)
+            || channel.bulk.as_ref().is_some_and(|bulk| bulk.has_irrevocable_loans())
+        {
+            copying.insert(peer);
+        }
+        if copying.contains(&peer)
+            || is_busy(channel)
+            || scope.endpoint.active.is_some() && active::is_awaited(channel, transport, peer)
         {
             awaited.insert(peer);
         }

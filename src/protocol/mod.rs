@@ -1,8 +1,8 @@
 //! The protocol: matched messages, RMA, atomics, collectives and active messages between endpoints.
 //!
-//! Beyond writing to the log, it makes no system call and reads no clock. All that it knows of the world is a
-//! [`Transport`](crate::transport::Transport) for frames and a [`Bulk`](crate::bulk::Bulk) for long payloads, so the
-//! simulator and the fuzzer run the code that ships. [`Engine`] is the way in.
+//! Beyond writing to the log and copying its buffers, it makes no system call and reads no clock. All that it knows of the
+//! world is a [`Transport`](crate::transport::Transport) for frames and a [`Bulk`](crate::bulk::Bulk) for long payloads, so
+//! the simulator and the fuzzer run the code that ships. [`Engine`] is the way in.
 //!
 //! No two of its files import each other, directly or not. Each imports only from its own row and those above it:
 //!

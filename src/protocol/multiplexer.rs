@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use hashbrown::HashSet;
 use slab::Slab;
 
 use crate::sys::span::Span;
-use crate::transport::Transport;
 use crate::transport::frame::{EndpointIndex, Peer};
+use crate::transport::{Awaited, Transport};
 
 use super::channel::Channels;
 use super::dispatch::{Dispatcher, HandlerDispatcher};
@@ -157,7 +156,7 @@ impl<T: Transport> Multiplexer<T> {
     }
 
     pub(super) fn check_liveness(&mut self, shared: &mut Shared, model: ProgressModel) {
-        let mut awaited = HashSet::new();
+        let mut awaited = Awaited::default();
         self.for_each_endpoint(shared, |scope, transport| {
             liveness::collect_awaited(scope, transport, &mut awaited);
             pressure::on_second(scope, transport.directory(), model);

@@ -94,12 +94,13 @@ fn add(
     outcome
 }
 
-pub(super) fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>) -> Result<(), Violation> {
+pub(super) fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>, refusal: Refusal) -> Result<(), Violation> {
     match scope.channels.in_flight(from.peer).arriving.take().ok_or(NEVER_BEGUN)?.kind {
-        ArrivingKind::Matched(id) => response::fail_refused(scope, from, id, Refusal::Closing),
+        ArrivingKind::Matched(id) => response::fail_refused(scope, from, id, refusal),
         ArrivingKind::Unexpected { .. } => {}
-        ArrivingKind::Write { .. } => {
-            scope.channels.schedule(from.peer).push_response(Response::Nak(Refusal::Closing))
+        ArrivingKind::Write { header, .. } => {
+            scope.resources.regions.settle(header.remote.key);
+            scope.channels.schedule(from.peer).push_response(Response::Nak(refusal))
         }
         ArrivingKind::Collective(message) => _ = collective::frames::release(scope, message),
     }

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use crate::bulk::{Access, Bulk, MOST_ROUTES, RegionScope, Registration};
 use crate::completion::{Counter, Outcome};
 use crate::error::{Error, Result};
-use crate::sys::buffer::Buffer;
+use crate::sys::buffer::{Buffer, CudaError};
 use crate::transport::secret::SecretTag;
 
 use super::frame::{Refusal, RmaHeader};
@@ -132,6 +132,13 @@ impl Regions {
         }
     }
 
+    /// Call this when a write is cut short, or what has come of it could reach device memory at any later time.
+    pub(crate) fn settle(&mut self, key: u64) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            _ = region.memory.settle();
+        }
+    }
+
     pub(crate) fn count_write(&self, key: u64) {
         if let Some(Region { counter: Some(counter), .. }) = self.by_key.get(&key) {
             counter.add_one(Outcome::Success);
@@ -158,10 +165,18 @@ impl Regions {
         let offset = header.remote.address.checked_sub(region.base).ok_or(Refusal::OutOfBounds)?;
         match offset.checked_add(header.len) {
             Some(end) if end <= region.memory.len() as u64 => {
+                region.memory.relocate().map_err(|error| region_failed(&error))?;
                 let is_counted = region.counter.is_some();
                 Ok(RegionRange { memory: &mut region.memory, offset: offset as usize, is_counted })
             }
             _ => Err(Refusal::OutOfBounds),
         }
     }
+}
+
+/// A peer's read or write has no completion here, and its own says only whose memory has failed.
+#[cold]
+pub(super) fn region_failed(error: &CudaError) -> Refusal {
+    crate::warn_once!("cannot copy the device memory of a region, so a peer's operation fails: {error}");
+    Refusal::DeviceFailed
 }

@@ -11,6 +11,7 @@
 
 use crate::completion::Flags;
 use crate::sys::span::Span;
+use crate::sys::staging::Reader;
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
 
@@ -22,7 +23,7 @@ use super::matching::message::{Body, Envelope, MatchedReceive};
 use super::operations::{Operation, OperationId, Stage};
 use super::request::Request;
 use super::unexpected;
-use super::writer::{Blocked, FrameWriter};
+use super::writer::{Blocked, FrameWriter, Halt, Source};
 
 // The sender.
 
@@ -83,10 +84,12 @@ pub(super) fn on_cts(
 pub(super) fn send_data<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
+    reader: &mut Option<Box<Reader>>,
     sent: usize,
     len: usize,
-) -> Result<usize, Blocked> {
-    writer.stream(Frame::Data, Hints::of(request.flags()), request.buffer.run_at(sent).take(len - sent))
+) -> Result<usize, Halt> {
+    let source = &mut Source { buffer: &request.buffer, reader };
+    writer.stream_from(Frame::Data, Hints::of(request.flags()), source, sent..len)
 }
 
 // The receiver.

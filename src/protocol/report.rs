@@ -2,6 +2,7 @@
 
 use crate::completion::{Address, Completion, Failed, Flags, NO_ADDRESS, Outcome};
 use crate::error::{Failure, Fault};
+use crate::sys::buffer::{Buffer, CudaError};
 use crate::transport::fingerprint::Fingerprint;
 use crate::transport::frame::{Origin, Violation};
 use crate::transport::name::PeerKey;
@@ -43,7 +44,10 @@ pub(super) fn operation_failed(scope: &mut Scope<'_>, operation: Operation, fail
 }
 
 #[inline(always)]
-pub(super) fn request_succeeded(endpoint: &mut Endpoint, request: Request) {
+pub(super) fn request_succeeded(endpoint: &mut Endpoint, mut request: Request) {
+    if let Err(error) = request.buffer.settle() {
+        return endpoint.completions.transmit_failed(request.completion, &device_failure(&error));
+    }
     match request.kind {
         RequestKind::Flush => flush_ended(endpoint, request.completion.context, None),
         _ => endpoint.completions.transmit_succeeded(request.completion),
@@ -51,10 +55,17 @@ pub(super) fn request_succeeded(endpoint: &mut Endpoint, request: Request) {
 }
 
 pub(super) fn request_failed(endpoint: &mut Endpoint, request: Request, failure: &Failure) {
+    // A device may still be copying it.
+    drop(request.buffer);
     match request.kind {
         RequestKind::Flush => flush_ended(endpoint, request.completion.context, Some(failure.clone())),
         _ => endpoint.completions.transmit_failed(request.completion, failure),
     }
+}
+
+#[cold]
+pub(super) fn device_failure(error: &CudaError) -> Failure {
+    Failure::new(Fault::Device, format!("cannot copy device memory: {error}"))
 }
 
 #[cold]
@@ -111,16 +122,23 @@ fn release(
 pub(super) fn receive_filled(
     endpoint: &mut Endpoint,
     resources: &mut Resources,
-    receive: Receive,
+    mut receive: Receive,
     envelope: &Envelope,
 ) {
+    let settled = receive.buffer.settle();
     let mut completion = receive_completion(endpoint, resources, &receive, envelope);
     let redirect = release(endpoint, resources, &receive, envelope.context_index, &mut completion);
     let bindings = endpoint.completions.bindings(envelope.context_index);
     let flags = receive.flags | endpoint.forced_receive_flags;
     let room = if flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };
     let mut outcome = Outcome::Success;
-    if envelope.len > room {
+    if let Err(error) = settled {
+        outcome = Outcome::Failure;
+        bindings.push_failure(
+            Side::Receive,
+            Failed::new(Completion { len: 0, ..completion }, device_failure(&error)),
+        );
+    } else if envelope.len > room {
         outcome = Outcome::Failure;
         bindings.push_failure(Side::Receive, truncation(completion, envelope, room));
     } else if endpoint.sources == Sources::Required && completion.source == NO_ADDRESS {
@@ -166,7 +184,9 @@ pub(super) fn posted_receive_failed(
     receive_failed(scope, receive, context_index, Failed::new(completion, failure));
 }
 
-fn receive_failed(scope: &mut Scope<'_>, receive: Receive, context_index: u8, mut failed: Failed) {
+fn receive_failed(scope: &mut Scope<'_>, mut receive: Receive, context_index: u8, mut failed: Failed) {
+    // A device may still be filling it.
+    receive.buffer = Buffer::EMPTY;
     let redirect = release(scope.endpoint, scope.resources, &receive, context_index, &mut failed.completion);
     let completions = &scope.endpoint.completions;
     completions.bindings(context_index).push_failure(Side::Receive, failed);

@@ -13,15 +13,16 @@
 use crate::bulk::{Access, Direction};
 use crate::completion::{Flags, Outcome};
 use crate::sys::span::Span;
+use crate::sys::staging::Reader;
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Violation};
 
 use super::endpoint::{Endpoint, Scope};
 use super::frame::{Frame, Hints, Refusal, RemoteAddress, RmaHeader};
 use super::in_flight::{ArrivingKind, Expected, Response};
-use super::regions::Regions;
+use super::regions::{self, Regions};
 use super::request::Request;
-use super::writer::{Blocked, FrameWriter};
+use super::writer::{FrameWriter, Halt, RequestProgress, Source};
 use super::{report, response};
 
 // The initiator.
@@ -40,8 +41,8 @@ pub(super) fn send<T: Transport>(
     request: &Request,
     direction: Direction,
     remote: RemoteAddress,
-    progress: &mut Option<usize>,
-) -> Result<Expected, Blocked> {
+    progress: RequestProgress<'_>,
+) -> Result<Expected, Halt> {
     let header = header(request, direction, remote);
     let hints = Hints::of_answered(request.flags());
     match direction {
@@ -79,6 +80,9 @@ pub(super) fn write_part(
 ) -> Result<(), Refusal> {
     let range = scope.endpoint.open_region(&mut scope.resources.regions, header, Access::WRITE)?;
     range.memory.write(range.offset + offset, payload);
+    if range.memory.is_on_device() && (offset + payload.len()) as u64 == header.len {
+        return range.memory.settle().map_err(|error| regions::region_failed(&error));
+    }
     Ok(())
 }
 
@@ -136,21 +140,21 @@ pub(super) fn send_read_data<T: Transport>(
     endpoint: &Endpoint,
     regions: &mut Regions,
     header: &RmaHeader,
+    reader: &mut Option<Box<Reader>>,
     sent: usize,
-) -> Result<ReadStep, Blocked> {
+) -> Result<ReadStep, Halt> {
     let range = match endpoint.open_region(regions, header, Access::READ) {
         Ok(range) => range,
         Err(refusal) => {
-            return writer.send(Frame::Nak(refusal), Hints::NONE, Span::EMPTY).map(|()| ReadStep::Done);
+            *reader = None;
+            writer.send(Frame::Nak(refusal), Hints::NONE, Span::EMPTY)?;
+            return Ok(ReadStep::Done);
         }
     };
     let len = header.len as usize;
+    let source = &mut Source { buffer: range.memory, reader };
     let sent = sent
-        + writer.stream(
-            Frame::Data,
-            Hints::NONE,
-            range.memory.run_at(range.offset + sent).take(len - sent),
-        )?;
+        + writer.stream_from(Frame::Data, Hints::NONE, source, range.offset + sent..range.offset + len)?;
     if sent < len {
         return Ok(ReadStep::Sent(sent));
     }

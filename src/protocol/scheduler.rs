@@ -2,6 +2,7 @@
 //! frames.
 
 use crate::completion::Flags;
+use crate::sys::buffer::{Buffer, CudaError};
 use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::Peer;
@@ -11,14 +12,14 @@ use super::bulk::offload::{Offload, Verdict};
 use super::bulk::state::BulkState;
 use super::channel::Channel;
 use super::endpoint::{Endpoint, Resources};
-use super::frame::{BulkFrame, Frame, Hints};
+use super::frame::{BulkFrame, Frame, Hints, Refusal};
 use super::in_flight::{Control, Expected, InFlight, Response};
 use super::limits::Throttle;
 use super::operations::{OperationId, Stage};
-use super::request::{Request, RequestKind};
+use super::request::{CompletionInfo, Request, RequestKind};
 use super::rma::ReadStep;
-use super::writer::{Blocked, FrameWriter};
-use super::{active, atomic, collective, eager, rendezvous, report, rma};
+use super::writer::{Blocked, FrameWriter, Halt, RequestProgress};
+use super::{active, atomic, collective, eager, regions, rendezvous, report, rma};
 
 /// Why the scheduler runs, which tells the transport whether to wait for more frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -225,8 +226,11 @@ impl<T: Transport> Turn<'_, T> {
                     self.writer.transport.wake_helper_soon();
                 }
             }
-            Control::Abort => self.writer.send(Frame::Abort, Hints::NONE, Span::EMPTY)?,
+            Control::Abort(refusal) => self.writer.send(Frame::Abort(refusal), Hints::NONE, Span::EMPTY)?,
             Control::Bulk(frame) => self.send_bulk(frame, Flags::empty(), Span::EMPTY)?,
+            Control::Notice(ref notice) => {
+                self.send_bulk(BulkFrame::Notice, Flags::empty(), notice[..].into())?
+            }
             Control::Connect { number, ref parameters } => {
                 self.send_bulk(BulkFrame::Connect { number }, Flags::empty(), parameters[..].into())?;
             }
@@ -266,10 +270,11 @@ impl<T: Transport> Turn<'_, T> {
             if !is_started {
                 let is_fenced = request.flags().contains(Flags::FENCE);
                 let fetched_len = fetched_len(request);
+                let is_on_device = request.buffer.is_on_device();
                 if is_fenced && self.in_flight.holds_fence() {
                     break;
                 }
-                if self.may_offload() {
+                if is_on_device || self.may_offload() {
                     match self.offload_request(id)? {
                         Verdict::InFrames => {}
                         Verdict::Waits => break,
@@ -280,13 +285,19 @@ impl<T: Transport> Turn<'_, T> {
                     break;
                 }
             }
-            match self.send_request(id)? {
-                Sent::Finished => {
+            match self.send_request(id) {
+                Err(Halt::Blocked) => return Err(Blocked),
+                Err(Halt::Failed(error)) => {
+                    self.fail_first_request(id, &error);
+                    // An Abort must come before the next request.
+                    self.send_control()?;
+                }
+                Ok(Sent::Finished) => {
                     self.in_flight.pop_request(Stage::Finishing);
                     self.finish(id);
                 }
-                Sent::AwaitsCts => self.in_flight.pop_request(Stage::AwaitingCts),
-                Sent::AwaitsResponse(expected) => {
+                Ok(Sent::AwaitsCts) => self.in_flight.pop_request(Stage::AwaitingCts),
+                Ok(Sent::AwaitsResponse(expected)) => {
                     self.in_flight.pop_request(Stage::AwaitingResponse);
                     self.in_flight.await_response(id, expected);
                 }
@@ -295,16 +306,39 @@ impl<T: Transport> Turn<'_, T> {
         Ok(())
     }
 
+    /// Ends the first request, whose device memory cannot be read.
+    #[cold]
+    fn fail_first_request(&mut self, id: OperationId, error: &CudaError) {
+        let is_started = self.in_flight.requests.progress.is_some();
+        self.in_flight.pop_request(Stage::AwaitingResponse);
+        let request = &mut self.in_flight.operations.outgoing(id).request;
+        request.buffer = Buffer::EMPTY;
+        let completion = std::mem::replace(&mut request.completion, CompletionInfo::SILENT);
+        self.endpoint.completions.transmit_failed(completion, &report::device_failure(error));
+        if is_started && matches!(request.kind, RequestKind::Rma { .. }) {
+            // A write that is cut short still gets its response.
+            self.in_flight.await_response(id, Expected::ACK);
+        } else {
+            self.in_flight.operations.remove(id);
+        }
+        if is_started {
+            self.in_flight.control.push_front(Control::Abort(Refusal::DeviceFailed));
+        }
+    }
+
     /// Sends the rest of the first request.
     #[inline(always)]
-    fn send_request(&mut self, id: OperationId) -> Result<Sent, Blocked> {
+    fn send_request(&mut self, id: OperationId) -> Result<Sent, Halt> {
         let writer = &mut self.writer;
         let request = &self.in_flight.operations.outgoing(id).request;
-        let progress = &mut self.in_flight.requests.progress;
+        let progress = RequestProgress {
+            sent: &mut self.in_flight.requests.progress,
+            reader: &mut self.in_flight.request_reader,
+        };
         match request.kind {
             RequestKind::Message { tag } => {
                 let eager_limit = self.throttle.eager_limit(writer.transport.limits(writer.peer).eager_limit);
-                if progress.is_none() && rendezvous::is_needed(request, eager_limit) {
+                if progress.sent.is_none() && rendezvous::is_needed(request, eager_limit) {
                     rendezvous::send_rts(writer, request, tag, id)?;
                     return Ok(Sent::AwaitsCts);
                 }
@@ -314,7 +348,7 @@ impl<T: Transport> Turn<'_, T> {
                 return rma::send(writer, request, direction, remote, progress).map(Sent::AwaitsResponse);
             }
             RequestKind::Atomic(ref atomic) => {
-                return atomic::send(writer, request, atomic).map(Sent::AwaitsResponse);
+                return Ok(Sent::AwaitsResponse(atomic::send(writer, request, atomic)?));
             }
             RequestKind::Collective(header) => collective::frames::send(writer, request, header, progress)?,
             RequestKind::Active { handler } => active::send(writer, request, handler)?,
@@ -323,14 +357,39 @@ impl<T: Transport> Turn<'_, T> {
         Ok(Sent::Finished)
     }
 
+    #[inline(always)]
     fn send_responses(&mut self) -> Result<(), Blocked> {
+        loop {
+            match self.send_responses_until_halt() {
+                Ok(()) => return Ok(()),
+                Err(Halt::Blocked) => return Err(Blocked),
+                Err(Halt::Failed(error)) => self.fail_first_response(&error),
+            }
+        }
+    }
+
+    /// Puts a refusal in the place of the first response, whose device memory cannot be read.
+    #[cold]
+    fn fail_first_response(&mut self, error: &CudaError) {
+        let first = &mut self.in_flight.responses.items[0];
+        match std::mem::replace(first, Response::Nak(Refusal::DeviceFailed)) {
+            Response::Payload { send, .. } => {
+                let request = self.in_flight.operations.remove_outgoing(send);
+                report::request_failed(self.endpoint, request, &report::device_failure(error));
+            }
+            _ => _ = regions::region_failed(error),
+        }
+    }
+
+    fn send_responses_until_halt(&mut self) -> Result<(), Halt> {
         while let Some(response) = self.in_flight.responses.items.front() {
             let writer = &mut self.writer;
+            let reader = &mut self.in_flight.response_reader;
             let sent = self.in_flight.responses.progress.unwrap_or(0);
             match *response {
                 Response::Payload { send, len } => {
                     let request = &self.in_flight.operations.outgoing(send).request;
-                    let sent = sent + rendezvous::send_data(writer, request, sent, len)?;
+                    let sent = sent + rendezvous::send_data(writer, request, reader, sent, len)?;
                     if sent < len {
                         self.in_flight.responses.progress = Some(sent);
                         continue;
@@ -338,9 +397,14 @@ impl<T: Transport> Turn<'_, T> {
                     self.finish(send);
                 }
                 Response::Read(ref header) => {
-                    if let ReadStep::Sent(sent) =
-                        rma::send_read_data(writer, self.endpoint, &mut self.resources.regions, header, sent)?
-                    {
+                    if let ReadStep::Sent(sent) = rma::send_read_data(
+                        writer,
+                        self.endpoint,
+                        &mut self.resources.regions,
+                        header,
+                        reader,
+                        sent,
+                    )? {
                         self.in_flight.responses.progress = Some(sent);
                         continue;
                     }

@@ -5,7 +5,7 @@ use crate::transport::frame::{SessionEnd, SessionMerge};
 use crate::transport::name::PeerKey;
 
 use super::endpoint::{Endpoint, Scope};
-use super::in_flight::{Arriving, ArrivingKind};
+use super::in_flight::ArrivingKind;
 use super::matching::pattern::Pattern;
 use super::operations::Operation;
 use super::peers::EndedSession;
@@ -31,10 +31,13 @@ pub(super) fn on_ended(scope: &mut Scope<'_>, end: SessionEnd) {
         while let Some(request) = in_flight.pop_delivered(consumed) {
             report::request_succeeded(scope.endpoint, request);
         }
-        if let Some(Arriving { kind: ArrivingKind::Collective(mut message), .. }) = in_flight.arriving.take()
-        {
-            message.sender = None;
-            collective::frames::release(scope, message);
+        match in_flight.arriving.take().map(|arriving| arriving.kind) {
+            Some(ArrivingKind::Collective(mut message)) => {
+                message.sender = None;
+                collective::frames::release(scope, message);
+            }
+            Some(ArrivingKind::Write { header, .. }) => scope.resources.regions.settle(header.remote.key),
+            _ => {}
         }
         for id in in_flight.operations.ids_oldest_first() {
             match in_flight.operations.remove(id) {

@@ -1,7 +1,10 @@
 //! Handing frames to the transport.
 
-use crate::sys::buffer::Buffer;
+use std::ops::Range;
+
+use crate::sys::buffer::{Buffer, CudaError};
 use crate::sys::span::Span;
+use crate::sys::staging::Reader;
 use crate::transport::Transport;
 use crate::transport::frame::Peer;
 
@@ -13,6 +16,33 @@ const BYTES_PER_TURN: usize = 256 << 10;
 /// The path is full, or this peer's turn is over.
 #[derive(Debug)]
 pub(super) struct Blocked;
+
+/// Why no more of a payload has left.
+#[derive(Debug)]
+pub(super) enum Halt {
+    Blocked,
+    /// It is in device memory that cannot be read, so the rest never will.
+    Failed(Box<CudaError>),
+}
+
+impl From<Blocked> for Halt {
+    #[inline(always)]
+    fn from(_: Blocked) -> Self {
+        Self::Blocked
+    }
+}
+
+/// How far earlier turns have come with the first request.
+pub(super) struct RequestProgress<'a> {
+    pub sent: &'a mut Option<usize>,
+    pub reader: &'a mut Option<Box<Reader>>,
+}
+
+/// A buffer that is being sent, with the state that stages it if it is on a device.
+pub(super) struct Source<'a> {
+    pub buffer: &'a Buffer,
+    pub reader: &'a mut Option<Box<Reader>>,
+}
 
 /// Sends one whole frame outside any turn, as the fast paths do. Returns false if there is no room.
 #[inline(always)]
@@ -90,24 +120,57 @@ impl<'a, T: Transport> FrameWriter<'a, T> {
         Ok(len)
     }
 
-    /// Sends a request as its `first` frame and then as continuations. `progress` says how far earlier turns have come,
-    /// and is kept up to date for the next.
+    /// Does the same for the first of some bytes of a buffer.
+    #[inline(always)]
+    pub(super) fn stream_from(
+        &mut self,
+        frame: Frame,
+        hints: Hints,
+        source: &mut Source<'_>,
+        bytes: Range<usize>,
+    ) -> Result<usize, Halt> {
+        if source.buffer.is_on_device() {
+            return self.stream_from_device(frame, hints, source, bytes);
+        }
+        Ok(self.stream(frame, hints, source.buffer.run_at(bytes.start).take(bytes.end - bytes.start))?)
+    }
+
+    #[inline(never)]
+    fn stream_from_device(
+        &mut self,
+        frame: Frame,
+        hints: Hints,
+        source: &mut Source<'_>,
+        bytes: Range<usize>,
+    ) -> Result<usize, Halt> {
+        let outcome = match source.reader.get_or_insert_default().read(source.buffer, bytes.clone()) {
+            Ok(payload) => Ok(self.stream(frame, hints, payload)?),
+            Err(error) => Err(Halt::Failed(error.into())),
+        };
+        if !outcome.as_ref().is_ok_and(|&sent| sent < bytes.len()) {
+            *source.reader = None;
+        }
+        outcome
+    }
+
+    /// Sends a request as its `first` frame and then as continuations. `progress` is kept up to date for the next turn.
     #[inline(always)]
     pub(super) fn stream_request(
         &mut self,
         first: Frame,
         hints: Hints,
         buffer: &Buffer,
-        progress: &mut Option<usize>,
-    ) -> Result<(), Blocked> {
+        progress: RequestProgress<'_>,
+    ) -> Result<(), Halt> {
+        let RequestProgress { sent: progress, reader } = progress;
+        let (source, len) = (&mut Source { buffer, reader }, buffer.len());
         let mut sent = match *progress {
             Some(sent) => sent,
-            None => self.stream(first, hints, buffer.run_at(0))?,
+            None => self.stream_from(first, hints, source, 0..len)?,
         };
-        let len = buffer.len();
         while sent < len {
             *progress = Some(sent);
-            sent += self.stream(Frame::Continuation, hints, buffer.run_at(sent))?;
+            sent += self.stream_from(Frame::Continuation, hints, source, sent..len)?;
         }
         Ok(())
     }

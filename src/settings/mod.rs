@@ -38,6 +38,16 @@ pub enum GidChoice {
     Subnet(IpNet),
 }
 
+/// When CUDA device memory is carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CudaUse {
+    #[default]
+    Off,
+    WhenAsked,
+    /// Also for a program that passes device pointers without a word.
+    Always,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VerbsSettings {
     /// These are the devices that were named. If there are none, any that is not excluded may be used.
@@ -79,6 +89,7 @@ impl VerbsSettings {
 /// The value of every setting. It is made by [`Self::read`], since `default()` does not apply the table's defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
+    pub cuda: CudaUse,
     pub interfaces: Selection<InterfaceChoice>,
     pub ports: Option<RangeInclusive<u16>>,
     pub verify: bool,
@@ -112,6 +123,13 @@ pub const TABLE: &[Setting] = &[
         accepts: "auto, or a size such as 65536, 64K, 64KiB or 1.5G (units are powers of 1024)",
         default: "auto",
         apply: |settings, text| size_or_auto(text).map(|value| settings.verbs.cache_limit = value),
+    },
+    Setting {
+        name: "CUDA",
+        help: "Offer FI_HMEM for CUDA device memory; with always, also carry it for a program that does not ask",
+        accepts: "always, or 1, 0, yes, no, on, off, true or false",
+        default: "no",
+        apply: |settings, text| cuda_use(text).map(|value| settings.cuda = value),
     },
     Setting {
         name: "DEVICE",
@@ -245,6 +263,11 @@ pub fn in_environment(name: &str) -> Option<String> {
     std::env::var_os(format!("{PREFIX}{name}")).map(|value| value.to_string_lossy().into_owned())
 }
 
+/// Returns false if libfabric's own `FI_HMEM_DISABLE_P2P` says that device memory must pass through the host.
+pub fn allows_peer_to_peer() -> bool {
+    std::env::var("FI_HMEM_DISABLE_P2P").ok().and_then(|text| switch(text.trim())) != Some(true)
+}
+
 impl Settings {
     pub fn from_environment() -> Result<Self, Vec<BadSetting>> {
         Self::read(in_environment)
@@ -296,6 +319,10 @@ mod tests {
             assert_eq!(with("PEER_TIMEOUT", text).unwrap().peer_timeout, Duration::from_secs(90), "{text}");
         }
         assert_eq!(with("PORTS", "5000 - 5100").unwrap().ports, Some(5000..=5100));
+        for (text, wanted) in [("", CudaUse::Off), ("Yes", CudaUse::WhenAsked), (" ALWAYS", CudaUse::Always)]
+        {
+            assert_eq!(with("CUDA", text).unwrap().cuda, wanted);
+        }
         assert!(with("STATS", " On\r").unwrap().stats);
         assert_eq!(with("PATHS", " Shm, ").unwrap().paths, Paths::SHM);
         assert_eq!(with("PEER_TIMEOUT", " ").unwrap().peer_timeout, Duration::from_secs(600));

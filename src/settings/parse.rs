@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::selection::NamePattern;
-use super::{DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
+use super::{CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
 
 pub(super) fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
@@ -15,6 +15,13 @@ pub(super) fn switch(text: &str) -> Option<bool> {
         "0" | "n" | "no" | "off" | "false" => Some(false),
         _ => None,
     }
+}
+
+pub(super) fn cuda_use(text: &str) -> Option<CudaUse> {
+    if text.eq_ignore_ascii_case("always") {
+        return Some(CudaUse::Always);
+    }
+    switch(text).map(|is_on| if is_on { CudaUse::WhenAsked } else { CudaUse::Off })
 }
 
 pub(super) fn size(text: &str) -> Option<usize> {

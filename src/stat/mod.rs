@@ -4,6 +4,7 @@
 //! A snapshot only reads what the engine keeps anyway. Readers ignore fields that they do not know, so a new field
 //! needs a default but no new [`socket::VERSION`].
 
+mod device;
 pub(crate) mod server;
 pub mod socket;
 
@@ -11,6 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::transport::fingerprint::Fingerprint;
 use crate::transport::name::PeerKey;
+
+pub use device::DeviceBytes;
+pub(crate) use device::DeviceMeans;
 
 /// The snapshot of a whole process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -24,6 +28,7 @@ pub struct Process {
     pub busy: usize,
     /// This counts those that are left out because an internal error has made them unusable.
     pub broken: usize,
+    pub cuda: Option<DeviceBytes>,
 }
 
 /// The snapshot of one endpoint, or of one port for active messages.

@@ -147,6 +147,7 @@ impl Connection {
                             pid: std::process::id(),
                             host: host_name(),
                             build: crate::BUILD.to_owned(),
+                            cuda: super::DeviceBytes::total(),
                             ..Process::default()
                         },
                         until: Instant::now() + LOCK_TIMEOUT,

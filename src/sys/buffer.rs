@@ -5,8 +5,13 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+pub use super::cuda::CudaError;
+use super::cuda::{Allocation, DeviceSpan};
+pub use super::device_buffer::Run;
+use super::device_buffer::{DeviceBuffer, PlacedPiece};
 use super::locked;
 use super::span::{Span, SpanMut};
+use super::staging::Reader;
 
 /// The widest datatype of an atomic is a complex long double.
 pub(crate) const WIDEST_ELEMENT: usize = 32;
@@ -27,13 +32,14 @@ enum Memory {
     Described(DescriptorId, Piece),
     Vector(Box<[Piece]>),
     Owned(Box<[u8]>),
+    Device(Box<DeviceBuffer>),
 }
 
 /// The bytes that an operation sends or fills, or that a region offers.
 ///
 /// A face makes one from the application's pointer, and the engine keeps it until the operation ends. Lent memory is
 /// never a Rust reference, since the application or an adapter may touch it too: it is read as [`Span`]s, and changed
-/// only by [`Self::write`] and [`Self::update`].
+/// only by [`Self::write`] and [`Self::update`]. It is taken for host memory until [`Self::locate`] has found otherwise.
 #[derive(Debug)]
 pub struct Buffer(Memory);
 
@@ -86,14 +92,75 @@ impl Buffer {
         if let Memory::Described(id, _) = self.0 { Some(id) } else { None }
     }
 
-    /// Returns where each piece of lent memory lies.
-    pub(crate) fn addresses(&self) -> Vec<Range<usize>> {
-        let pieces = match &self.0 {
+    /// Returns the pieces of lent memory that is taken for host memory.
+    fn pieces(&self) -> &[Piece] {
+        match &self.0 {
             Memory::Plain(piece) | Memory::Described(_, piece) => std::slice::from_ref(piece),
             Memory::Vector(pieces) => pieces,
-            Memory::Owned(_) => &[],
+            Memory::Owned(_) | Memory::Device(_) => &[],
+        }
+    }
+
+    /// Returns where each of those lies.
+    pub(crate) fn addresses(&self) -> Vec<Range<usize>> {
+        self.pieces()
+            .iter()
+            .map(|piece| piece.start.addr()..piece.start.addr().saturating_add(piece.len))
+            .collect()
+    }
+
+    /// Asks the CUDA driver where each piece is. Without `allows_direct`, those on a GPU are always staged.
+    pub fn locate(&mut self, allows_direct: bool) -> Result<(), CudaError> {
+        let place = |&Piece { start, len }| {
+            let allocation = if len == 0 { None } else { Allocation::holding(start.addr())? };
+            Ok(PlacedPiece { start, len, allocation })
         };
-        pieces.iter().map(|piece| piece.start.addr()..piece.start.addr().saturating_add(piece.len)).collect()
+        let pieces: Box<[PlacedPiece]> = self.pieces().iter().map(place).collect::<Result<_, CudaError>>()?;
+        if pieces.iter().any(|piece| piece.allocation.is_some()) {
+            self.0 = Memory::Device(Box::new(DeviceBuffer::new(pieces, allows_direct)));
+        }
+        Ok(())
+    }
+
+    /// A region can outlast its device memory. This finds what has been allocated at its addresses since.
+    #[inline(always)]
+    pub(crate) fn relocate(&mut self) -> Result<(), Box<CudaError>> {
+        if let Memory::Device(buffer) = &mut self.0 { buffer.relocate() } else { Ok(()) }
+    }
+
+    /// Asks the CUDA driver whether the CPU would fault on a piece, and returns the address of the first such.
+    pub fn address_out_of_reach(&self) -> Option<usize> {
+        let mut starts = self.pieces().iter().filter(|piece| piece.len > 0).map(|piece| piece.start.addr());
+        starts.find(|&start| Allocation::is_out_of_reach(start))
+    }
+
+    #[inline(always)]
+    pub(super) fn on_device(&self) -> Option<&DeviceBuffer> {
+        if let Memory::Device(buffer) = &self.0 { Some(buffer) } else { None }
+    }
+
+    /// Whether some of it is on a GPU.
+    #[inline(always)]
+    pub fn is_on_device(&self) -> bool {
+        self.on_device().is_some()
+    }
+
+    /// Whether all of it is device memory that IPC or RDMA can move.
+    pub(crate) fn is_shareable_device_memory(&self) -> bool {
+        self.on_device().is_some_and(DeviceBuffer::is_shareable)
+    }
+
+    /// Returns the bytes from `offset` to the end of their piece, if the buffer is such memory.
+    pub(crate) fn shareable_run_at(&self, offset: usize) -> Option<DeviceSpan<'_>> {
+        match self.on_device().filter(|buffer| buffer.is_shareable())?.run_at(offset) {
+            Run::Device(run) => Some(run),
+            Run::Host(_) => None,
+        }
+    }
+
+    /// Whether it is lent as one piece, as a multi-receive buffer must be.
+    pub fn is_one_piece(&self) -> bool {
+        self.on_device().map_or(self.pieces().len(), |buffer| buffer.pieces.len()) == 1
     }
 
     pub fn is_owned(&self) -> bool {
@@ -106,6 +173,7 @@ impl Buffer {
             Memory::Plain(piece) | Memory::Described(_, piece) => piece.len,
             Memory::Vector(pieces) => pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.len)),
             Memory::Owned(bytes) => bytes.len(),
+            Memory::Device(buffer) => buffer.len(),
         }
     }
 
@@ -118,11 +186,12 @@ impl Buffer {
     pub fn address(&self) -> u64 {
         match &self.0 {
             Memory::Plain(piece) | Memory::Described(_, piece) => piece.start as u64,
+            Memory::Device(buffer) if buffer.pieces.len() == 1 => buffer.pieces[0].start as u64,
             _ => 0,
         }
     }
 
-    /// Returns all the bytes, if they are in one piece.
+    /// Returns all the bytes, if they are in one piece of host memory.
     #[inline(always)]
     pub fn whole(&self) -> Option<Span<'_>> {
         match &self.0 {
@@ -130,16 +199,24 @@ impl Buffer {
                 // SAFETY: lent memory is readable while its buffer is in use.
                 Some(unsafe { Span::new(piece.start, piece.len) })
             }
-            Memory::Vector(_) => None,
+            Memory::Vector(_) | Memory::Device(_) => None,
             Memory::Owned(bytes) => Some(Span::from(&**bytes)),
         }
     }
 
-    /// Returns the bytes from `offset` to the end of the piece that holds it.
+    /// Returns the bytes from `offset` to the end of the piece that holds it, wherever they are.
+    #[inline]
+    pub(crate) fn place_at(&self, offset: usize) -> Run<'_> {
+        self.on_device().map_or_else(|| Run::Host(self.run_at(offset)), |buffer| buffer.run_at(offset))
+    }
+
+    /// Does the same where they are in host memory. A [`Reader`] gets those on a GPU.
     #[inline]
     pub fn run_at(&self, mut offset: usize) -> Span<'_> {
-        let Memory::Vector(pieces) = &self.0 else {
-            return self.whole().unwrap_or(Span::EMPTY).skip(offset);
+        let pieces = match &self.0 {
+            Memory::Vector(pieces) => pieces,
+            Memory::Device(buffer) => return buffer.host_run_at(offset),
+            _ => return self.whole().unwrap_or(Span::EMPTY).skip(offset),
         };
         for piece in pieces {
             if offset < piece.len {
@@ -151,6 +228,20 @@ impl Buffer {
         Span::EMPTY
     }
 
+    /// Returns a private copy, wherever the bytes are.
+    pub fn copy_to_host(&self) -> Result<Self, CudaError> {
+        self.fetch(0..self.len()).map(Self::owned)
+    }
+
+    fn fetch(&self, wanted: Range<usize>) -> Result<Vec<u8>, CudaError> {
+        let (mut bytes, mut reader) = (Vec::with_capacity(wanted.len()), Reader::default());
+        while bytes.len() < wanted.len() {
+            reader.read(self, wanted.start + bytes.len()..wanted.end)?.append_to(&mut bytes);
+        }
+        Ok(bytes)
+    }
+
+    /// It must be in host memory.
     pub fn to_vec(&self) -> Vec<u8> {
         let len = self.len();
         let mut bytes = Vec::with_capacity(len);
@@ -160,7 +251,7 @@ impl Buffer {
         bytes
     }
 
-    /// Copies `source` to `offset`. What does not fit is dropped.
+    /// Copies `source` to `offset`. What does not fit is dropped. Call [`Self::settle`] before anyone is told.
     #[inline(always)]
     pub fn write(&mut self, offset: usize, source: Span<'_>) {
         match &self.0 {
@@ -170,6 +261,12 @@ impl Buffer {
             }
             _ => self.scatter(offset, source),
         }
+    }
+
+    /// Waits until all that has been written is in place, which host memory is at once.
+    #[inline(always)]
+    pub(crate) fn settle(&mut self) -> Result<(), Box<CudaError>> {
+        if let Memory::Device(buffer) = &mut self.0 { buffer.settle() } else { Ok(()) }
     }
 
     /// Copies `source` to the start, if this is lent memory in one piece with room for it, and has no descriptor.
@@ -194,6 +291,7 @@ impl Buffer {
                 SpanMut::from(&mut **bytes).skip(offset).fill(source);
                 return;
             }
+            Memory::Device(buffer) => return buffer.write(offset, source),
         };
         for piece in pieces {
             // SAFETY: a destination's lent memory is writable.
@@ -203,7 +301,8 @@ impl Buffer {
     }
 
     /// Changes the `size` bytes at `offset` in one step, and returns what they were. Up to eight aligned bytes are
-    /// changed by the processor's atomic instructions. Others are safe only from the updates of this process.
+    /// changed by the processor's atomic instructions. Others are safe only from the updates of this process. They must
+    /// be in host memory.
     #[inline(always)]
     pub fn update(&mut self, offset: usize, size: usize, change: impl Fn(&mut [u8])) -> [u8; WIDEST_ELEMENT] {
         static WIDE: Mutex<()> = Mutex::new(());
@@ -246,11 +345,33 @@ impl Buffer {
         old
     }
 
+    /// Has `change` work on a copy of some bytes of device memory, and puts that back. It is one step for this process's
+    /// other such updates, but not for the GPU's kernels.
+    pub(crate) fn update_through_host(
+        &mut self,
+        bytes: Range<usize>,
+        change: impl FnOnce(&mut Self),
+    ) -> Result<(), CudaError> {
+        static UPDATING: Mutex<()> = Mutex::new(());
+        let _alone = locked(&UPDATING);
+        let old = self.fetch(bytes.clone())?;
+        let mut copy = Self::owned(old.clone());
+        change(&mut copy);
+        let new = copy.to_vec();
+        if new != old {
+            self.write(bytes.start, new[..].into());
+        }
+        self.settle().map_err(|error| *error)
+    }
+
     /// Splits off up to `count` leading bytes of lent memory in one piece; other buffers yield nothing.
     pub fn split_front(&mut self, count: usize) -> Self {
         let (piece, id) = match &mut self.0 {
             Memory::Plain(piece) => (piece, None),
             Memory::Described(id, piece) => (piece, Some(*id)),
+            Memory::Device(buffer) if buffer.pieces.len() == 1 => {
+                return Self(Memory::Device(Box::new(buffer.split_front(count))));
+            }
             _ => return Self::EMPTY,
         };
         let front = Piece { start: piece.start, len: piece.len.min(count) };

@@ -4,6 +4,8 @@
 #[cfg(test)]
 pub(crate) mod arena;
 pub(crate) mod buffer;
+pub(crate) mod cuda;
+pub(crate) mod device_buffer;
 pub(crate) mod exit;
 mod icmp;
 pub(crate) mod interfaces;
@@ -16,6 +18,7 @@ pub(crate) mod process;
 pub(crate) mod segment;
 pub(crate) mod signal;
 pub(crate) mod span;
+pub(crate) mod staging;
 pub(crate) mod sync;
 pub(crate) mod udp;
 pub(crate) mod userfaultfd;

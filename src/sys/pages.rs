@@ -22,6 +22,7 @@ pub(crate) fn pages_around(bytes: Range<usize>) -> Range<usize> {
 }
 
 /// A private anonymous mapping, which is unmapped when it is dropped.
+#[derive(Debug)]
 pub(crate) struct Pages {
     pub(super) start: *mut u8,
     pub(super) len: usize,

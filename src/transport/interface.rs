@@ -27,8 +27,22 @@ pub enum Purpose {
 pub struct PathLimits {
     /// Longer messages go by rendezvous.
     pub eager_limit: usize,
-    /// It is `None` if the path has no bulk layer.
+    /// It is `None` if the path has no bulk layer for host memory.
     pub bulk: Option<BulkThresholds>,
+    /// The same for device memory.
+    pub device_bulk: Option<BulkThresholds>,
+}
+
+impl PathLimits {
+    /// Returns the thresholds for a buffer, if the bulk layer can move it at all.
+    #[inline]
+    pub(crate) fn bulk_for(self, buffer: &Buffer) -> Option<BulkThresholds> {
+        if buffer.is_on_device() {
+            self.device_bulk.filter(|_| buffer.is_shareable_device_memory())
+        } else {
+            self.bulk
+        }
+    }
 }
 
 /// Payloads of these lengths and more go by the bulk layer, whatever the eager limit.
@@ -46,6 +60,14 @@ impl BulkThresholds {
     pub(crate) fn admits_message(self, len: usize) -> bool {
         len >= self.kept && len > super::frame::MAX_PAYLOAD
     }
+}
+
+/// The peers that something waits for.
+#[derive(Debug, Default)]
+pub struct Awaited {
+    pub peers: HashSet<Peer>,
+    /// These of them may be copying our device memory, which ending their sessions would not stop.
+    pub copying: HashSet<Peer>,
 }
 
 /// What peers are told once an endpoint has delivered everything.
@@ -159,7 +181,7 @@ pub trait Transport: Host {
     fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>);
 
     /// Judges the silence of the peers that something waits for. One that is silent for too long loses its session.
-    fn check_liveness(&mut self, awaited: HashSet<Peer>);
+    fn check_liveness(&mut self, awaited: Awaited);
 
     /// Has arrivals wake the helper thread. Poll once more afterwards.
     fn arm(&mut self);
@@ -172,7 +194,7 @@ pub trait Transport: Host {
 
     /// Says that the bulk layer has new work. The helper thread then polls soon should the application not, and is left
     /// asleep while it does.
-    fn note_bulk_work(&mut self);
+    fn note_bulk_work(&mut self, peer: Peer);
 
     /// Returns a peer whose bulk connection may have an [alert](crate::bulk::Bulk::alert). Ask after each
     /// [`Self::service`], until there is none.

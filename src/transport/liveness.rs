@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use hashbrown::HashSet;
 use log::Level;
 
 use crate::error::Fault;
 
 use super::SystemTransport;
 use super::frame::Peer;
+use super::interface::Awaited;
 
 const SILENCE_WARNING: Duration = Duration::from_secs(10);
 /// A dead host takes many peers with it. Those past this number are named at info level.
@@ -29,7 +29,8 @@ impl SystemTransport {
     }
 
     /// Judges the silence of the peers in `awaited`, and of those that the transport itself waits for.
-    pub(super) fn judge_peers(&mut self, mut awaited: HashSet<Peer>) {
+    pub(super) fn judge_peers(&mut self, awaited: Awaited) {
+        let Awaited { peers: mut awaited, copying } = awaited;
         if let Some(network) = &mut self.network {
             awaited.extend(network.engine.unacknowledged());
             for (peer, record) in self.directory.iter() {
@@ -43,7 +44,7 @@ impl SystemTransport {
             }
         }
         for peer in awaited {
-            self.judge(peer);
+            self.judge(peer, copying.contains(&peer));
         }
     }
 
@@ -58,7 +59,7 @@ impl SystemTransport {
             .or_else(|| self.network.as_mut()?.probe(peer, AWAITED_PATIENCE, &self.directory))
     }
 
-    fn judge(&mut self, peer: Peer) {
+    fn judge(&mut self, peer: Peer, is_copying: bool) {
         let silence = self.silence(peer).unwrap_or_default();
         let timeout = self.settings.peer_timeout;
         let record = &mut self.directory[peer];
@@ -68,14 +69,18 @@ impl SystemTransport {
             format!("{} (FI_RSFAB_PEER_TIMEOUT)", humantime::format_duration(timeout))
         };
         let was_warned = std::mem::replace(&mut record.warned_of_silence, silence >= SILENCE_WARNING);
-        if silence >= timeout {
+        if silence >= timeout && !is_copying {
             self.directory.fail(peer, Fault::PeerSilent, format_args!("was silent for {limit}"));
         } else if record.warned_of_silence && !was_warned {
             self.silence_warnings += 1;
+            let outlook = if is_copying {
+                "It may be copying our device memory, so it is waited for until it answers or dies".to_owned()
+            } else {
+                format!("Operations that wait for it fail after {limit}")
+            };
             log::log!(
                 if self.silence_warnings <= MOST_SILENCE_WARNINGS { Level::Warn } else { Level::Info },
-                "{record} has been silent for {} s: is it stopped, in a debugger, or cut off? Operations that wait for \
-                 it fail after {limit}",
+                "{record} has been silent for {} s: is it stopped, in a debugger, or cut off? {outlook}",
                 silence.as_secs()
             );
         }

@@ -8,6 +8,7 @@ use std::fmt;
 use std::io::Write;
 use std::ops::AddAssign;
 
+use crate::stat::DeviceBytes;
 use crate::sys::verbs::Costs;
 
 use super::SystemTransport;
@@ -60,9 +61,17 @@ impl fmt::Display for Carried {
     }
 }
 
+/// Whom an endpoint talks to on its own host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Company {
+    Itself,
+    Others,
+}
+
 /// One endpoint's counts on every path.
 #[derive(Debug, Default)]
 pub(super) struct PathCounts {
+    /// These two include the bytes that went by IPC.
     pub own: Carried,
     pub shm: Carried,
     pub udp: Counts,
@@ -75,6 +84,12 @@ impl SystemTransport {
     pub(super) fn path_counts(&self, endpoint: EndpointIndex) -> PathCounts {
         let shm = self.shm.totals(endpoint, &self.directory);
         let mut counts = PathCounts { own: shm.with_itself, shm: shm.with_others, ..PathCounts::default() };
+        for (company, carried) in [(Company::Itself, &mut counts.own), (Company::Others, &mut counts.shm)] {
+            if let Some(moved) = self.ipc_bytes.get(&(endpoint, company)) {
+                carried.sent.bytes += moved.sent.get();
+                carried.received.bytes += moved.received.get();
+            }
+        }
         if let Some(network) = &self.network {
             let datagrams = network.engine.counts(endpoint, &self.directory);
             counts.udp = datagrams[UDP];
@@ -90,10 +105,11 @@ impl SystemTransport {
         let id = Fingerprint::of(self.directory.endpoint(endpoint).name.id());
         let prefix = format!("rsfab: stats endpoint={id} pid={}", std::process::id());
         let PathCounts { own, shm, udp, verbs, verbs_costs } = self.path_counts(endpoint);
-        let lines = format!(
+        let mut lines = format!(
             "{prefix} path=self {own}\n{prefix} path=shm {shm}\n{prefix} path=udp {udp}\n\
              {prefix} path=verbs {verbs} {verbs_costs}\n"
         );
+        lines.extend(DeviceBytes::take_unreported().map(|bytes| format!("{prefix} memory=cuda {bytes}\n")));
         // One write keeps the ranks of a job from mixing their lines.
         _ = std::io::stderr().write_all(lines.as_bytes());
     }

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 
-use crate::bulk::Opened;
+use crate::bulk::{Ipc, IpcBytes, Opened};
 use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -17,11 +17,14 @@ use crate::sys::span::Span;
 use super::datagram::Goodbyes;
 use super::directory::{Directory, EndpointState, FailedSession};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
-use super::interface::{BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+use super::interface::{
+    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport,
+};
 use super::name::{EndpointId, Name};
 use super::network::Network;
 use super::secret::Secret;
 use super::shm::{Ending, Shm};
+use super::stats::Company;
 use super::verify::{self, Verifying};
 
 /// Up to here a copy costs less than the round trip of a rendezvous.
@@ -30,6 +33,8 @@ const EAGER_LIMIT: usize = 32 << 10;
 const UDP_EAGER_LIMIT: usize = 256 << 10;
 /// Above the first, two copies cost more than a round trip. A registration on each side takes until the second to pay.
 const RDMA_THRESHOLDS: BulkThresholds = BulkThresholds { kept: (16 << 10) + 1, single_use: 256 << 10 };
+/// IPC would be faster for shorter messages too, but a program may count on those being sent without their receive.
+const IPC_THRESHOLDS: BulkThresholds = BulkThresholds { kept: EAGER_LIMIT + 1, single_use: EAGER_LIMIT + 1 };
 
 /// What the application has asked of an endpoint's paths.
 #[derive(Clone, Copy, Debug, Default)]
@@ -58,6 +63,8 @@ pub(crate) struct SystemTransport {
     pub(super) settings: Arc<Settings>,
     pub(super) helper: Arc<HelperHandle>,
     pub(super) silence_warnings: usize,
+    /// It has an entry for each endpoint that has used IPC, with itself or with others.
+    pub(super) ipc_bytes: HashMap<(EndpointIndex, Company), Arc<IpcBytes>>,
     /// Each time that this count wraps, a poll checks on the helper thread.
     polls: u8,
 }
@@ -86,6 +93,7 @@ impl SystemTransport {
             settings,
             helper,
             silence_warnings: 0,
+            ipc_bytes: HashMap::new(),
             polls: 0,
         };
         transport.add_endpoint(endpoint, identity.secret)?;
@@ -244,13 +252,17 @@ impl Transport for SystemTransport {
         let verbs = &self.settings.verbs;
         // Under `FI_RSFAB_VERIFY` everything goes in frames, which have checksums.
         let has_rdma = path == Paths::VERBS && verbs.rc_limit > 0 && !self.verifies;
+        let bulk = has_rdma.then(|| {
+            verbs.rdma_threshold.map_or(RDMA_THRESHOLDS, |len| BulkThresholds { kept: len, single_use: len })
+        });
         PathLimits {
             eager_limit: if path == Paths::UDP { UDP_EAGER_LIMIT } else { EAGER_LIMIT },
-            bulk: has_rdma.then(|| {
-                verbs
-                    .rdma_threshold
-                    .map_or(RDMA_THRESHOLDS, |len| BulkThresholds { kept: len, single_use: len })
-            }),
+            bulk,
+            device_bulk: match bulk {
+                // Device memory is either kept registered or staged.
+                Some(host) => Some(BulkThresholds { single_use: usize::MAX, ..host }),
+                None => (path == Paths::SHM && !self.verifies).then_some(IPC_THRESHOLDS),
+            },
         }
     }
 
@@ -367,7 +379,7 @@ impl Transport for SystemTransport {
         }
     }
 
-    fn check_liveness(&mut self, awaited: HashSet<Peer>) {
+    fn check_liveness(&mut self, awaited: Awaited) {
         self.judge_peers(awaited);
     }
 
@@ -385,13 +397,25 @@ impl Transport for SystemTransport {
     }
 
     fn open_bulk(&mut self, peer: Peer) -> Opened {
-        let network = self.network.as_mut().filter(|_| !self.verifies);
-        network.map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory))
+        let record = &self.directory[peer];
+        if self.verifies {
+            return Opened::Refused;
+        } else if record.path != Paths::SHM {
+            return self
+                .network
+                .as_mut()
+                .map_or(Opened::Refused, |network| network.open_rdma(peer, &self.directory));
+        }
+        let is_own = record.name.id() == self.directory.endpoint_of(peer).name.id();
+        let company = if is_own { Company::Itself } else { Company::Others };
+        let moved = self.ipc_bytes.entry((record.endpoint, company)).or_default();
+        Opened::Ready(Box::new(Ipc::new(moved.clone(), self.helper.clone())))
     }
 
-    fn note_bulk_work(&mut self) {
-        if let Some(network) = &mut self.network {
-            network.note_rdma_work();
+    fn note_bulk_work(&mut self, peer: Peer) {
+        match &mut self.network {
+            Some(network) if self.directory[peer].is_on_network() => network.note_rdma_work(),
+            _ => self.helper.wake_soon(),
         }
     }
 
@@ -433,6 +457,7 @@ impl Transport for SystemTransport {
             self.remove_from_paths(peer, Ending::Goodbye);
         }
         self.shm.remove_endpoint(endpoint);
+        self.ipc_bytes.retain(|&(owner, _), _| owner != endpoint);
         if let Some(network) = &mut self.network {
             network.remove_endpoint(endpoint, &self.directory);
         }

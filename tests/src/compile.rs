@@ -12,7 +12,7 @@ use crate::{Job, repo};
 
 const FLAGS: [&str; 7] = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
 /// A program may include headers from these folders, besides its own.
-const SHARED_HEADERS: [&str; 3] = ["tests/c", "tests/standin", "capi/ofi/include"];
+const SHARED_HEADERS: [&str; 4] = ["tests/c", "tests/cuda", "tests/standin", "capi/ofi/include"];
 
 /// Compiles every `.c` file under `sources` into one program, unless some suite has done so since the last change.
 ///

@@ -2,6 +2,7 @@
 
 mod compile;
 mod cores;
+pub mod cuda;
 pub mod guest;
 mod hosts;
 pub mod mpi;

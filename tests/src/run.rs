@@ -114,6 +114,15 @@ impl Job {
         })
     }
 
+    /// Has the command look for libraries in `folder` first.
+    pub fn with_libraries_from(self, folder: impl Into<OsString>) -> Self {
+        let mut path = folder.into();
+        if let Some(others) = self.env.get(OsStr::new("LD_LIBRARY_PATH")) {
+            path.extend([OsStr::new(":"), others]);
+        }
+        self.env("LD_LIBRARY_PATH", path)
+    }
+
     /// Runs the command to its end, then kills what is left of its process group. Running out of time is an error.
     pub fn run(&self) -> Result<Finished> {
         self.run_until(|| false)

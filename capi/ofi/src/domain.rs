@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use rsfab::api::{ProgressModel, Serialized};
 
 use crate::abi::*;
+use crate::device_memory::DeviceMemory;
 use crate::endpoint::{atomic, collective, deferred, open, shared_contexts};
 use crate::event_queue::{EventQueue, Events};
 use crate::fabric::Fabric;
@@ -19,6 +20,7 @@ pub(crate) struct Domain {
     pub(crate) engine: Arc<rsfab::api::Domain>,
     pub(crate) fabric: Handle<Fabric>,
     pub(crate) mr_mode: c_int,
+    pub(crate) device_memory: DeviceMemory,
     pub(crate) address_format: u32,
     /// Endpoints and regions without an `auth_key` of their own use this one.
     pub(crate) auth_key: Vec<u8>,
@@ -97,7 +99,9 @@ pub(crate) unsafe extern "C" fn open(
         } else {
             ProgressModel::Manual
         };
-        let engine = rsfab::api::Domain::open(provider::settings()?, serialized, model)?;
+        let settings = provider::settings()?;
+        let device_memory = DeviceMemory::new(&settings, info.caps, attr.mr_mode)?;
+        let engine = rsfab::api::Domain::open(settings, serialized, model)?;
         let fid = fid_domain {
             fid: new_fid::<Domain>(context),
             ops: table_pointer(&OPS),
@@ -107,6 +111,7 @@ pub(crate) unsafe extern "C" fn open(
             engine,
             fabric,
             mr_mode: attr.mr_mode,
+            device_memory,
             address_format: info.addr_format,
             auth_key: domain_key,
             events: OnceLock::new(),

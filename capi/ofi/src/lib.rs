@@ -13,6 +13,7 @@ mod abi;
 mod address_vector;
 mod completion_queue;
 mod counter;
+mod device_memory;
 mod domain;
 mod endpoint;
 mod error_data;

@@ -5,13 +5,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{Descriptor, RegionOptions, Secret};
+use rsfab::api::{Access, Descriptor, RegionOptions, Secret};
+use rsfab::error::Error;
 
 use crate::abi::*;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
-use crate::endpoint::descriptor::descriptor_of;
+use crate::endpoint::descriptor::{DEVICE_DESCRIPTOR, descriptor_of};
 use crate::endpoint::local_memory::LocalMemory::Vector;
 use crate::info::supported::AUTH_KEY_LIMIT;
 use crate::object::*;
@@ -19,9 +20,12 @@ use crate::status::*;
 
 const API_WITH_AUTH_KEY: u32 = version(1, 5);
 const API_WITH_IFACE: u32 = version(1, 9);
+/// This is `FI_KEY_NOTAVAIL`.
+const KEY_NOT_AVAILABLE: u64 = u64::MAX;
 
 // The bits below are spelt out, since not all of libfabric's headers have them.
 const HMEM_HOST_ALLOC: u64 = 1 << 45;
+const HMEM_DEVICE_ONLY: u64 = 1 << 46;
 /// A provider that is layered on rsfab may pass this.
 const OFI_MR_NOCACHE: u64 = 1 << 60;
 /// Every region meets these flags as it is.
@@ -29,7 +33,7 @@ const HONOURED_FLAGS: u64 = FI_RMA_EVENT | HMEM_HOST_ALLOC | OFI_MR_NOCACHE;
 const REFUSED_FLAGS: [(u64, &str); 5] = [
     (1 << 40, "FI_MR_DMABUF"),
     (1 << 41, "FI_MR_SINGLE_USE"),
-    (1 << 46, "FI_HMEM_DEVICE_ONLY"),
+    (HMEM_DEVICE_ONLY, "FI_HMEM_DEVICE_ONLY"),
     (FI_RMA_PMEM, "FI_RMA_PMEM"),
     (1 << 57, "FI_AUTH_KEY"),
 ];
@@ -141,7 +145,16 @@ unsafe extern "C" fn register_vector(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    let args = RegistrationArgs { pieces, count, access, requested_key, flags, auth_key: &[], context };
+    let args = RegistrationArgs {
+        pieces,
+        count,
+        access,
+        requested_key,
+        flags,
+        iface: FI_HMEM_SYSTEM,
+        auth_key: &[],
+        context,
+    };
     // SAFETY: the domain is open, the pieces are valid, and `out` is writable.
     guard(|| unsafe { args.register(clone_handle(domain.cast()), out) })
 }
@@ -158,12 +171,7 @@ unsafe extern "C" fn register_attr(
             return Err(INVALID.because("fi_mr_regattr needs attributes"));
         }
         let domain = clone_handle::<Domain>(domain.cast());
-        if domain.fabric.api >= API_WITH_IFACE && (*attr).iface != FI_HMEM_SYSTEM {
-            return Err(UNSUPPORTED.because(format_args!(
-                "a region with iface {} is device memory, which rsfab cannot reach; copy the data to host memory",
-                (*attr).iface
-            )));
-        }
+        let iface = if domain.fabric.api >= API_WITH_IFACE { (*attr).iface } else { FI_HMEM_SYSTEM };
         let auth_key = match (domain.fabric.api >= API_WITH_AUTH_KEY).then(|| (*attr).auth_key_size) {
             None | Some(0) => &[],
             Some(len @ ..=AUTH_KEY_LIMIT) if !(*attr).auth_key.is_null() => items((*attr).auth_key, len),
@@ -178,6 +186,7 @@ unsafe extern "C" fn register_attr(
             access: (*attr).access,
             requested_key: (*attr).requested_key,
             flags,
+            iface,
             auth_key,
             context: (*attr).context,
         };
@@ -192,6 +201,7 @@ struct RegistrationArgs<'a> {
     access: u64,
     requested_key: u64,
     flags: u64,
+    iface: fi_hmem_iface,
     /// If this is empty, the domain's key applies.
     auth_key: &'a [u8],
     context: *mut c_void,
@@ -202,26 +212,41 @@ impl RegistrationArgs<'_> {
     /// The pieces are valid until the region is closed, and `out` is writable.
     unsafe fn register(self, domain: Handle<Domain>, out: *mut *mut fid_mr) -> Status {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
-        let Self { pieces, count, access, requested_key, flags, auth_key, context } = self;
-        // The flags are checked first, since `FI_MR_DMABUF` changes what the pieces are.
-        check_flags(flags)?;
+        let Self { pieces, count, access, requested_key, flags, iface, auth_key, context } = self;
+        domain.device_memory.check_iface(iface)?;
+        // The flags come before the pieces, since `FI_MR_DMABUF` changes what those are.
+        check_flags(if domain.device_memory.is_carried() { flags & !HMEM_DEVICE_ONLY } else { flags })?;
         // SAFETY: passed on from the caller.
-        let memory = unsafe { Vector { pieces, count }.lend(1) }?;
+        let mut memory = unsafe { Vector { pieces, count }.lend(1) }?;
+        domain.device_memory.locate_region(&mut memory, iface)?;
+        let is_on_device = memory.is_on_device();
         // SAFETY: as above.
         let first = unsafe { items(pieces, count) }.first();
         let has_mode = |bit| domain.has_mr_mode(bit);
-        let key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
+        let mut key = if has_mode(FI_MR_PROV_KEY) { NEXT_KEY.fetch_add(1, Relaxed) } else { requested_key };
         let base = first.filter(|_| has_mode(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.iov_base as u64);
-        let keeps_its_pages = domain.keeps_its_pages();
+        let keeps_its_pages = domain.keeps_its_pages() && !is_on_device;
         let descriptor = keeps_its_pages.then(|| Descriptor::open(&memory)).transpose()?;
-        let access = remote_access(access);
+        let mut access = remote_access(access);
         if !access.is_empty() {
             let auth_key = [auth_key, &domain.auth_key].into_iter().find(|key| !key.is_empty());
             let auth_key = auth_key.map(|key| Secret::new(key).tag());
-            domain.engine.register(key, RegionOptions { memory, base, access, auth_key, keeps_its_pages })?;
+            match domain
+                .engine
+                .register(key, RegionOptions { memory, base, access, auth_key, keeps_its_pages })
+            {
+                // MPICH asks for key 0 and remote access for every device buffer, and wants only the descriptor.
+                Err(Error::KeyInUse(0)) if is_on_device => {
+                    (key, access) = (KEY_NOT_AVAILABLE, Access::empty())
+                }
+                outcome => outcome?,
+            }
         }
-        let mem_desc =
-            descriptor.as_ref().map_or(std::ptr::null_mut(), |descriptor| descriptor_of(descriptor.id()));
+        let mem_desc = match &descriptor {
+            Some(descriptor) => descriptor_of(descriptor.id()),
+            None if is_on_device => DEVICE_DESCRIPTOR,
+            None => std::ptr::null_mut(),
+        };
         let fid = fid_mr { fid: new_fid::<Region>(context), mem_desc, key };
         let key = (!access.is_empty()).then_some(key);
         // SAFETY: `out` is writable.

@@ -41,6 +41,7 @@ impl From<Error> for Errno {
             Error::Again => AGAIN,
             Error::KeyInUse(_) => Self(FI_ENOKEY as c_int),
             Error::Invalid(_) => INVALID.because(error),
+            Error::Unsupported(_) => Self(FI_EOPNOTSUPP).because(error),
             Error::BadState(_) => BAD_STATE.because(error),
             Error::System { source, .. } => Self(source.raw_os_error().unwrap_or(FI_EIO)).because(error),
         }
@@ -59,7 +60,7 @@ impl From<Fault> for Errno {
             Fault::PeerDied => FI_ECONNRESET,
             Fault::PeerClosed => FI_ESHUTDOWN,
             Fault::PeerSilent => FI_ETIMEDOUT,
-            Fault::Corrupt => FI_EIO,
+            Fault::Corrupt | Fault::Device => FI_EIO,
             Fault::UnknownSender => FI_EADDRNOTAVAIL,
             Fault::Mismatch => FI_EINVAL,
         })

@@ -1,6 +1,7 @@
 //! `rsfab doctor`: checks this host, by doing what a job would do.
 
 mod environment;
+mod gpus;
 mod job;
 mod network;
 mod software;
@@ -23,6 +24,7 @@ struct Report {
     software: software::Software,
     #[serde(flatten)]
     network: network::Network,
+    gpus: gpus::Gpus,
     findings: Findings,
 }
 
@@ -35,6 +37,7 @@ pub(crate) fn run(format: Format) -> Result<Verdict> {
         settings: environment::examine(&mut findings),
         software: software::examine(&mut findings, &status_line),
         network: network::examine(&mut findings, &status_line)?,
+        gpus: gpus::examine(&mut findings, &status_line),
         findings,
     };
     drop(status_line);
@@ -62,7 +65,7 @@ fn section<const COLUMNS: usize>(
 impl Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         section(out, ["HOST", "RSFAB"], [[self.host.clone(), self.build.into()]])?;
-        write!(out, "{}{}", self.software, self.network)?;
+        write!(out, "{}{}{}", self.software, self.network, self.gpus)?;
         section(
             out,
             ["SETTING", "VALUE"],

@@ -47,6 +47,10 @@ impl Build {
         self.value(&format!("mca:{component}:version")).is_some()
     }
 
+    pub(super) fn is_cuda_aware(&self) -> bool {
+        self.value("mca:opal:base:param:opal_cuda_support:value") == Some("true")
+    }
+
     /// Returns the value that Open MPI's files and defaults give the variable `name`, which starts with
     /// `OMPI_MCA_mca_base_`.
     pub(super) fn parameter(&self, name: &str) -> Option<&str> {
@@ -64,8 +68,14 @@ impl Build {
     }
 }
 
+/// How a UCX takes the plugin, and what else it has.
+pub(super) struct Ucx<'a> {
+    pub method: LoadMethod<'a>,
+    pub has_cuda: bool,
+}
+
 /// Finds how to make the UCX of `file` load `plugin`. That depends on its version, so each method is tried.
-pub(super) fn ucx_load_method<'a>(file: &Path, plugin: &'a Path) -> Result<LoadMethod<'a>> {
+pub(super) fn examine_ucx<'a>(file: &Path, plugin: &'a Path) -> Result<Ucx<'a>> {
     let probe = || {
         let unloaded = ["LD_PRELOAD", "UCX_PLUGIN_PATH"].map(|name| (name, None::<&str>));
         Probe::new("ucx", Some(file)).changed(unloaded)
@@ -80,5 +90,5 @@ pub(super) fn ucx_load_method<'a>(file: &Path, plugin: &'a Path) -> Result<LoadM
     })?;
     let is_split = method.variable == "LD_PRELOAD" && method.path.to_string_lossy().contains(' ');
     ensure!(!is_split, "LD_PRELOAD cannot hold a path with a space: {}", method.path.display());
-    Ok(method)
+    Ok(Ucx { method, has_cuda: loading.library.lists_cuda })
 }

@@ -158,9 +158,13 @@ impl Recipe<'_> {
     fn through_ucx(&mut self, choice: Choice) -> Result<()> {
         let plugin = plugins::ucx_transport().map_err(with_cure)?;
         let ucx = self.build.map_or(Ok("libucp.so.0".into()), Build::ucx)?;
-        let method = open_mpi::ucx_load_method(&ucx, &plugin)?;
+        let open_mpi::Ucx { method, has_cuda } = open_mpi::examine_ucx(&ucx, &plugin)?;
         self.prepend(method.variable, method.path)?;
         self.set(UCX_MESSAGES);
+        // Without these UCX takes a device pointer for host memory. Where it lacks them, naming them draws a warning.
+        if has_cuda {
+            self.set(&[("UCX_TLS", "rsfab,self,cuda")]);
+        }
         // A list of other transports' devices would leave rsfab's out.
         self.overrule("UCX_NET_DEVICES", "all")?;
         self.overrule("UCX_SHM_DEVICES", "all")?;
@@ -188,6 +192,13 @@ impl Recipe<'_> {
         );
         self.select(&plugins::provider().map_err(with_cure)?)?;
         self.set(lines);
+        // Open MPI 4's `mtl ofi` passes device pointers on without a word.
+        if self.kind == Kind::Openmpi4
+            && lines.contains(&OFI_MTL)
+            && self.build.is_some_and(Build::is_cuda_aware)
+        {
+            self.set(&[("FI_RSFAB_CUDA", "always")]);
+        }
         if self.kind == Kind::Impi {
             self.overrule("I_MPI_OFI_PROVIDER", "rsfab")?;
         }

@@ -30,6 +30,8 @@ pub(super) struct Process {
     pub tag_layout: Option<Layout>,
     /// This says why the report of this process is incomplete.
     pub problem: Option<String>,
+    /// This is `None` unless it has moved device memory.
+    pub cuda: Option<stat::DeviceBytes>,
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -147,6 +149,7 @@ impl Process {
             own_pid: Some(snapshot.pid),
             host: Some(snapshot.host),
             build: Some(snapshot.build),
+            cuda: snapshot.cuda,
             tag_layout,
             problem,
             ..known

@@ -33,6 +33,12 @@ impl Display for Process {
             None if self.endpoints.is_empty() => writeln!(out, "  No endpoint is open")?,
             None => {}
         }
+        if let Some(rsfab::stat::DeviceBytes { ipc_bytes, staged_bytes, rdma_bytes }) = self.cuda {
+            writeln!(
+                out,
+                "  Device memory: {ipc_bytes} bytes by IPC, {staged_bytes} staged, {rdma_bytes} by RDMA"
+            )?;
+        }
         for endpoint in &self.endpoints {
             write_endpoint(out, endpoint, self.tag_layout)?;
         }

@@ -86,6 +86,10 @@ impl PeerConnection<'_> {
     pub(crate) fn send(&mut self, tag: u64, bytes: &'static [u8]) -> Result<()> {
         // SAFETY: the bytes last for ever, and a send only reads them.
         let buffer = unsafe { Buffer::lent(bytes.as_ptr().cast_mut(), bytes.len()) };
+        self.send_buffer(tag, buffer)
+    }
+
+    pub(crate) fn send_buffer(&mut self, tag: u64, buffer: Buffer) -> Result<()> {
         let completion =
             CompletionInfo { context: self.context(0), flags: Flags::TAGGED | Flags::SEND | Flags::REPORT };
         self.endpoint.engine.transmit(self.peer, Request::message(completion, tag, buffer))?;
@@ -95,10 +99,21 @@ impl PeerConnection<'_> {
 
     /// Posts a receive into `bytes` for the peer's next message, and returns the slot for [`Self::wait_for_receive`].
     pub(crate) fn post_receive(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
-        let slot = self.receives.len();
         // SAFETY: moving the vector leaves its memory in place, and nothing touches or frees that until this receive
         // has completed.
         let buffer = unsafe { Buffer::lent(bytes.as_mut_ptr(), bytes.len()) };
+        self.post_receive_into(buffer, bytes)
+    }
+
+    /// Blocks until the peer's next message is in `buffer`.
+    pub(crate) fn receive_into(&mut self, buffer: Buffer) -> Result<()> {
+        let slot = self.post_receive_into(buffer, Vec::new())?;
+        self.wait_for_receive(slot).map(drop)
+    }
+
+    /// `bytes` are kept until the receive has completed.
+    fn post_receive_into(&mut self, buffer: Buffer, bytes: Vec<u8>) -> Result<usize> {
+        let slot = self.receives.len();
         self.receives.push(ReceiveSlot::Posted(ManuallyDrop::new(Message { tag: 0, bytes })));
         let receive =
             Receive::new(buffer, self.context(slot), Flags::TAGGED | Flags::RECEIVE | Flags::REPORT);

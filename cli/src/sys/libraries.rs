@@ -17,6 +17,8 @@ pub(crate) struct Loaded {
     pub file: PathBuf,
     pub version: String,
     pub lists_rsfab: bool,
+    /// It is a UCX that can stage device memory on this host.
+    pub lists_cuda: bool,
 }
 
 /// Loads a libfabric and asks it for any endpoint, so `FI_PROVIDER` must be `rsfab`.
@@ -39,6 +41,7 @@ pub(crate) fn libfabric(file: &Path) -> Result<Loaded> {
         file: mapped_file(std::process::id(), "libfabric.so").unwrap_or_else(|| file.into()),
         version: format!("{}.{}", version >> 16, version & 0xffff),
         lists_rsfab: status == 0,
+        lists_cuda: false,
     })
 }
 
@@ -67,16 +70,20 @@ pub(crate) fn ucx(file: &Path) -> Result<Loaded> {
         let status = Library::this().get::<List>(b"uct_query_components")?(&mut components, &mut count);
         ensure!(status == 0, "uct_query_components failed with status {status}");
         let query = library.get::<Query>(b"uct_component_query")?;
-        let lists_rsfab = (0..count as usize).any(|index| {
-            let mut found = ComponentAttributes { field_mask: NAME_AND_RESOURCE_COUNT, ..Default::default() };
-            query(*components.add(index), &mut found) == 0
-                && found.name.starts_with(b"rsfab\0")
-                && found.resource_count > 0
-        });
+        let lists = |name: &[u8]| {
+            (0..count as usize).any(|index| {
+                let mut found =
+                    ComponentAttributes { field_mask: NAME_AND_RESOURCE_COUNT, ..Default::default() };
+                query(*components.add(index), &mut found) == 0
+                    && found.name.starts_with(name)
+                    && found.resource_count > 0
+            })
+        };
         Ok(Loaded {
             file: mapped_file(std::process::id(), "libucp.so").unwrap_or_else(|| file.into()),
             version: CStr::from_ptr(version).to_string_lossy().into_owned(),
-            lists_rsfab,
+            lists_rsfab: lists(b"rsfab\0"),
+            lists_cuda: lists(b"cuda_cpy\0"),
         })
     }
 }

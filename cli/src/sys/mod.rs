@@ -3,6 +3,7 @@
 
 pub(crate) mod endpoint;
 pub(crate) mod fabric;
+pub(crate) mod gpu;
 pub(crate) mod interfaces;
 pub(crate) mod libraries;
 pub(crate) mod mpi;

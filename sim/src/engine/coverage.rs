@@ -31,7 +31,7 @@ pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
         Frame::Collective { .. } => "Collective",
         Frame::Active { .. } => "Active",
         Frame::Continuation => "Continuation",
-        Frame::Abort => "Abort",
+        Frame::Abort(_) => "Abort",
         Frame::Cts { .. } => "Cts",
         Frame::Throttle(Throttle::Off) => "Throttle::Off",
         Frame::Throttle(Throttle::Long) => "Throttle::Long",
@@ -52,6 +52,7 @@ pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
         Frame::Bulk(BulkFrame::Done { .. }) => "Bulk::Done",
         Frame::Bulk(BulkFrame::GiveUp { .. }) => "Bulk::GiveUp",
         Frame::Bulk(BulkFrame::RegionKey { .. }) => "Bulk::RegionKey",
+        Frame::Bulk(BulkFrame::Notice) => "Bulk::Notice",
         Frame::Bulk(BulkFrame::Drained) => "Bulk::Drained",
         Frame::Bulk(BulkFrame::RevokeKey { .. }) => "Bulk::RevokeKey",
     });

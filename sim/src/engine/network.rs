@@ -231,6 +231,7 @@ impl Network {
             let path = pick(rng, &[Paths::SHM, Paths::UDP, Paths::VERBS, Paths::VERBS]);
             let path = if plan.favours_rma { Paths::VERBS } else { path };
             let limits = PathLimits {
+                device_bulk: None,
                 eager_limit: if path == Paths::UDP {
                     UDP_EAGER_LIMIT
                 } else {
@@ -276,7 +277,7 @@ impl Network {
     pub(super) fn limits(&mut self, local: Rank, remote: Rank) -> PathLimits {
         let link = self.link(local, remote);
         if link.is_on_udp[usize::from(local > remote)] {
-            return PathLimits { eager_limit: UDP_EAGER_LIMIT, bulk: None };
+            return PathLimits { eager_limit: UDP_EAGER_LIMIT, bulk: None, device_bulk: None };
         }
         link.limits
     }

@@ -5,13 +5,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use hashbrown::HashSet;
 use rsfab::api::{Buffer, MAX_PAYLOAD, Name, Payload, Span};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
 use rsfab::simulation::{
-    CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, Opened, PathLimits, Peer, Purpose,
-    RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
+    Awaited, CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, Opened, PathLimits, Peer,
+    Purpose, RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
 };
 
 use crate::Rank;
@@ -179,7 +178,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn limits(&self, peer: Peer) -> PathLimits {
         if self.directory[peer].is_connecting() {
-            return PathLimits { eager_limit: MAX_PAYLOAD, bulk: None };
+            return PathLimits { eager_limit: MAX_PAYLOAD, bulk: None, device_bulk: None };
         }
         let Ends { local, remote } = self.ends(peer);
         self.network.borrow_mut().limits(local, remote)
@@ -288,7 +287,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
     // A poll finds all that there is to find, and no live peer is ever silent.
     fn service(&mut self, _: &mut impl Sink, _: Option<Duration>) {}
 
-    fn check_liveness(&mut self, _: HashSet<Peer>) {}
+    fn check_liveness(&mut self, _: Awaited) {}
 
     fn arm(&mut self) {}
 
@@ -298,7 +297,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
         if self.limits(peer).bulk.is_some() { self.adapter.open(peer) } else { Opened::Refused }
     }
 
-    fn note_bulk_work(&mut self) {}
+    fn note_bulk_work(&mut self, _: Peer) {}
 
     fn next_bulk_alert(&mut self) -> Option<Peer> {
         self.adapter.next_alert()

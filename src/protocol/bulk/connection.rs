@@ -216,6 +216,10 @@ impl Connection {
         matches!(std::mem::take(&mut self.state), State::Ready(_))
     }
 
+    pub(crate) fn on_notice(&mut self, notice: Span<'_>) -> Result<(), Violation> {
+        self.ready_mut().map_or(Ok(()), |bulk| bulk.on_notice(notice))
+    }
+
     pub(crate) fn on_drained(&mut self) {
         self.is_peer_drained = true;
         if let Some(bulk) = self.ready() {

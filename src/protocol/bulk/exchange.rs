@@ -37,7 +37,7 @@ impl<T: Transport> Exchange<'_, T> {
         }
         if has_worked && self.state.needs_polling() {
             // Another thread may be asleep, and new work wakes nobody until the connection is armed again.
-            self.transport.note_bulk_work();
+            self.transport.note_bulk_work(self.peer);
         }
         has_worked
             || self.in_flight.control.len() != control_before
@@ -68,6 +68,7 @@ impl<T: Transport> Exchange<'_, T> {
         let alert = connection.alert();
         let mut outcome = Ok(());
         if let Some(bulk) = connection.ready_mut() {
+            self.in_flight.push_notices(bulk);
             let complete = |operation| report::transfer_succeeded(self.endpoint, self.resources, operation);
             let has_finished_work;
             (has_finished_work, outcome) = mover.poll(bulk, self.in_flight, complete);
@@ -121,7 +122,7 @@ impl<T: Transport> Exchange<'_, T> {
         } else {
             mover.register(bulk, single_use, self.in_flight);
         }
-        self.transport.note_bulk_work();
+        self.transport.note_bulk_work(self.peer);
     }
 }
 
@@ -194,7 +195,7 @@ pub(crate) fn on_frame(
         (BulkFrame::Decline { transfer }, _) => {
             state.was_rma_declined |= transfer & RMA_TRANSFER != 0;
             state.offers.take(transfer);
-            state.mover.on_decline(transfer, in_flight);
+            state.mover.abandon(transfer, in_flight);
         }
         (BulkFrame::GiveUp { transfer }, _) => {
             if transfer & RMA_TRANSFER == 0 || state.lender.remove(transfer).is_none() {
@@ -211,6 +212,7 @@ pub(crate) fn on_frame(
 
         // The rest belong to a connection, so without one they are old news.
         (_, None) => {}
+        (BulkFrame::Notice, Some(_)) => state.connection.on_notice(payload)?,
         (BulkFrame::Drained, Some(_)) => state.connection.on_drained(),
         (BulkFrame::Cts { transfer, from, len }, Some(_)) => state.lender.on_cts(transfer, from, len)?,
         (BulkFrame::Chunk { transfer, len, memory }, Some(_)) if state.mover.contains(transfer) => {

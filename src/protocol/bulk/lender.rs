@@ -37,7 +37,8 @@ enum Reason {
 
 struct LentChunk {
     end: usize,
-    len: usize,
+    /// Device memory counts for none, since lending it pins nothing more.
+    pinned_len: usize,
     reason: Reason,
     /// It is `None` once its region has been closed.
     registration: Option<Registration>,
@@ -58,14 +59,23 @@ struct Loan {
     /// The mover has yet to finish with these, which are oldest first.
     chunks: VecDeque<LentChunk>,
     is_declined: bool,
+    is_on_device: bool,
 }
 
 impl Loan {
-    fn push(&mut self, registration: Registration, reason: Reason) {
+    /// Returns the bytes that the chunk adds to its window.
+    fn push(&mut self, registration: Registration, reason: Reason) -> usize {
         self.granted += registration.len;
         self.farthest = self.farthest.max(self.granted);
-        let (end, len) = (self.granted, registration.len);
-        self.chunks.push_back(LentChunk { end, len, reason, registration: Some(registration) });
+        self.is_on_device = registration.is_on_device;
+        let pinned_len = if self.is_on_device { 0 } else { registration.len };
+        self.chunks.push_back(LentChunk {
+            end: self.granted,
+            pinned_len,
+            reason,
+            registration: Some(registration),
+        });
+        pinned_len
     }
 
     fn next_part<'a>(
@@ -94,7 +104,7 @@ impl Loan {
             LentMemory::Region { direction, .. } => direction,
         };
         if let Some(bulk) = bulk {
-            bulk.count_served(direction, moved.saturating_sub(self.moved));
+            bulk.count_served(direction, moved.saturating_sub(self.moved), self.is_on_device);
         }
         self.moved = self.moved.max(moved);
     }
@@ -152,7 +162,7 @@ impl Windows {
 
     fn release(&mut self, chunk: LentChunk) {
         if let Some(window) = self.of(chunk.reason) {
-            window.bytes -= chunk.len;
+            window.bytes -= chunk.pinned_len;
             window.chunks -= 1;
         }
     }
@@ -185,6 +195,7 @@ impl Lender {
             asked_until: None,
             chunks: VecDeque::new(),
             is_declined: false,
+            is_on_device: false,
         };
         self.loans.entry(number).insert(loan).into_mut()
     }
@@ -197,7 +208,7 @@ impl Lender {
         listed: impl Iterator<Item = Registration>,
     ) {
         let loan = self.insert(send.to_wire(), LentMemory::Send(send), len);
-        listed.for_each(|registration| loan.push(registration, Reason::Listed));
+        listed.for_each(|registration| _ = loan.push(registration, Reason::Listed));
         if loan.granted == 0 && self.windows.unasked.waiting.len() < MOST_CHUNKS {
             self.windows.unasked.waiting.push_back(send.to_wire());
         }
@@ -262,14 +273,16 @@ impl Lender {
                 // The keys leave first, so that the mover has something to do meanwhile.
                 return;
             }
-            let Some(registration) = found.or_else(|| bulk.register(part?, loan.len >= single_use)) else {
+            let registration = found.or_else(|| bulk.register(part?, loan.len >= single_use));
+            in_flight.push_notices(bulk);
+            let Some(registration) = registration else {
                 return self.decline(number, in_flight);
             };
             let (len, memory) = (registration.len, registration.remote);
             in_flight.push_bulk(BulkFrame::Chunk { transfer: number, len: len as u64, memory });
-            loan.push(registration, reason);
+            let pinned_len = loan.push(registration, reason);
             if let Some(window) = self.windows.of(reason) {
-                window.bytes += len;
+                window.bytes += pinned_len;
                 window.chunks += 1;
                 window.waiting.pop_front_if(|_| loan.asked_until.is_none_or(|end| loan.granted >= end));
             }
@@ -349,11 +362,18 @@ impl Lender {
         self.loans.get(&number).is_some_and(|loan| !loan.chunks.is_empty())
     }
 
+    pub(crate) fn has_any_keys_out(&self) -> bool {
+        self.loans.values().any(|loan| !loan.chunks.is_empty())
+    }
+
+    /// Lists the transfers to and from a region.
+    pub(crate) fn list_in_region(&self, key: u64) -> Vec<u64> {
+        self.list(|memory| matches!(memory, LentMemory::Region { header, .. } if header.remote.key == key))
+    }
+
     /// Drops the registrations of a region at once, and tells the peer afterwards.
     pub(crate) fn withdraw_region(&mut self, key: u64, in_flight: &mut InFlight) {
-        let is_in_region =
-            |memory| matches!(memory, LentMemory::Region { header, .. } if header.remote.key == key);
-        for number in self.list(is_in_region) {
+        for number in self.list_in_region(key) {
             for chunk in self.loans.get_mut(&number).into_iter().flat_map(|loan| &mut loan.chunks) {
                 chunk.registration = None;
             }

@@ -8,6 +8,7 @@ use crate::bulk::{Bulk, BulkError, Direction, RemoteMemory, WorkRequest};
 use crate::protocol::frame::{BulkFrame, RmaHeader};
 use crate::protocol::in_flight::{Control, InFlight};
 use crate::protocol::operations::{Operation, OperationId, Stage};
+use crate::sys::buffer::Run;
 use crate::sys::span::Span;
 use crate::transport::frame::Violation;
 
@@ -16,7 +17,8 @@ use super::offers::Chunk;
 use super::transfer::{Kind, Local, MOST_RESTARTS, Transfer};
 use super::writes::{RemoteRange, Writes};
 
-/// This keeps two rails of 200 Gbit/s busy while a chunk is being registered.
+/// This keeps two rails of 200 Gbit/s busy while a chunk is being registered. Copies between GPUs are a hundred times as
+/// fast, so device memory is bounded only by the connection's depth.
 const POSTED_LIMIT: usize = 16 << 20;
 /// So many of the transfers that wait for a key register their own next chunk meanwhile.
 const REGISTERED_AHEAD: usize = 2;
@@ -34,6 +36,8 @@ struct GrantedChunk {
 struct PostedWork {
     transfer: u64,
     len: usize,
+    /// This much of it counts for [`POSTED_LIMIT`].
+    host_len: usize,
     ends_chunk: bool,
 }
 
@@ -148,7 +152,7 @@ impl Mover {
     }
 
     /// Posts no more for a transfer, and gives it up once the bulk layer has finished with its buffer.
-    pub(crate) fn on_decline(&mut self, number: u64, in_flight: &mut InFlight) {
+    pub(crate) fn abandon(&mut self, number: u64, in_flight: &mut InFlight) {
         let transfer = self.transfers.get_mut(&number);
         let Some(transfer) = transfer.filter(|transfer| transfer.kind != Kind::RmaByKey) else { return };
         transfer.is_abandoned = true;
@@ -202,8 +206,8 @@ impl Mover {
 
     /// Returns the operation, if that has succeeded with this work.
     fn on_finished(&mut self, bounced: Span<'_>, in_flight: &mut InFlight) -> Option<OperationId> {
-        let PostedWork { transfer: number, len, ends_chunk } = self.posted.pop_front()?;
-        self.posted_bytes -= len;
+        let PostedWork { transfer: number, len, host_len, ends_chunk } = self.posted.pop_front()?;
+        self.posted_bytes -= host_len;
         let transfer = self.transfers.get_mut(&number).expect("a transfer outlasts its work");
         if !bounced.is_empty() {
             in_flight.operations.buffer(transfer.operation).write(transfer.moved, bounced);
@@ -254,7 +258,7 @@ impl Mover {
             if self.posted_bytes >= POSTED_LIMIT {
                 break;
             }
-            let run = in_flight.operations.buffer(transfer.operation).run_at(transfer.posted);
+            let run = in_flight.operations.buffer(transfer.operation).place_at(transfer.posted);
             let work = WorkRequest {
                 direction: transfer.direction,
                 local: run.take(chunk.len.min(end - transfer.posted)),
@@ -265,8 +269,9 @@ impl Mover {
             transfer.posted += len;
             chunk.len -= len;
             chunk.memory = chunk.memory.skip(len as u64);
-            self.posted_bytes += len;
-            self.posted.push_back(PostedWork { transfer: number, len, ends_chunk: chunk.len == 0 });
+            let host_len = if matches!(run, Run::Host(_)) { len } else { 0 };
+            self.posted_bytes += host_len;
+            self.posted.push_back(PostedWork { transfer: number, len, host_len, ends_chunk: chunk.len == 0 });
             if self.chunks.pop_front_if(|chunk| chunk.len == 0).is_some() {
                 transfer.chunks -= 1;
             }
@@ -296,9 +301,12 @@ impl Mover {
 
     /// Registers one chunk of our own memory, if one is due. Below `single_use`, only where that can be kept.
     pub(crate) fn register(&mut self, bulk: &dyn Bulk, single_use: usize, in_flight: &mut InFlight) {
-        if let Some(transfer) = self.next_to_register().and_then(|number| self.transfers.get_mut(&number)) {
-            transfer.register_local(bulk, single_use, &mut in_flight.operations);
-            self.is_first_chunk_missing = false;
+        let Some(number) = self.next_to_register() else { return };
+        let Some(transfer) = self.transfers.get_mut(&number) else { return };
+        transfer.register_local(bulk, single_use, &mut in_flight.operations);
+        self.is_first_chunk_missing = false;
+        if matches!(transfer.local, Local::Missing) {
+            self.abandon(number, in_flight);
         }
     }
 

@@ -45,8 +45,13 @@ impl<T: Transport> Offload<'_, '_, T> {
     pub(crate) fn take_cts(self, receive: OperationId, rts_id: u64) -> bool {
         let Some(state) = self.bulk else { return false };
         let Some(chunks) = state.offers.take(rts_id) else { return false };
-        let len = self.in_flight.operations.incoming(receive).wanted();
-        let is_taken = len > 0 && !state.mover.contains(rts_id);
+        let matched = self.in_flight.operations.incoming(receive);
+        let (len, buffer) = (matched.wanted(), &matched.receive.buffer);
+        let limits = self.writer.transport.limits(self.writer.peer);
+        // The sender may see a path with a bulk layer where we see none, and then it decides.
+        let is_senders_choice = limits.device_bulk.is_none() && !buffer.is_on_device();
+        let can_move = is_senders_choice || limits.bulk_for(buffer).is_some();
+        let is_taken = can_move && len > 0 && !state.mover.contains(rts_id);
         if is_taken {
             state.mover.start_receive(rts_id, receive, len, chunks);
         }
@@ -69,14 +74,15 @@ impl<T: Transport> Offload<'_, '_, T> {
         })
     }
 
-    /// Returns the path's thresholds, unless there can be no connection for now.
-    fn thresholds(&self) -> Option<BulkThresholds> {
+    /// Returns the path's thresholds for an operation's buffer, unless there can be no connection for now.
+    fn thresholds(&mut self, id: OperationId) -> Option<BulkThresholds> {
         let is_resting = self.bulk.as_ref().is_some_and(|state| state.connection.is_resting());
-        self.writer.transport.limits(self.writer.peer).bulk.filter(|_| !is_resting)
+        let buffer = self.in_flight.operations.buffer(id);
+        self.writer.transport.limits(self.writer.peer).bulk_for(buffer).filter(|_| !is_resting)
     }
 
-    fn offer(self, id: OperationId, tag: u64) -> Result<Verdict, Blocked> {
-        let thresholds = self.thresholds();
+    fn offer(mut self, id: OperationId, tag: u64) -> Result<Verdict, Blocked> {
+        let thresholds = self.thresholds(id);
         let request = &self.in_flight.operations.outgoing(id).request;
         let len = request.buffer.len();
         let is_long = |thresholds: &BulkThresholds| thresholds.admits_message(len);
@@ -116,8 +122,8 @@ impl<T: Transport> Offload<'_, '_, T> {
         Ok(Verdict::Offered)
     }
 
-    fn take_rma(self, id: OperationId, direction: Direction, remote: RemoteAddress) -> Verdict {
-        let thresholds = self.thresholds();
+    fn take_rma(mut self, id: OperationId, direction: Direction, remote: RemoteAddress) -> Verdict {
+        let thresholds = self.thresholds(id);
         let outgoing = self.in_flight.operations.outgoing(id);
         let request = &outgoing.request;
         let is_repeat = outgoing.restarts > 0;
@@ -129,8 +135,10 @@ impl<T: Transport> Offload<'_, '_, T> {
             && !request.buffer.is_owned()
             && !request.flags().contains(Flags::INJECT);
         let state = self.bulk.as_deref();
-        let memory =
-            state.filter(|_| is_allowed).and_then(|state| state.region_keys.find(&header, direction));
+        // What goes by a region's key must be able to bounce, which device memory cannot.
+        let memory = state
+            .filter(|_| is_allowed && !request.buffer.is_on_device())
+            .and_then(|state| state.region_keys.find(&header, direction));
         let is_worthwhile = |thresholds: BulkThresholds| {
             len >= thresholds.single_use
                 || len >= thresholds.kept

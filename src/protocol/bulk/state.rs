@@ -1,7 +1,7 @@
 //! The bulk layer's part of a channel.
 
 use crate::protocol::frame::{BulkFrame, RemoteAddress};
-use crate::protocol::in_flight::InFlight;
+use crate::protocol::in_flight::{InFlight, Revocation};
 use crate::protocol::operations::{Operation, OperationId};
 use crate::protocol::request::RequestKind;
 use crate::transport::BulkThresholds;
@@ -111,12 +111,24 @@ impl BulkState {
         self.mover.shrink();
         self.lender.shrink();
         self.connection.count_second();
-        self.connection.alert().is_some()
+        self.connection.alert().is_some() || self.connection.ready().is_some_and(|bulk| bulk.has_notices())
+    }
+
+    fn is_access_revocable(&self) -> bool {
+        self.connection.ready().is_none_or(|bulk| bulk.is_access_revocable())
+    }
+
+    /// Whether the peer has access to our memory that only the peer itself can end.
+    pub(crate) fn has_irrevocable_loans(&self) -> bool {
+        !self.is_access_revocable() && self.lender.has_any_keys_out()
     }
 
     /// Destroys the connection. Nothing else stops work that has been posted, or takes back a key that is kept.
     pub(crate) fn disconnect(&mut self, in_flight: &mut InFlight) {
         let was_ready = self.connection.ready().is_some();
+        if self.has_irrevocable_loans() {
+            in_flight.revocation = Some(Revocation::Queued);
+        }
         self.connection.end(in_flight);
         if was_ready {
             self.on_connection_ended(in_flight);
@@ -165,6 +177,10 @@ impl BulkState {
 
     /// Drops the registrations of a region that are in use for this peer.
     pub(crate) fn withdraw_region(&mut self, key: u64, in_flight: &mut InFlight) {
+        let has_keys_out = |&number: &u64| self.lender.has_keys_out(number);
+        if !self.is_access_revocable() && self.lender.list_in_region(key).iter().any(has_keys_out) {
+            self.disconnect(in_flight);
+        }
         self.lender.withdraw_region(key, in_flight);
         self.region_keys.revoke(key, in_flight);
     }

@@ -85,7 +85,7 @@ impl Transfer {
     }
 
     fn next_run_len(&self, part: Part<'_>) -> usize {
-        part.buffer.run_at(self.posted).len().min(self.len - self.posted)
+        part.buffer.place_at(self.posted).len().min(self.len - self.posted)
     }
 
     fn set_registration(&mut self, registration: Registration) {
@@ -100,7 +100,9 @@ impl Transfer {
         }
         let part = self.next_part(operations);
         match self.next_run_len(part) {
-            len @ ..=BOUNCE_LEN => self.local = Local::Ready { end: self.posted + len, registration: None },
+            len @ ..=BOUNCE_LEN if !part.buffer.is_on_device() => {
+                self.local = Local::Ready { end: self.posted + len, registration: None }
+            }
             _ => match bulk.find(part) {
                 Some(registration) => self.set_registration(registration),
                 None => self.local = Local::Missing,
@@ -108,7 +110,8 @@ impl Transfer {
         }
     }
 
-    /// Makes the next bytes ready to post, which may be slow.
+    /// Makes the next bytes ready to post, which may be slow. They stay missing if they are device memory that
+    /// cannot be registered.
     pub(super) fn register_local(&mut self, bulk: &dyn Bulk, single_use: usize, operations: &mut Operations) {
         self.find_local(bulk, operations);
         if !matches!(self.local, Local::Missing) {
@@ -117,6 +120,7 @@ impl Transfer {
         let part = self.next_part(operations);
         match bulk.register(part, self.len >= single_use) {
             Some(registration) => self.set_registration(registration),
+            None if part.buffer.is_on_device() => {}
             None => {
                 let end = self.posted + self.next_run_len(part).min(BOUNCED_LEN);
                 self.local = Local::Ready { end, registration: None };

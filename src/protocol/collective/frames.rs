@@ -5,7 +5,7 @@ use crate::protocol::endpoint::Scope;
 use crate::protocol::frame::{CollectiveHeader, Frame, Hints};
 use crate::protocol::limits::MESSAGE_OVERHEAD;
 use crate::protocol::request::Request;
-use crate::protocol::writer::{Blocked, FrameWriter};
+use crate::protocol::writer::{FrameWriter, Halt, RequestProgress};
 use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
@@ -18,8 +18,8 @@ pub(crate) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     header: CollectiveHeader,
-    progress: &mut Option<usize>,
-) -> Result<(), Blocked> {
+    progress: RequestProgress<'_>,
+) -> Result<(), Halt> {
     let first = Frame::Collective { header, len: request.buffer.len() as u64 };
     writer.stream_request(first, Hints::NONE, &request.buffer, progress)
 }

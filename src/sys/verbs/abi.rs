@@ -1760,6 +1760,14 @@ pub mod declared {
             iova: u64,
             access: ::std::os::raw::c_uint,
         ) -> *mut ibv_mr;
+        pub fn ibv_reg_dmabuf_mr(
+            pd: *mut ibv_pd,
+            offset: u64,
+            length: usize,
+            iova: u64,
+            fd: ::std::os::raw::c_int,
+            access: ::std::os::raw::c_int,
+        ) -> *mut ibv_mr;
         pub fn ibv_dereg_mr(mr: *mut ibv_mr) -> ::std::os::raw::c_int;
         pub fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
         pub fn ibv_destroy_comp_channel(

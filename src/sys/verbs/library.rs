@@ -123,6 +123,7 @@ exports! {
     in_newer_releases {
         c"IBVERBS_1.11" _ibv_query_gid_table:
             unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        c"IBVERBS_1.12" ibv_reg_dmabuf_mr: unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         c"IBVERBS_1.13" ibv_is_fork_initialized: unsafe extern "C" fn() -> ibv_fork_status::Type;
     }
 }
@@ -159,6 +160,21 @@ pub(super) unsafe fn ibv_query_gid_table(
     let Some(query) = loaded()._ibv_query_gid_table else { return -libc::EOPNOTSUPP as isize };
     // SAFETY: passed on from the caller.
     unsafe { query(context, entries, room, 0, size_of::<ibv_gid_entry>()) }
+}
+
+/// Returns `None` if the library is too old to have the call.
+pub(super) unsafe fn ibv_reg_dmabuf_mr(
+    domain: *mut ibv_pd,
+    offset: u64,
+    len: usize,
+    address: u64,
+    dmabuf: c_int,
+    access: c_int,
+) -> Option<*mut ibv_mr> {
+    // SAFETY: passed on from the caller.
+    loaded()
+        .ibv_reg_dmabuf_mr
+        .map(|register| unsafe { register(domain, offset, len, address, dmabuf, access) })
 }
 
 /// Queries a port as the header's inline function does, since the exported one fills only the oldest fields, which lack

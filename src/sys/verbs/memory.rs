@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -25,6 +26,15 @@ bitflags::bitflags! {
     }
 }
 
+impl Access {
+    /// Relaxed ordering is faster on some hosts, and is ignored where it is not known. It lets the adapter's writes land
+    /// in any order, but all before their completion. A peer's writes have none here, so they stay in order.
+    fn flags(self) -> u32 {
+        let is_relaxed = !self.contains(Self::REMOTE_WRITE);
+        self.bits() | if is_relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 }
+    }
+}
+
 /// Returns how many bytes the process may pin, if there is a limit that applies to it.
 pub(crate) fn pinning_limit() -> Option<usize> {
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
@@ -41,6 +51,8 @@ pub(crate) fn memory_limit() -> String {
 /// Memory that is registered with an adapter. When it is dropped, the adapter's access ends.
 pub(crate) struct Pin {
     region: NonNull<ibv_mr>,
+    /// Work requests name its first byte by this. A dma-buf's region does not say.
+    address: u64,
     pub adapter: Arc<Adapter>,
 }
 
@@ -57,6 +69,24 @@ impl Pin {
         let pin = unsafe { Self::new(adapter, bytes.clone(), access) }?;
         fork::undo_needless_guard(adapter, bytes);
         Ok(pin)
+    }
+
+    /// Does the same for device memory. `bytes` start `offset` bytes into a dma-buf, which may then be closed.
+    pub(crate) fn of_dmabuf(
+        adapter: &Arc<Adapter>,
+        dmabuf: &OwnedFd,
+        offset: usize,
+        bytes: Range<usize>,
+        access: Access,
+    ) -> io::Result<Self> {
+        let (domain, address, len) = (adapter.domain.as_ptr(), bytes.start as u64, bytes.len());
+        // SAFETY: the kernel checks the range against the dma-buf, which no Rust reference can cover.
+        let region = unsafe {
+            ibv_reg_dmabuf_mr(domain, offset as u64, len, address, dmabuf.as_raw_fd(), access.flags() as _)
+        };
+        let region = made(region.ok_or_else(|| io::Error::other("libibverbs is older than rdma-core 34"))?)?;
+        adapter.costs.pin(len);
+        Ok(Self { region, address, adapter: adapter.clone() })
     }
 
     /// Pins pages of our own, and hides them from a child.
@@ -76,22 +106,12 @@ impl Pin {
     unsafe fn new(adapter: &Arc<Adapter>, bytes: Range<usize>, access: Access) -> io::Result<Self> {
         fork::guard();
         let (start, len) = (bytes.start, bytes.len());
-        // Relaxed ordering is faster on some hosts, and is ignored where it is not known. It lets the adapter's writes
-        // land in any order, but all before their completion. A peer's writes have none here, so they stay in order.
-        let is_relaxed = !access.contains(Access::REMOTE_WRITE);
-        let optional = if is_relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         // SAFETY: the kernel checks that the memory is mapped.
         let region = made(unsafe {
-            ibv_reg_mr_iova2(
-                adapter.domain.as_ptr(),
-                start as *mut _,
-                len,
-                start as u64,
-                access.bits() | optional,
-            )
+            ibv_reg_mr_iova2(adapter.domain.as_ptr(), start as *mut _, len, start as u64, access.flags())
         })?;
         adapter.costs.pin(len);
-        Ok(Self { region, adapter: adapter.clone() })
+        Ok(Self { region, address: start as u64, adapter: adapter.clone() })
     }
 
     fn region(&self) -> &ibv_mr {
@@ -100,7 +120,7 @@ impl Pin {
     }
 
     pub(crate) fn address(&self) -> u64 {
-        self.region().addr as u64
+        self.address
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -25,7 +25,7 @@ pub(crate) use adapter::{Adapter, AddressHandle, Event, Route};
 pub(crate) use arena::{Arena, Bytes, PinnedArena};
 pub(crate) use circuit::Circuit;
 pub(crate) use connecting::QueueParameters;
-pub(crate) use costs::Costs;
+pub(crate) use costs::{Costs, Count};
 pub(crate) use datagram::{
     DatagramConfig, DatagramReceiver, DatagramSender, GRH_LEN, POLL_BATCH, Source, open_datagrams,
     restart_datagrams,

@@ -171,16 +171,16 @@ impl QueuePair {
         }
     }
 
-    /// Makes a work request for one piece, and counts it as posted. It is inline if it fits and is not a read.
+    /// Makes a work request for one piece, and counts it as posted. An inline one is copied by the CPU.
     #[inline]
     pub(super) fn request(
         &self,
         opcode: ibv_wr_opcode::Type,
         piece: &mut ibv_sge,
+        may_be_inline: bool,
         is_signalled: bool,
     ) -> ibv_send_wr {
-        let is_inline =
-            piece.length as usize <= self.inline_limit && opcode != ibv_wr_opcode::IBV_WR_RDMA_READ;
+        let is_inline = may_be_inline && piece.length as usize <= self.inline_limit;
         let costs = &self.adapter().costs;
         costs.work_requests.add(1);
         costs.inline_requests.add(is_inline.into());

@@ -6,6 +6,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::sync::Arc;
 use std::{fmt, io};
 
+use crate::sys::device_buffer::Run;
 use crate::sys::span::{Span, SpanMut};
 
 use super::abi::*;
@@ -39,8 +40,8 @@ pub(crate) enum Direction {
 /// One read or write.
 pub(crate) struct RdmaRequest<'a> {
     pub direction: Direction,
-    pub local: Span<'a>,
-    /// It covers the local bytes. Without it they are at most [`BOUNCE_LEN`], and go through a bounce buffer.
+    pub local: Run<'a>,
+    /// It covers the local bytes. Without it they are at most [`BOUNCE_LEN`] of host memory, and go through a bounce buffer.
     pub pin: Option<Arc<Pin>>,
     pub address: u64,
     pub remote_key: u32,
@@ -156,9 +157,10 @@ impl ReliableQueue {
     pub(crate) fn post(&mut self, request: RdmaRequest<'_>) -> Result<(), QueueError> {
         let RdmaRequest { direction, local, pin, address, remote_key } = request;
         assert!(self.has_room(pin.is_none()));
-        let mut piece = match &pin {
-            Some(pin) => pin.piece(local.start().addr() - pin.address() as usize, local.len()),
-            None => self.take_slot(direction, local),
+        let mut piece = match (&pin, local) {
+            (Some(pin), _) => pin.piece(local.address() - pin.address() as usize, local.len()),
+            (None, Run::Host(bytes)) => self.take_slot(direction, bytes),
+            (None, Run::Device(_)) => unreachable!("device memory is never bounced"),
         };
         let opcode = match direction {
             Direction::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
@@ -166,7 +168,8 @@ impl ReliableQueue {
         };
         // Most work ends an operation, whose application is waiting to hear of it.
         let is_signalled = true;
-        let mut request = self.pair.request(opcode, &mut piece, is_signalled);
+        let may_be_inline = direction == Direction::Write && matches!(local, Run::Host(_));
+        let mut request = self.pair.request(opcode, &mut piece, may_be_inline, is_signalled);
         request.wr.rdma.remote_addr = address;
         request.wr.rdma.rkey = remote_key;
         // SAFETY: the pin and the slots are kept until the completion, or until the queue pair is gone.

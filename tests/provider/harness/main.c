@@ -62,6 +62,7 @@ static void print_as_json(const struct scenario *scenario) {
     print_flag("corrupts_data", scenario->corrupts_data);
     print_flag("breaks_rdma", scenario->breaks_rdma);
     print_networks(scenario);
+    print_field("driver", (const char *[]){NULL, "any", "standin"}[scenario->driver]);
     print_field("name", scenario->name);
     print_field("profiles", scenario->profiles);
     print_field("path", scenario->path);

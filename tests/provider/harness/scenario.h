@@ -15,6 +15,7 @@
 #include "buffer.h"
 #include "check.h"
 #include "devices.h"
+#include "gpu.h"
 #include "hosts.h"
 #include "node.h"
 #include "process.h"
@@ -28,11 +29,16 @@
 // RDMA_DEVICES are the guest's soft-RoCE ones, and ANY_ADAPTER is both those and the stand-in.
 enum placement { ANYWHERE, ONE_HOST, OWN_HOSTS, RDMA_DEVICES, STANDIN, ANY_ADAPTER };
 
+// A scenario with a driver belongs to the `cuda` suite. ANY_DRIVER is the stand-in, or under `make test-gpu`
+// the real one.
+enum driver { NO_DRIVER, ANY_DRIVER, STANDIN_DRIVER };
+
 struct scenario {
     const char *file, *name;
     void (*run)(void);
     int ranks;
     enum placement placement;
+    enum driver driver;
     // On the stand-in it runs with each of these profiles, as in "mlx5,irdma", or with "all". NULL leaves the
     // choice to the suite.
     const char *profiles;
@@ -83,3 +89,7 @@ void register_scenario(struct scenario scenario);
 #define ON_VERBS .ranks = 2, .placement = RDMA_DEVICES
 #define ON_STANDIN .ranks = 2, .placement = STANDIN
 #define ON_ANY_ADAPTER .ranks = 2, .placement = ANY_ADAPTER
+
+// These are options of an endpoint that carries device memory: by its descriptors, or by asking the driver.
+#define DECLARING_DEVICE_MEMORY .with_caps = FI_HMEM, .mr_mode = FI_MR_HMEM
+#define DETECTING_DEVICE_MEMORY .with_caps = FI_HMEM

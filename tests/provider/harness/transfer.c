@@ -39,7 +39,7 @@ struct transfer *prepare(struct op op) {
     struct transfer *transfer = allocate(1, sizeof *transfer);
     transfer->op = op;
     size_t pieces = op.form == VECTOR ? MAX_PIECES : op.form == MESSAGE ? 1 + op.size % 3 : 1;
-    transfer->buffer = buffer_new(op.size + op.slack, pieces);
+    transfer->buffer = buffer_new_in(op.memory, op.size + op.slack, pieces);
     if (is_outgoing(op))
         buffer_fill(&transfer->buffer, payload_seed(op));
     return transfer;
@@ -242,11 +242,28 @@ struct transfer *send_to_be_delivered(struct node *node, fi_addr_t other, size_t
     return POST(node, SEND, .peer = other, .size = size, .flags = FI_DELIVERY_COMPLETE);
 }
 
-struct region region_open(struct node *node, size_t size, uint64_t access, uint64_t key) {
-    struct region region = {.buffer = buffer_new(size, 1)};
+int register_on_gpu(struct node *node, struct iovec bytes, uint64_t access, uint64_t key,
+                    struct fid_mr **mr) {
+    struct fi_mr_attr attributes = {.mr_iov = &bytes,
+                                    .iov_count = 1,
+                                    .access = access,
+                                    .requested_key = key,
+                                    .iface = FI_HMEM_CUDA,
+                                    .device.cuda = own_gpu()};
+    return fi_mr_regattr(node->domain, &attributes, 0, mr);
+}
+
+struct region region_open_in(enum memory memory, struct node *node, size_t size, uint64_t access,
+                             uint64_t key) {
+    struct region region = {.buffer = buffer_new_in(memory, size, 1)};
     region.bytes = region.buffer.pieces[0].iov_base;
-    OK(fi_mr_reg(node->domain, region.bytes, size, access, 0, key, 0, &region.mr, NULL));
+    OK(memory == HOST ? fi_mr_reg(node->domain, region.bytes, size, access, 0, key, 0, &region.mr, NULL)
+                      : register_on_gpu(node, region.buffer.pieces[0], access, key, &region.mr));
     return region;
+}
+
+struct region region_open(struct node *node, size_t size, uint64_t access, uint64_t key) {
+    return region_open_in(HOST, node, size, access, key);
 }
 
 void region_close(struct region region) {

@@ -36,6 +36,9 @@ struct op {
     ptrdiff_t slack;
     // RMA.
     uint64_t key, offset;
+    // Where the local buffer is. Device memory is declared where the domain has FI_MR_HMEM.
+    enum memory memory;
+    bool is_undeclared;
 };
 
 // A transfer's address is the context of its operation.
@@ -102,4 +105,7 @@ struct region {
     struct fid_mr *mr;
 };
 struct region region_open(struct node *node, size_t size, uint64_t access, uint64_t key);
+struct region region_open_in(enum memory memory, struct node *node, size_t size, uint64_t access,
+                             uint64_t key);
+int register_on_gpu(struct node *node, struct iovec bytes, uint64_t access, uint64_t key, struct fid_mr **mr);
 void region_close(struct region region);

@@ -23,7 +23,6 @@ static _Noreturn void vandalise(struct node *node) {
     }
     seed_random(random_below(UINT32_MAX) + rank);
     visit_segments("rsfab-ring", scribble, 1 + (uint64_t)(rank - FIRST_VANDAL) * 4);
-    resume_rank(0);
     stop_rank(rank);
     fail("resumed");
 }
@@ -63,7 +62,13 @@ SCENARIO(harms_only_its_own_pair, .ranks = FIRST_VANDAL + VANDALS, .placement = 
     int detected = 0;
     for (int vandal = FIRST_VANDAL; vandal < ranks; vandal++) {
         note("vandal %d", vandal);
-        detected += rank == 0 && withstand(node, vandal);
+        if (rank == 0) {
+            detected += withstand(node, vandal);
+        } else {
+            // A vandal that still ran would hear that its partner has given it up, and warn of that.
+            await_stop(node, vandal);
+            resume_rank(0);
+        }
         converse(node, 1 - rank);
     }
     CHECK(rank != 0 || detected > 0);

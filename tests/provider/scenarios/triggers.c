@@ -75,7 +75,7 @@ SCENARIO(chain_through_an_alias_while_asleep, .ranks = 2) {
         RUN(node, RECEIVE, .peer = 1, .size = SMALL);
         buffer_check(&region.buffer, payload_seed(op), LARGE);
     } else {
-        struct node alias = {.cq = node->cq};
+        struct node alias = {.info = node->info, .cq = node->cq};
         OK(fi_ep_alias(node->ep, &alias.ep, FI_TRANSMIT | FI_TRIGGER | FI_DELIVERY_COMPLETE));
         struct transfer *chain[] = {
             POST(node, RECEIVE, .size = TINY), post_at(&alias, node->counters[RECEIVES], 1, op),

@@ -7,7 +7,8 @@ use std::{env, fmt};
 
 use crate::standin::{self, PROFILES};
 use crate::{
-    Core, Hosts, Job, Link, Missing, Stderr, check_paths, is_exhaustive, plugin, program, trial, trial_alone,
+    Core, Hosts, Job, Link, Missing, Stderr, check_paths, cuda, is_exhaustive, plugin, program, trial,
+    trial_alone,
 };
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
@@ -131,6 +132,14 @@ impl fmt::Display for Setup {
     }
 }
 
+/// The CUDA driver that a scenario needs.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Driver {
+    Any,
+    Standin,
+}
+
 /// A line of `--list`; `harness/scenario.h` explains the fields.
 #[derive(Clone, Deserialize)]
 struct Scenario {
@@ -139,6 +148,7 @@ struct Scenario {
     ranks: usize,
     hosts: usize,
     profiles: Option<String>,
+    driver: Option<Driver>,
     heavy: bool,
     greedy: bool,
     unprivileged: bool,
@@ -150,8 +160,9 @@ struct Scenario {
 
 /// The scenarios on shared memory and UDP, and the audit of every scenario's warnings.
 pub fn on_this_host(program: &Program) -> Result<Vec<Trial>> {
+    let mut trials =
+        trials_on(&[Network::Shm, Network::Udp, Network::Lossy], &without_driver(program)?, program);
     let scenarios = list(program)?;
-    let mut trials = trials_on(&[Network::Shm, Network::Udp, Network::Lossy], &scenarios, program);
     trials.push(trial("warnings::no_scenario_allows_a_fault_that_it_does_not_provoke", move || {
         scenarios.iter().try_for_each(|scenario| scenario.warnings.audit().context(scenario.name.clone()))
     }));
@@ -160,12 +171,26 @@ pub fn on_this_host(program: &Program) -> Result<Vec<Trial>> {
 
 /// The scenarios on the stand-in adapters.
 pub fn on_the_standin(program: &Program) -> Result<Vec<Trial>> {
-    Ok(trials_on(&[Network::Standin, Network::LossyStandin], &list(program)?, program))
+    Ok(trials_on(&[Network::Standin, Network::LossyStandin], &without_driver(program)?, program))
 }
 
 /// The scenarios on soft-RoCE.
 pub fn in_the_guest(program: &Program) -> Result<Vec<Trial>> {
-    Ok(trials_on(&[Network::Verbs, Network::LossyVerbs], &list(program)?, program))
+    Ok(trials_on(&[Network::Verbs, Network::LossyVerbs], &without_driver(program)?, program))
+}
+
+/// The scenarios with device memory. The stand-in adapters can reach only the stand-in driver's.
+pub fn with_device_memory(program: &Program) -> Result<Vec<Trial>> {
+    let is_real = cuda::is_on_a_real_gpu();
+    let mut scenarios = list(program)?;
+    scenarios.retain(|scenario| scenario.driver.is_some_and(|driver| driver == Driver::Any || !is_real));
+    let mut networks = vec![Network::Shm, Network::Udp, Network::Lossy];
+    networks.extend((!is_real).then_some(Network::Standin));
+    Ok(trials_on(&networks, &scenarios, program))
+}
+
+fn without_driver(program: &Program) -> Result<Vec<Scenario>> {
+    Ok(list(program)?.into_iter().filter(|scenario| scenario.driver.is_none()).collect())
 }
 
 fn list(program: &Program) -> Result<Vec<Scenario>> {
@@ -217,6 +242,7 @@ impl Scenario {
         let is_repetition = REPETITIONS.contains(&format!("{}::{network}", self.name).as_str());
         match network {
             _ if is_repetition && !is_exhaustive => &[],
+            _ if self.driver.is_some() && cuda::is_on_a_real_gpu() => &[Core::Conda],
             Network::Shm if self.heavy => &[Core::Debian],
             Network::Shm if is_exhaustive || CORE_TOPICS.contains(&topic) => &Core::ALL,
             Network::Shm => &Core::ALL[number % Core::ALL.len()..][..1],
@@ -277,6 +303,9 @@ impl Scenario {
     fn run(&self, program: &Program, setup: &Setup) -> Result<()> {
         let Setup { network, core, .. } = *setup;
         let mut job = program.scenario(&self.name, core)?.arg(network.to_string());
+        if self.driver.is_some() {
+            job = cuda::with_driver(job)?;
+        }
         let copy = self.unprivileged.then(plugin_for_anyone).transpose()?;
         if let Some(dir) = &copy {
             job = job.env("FI_PROVIDER_PATH", dir.path());

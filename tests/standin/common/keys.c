@@ -21,7 +21,7 @@ static const char *add_piece(const struct mr *mr, const struct ibv_pd *pd, struc
         return "does not cover the bytes";
     if (access & ~mr->access)
         return "does not allow the access";
-    found->list[found->count++] = (struct iovec){(char *)mr->verbs.addr + offset, piece.length};
+    found->list[found->count++] = (struct iovec){mr->bytes + offset, piece.length};
     found->length += piece.length;
     return NULL;
 }

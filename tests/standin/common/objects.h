@@ -73,6 +73,9 @@ struct pd {
 struct mr {
     ON_ITS_OWN_LINE struct ibv_mr verbs;
     uint64_t iova;
+    // Its owner has the first byte here. For a dma-buf that is a mapping of our own.
+    char *bytes;
+    bool is_dmabuf;
     unsigned access;
     atomic_bool is_destroyed;
 };

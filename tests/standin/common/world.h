@@ -45,7 +45,7 @@ struct profile {
     int packet_overhead;
     uint16_t pkeys[2];
     int pkey_count;
-    bool is_ethernet, has_roce_v1, has_srq;
+    bool is_ethernet, has_roce_v1, has_srq, has_dmabuf;
     // A queue pair that has failed, or has been reset, cannot be used again.
     bool cannot_recover;
     // It can be opened and queried, but has no queue pair of the usual kinds.

@@ -12,15 +12,15 @@ enum { ROCE_OVERHEAD = 38 + 20 + 8 + 12 + 4 };
 static const struct profile profiles[] = {
     // As on many shared clusters, the default partition has the hosts only as limited members.
     {"mlx5", "mlx5_", 0x02c9, 4123, INFINIBAND, .gigabits = 200, .max_inline = 828, .has_srq = true,
-     .pkeys = {0x7fff, 0x8012}},
+     .has_dmabuf = true, .pkeys = {0x7fff, 0x8012}},
     // This is the same adapter on Ethernet without jumbo frames.
     {"roce", "mlx5_", 0x02c9, 4125, ROCE, .mtu = 1024, .gigabits = 200, .max_inline = 828, .has_srq = true,
-     .has_roce_v1 = true},
+     .has_dmabuf = true, .has_roce_v1 = true},
     // This is an E810.
     {"irdma", "irdma", 0x8086, 0x1592, ROCE, .mtu = 4096, .gigabits = 100, .max_inline = 101,
-     .cannot_recover = true},
+     .has_dmabuf = true, .cannot_recover = true},
     {"bnxt_re", "bnxt_re", 0x14e4, 0x1750, ROCE, .mtu = 4096, .gigabits = 100, .max_inline = 96,
-     .has_srq = true, .has_roce_v1 = true},
+     .has_srq = true, .has_dmabuf = true, .has_roce_v1 = true},
     {"hfi1", "hfi1_", 0x1175, 0x24f0, INFINIBAND, .gigabits = 100, .has_srq = true,
      .pkeys = {0x8001, 0x7fff}},
     {"efa", "efa_", 0x1d0f, 0xefa1, .mtu = 4096, .gigabits = 100, .pkeys = {0xffff}, .pkey_count = 1,

@@ -106,8 +106,9 @@ static void count_registration(const struct context *context, size_t length, uns
     log_call(context, STANDIN_REGISTER, length);
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
-                                unsigned int access) {
+// A dma-buf's pages count against no limit.
+static struct ibv_mr *add_region(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access,
+                                 bool is_dmabuf) {
     int64_t start = now();
     struct pd *domain = (struct pd *)pd;
     REFUSE_DESTROYED(domain, NULL);
@@ -118,7 +119,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     if (context_of(pd->context)->is_dead)
         return failure(EIO);
     has_registered = true;
-    int error = pin(pages_of(addr, length), access & WRITING);
+    int error = is_dmabuf ? 0 : pin(pages_of(addr, length), access & WRITING);
     if (error)
         return failure(error);
     uint32_t number = world->mrs_made++, key = number << KEY_SHIFT;
@@ -128,12 +129,40 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     mr->verbs =
         (struct ibv_mr){pd->context, pd, addr, length, number, key | LOCAL_KEY_TAG, key | REMOTE_KEY_TAG};
     mr->iova = iova;
+    mr->bytes = addr;
+    mr->is_dmabuf = is_dmabuf;
     mr->access = access;
     domain->users++;
     count_registration(context_of(pd->context), length, access);
     if (world->is_modelled)
         charge_registration(start, length);
     return &mr->verbs;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+                                unsigned int access) {
+    return add_region(pd, addr, length, iova, access, false);
+}
+
+// The dma-buf is one of the stand-in CUDA driver's: a file, from its position on.
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd,
+                                 int access) {
+    if (!context_of(pd->context)->adapter->profile.has_dmabuf)
+        return failure(EOPNOTSUPP);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): libibverbs keeps the offset in a pointer.
+    char *first = (char *)(uintptr_t)offset;
+    struct iovec pages = pages_of(first, length);
+    off_t start = lseek(fd, 0, SEEK_CUR) + (off_t)(uintptr_t)pages.iov_base;
+    char *mapped = mmap(NULL, pages.iov_len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start);
+    if (mapped == MAP_FAILED)
+        return failure(complain(EINVAL, "ibv_reg_dmabuf_mr: %d is no dma-buf", fd));
+    struct ibv_mr *mr = add_region(pd, mapped + offset % getpagesize(), length, iova, access, true);
+    if (mr)
+        // As in libibverbs, this is no address at all.
+        mr->addr = first;
+    else
+        munmap(mapped, pages.iov_len);
+    return mr;
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access) {
@@ -149,7 +178,11 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
     } else if (call_fabric(mr->context, (struct call){REMOVE_MR, .object = region}).error) {
         return EACCES;
     }
-    pinned_bytes -= pages_of(mr->addr, mr->length).iov_len;
+    struct iovec pages = pages_of(region->bytes, mr->length);
+    if (region->is_dmabuf)
+        munmap(pages.iov_base, pages.iov_len);
+    else
+        pinned_bytes -= pages.iov_len;
     ((struct pd *)mr->pd)->users--;
     ADD(context_of(mr->context)->counts->deregistrations, 1);
     log_call(context_of(mr->context), STANDIN_DEREGISTER, mr->length);

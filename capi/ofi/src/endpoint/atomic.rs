@@ -7,6 +7,7 @@ use rsfab::api::{
     Span, Transfer,
 };
 
+use super::descriptor::DescriptorArg::{ForEachPiece, One};
 use super::local_memory::LocalMemory::{Contiguous, Vector};
 use super::local_memory::{Elements, Extent};
 use super::transfer::FlagSource::{Defaults, Explicit, Inject};
@@ -212,7 +213,9 @@ impl AtomicArgs {
         let size = arithmetic.datatype.size();
         let lend = |elements: Option<Elements>| {
             // SAFETY: passed on from the caller.
-            elements.map_or(Ok(Buffer::EMPTY), |elements| unsafe { elements.lend(size) })
+            let buffer = elements.map_or(Ok(Buffer::EMPTY), |elements| unsafe { elements.lend(size) })?;
+            endpoint.domain.device_memory.refuse_for("atomics", &buffer)?;
+            Status::Ok(buffer)
         };
         let mut inputs =
             [lend(Some(self.operands).filter(|_| arithmetic.op != Op::Read))?, lend(self.compared)?];
@@ -248,14 +251,16 @@ impl AtomicArgs {
 /// Defines C entry points, each of which takes the endpoint and then the arguments listed.
 ///
 /// The body of each gathers an [`AtomicArgs`]. It is evaluated again for the slow path, so that the fast path never has
-/// to store the structure.
+/// to store the structure. One that has a fast path lists its descriptors, each with its number of pieces.
 macro_rules! atomic_entry_points {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $args:block)*) => {$(
+    ($(fn $name:ident($($argument:ident: $type:ty),*)
+       $(described by [$($descriptor:expr => $pieces:expr),*])? $args:block)*) => {$(
         unsafe extern "C" fn $name(ep: *mut fid_ep $(, $argument: $type)*) -> isize {
             // SAFETY: the handle is open, a message is valid, and the application lends the local memory.
             guard_transfer(|| unsafe {
                 let endpoint = body::<Endpoint>(ep).prepare_to_post()?;
-                if $args.try_atomic(endpoint) {
+                let is_declared = || false $($(|| $descriptor.declares_device($pieces))*)?;
+                if endpoint.domain.device_memory.allows_fast_path(0, is_declared) && $args.try_atomic(endpoint) {
                     return Ok(());
                 }
                 endpoint.post_transfer($args.into_transfer(endpoint)?)
@@ -267,8 +272,9 @@ macro_rules! atomic_entry_points {
 type Descriptors = *mut Descriptor;
 
 atomic_entry_points! {
-    fn write(start: *const c_void, count: usize, _desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
-             datatype: fi_datatype, op: fi_op, context: Context) {
+    fn write(start: *const c_void, count: usize, desc: Descriptor, peer: fi_addr_t, address: u64, key: u64,
+             datatype: fi_datatype, op: fi_op, context: Context)
+    described by [One(desc) => 1] {
         AtomicArgs::new(
             Defaults,
             Contiguous { start, count },
@@ -278,8 +284,9 @@ atomic_entry_points! {
             context,
         )
     }
-    fn writev(pieces: *const fi_ioc, _desc: Descriptors, count: usize, peer: fi_addr_t, address: u64,
-              key: u64, datatype: fi_datatype, op: fi_op, context: Context) {
+    fn writev(pieces: *const fi_ioc, desc: Descriptors, count: usize, peer: fi_addr_t, address: u64,
+              key: u64, datatype: fi_datatype, op: fi_op, context: Context)
+    described by [ForEachPiece(desc) => count] {
         AtomicArgs::new(
             Defaults,
             Vector { pieces, count },
@@ -289,7 +296,8 @@ atomic_entry_points! {
             context,
         )
     }
-    fn writemsg(message: *const fi_msg_atomic, flags: u64) {
+    fn writemsg(message: *const fi_msg_atomic, flags: u64)
+    described by [ForEachPiece((*message).desc) => (*message).iov_count] {
         AtomicArgs::from_message(&*message, flags)?
     }
     fn inject(start: *const c_void, count: usize, peer: fi_addr_t, address: u64, key: u64,
@@ -303,9 +311,10 @@ atomic_entry_points! {
             NO_CONTEXT,
         )
     }
-    fn fetch(start: *const c_void, count: usize, _desc: Descriptor, results: *mut c_void,
-             _results_desc: Descriptor, peer: fi_addr_t, address: u64, key: u64, datatype: fi_datatype,
-             op: fi_op, context: Context) {
+    fn fetch(start: *const c_void, count: usize, desc: Descriptor, results: *mut c_void,
+             results_desc: Descriptor, peer: fi_addr_t, address: u64, key: u64, datatype: fi_datatype,
+             op: fi_op, context: Context)
+    described by [One(desc) => 1, One(results_desc) => 1] {
         AtomicArgs::new(
             Defaults,
             Contiguous { start, count },
@@ -316,9 +325,10 @@ atomic_entry_points! {
         )
         .with_results(Contiguous { start: results, count })
     }
-    fn fetchv(pieces: *const fi_ioc, _desc: Descriptors, count: usize, results: *mut fi_ioc,
-              _results_desc: Descriptors, result_count: usize, peer: fi_addr_t, address: u64, key: u64,
-              datatype: fi_datatype, op: fi_op, context: Context) {
+    fn fetchv(pieces: *const fi_ioc, desc: Descriptors, count: usize, results: *mut fi_ioc,
+              results_desc: Descriptors, result_count: usize, peer: fi_addr_t, address: u64, key: u64,
+              datatype: fi_datatype, op: fi_op, context: Context)
+    described by [ForEachPiece(desc) => count, ForEachPiece(results_desc) => result_count] {
         AtomicArgs::new(
             Defaults,
             Vector { pieces, count },
@@ -329,8 +339,9 @@ atomic_entry_points! {
         )
         .with_results(Vector { pieces: results, count: result_count })
     }
-    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _results_desc: Descriptors,
-                result_count: usize, flags: u64) {
+    fn fetchmsg(message: *const fi_msg_atomic, results: *mut fi_ioc, results_desc: Descriptors,
+                result_count: usize, flags: u64)
+    described by [ForEachPiece((*message).desc) => (*message).iov_count, ForEachPiece(results_desc) => result_count] {
         AtomicArgs::from_message(&*message, flags)?
             .with_results(Vector { pieces: results, count: result_count })
     }

@@ -165,7 +165,12 @@ impl CollectiveArgs {
                 lend(self.input, lengths.input),
                 lend(self.result, lengths.result),
             ) {
-                (Some(input), Some(result)) => Ok(CollectiveBuffers { input, result }),
+                (Some(input), Some(result)) => {
+                    for buffer in [&input, &result] {
+                        endpoint.domain.device_memory.refuse_for("collectives", buffer)?;
+                    }
+                    Ok(CollectiveBuffers { input, result })
+                }
                 _ => Err(Error::Invalid(format!(
                     "this member of a collective must give {} bytes and take {}",
                     lengths.input, lengths.result

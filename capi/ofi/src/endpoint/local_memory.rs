@@ -64,6 +64,14 @@ impl<P: Piece> LocalMemory<P> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn piece_count(self) -> usize {
+        match self {
+            Self::Contiguous { .. } => 1,
+            Self::Vector { count, .. } => count.min(IOV_LIMIT),
+        }
+    }
+
     /// Returns the memory as a buffer that the engine may use. `element_size` is 1 for [`Bytes`].
     ///
     /// # Safety

@@ -26,6 +26,20 @@ pub(super) static DESCRIBED_OPS: fi_ops_msg = fi_ops_msg {
     ..OPS
 };
 
+/// The table for a process with GPUs.
+pub(super) static OPS_WITH_GPUS: fi_ops_msg = fi_ops_msg {
+    recv: Some(receives_with_gpus::recv),
+    recvv: Some(receives_with_gpus::recvv),
+    recvmsg: Some(receives_with_gpus::recvmsg),
+    send: Some(sends_with_gpus::send),
+    sendv: Some(sends_with_gpus::sendv),
+    sendmsg: Some(sends_with_gpus::sendmsg),
+    inject: Some(sends_with_gpus::inject),
+    senddata: Some(sends_with_gpus::senddata),
+    injectdata: Some(sends_with_gpus::injectdata),
+    ..OPS
+};
+
 #[inline(always)]
 fn untagged(
     flag_source: FlagSource,
@@ -102,7 +116,7 @@ entry_points! {
 }
 
 entry_points! {
-    fast_path: try_send, slow_path: post;
+    sends;
 
     fn send(start: *const c_void, len: usize, desc: Descriptor, to: fi_addr_t, context: Context) {
         untagged(Defaults, Contiguous { start, count: len }, One(desc), to, None, context)

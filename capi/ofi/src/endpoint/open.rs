@@ -76,7 +76,9 @@ impl Endpoint {
     /// # Safety
     /// `out` is writable.
     pub(super) unsafe fn publish(self, fclass: u32, out: *mut *mut fid_ep, context: *mut c_void) -> Status {
-        let (msg, tagged) = if self.domain.keeps_its_pages() {
+        let (msg, tagged) = if !self.domain.device_memory.is_absent() {
+            (&message::OPS_WITH_GPUS, &tagged::OPS_WITH_GPUS)
+        } else if self.domain.keeps_its_pages() {
             (&message::DESCRIBED_OPS, &tagged::DESCRIBED_OPS)
         } else {
             (&message::OPS, &tagged::OPS)
@@ -148,6 +150,9 @@ impl Endpoint {
     /// Opens a new endpoint in the engine.
     fn open(domain: Handle<Domain>, asked: &Attributes, role: Role) -> Status<Self> {
         let caps = capabilities(asked.info.caps);
+        if caps & FI_HMEM != 0 && !domain.device_memory.is_carried() {
+            return Err(INVALID.because("an endpoint with FI_HMEM needs a domain that was opened with it"));
+        }
         let is_by_socket = naming::SOCKET_FORMATS.contains(&domain.address_format);
         let address =
             is_by_socket.then(|| asked.source.unwrap_or(naming::wildcard(domain.address_format, 0)));

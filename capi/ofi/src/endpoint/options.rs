@@ -24,6 +24,9 @@ const LIMITS: [usize; 8] = [
     INJECT_LIMIT,
     ATOMIC_LIMIT,
 ];
+/// These are `FI_OPT_FI_HMEM_P2P` and `FI_OPT_CUDA_API_PERMITTED`, of which headers before API 1.18 lack the second.
+const HMEM_P2P: c_int = 8;
+const CUDA_API_PERMITTED: c_int = 10;
 
 pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the handle is open, and `out` has room for `*len` bytes.
@@ -58,6 +61,15 @@ fn limit(level: c_int, name: c_int, len: usize) -> Status<Option<usize>> {
         return Err(Errno(FI_ENOPROTOOPT));
     }
     if len < size_of::<usize>() { Err(TOO_SMALL) } else { Ok(limit.copied()) }
+}
+
+/// Short transfers are always staged, and only `FI_HMEM_DISABLE_P2P` reaches a domain's regions.
+fn check_peer_to_peer(mode: u32, allows_direct: bool) -> Status {
+    match mode {
+        FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED => Ok(()),
+        FI_HMEM_P2P_DISABLED if !allows_direct => Ok(()),
+        _ => Err(Errno(FI_EOPNOTSUPP)),
+    }
 }
 
 impl Endpoint {
@@ -103,6 +115,16 @@ pub(super) unsafe extern "C" fn set(
 ) -> c_int {
     // SAFETY: the handle is open, and `value` holds `len` bytes.
     guard(|| unsafe {
+        let device_memory = &body::<Endpoint>(ep.cast()).domain.device_memory;
+        match (level as u32, name) {
+            (FI_OPT_ENDPOINT, CUDA_API_PERMITTED) if len == size_of::<bool>() => {
+                return device_memory.permit_driver_calls(*value.cast::<u8>() != 0);
+            }
+            (FI_OPT_ENDPOINT, HMEM_P2P) if len == size_of::<c_int>() && device_memory.is_carried() => {
+                return check_peer_to_peer(*value.cast(), device_memory.allows_direct);
+            }
+            _ => {}
+        }
         match (limit(level, name, len)?, *value.cast::<usize>()) {
             (None, room) => body::<Endpoint>(ep.cast()).set_min_multi_receive(room),
             (Some(limit), asked) if asked <= limit => Ok(()),

@@ -97,6 +97,20 @@ impl ReceiveArgs {
         }
     }
 
+    /// As [`Self::try_receive`], but declines memory that may be on a GPU, or is long enough for a descriptor to be of use.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn try_receive_to_host(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.peek_flags() == 0
+                && endpoint.is_plain_host_memory(self.local, self.descriptor)
+                && self.try_receive(endpoint)
+        }
+    }
+
     /// Checks the receive, peek or claim and posts it, to an endpoint or to a shared receive context.
     ///
     /// # Safety
@@ -164,12 +178,9 @@ impl ReceiveArgs {
         // A peek and a discard deliver no data, so their buffer arguments may be anything.
         let has_buffer = peek_flags & (FI_PEEK | FI_DISCARD) == 0;
         // SAFETY: passed on from the caller.
-        let mut buffer = if has_buffer { unsafe { self.local.lend(1) }? } else { Buffer::EMPTY };
-        if endpoint.domain.keeps_its_pages() {
-            // SAFETY: as above.
-            unsafe { self.descriptor.describe(&mut buffer) };
-        }
-        if flags.contains(Flags::MULTI_RECEIVE) && buffer.whole().is_none() {
+        let lend = || unsafe { endpoint.lend(self.local, self.descriptor) };
+        let buffer = if has_buffer { lend()? } else { Buffer::EMPTY };
+        if flags.contains(Flags::MULTI_RECEIVE) && !buffer.is_one_piece() {
             return Err(INVALID.because("a multi-receive buffer must be in one piece"));
         }
         Ok(Receive::new(buffer, self.context as u64, flags))

@@ -26,6 +26,20 @@ pub(super) static DESCRIBED_OPS: fi_ops_tagged = fi_ops_tagged {
     ..OPS
 };
 
+/// The table for a process with GPUs.
+pub(super) static OPS_WITH_GPUS: fi_ops_tagged = fi_ops_tagged {
+    recv: Some(receives_with_gpus::recv),
+    recvv: Some(receives_with_gpus::recvv),
+    recvmsg: Some(receives_with_gpus::recvmsg),
+    send: Some(sends_with_gpus::send),
+    sendv: Some(sends_with_gpus::sendv),
+    sendmsg: Some(sends_with_gpus::sendmsg),
+    inject: Some(sends_with_gpus::inject),
+    senddata: Some(sends_with_gpus::senddata),
+    injectdata: Some(sends_with_gpus::injectdata),
+    ..OPS
+};
+
 #[inline(always)]
 fn tagged(
     flag_source: FlagSource,
@@ -106,7 +120,7 @@ entry_points! {
 }
 
 entry_points! {
-    fast_path: try_send, slow_path: post;
+    sends;
 
     fn send(start: *const c_void, len: usize, desc: Descriptor, to: fi_addr_t, tag: u64, context: Context) {
         tagged(Defaults, Contiguous { start, count: len }, One(desc), to, tag, None, context)

@@ -3,8 +3,10 @@
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{CompletionInfo, Flags, Transfer};
+use rsfab::api::{Buffer, CompletionInfo, Flags, Transfer};
 
+use super::descriptor::DescriptorArg;
+use super::local_memory::Bytes;
 use super::{Endpoint, SideFlags};
 use crate::abi::*;
 use crate::info::supported::COMPLETION_LEVELS;
@@ -84,6 +86,39 @@ impl Endpoint {
         }
     }
 
+    /// Whether a call's memory is surely in one piece of host memory, and too short to be worth checking.
+    ///
+    /// # Safety
+    /// The arguments are those of a call.
+    #[inline(always)]
+    pub(super) unsafe fn is_plain_host_memory(&self, local: Bytes, descriptor: DescriptorArg) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let is_plain =
+                |len| self.domain.device_memory.allows_fast_path(len, || descriptor.declares_device(1));
+            local.single_piece().is_some_and(|piece| is_plain(piece.count))
+        }
+    }
+
+    /// Returns the memory of a send, receive, read or write, with what its descriptor or the CUDA driver says of it.
+    ///
+    /// # Safety
+    /// As above, and the memory is lent until the operation completes.
+    #[inline(always)]
+    pub(super) unsafe fn lend(&self, local: Bytes, descriptor: DescriptorArg) -> Status<Buffer> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let mut buffer = local.lend(1)?;
+            self.domain
+                .device_memory
+                .locate(&mut buffer, || descriptor.declares_device(local.piece_count()))?;
+            if self.domain.keeps_its_pages() {
+                descriptor.describe(&mut buffer);
+            }
+            Ok(buffer)
+        }
+    }
+
     /// Starts an operation, or has it wait if it carries `FI_TRIGGER`.
     ///
     /// # Safety
@@ -110,7 +145,8 @@ impl Endpoint {
 /// registers for it.
 ///
 /// Receives have a second set of entry points, in the module `described`, for a domain that gives descriptors. So the
-/// first set need neither look at the descriptor nor keep a register for it.
+/// first set need neither look at the descriptor nor keep a register for it. In the same way, sends and receives have a
+/// set for a process with GPUs.
 macro_rules! entry_points {
     (receives; $($functions:tt)*) => {
         entry_points! { fast_path: try_receive, slow_path: post_without_descriptor; $($functions)* }
@@ -119,6 +155,21 @@ macro_rules! entry_points {
             use super::*;
 
             entry_points! { fast_path: try_receive_unless_described, slow_path: post; $($functions)* }
+        }
+
+        mod receives_with_gpus {
+            use super::*;
+
+            entry_points! { fast_path: try_receive_to_host, slow_path: post; $($functions)* }
+        }
+    };
+    (sends; $($functions:tt)*) => {
+        entry_points! { fast_path: try_send, slow_path: post; $($functions)* }
+
+        mod sends_with_gpus {
+            use super::*;
+
+            entry_points! { fast_path: try_send_from_host, slow_path: post; $($functions)* }
         }
     };
     (fast_path: $try_post:ident, slow_path: $post:ident;

@@ -1,12 +1,13 @@
 //! Posting a send, an RMA write or an RMA read.
 
-use rsfab::api::{Direction, Flags, RemoteAddress, Request, ShortMessage, Span, Transfer};
+use rsfab::api::{Direction, Flags, INJECT_LIMIT, RemoteAddress, Request, ShortMessage, Span, Transfer};
 
 use super::descriptor::DescriptorArg;
 use super::local_memory::{Bytes, Extent};
 use super::transfer::{CompletionArgs, Context, FlagSource};
 use super::{Backing, Endpoint};
 use crate::abi::*;
+use crate::device_memory;
 use crate::status::*;
 
 /// What an operation is aimed at, within its peer.
@@ -57,6 +58,16 @@ impl TransmitArgs {
             && engine.try_send(ShortMessage { to: self.to, completion, tag, data, payload })
     }
 
+    /// As [`Self::try_send`], but declines memory that may be on a GPU.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn try_send_from_host(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe { endpoint.is_plain_host_memory(self.local, self.descriptor) && self.try_send(endpoint) }
+    }
+
     /// Checks the operation and posts it, whatever its size and flags.
     ///
     /// # Safety
@@ -76,10 +87,10 @@ impl TransmitArgs {
         let CompletionArgs { completion, data } =
             endpoint.completion_args(self.op_type, self.flag_source, self.data, self.context);
         // SAFETY: passed on from the caller.
-        let mut buffer = unsafe { self.local.lend(1) }?;
-        if endpoint.domain.keeps_its_pages() {
-            // SAFETY: as above.
-            unsafe { self.descriptor.describe(&mut buffer) };
+        let mut buffer = unsafe { endpoint.lend(self.local, self.descriptor) }?;
+        // The engine copies an inject with the CPU, and refuses one that is too long.
+        if buffer.is_on_device() && completion.flags.contains(Flags::INJECT) && buffer.len() <= INJECT_LIMIT {
+            buffer = buffer.copy_to_host().map_err(device_memory::unusable)?;
         }
         let mut request = match self.target {
             Target::Tag(tag) => Request::message(completion, tag, buffer),

@@ -8,9 +8,11 @@ pub(crate) mod supported;
 
 use std::ffi::{c_char, c_int};
 
+use rsfab::api::host::is_cuda_loaded;
 use rsfab::settings::Request;
 
 use crate::abi::*;
+use crate::device_memory::check_offer;
 use crate::status::*;
 use crate::{libfabric, provider};
 use attributes::Attributes;
@@ -31,7 +33,7 @@ pub(crate) unsafe extern "C" fn get(
             return Err(Errno(FI_ENODATA));
         }
         // SAFETY: the hints are null or valid.
-        let hints = unsafe { Attributes::read(hints) };
+        let (has_hints, mut hints) = (!hints.is_null(), unsafe { Attributes::read(hints) });
         // SAFETY: the node is null or a string.
         let node = unsafe { text(node) };
         // SAFETY: so is the service.
@@ -41,6 +43,13 @@ pub(crate) unsafe extern "C" fn get(
         // rsfab still answers, and `fi_fabric` fails.
         if request == Request::Unasked || provider::settings().is_err() && request == Request::Alone {
             return Err(Errno(FI_ENODATA));
+        }
+        // MPICH uses no capability that this answer lacks. Only a process that has the driver already is told.
+        if !has_hints
+            && is_cuda_loaded()
+            && provider::settings().is_ok_and(|settings| check_offer(&settings).is_ok())
+        {
+            hints.info.caps = FI_HMEM;
         }
         let granted = negotiate::negotiate(api, &hints).and_then(|mut granted| {
             addresses::fill(&mut granted, &hints, node.as_deref(), service.as_deref(), flags)?;

@@ -6,7 +6,7 @@ use super::attributes::Attributes;
 use super::check::check;
 use super::supported::*;
 use crate::abi::*;
-use crate::provider;
+use crate::{device_memory, provider};
 
 /// Returns the attributes that `fi_getinfo` grants for `hints`, or else which hint cannot be met.
 pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, String> {
@@ -14,6 +14,11 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     check(hints, &granted)?;
 
     let caps = capabilities(hints.info.caps | hints.transmit.caps | hints.receive.caps | hints.domain.caps);
+    // With a bad setting, `fi_fabric` fails and says so.
+    if let (true, Ok(settings)) = (caps & FI_HMEM != 0, provider::settings()) {
+        device_memory::check_offer(&settings)
+            .map_err(|reason| format!("caps: asked FI_HMEM, but {reason}"))?;
+    }
     let narrowed = |asked: u64| if asked == 0 { caps } else { capabilities(asked) & caps };
     granted.endpoint_key = hints.endpoint_key.clone();
     granted.domain_key = hints.domain_key.clone();
@@ -24,6 +29,10 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     granted.transmit.op_flags = hints.transmit.op_flags;
     granted.receive.op_flags = hints.receive.op_flags & RECEIVE_DEFAULTS;
     granted.domain.mr_mode = registration_mode(api, hints.domain.mr_mode);
+    // With descriptors to tell device memory by, host memory keeps its fast path.
+    if caps & FI_HMEM != 0 && !matches!(granted.domain.mr_mode, MR_BASIC | MR_SCALABLE) {
+        granted.domain.mr_mode |= hints.domain.mr_mode & FI_MR_HMEM;
+    }
     // Some callers that allow `FI_MSG_PREFIX` insist on getting it back. A prefix of no bytes costs nothing.
     let prefix = hints.info.mode & FI_MSG_PREFIX;
     let echoed = |mode: u64| if mode == 0 { prefix } else { mode & prefix };

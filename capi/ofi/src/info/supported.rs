@@ -28,6 +28,7 @@ pub(crate) const TRANSMIT_CAPS: u64 = MESSAGE_CAPS
     | FI_FENCE
     | FI_COLLECTIVE
     | FI_TRIGGER
+    | FI_HMEM
     | FI_NAMED_RX_CTX;
 pub(crate) const RECEIVE_CAPS: u64 = MESSAGE_CAPS
     | MEMORY_CAPS
@@ -40,11 +41,18 @@ pub(crate) const RECEIVE_CAPS: u64 = MESSAGE_CAPS
     | FI_SOURCE_ERR
     | FI_RMA_EVENT
     | FI_COLLECTIVE
+    | FI_HMEM
     | FI_TRIGGER;
 pub(crate) const ALL_CAPS: u64 = TRANSMIT_CAPS | RECEIVE_CAPS | DOMAIN_CAPS;
 /// These cost time or change behaviour, and MPICH turns on whatever is listed unasked.
-pub(crate) const CAPS_ON_REQUEST: u64 =
-    FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT | FI_COLLECTIVE | FI_TRIGGER | FI_NAMED_RX_CTX | FI_SHARED_AV;
+pub(crate) const CAPS_ON_REQUEST: u64 = FI_SOURCE
+    | FI_SOURCE_ERR
+    | FI_RMA_EVENT
+    | FI_COLLECTIVE
+    | FI_TRIGGER
+    | FI_NAMED_RX_CTX
+    | FI_SHARED_AV
+    | FI_HMEM;
 
 pub(crate) const COMPLETION_LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;

@@ -6,8 +6,8 @@ use std::sync::{Arc, MutexGuard};
 
 use rsfab::api::{Access, Buffer, Direction, Span};
 use rsfab::simulation::{
-    Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, Peer, RegionScope, Registration, RemoteMemory, Usage,
-    WorkRequest,
+    Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, Peer, RegionScope, Registration, RemoteMemory, Run,
+    Usage, WorkRequest,
 };
 
 use crate::engine::coverage::reach;
@@ -151,6 +151,7 @@ impl Connection {
         Registration {
             remote: RemoteMemory { address: 0, remote_key: key },
             len,
+            is_on_device: false,
             pins: [pin].into_iter().collect(),
         }
     }
@@ -206,7 +207,9 @@ impl Bulk for Connection {
     }
 
     fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError> {
-        let WorkRequest { direction, local: bytes, registration, remote } = work;
+        let WorkRequest { direction, local: Run::Host(bytes), registration, remote } = work else {
+            unreachable!("the simulator has no device memory")
+        };
         assert!(!bytes.is_empty(), "the engine posts work of no bytes");
         let state = &mut *self.state();
         let queue_pair = state.queue_pair(self.id);
@@ -270,7 +273,7 @@ impl Bulk for Connection {
 
     fn expect_unseen_use(&self) {}
 
-    fn count_served(&self, _: Direction, _: usize) {}
+    fn count_served(&self, _: Direction, _: usize, _: bool) {}
 
     fn count_frame(&self) {}
 }

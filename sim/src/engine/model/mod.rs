@@ -105,7 +105,7 @@ impl Model {
                 }
                 Frame::Rts { header, .. } => self.on_rts(header.data),
                 Frame::Continuation => self.on_continuation(route, payload.len()),
-                Frame::Abort => self.orders.entry(route).or_default().arriving = None,
+                Frame::Abort(_) => self.orders.entry(route).or_default().arriving = None,
                 Frame::Atomic(_) => {
                     self.on_atomic(Id::from_le_bytes(*payload.first_chunk().expect("an atomic has operands")))
                 }
