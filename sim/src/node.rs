@@ -226,7 +226,7 @@ impl Node {
     /// Takes the ICMP error for a datagram to `rank`.
     pub(crate) fn port_unreachable(&mut self, rank: Rank) {
         if let Some(peer) = self.directory.find_id(ENDPOINT, id_of(rank)) {
-            self.engine.port_unreachable(peer, rank, &mut self.directory);
+            self.engine.port_unreachable(peer, rank);
         }
     }
 

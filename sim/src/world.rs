@@ -204,14 +204,15 @@ impl World {
         }
     }
 
-    /// It wakes no node that has nothing to report, so that it cannot cover for a timer that the engine forgot.
+    /// It wakes a node only for what the tick has done, so that it cannot cover for a timer that the engine forgot.
     fn tick(&mut self, job: &mut impl Job) -> Result<()> {
         self.events_due.add(self.now + TICK, Event::Tick);
         for rank in 0..self.nodes.len() {
             if self.paused_until(rank, self.now).is_none() {
                 let Node { engine, directory, .. } = &mut self.nodes[rank];
+                let deadline = engine.deadline();
                 engine.tick(self.now, Duration::from_nanos(TICK), directory);
-                if directory.has_failed_sessions() {
+                if directory.has_failed_sessions() || engine.deadline() < deadline {
                     self.wake(rank, self.now);
                 }
             }

@@ -16,6 +16,7 @@ use super::congestion::MAX_PROBE_INTERVAL;
 use super::grants::Grant;
 use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Receiver;
+use super::refusal::Refusal;
 use super::sender::Sender;
 use super::session::Session;
 use super::{ACK_DELAY, ByCarrier, Carrier, DatagramEngine, Event, MILLISECOND, Time, Wire};
@@ -36,7 +37,7 @@ const MOST_CANDIDATES: usize = 80;
 #[derive(Clone, Copy, Debug)]
 struct Candidate<A> {
     address: A,
-    has_refused: bool,
+    refusal: Option<Refusal>,
 }
 
 /// What a peer's hello or welcome says of its side of the session.
@@ -76,13 +77,27 @@ pub struct PreferredOpening {
     pub is_peer_awake: bool,
 }
 
-impl<A: std::fmt::Display> Opening<A> {
+impl<A: PartialEq + std::fmt::Display> Opening<A> {
     /// Lists the addresses and what has come of each, for a message.
     fn tried(&self) -> String {
-        let each = self.candidates.iter().map(|Candidate { address, has_refused }| {
-            format!("{address} ({})", if *has_refused { "refused" } else { "no answer" })
+        let each = self.candidates.iter().map(|Candidate { address, refusal }| {
+            format!("{address} ({})", if refusal.is_some() { "refused" } else { "no answer" })
         });
         each.collect::<Vec<String>>().join(", ")
+    }
+
+    fn at(&mut self, address: A) -> impl Iterator<Item = &mut Candidate<A>> {
+        self.candidates.iter_mut().filter(move |candidate| candidate.address == address)
+    }
+
+    fn fail_if_all_refuse(&self, peer: Peer, directory: &mut Directory) {
+        if self.candidates.iter().all(|candidate| candidate.refusal.is_some_and(Refusal::is_certain)) {
+            let cause = format_args!(
+                "is not there: tried {}. It has closed its endpoint or died, or a firewall rejects UDP",
+                self.tried()
+            );
+            directory.fail(peer, Fault::Unreachable, cause);
+        }
     }
 
     /// Returns the address of the hello that `answer` quotes, if it quotes one of ours.
@@ -112,10 +127,7 @@ impl<W: Wire> DatagramEngine<W> {
 
     fn begin_opening(&mut self, now: Time, peer: Peer, addresses: Vec<W::Address>) {
         let opening = Opening {
-            candidates: addresses
-                .into_iter()
-                .map(|address| Candidate { address, has_refused: false })
-                .collect(),
+            candidates: addresses.into_iter().map(|address| Candidate { address, refusal: None }).collect(),
             first: Position::of((self.config.first_position)(&mut self.random)),
             theirs: ByCarrier::default(),
             rounds: 0,
@@ -176,7 +188,7 @@ impl<W: Wire> DatagramEngine<W> {
         for address in addresses {
             let is_new = opening.candidates.iter().all(|candidate| candidate.address != address);
             if is_new && opening.candidates.len() < MOST_CANDIDATES {
-                opening.candidates.push(Candidate { address, has_refused: false });
+                opening.candidates.push(Candidate { address, refusal: None });
                 opening.rounds = 0;
                 opening.heard_late_at = None;
                 opening.hello_at = now;
@@ -236,7 +248,8 @@ impl<W: Wire> DatagramEngine<W> {
             directory[peer].process = Some(theirs.process());
             return true;
         }
-        let first = match (self.openings.get_mut(&peer), self.sessions.get(peer).and_then(Option::as_ref)) {
+        let first = match (self.openings.get_mut(&peer), self.sessions.get_mut(peer).and_then(Option::as_mut))
+        {
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
                 opening.theirs[carrier] = Some(parameters);
@@ -248,7 +261,10 @@ impl<W: Wire> DatagramEngine<W> {
                 self.open(wire, now, peer, address, parameters, directory);
                 return true;
             }
-            (None, Some(session)) if session.their_first == header.position => session.own_first,
+            (None, Some(session)) if session.their_first == header.position => {
+                session.refused = None;
+                session.own_first
+            }
             // The peer has given this session up, and what it had not acknowledged is lost.
             (None, Some(_)) if kind == Kind::Hello => {
                 directory.fail(peer, Fault::PeerDied, GAVE_UP);
@@ -334,6 +350,7 @@ impl<W: Wire> DatagramEngine<W> {
             silent_milliseconds: 0,
             idle_milliseconds: 0,
             expects_answer: false,
+            refused: None,
             poll: 0,
             sends: 0,
             counted_period: 0,
@@ -353,29 +370,10 @@ impl<W: Wire> DatagramEngine<W> {
         self.schedule(peer, now);
     }
 
-    /// Notes that the host at `address` has no endpoint with the peer's id, or will not have us.
-    pub(super) fn hello_refused(
-        &mut self,
-        peer: Peer,
-        address: W::Address,
-        reason: Reason,
-        directory: &mut Directory,
-    ) {
-        let Some(opening) = self.openings.get_mut(&peer) else { return };
-        for candidate in &mut opening.candidates {
-            candidate.has_refused |= candidate.address == address;
-        }
-        match reason {
-            Reason::WrongKey => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
-            Reason::NoSession => directory.fail(peer, Fault::PeerClosed, CLOSED),
-            Reason::OtherEndpoint if opening.candidates.iter().all(|candidate| candidate.has_refused) => {
-                let cause = format_args!(
-                    "is not there: tried {}. It has closed its endpoint or died, or a firewall rejects UDP",
-                    opening.tried()
-                );
-                directory.fail(peer, Fault::Unreachable, cause);
-            }
-            Reason::OtherEndpoint => {}
+    /// Takes ICMP's word that nothing listens at `address`, where a hello or a welcome was sent.
+    pub(super) fn hello_refused(&mut self, peer: Peer, address: W::Address) {
+        for candidate in self.openings.get_mut(&peer).into_iter().flat_map(|opening| opening.at(address)) {
+            candidate.refusal.get_or_insert_default().note_error();
         }
     }
 
@@ -387,16 +385,25 @@ impl<W: Wire> DatagramEngine<W> {
         reason: Reason,
         directory: &mut Directory,
     ) -> bool {
-        let Some(&address) = self.openings.get(&peer).and_then(|opening| opening.answered_address(header))
-        else {
-            return false;
-        };
-        self.hello_refused(peer, address, reason, directory);
+        let Some(opening) = self.openings.get_mut(&peer) else { return false };
+        let Some(&address) = opening.answered_address(header) else { return false };
+        match reason {
+            Reason::WrongKey => directory.fail(peer, Fault::AccessDenied, OTHER_KEY),
+            Reason::NoSession => directory.fail(peer, Fault::PeerClosed, CLOSED),
+            Reason::OtherEndpoint => {
+                opening.at(address).for_each(|candidate| candidate.refusal = Some(Refusal::CERTAIN));
+                opening.fail_if_all_refuse(peer, directory);
+            }
+        }
         true
     }
 
-    pub(super) fn tick_openings(&self, elapsed: Duration, directory: &mut Directory) {
-        for (&peer, opening) in &self.openings {
+    pub(super) fn tick_openings(&mut self, elapsed: Duration, directory: &mut Directory) {
+        for (&peer, opening) in &mut self.openings {
+            for refusal in opening.candidates.iter_mut().filter_map(|candidate| candidate.refusal.as_mut()) {
+                refusal.tick(elapsed);
+            }
+            opening.fail_if_all_refuse(peer, directory);
             directory.time_first_contact(peer, elapsed, || {
                 let has_basic = Self::tries(opening, Carrier::Basic);
                 let advice = W::advice(if has_basic { Carrier::Basic } else { Carrier::Preferred });

@@ -1,5 +1,7 @@
 //! What the engine does with each datagram, and with each ICMP error.
 
+use std::time::Duration;
+
 use zerocopy::IntoBytes;
 
 use crate::error::Fault;
@@ -9,6 +11,7 @@ use crate::transport::name::{Name, speaks_other_version};
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
+use super::refusal::{CONFIRMATION_TIME, Refusal};
 use super::{Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
 
 /// As a rule carriers cross only while the datagrams from before a move arrive.
@@ -248,14 +251,41 @@ impl<W: Wire> DatagramEngine<W> {
         true
     }
 
-    /// Notes that nothing listens at `address`, where a datagram for `peer` was sent.
-    pub fn port_unreachable(&mut self, peer: Peer, address: W::Address, directory: &mut Directory) {
+    /// Takes ICMP's word that nothing listens at `address`, where a datagram for `peer` was sent.
+    pub fn port_unreachable(&mut self, peer: Peer, address: W::Address) {
         match self.session(peer) {
-            Some(session) if session.address == address => {
-                directory.fail(peer, Fault::PeerDied, vanished_from(address))
-            }
+            Some(session) if session.address == address => self.session_refused(peer, address),
             Some(_) => {}
-            None => self.hello_refused(peer, address, Reason::OtherEndpoint, directory),
+            None => self.hello_refused(peer, address),
+        }
+    }
+
+    /// The same for an open session, at any address whose closing would mean the peer's end.
+    pub fn session_refused(&mut self, peer: Peer, address: W::Address) {
+        if let Some(session) = self.session_mut(peer) {
+            let (_, refusal) =
+                &mut **session.refused.get_or_insert_with(|| (address, Refusal::default()).into());
+            refusal.note_error();
+        }
+    }
+
+    /// Ends the sessions whose refusals have become certain, and gives the other peers a chance to disprove theirs.
+    pub(super) fn tick_refusals(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
+        for peer in 0..self.sessions.len() {
+            let Some(session) = self.session_mut(peer) else { continue };
+            let Some((address, refusal)) = session.refused.as_deref_mut() else { continue };
+            refusal.tick(elapsed);
+            if refusal.is_certain() {
+                let cause = format_args!(
+                    "died, or exited without closing its endpoint: nothing listens at {address}"
+                );
+                directory.fail(peer, Fault::PeerDied, cause);
+            } else {
+                // More probes would use up the few errors that other dead peers' hosts may send.
+                let due = now + CONFIRMATION_TIME.as_nanos() as Time;
+                session.sender.probe(due);
+                self.schedule(peer, due);
+            }
         }
     }
 }
@@ -263,9 +293,4 @@ impl<W: Wire> DatagramEngine<W> {
 /// Returns what tells the transport of an endpoint from any other, in a reset.
 fn transport_mark(name: &Name) -> [u8; 8] {
     (name.transport_digest() as u64).to_le_bytes()
-}
-
-/// Returns the cause for a peer whose port has closed.
-pub(crate) fn vanished_from(address: impl std::fmt::Display) -> String {
-    format!("died, or exited without closing its endpoint: nothing listens at {address}")
 }

@@ -11,6 +11,7 @@ mod moving;
 pub(crate) mod packet;
 mod receiver;
 mod records;
+mod refusal;
 mod sender;
 mod session;
 mod snapshot;
@@ -33,9 +34,10 @@ pub use grants::Capacity;
 use grants::{Grant, Grants};
 use handshake::Opening;
 pub(crate) use handshake::PreferredOpening;
-pub(crate) use incoming::{Sessionless, vanished_from};
+pub(crate) use incoming::Sessionless;
 pub(crate) use moving::Health;
 use records::Delivery;
+pub(crate) use refusal::Refusal;
 use session::{Goodbye, Session};
 pub use wire::{ByCarrier, Carrier, Event, Wire};
 pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES};
@@ -405,6 +407,7 @@ impl<W: Wire> DatagramEngine<W> {
     /// not run, and so could not have heard an answer.
     pub fn tick(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
         self.tick_openings(elapsed, directory);
+        self.tick_refusals(now, elapsed, directory);
         self.crossed_ticks = self.crossed_ticks.saturating_sub(1);
         // Rounding to the nearest keeps the error from adding up.
         let milliseconds = (elapsed + Duration::from_micros(500)).as_millis() as u32;

@@ -181,10 +181,10 @@ impl Sender {
         self.probe_at
     }
 
-    /// Asks for a sign of life.
-    pub(super) fn probe(&mut self, now: Time) {
+    /// Asks for a sign of life at `due`, unless a probe is waiting already.
+    pub(super) fn probe(&mut self, due: Time) {
         if self.probe_at == NEVER {
-            self.probe_at = now;
+            self.probe_at = due;
         }
     }
 

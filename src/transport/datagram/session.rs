@@ -12,6 +12,7 @@ use super::grants::Grant;
 use super::packet::{Header, Kind, PARTIAL, Packet, Position};
 use super::receiver::Receiver;
 use super::records::{self, Delivery, PREFIX_LEN};
+use super::refusal::Refusal;
 use super::sender::Sender;
 use super::{Counts, MILLISECOND, NEVER, Time, Wire};
 
@@ -47,6 +48,8 @@ pub(super) struct Session<A> {
     /// How long ago the peer was last heard, as the ticks count it.
     pub idle_milliseconds: u32,
     pub expects_answer: bool,
+    /// ICMP has said that nothing listens at this address, and the peer has not been heard since.
+    pub refused: Option<Box<(A, Refusal)>>,
     /// The poll in which `sends` were made.
     pub poll: u32,
     pub sends: u8,
@@ -68,6 +71,7 @@ impl<A: Copy> Session<A> {
         self.silent_milliseconds = 0;
         self.idle_milliseconds = 0;
         self.expects_answer = false;
+        self.refused = None;
     }
 
     /// Appends a record, if there is room.

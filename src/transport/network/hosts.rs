@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::error::Fault;
 use crate::settings::Paths;
-use crate::transport::datagram::{PreferredOpening, vanished_from};
+use crate::transport::datagram::PreferredOpening;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::Name;
@@ -223,12 +223,12 @@ impl Network {
         Some(silence)
     }
 
-    /// Notes that nothing listens at `socket`, where a datagram for `peer` was sent.
-    pub(super) fn port_unreachable(&mut self, peer: Peer, socket: SocketAddr, directory: &mut Directory) {
+    /// Takes ICMP's word that nothing listens at `socket`, where a datagram for `peer` was sent.
+    pub(super) fn port_unreachable(&mut self, peer: Peer, socket: SocketAddr, directory: &Directory) {
         if self.probe_address(peer, directory) == Some(socket) {
-            directory.fail(peer, Fault::PeerDied, vanished_from(socket));
+            self.engine.session_refused(peer, Address::Udp(socket));
         } else {
-            self.engine.port_unreachable(peer, Address::Udp(socket), directory);
+            self.engine.port_unreachable(peer, Address::Udp(socket));
         }
     }
 }

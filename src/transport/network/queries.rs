@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::error::Fault;
 use crate::transport::datagram::packet::{Header, Kind, Position};
-use crate::transport::datagram::{MILLISECOND, NEVER, Sessionless, Time, has_key_of};
+use crate::transport::datagram::{MILLISECOND, NEVER, Refusal, Sessionless, Time, has_key_of};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
 use crate::transport::name::{Name, WIRE_VERSION, speaks_other_version};
@@ -24,8 +24,7 @@ pub(super) struct Query {
     token: Position,
     interval: Time,
     next_at: Time,
-    /// Nothing listened at the last try.
-    was_refused: bool,
+    refusal: Option<Refusal>,
     /// A server may not have started yet, unless it is known to have been there.
     waits_for_server: bool,
 }
@@ -46,7 +45,7 @@ impl Network {
             token: Position::of(self.engine.draw()),
             interval: FIRST_INTERVAL,
             next_at: 0,
-            was_refused: false,
+            refusal: None,
             waits_for_server: purpose != Purpose::SendAgain,
         };
         self.queries.insert(peer, query);
@@ -66,19 +65,22 @@ impl Network {
         self.queries.values().map(|query| query.next_at).min().unwrap_or(NEVER)
     }
 
-    /// Notes that nothing listens at `address`, where a query was sent.
-    pub(super) fn query_refused(&mut self, address: SocketAddr, directory: &mut Directory) {
-        for (&peer, query) in self.queries.iter_mut().filter(|(_, query)| query.address == address) {
-            query.was_refused = true;
-            if !query.waits_for_server {
-                directory.fail(peer, Fault::Unreachable, "is gone: nothing listens there any more");
-            }
+    /// Takes ICMP's word that nothing listens at `address`, where a query was sent.
+    pub(super) fn query_refused(&mut self, address: SocketAddr) {
+        for query in self.queries.values_mut().filter(|query| query.address == address) {
+            query.refusal.get_or_insert_default().note_error();
         }
     }
 
-    pub(super) fn tick_queries(&self, elapsed: Duration, directory: &mut Directory) {
-        for (&peer, query) in &self.queries {
-            let advice = if query.was_refused {
+    pub(super) fn tick_queries(&mut self, elapsed: Duration, directory: &mut Directory) {
+        for (&peer, query) in &mut self.queries {
+            if let Some(refusal) = &mut query.refusal {
+                refusal.tick(elapsed);
+                if refusal.is_certain() && !query.waits_for_server {
+                    directory.fail(peer, Fault::Unreachable, "is gone: nothing listens there any more");
+                }
+            }
+            let advice = if query.refusal.is_some() {
                 ": nothing listens there"
             } else {
                 ": is it stopped or of an older rsfab release, or does a firewall drop UDP?"

@@ -207,7 +207,7 @@ impl Network {
         any
     }
 
-    fn read_errors(&mut self, directory: &mut Directory) {
+    fn read_errors(&mut self, directory: &Directory) {
         let mut quoted = [0; packet::HEADER_LEN];
         while let Some(error) = self.wires.udp.as_ref().and_then(|udp| udp.receive_error(&mut quoted)) {
             // Anything but a closed port may pass, like a link that is down, and is left to the timeouts.
@@ -217,7 +217,7 @@ impl Network {
             let quoted = &quoted[..error.len];
             let Some(their_id) = packet::addressee(quoted) else { continue };
             if their_id == 0 {
-                self.query_refused(error.to, directory);
+                self.query_refused(error.to);
             } else if let Some(local) = packet::sender(quoted).and_then(|id| directory.endpoint_with_id(id))
                 && let Some(peer) = directory.find_id(local.index, their_id)
             {
