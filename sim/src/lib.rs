@@ -11,6 +11,8 @@ pub mod mangle;
 mod network;
 mod node;
 mod noise;
+#[cfg(test)]
+mod refusals;
 pub mod seeds;
 #[cfg(test)]
 mod siblings;

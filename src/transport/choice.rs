@@ -75,7 +75,7 @@ impl SystemTransport {
                 Obstacle::Ours(_) => warn_once!("{record} {obstacle}. The network is used, which is slower"),
                 _ => log::info!("{record} {obstacle}. The network is tried"),
             }
-            // The peer has most likely died, which UDP finds out at once and verbs never does.
+            // The peer has most likely died, which UDP finds out quickly and verbs never does.
             if matches!(obstacle, Obstacle::Absent)
                 && network.has_addresses_of(&record.name)
                 && paths.contains(Paths::UDP)

@@ -253,6 +253,7 @@ impl<W: Wire> DatagramEngine<W> {
             (Some(opening), _) if kind == Kind::Hello => {
                 directory[peer].process = Some(theirs.process());
                 opening.theirs[carrier] = Some(parameters);
+                opening.candidates.iter_mut().for_each(|candidate| candidate.refusal = None);
                 opening.first
             }
             (Some(opening), _) => {
@@ -372,8 +373,9 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Takes ICMP's word that nothing listens at `address`, where a hello or a welcome was sent.
     pub(super) fn hello_refused(&mut self, peer: Peer, address: W::Address) {
+        let follows_another_port = self.last_refused.replace(address);
         for candidate in self.openings.get_mut(&peer).into_iter().flat_map(|opening| opening.at(address)) {
-            candidate.refusal.get_or_insert_default().note_error();
+            candidate.refusal.get_or_insert_default().note_error(follows_another_port);
         }
     }
 

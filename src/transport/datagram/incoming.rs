@@ -262,15 +262,17 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// The same for an open session, at any address whose closing would mean the peer's end.
     pub fn session_refused(&mut self, peer: Peer, address: W::Address) {
+        let follows_another_port = self.last_refused.replace(address);
         if let Some(session) = self.session_mut(peer) {
             let (_, refusal) =
                 &mut **session.refused.get_or_insert_with(|| (address, Refusal::default()).into());
-            refusal.note_error();
+            refusal.note_error(follows_another_port);
         }
     }
 
     /// Ends the sessions whose refusals have become certain, and gives the other peers a chance to disprove theirs.
     pub(super) fn tick_refusals(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
+        self.last_refused.tick(elapsed);
         for peer in 0..self.sessions.len() {
             let Some(session) = self.session_mut(peer) else { continue };
             let Some((address, refusal)) = session.refused.as_deref_mut() else { continue };

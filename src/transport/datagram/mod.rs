@@ -37,6 +37,7 @@ pub(crate) use handshake::PreferredOpening;
 pub(crate) use incoming::Sessionless;
 pub(crate) use moving::Health;
 use records::Delivery;
+use refusal::LastRefused;
 pub(crate) use refusal::Refusal;
 use session::{Goodbye, Session};
 pub use wire::{ByCarrier, Carrier, Event, Wire};
@@ -104,6 +105,7 @@ pub struct DatagramEngine<W: Wire> {
     grants: ByCarrier<Grants>,
     /// Some peer has sent by another carrier than it is sent to by, so both are read for so many more ticks.
     crossed_ticks: u8,
+    last_refused: LastRefused<W::Address>,
     warned_of_mismatch: bool,
     warned_of_mtu: bool,
     random: fastrand::Rng,
@@ -127,6 +129,7 @@ impl<W: Wire> DatagramEngine<W> {
             polls: 0,
             grants: ByCarrier::default(),
             crossed_ticks: 0,
+            last_refused: LastRefused::NONE,
             warned_of_mismatch: false,
             warned_of_mtu: false,
             random: fastrand::Rng::with_seed(seed),

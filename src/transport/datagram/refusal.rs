@@ -7,9 +7,9 @@ use std::time::Duration;
 
 /// A port that is refused again this much later is closed.
 pub(super) const CONFIRMATION_TIME: Duration = Duration::from_millis(500);
-/// So is one whose peer stays unheard for this long. Linux sends a host only one error a second, so when many peers die
-/// together most are not refused again soon.
-const UNDISPUTED_TIME: Duration = Duration::from_secs(5);
+/// Linux sends a host only one error a second, so of several closed ports most are not refused again soon. A refusal
+/// that follows another port's within this time is therefore believed once it has stood for as long.
+const RATIONED_TIME: Duration = Duration::from_secs(5);
 
 /// A report that a peer's port is closed. Its holder drops it when the peer is heard.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,15 +17,18 @@ pub(crate) struct Refusal {
     /// It counts only time in which this process ran, and so could have heard the peer.
     age: Duration,
     is_confirmed: bool,
+    is_one_of_several: bool,
 }
 
 impl Refusal {
     /// This is for a refusal that rsfab itself has sent, which needs no confirmation.
-    pub(super) const CERTAIN: Self = Self { age: Duration::ZERO, is_confirmed: true };
+    pub(super) const CERTAIN: Self =
+        Self { age: Duration::ZERO, is_confirmed: true, is_one_of_several: false };
 
     /// Takes an ICMP error, the first or a later one.
-    pub(crate) fn note_error(&mut self) {
+    pub(crate) fn note_error(&mut self, follows_another_port: bool) {
         self.is_confirmed |= self.age >= CONFIRMATION_TIME;
+        self.is_one_of_several |= follows_another_port;
     }
 
     pub(crate) fn tick(&mut self, elapsed: Duration) {
@@ -33,7 +36,30 @@ impl Refusal {
     }
 
     pub(crate) fn is_certain(self) -> bool {
-        self.is_confirmed || self.age >= UNDISPUTED_TIME
+        self.is_confirmed || self.is_one_of_several && self.age >= RATIONED_TIME
+    }
+}
+
+/// The address that was last refused, and how long ago, while that is recent.
+#[derive(Debug)]
+pub(super) struct LastRefused<A>(Option<(A, Duration)>);
+
+impl<A: PartialEq> LastRefused<A> {
+    pub(super) const NONE: Self = Self(None);
+
+    /// Takes an ICMP error, and returns whether it follows one for another port.
+    pub(super) fn replace(&mut self, address: A) -> bool {
+        let follows_another_port = self.0.as_ref().is_some_and(|(last, _)| *last != address);
+        self.0 = Some((address, Duration::ZERO));
+        follows_another_port
+    }
+
+    pub(super) fn tick(&mut self, elapsed: Duration) {
+        self.0 = self
+            .0
+            .take()
+            .map(|(address, age)| (address, age + elapsed))
+            .filter(|(_, age)| *age < RATIONED_TIME);
     }
 }
 
@@ -45,21 +71,30 @@ mod tests {
     fn errors_that_come_together_count_as_one() {
         let mut refusal = Refusal::default();
         for _ in 0..5 {
-            refusal.note_error();
+            refusal.note_error(false);
             refusal.tick(CONFIRMATION_TIME / 5);
-            assert!(!refusal.is_certain());
         }
-        refusal.note_error();
+        refusal.tick(100 * RATIONED_TIME);
+        assert!(!refusal.is_certain());
+        refusal.note_error(false);
         assert!(refusal.is_certain());
     }
 
     #[test]
-    fn one_error_is_believed_in_the_end() {
+    fn one_of_several_needs_no_second_error() {
         let mut refusal = Refusal::default();
-        refusal.note_error();
-        refusal.tick(UNDISPUTED_TIME - CONFIRMATION_TIME);
+        refusal.note_error(true);
+        refusal.tick(RATIONED_TIME - CONFIRMATION_TIME);
         assert!(!refusal.is_certain());
         refusal.tick(CONFIRMATION_TIME);
         assert!(refusal.is_certain());
+    }
+
+    #[test]
+    fn only_a_recent_error_for_another_port_counts() {
+        let mut last = LastRefused::NONE;
+        assert_eq!([1, 1, 2].map(|port| last.replace(port)), [false, false, true]);
+        last.tick(RATIONED_TIME);
+        assert!(!last.replace(1));
     }
 }

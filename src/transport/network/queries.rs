@@ -68,7 +68,7 @@ impl Network {
     /// Takes ICMP's word that nothing listens at `address`, where a query was sent.
     pub(super) fn query_refused(&mut self, address: SocketAddr) {
         for query in self.queries.values_mut().filter(|query| query.address == address) {
-            query.refusal.get_or_insert_default().note_error();
+            query.refusal.get_or_insert_default().note_error(false);
         }
     }
 

@@ -2,7 +2,7 @@
 // sockets connect, and so does a firewall while it reloads.
 #include "../harness/scenario.h"
 
-// Longer than a refusal stands unless the peer is heard.
+// This many seconds are more than any refusal needs to be believed.
 #define LONG_AFTER 6
 
 // Has this host refuse its next `count` datagrams, and say so each time.
@@ -46,15 +46,15 @@ SCENARIO(do_not_end_a_session, ON_TWO_HOSTS) {
 SCENARIO(do_not_make_a_stopped_peer_dead, ON_TWO_HOSTS) {
     struct node *node = join_and_greet((struct options){0});
     if (rank == 1) {
-        refuse_next(1);
-        give_turn(0);
         RUN(node, RECEIVE, .peer = 0, .size = TINY);
         CHECK_EQ(filtered_packets(), 1);
     } else {
-        await_turn(node);
         stop_rank(1);
+        enter_host(1);
+        refuse_next(1);
+        enter_host(0);
         struct transfer *out = send_to_be_delivered(node, 1, TINY);
-        progress_for(node, 1);
+        progress_for(node, LONG_AFTER);
         resume_rank(1);
         finish(node, out);
     }

@@ -1,0 +1,58 @@
+//! ICMP errors for a session that is idle, so that no other traffic can show them to be false.
+
+use std::time::Duration;
+
+use rsfab::simulation::datagram::MILLISECOND;
+
+use crate::network::Datagram;
+use crate::node::{Node, Setup};
+
+const SETUP: Setup =
+    Setup { mtu: 1472, buffer: 1 << 20, slots: None, wavers: false, checked: false, wraps: false };
+
+/// Runs both nodes for two seconds. One that has exited answers with ICMP errors.
+fn run(nodes: &mut [Node; 2]) {
+    for _ in 0..20 {
+        for rank in 0..2 {
+            let node = &mut nodes[rank];
+            node.now += 100 * MILLISECOND;
+            node.engine.tick(node.now, Duration::from_millis(100), &mut node.directory);
+            node.advance();
+            for Datagram { from, to, bytes } in std::mem::take(&mut node.socket.sent) {
+                if nodes[to].has_exited {
+                    nodes[from].port_unreachable(to);
+                } else if !nodes[from].has_exited {
+                    nodes[to].receive(from, &bytes, |_, _| {});
+                }
+            }
+        }
+    }
+}
+
+fn idle_pair() -> [Node; 2] {
+    let mut nodes = [0, 1].map(|rank| Node::new(rank, SETUP, rank as u64));
+    for can_send in [false, true] {
+        assert_eq!(nodes[0].send(1, 1, &[], b"hello"), can_send);
+        run(&mut nodes);
+    }
+    nodes
+}
+
+#[test]
+fn a_live_peer_disproves_each_error() {
+    let mut nodes = idle_pair();
+    for _ in 0..3 {
+        nodes[0].port_unreachable(1);
+        run(&mut nodes);
+        assert!(nodes[0].take_ended().is_none());
+    }
+}
+
+#[test]
+fn a_dead_peer_is_asked_for_a_second_error() {
+    let mut nodes = idle_pair();
+    nodes[1].has_exited = true;
+    nodes[0].port_unreachable(1);
+    run(&mut nodes);
+    assert!(nodes[0].take_ended().is_some());
+}
