@@ -1,17 +1,16 @@
 //! Proves that device memory moves between two processes: from each GPU to the next one in a child, and back.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rsfab::api::Name;
 use rsfab::api::host::{self, Gpu};
-use rsfab::settings::Settings;
 use rsfab::stat::DeviceBytes;
 use serde::{Deserialize, Serialize};
 
-use crate::probe::{self, ANSWER_MARK};
+use crate::probe::{self, ANSWER_MARK, OwnedChild, parse_answer};
 use crate::sys::endpoint::{Endpoint, PeerConnection};
 use crate::sys::gpu::DeviceMemory;
 
@@ -46,10 +45,6 @@ pub(crate) enum Outcome {
     },
 }
 
-fn open_endpoint() -> Result<Endpoint> {
-    Endpoint::open(Settings::from_environment().map_err(|bad| anyhow!(bad[0].clone()))?)
-}
-
 /// Returns an entry for each GPU, and none on a host without the driver or a GPU.
 pub(crate) fn prove() -> Result<Vec<GpuProof>> {
     match host::check_for_gpu() {
@@ -57,7 +52,7 @@ pub(crate) fn prove() -> Result<Vec<GpuProof>> {
         Err(_) => return Ok(Vec::new()),
         Ok(()) => {}
     }
-    let (gpus, mut endpoint) = (host::gpus()?, open_endpoint()?);
+    let (gpus, mut endpoint) = (host::gpus()?, Endpoint::from_environment()?);
     let mut proofs = Vec::new();
     for (gpu, next) in gpus.iter().zip(gpus.iter().cycle().skip(1)) {
         let outcome = match RoundTrip::prepare(&endpoint, gpu, next) {
@@ -72,21 +67,12 @@ pub(crate) fn prove() -> Result<Vec<GpuProof>> {
     Ok(proofs)
 }
 
-/// Kills the child when it is dropped.
-struct Echo(Child);
-
-impl Drop for Echo {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 struct RoundTrip {
     pattern: Vec<u8>,
     source: DeviceMemory,
     target: DeviceMemory,
     peer: Name,
-    _echo: Echo,
+    _echo: OwnedChild,
 }
 
 impl RoundTrip {
@@ -97,12 +83,11 @@ impl RoundTrip {
         let own_name = serde_json::to_string(endpoint.name.bytes())?;
         let mut command = Command::new("/proc/self/exe");
         command.args(["probe", "gpu-echo", &peers_gpu.ordinal.to_string(), &own_name]).stdout(Stdio::piped());
-        let mut echo = Echo(command.spawn()?);
+        let mut echo = OwnedChild(command.spawn()?);
         let mut lines = BufReader::new(echo.0.stdout.take().context("the child has no output")?).lines();
         let answer = lines.find_map(|line| Some(line.ok()?.strip_prefix(ANSWER_MARK)?.to_owned()));
-        let peer: Result<Vec<u8>, String> =
-            serde_json::from_str(&answer.context("a second process ended early")?)?;
-        let peer = Name::parse(&peer.map_err(|error| anyhow!("in a second process: {error}"))?)?;
+        let answer = answer.context("a second process ended early")?;
+        let peer = Name::parse(&parse_answer::<Vec<u8>>(&answer).context("in a second process")?)?;
         Ok(Self { pattern, source, target, peer, _echo: echo })
     }
 
@@ -129,7 +114,7 @@ pub(crate) fn echo(ordinal: usize, peers_name: &str) -> Result<()> {
     let set_up = || {
         let memory =
             DeviceMemory::new(host::gpus()?.get(ordinal).context("no such GPU")?, &vec![0; LONGEST])?;
-        anyhow::Ok((memory, open_endpoint()?))
+        anyhow::Ok((memory, Endpoint::from_environment()?))
     };
     let (memory, mut endpoint) = match set_up() {
         Ok(both) => both,

@@ -27,6 +27,8 @@ use crate::sys::libraries::{self, Loaded};
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A process that is stuck in a driver outlasts even `SIGKILL`, and is left behind after this long.
+pub(crate) const TIME_TO_END: Duration = Duration::from_secs(5);
 /// This starts the line of the answer, since the libraries that an experiment loads may print lines too.
 pub(crate) const ANSWER_MARK: &str = "rsfab probe answer: ";
 /// This starts each line that `FI_RSFAB_STATS` asks for.
@@ -85,6 +87,21 @@ pub(crate) fn answer(outcome: Result<impl Serialize>) -> Result<Verdict> {
     let json = serde_json::to_string(&outcome.map_err(|error| format!("{error:#}")))?;
     output::print(&format!("\n{ANSWER_MARK}{json}\n"))?;
     Ok(Verdict::Healthy)
+}
+
+/// Reads what [`answer`] has printed after its mark.
+pub(crate) fn parse_answer<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str::<Result<T, String>>(json)?.map_err(|error| anyhow!(error))
+}
+
+/// A child process, which is killed when this is dropped.
+pub(crate) struct OwnedChild(pub Child);
+
+impl Drop for OwnedChild {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait_timeout(TIME_TO_END);
+    }
 }
 
 fn prove_path() -> Result<PathProof> {
@@ -189,8 +206,7 @@ impl Probe {
         let output = output_of(&mut self.command)?;
         let json = output.lines().find_map(|line| line.strip_prefix(ANSWER_MARK));
         let json = json.with_context(|| format!("it ended early{}", explanation(&output)))?;
-        let answer = serde_json::from_str::<Result<T, String>>(json)?.map_err(|error| anyhow!(error))?;
-        Ok((answer, output))
+        Ok((parse_answer(json)?, output))
     }
 
     /// Changes the child's environment. A value of `None` unsets its variable.

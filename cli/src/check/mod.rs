@@ -16,6 +16,7 @@ use crate::kvs::{KeyValueStore, Meeting};
 use crate::measure::{self, Order};
 use crate::output::{Format, Verdict};
 use crate::status_line::StatusLine;
+use crate::sys::endpoint::Endpoint;
 use rank_info::RankInfo;
 use rank_map::RankMap;
 use report::{Link, Report};
@@ -45,7 +46,7 @@ pub(crate) fn run(options: Options, format: Format) -> Result<Verdict> {
     let is_reporter = options.meeting.is_reporter(&store);
 
     let warnings = EngineWarnings::collect();
-    let mut endpoint = rank_info::open_endpoint();
+    let mut endpoint = Endpoint::from_environment();
     store.publish(RANK_INFO_TOPIC, &RankInfo::new(&endpoint, warnings.take()))?;
     store.barrier()?;
     let infos =

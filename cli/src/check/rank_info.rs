@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rsfab::api::Name;
-use rsfab::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::measure::path_names;
@@ -31,11 +30,6 @@ pub(super) struct Host {
     /// This says why no endpoint could be opened.
     pub error: Option<String>,
     pub warnings: Vec<String>,
-}
-
-pub(super) fn open_endpoint() -> Result<Endpoint> {
-    let listed = |bad: Vec<_>| anyhow!(Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
-    Endpoint::open(Settings::from_environment().map_err(listed)?)
 }
 
 impl RankInfo {

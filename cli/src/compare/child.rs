@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 use wait_timeout::ChildExt;
@@ -15,14 +15,11 @@ use wait_timeout::ChildExt;
 use super::RSFAB;
 use super::worker::Request;
 use crate::plugins;
-use crate::probe::{ANSWER_MARK, explanation};
-
-/// A process that is stuck in a driver outlasts even `SIGKILL`, and is left behind after this long.
-const TIME_TO_END: Duration = Duration::from_secs(5);
+use crate::probe::{ANSWER_MARK, OwnedChild, TIME_TO_END, explanation, parse_answer};
 
 /// A worker process, which is killed when this is dropped.
 pub(super) struct Worker {
-    process: Child,
+    process: OwnedChild,
     answers: Receiver<String>,
     stderr: File,
 }
@@ -53,21 +50,21 @@ impl Worker {
                 }
             }
         });
-        Ok(Self { process, answers, stderr })
+        Ok(Self { process: OwnedChild(process), answers, stderr })
     }
 
     /// Returns the answer to a request. After an error the worker is of no more use.
     pub(super) fn ask<T: DeserializeOwned>(&mut self, request: &Request, timeout: Duration) -> Result<T> {
         let line = serde_json::to_string(request)? + "\n";
         // If the worker has ended, its status says more than the broken pipe.
-        _ = self.process.stdin.as_mut().context("the child has no input")?.write_all(line.as_bytes());
+        _ = self.process.0.stdin.as_mut().context("the child has no input")?.write_all(line.as_bytes());
         match self.answers.recv_timeout(timeout) {
-            Ok(json) => serde_json::from_str::<Result<T, String>>(&json)?.map_err(|error| anyhow!(error)),
+            Ok(json) => parse_answer(&json),
             Err(RecvTimeoutError::Timeout) => {
                 bail!("it did not finish in {} s{}", timeout.as_secs(), explanation(&self.printed()?))
             }
             Err(RecvTimeoutError::Disconnected) => {
-                let status = self.process.wait_timeout(TIME_TO_END)?.context("it closed its output")?;
+                let status = self.process.0.wait_timeout(TIME_TO_END)?.context("it closed its output")?;
                 bail!("it ended with {status}{}", explanation(&self.printed()?))
             }
         }
@@ -79,12 +76,5 @@ impl Worker {
         self.stderr.rewind()?;
         self.stderr.read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait_timeout(TIME_TO_END);
     }
 }

@@ -51,6 +51,11 @@ pub(crate) struct Message {
 }
 
 impl Endpoint {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let listed = |bad: Vec<_>| anyhow!(Vec::from_iter(bad.iter().map(ToString::to_string)).join("; "));
+        Self::open(Settings::from_environment().map_err(listed)?)
+    }
+
     pub(crate) fn open(settings: Settings) -> Result<Self> {
         let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, ProgressModel::Manual)?);
         let engine = api::Endpoint::open(&domain, EndpointOptions::default())?;
