@@ -13,32 +13,7 @@ use super::transfer::*;
 use super::transmit::{Target, TransmitArgs};
 use crate::abi::*;
 
-pub(super) static OPS: fi_ops_msg = table!(fi_ops_msg {
-    recv: recv, recvv: recvv, recvmsg: recvmsg, send: send, sendv: sendv, sendmsg: sendmsg, inject: inject,
-    senddata: senddata, injectdata: injectdata
-} up to injectdata);
-
-/// The table for a domain that gives descriptors.
-pub(super) static DESCRIBED_OPS: fi_ops_msg = fi_ops_msg {
-    recv: Some(described::recv),
-    recvv: Some(described::recvv),
-    recvmsg: Some(described::recvmsg),
-    ..OPS
-};
-
-/// The table for a process with GPUs.
-pub(super) static OPS_WITH_GPUS: fi_ops_msg = fi_ops_msg {
-    recv: Some(receives_with_gpus::recv),
-    recvv: Some(receives_with_gpus::recvv),
-    recvmsg: Some(receives_with_gpus::recvmsg),
-    send: Some(sends_with_gpus::send),
-    sendv: Some(sends_with_gpus::sendv),
-    sendmsg: Some(sends_with_gpus::sendmsg),
-    inject: Some(sends_with_gpus::inject),
-    senddata: Some(sends_with_gpus::senddata),
-    injectdata: Some(sends_with_gpus::injectdata),
-    ..OPS
-};
+tables!(fi_ops_msg);
 
 #[inline(always)]
 fn untagged(

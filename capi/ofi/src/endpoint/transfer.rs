@@ -193,6 +193,39 @@ macro_rules! entry_points {
 }
 pub(super) use entry_points;
 
+/// Defines a table for each set of [`entry_points`]. Tagged and untagged messages give theirs the same names.
+macro_rules! tables {
+    ($type:ident) => {
+        pub(super) static OPS: $type = table!($type {
+            recv: recv, recvv: recvv, recvmsg: recvmsg, send: send, sendv: sendv, sendmsg: sendmsg, inject: inject,
+            senddata: senddata, injectdata: injectdata
+        } up to injectdata);
+
+        /// The table for a domain that gives descriptors.
+        pub(super) static DESCRIBED_OPS: $type = $type {
+            recv: Some(described::recv),
+            recvv: Some(described::recvv),
+            recvmsg: Some(described::recvmsg),
+            ..OPS
+        };
+
+        /// The table for a process with GPUs.
+        pub(super) static OPS_WITH_GPUS: $type = $type {
+            recv: Some(receives_with_gpus::recv),
+            recvv: Some(receives_with_gpus::recvv),
+            recvmsg: Some(receives_with_gpus::recvmsg),
+            send: Some(sends_with_gpus::send),
+            sendv: Some(sends_with_gpus::sendv),
+            sendmsg: Some(sends_with_gpus::sendmsg),
+            inject: Some(sends_with_gpus::inject),
+            senddata: Some(sends_with_gpus::senddata),
+            injectdata: Some(sends_with_gpus::injectdata),
+            ..OPS
+        };
+    };
+}
+pub(super) use tables;
+
 /// Only sends, receives, reads and writes have a use for one.
 pub(super) type Descriptor = *mut c_void;
 pub(super) type Context = *mut c_void;
