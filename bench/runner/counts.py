@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .markdown import Row, aligned_table
+from .markdown import Row, aligned_table, size_name
 from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
 from .programs import COUNT_FABRIC, COUNT_UCP, Program
 
@@ -38,8 +38,7 @@ class Column:
 
     @property
     def heading(self) -> str:
-        unit, name = next(pair for pair in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if self.size >= pair[0])
-        return f"{self.size // unit} {name}" + ("" if self.operation == "send" else f" RMA {self.operation}")
+        return size_name(self.size) + ("" if self.operation == "send" else f" RMA {self.operation}")
 
     @property
     def messages(self) -> int:

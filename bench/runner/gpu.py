@@ -7,11 +7,11 @@ import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import hosts, machine
 from .markdown import Row, aligned_table, figure, size_name
-from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
+from .options import parse_options
+from .places import SCRIPTS, TOOLS
 from .programs import GPU
 
 _TITLES = {"device": "rsfab", "by-hand": "By hand", "host": "From host memory", "bare": "Bare copy"}
@@ -81,17 +81,12 @@ def _verdict(figures: Figures, yardstick: str, pattern: str) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="bench/gpu",
+    options = parse_options(
+        program="bench/gpu",
         description="Times messages of 8 B to 64 MiB in CUDA device memory, on one host and between two pretend "
         "ones. It needs an idle GPU, two idle processors, `make` and `scripts/setup test`.",
+        statistic="median",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="take the median of so many (3)")
-    parser.add_argument("--seconds", type=float, default=0.05, help="for each figure in a round (0.05)")
-    parser.add_argument("--plugins", type=Path, default=PLUGIN_FOLDER, metavar="FOLDER", help="another build")
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     GPU.build()
     for where, spans_hosts, yardstick in (("On one host", False, "bare"), ("Between hosts", True, "host")):
         if spans_hosts and (reason := hosts.obstacle(0)):

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import hosts
 from .markdown import Row, aligned_table, figure, size_name
-from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
+from .options import parse_options
+from .places import SCRIPTS, TOOLS
 from .programs import FABRIC
 
 KIB = 1 << 10
@@ -125,15 +125,12 @@ def _verdicts(by_rails: dict[int, Figures]) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="bench/modelled",
+    options = parse_options(
+        program="bench/modelled",
         description="Times messages of 8 B to 64 MiB on modelled 200 Gbit/s InfiniBand adapters. It needs two "
         "idle processors, `make` and `scripts/setup test`.",
+        statistic="best",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="take the best of so many (3)")
-    parser.add_argument("--seconds", type=float, default=0.05, help="for each figure in a round (0.05)")
-    parser.add_argument("--plugins", type=Path, default=PLUGIN_FOLDER, metavar="FOLDER", help="another build")
-    options = parser.parse_args()
     if reason := hosts.obstacle(0):
         sys.exit(f"bench/modelled: there are no pretend hosts here: {reason}")
     load = os.getloadavg()[0]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from . import contenders as who
 from .contenders import Lineup, Rsfab
+from .markdown import size_name
 from .model import Ceiling, Column, Growth, Ratio, Suite, Unit
 
 MILLISECONDS = Unit("ms", more_is_better=False)
@@ -62,13 +63,8 @@ _ATOMIC_COLUMNS = (
 )
 
 
-def _size_title(size: int) -> str:
-    unit, symbol = next(each for each in ((_MIB, "MiB"), (_KIB, "KiB"), (1, "B")) if size >= each[0])
-    return f"{size // unit} {symbol}"
-
-
-def _size_name(size: int) -> str:
-    return _size_title(size).replace(" ", "").removesuffix("iB").lower()
+def _short_size_name(size: int) -> str:
+    return size_name(size).replace(" ", "").removesuffix("iB").lower()
 
 
 def _usual(prefix: str, target: Ratio | None, exceptions: Mapping[str, Ratio] | None = None) -> Columns:
@@ -133,8 +129,8 @@ def _message_suites(rsfab: Rsfab) -> Iterator[Suite]:
 
 
 def _collective_column(operation: str, size: int) -> Column:
-    title = f"{operation.capitalize()} {_size_title(size)}"
-    return Column(f"{operation}-{_size_name(size)}", title, MICROSECONDS, f"{operation} --size {size}")
+    title = f"{operation.capitalize()} {size_name(size)}"
+    return Column(f"{operation}-{_short_size_name(size)}", title, MICROSECONDS, f"{operation} --size {size}")
 
 
 def _on_one_host_and_two(
@@ -199,8 +195,8 @@ def _window(size: int) -> int:
 def _sweep_columns(kind: str, unit: Unit, arguments: str) -> Columns:
     return tuple(
         Column(
-            f"{kind}-{_size_name(size)}",
-            _size_title(size),
+            f"{kind}-{_short_size_name(size)}",
+            size_name(size),
             unit,
             f"{arguments} --size {size}{f' --window {_window(size)}' if unit is BANDWIDTH else ''}",
             Ratio(0.9),
