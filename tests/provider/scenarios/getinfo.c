@@ -97,6 +97,7 @@ SCENARIO(unmet_hints_are_logged, .ranks = 1, .path = "none", .setting = "FI_LOG_
     REFUSED(domain_attr->mr_key_size, 9, "domain_attr.mr_key_size: asked 9, offered 8");
     REFUSED(ep_attr->type, FI_EP_MSG, "ep_attr.type: asked ");
     REFUSED(ep_attr->type, FI_EP_DGRAM, "ep_attr.type: asked ");
+    REFUSED(caps, FI_TAGGED | FI_HMEM, "caps: asked ");
     REFUSED(caps, FI_MSG | FI_MULTICAST, "caps: asked ");
     REFUSED(caps, FI_MSG | FI_SOURCE_ERR, "caps: asked FI_SOURCE_ERR alone");
     REFUSED(ep_attr->rx_ctx_cnt, 99999, "ep_attr.rx_ctx_cnt: asked 99999");

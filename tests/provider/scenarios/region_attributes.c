@@ -72,7 +72,7 @@ SCENARIO(what_cannot_be_honoured_is_refused, .ranks = 1, .path = "none") {
         const char *reason;
     } cases[] = {
         {{.iface = FI_HMEM_CUDA}, 0, FI_ENOSYS, "device memory"},
-        {{.iface = FI_HMEM_ZE}, 0, FI_ENOSYS, "device memory"},
+        {{.iface = FI_HMEM_ZE}, FI_HMEM_DEVICE_ONLY, FI_ENOSYS, "device memory"},
         {{.auth_key_size = 8}, 0, FI_EINVAL, "auth_key"},
         {{0}, FI_HMEM_DEVICE_ONLY, FI_EBADFLAGS, "FI_HMEM_DEVICE_ONLY"},
         {{0}, FI_RMA_PMEM, FI_EBADFLAGS, "FI_RMA_PMEM"},
