@@ -10,6 +10,7 @@ struct backend {
     int peer;
     /* A round trip uses MPI_Send and MPI_Recv, as the usual latency benchmarks do. */
     bool blocks;
+    bool meets_every_peer;
     int started;
     MPI_Request requests[MAX_IN_FLIGHT];
     /* Where MPI_STATUSES_IGNORE is a constant pointer, GCC takes it for an array that is too short. */
@@ -31,6 +32,7 @@ void backend_connect(struct backend *backend, const struct pair *pair, void *mem
 
 void backend_adapt(struct backend *backend, const struct options *options) {
     backend->blocks = options->operation == ROUND_TRIP;
+    backend->meets_every_peer = options->measurement == FIRST_CONTACT;
 }
 
 void backend_describe(const struct backend *backend) {
@@ -65,10 +67,29 @@ void backend_wait(struct backend *backend) {
     backend->started = 0;
 }
 
+/* MPI_Alltoall would forward short parts, so that most pairs never met. */
+static void exchange_with_each(const struct backend *backend, const char *mine, char *result, int size) {
+    int member = 0;
+    int members = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &member);
+    MPI_Comm_size(MPI_COMM_WORLD, &members);
+    const size_t bytes = 2 * (size_t)members * sizeof(MPI_Request);
+    MPI_Request *requests = allocate(bytes);
+    for (int step = 0; step < members; step++) {
+        const int peer = (member + step) % members;
+        const size_t offset = (size_t)peer * (size_t)size;
+        MPI_Irecv(result + offset, size, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests[step]);
+        MPI_Isend(mine + offset, size, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests[members + step]);
+    }
+    MPI_Waitall(2 * members, requests, backend->no_statuses);
+    release(requests, bytes);
+}
+
 void backend_collective(struct backend *backend, enum operation operation, const void *mine, void *result,
                         size_t size) {
-    (void)backend;
-    if (operation == ALLREDUCE)
+    if (backend->meets_every_peer)
+        exchange_with_each(backend, mine, result, (int)size);
+    else if (operation == ALLREDUCE)
         MPI_Allreduce(mine, result, (int)(size / sizeof(uint64_t)), MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
     else if (operation == ALLTOALL)
         MPI_Alltoall(mine, (int)size, MPI_BYTE, result, (int)size, MPI_BYTE, MPI_COMM_WORLD);

@@ -1,4 +1,6 @@
 /* Takes measurements between two processes, and prints each as one line of key=value fields. */
+#include "collective.h"
+#include "computing.h"
 #include "deadline.h"
 #include "support.h"
 #include "timing.h"
@@ -46,10 +48,6 @@ static struct figure measure_insertion(struct traffic *traffic) {
     return (struct figure){(resident_bytes() - before) / count, "B"};
 }
 
-static int compare_doubles(const void *one, const void *other) {
-    return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
-}
-
 /* Reports the median. The traffic before it keeps first contact, and the making of connections, out of the
  * figure. */
 static struct figure measure_first_use(struct traffic *traffic, struct probe *probe, double seconds) {
@@ -64,8 +62,19 @@ static struct figure measure_first_use(struct traffic *traffic, struct probe *pr
         times[index] = (seconds_now() - start) / 2;
         traffic_check(traffic);
     }
-    qsort(times, FRESH_BUFFERS, sizeof *times, compare_doubles);
-    return (struct figure){times[FRESH_BUFFERS / 2] * 1e6, "us"};
+    return (struct figure){median(times, FRESH_BUFFERS) * 1e6, "us"};
+}
+
+/* The time ends when the last member is done. */
+static struct figure measure_first_contact(struct traffic *traffic) {
+    collective_workload.renew(traffic);
+    pair_barrier(traffic->pair);
+    double start = seconds_now();
+    collective_workload.run(traffic, 1);
+    pair_barrier(traffic->pair);
+    double took = seconds_now() - start;
+    collective_workload.check(traffic);
+    return (struct figure){took * 1e3, "ms"};
 }
 
 static struct figure speed(const struct traffic *traffic, double seconds_per_message) {
@@ -127,6 +136,12 @@ static void measure(struct traffic *traffic, const struct bench *bench) {
         figure = (struct figure){(seconds_now() - bench->start) * 1e3, "ms"};
     } else if (options->measurement == FIRST_USE) {
         figure = measure_first_use(traffic, bench->probe, bench->seconds);
+    } else if (options->measurement == FIRST_CONTACT) {
+        figure = measure_first_contact(traffic);
+    } else if (options->measurement == OVERLAP) {
+        figure = (struct figure){computing_time_overlap(traffic) * 1e6, "us"};
+    } else if (options->measurement == THREADS) {
+        figure = (struct figure){computing_share_of_threads(traffic, bench->seconds) * 100, "%"};
     } else if (options->lossy) {
         figure = speed(traffic, deadline_time_messages(bench->deadline, traffic, bench->seconds));
     } else {

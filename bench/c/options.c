@@ -27,6 +27,10 @@ static const char usage[] =
     "  write-bandwidth, read-bandwidth  GB/s (1 MiB, window 16)\n"
     "  fetch-add-latency, add-rate      us, or millions a second (window 64), of 64-bit atomics\n"
     "  barrier, allreduce, alltoall     us for each (8 B from a member, or to each member)\n"
+    "  first-alltoall                   ms for the first all-to-all, in which every pair meets (8 B)\n"
+    "  overlap, overlap-write, overlap-read\n"
+    "              us for a receive, write or read while the other process computes for 20 ms (1 MiB)\n"
+    "  threads     per cent of the time that other threads run, with 2 ms between exchanges (8 B)\n"
     "\n"
     "  --size BYTES     of a message; K and M multiply by 1024 and 1024 * 1024\n"
     "  --window N       messages in flight, each with its own buffer\n"
@@ -77,6 +81,11 @@ static const struct {
     {"barrier", LATENCY, BARRIER, 0, 1},
     {"allreduce", LATENCY, ALLREDUCE, 8, 1},
     {"alltoall", LATENCY, ALLTOALL, 8, 1},
+    {"first-alltoall", FIRST_CONTACT, ALLTOALL, 8, 1},
+    {"overlap", OVERLAP, STREAM, MIB, 1},
+    {"overlap-write", OVERLAP, WRITE, MIB, 1},
+    {"overlap-read", OVERLAP, READ, MIB, 1},
+    {"threads", THREADS, STREAM, 8, 1},
 };
 
 static const struct option flags[] = {
@@ -146,7 +155,8 @@ static struct options defaults_for(const char *name) {
                                     .operation = measurements[each].operation,
                                     .size = measurements[each].size,
                                     .window = measurements[each].window,
-                                    .addresses = 10000};
+                                    .addresses = 10000,
+                                    .both_ways = measurements[each].measurement == THREADS};
     show_usage();
 }
 
@@ -168,7 +178,9 @@ enum family options_family(const struct options *options) {
 
 static bool is_speed(const struct options *options) {
     enum measurement measurement = options->measurement;
-    return measurement == LATENCY || measurement == RATE || measurement == BANDWIDTH || measurement == MIXED;
+    return measurement == LATENCY || measurement == RATE || measurement == BANDWIDTH ||
+           measurement == MIXED || measurement == FIRST_CONTACT || measurement == OVERLAP ||
+           measurement == THREADS;
 }
 
 bool options_are_plain(const struct options *options) {
@@ -183,7 +195,8 @@ static void refuse_if(bool contradictory, const char *reason) {
 
 static void validate(const struct options *options) {
     const enum family family = options_family(options);
-    refuse_if((options->measurement == LATENCY || options->operation == ROUND_TRIP) && options->window != 1,
+    const bool is_timed_alone = options->measurement == LATENCY || options->measurement == OVERLAP;
+    refuse_if((is_timed_alone || options->operation == ROUND_TRIP) && options->window != 1,
               "one operation is in flight at a time, so there is no --window");
     refuse_if(!is_speed(options) && options->measurement != MATCHING &&
                   (options->posted || options->unexpected || options->lossy),

@@ -21,7 +21,10 @@ enum measurement {
     INSERT_TIME,
     INSERT_MEMORY,
     STARTUP,
-    FIRST_USE
+    FIRST_USE,
+    FIRST_CONTACT,
+    OVERLAP,
+    THREADS
 };
 
 enum { MAX_WINDOW = 512, MAX_MEASUREMENTS = 32, ANY_CPU = -1 };

@@ -5,7 +5,6 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdint.h>
-#include <stdlib.h>
 
 /* Taking the median leaves out a batch that was interrupted, or whose line lies in an unusually distant
  * cache. */
@@ -40,11 +39,6 @@ static double time_batch(struct line lines[2], uint64_t first, enum rank rank) {
     return (seconds_now() - start) / HOPS;
 }
 
-static int ascending(const void *left, const void *right) {
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 double probe_take(struct probe *probe, const struct pair *pair) {
     if (pair->members > 2)
         return 0;
@@ -52,6 +46,5 @@ double probe_take(struct probe *probe, const struct pair *pair) {
     pair_barrier(pair);
     for (int batch = 0; batch < BATCHES; batch++, probe->hops += HOPS)
         times[batch] = time_batch(probe->lines[batch], probe->hops, pair->rank);
-    qsort(times, BATCHES, sizeof *times, ascending);
-    return times[BATCHES / 2];
+    return median(times, BATCHES);
 }

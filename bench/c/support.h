@@ -14,6 +14,9 @@ void require(int succeeded, const char *call);
 
 double seconds_now(void);
 
+/* This sorts the values. */
+double median(double *values, size_t count);
+
 /* The memory is zeroed, page-aligned and already resident, so that no measurement pays for the page faults.
  */
 void *allocate(size_t bytes);

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from .hosts import INTERFACE
 from .model import Contender, Role
-from .mpi import IntelMpi, OpenMpi, all_traffic_recipe
+from .mpi import Hydra, OpenMpi, all_traffic_recipe
 from .places import TOOLS
-from .programs import FLOOR, INTEL_MPI, OPEN_MPI
+from .programs import FLOOR, INTEL_MPI, MPICH, OPEN_MPI
 
 Lineup = tuple[Contender, ...]
 
@@ -41,10 +41,15 @@ def _open_mpi(name: str, transport: str, **settings: str) -> Contender:
     return Contender(f"openmpi5/{name}", Role.RIVAL, OPEN_MPI, settings, needs, mpi=OpenMpi(transport))
 
 
+def _mpich(name: str, **settings: str) -> Contender:
+    launcher = TOOLS / "mpich" / "bin" / "mpiexec.hydra"
+    return Contender(f"mpich/{name}", Role.RIVAL, MPICH, settings, (launcher,), mpi=Hydra(launcher))
+
+
 def _intel_mpi(name: str, **settings: str) -> Contender:
     environment = {"I_MPI_ROOT": str(_INTEL), "LD_LIBRARY_PATH": str(_INTEL / "lib"), **settings}
-    needs = (_INTEL / "bin" / "mpiexec.hydra",)
-    return Contender(f"impi/{name}", Role.RIVAL, INTEL_MPI, environment, needs, mpi=IntelMpi())
+    launcher = _INTEL / "bin" / "mpiexec.hydra"
+    return Contender(f"impi/{name}", Role.RIVAL, INTEL_MPI, environment, (launcher,), mpi=Hydra(launcher))
 
 
 def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> Contender:
@@ -76,6 +81,10 @@ OPEN_MPI_LIBFABRIC_TCP = _open_mpi(
 UCX_SM = _open_mpi("ucx-sm", _OVER_UCX, UCX_TLS="sm,self")
 UCX_TCP = _open_mpi("ucx-tcp", _OVER_UCX, UCX_TLS="tcp,self", UCX_NET_DEVICES=INTERFACE)
 INTEL_MPI_SHM = _intel_mpi("shm", I_MPI_FABRICS="shm")
+# Open MPI cannot start on libfabric's shm, which reaches no other host.
+MPICH_LIBFABRIC_SHM = _mpich(
+    "libfabric-shm", FI_PROVIDER="shm", MPIR_CVAR_CH4_NETMOD="ofi", MPIR_CVAR_NOLOCAL="1"
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,9 @@ class Rsfab:
 
     def under_open_mpi(self, path: str) -> Contender:
         return self._by_recipe(_open_mpi("rsfab", ""), path, "librsfab_fi.so", "openmpi5")
+
+    def under_mpich(self, path: str) -> Contender:
+        return self._by_recipe(_mpich("rsfab"), path, "librsfab_fi.so", "mpich")
 
     def under_intel_mpi(self, path: str) -> Contender:
         contender = self._by_recipe(_intel_mpi("rsfab"), path, "librsfab_fi.so", "impi")

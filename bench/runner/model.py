@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-from .mpi import IntelMpi, OpenMpi
+from .mpi import Hydra, OpenMpi
 from .programs import FABRIC, Program
 
 
@@ -35,7 +35,7 @@ class Contender:
     # rsfab's stats lines must account for every message on this path. It is None for all but rsfab.
     stats_path: str | None = None
     # This MPI launches the program. With None, the program starts its own processes.
-    mpi: OpenMpi | IntelMpi | None = None
+    mpi: OpenMpi | Hydra | None = None
 
 
 @dataclass(frozen=True)

@@ -57,11 +57,13 @@ class OpenMpi:
 
 
 @dataclass(frozen=True)
-class IntelMpi:
-    """Its transport is chosen in the environment."""
+class Hydra:
+    """The launcher of Intel MPI and MPICH, whose transport is chosen in the environment."""
+
+    program: Path
 
     def launcher(self, ranks: int, *, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
         if spans_hosts:
-            raise NotImplementedError("no suite runs Intel MPI on two hosts")
+            raise NotImplementedError("no suite runs Hydra on two hosts")
         local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
-        return [str(TOOLS / "impi" / "bin" / "mpiexec.hydra"), *local, "-n", str(ranks)]
+        return [str(self.program), *local, "-n", str(ranks)]

@@ -13,6 +13,7 @@ _SHARED_SOURCES = ("backend_defaults.c", "options.c", "pair.c", "process.c", "su
 _TIMING = (
     "access.c",
     "collective.c",
+    "computing.c",
     "deadline.c",
     "main.c",
     "payload.c",
@@ -53,7 +54,8 @@ class Program:
 FABRIC = Program("fabric", (*_TIMING, *_OVER_LIBFABRIC, "pair_forked.c"), ("-lfabric",))
 FLOOR = Program("floor", (*_TIMING, "backend_floor.c", "pair_forked.c"))
 OPEN_MPI = Program("openmpi5", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
-INTEL_MPI = Program("impi", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="impi")
+MPICH = Program("mpich", OPEN_MPI.sources, mpi="mpich")
+INTEL_MPI = Program("impi", OPEN_MPI.sources, mpi="impi")
 COUNT_FABRIC = Program("count-fabric", (*_COUNTING, *_OVER_LIBFABRIC), ("-rdynamic", "-lfabric"))
 GPU = Program("gpu", ("endpoint.c", "gpu.c", "pair_forked.c"), ("-lfabric",))
 COUNT_UCP = Program("count-ucp", (*_COUNTING, "backend_ucp.c"), ("-rdynamic", "-lucp", "-lucs"))

@@ -17,6 +17,8 @@ _STATS_PREFIX = "rsfab: stats "
 _TIMEOUT_SECONDS = 20
 # Each further column of a run adds this to its timeout. A slow provider needs it for a few messages of 64 MiB.
 _COLUMN_TIMEOUT_SECONDS = 2
+# So does each rank, since many take long to start on two CPUs.
+_RANK_TIMEOUT_SECONDS = 0.5
 _GRACE_SECONDS = 5
 # An inherited folder could swap a rival for another build of the same name.
 _NOT_INHERITED = ("FI_PROVIDER", "FI_PROVIDER_PATH", "UCX_PLUGIN_PATH")
@@ -140,6 +142,7 @@ class Run:
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         count = len(self.columns)
         timeout = _TIMEOUT_SECONDS + _COLUMN_TIMEOUT_SECONDS * (count - 1) + 3 * self.seconds * count
+        timeout += _RANK_TIMEOUT_SECONDS * self.columns[0].ranks
         done = _execute(self._command, {**inherited, **self.contender.environment}, timeout)
         return self._judge(done) if done else Failure(f"still running after {timeout:.0f} s")
 

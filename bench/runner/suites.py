@@ -7,7 +7,7 @@ from pathlib import Path
 from . import contenders as who
 from .contenders import Lineup, Rsfab
 from .markdown import size_name
-from .model import Ceiling, Column, Growth, Ratio, Suite, Unit
+from .model import Ceiling, Column, Growth, Ratio, Role, Suite, Unit
 
 MILLISECONDS = Unit("ms", more_is_better=False)
 MICROSECONDS = Unit("us", more_is_better=False)
@@ -17,6 +17,7 @@ BANDWIDTH = Unit("GB/s", more_is_better=True)
 GOODPUT = Unit("MB/s", more_is_better=True)
 MEMORY = Unit("MiB", more_is_better=False)
 BYTES = Unit("B", more_is_better=False)
+PER_CENT = Unit("%", more_is_better=False)
 
 Columns = tuple[Column, ...]
 
@@ -179,6 +180,60 @@ def _mpi_suites(rsfab: Rsfab) -> Iterator[Suite]:
     yield Suite("oversubscribed", title, (ours, who.OPEN_MPI_SM), columns, together=True)
 
 
+def _exchange_column(kind: str, size: int, arguments: str = "") -> Column:
+    return Column(
+        f"{kind}-{_short_size_name(size)}",
+        size_name(size),
+        BANDWIDTH,
+        f"bandwidth --both-ways --window 1 --size {size} {arguments}".strip(),
+        Ratio(1.1),
+    )
+
+
+def _exchange_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    """Two ranks swap one message at a time, as neighbours in a simulation do."""
+    rivals = (who.OPEN_MPI_SM, who.UCX_SM, who.INTEL_MPI_SHM)
+    by_ucx = replace(rsfab.under_ucx("shm"), role=Role.BYSTANDER)
+    lineup = (rsfab.under_open_mpi("shm"), *rivals, rsfab.under_intel_mpi("shm"), by_ucx)
+    sizes = (16 * _KIB, 64 * _KIB, 128 * _KIB, 512 * _KIB, 2 * _MIB, 8 * _MIB)
+    columns = tuple(_exchange_column("exchange", size, "--touch") for size in sizes)
+    title = "Both ranks write, exchange and read"
+    yield Suite("exchange/touched", title, lineup, columns, rounds=5, together=True)
+    columns = tuple(_exchange_column("unchanged", size) for size in sizes)
+    title = "Both ranks exchange a buffer that does not change"
+    yield Suite("exchange/unchanged", title, lineup, columns, rounds=5, together=True)
+
+
+def _full_host_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    lineup = (rsfab.under_mpich("shm"), who.MPICH_LIBFABRIC_SHM)
+    columns = tuple(
+        replace(column, name=f"ranks-{column.name}", target=_EQUAL, ranks=64)
+        for column in (_collective_column("alltoall", size) for size in (64 * _KIB, _MIB))
+    )
+    title = "MPICH through libfabric, 64 ranks on 2 CPUs"
+    yield Suite("ranks/64", title, lineup, columns, rounds=3, time_factor=10, together=True)
+    first = Column(
+        "first-alltoall", "The first all-to-all of 8 B", MILLISECONDS, "first-alltoall", Ceiling(3000), ranks=256
+    )
+    yield Suite("ranks/256", "Open MPI through libfabric, 256 ranks on 2 CPUs", (rsfab.under_open_mpi("shm"),), (first,), rounds=1)
+
+
+def _computing_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    columns = (
+        Column("overlap", "Receive 1 MiB", MICROSECONDS, "overlap", _EQUAL),
+        Column("overlap-write-8b", "Write 8 B", MICROSECONDS, "overlap-write --size 8", _EQUAL),
+        Column("overlap-write", "Write 1 MiB", MICROSECONDS, "overlap-write", _EQUAL),
+        Column("overlap-read", "Read 1 MiB", MICROSECONDS, "overlap-read", _EQUAL),
+    )
+    title = "One host, while the other process computes for 20 ms"
+    yield Suite("computing/overlap", title, (rsfab.alone("shm"), who.SHM), columns, rounds=3)
+    share = Column("helper", "The helper thread's share of the core", PER_CENT, "threads", Ceiling(1))
+    title = "Two hosts, which compute for 2 ms between exchanges"
+    yield Suite(
+        "computing/helper", title, (rsfab.alone("udp"),), _between_hosts([share]), rounds=3, time_factor=10
+    )
+
+
 def _ucx_suites(rsfab: Rsfab) -> Iterator[Suite]:
     local = (rsfab.under_ucx("shm"), who.UCX_SM)
     networked = (rsfab.under_ucx("udp"), who.UCX_TCP)
@@ -293,5 +348,15 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
 
 
 def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
-    makers = (_message_suites, _operation_suites, _mpi_suites, _ucx_suites, _sweep_suites, _scale_suites)
+    makers = (
+        _message_suites,
+        _operation_suites,
+        _mpi_suites,
+        _exchange_suites,
+        _full_host_suites,
+        _computing_suites,
+        _ucx_suites,
+        _sweep_suites,
+        _scale_suites,
+    )
     return tuple(suite for make in makers for suite in make(Rsfab(plugin_folder)))
