@@ -1,8 +1,8 @@
 //! The layers that `sim` runs by themselves, which have no I/O. This is no interface for any other program.
 
 pub use crate::bulk::{
-    Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, RegionScope, Registration, RemoteMemory, Usage,
-    WorkRequest,
+    AccessEnd, Alert, BOUNCE_LEN, Bulk, BulkError, Opened, Part, RegionScope, Registration, RemoteMemory,
+    Usage, WorkRequest,
 };
 pub use crate::protocol::{
     BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
@@ -15,7 +15,8 @@ pub use crate::transport::frame::{
 };
 pub use crate::transport::name::EndpointId;
 pub use crate::transport::{
-    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport,
+    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, LongTransfer, Means, PathLimits, Purpose,
+    Transport,
 };
 
 /// The reliable datagram protocol.

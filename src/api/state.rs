@@ -100,6 +100,10 @@ impl Progress for State {
         self.engine.has_stopped_senders()
     }
 
+    fn has_many_contacts(&self) -> bool {
+        self.engine.transports().any(SystemTransport::has_many_contacts)
+    }
+
     fn note_presence(&mut self) {
         self.engine.note_presence();
     }

@@ -78,8 +78,8 @@ pub struct Part<'a> {
 
 /// A chunk that is registered. It must be dropped before its operation completes or its region is closed.
 ///
-/// The bulk layer may keep the memory registered after that, and its key then stays valid. Only the end of the
-/// connection, or of a [`RegionScope`], is sure to end a peer's access.
+/// The bulk layer may keep the memory registered after that, and its key then stays valid. [`AccessEnd`] says
+/// what is sure to end a peer's access.
 pub struct Registration {
     /// This names the first byte.
     pub remote: RemoteMemory,
@@ -93,6 +93,17 @@ pub struct Registration {
 /// key of the region is valid.
 pub trait RegionScope: Send {
     fn id(&self) -> u64;
+}
+
+/// What ends a peer's access to the memory that it has keys of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessEnd {
+    /// Dropping our end of the connection does, and for one region so does dropping its [`RegionScope`].
+    Scope,
+    /// Only dropping our end does.
+    OwnEnd,
+    /// The peer's work goes on until it has dropped its own end.
+    PeersEnd,
 }
 
 /// One read or write.
@@ -139,7 +150,7 @@ pub enum Opened {
 ///
 /// Each side opens one, sends the other its [`Self::parameters`], and passes the other's to [`Self::connect`]. Then the
 /// side that lends memory registers it and sends the keys, and the other calls [`Self::post`] and [`Self::poll`].
-/// Dropping the connection ends our access through it, and the peer's if that [can be](Self::is_access_revocable).
+/// Dropping the connection ends our access through it, and the peer's as [`Self::access_end`] says.
 pub trait Bulk: Send {
     /// Returns what the other end must know, which fits one frame. Call it before [`Self::connect`].
     fn parameters(&self) -> Vec<u8>;
@@ -180,9 +191,23 @@ pub trait Bulk: Send {
         Err(Violation(&"a notice that its connection has no use for"))
     }
 
-    /// Whether dropping this end stops the peer's work. Otherwise that goes on until the peer has dropped its own.
-    fn is_access_revocable(&self) -> bool {
+    fn access_end(&self, _is_on_device: bool) -> AccessEnd {
+        AccessEnd::Scope
+    }
+
+    /// Whether dropping this end would have to wait for the peer.
+    fn is_peer_copying(&self) -> bool {
+        false
+    }
+
+    /// Whether it has a way between these two kinds of memory.
+    fn can_move(&self, _local: &Buffer, _remote: RemoteMemory) -> bool {
         true
+    }
+
+    /// Whether [`Self::post`] does the work itself, and so keeps its caller until that has finished.
+    fn uses_processor(&self, _remote: RemoteMemory) -> bool {
+        false
     }
 
     /// Starts the work and returns its length, which is not 0. Returns `None` if there is no room until some has
@@ -209,6 +234,9 @@ pub trait Bulk: Send {
 
     /// Adds bytes that the peer has moved to the statistics, since its work leaves no other trace on this side.
     fn count_served(&self, peers_direction: Direction, len: usize, is_on_device: bool);
+
+    /// Adds a read or a write that needed no frame to the statistics.
+    fn count_operation_by_key(&self) {}
 
     /// Adds a frame that steers a transfer to the statistics.
     fn count_frame(&self);

@@ -2,6 +2,7 @@
 
 mod completion_ring;
 mod doorbell;
+mod gate;
 mod lock;
 mod shm_ring;
 mod signal;

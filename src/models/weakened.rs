@@ -6,7 +6,7 @@ use std::{env, panic};
 
 use crate::sys::sync::{Site, WEAKENED};
 
-use super::{completion_ring, doorbell, lock, shm_ring, signal};
+use super::{completion_ring, doorbell, gate, lock, shm_ring, signal};
 
 const IS_CHILD: &str = "RSFAB_WEAKENED_MODEL";
 const RACE: &str = "Causality violation";
@@ -55,6 +55,10 @@ weakenings! {
     BytesReuse breaks shm_ring::own_bytes_are_reused => RACE;
     BellRing breaks doorbell::a_heard_bell_delivers_in_that_poll => "the frame was not delivered";
     BellHear breaks doorbell::a_sleeper_is_woken_or_finds_the_frame => "sleeps on a frame";
+    GateClose breaks gate::memory_is_reused_after_a_close => RACE;
+    GateEnter breaks gate::memory_is_reused_after_a_close => RACE;
+    GateLeave breaks gate::memory_is_reused_after_a_close => RACE;
+    GateObserve breaks gate::memory_is_reused_after_a_close => RACE;
     QueuePublish breaks completion_ring::two_readers_share_the_entries => "lost or torn";
     QueueRead breaks completion_ring::one_reader_frees_cells_for_reuse => "lost or torn";
     QueueRelease breaks completion_ring::one_reader_frees_cells_for_reuse => RACE;

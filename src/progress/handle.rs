@@ -114,8 +114,7 @@ impl HelperHandle {
 
     /// Returns true if the helper thread is late, in which case the caller must do its work. A thread that polls calls
     /// this now and then, since it may be what keeps the helper thread off the core.
-    pub(crate) fn take_over_if_late(&self) -> bool {
-        let now = Instant::now();
+    pub(crate) fn take_over_if_late(&self, now: Instant) -> bool {
         let is_late = now >= self.helper.due_at() + LATENESS;
         if is_late {
             self.helper.set_due_at(now);
@@ -136,6 +135,12 @@ impl HelperHandle {
     /// Has the helper thread make progress whenever something new arrives on `descriptor`, until that is closed.
     pub(crate) fn add_descriptor(&self, descriptor: impl AsFd) {
         self.helper.wakeups.add(descriptor, self.token as u64, EventFlags::IN | EventFlags::ET);
+    }
+
+    /// Suspends or resumes what [`Self::add_descriptor`] has asked for. What has come meanwhile then counts as new.
+    pub(crate) fn set_ignored(&self, descriptor: impl AsFd, is_ignored: bool) {
+        let events = if is_ignored { EventFlags::ET } else { EventFlags::IN | EventFlags::ET };
+        self.helper.wakeups.modify(descriptor, self.token as u64, events);
     }
 
     /// Has the helper thread make progress once, when `descriptor` is next readable.

@@ -13,6 +13,9 @@ const HELPER_SLICE: Duration = Duration::from_micros(200);
 /// The helper thread polls this long after any work, since more is likely and a wake-up costs the peer a system call.
 const HELPER_SPIN: Duration = Duration::from_micros(10);
 
+/// With hundreds of processes on a few cores, an application that does nothing but poll can wait this long for its turn.
+const CROWDED_TURN: Duration = Duration::from_secs(1);
+
 /// What [`Progress`] keeps between its calls: the sleeping threads, and when timed work was last done. It lives under
 /// the client's lock.
 pub(crate) struct Handoff {
@@ -21,6 +24,8 @@ pub(crate) struct Handoff {
     signals: Vec<Arc<Signal>>,
     automatic_progress: bool,
     last_tick: Instant,
+    /// The application last answered a request for service then.
+    last_answer: Instant,
     since_liveness_check: Duration,
 }
 
@@ -41,6 +46,7 @@ impl Handoff {
             signals: Vec::new(),
             automatic_progress,
             last_tick: Instant::now(),
+            last_answer: Instant::now(),
             since_liveness_check: Duration::ZERO,
         }
     }
@@ -91,6 +97,11 @@ pub(crate) trait Progress {
         false
     }
 
+    /// Returns whether so many first contacts are under way that taking over would do more harm than a short absence.
+    fn has_many_contacts(&self) -> bool {
+        false
+    }
+
     /// Tells the state that the application has polled, or is about to sleep.
     fn note_presence(&mut self) {}
 
@@ -111,6 +122,7 @@ pub(crate) trait Progress {
     #[cold]
     fn answer_service_request(&mut self) {
         self.handoff().helper.clear_service_request();
+        self.handoff().last_answer = Instant::now();
         self.service();
         self.note_waiting();
         if self.handoff().has_sleepers() {
@@ -165,10 +177,12 @@ pub(crate) trait Progress {
             }
         }
         let start = Instant::now();
+        let is_polling = application == Application::Polling
+            || self.has_many_contacts() && start - self.handoff().last_answer < CROWDED_TURN;
         let mut last_work = None;
         loop {
             let worked = self.progress();
-            if application == Application::Polling && !self.handoff().has_sleepers() {
+            if is_polling && !self.handoff().has_sleepers() {
                 return BackgroundOutcome::Done;
             }
             let now = Instant::now();

@@ -25,6 +25,8 @@ const IDLE: Duration = Duration::from_secs(3600);
 /// A client that asks to be woken soon gets this many fast visits. One requests service, the next sees whether the
 /// application has answered, and the rest spare a client that asks again the system call of a wake-up.
 pub(super) const FAST_VISITS: u8 = 4;
+/// By then the time between visits has grown to a tick.
+const MOST_BUSY_VISITS: u8 = 5;
 /// This is the epoll token of all the stat server's sockets.
 const STAT_TOKEN: u64 = u64::MAX - 1;
 /// This is added to a client's token to make that of its [`Alarm`](super::Alarm).
@@ -37,10 +39,19 @@ pub(super) struct ClientFlags {
     pub service_requested: AtomicBool,
     /// This counts the visits that are still to come at [`FAST_PERIOD`].
     pub fast_visits_left: AtomicU8,
+    /// So many visits in a row have found its lock held.
+    busy_visits: AtomicU8,
     /// One of the client's descriptors is ready, or it had more to do.
     ready: AtomicBool,
     /// The client's alarm has rung since the last visit.
     alarmed: AtomicBool,
+}
+
+impl ClientFlags {
+    /// A holder of the lock that has lost its core must not have to share the next with a thread that keeps trying.
+    fn fast_period(&self) -> Duration {
+        TICK.min(FAST_PERIOD * (1 << (2 * self.busy_visits.load(Relaxed).saturating_sub(1))))
+    }
 }
 
 /// An entry in the table of clients.
@@ -160,7 +171,7 @@ impl Helper {
 
     fn run(&self, mut stat_server: Option<Server>) -> ! {
         let mut next_tick = Instant::now();
-        let mut next_fast_visit = None;
+        let mut next_fast_visit: Option<Instant> = None;
         let mut due = Vec::new();
         let mut tokens = Vec::new();
         loop {
@@ -200,7 +211,8 @@ impl Helper {
             let mut deadline = stat_server.as_mut().and_then(|server| server.serve(self, has_stat_event));
             for (_, ClientEntry { flags, .. }) in self.clients().iter() {
                 if flags.fast_visits_left.load(Relaxed) > 0 {
-                    next_fast_visit.get_or_insert(now + FAST_PERIOD);
+                    let time = now + flags.fast_period();
+                    next_fast_visit = Some(next_fast_visit.map_or(time, |planned| time.min(planned)));
                 }
                 let wanted =
                     if flags.ready.load(Relaxed) { now } else { next_fast_visit.unwrap_or(next_tick) };
@@ -217,13 +229,17 @@ impl Helper {
         }
         let was_ignored = flags.service_requested.swap(true, Relaxed);
         let application = if was_ignored { Application::Away } else { Application::Polling };
-        if flags.ready.swap(false, Relaxed) || application == Application::Away {
-            match client.background_progress(application) {
-                BackgroundOutcome::Busy => flags.fast_visits_left.store(FAST_VISITS, Relaxed),
-                BackgroundOutcome::Done => {}
-                BackgroundOutcome::More => flags.ready.store(true, Relaxed),
+        let has_work = flags.ready.swap(false, Relaxed) || application == Application::Away;
+        let mut busy_visits = 0;
+        match has_work.then(|| client.background_progress(application)) {
+            Some(BackgroundOutcome::Busy) => {
+                busy_visits = MOST_BUSY_VISITS.min(flags.busy_visits.load(Relaxed) + 1);
+                flags.fast_visits_left.store(FAST_VISITS, Relaxed);
             }
+            Some(BackgroundOutcome::More) => flags.ready.store(true, Relaxed),
+            Some(BackgroundOutcome::Done) | None => {}
         }
+        flags.busy_visits.store(busy_visits, Relaxed);
     }
 
     /// Sleeps until `deadline` or an event. It leaves the events' tokens in `tokens`, and flags their clients.

@@ -19,7 +19,7 @@ mod wakeups;
 
 use std::time::Duration;
 
-pub(crate) use alarm::Alarm;
+pub(crate) use alarm::{Alarm, Urgency};
 pub(crate) use client::{Application, BackgroundOutcome, Client};
 pub(crate) use closing::{CloseStep, linger};
 pub(crate) use handle::{HelperHandle, start};

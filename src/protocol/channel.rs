@@ -76,6 +76,15 @@ impl Channel {
         in_flight.revocation.is_some()
     }
 
+    /// Whether something waits for the peer to take a step that needs nothing of its application.
+    fn is_owed_answer(&self) -> bool {
+        self.in_flight.as_ref().is_some_and(|in_flight| {
+            !(in_flight.awaiting_response.items.is_empty() && in_flight.awaiting_delivery.is_empty())
+                || in_flight.is_first_request_rma()
+                || self.bulk.as_ref().is_some_and(|bulk| bulk.mover.awaits_lender())
+        })
+    }
+
     /// Whether polls must work on it though no frame comes.
     #[inline]
     fn needs_polling(&self) -> bool {
@@ -137,6 +146,10 @@ impl Channels {
     pub(crate) fn push_request(&mut self, peer: Peer, request: Request) {
         self.schedule(peer).push_request(request);
         self.all[peer].is_backlogged = true;
+    }
+
+    pub(crate) fn peers_that_owe_answers(&self) -> impl Iterator<Item = Peer> {
+        (0..self.all.len()).filter(|&peer| self.all[peer].is_owed_answer())
     }
 
     pub(crate) fn peers_with_bulk(&self) -> Vec<Peer> {

@@ -15,6 +15,7 @@ use super::collective::message::CollectiveMessage;
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
 use super::frame::Frame;
 use super::in_flight::ArrivingKind;
+use super::limits::LONGEST_EAGER;
 use super::{active, atomic, bulk, collective, eager, reassembly, rendezvous, response, rma, sessions};
 
 /// The [`Sink`] for one poll of a transport of type `T`.
@@ -104,6 +105,9 @@ fn on_frame(
         Frame::Eager(header) => eager::on_eager(scope, from, header, payload),
         Frame::EagerFirst { header, len } => {
             reassembly::check_turn(scope, from)?;
+            if len == payload.len() as u64 && payload.len() <= LONGEST_EAGER {
+                return eager::on_eager(scope, from, header, payload);
+            }
             let kind = eager::on_first(scope, from, header, len)?;
             reassembly::on_first(scope, from, kind, len, payload)
         }

@@ -25,6 +25,7 @@ use super::pressure::{self, Presence};
 use super::request::{
     CompletionInfo, Filter, PeekMode, Receive, Request, RequestKind, ShortAtomic, ShortMessage,
 };
+use super::scheduler::Occasion;
 use super::{atomic, eager, receive, snapshot, transmit};
 
 /// A shorter message counts for this much towards a sender's next poll, since its receiver must hold the envelope.
@@ -69,7 +70,7 @@ impl<T: Transport> EndpointMut<'_, T> {
     /// Sends at once what a call has queued, such as a CTS, which should not wait for the next poll.
     #[inline(always)]
     pub(super) fn send_queued(&mut self) {
-        self.multiplexer.run_scheduled(self.shared);
+        self.multiplexer.run_scheduled(self.shared, Occasion::Call);
     }
 
     pub fn transport(&mut self) -> &mut T {
@@ -320,7 +321,7 @@ impl<T: Transport> EndpointMut<'_, T> {
                     handle(handler, payload);
                 },
             );
-        if !(has_news | self.multiplexer.run_scheduled(self.shared)) {
+        if !(has_news | self.multiplexer.run_scheduled(self.shared, Occasion::Poll)) {
             return Polled { messages: 0, has_events: false };
         }
         let Some(active) = &mut self.state().active else { return Polled { messages, has_events: false } };

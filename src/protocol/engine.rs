@@ -97,6 +97,10 @@ impl<T: Transport> Engine<T> {
         receive::try_post(endpoint, &self.shared.resources, filter, flags, receive)
     }
 
+    pub fn transports(&self) -> impl Iterator<Item = &T> {
+        self.multiplexers.iter().map(|(_, multiplexer)| &multiplexer.transport)
+    }
+
     pub fn endpoint_handles(&self) -> Vec<EndpointHandle> {
         self.shared.endpoints.iter().map(|(_, endpoint)| endpoint.handle).collect()
     }

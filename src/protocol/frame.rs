@@ -32,6 +32,9 @@ const SELECTOR_SHIFT: u32 = 10;
 const SELECTOR: u16 = 0x1f << SELECTOR_SHIFT;
 const _: () = assert!(CONTEXTS <= 32 && HANDLERS <= 32, "both must fit the selector");
 
+/// An RTS has this bit in its length if it is an offer. A word of its own would push the first key out of a ring's slot.
+const OFFER: u64 = 1 << 63;
+
 const MALFORMED: Violation = Violation(&"a frame of unknown kind");
 
 /// A frame without its payload.
@@ -291,8 +294,8 @@ impl Frame {
                 send(request(Opcode::EagerFirst) | header.bits(), &[header.tag, header.data, len])
             }
             Self::Rts { header, len, id, is_offer } => {
-                let words = [header.tag, header.data, len, id, 1];
-                send(request(Opcode::Rts) | header.bits(), &words[..4 + usize::from(is_offer)])
+                let len = if is_offer { len | OFFER } else { len };
+                send(request(Opcode::Rts) | header.bits(), &[header.tag, header.data, len, id])
             }
             Self::Write(header) => send(request(Opcode::Write) | header.bits(), &header.words()),
             Self::Read(header) => send(request(Opcode::Read) | header.bits(), &header.words()[..3]),
@@ -319,12 +322,10 @@ impl Frame {
             Opcode::EagerFirst => {
                 Self::EagerFirst { header: MessageHeader::decode(kind, words), len: word(2) }
             }
-            Opcode::Rts => Self::Rts {
-                header: MessageHeader::decode(kind, words),
-                len: word(2),
-                id: word(3),
-                is_offer: word(4) != 0,
-            },
+            Opcode::Rts => {
+                let (header, len) = (MessageHeader::decode(kind, words), word(2));
+                Self::Rts { header, len: len & !OFFER, id: word(3), is_offer: len & OFFER != 0 }
+            }
             Opcode::Write => Self::Write(RmaHeader::decode(kind, words)),
             Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words)),
             Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words)?),

@@ -14,8 +14,8 @@ use super::collective::message::CollectiveMessage;
 use super::frame::{BulkFrame, Refusal, RmaHeader};
 use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_response_window};
 use super::matching::message::Envelope;
-use super::operations::{OperationId, Operations, Stage};
-use super::request::Request;
+use super::operations::{Operation, OperationId, Operations, Stage};
+use super::request::{Request, RequestKind};
 
 /// A queue whose first item can be partly done.
 #[derive(Debug)]
@@ -201,6 +201,8 @@ pub(crate) struct InFlight {
     pub request_reader: Option<Box<Reader>>,
     pub response_reader: Option<Box<Reader>>,
     pub revocation: Option<Revocation>,
+    /// A CTS or a Done has come, of which the transport has yet to hear.
+    pub was_send_answered: bool,
 
     pub awaiting_delivery: VecDeque<DeliveryMark>,
     pub awaiting_response: Stream<AwaitedResponse>,
@@ -310,6 +312,12 @@ impl InFlight {
     #[inline(always)]
     pub(crate) fn awaits_room(&self) -> bool {
         self.has_frames_to_send() || !self.awaiting_delivery.is_empty()
+    }
+
+    /// A long write can fill the path before any response is awaited.
+    pub(crate) fn is_first_request_rma(&self) -> bool {
+        let first = self.requests.items.front().and_then(|&id| self.operations.get(id));
+        matches!(first, Some(Operation::Outgoing(outgoing)) if matches!(outgoing.request.kind, RequestKind::Rma { .. }))
     }
 
     /// Whether an operation that has left the queue of requests has yet to complete, which holds up `FI_FENCE`.

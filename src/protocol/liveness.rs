@@ -27,7 +27,7 @@ pub(super) fn collect_awaited<T: Transport>(
         }
         let channel = scope.channels.get(peer);
         if channel.is_revoking(transport, peer)
-            || channel.bulk.as_ref().is_some_and(|bulk| bulk.has_irrevocable_loans())
+            || channel.bulk.as_ref().is_some_and(|bulk| bulk.is_peer_copying())
         {
             copying.insert(peer);
         }

@@ -17,6 +17,8 @@ use super::{active, collective, liveness, pressure};
 
 /// A sender that never polls would never hear a throttle, so it is made to after this many bytes.
 const BYTES_BETWEEN_POLLS: usize = 256 << 10;
+/// So many idle polls take some 50 µs, beside which a look at a thousand channels is short.
+const POLLS_PER_REMINDER: u16 = 2048;
 
 /// The state of a domain that any of its transports may need.
 #[derive(Default)]
@@ -33,11 +35,18 @@ pub(super) struct Multiplexer<T> {
     pub endpoints: Vec<EndpointIndex>,
     /// So much has been sent since a send last made it poll.
     bytes_since_poll: usize,
+    polls: u16,
 }
 
 impl<T: Transport> Multiplexer<T> {
     pub(super) fn new(transport: T) -> Self {
-        Self { transport, channels: Channels::default(), endpoints: Vec::new(), bytes_since_poll: 0 }
+        Self {
+            transport,
+            channels: Channels::default(),
+            endpoints: Vec::new(),
+            bytes_since_poll: 0,
+            polls: 0,
+        }
     }
 
     /// Borrows one of its endpoints, and the transport beside it.
@@ -72,7 +81,19 @@ impl<T: Transport> Multiplexer<T> {
     pub(super) fn progress(&mut self, shared: &mut Shared) -> bool {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
-        self.transport.poll(&mut dispatcher) | self.run_scheduled(shared)
+        let has_worked = self.transport.poll(&mut dispatcher) | self.run_scheduled(shared, Occasion::Poll);
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_REMINDER) {
+            self.remind_peers();
+        }
+        has_worked
+    }
+
+    /// Has the transport call on the peers that owe an answer, in case their applications are not polling. Returns true if
+    /// it wants to be asked again.
+    #[inline(never)]
+    fn remind_peers(&mut self) -> bool {
+        self.channels.peers_that_owe_answers().fold(false, |again, peer| again | self.transport.remind(peer))
     }
 
     /// Does the first half of [`Self::progress`], and gives active messages to `handle` in place.
@@ -85,12 +106,12 @@ impl<T: Transport> Multiplexer<T> {
 
     /// Does the second half. Returns true if anything was sent or completed.
     #[inline(always)]
-    pub(super) fn run_scheduled(&mut self, shared: &mut Shared) -> bool {
-        self.channels.has_scheduled_work() && self.run_scheduled_work(shared)
+    pub(super) fn run_scheduled(&mut self, shared: &mut Shared, occasion: Occasion) -> bool {
+        self.channels.has_scheduled_work() && self.run_scheduled_work(shared, occasion)
     }
 
     #[inline(never)]
-    fn run_scheduled_work(&mut self, shared: &mut Shared) -> bool {
+    fn run_scheduled_work(&mut self, shared: &mut Shared, occasion: Occasion) -> bool {
         let transport = &mut self.transport;
         let mut has_worked = false;
         self.channels.run_scheduled(
@@ -98,7 +119,7 @@ impl<T: Transport> Multiplexer<T> {
             |peer, channel| {
                 let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
                 has_worked |=
-                    scheduler::run(transport, peer, channel, endpoint, &mut shared.resources, Occasion::Poll);
+                    scheduler::run(transport, peer, channel, endpoint, &mut shared.resources, occasion);
             },
         );
         while let Some(index) = self.channels.next_scheduled_endpoint() {
@@ -167,6 +188,9 @@ impl<T: Transport> Multiplexer<T> {
 
     pub(super) fn arm(&mut self) {
         self.transport.arm();
+        if self.remind_peers() {
+            self.transport.wake_helper_soon();
+        }
         for bulk in self.channels.scheduled().filter_map(|channel| channel.bulk.as_ref()) {
             bulk.arm();
         }

@@ -32,8 +32,9 @@ pub(crate) struct Region {
     pub access: Access,
     auth_key: Option<SecretTag>,
     counter: Option<Arc<Counter>>,
-    /// The bulk layer may keep it registered, so that peers reach it without this side's help.
-    pub may_stay_registered: bool,
+    /// Peers may get a key to all of it, and so reach it without this side's help.
+    pub may_have_key: bool,
+    pub keeps_its_pages: bool,
     /// It is made when the bulk layer first registers any of the region.
     scope: Option<Box<dyn RegionScope>>,
     registrations: Vec<WholeRegistration>,
@@ -103,7 +104,8 @@ impl Regions {
     pub(crate) fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
         let RegionOptions { memory, base, access, auth_key, keeps_its_pages } = options;
         let region = Region {
-            may_stay_registered: keeps_its_pages && memory.whole().is_some_and(|whole| !whole.is_empty()),
+            may_have_key: memory.whole().is_some_and(|whole| !whole.is_empty()),
+            keeps_its_pages,
             memory,
             base,
             access,
@@ -127,7 +129,7 @@ impl Regions {
     pub(crate) fn bind_counter(&mut self, key: u64, counter: Arc<Counter>) {
         if let Some(region) = self.by_key.get_mut(&key) {
             region.counter = Some(counter);
-            region.may_stay_registered = false;
+            region.may_have_key = false;
             region.scope = None;
         }
     }

@@ -75,6 +75,7 @@ pub(super) fn on_cts(
         }
         _ => return Err(NO_RTS),
     };
+    in_flight.was_send_answered = true;
     in_flight.push_response(response);
     Ok(())
 }
@@ -123,6 +124,7 @@ pub(super) fn send_cts<T: Transport>(
 ) -> Result<(), Blocked> {
     let len = in_flight.operations.incoming(receive).wanted();
     writer.send(Frame::Cts { id: rts_id, len: len as u64 }, Hints::NONE, Span::EMPTY)?;
+    writer.transport.note_receive(writer.peer, Some(len));
     in_flight.await_response(receive, Expected::data(len));
     Ok(())
 }

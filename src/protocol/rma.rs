@@ -20,7 +20,7 @@ use crate::transport::frame::{Origin, Violation};
 use super::endpoint::{Endpoint, Scope};
 use super::frame::{Frame, Hints, Refusal, RemoteAddress, RmaHeader};
 use super::in_flight::{ArrivingKind, Expected, Response};
-use super::regions::{self, Regions};
+use super::regions::{self, Region, Regions};
 use super::request::Request;
 use super::writer::{FrameWriter, Halt, RequestProgress, Source};
 use super::{report, response};
@@ -66,7 +66,9 @@ pub(super) fn on_write(
     header: RmaHeader,
 ) -> Result<ArrivingKind, Violation> {
     response::check_request(scope.channels.in_flight(from.peer), 0)?;
-    export_region_key(scope, from, header.remote.key);
+    if from.has_rdma() {
+        export_region_key(scope, from, header.remote.key);
+    }
     Ok(ArrivingKind::Write { header, refusal: None })
 }
 
@@ -121,7 +123,9 @@ pub(super) fn report_access(
 #[inline]
 pub(super) fn on_read(scope: &mut Scope<'_>, from: Origin<'_>, header: RmaHeader) -> Result<(), Violation> {
     response::check_request(scope.channels.in_flight(from.peer), 0)?;
-    export_region_key(scope, from, header.remote.key);
+    if from.has_rdma() {
+        export_region_key(scope, from, header.remote.key);
+    }
     scope.channels.schedule(from.peer).push_response(Response::Read(header));
     Ok(())
 }
@@ -163,17 +167,14 @@ pub(super) fn send_read_data<T: Transport>(
 }
 
 /// Gives a peer that has begun to use a region its remote key, unless something here must count each access.
-#[inline]
 pub(super) fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u64) {
     let endpoint = &*scope.endpoint;
-    if from.may_have_bulk()
-        && !endpoint.is_closing
+    // An adapter holds on to pages, whereas the single copy goes by addresses.
+    let may_have_key =
+        |region: &mut Region| region.may_have_key && (region.keeps_its_pages || from.is_on_host());
+    if !endpoint.is_closing
         && !endpoint.completions.counts_remote_access()
-        && scope
-            .resources
-            .regions
-            .get_mut(key, endpoint.auth_key)
-            .is_some_and(|region| region.may_stay_registered)
+        && scope.resources.regions.get_mut(key, endpoint.auth_key).is_some_and(may_have_key)
     {
         let (bulk, _) = scope.channels.schedule_bulk(from.peer);
         bulk.region_keys.request_export(key, endpoint.remote_access);

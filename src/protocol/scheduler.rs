@@ -5,7 +5,7 @@ use crate::completion::Flags;
 use crate::sys::buffer::{Buffer, CudaError};
 use crate::sys::span::Span;
 use crate::transport::Transport;
-use crate::transport::frame::Peer;
+use crate::transport::frame::{MAX_PAYLOAD, Peer};
 
 use super::bulk::exchange::Exchange;
 use super::bulk::offload::{Offload, Verdict};
@@ -26,6 +26,8 @@ use super::{active, atomic, collective, eager, regions, rendezvous, report, rma}
 pub(super) enum Occasion {
     /// The application has just posted an operation, and may post more.
     Post,
+    /// It has just posted a receive, or made some other call that a peer must hear of at once.
+    Call,
     Poll,
 }
 
@@ -42,11 +44,14 @@ pub(super) fn run<T: Transport>(
     if let Some(bulk) = channel.bulk.as_deref_mut() {
         if occasion == Occasion::Post
             && bulk.may_hold_offers(in_flight, transport.limits(peer).bulk)
-            && transport.continues_run()
+            && transport.continues_run(peer)
         {
             return false;
         }
         bulk.begin_turn();
+    }
+    if std::mem::take(&mut in_flight.was_send_answered) {
+        transport.note_answer(peer);
     }
     let mut turn = Turn {
         // What is left to send at close is bounded, and the peer's application may not be back for hours.
@@ -56,12 +61,14 @@ pub(super) fn run<T: Transport>(
         bulk: &mut channel.bulk,
         endpoint,
         resources,
+        may_copy: occasion == Occasion::Poll,
         has_offloaded: false,
         has_registered: false,
         must_flush: false,
+        awaits_answer: false,
     };
     let has_worked = turn.take();
-    let last_kind = turn.writer.last_kind;
+    let (last_kind, awaits_answer) = (turn.writer.last_kind, turn.awaits_answer);
     match occasion {
         Occasion::Post if has_worked && !turn.must_flush => transport.end_batch(peer, last_kind),
         _ if has_worked => transport.flush(peer),
@@ -69,6 +76,8 @@ pub(super) fn run<T: Transport>(
     }
     if (has_worked || occasion == Occasion::Post) && in_flight.awaits_room() {
         transport.await_room(peer);
+    } else if awaits_answer {
+        transport.await_answer(peer);
     }
     let was_backlogged = std::mem::replace(&mut channel.is_backlogged, in_flight.is_backlogged());
     if was_backlogged && !channel.is_backlogged {
@@ -92,6 +101,9 @@ struct Turn<'a, T> {
     endpoint: &'a mut Endpoint,
     resources: &'a mut Resources,
     throttle: Throttle,
+    /// The bulk layer may keep the processor busy. That is left to a poll, or a receive that is posted just before a send
+    /// would hold the send up, and the two sides of an exchange would copy one after the other.
+    may_copy: bool,
     /// An operation has just gone to the bulk layer, which then has frames to send.
     has_offloaded: bool,
     /// A turn registers memory only once, so that what comes meanwhile is not kept waiting.
@@ -99,6 +111,8 @@ struct Turn<'a, T> {
     /// Frames that steer the bulk layer share datagrams within a turn. But a link may be idle until they arrive, so they
     /// do not wait for further posts.
     must_flush: bool,
+    /// An RTS, a CTS or a long read has left.
+    awaits_answer: bool,
 }
 
 impl<T: Transport> Turn<'_, T> {
@@ -106,17 +120,22 @@ impl<T: Transport> Turn<'_, T> {
     fn take(&mut self) -> bool {
         let mut has_worked = self.complete_delivered();
         loop {
-            if self.bulk.is_some() {
+            if self.has_bulk_work() {
                 has_worked |= self.progress_bulk();
             }
             if self.in_flight.has_frames_to_send() {
                 self.send_queues();
             }
-            if !(std::mem::take(&mut self.has_offloaded) || self.bulk.is_some() && self.register()) {
+            if !(std::mem::take(&mut self.has_offloaded) || self.has_bulk_work() && self.register()) {
                 return has_worked || self.writer.has_sent();
             }
             has_worked = true;
         }
+    }
+
+    #[inline(always)]
+    fn has_bulk_work(&self) -> bool {
+        self.bulk.as_ref().is_some_and(|bulk| !bulk.is_idle())
     }
 
     fn exchange(&mut self) -> Option<Exchange<'_, T>> {
@@ -132,7 +151,8 @@ impl<T: Transport> Turn<'_, T> {
 
     #[inline(never)]
     fn progress_bulk(&mut self) -> bool {
-        self.exchange().is_some_and(Exchange::progress)
+        let may_copy = self.may_copy;
+        self.exchange().is_some_and(|exchange| exchange.progress(may_copy))
     }
 
     /// Registers memory for the bulk layer, if that is due. Returns true if it was.
@@ -183,8 +203,14 @@ impl<T: Transport> Turn<'_, T> {
     }
 
     #[inline(always)]
-    fn may_offload(&self) -> bool {
-        self.bulk.is_some() || self.writer.transport.limits(self.writer.peer).bulk.is_some()
+    fn may_offload(&self, len: usize) -> bool {
+        self.bulk.is_some()
+            || self
+                .writer
+                .transport
+                .limits(self.writer.peer)
+                .bulk
+                .is_some_and(|thresholds| len >= thresholds.kept)
     }
 
     #[inline(never)]
@@ -193,6 +219,9 @@ impl<T: Transport> Turn<'_, T> {
         let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
         let verdict = offload.take_request(id)?;
         self.must_flush |= verdict == Verdict::Offered && is_last;
+        self.awaits_answer |= verdict == Verdict::Offered;
+        // In frames, a read or a write would have left at once too.
+        self.may_copy |= verdict == Verdict::Taken;
         // An offer may have begun a connection.
         self.has_offloaded |= verdict == Verdict::Taken || verdict == Verdict::Offered && self.has_control();
         Ok(verdict)
@@ -218,6 +247,7 @@ impl<T: Transport> Turn<'_, T> {
             Control::Cts { receive, rts_id } if self.bulk.is_some() && self.offload_cts(receive, rts_id) => {}
             Control::Cts { receive, rts_id } | Control::CtsInFrames { receive, rts_id } => {
                 rendezvous::send_cts(&mut self.writer, self.in_flight, receive, rts_id)?;
+                self.awaits_answer = true;
             }
             Control::Throttle(throttle) => {
                 self.writer.send(Frame::Throttle(throttle), Hints::NONE, Span::EMPTY)?;
@@ -247,6 +277,9 @@ impl<T: Transport> Turn<'_, T> {
         let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
         let is_taken = offload.take_cts(receive, rts_id);
         self.has_offloaded |= is_taken;
+        if is_taken {
+            self.writer.transport.note_receive(self.writer.peer, None);
+        }
         is_taken
     }
 
@@ -267,16 +300,18 @@ impl<T: Transport> Turn<'_, T> {
             if self.throttle == Throttle::Stop && is_kept_by_receiver(request, is_started) {
                 break;
             }
+            let mut is_urgent = false;
             if !is_started {
                 let is_fenced = request.flags().contains(Flags::FENCE);
                 let fetched_len = fetched_len(request);
-                let is_on_device = request.buffer.is_on_device();
+                let (is_on_device, len) = (request.buffer.is_on_device(), request.buffer.len());
                 if is_fenced && self.in_flight.holds_fence() {
                     break;
                 }
-                if is_on_device || self.may_offload() {
+                if is_on_device || self.may_offload(len) {
                     match self.offload_request(id)? {
                         Verdict::InFrames => {}
+                        Verdict::InFramesAtOnce => is_urgent = true,
                         Verdict::Waits => break,
                         Verdict::Taken | Verdict::Offered => continue,
                     }
@@ -285,7 +320,7 @@ impl<T: Transport> Turn<'_, T> {
                     break;
                 }
             }
-            match self.send_request(id) {
+            match self.send_request(id, is_urgent) {
                 Err(Halt::Blocked) => return Err(Blocked),
                 Err(Halt::Failed(error)) => {
                     self.fail_first_request(id, &error);
@@ -296,8 +331,12 @@ impl<T: Transport> Turn<'_, T> {
                     self.in_flight.pop_request(Stage::Finishing);
                     self.finish(id);
                 }
-                Ok(Sent::AwaitsCts) => self.in_flight.pop_request(Stage::AwaitingCts),
+                Ok(Sent::AwaitsCts) => {
+                    self.awaits_answer = true;
+                    self.in_flight.pop_request(Stage::AwaitingCts);
+                }
                 Ok(Sent::AwaitsResponse(expected)) => {
+                    self.awaits_answer |= expected.data_len().is_some_and(|len| len > MAX_PAYLOAD);
                     self.in_flight.pop_request(Stage::AwaitingResponse);
                     self.in_flight.await_response(id, expected);
                 }
@@ -326,9 +365,9 @@ impl<T: Transport> Turn<'_, T> {
         }
     }
 
-    /// Sends the rest of the first request.
+    /// Sends the rest of the first request. A message that `is_urgent` is eager if any path would allow that.
     #[inline(always)]
-    fn send_request(&mut self, id: OperationId) -> Result<Sent, Halt> {
+    fn send_request(&mut self, id: OperationId, is_urgent: bool) -> Result<Sent, Halt> {
         let writer = &mut self.writer;
         let request = &self.in_flight.operations.outgoing(id).request;
         let progress = RequestProgress {
@@ -337,7 +376,9 @@ impl<T: Transport> Turn<'_, T> {
         };
         match request.kind {
             RequestKind::Message { tag } => {
-                let eager_limit = self.throttle.eager_limit(writer.transport.limits(writer.peer).eager_limit);
+                let path_limit =
+                    if is_urgent { usize::MAX } else { writer.transport.limits(writer.peer).eager_limit };
+                let eager_limit = self.throttle.eager_limit(path_limit);
                 if progress.sent.is_none() && rendezvous::is_needed(request, eager_limit) {
                     rendezvous::send_rts(writer, request, tag, id)?;
                     return Ok(Sent::AwaitsCts);

@@ -48,6 +48,15 @@ pub enum CudaUse {
     Always,
 }
 
+/// When the kernel copies host memory straight from one process of a host to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SingleCopyUse {
+    Off,
+    #[default]
+    WhereFaster,
+    Always,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VerbsSettings {
     /// These are the devices that were named. If there are none, any that is not excluded may be used.
@@ -95,6 +104,7 @@ pub struct Settings {
     pub verify: bool,
     pub paths: Paths,
     pub peer_timeout: Duration,
+    pub single_copy: SingleCopyUse,
     pub stats: bool,
     pub unexpected_limit: usize,
     pub verbs: VerbsSettings,
@@ -219,6 +229,13 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, text| {
             number(text).filter(|&level| level < 16).map(|value| settings.verbs.service_level = value)
         },
+    },
+    Setting {
+        name: "SINGLE_COPY",
+        help: "Let the kernel copy long transfers straight between the processes of a host; with auto, where that is faster",
+        accepts: "auto, always, or 1, 0, yes, no, on, off, true or false",
+        default: "auto",
+        apply: |settings, text| single_copy_use(text).map(|value| settings.single_copy = value),
     },
     Setting {
         name: "STATS",

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::selection::NamePattern;
-use super::{CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection};
+use super::{CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection, SingleCopyUse};
 
 pub(super) fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
@@ -22,6 +22,14 @@ pub(super) fn cuda_use(text: &str) -> Option<CudaUse> {
         return Some(CudaUse::Always);
     }
     switch(text).map(|is_on| if is_on { CudaUse::WhenAsked } else { CudaUse::Off })
+}
+
+pub(super) fn single_copy_use(text: &str) -> Option<SingleCopyUse> {
+    if text.eq_ignore_ascii_case("always") {
+        return Some(SingleCopyUse::Always);
+    }
+    let is_on = is_auto(text) || switch(text)?;
+    Some(if is_on { SingleCopyUse::WhereFaster } else { SingleCopyUse::Off })
 }
 
 pub(super) fn size(text: &str) -> Option<usize> {

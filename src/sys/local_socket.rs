@@ -1,16 +1,17 @@
 //! Abstract Unix datagram sockets that carry descriptors and their sender's credentials.
-#![deny(unsafe_code)]
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::cmsg_space;
 use rustix::io::{Errno, Result};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
 };
+
+use rustix::process::Pid;
 
 use super::udp::is_refusal;
 
@@ -26,6 +27,8 @@ pub(crate) struct Datagram {
     pub len: usize,
     /// This is the sender's user, or `None` if the kernel was not allowed to say.
     pub uid: Option<u32>,
+    /// This is the sender's process, or `None` if it is outside our PID namespace too.
+    pub pid: Option<Pid>,
     /// There are fewer of these than were sent if this process is at its limit, or may not take them.
     pub descriptors: Vec<OwnedFd>,
 }
@@ -70,25 +73,60 @@ impl LocalSocket {
         }
     }
 
+    /// This calls libc, because rustix's credentials cannot hold a pid of 0, and nix drops all control messages if the
+    /// descriptors were cut short.
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> Result<Datagram> {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmCredentials(1), ScmRights(MAX_DESCRIPTORS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let len =
-            match net::recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC) {
-                Ok(received) => received.bytes,
-                Err(error) if is_transient(error) => return Err(error),
-                // The bytes alone still serve to wake us, and to turn the sender down.
-                Err(_) => net::recv(self, bytes, RecvFlags::empty())?.0,
-            };
-        let mut datagram = Datagram { len, uid: None, descriptors: Vec::new() };
-        for message in control.drain() {
-            match message {
-                RecvAncillaryMessage::ScmRights(descriptors) => datagram.descriptors.extend(descriptors),
-                RecvAncillaryMessage::ScmCredentials(sender) => datagram.uid = Some(sender.uid.as_raw()),
-                _ => {}
-            }
+        let mut control = [0_usize;
+            cmsg_space!(ScmCredentials(1), ScmRights(MAX_DESCRIPTORS)).div_ceil(size_of::<usize>())];
+        let mut payload = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: zeros are an empty header.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (&raw mut payload, 1);
+        (header.msg_control, header.msg_controllen) =
+            (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+        // SAFETY: the header describes buffers that outlast the call.
+        let len = unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut header, libc::MSG_CMSG_CLOEXEC) };
+        let mut datagram = Datagram { len: len as usize, uid: None, pid: None, descriptors: Vec::new() };
+        if len >= 0 {
+            // SAFETY: the kernel has just filled it.
+            unsafe { datagram.take_control_messages(&header) };
+        } else if let Some(error) =
+            Errno::from_io_error(&io::Error::last_os_error()).filter(|&error| is_transient(error))
+        {
+            return Err(error);
+        } else {
+            // The bytes alone still serve to wake us, and to turn the sender down.
+            datagram.len = net::recv(self, bytes, RecvFlags::empty())?.0;
         }
         Ok(datagram)
+    }
+}
+
+impl Datagram {
+    /// # Safety
+    /// `header` is as a successful `recvmsg` has left it, and nothing owns its descriptors yet.
+    unsafe fn take_control_messages(&mut self, header: &libc::msghdr) {
+        // SAFETY: the kernel has written whole messages, each aligned and as long as it says.
+        unsafe {
+            let mut next = libc::CMSG_FIRSTHDR(header);
+            while let Some(message) = next.as_ref() {
+                let (data, len) =
+                    (libc::CMSG_DATA(next), message.cmsg_len as usize - libc::CMSG_LEN(0) as usize);
+                match (message.cmsg_level, message.cmsg_type) {
+                    (libc::SOL_SOCKET, libc::SCM_RIGHTS) => {
+                        let numbers =
+                            std::slice::from_raw_parts(data.cast::<RawFd>(), len / size_of::<RawFd>());
+                        self.descriptors.extend(numbers.iter().map(|&number| OwnedFd::from_raw_fd(number)));
+                    }
+                    (libc::SOL_SOCKET, libc::SCM_CREDENTIALS) if len >= size_of::<libc::ucred>() => {
+                        let sender = data.cast::<libc::ucred>().read();
+                        (self.uid, self.pid) = (Some(sender.uid), Pid::from_raw(sender.pid));
+                    }
+                    _ => {}
+                }
+                next = libc::CMSG_NXTHDR(header, next);
+            }
+        }
     }
 }
 

@@ -4,9 +4,11 @@
 #[cfg(test)]
 pub(crate) mod arena;
 pub(crate) mod buffer;
+pub(crate) mod cross_memory;
 pub(crate) mod cuda;
 pub(crate) mod device_buffer;
 pub(crate) mod exit;
+pub(crate) mod gate;
 mod icmp;
 pub(crate) mod interfaces;
 pub(crate) mod liveness_page;

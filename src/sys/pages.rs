@@ -6,6 +6,8 @@ use std::ptr::null_mut;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+/// Programs seldom keep anything at these addresses, which lie between their heap and their other mappings.
+pub(super) const LONELY_ADDRESSES: Range<usize> = 1 << 41..1 << 46;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 #[inline]

@@ -6,11 +6,14 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::pages::LONELY_ADDRESSES;
 use super::process::{Resource, soft_limit};
 
 /// Offsets into a segment are multiples of this, the largest page size in use.
@@ -32,6 +35,16 @@ pub(crate) fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     fs::ftruncate(&segment, len as u64)?;
     fs::fcntl_add_seals(&segment, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(segment)
+}
+
+/// Suggests an address for a mapping, or returns 0 to leave that to the kernel.
+///
+/// A page of the page table covers 2 MiB. So with each peer's lanes between them, each peer's rings would need such a page
+/// of their own, which is as much memory as they use themselves.
+fn place_for(len: usize) -> usize {
+    static PLACED: AtomicUsize = AtomicUsize::new(0);
+    let span = LONELY_ADDRESSES.len();
+    if len < 1 << 20 { 0 } else { LONELY_ADDRESSES.start + PLACED.fetch_add(len, Relaxed) % span }
 }
 
 /// A `T` in a segment, mapped into this process. Clones share the memory, which is unmapped with the last of them.
@@ -83,10 +96,10 @@ impl<T: Shareable> Mapping<T> {
         if !sealed || (fs::fstat(&segment)?.st_size as u64) < (offset + len) as u64 {
             return Err(io::Error::other("the segment is too short or not sealed"));
         }
-        // SAFETY: the kernel picks a free address, and the result is a new mapping of a whole `T`.
+        // SAFETY: the address is only a hint, so the result is a new mapping of a whole `T`.
         unsafe {
             Ok(Self::adopt(mm::mmap(
-                ptr::null_mut(),
+                ptr::without_provenance_mut(place_for(len)),
                 len,
                 protection,
                 MapFlags::SHARED,
@@ -94,6 +107,11 @@ impl<T: Shareable> Mapping<T> {
                 offset as u64,
             )?))
         }
+    }
+
+    /// Returns a mapping of one part of the value, which keeps the whole mapped.
+    pub(crate) fn part<U: Shareable>(&self, part: impl FnOnce(&T) -> &U) -> Mapping<U> {
+        Mapping { start: NonNull::from(part(self)), pages: self.pages.clone() }
     }
 
     /// # Safety

@@ -200,7 +200,7 @@ unsafe fn copy_lines_past_cache(from: *const u8, to: *mut u8, lines: usize) {
 
 /// Starts to fetch the cache line of `value`. It is only a hint, and never faults.
 #[inline(always)]
-fn prefetch<T>(value: *const T) {
+pub(crate) fn prefetch<T>(value: *const T) {
     // SAFETY: a prefetch has no effect that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]

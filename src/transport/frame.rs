@@ -42,9 +42,13 @@ impl Origin<'_> {
         self.directory[self.peer].name
     }
 
-    /// Whether the path may have a bulk layer.
-    pub fn may_have_bulk(&self) -> bool {
+    /// Whether the path may have RDMA, which is worth using for any read or write.
+    pub fn has_rdma(&self) -> bool {
         self.directory[self.peer].path == crate::settings::Paths::VERBS
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        !self.directory[self.peer].is_on_network()
     }
 }
 

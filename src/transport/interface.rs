@@ -62,11 +62,27 @@ impl BulkThresholds {
     }
 }
 
+/// An operation on host memory that the bulk layer could move, with its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LongTransfer {
+    Message(usize),
+    Rma(usize),
+}
+
+/// How such an operation is to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Means {
+    Bulk,
+    Frames,
+    /// It goes in frames too, but its receive is most likely posted. So it may be eager beyond the path's limit.
+    FramesAtOnce,
+}
+
 /// The peers that something waits for.
 #[derive(Debug, Default)]
 pub struct Awaited {
     pub peers: HashSet<Peer>,
-    /// These of them may be copying our device memory, which ending their sessions would not stop.
+    /// These of them may be copying our memory, which ending their sessions would not stop.
     pub copying: HashSet<Peer>,
 }
 
@@ -148,7 +164,7 @@ pub trait Transport: Host {
 
     /// Whether a post follows the last so closely that more are likely. If so, the helper thread polls soon should the
     /// application not.
-    fn continues_run(&mut self) -> bool;
+    fn continues_run(&mut self, peer: Peer) -> bool;
 
     /// Sends whatever waits to fill a burst.
     fn flush(&mut self, peer: Peer);
@@ -173,6 +189,9 @@ pub trait Transport: Host {
     /// Says that something has begun to wait for `peer` to consume frames, which must wake an armed transport.
     fn await_room(&mut self, peer: Peer);
 
+    /// Says that a transfer has sent what it can, and goes on when `peer` answers. [`Self::await_room`] says so too.
+    fn await_answer(&mut self, _peer: Peer) {}
+
     /// Hands `sink` what has arrived. Returns false only if there was nothing, so that the caller may sleep.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
@@ -188,6 +207,23 @@ pub trait Transport: Host {
 
     /// Undoes [`Self::arm`].
     fn disarm(&mut self);
+
+    /// Says that an answer from `peer` is awaited, for which its helper thread would do. Call it again and again while
+    /// that is so: a peer that stands still between the calls is woken. Returns true if it has yet to be.
+    fn remind(&mut self, _peer: Peer) -> bool {
+        false
+    }
+
+    /// Chooses between the bulk layer and frames, for an operation that is about to leave and passes the thresholds.
+    fn choose_means(&mut self, _peer: Peer, _transfer: LongTransfer) -> Means {
+        Means::Bulk
+    }
+
+    /// Says that `peer` has answered an RTS. This and the next are what [`Self::choose_means`] learns from.
+    fn note_answer(&mut self, _peer: Peer) {}
+
+    /// Says that an RTS from `peer` has been matched. `len_in_frames` is `None` if the bulk layer has taken it.
+    fn note_receive(&mut self, _peer: Peer, _len_in_frames: Option<usize>) {}
 
     /// Opens our end of a bulk connection. A session's path can change, so a refusal is not for good.
     fn open_bulk(&mut self, peer: Peer) -> Opened;

@@ -74,7 +74,7 @@ impl SystemTransport {
         } else if record.warned_of_silence && !was_warned {
             self.silence_warnings += 1;
             let outlook = if is_copying {
-                "It may be copying our device memory, so it is waited for until it answers or dies".to_owned()
+                "It may be copying our memory, so it is waited for until it answers or dies".to_owned()
             } else {
                 format!("Operations that wait for it fail after {limit}")
             };

@@ -23,7 +23,10 @@ mod udp;
 mod verbs;
 mod verify;
 
-pub use interface::{Awaited, BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport};
+pub use interface::{
+    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, LongTransfer, Means, PathLimits, Purpose,
+    Transport,
+};
 pub use system::Identity;
 pub(crate) use system::SystemTransport;
 pub use verbs::has_device as has_verbs_device;

@@ -34,8 +34,9 @@ impl Tally {
 
 impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
-        self.messages += other.messages;
-        self.bytes += other.bytes;
+        // A peer writes some of the counts, so they can be anything.
+        self.messages = self.messages.wrapping_add(other.messages);
+        self.bytes = self.bytes.wrapping_add(other.bytes);
     }
 }
 
@@ -61,6 +62,30 @@ impl fmt::Display for Carried {
     }
 }
 
+/// The part of the bytes on one host that has gone by the single copy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SingleCopied {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+impl AddAssign for SingleCopied {
+    fn add_assign(&mut self, other: Self) {
+        self.sent_bytes = self.sent_bytes.wrapping_add(other.sent_bytes);
+        self.received_bytes = self.received_bytes.wrapping_add(other.received_bytes);
+    }
+}
+
+impl fmt::Display for SingleCopied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "single_copy_sent_bytes={} single_copy_received_bytes={}",
+            self.sent_bytes, self.received_bytes
+        )
+    }
+}
+
 /// Whom an endpoint talks to on its own host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Company {
@@ -74,6 +99,7 @@ pub(super) struct PathCounts {
     /// These two include the bytes that went by IPC.
     pub own: Carried,
     pub shm: Carried,
+    pub single_copied: SingleCopied,
     pub udp: Counts,
     /// It includes the bytes that went by RDMA.
     pub verbs: Counts,
@@ -83,11 +109,16 @@ pub(super) struct PathCounts {
 impl SystemTransport {
     pub(super) fn path_counts(&self, endpoint: EndpointIndex) -> PathCounts {
         let shm = self.shm.totals(endpoint, &self.directory);
-        let mut counts = PathCounts { own: shm.with_itself, shm: shm.with_others, ..PathCounts::default() };
+        let mut counts = PathCounts {
+            own: shm.with_itself,
+            shm: shm.with_others,
+            single_copied: shm.single_copied,
+            ..PathCounts::default()
+        };
         for (company, carried) in [(Company::Itself, &mut counts.own), (Company::Others, &mut counts.shm)] {
             if let Some(moved) = self.ipc_bytes.get(&(endpoint, company)) {
-                carried.sent.bytes += moved.sent.get();
-                carried.received.bytes += moved.received.get();
+                carried.sent += Tally { messages: 0, bytes: moved.sent.get() };
+                carried.received += Tally { messages: 0, bytes: moved.received.get() };
             }
         }
         if let Some(network) = &self.network {
@@ -104,9 +135,9 @@ impl SystemTransport {
     pub(super) fn print_stats(&self, endpoint: EndpointIndex) {
         let id = Fingerprint::of(self.directory.endpoint(endpoint).name.id());
         let prefix = format!("rsfab: stats endpoint={id} pid={}", std::process::id());
-        let PathCounts { own, shm, udp, verbs, verbs_costs } = self.path_counts(endpoint);
+        let PathCounts { own, shm, single_copied, udp, verbs, verbs_costs } = self.path_counts(endpoint);
         let mut lines = format!(
-            "{prefix} path=self {own}\n{prefix} path=shm {shm}\n{prefix} path=udp {udp}\n\
+            "{prefix} path=self {own}\n{prefix} path=shm {shm} {single_copied}\n{prefix} path=udp {udp}\n\
              {prefix} path=verbs {verbs} {verbs_costs}\n"
         );
         lines.extend(DeviceBytes::take_unreported().map(|bytes| format!("{prefix} memory=cuda {bytes}\n")));

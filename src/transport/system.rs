@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
-use crate::bulk::{Ipc, IpcBytes, Opened};
+use crate::bulk::{Ipc, IpcBytes, Local, Opened};
 use crate::error::{Doing, Fault, Result};
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings};
@@ -18,12 +18,13 @@ use super::datagram::Goodbyes;
 use super::directory::{Directory, EndpointState, FailedSession};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
 use super::interface::{
-    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, PathLimits, Purpose, Transport,
+    Awaited, BulkThresholds, CloseMode, CloseRequest, Host, LongTransfer, Means, PathLimits, Purpose,
+    Transport,
 };
 use super::name::{EndpointId, Name};
 use super::network::Network;
 use super::secret::Secret;
-use super::shm::{Ending, Shm};
+use super::shm::{Ending, PollNumber, Shm};
 use super::stats::Company;
 use super::verify::{self, Verifying};
 
@@ -33,8 +34,12 @@ const EAGER_LIMIT: usize = 32 << 10;
 const UDP_EAGER_LIMIT: usize = 256 << 10;
 /// Above the first, two copies cost more than a round trip. A registration on each side takes until the second to pay.
 const RDMA_THRESHOLDS: BulkThresholds = BulkThresholds { kept: (16 << 10) + 1, single_use: 256 << 10 };
-/// IPC would be faster for shorter messages too, but a program may count on those being sent without their receive.
-const IPC_THRESHOLDS: BulkThresholds = BulkThresholds { kept: EAGER_LIMIT + 1, single_use: EAGER_LIMIT + 1 };
+/// On one host a shorter message is eager, since a program may count on its being sent without its receive.
+const LOCAL_THRESHOLDS: BulkThresholds =
+    BulkThresholds { kept: EAGER_LIMIT + 1, single_use: EAGER_LIMIT + 1 };
+
+/// One poll in so many checks on the helper thread.
+const POLLS_PER_CHECK: PollNumber = 256;
 
 /// What the application has asked of an endpoint's paths.
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,8 +70,9 @@ pub(crate) struct SystemTransport {
     pub(super) silence_warnings: usize,
     /// It has an entry for each endpoint that has used IPC, with itself or with others.
     pub(super) ipc_bytes: HashMap<(EndpointIndex, Company), Arc<IpcBytes>>,
-    /// Each time that this count wraps, a poll checks on the helper thread.
-    polls: u8,
+    poll_number: PollNumber,
+    /// The poll with this number [runs errands](Self::poll_with_errands).
+    next_errand: PollNumber,
 }
 
 impl SystemTransport {
@@ -83,7 +89,7 @@ impl SystemTransport {
             network = Some(Network::open(&mut name, identity.address, &settings, helper.clone())?);
         }
         // The Unix socket is named after the network's addresses, so it comes second.
-        let shm = Shm::open(&mut name, &helper)?;
+        let shm = Shm::open(&mut name, settings.single_copy, &helper)?;
         let mut transport = Self {
             shm,
             verifies: settings.verify,
@@ -94,7 +100,8 @@ impl SystemTransport {
             helper,
             silence_warnings: 0,
             ipc_bytes: HashMap::new(),
-            polls: 0,
+            poll_number: 0,
+            next_errand: POLLS_PER_CHECK,
         };
         transport.add_endpoint(endpoint, identity.secret)?;
         Ok(transport)
@@ -134,6 +141,10 @@ impl SystemTransport {
         self.shm.make_frames_writable();
     }
 
+    pub(crate) fn has_many_contacts(&self) -> bool {
+        self.shm.is_in_rush()
+    }
+
     /// Returns the speed of the RDMA port in use.
     pub(crate) fn verbs_gigabits(&self) -> Option<u32> {
         self.network.as_ref()?.verbs_gigabits()
@@ -155,15 +166,54 @@ impl SystemTransport {
         self.network.as_mut().filter(|network| network.engine.has_unsent(peer))
     }
 
-    /// Returns true if the helper thread was late, in which case `sink` may have been given frames.
+    /// Has the next poll run errands, if there are any. That spares every other poll a test.
+    #[inline]
+    pub(super) fn schedule_errands(&mut self) -> bool {
+        let has_errands =
+            self.shm.wants_timed_polls() || self.shm.has_lively_contacts() || self.shm.awaits_peer_on_core();
+        if has_errands {
+            self.next_errand = self.poll_number.wrapping_add(1);
+        }
+        has_errands
+    }
+
+    /// Does what needs the clock. Returns the outcome of the poll, if it has made that too.
     #[cold]
     #[inline(never)]
-    fn stand_in_for_helper(&mut self, sink: &mut impl Sink) -> bool {
-        let is_late = self.helper.take_over_if_late();
-        if is_late {
+    fn poll_with_errands(&mut self, sink: &mut impl Sink) -> Option<bool> {
+        let mut now = Instant::now();
+        self.next_errand = (self.poll_number | (POLLS_PER_CHECK - 1)).wrapping_add(1);
+        let is_forced = self.schedule_errands();
+        self.shm.publish_core();
+        if self.poll_number.is_multiple_of(POLLS_PER_CHECK) && self.helper.take_over_if_late(now) {
             self.service(sink, None);
+            return Some(true);
+        } else if !is_forced {
+            return None;
         }
-        is_late
+        self.shm.poll_contacts(now, &mut self.directory, &self.helper);
+        self.fall_back();
+        if self.shm.give_way_if_spinning(now) {
+            now = Instant::now();
+        }
+        let start = self.shm.begin_timed_poll(now);
+        let any = self.poll_paths(sink);
+        self.shm.end_timed_poll(start, any);
+        self.shm.note_outcome(any);
+        Some(any)
+    }
+
+    #[inline(always)]
+    fn poll_paths(&mut self, sink: &mut impl Sink) -> bool {
+        let mut any = self.shm.poll(&mut self.directory, &mut Verifying { sink });
+        if self.network.as_ref().is_some_and(Network::is_in_use) {
+            any |= self.poll_network(sink);
+        }
+        if self.directory.has_failed_sessions() {
+            self.end_failed_sessions(sink);
+            return true;
+        }
+        any
     }
 
     #[inline(never)]
@@ -243,7 +293,9 @@ impl Transport for SystemTransport {
     }
 
     fn connect(&mut self, endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer {
-        self.start_session(endpoint, name, purpose)
+        let peer = self.start_session(endpoint, name, purpose);
+        self.schedule_errands();
+        peer
     }
 
     #[inline]
@@ -251,18 +303,22 @@ impl Transport for SystemTransport {
         let path = self.directory[peer].path;
         let verbs = &self.settings.verbs;
         // Under `FI_RSFAB_VERIFY` everything goes in frames, which have checksums.
-        let has_rdma = path == Paths::VERBS && verbs.rc_limit > 0 && !self.verifies;
-        let bulk = has_rdma.then(|| {
-            verbs.rdma_threshold.map_or(RDMA_THRESHOLDS, |len| BulkThresholds { kept: len, single_use: len })
-        });
+        let (bulk, device_bulk) = match path {
+            _ if self.verifies => (None, None),
+            Paths::SHM => (Some(LOCAL_THRESHOLDS), Some(LOCAL_THRESHOLDS)),
+            Paths::VERBS if verbs.rc_limit > 0 => {
+                let host = verbs
+                    .rdma_threshold
+                    .map_or(RDMA_THRESHOLDS, |len| BulkThresholds { kept: len, single_use: len });
+                // Device memory is either kept registered or staged.
+                (Some(host), Some(BulkThresholds { single_use: usize::MAX, ..host }))
+            }
+            _ => (None, None),
+        };
         PathLimits {
             eager_limit: if path == Paths::UDP { UDP_EAGER_LIMIT } else { EAGER_LIMIT },
             bulk,
-            device_bulk: match bulk {
-                // Device memory is either kept registered or staged.
-                Some(host) => Some(BulkThresholds { single_use: usize::MAX, ..host }),
-                None => (path == Paths::SHM && !self.verifies).then_some(IPC_THRESHOLDS),
-            },
+            device_bulk,
         }
     }
 
@@ -301,12 +357,13 @@ impl Transport for SystemTransport {
         }
     }
 
-    fn continues_run(&mut self) -> bool {
-        self.network.as_mut().is_some_and(Network::continues_run)
+    fn continues_run(&mut self, peer: Peer) -> bool {
+        self.directory[peer].is_on_network() && self.network.as_mut().is_some_and(Network::continues_run)
     }
 
     #[inline]
     fn flush(&mut self, peer: Peer) {
+        self.shm.note_work();
         if let Some(network) = self.network_with_unsent(peer) {
             network.flush(peer);
         }
@@ -348,23 +405,28 @@ impl Transport for SystemTransport {
         if self.shm.await_room_if_armed(peer) {
             self.helper.wake_soon();
         }
+        self.await_answer(peer);
+    }
+
+    #[inline(never)]
+    fn await_answer(&mut self, peer: Peer) {
+        if !self.directory[peer].is_on_network() {
+            self.shm.note_wait(peer);
+            self.schedule_errands();
+        } else if let Some(network) = &mut self.network {
+            network.note_transfer();
+        }
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls == 0 && self.stand_in_for_helper(sink) {
-            return true;
+        self.poll_number = self.poll_number.wrapping_add(1);
+        if self.poll_number == self.next_errand
+            && let Some(any) = self.poll_with_errands(sink)
+        {
+            return any;
         }
-        let mut any = self.shm.poll(&mut self.directory, &mut Verifying { sink });
-        if self.network.as_ref().is_some_and(Network::is_in_use) {
-            any |= self.poll_network(sink);
-        }
-        if self.directory.has_failed_sessions() {
-            self.end_failed_sessions(sink);
-            return true;
-        }
-        any
+        self.poll_paths(sink)
     }
 
     fn service(&mut self, sink: &mut impl Sink, elapsed: Option<Duration>) {
@@ -374,6 +436,7 @@ impl Transport for SystemTransport {
             network.service(&mut self.directory, &mut Verifying { sink });
         }
         self.follow_network(sink);
+        self.schedule_errands();
         if let Some(elapsed) = elapsed {
             self.tick(elapsed);
         }
@@ -384,7 +447,7 @@ impl Transport for SystemTransport {
     }
 
     fn arm(&mut self) {
-        if self.shm.arm() {
+        if self.shm.arm(&self.helper) {
             self.helper.wake_soon();
         }
         if let Some(network) = &mut self.network {
@@ -394,6 +457,30 @@ impl Transport for SystemTransport {
 
     fn disarm(&mut self) {
         self.shm.disarm();
+    }
+
+    fn remind(&mut self, peer: Peer) -> bool {
+        self.shm.remind(peer)
+    }
+
+    fn choose_means(&mut self, peer: Peer, transfer: LongTransfer) -> Means {
+        if self.directory[peer].is_on_network() {
+            return Means::Bulk;
+        }
+        let means = self.shm.choose_means(peer, transfer, self.poll_number);
+        self.schedule_errands();
+        means
+    }
+
+    fn note_answer(&mut self, peer: Peer) {
+        if !self.directory[peer].is_on_network() {
+            self.shm.note_answer();
+        }
+    }
+
+    fn note_receive(&mut self, peer: Peer, len_in_frames: Option<usize>) {
+        self.shm.note_receive(peer, len_in_frames, self.poll_number);
+        self.schedule_errands();
     }
 
     fn open_bulk(&mut self, peer: Peer) -> Opened {
@@ -409,12 +496,13 @@ impl Transport for SystemTransport {
         let is_own = record.name.id() == self.directory.endpoint_of(peer).name.id();
         let company = if is_own { Company::Itself } else { Company::Others };
         let moved = self.ipc_bytes.entry((record.endpoint, company)).or_default();
-        Opened::Ready(Box::new(Ipc::new(moved.clone(), self.helper.clone())))
+        let device = Ipc::new(moved.clone(), self.helper.clone());
+        Opened::Ready(Box::new(Local { host: self.shm.open_single_copy(peer), device }))
     }
 
     fn note_bulk_work(&mut self, peer: Peer) {
         match &mut self.network {
-            Some(network) if self.directory[peer].is_on_network() => network.note_rdma_work(),
+            Some(network) if self.directory[peer].is_on_network() => network.note_transfer(),
             _ => self.helper.wake_soon(),
         }
     }

@@ -236,7 +236,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
 
     fn resume_run(&mut self, _: Peer) {}
 
-    fn continues_run(&mut self) -> bool {
+    fn continues_run(&mut self, _: Peer) -> bool {
         self.honours_pauses
     }
 

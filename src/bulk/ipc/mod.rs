@@ -1,4 +1,4 @@
-//! The bulk layer of one host: copies from device to device, by CUDA IPC.
+//! The bulk layer for device memory on one host: copies from device to device, by CUDA IPC.
 //!
 //! The lender *exports* an allocation, which sends its handle to the peer in a notice, and names it by a number from then
 //! on. The mover *imports* it at its first copy. Both keep it until the lender finds that it has been freed.
@@ -15,19 +15,12 @@ use arrayvec::ArrayVec;
 
 use crate::progress::HelperHandle;
 use crate::stat::DeviceMeans;
-use crate::sys::buffer::Buffer;
-use crate::sys::cuda::{Allocation, CudaError, Event, Mapping, Stream};
-use crate::sys::device_buffer::Run;
+use crate::sys::cuda::{Allocation, CudaError, DeviceSpan, Event, Mapping, Stream};
 use crate::sys::span::Span;
 use crate::sys::verbs::Count;
 use crate::transport::frame::Violation;
 
-use super::interface::{
-    Access, Alert, Bulk, BulkError, Direction, Part, RegionScope, Registration, RemoteMemory, Usage,
-    WorkRequest,
-};
-use super::pinning::KeptScope;
-use super::route::MOST_ROUTES;
+use super::interface::{BulkError, Direction, Part, Registration, RemoteMemory, Usage};
 use exports::{Export, Exports};
 use imports::Imports;
 use notice::Notice;
@@ -51,7 +44,7 @@ struct DeviceCopy {
     end: Option<Event>,
 }
 
-/// A connection with one peer. Opening it asks nothing of the driver.
+/// IPC with one peer, as one part of a [`Local`](super::Local) connection. Opening it asks nothing of the driver.
 pub(crate) struct Ipc {
     exports: RefCell<Exports>,
     imports: Imports,
@@ -102,68 +95,37 @@ impl Ipc {
         Ok(())
     }
 
-    fn count(&self, is_sent: bool, len: usize) {
+    pub(super) fn count(&self, is_sent: bool, len: usize) {
         DeviceMeans::Ipc.count(len);
         if is_sent { self.moved.sent.add(len) } else { self.moved.received.add(len) }
     }
-}
 
-/// GPUs without a way between them are common, and staging either works or fails the operation with the cause.
-fn unusable(cause: impl std::fmt::Display) -> BulkError {
-    log::info!("device memory is staged for a peer on this host, because CUDA IPC does not work: {cause}");
-    BulkError::Unusable
-}
-
-impl Drop for Ipc {
-    fn drop(&mut self) {
-        // A copy cannot be taken back.
-        self.copies.iter().for_each(|copy| copy.mapping.drain());
-    }
-}
-
-impl Bulk for Ipc {
-    fn parameters(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn connect(&mut self, _: Span<'_>) -> Result<(), BulkError> {
-        Ok(())
-    }
-
-    fn begin_batch(&mut self) {}
-
-    fn find(&self, part: Part<'_>) -> Option<Registration> {
+    pub(super) fn find(&self, part: Part<'_>) -> Option<Registration> {
         self.chunk(part, Exports::find)
     }
 
-    fn register(&self, part: Part<'_>, _: bool) -> Option<Registration> {
+    pub(super) fn register(&self, part: Part<'_>) -> Option<Registration> {
         self.chunk(part, Exports::find_or_add)
     }
 
-    /// A key could not be taken back when its region is closed.
-    fn register_region(&self, _: &Buffer, _: u64, _: Access) -> Option<Registration> {
-        None
-    }
-
-    fn new_region_scope(&self) -> Box<dyn RegionScope> {
-        Box::new(KeptScope::new())
-    }
-
-    fn domains(&self) -> [usize; MOST_ROUTES] {
-        [0; MOST_ROUTES]
-    }
-
-    fn take_notice(&self) -> Option<Vec<u8>> {
+    pub(super) fn take_notice(&self) -> Option<Vec<u8>> {
         self.exports.borrow_mut().notices.pop_front().map(Notice::encode)
     }
 
-    fn on_notice(&mut self, notice: Span<'_>) -> Result<(), Violation> {
+    pub(super) fn has_notices(&self) -> bool {
+        !self.exports.borrow().notices.is_empty()
+    }
+
+    pub(super) fn on_notice(&mut self, notice: Span<'_>) -> Result<(), Violation> {
         self.imports.on_notice(Notice::decode(notice)?)
     }
 
-    fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError> {
-        let WorkRequest { direction, local, remote, .. } = work;
-        let Run::Device(local) = local else { return Err(unusable("our buffer is in host memory")) };
+    pub(super) fn post(
+        &mut self,
+        direction: Direction,
+        local: DeviceSpan<'_>,
+        remote: RemoteMemory,
+    ) -> Result<Option<usize>, BulkError> {
         if self.copies.len() == DEPTH {
             return Ok(None);
         }
@@ -184,7 +146,7 @@ impl Bulk for Ipc {
         Ok(Some(len))
     }
 
-    fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError> {
+    pub(super) fn poll(&mut self, finished: &mut dyn FnMut(Span<'_>)) -> Result<(), BulkError> {
         self.mark_end().map_err(unusable)?;
         while let Some((last, end)) =
             self.copies.iter().zip(0..).find_map(|(copy, at)| Some((at, copy.end.as_ref()?)))
@@ -200,36 +162,31 @@ impl Bulk for Ipc {
         Ok(())
     }
 
-    fn alert(&self) -> Option<Alert> {
-        None
+    pub(super) fn has_copies(&self) -> bool {
+        !self.copies.is_empty()
     }
 
     /// The end of a copy wakes nobody, so the helper thread keeps coming back.
-    fn arm(&self) {
-        if !self.copies.is_empty() {
+    pub(super) fn arm(&self) {
+        if self.has_copies() {
             self.helper.wake_soon();
         }
     }
 
-    fn count_second(&mut self) {
+    pub(super) fn count_second(&mut self) {
         self.exports.get_mut().retire_freed();
     }
+}
 
-    fn has_notices(&self) -> bool {
-        !self.exports.borrow().notices.is_empty()
+/// GPUs without a way between them are common, and staging either works or fails the operation with the cause.
+fn unusable(cause: impl std::fmt::Display) -> BulkError {
+    log::info!("device memory is staged for a peer on this host, because CUDA IPC does not work: {cause}");
+    BulkError::Unusable
+}
+
+impl Drop for Ipc {
+    fn drop(&mut self) {
+        // A copy cannot be taken back.
+        self.copies.iter().for_each(|copy| copy.mapping.drain());
     }
-
-    fn is_access_revocable(&self) -> bool {
-        false
-    }
-
-    fn note_peer_draining(&self) {}
-
-    fn expect_unseen_use(&self) {}
-
-    fn count_served(&self, peers_direction: Direction, len: usize, _: bool) {
-        self.count(peers_direction == Direction::Read, len);
-    }
-
-    fn count_frame(&self) {}
 }

@@ -26,18 +26,21 @@ pub(crate) struct Exchange<'a, T> {
 }
 
 impl<T: Transport> Exchange<'_, T> {
-    /// Does all that is quick: connects, polls, asks and posts. Returns true if anything happened.
-    pub(crate) fn progress(mut self) -> bool {
+    /// Does all that is quick: connects, polls, asks and posts. Returns true if anything happened. Only with `may_copy`
+    /// does it also copy by the processor.
+    pub(crate) fn progress(mut self, may_copy: bool) -> bool {
         let control_before = self.in_flight.control.len();
         let requests_before = self.in_flight.requests.items.len();
         self.connect();
         let mut has_worked = false;
-        if let Err(error) = self.move_data(&mut has_worked) {
+        if let Err(error) = self.move_data(may_copy, &mut has_worked) {
             self.fail(error);
         }
-        if has_worked && self.state.needs_polling() {
+        if has_worked && self.state.mover.has_work_posted() {
             // Another thread may be asleep, and new work wakes nobody until the connection is armed again.
             self.transport.note_bulk_work(self.peer);
+        } else if self.state.needs_polling() {
+            self.transport.await_room(self.peer);
         }
         has_worked
             || self.in_flight.control.len() != control_before
@@ -63,18 +66,23 @@ impl<T: Transport> Exchange<'_, T> {
     }
 
     #[inline]
-    fn move_data(&mut self, has_worked: &mut bool) -> Result<(), BulkError> {
+    fn move_data(&mut self, may_copy: bool, has_worked: &mut bool) -> Result<(), BulkError> {
         let BulkState { connection, mover, .. } = &mut *self.state;
         let alert = connection.alert();
         let mut outcome = Ok(());
         if let Some(bulk) = connection.ready_mut() {
             self.in_flight.push_notices(bulk);
-            let complete = |operation| report::transfer_succeeded(self.endpoint, self.resources, operation);
-            let has_finished_work;
-            (has_finished_work, outcome) = mover.poll(bulk, self.in_flight, complete);
+            let mut complete =
+                |operation| report::transfer_succeeded(self.endpoint, self.resources, operation);
+            let mut has_finished_work;
+            (has_finished_work, outcome) = mover.poll(bulk, self.in_flight, &mut complete);
             if outcome.is_ok() && alert.is_none() {
                 mover.ask(self.in_flight);
-                outcome = mover.post(bulk, self.in_flight).map(|has_posted| *has_worked = has_posted);
+                outcome = mover.post(bulk, self.in_flight, may_copy).and_then(|posted| {
+                    *has_worked = posted.has_started;
+                    has_finished_work |= posted.has_copied;
+                    if posted.has_copied { mover.poll(bulk, self.in_flight, complete).1 } else { Ok(()) }
+                });
             }
             if has_finished_work {
                 *has_worked = true;
@@ -207,6 +215,7 @@ pub(crate) fn on_frame(
             if bulk.is_some() {
                 state.connection.note_data_moved();
             }
+            in_flight.was_send_answered = true;
             on_done(scope, from, transfer, memory)?;
         }
 

@@ -362,8 +362,9 @@ impl Lender {
         self.loans.get(&number).is_some_and(|loan| !loan.chunks.is_empty())
     }
 
-    pub(crate) fn has_any_keys_out(&self) -> bool {
-        self.loans.values().any(|loan| !loan.chunks.is_empty())
+    /// Whether it has such keys to device memory, or else to host memory.
+    pub(crate) fn has_keys_out_to(&self, is_on_device: bool) -> bool {
+        self.loans.values().any(|loan| loan.is_on_device == is_on_device && !loan.chunks.is_empty())
     }
 
     /// Lists the transfers to and from a region.

@@ -41,6 +41,15 @@ struct PostedWork {
     ends_chunk: bool,
 }
 
+/// What one call has posted.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Posted {
+    /// The processor has done some work, which the next poll of the connection reports.
+    pub has_copied: bool,
+    /// A device has been given some.
+    pub has_started: bool,
+}
+
 /// Our transfers to and from one peer's memory, by their numbers. Their operations stay in the table.
 #[derive(Default)]
 pub(crate) struct Mover {
@@ -81,6 +90,11 @@ impl Mover {
 
     pub(crate) fn has_work_posted(&self) -> bool {
         !self.posted.is_empty()
+    }
+
+    /// Whether some transfer cannot go on until the lender answers.
+    pub(crate) fn awaits_lender(&self) -> bool {
+        !self.is_empty() && !self.has_work()
     }
 
     /// Starts to read `len` bytes of a message, of which `offered` lists the start.
@@ -243,13 +257,29 @@ impl Mover {
         Some(operation)
     }
 
-    /// Posts work for the chunks that have come, as far as there is room and our own memory is ready. Returns true if
-    /// there was any.
-    pub(crate) fn post(&mut self, bulk: &mut dyn Bulk, in_flight: &mut InFlight) -> Result<bool, BulkError> {
-        let posted_before = self.posted.len();
+    /// Posts work for the chunks that have come, as far as there is room and our own memory is ready. Work that the
+    /// processor does itself waits unless `may_copy`.
+    pub(crate) fn post(
+        &mut self,
+        bulk: &mut dyn Bulk,
+        in_flight: &mut InFlight,
+        may_copy: bool,
+    ) -> Result<Posted, BulkError> {
+        let mut posted = Posted::default();
         while let Some(chunk) = self.chunks.front_mut() {
             let number = chunk.transfer;
             let transfer = self.transfers.get_mut(&number).expect("a chunk has its transfer");
+            if !bulk.can_move(in_flight.operations.buffer(transfer.operation), chunk.memory) {
+                if transfer.kind == Kind::RmaByKey {
+                    return Err(BulkError::Unusable);
+                }
+                self.abandon(number, in_flight);
+                continue;
+            }
+            let is_copy = bulk.uses_processor(chunk.memory);
+            if is_copy && !may_copy {
+                break;
+            }
             transfer.find_local(bulk, &mut in_flight.operations);
             let Local::Ready { end, ref registration } = transfer.local else {
                 self.is_first_chunk_missing = true;
@@ -266,6 +296,11 @@ impl Mover {
                 remote: chunk.memory,
             };
             let Some(len) = bulk.post(work)? else { break };
+            if transfer.kind == Kind::RmaByKey && transfer.posted + len == transfer.len {
+                bulk.count_operation_by_key();
+            }
+            posted.has_copied |= is_copy;
+            posted.has_started |= !is_copy;
             transfer.posted += len;
             chunk.len -= len;
             chunk.memory = chunk.memory.skip(len as u64);
@@ -284,7 +319,7 @@ impl Mover {
         }
         let has_key = |number: &mut u64| !self.transfers.get(number).is_some_and(Transfer::awaits_key);
         while self.awaiting_keys.pop_front_if(has_key).is_some() {}
-        Ok(self.posted.len() > posted_before)
+        Ok(posted)
     }
 
     /// Returns the transfer whose own memory is to be registered next.

@@ -13,7 +13,7 @@ use crate::protocol::request::RequestKind;
 use crate::protocol::rma;
 use crate::protocol::writer::{Blocked, FrameWriter};
 use crate::sys::buffer::Buffer;
-use crate::transport::{BulkThresholds, Transport};
+use crate::transport::{BulkThresholds, LongTransfer, Means, Transport};
 
 use super::limits::MOST_CHUNKS;
 use super::offers::Chunk;
@@ -25,6 +25,8 @@ use super::writes::RemoteRange;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     InFrames,
+    /// It is a message that may be eager though it is over the path's limit.
+    InFramesAtOnce,
     /// It stays in the queue until some bulk transfer has ended.
     Waits,
     /// It is a read or a write, which the bulk layer has taken.
@@ -89,6 +91,13 @@ impl<T: Transport> Offload<'_, '_, T> {
         let Some(thresholds) = thresholds.filter(is_long).filter(|_| !request.buffer.is_owned()) else {
             return Ok(Verdict::InFrames);
         };
+        if !request.buffer.is_on_device() {
+            match self.writer.transport.choose_means(self.writer.peer, LongTransfer::Message(len)) {
+                Means::Bulk => {}
+                Means::Frames => return Ok(Verdict::InFrames),
+                Means::FramesAtOnce => return Ok(Verdict::InFramesAtOnce),
+            }
+        }
         let mut listed = ArrayVec::new();
         if let Some(state) = self.bulk {
             list_chunks(state, &request.buffer, &mut listed);
@@ -145,8 +154,13 @@ impl<T: Transport> Offload<'_, '_, T> {
                     && state.is_none_or(|state| !state.was_rma_declined)
                     && self.writer.transport.may_keep_registered(&request.buffer)
         };
-        let is_taken =
+        let is_possible =
             memory.is_some() || is_allowed && len > INJECT_LIMIT && thresholds.is_some_and(is_worthwhile);
+        let is_taken = is_possible
+            && (request.buffer.is_on_device()
+                || self.writer.transport.choose_means(self.writer.peer, LongTransfer::Rma(len))
+                    == Means::Bulk);
+        let memory = memory.filter(|_| is_taken);
 
         if let Some(state) = self.bulk.as_deref_mut().filter(|_| direction == Direction::Write) {
             let writes = &mut state.mover.writes;

@@ -56,6 +56,10 @@ impl RegionKeys {
         }
     }
 
+    pub(crate) fn is_exported(&self, key: u64) -> bool {
+        matches!(self.exported.get(&key), Some(Some(_)))
+    }
+
     pub(crate) fn has_pending_exports(&self) -> bool {
         !self.pending.is_empty()
     }

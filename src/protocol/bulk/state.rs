@@ -1,5 +1,6 @@
 //! The bulk layer's part of a channel.
 
+use crate::bulk::AccessEnd;
 use crate::protocol::frame::{BulkFrame, RemoteAddress};
 use crate::protocol::in_flight::{InFlight, Revocation};
 use crate::protocol::operations::{Operation, OperationId};
@@ -41,6 +42,15 @@ impl std::fmt::Debug for BulkState {
 impl BulkState {
     pub(crate) fn has_transfers(&self) -> bool {
         !(self.mover.is_empty() && self.lender.is_empty())
+    }
+
+    /// Whether a turn has nothing to do for it. On one host a connection mostly stands by like this.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.has_transfers()
+            && !self.region_keys.has_pending_exports()
+            && self.connection.ready().is_some_and(|bulk| !bulk.has_notices())
+            && self.connection.alert().is_none()
     }
 
     #[inline(never)]
@@ -114,13 +124,21 @@ impl BulkState {
         self.connection.alert().is_some() || self.connection.ready().is_some_and(|bulk| bulk.has_notices())
     }
 
-    fn is_access_revocable(&self) -> bool {
-        self.connection.ready().is_none_or(|bulk| bulk.is_access_revocable())
+    fn access_end(&self, is_on_device: bool) -> Option<AccessEnd> {
+        Some(self.connection.ready()?.access_end(is_on_device))
     }
 
     /// Whether the peer has access to our memory that only the peer itself can end.
-    pub(crate) fn has_irrevocable_loans(&self) -> bool {
-        !self.is_access_revocable() && self.lender.has_any_keys_out()
+    fn has_irrevocable_loans(&self) -> bool {
+        [false, true].into_iter().any(|is_on_device| {
+            self.access_end(is_on_device) == Some(AccessEnd::PeersEnd)
+                && self.lender.has_keys_out_to(is_on_device)
+        })
+    }
+
+    /// Whether the peer may be copying our memory in a way that we cannot stop.
+    pub(crate) fn is_peer_copying(&self) -> bool {
+        self.has_irrevocable_loans() || self.connection.ready().is_some_and(|bulk| bulk.is_peer_copying())
     }
 
     /// Destroys the connection. Nothing else stops work that has been posted, or takes back a key that is kept.
@@ -178,7 +196,10 @@ impl BulkState {
     /// Drops the registrations of a region that are in use for this peer.
     pub(crate) fn withdraw_region(&mut self, key: u64, in_flight: &mut InFlight) {
         let has_keys_out = |&number: &u64| self.lender.has_keys_out(number);
-        if !self.is_access_revocable() && self.lender.list_in_region(key).iter().any(has_keys_out) {
+        let outlasts_region = |is_on_device| self.access_end(is_on_device) != Some(AccessEnd::Scope);
+        if (outlasts_region(false) || outlasts_region(true))
+            && (self.region_keys.is_exported(key) || self.lender.list_in_region(key).iter().any(has_keys_out))
+        {
             self.disconnect(in_flight);
         }
         self.lender.withdraw_region(key, in_flight);

@@ -16,7 +16,7 @@ use hashbrown::HashMap;
 
 use crate::bulk::RdmaPool;
 use crate::error::{Doing, Result};
-use crate::progress::HelperHandle;
+use crate::progress::{HelperHandle, Urgency};
 use crate::settings::{Paths, Settings};
 use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
@@ -74,8 +74,8 @@ pub(super) struct Network {
     buffer: Box<[u8]>,
     /// When the last send ended.
     last_send: Time,
-    /// Until then polls put off the alarm for the sake of RDMA, which has no timer.
-    rdma_busy_until: Time,
+    /// Until then a transfer may be under way. Polls put off the alarm for its sake too, since it may have no timer.
+    transfer_until: Time,
     pace: Pace,
     helper: Arc<HelperHandle>,
 }
@@ -145,7 +145,7 @@ impl Network {
             callers: Vec::new(),
             buffer: vec![0; 64 << 10].into(),
             last_send: 0,
-            rdma_busy_until: 0,
+            transfer_until: 0,
             pace: Pace::default(),
             helper,
         })
@@ -191,14 +191,26 @@ impl Network {
 
     pub(super) fn continues_run(&mut self) -> bool {
         let now = self.now();
-        self.helper.alarm.set(now);
+        self.note_transfer_at(now);
         !self.ends_pause(now)
     }
 
-    pub(super) fn note_rdma_work(&mut self) {
-        let now = self.now();
-        self.helper.alarm.set(now);
-        self.rdma_busy_until = now + WAKE_HORIZON;
+    /// Says that a transfer has further steps to take, for which the helper thread must be at hand.
+    pub(super) fn note_transfer(&mut self) {
+        self.note_transfer_at(self.now());
+    }
+
+    fn note_transfer_at(&mut self, now: Time) {
+        self.helper.alarm.set(now, Urgency::Transfer);
+        self.transfer_until = now + WAKE_HORIZON;
+    }
+
+    fn set_alarm_after_send(&mut self, peer: Peer) {
+        if self.engine.has_unsent(peer) {
+            self.note_transfer_at(self.last_send);
+        } else {
+            self.helper.alarm.set(self.last_send, Urgency::Timer);
+        }
     }
 
     pub(super) fn end_batch(&mut self, peer: Peer, kind: u16) {
@@ -211,19 +223,19 @@ impl Network {
         } else {
             self.flush_bursts(peer);
         }
-        self.helper.alarm.set(self.last_send);
+        self.set_alarm_after_send(peer);
     }
 
     pub(super) fn flush(&mut self, peer: Peer) {
         self.flush_at(self.now(), peer);
-        self.helper.alarm.set(self.last_send);
+        self.set_alarm_after_send(peer);
     }
 
     pub(super) fn resume_run(&mut self, peer: Peer) {
         if self.engine.address(peer).is_some() {
             self.engine.resume_run(peer);
             self.last_send = self.now();
-            self.helper.alarm.set(self.last_send);
+            self.set_alarm_after_send(peer);
         }
     }
 
@@ -260,8 +272,10 @@ impl Network {
         } else {
             self.engine.deadline().min(self.send_queries(now, directory))
         };
-        if deadline < now + WAKE_HORIZON || now < self.rdma_busy_until {
-            self.helper.alarm.put_off(now);
+        if now < self.transfer_until {
+            self.helper.alarm.put_off(now, Urgency::Transfer);
+        } else if deadline < now + WAKE_HORIZON {
+            self.helper.alarm.put_off(now, Urgency::Timer);
         }
     }
 

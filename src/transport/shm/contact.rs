@@ -9,8 +9,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use rustix::io::Errno;
@@ -20,13 +19,14 @@ use crate::error::Fault;
 use crate::progress::HelperHandle;
 use crate::sys::local_socket::{Datagram, LocalSocket, is_transient};
 use crate::sys::process::host_name;
-use crate::sys::segment::{self, Mapping};
+use crate::sys::segment::Mapping;
 use crate::sys::users::is_mapped;
 use crate::transport::directory::{Directory, Process};
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::name::Name;
 
 use super::Shm;
+use super::courier::Courier;
 use super::greeting::{Greeting, Kind, socket_name};
 use super::obstacle::Obstacle;
 use super::ring::Ring;
@@ -35,14 +35,16 @@ use super::ring_pair::{Ending, PeerSegments, RingPair, wake};
 /// This bounds the time that a flood of datagrams can take from one service.
 const GREETINGS_PER_ROUND: usize = 256;
 
-/// After so many tries a blocked greeting waits for the tick, or hundreds of callers would starve the one they call.
-const QUICK_RETRIES: u32 = 4;
+/// A round ends once so many peers' queues were full. They hold about ten greetings, so on a full host most are.
+const FULL_QUEUES_PER_ROUND: usize = 8;
 
 /// How long a contact waits for the kernel to have room for a greeting, unless it is the peer's queue that is full.
 const SHORTAGE_LIMIT: Duration = Duration::from_secs(10);
 
 /// How often a contact that makes no progress asks whether its peer still exists.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// In a rush most contacts wait for seconds, and their probes would fill the queues.
+const PROBE_INTERVAL_IN_RUSH: Duration = Duration::from_secs(5);
 
 /// A first contact that is under way.
 pub(super) struct Contact {
@@ -61,14 +63,24 @@ pub(super) struct Contact {
     obstacle: Option<Obstacle>,
     answered_at: Option<SocketAddr>,
     since_probe: Duration,
-    retries: u32,
 }
 
-/// What a step of a contact has shown of the peer's socket.
+/// What has come of trying to take a contact further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum PeerSocket {
-    Full,
-    MayHaveRoom,
+enum Step {
+    /// A greeting has left, or the contact has ended.
+    Taken,
+    /// The peer's queue is full.
+    Blocked,
+    /// It is the peer's turn, or the kernel is short of something.
+    Waiting,
+}
+
+/// What has come of trying to take all the contacts further.
+pub(super) struct Round {
+    has_advanced: bool,
+    /// There is more to do, which no datagram will announce.
+    pub is_unfinished: bool,
 }
 
 /// A contact that has been given up. Nothing was sent on it.
@@ -90,7 +102,12 @@ impl Shm {
     ) {
         if directory[peer].name.id() != directory.endpoint_of(peer).name.id() {
             self.begin(peer, directory).answered_at = answered_at;
-            self.advance(peer, directory, helper);
+            let step = self.advance(peer, directory, helper);
+            if self.pace.is_rush() {
+                self.set_socket_polled(true, helper);
+            } else if step != Step::Taken && self.pace.take_quick_retry() {
+                helper.wake_soon();
+            }
             return;
         }
         // An endpoint that sends to itself needs no greeting, and one private ring serves both ways.
@@ -117,8 +134,8 @@ impl Shm {
             obstacle: None,
             answered_at: None,
             since_probe: Duration::ZERO,
-            retries: 0,
         };
+        self.pace.note_contact();
         self.contacts.entry(peer).insert(contact).into_mut()
     }
 
@@ -137,32 +154,73 @@ impl Shm {
         }
     }
 
-    /// Reads the socket, and sends whatever greetings are owed.
-    pub(super) fn service_contacts(&mut self, directory: &mut Directory, helper: &HelperHandle) {
-        if !self.read_greetings(directory) {
-            helper.wake_soon();
-        }
-        // Thousands of contacts can wait for one socket, which holds about ten greetings. Trying each in every round
-        // would take quadratic time.
+    /// Reads the socket, and sends greetings that are owed.
+    pub(super) fn service_contacts(&mut self, directory: &mut Directory, helper: &HelperHandle) -> Round {
+        let read = self.read_greetings(directory);
+        let mut has_advanced = false;
+        let mut is_owed = false;
+        // Thousands of contacts can wait for one socket. Trying each in every round would take quadratic time.
         let mut full_sockets = HashSet::new();
-        for peer in self.contacts.keys().copied().collect::<Vec<Peer>>() {
+        let mut peers: Vec<Peer> = self.contacts.keys().copied().collect();
+        // Stopped peers must not take every round.
+        self.random.shuffle(&mut peers);
+        for peer in peers {
             let contact = &self.contacts[&peer];
-            let socket = contact.their_socket;
-            let is_blocked = contact.obstacle.is_none()
-                && contact.owed_greeting().is_some()
-                && full_sockets.contains(&socket);
-            if !is_blocked && self.advance(peer, directory, helper) == PeerSocket::Full {
+            let (socket, owes) = (contact.their_socket, contact.owed_greeting().is_some());
+            let must_wait = contact.obstacle.is_none()
+                && if owes {
+                    full_sockets.len() >= FULL_QUEUES_PER_ROUND || full_sockets.contains(&socket)
+                } else {
+                    !contact.is_complete()
+                };
+            let step = if must_wait { Step::Waiting } else { self.advance(peer, directory, helper) };
+            if step == Step::Blocked {
                 full_sockets.insert(socket);
             }
+            has_advanced |= step == Step::Taken;
+            is_owed |= owes && step != Step::Taken;
+        }
+        if !is_owed {
+            self.courier = Courier::default();
+        }
+        if has_advanced {
+            self.pace.note_advance();
+        }
+        Round { has_advanced, is_unfinished: read == GREETINGS_PER_ROUND || is_owed }
+    }
+
+    pub(crate) fn is_in_rush(&self) -> bool {
+        self.pace.is_rush()
+    }
+
+    /// Whether polls should call [`Self::poll_contacts`].
+    #[inline]
+    pub(crate) fn has_lively_contacts(&self) -> bool {
+        self.is_socket_polled || self.pace.is_rush() || !self.contacts.is_empty() && self.pace.is_lively()
+    }
+
+    pub(crate) fn poll_contacts(&mut self, now: Instant, directory: &mut Directory, helper: &HelperHandle) {
+        self.set_socket_polled(self.pace.is_rush(), helper);
+        if self.has_lively_contacts() && self.pace.is_due(now) {
+            let round = self.service_contacts(directory, helper);
+            self.pace.note_round(now, round.has_advanced);
         }
     }
 
-    /// Returns true if the socket is now empty.
-    fn read_greetings(&mut self, directory: &mut Directory) -> bool {
+    pub(super) fn set_socket_polled(&mut self, is_polled: bool, helper: &HelperHandle) {
+        if std::mem::replace(&mut self.is_socket_polled, is_polled) != is_polled
+            && let Some(socket) = &self.socket
+        {
+            helper.set_ignored(socket, is_polled);
+        }
+    }
+
+    /// Returns how many datagrams there were.
+    fn read_greetings(&mut self, directory: &mut Directory) -> usize {
         let mut bytes = [0; size_of::<Greeting>()];
-        for _ in 0..GREETINGS_PER_ROUND {
+        for count in 0..GREETINGS_PER_ROUND {
             let Some(Ok(datagram)) = self.socket.as_ref().map(|socket| socket.receive(&mut bytes)) else {
-                return true;
+                return count;
             };
             // An empty datagram is a wake-up, and fails here too.
             if let Ok(greeting) = Greeting::try_read_from_bytes(&bytes[..datagram.len])
@@ -172,7 +230,7 @@ impl Shm {
                 self.handle_greeting(&greeting, datagram, directory);
             }
         }
-        false
+        GREETINGS_PER_ROUND
     }
 
     fn handle_greeting(&mut self, greeting: &Greeting, datagram: Datagram, directory: &mut Directory) {
@@ -235,14 +293,16 @@ impl Shm {
         directory[peer].process = Some(Process { pid: greeting.pid.get(), host: host_name().into() });
         if greeting.kind == Kind::Segments && contact.obstacle.is_none() && contact.theirs.is_none() {
             let our_index = greeting.detail.get() as Peer;
-            match PeerSegments::accept(&datagram.descriptors, our_index, self.peers_lanes) {
+            match PeerSegments::accept(&datagram, our_index, self.peers_lanes) {
                 Ok(theirs) => contact.theirs = Some(theirs),
                 Err(obstacle) => contact.obstacle = Some(obstacle),
             }
             // Otherwise our own segments will make the peer look, and a needless wake-up takes a place in its short
             // queue.
-            if contact.outbound.as_deref().is_some_and(Ring::is_accepted) {
-                wake(&socket_name(&greeting.from), self.socket.as_ref());
+            if contact.outbound.as_deref().is_some_and(Ring::is_accepted)
+                && !contact.theirs.as_ref().is_some_and(PeerSegments::is_watching)
+            {
+                wake(&socket_name(contact.their_socket), self.socket.as_ref());
             }
         }
         Ok(())
@@ -257,23 +317,22 @@ impl Shm {
     }
 
     /// Sends the greeting that a contact owes, and then opens the session or gives the contact up if it can.
-    fn advance(&mut self, peer: Peer, directory: &mut Directory, helper: &HelperHandle) -> PeerSocket {
-        let mut peer_socket = PeerSocket::MayHaveRoom;
+    fn advance(&mut self, peer: Peer, directory: &mut Directory, helper: &HelperHandle) -> Step {
         // The contact of a session that has failed is left for `remove`.
         if directory.has_failed(peer) {
-            return peer_socket;
+            return Step::Waiting;
         }
-        let Some(mut contact) = self.contacts.remove(&peer) else { return peer_socket };
-        if contact.obstacle.is_none()
-            && let Err(error) = self.send_owed_greeting(peer, &mut contact, directory, helper)
-        {
-            if error.kind() == io::ErrorKind::WouldBlock {
-                peer_socket = PeerSocket::Full;
-            }
-            contact.note_failure(error, directory[peer].contact_time);
-            contact.retries += 1;
-            if contact.retries <= QUICK_RETRIES {
-                helper.wake_soon();
+        let Some(mut contact) = self.contacts.remove(&peer) else { return Step::Waiting };
+        let mut step = Step::Waiting;
+        if let Some(kind) = contact.owed_greeting().filter(|_| contact.obstacle.is_none()) {
+            match self.send_greeting(kind, peer, &mut contact, directory, helper) {
+                Ok(()) => step = Step::Taken,
+                Err(error) => {
+                    if error.kind() == io::ErrorKind::WouldBlock {
+                        step = Step::Blocked;
+                    }
+                    contact.note_failure(error, directory[peer].contact_time);
+                }
             }
         }
         let is_accepted = contact.outbound.as_ref().is_some_and(|ring| match contact.obstacle {
@@ -293,31 +352,37 @@ impl Shm {
                 }
                 self.abandoned.push(Abandoned { peer, obstacle, answered_at });
             }
-            contact => _ = self.contacts.insert(peer, contact),
+            contact => {
+                self.contacts.insert(peer, contact);
+                return step;
+            }
         }
-        peer_socket
+        if self.contacts.is_empty() {
+            self.courier = Courier::default();
+        }
+        Step::Taken
     }
 
-    fn send_owed_greeting(
-        &self,
+    fn send_greeting(
+        &mut self,
+        kind: Kind,
         peer: Peer,
         contact: &mut Contact,
         directory: &Directory,
         helper: &HelperHandle,
     ) -> io::Result<()> {
-        match contact.owed_greeting() {
-            Some(Kind::Segments) => {
-                let (pool, life) = self.pool.segment().zip(helper.liveness_page()).ok_or(Errno::OPNOTSUPP)?;
-                let segment = segment::create("rsfab-ring", size_of::<Ring>())?;
-                let ring = Mapping::writable(&segment, 0)?;
-                contact.send(Kind::Segments, peer, directory, &[segment.as_fd(), pool, life])?;
-                contact.outbound = Some(ring);
-            }
-            Some(kind) => {
-                contact.send(kind, peer, directory, &[])?;
-                contact.said_hello = true;
-            }
-            None => {}
+        let (to, greeting) = (socket_name(contact.their_socket), contact.greeting(kind, peer, directory));
+        if kind == Kind::Segments {
+            let segments = self.pool.segment().zip(helper.liveness_page()).ok_or(Errno::OPNOTSUPP)?;
+            contact.outbound = Some(self.courier.send_ring(
+                &to,
+                greeting.as_bytes(),
+                segments.into(),
+                self.is_socket_polled,
+            )?);
+        } else {
+            self.courier.send(&to, greeting.as_bytes(), &[])?;
+            contact.said_hello = true;
         }
         Ok(())
     }
@@ -327,25 +392,28 @@ impl Shm {
         if let Some(socket) = &self.socket {
             let mut refusal = Greeting::new(Kind::Refusal, from, to, their_nonce);
             refusal.detail = obstacle.code().into();
-            _ = socket.send(&socket_name(to), refusal.as_bytes(), &[]);
+            _ = socket.send(&socket_name(to.transport_digest()), refusal.as_bytes(), &[]);
         }
     }
 
     /// Notes that `elapsed` has passed for the contacts under way, and finds out whose peers have gone.
     pub(super) fn tick_contacts(&mut self, elapsed: Duration, directory: &mut Directory) {
+        self.pace.tick();
+        let interval = if self.pace.is_rush() { PROBE_INTERVAL_IN_RUSH } else { PROBE_INTERVAL };
         // Siblings share a socket, so each is probed once.
         let mut is_gone = HashMap::new();
         for (&peer, contact) in &mut self.contacts {
-            let probe = || LocalSocket::probe(&socket_name(&contact.their_name)) == Err(Errno::CONNREFUSED);
-            if *is_gone.entry(contact.their_socket).or_insert_with(probe) {
-                contact.obstacle.get_or_insert(Obstacle::Absent);
-                continue;
-            }
             contact.since_probe += elapsed;
             // A greeting that is owed does a probe's work, and must not lose its place in the queue to one.
-            if contact.since_probe >= PROBE_INTERVAL && contact.owed_greeting().is_none() {
+            if contact.since_probe >= interval && contact.owed_greeting().is_none() {
                 contact.since_probe = Duration::ZERO;
-                _ = contact.send(Kind::Probe, peer, directory, &[]);
+                let to = socket_name(contact.their_socket);
+                let probe = || LocalSocket::probe(&to) == Err(Errno::CONNREFUSED);
+                if *is_gone.entry(contact.their_socket).or_insert_with(probe) {
+                    contact.obstacle.get_or_insert(Obstacle::Absent);
+                    continue;
+                }
+                _ = self.courier.send(&to, contact.greeting(Kind::Probe, peer, directory).as_bytes(), &[]);
             }
             directory.time_first_contact(peer, elapsed, || {
                 " on this host; is it stopped, or has it died and left a forked child?".to_owned()
@@ -356,6 +424,7 @@ impl Shm {
     /// Ends the contact with `peer`, if one is under way.
     pub(super) fn remove_contact(&mut self, peer: Peer, ending: Ending) {
         let Some(contact) = self.contacts.remove(&peer) else { return };
+        self.courier = Courier::default();
         // The session may be open on the peer's side, which must then hear that it is over.
         if let Some(ring) = &contact.outbound
             && !ring.withdraw()
@@ -379,19 +448,15 @@ impl Contact {
         }
     }
 
-    /// Each greeting leaves by a socket of its own, because an unread datagram counts against its sender, and stopped
-    /// peers must not be able to use up the transport's socket.
-    fn send(
-        &self,
-        kind: Kind,
-        peer: Peer,
-        directory: &Directory,
-        descriptors: &[BorrowedFd<'_>],
-    ) -> rustix::io::Result<()> {
+    fn is_complete(&self) -> bool {
+        self.theirs.is_some() && self.outbound.as_deref().is_some_and(Ring::is_accepted)
+    }
+
+    fn greeting(&self, kind: Kind, peer: Peer, directory: &Directory) -> Greeting {
         let mut greeting = Greeting::new(kind, &self.own_name, &self.their_name, self.nonce);
         greeting.detail = (peer as u32).into();
         greeting.proof = directory.endpoint_of(peer).secret.prove(greeting.claim());
-        LocalSocket::unnamed()?.send(&socket_name(&self.their_name), greeting.as_bytes(), descriptors)
+        greeting
     }
 
     fn note_failure(&mut self, error: io::Error, waited: Duration) {

@@ -6,7 +6,7 @@
 
 use crate::sys::segment::Shareable;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU64, Site};
+use crate::sys::sync::{AtomicU32, AtomicU64, Isolated, Site};
 use crate::transport::frame::Peer;
 
 use super::ring::Ring;
@@ -41,42 +41,56 @@ impl Interest {
 /// a fence.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub(crate) struct Doorbell(AtomicU64);
+pub(crate) struct Doorbell {
+    bells: AtomicU64,
+    /// One more than the number of the core on which it was last polled.
+    core: Isolated<AtomicU32>,
+}
 
-// SAFETY: it is one atomic.
+// SAFETY: it is atomics only.
 unsafe impl Shareable for Doorbell {}
 
 impl Doorbell {
     /// Rings the bell of the session that has the index `sender` at the receiver. Returns true if the caller must now
     /// wake the receiver.
     pub(crate) fn ring(&self, sender: Peer) -> bool {
-        let before = self.0.fetch_or(1 << (sender % BELLS), Site::BellRing.order(Release));
-        before & ARMED != 0 && self.0.fetch_and(!ARMED, Relaxed) & ARMED != 0
+        let before = self.bells.fetch_or(1 << (sender % BELLS), Site::BellRing.order(Release));
+        before & ARMED != 0 && self.bells.fetch_and(!ARMED, Relaxed) & ARMED != 0
     }
 
     #[inline(always)]
     pub(crate) fn has_rung(&self) -> bool {
-        self.0.load(Relaxed) & !ARMED != 0
+        self.bells.load(Relaxed) & !ARMED != 0
     }
 
     #[inline(always)]
     pub(crate) fn is_armed(&self) -> bool {
-        self.0.load(Relaxed) & ARMED != 0
+        self.bells.load(Relaxed) & ARMED != 0
     }
 
     /// Takes the bells that have rung, a bit for each.
     pub(crate) fn answer(&self) -> u64 {
-        self.0.fetch_and(ARMED, Site::BellHear.order(Acquire)) & !ARMED
+        self.bells.fetch_and(ARMED, Site::BellHear.order(Acquire)) & !ARMED
     }
 
     /// Has the next ring wake the receiver. That must poll once more afterwards, for the bells rung before.
     pub(crate) fn arm(&self) {
-        self.0.fetch_or(ARMED, Relaxed);
+        self.bells.fetch_or(ARMED, Relaxed);
+    }
+
+    pub(crate) fn core(&self) -> Option<u32> {
+        self.core.0.load(Relaxed).checked_sub(1)
+    }
+
+    pub(crate) fn set_core(&self, core: u32) {
+        if self.core() != Some(core) {
+            self.core.0.store(core.wrapping_add(1), Relaxed);
+        }
     }
 
     pub(crate) fn disarm(&self) {
         if self.is_armed() {
-            self.0.fetch_and(!ARMED, Relaxed);
+            self.bells.fetch_and(!ARMED, Relaxed);
         }
     }
 }

@@ -63,6 +63,6 @@ impl Greeting {
 }
 
 /// Returns the abstract name of the Unix socket that an endpoint shares with its siblings. Any user can list it.
-pub(super) fn socket_name(name: &Name) -> String {
-    format!("rsfab-{:032x}", name.transport_digest())
+pub(super) fn socket_name(transport_digest: u128) -> String {
+    format!("rsfab-{transport_digest:032x}")
 }

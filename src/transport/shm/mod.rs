@@ -1,17 +1,24 @@
 //! The shared-memory path: a ring each way for every pair that talks, made on first use.
 
 mod contact;
+mod courier;
+mod crowding;
 mod distance;
 pub(crate) mod doorbell;
 mod greeting;
+mod habits;
+mod long;
 mod obstacle;
+mod pace;
 pub(crate) mod poll_set;
 mod pool;
+mod reminder;
 pub(crate) mod ring;
 mod ring_pair;
 mod snapshot;
+mod trials;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
@@ -24,13 +31,19 @@ use crate::sys::span::{CAN_PASS_CACHE, Span};
 use super::directory::Directory;
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Origin, Payload, Peer, SequenceNumber, Sink};
 use super::name::Name;
-use super::stats::Carried;
-use crate::settings::Paths;
+use super::stats::{Carried, SingleCopied};
+use crate::settings::{Paths, SingleCopyUse};
 pub(crate) use contact::Abandoned;
 use contact::Contact;
+use courier::Courier;
+use crowding::Crowding;
 use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
+use habits::Habits;
+pub(crate) use habits::PollNumber;
+use long::TimedReceive;
 pub(crate) use obstacle::Obstacle;
+use pace::Pace;
 use poll_set::{PollSet, Rings};
 use pool::{LaneAccess, LaneHolder, Pool};
 use ring::{Area, Producer};
@@ -39,6 +52,8 @@ use ring_pair::RingPair;
 
 /// A stream crosses a lane in pieces of this size, so that both cores copy at once.
 const CHUNK: usize = 32 << 10;
+/// In an exchange each core has its own copying to do, and longer pieces cost less.
+const EXCHANGE_CHUNK: usize = 64 << 10;
 /// When no lane is free, it trickles through the ring's own area in pieces of this size.
 const TRICKLE: usize = MAX_PAYLOAD / 2;
 /// A run of longer payloads to one peer takes a lane, whose lines have left the peer's cache when they come round again:
@@ -54,14 +69,17 @@ type Pairs = Vec<Option<Box<RingPair>>>;
 pub(crate) struct Totals {
     pub with_itself: Carried,
     pub with_others: Carried,
+    pub single_copied: SingleCopied,
 }
 
 impl Totals {
     fn add(&mut self, pair: &RingPair) {
+        let (carried, single_copied) = pair.totals();
+        self.single_copied += single_copied;
         if pair.is_own() {
-            self.with_itself += pair.carried;
+            self.with_itself += carried;
         } else {
-            self.with_others += pair.carried;
+            self.with_others += carried;
         }
     }
 }
@@ -79,6 +97,10 @@ pub(crate) struct Shm {
     pool: Pool,
     /// This session got the last payload over [`RUN_PAYLOAD`].
     last_in_run: Option<Peer>,
+    single_copy: SingleCopyUse,
+    habits: Habits,
+    crowding: Crowding,
+    timed_receive: Option<TimedReceive>,
     /// Peers' lanes are usually mapped read-only, so that a stray write cannot reach a third party's data.
     peers_lanes: LaneAccess,
     /// A payload that is packed on its way past the cache is staged here.
@@ -90,6 +112,10 @@ pub(crate) struct Shm {
     mapped_uid: Option<u32>,
     random: fastrand::Rng,
     contacts: HashMap<Peer, Contact>,
+    courier: Courier,
+    pace: Pace,
+    /// Polls read the socket, so that it need not wake the helper thread.
+    is_socket_polled: bool,
     /// These contacts are for the network to take over.
     pub abandoned: Vec<Abandoned>,
     /// These sessions have ended while the peer may still read from their lanes. There are no more of them than lanes.
@@ -101,9 +127,10 @@ pub(crate) struct Shm {
 impl Shm {
     /// Opens the path for the transport with this name. Where the host refuses something that sharing needs, the name
     /// stops offering shared memory, and each endpoint can still send to itself.
-    pub(crate) fn open(name: &mut Name, helper: &HelperHandle) -> Result<Self> {
+    pub(crate) fn open(name: &mut Name, single_copy: SingleCopyUse, helper: &HelperHandle) -> Result<Self> {
         // The socket is wanted in any case, since it also wakes an endpoint that has sent to itself.
-        let (socket, socket_error) = match LocalSocket::named(&greeting::socket_name(name)) {
+        let (socket, socket_error) = match LocalSocket::named(&greeting::socket_name(name.transport_digest()))
+        {
             Ok(socket) => (Some(socket), None),
             Err(error) => (None, Some(error)),
         };
@@ -130,6 +157,10 @@ impl Shm {
             poll_set: PollSet::default(),
             pool,
             last_in_run: None,
+            single_copy,
+            habits: Habits::default(),
+            crowding: Crowding::default(),
+            timed_receive: None,
             peers_lanes: LaneAccess::ReadOnly,
             scratch: vec![0; MAX_PAYLOAD].into(),
             socket,
@@ -137,6 +168,9 @@ impl Shm {
             mapped_uid: None,
             random: fastrand::Rng::with_seed(random_word().doing("draw a random number")?),
             contacts: HashMap::new(),
+            courier: Courier::default(),
+            pace: Pace::default(),
+            is_socket_polled: false,
             abandoned: Vec::new(),
             ended_with_lanes: Vec::new(),
             ended_totals: HashMap::new(),
@@ -154,6 +188,7 @@ impl Shm {
 
     fn add_pair(&mut self, peer: Peer, pair: RingPair, directory: &mut Directory) {
         directory.establish(peer, Paths::SHM);
+        pair.rule_out_single_copy(self.single_copy != SingleCopyUse::Off);
         if self.pairs.len() <= peer {
             self.pairs.resize_with(peer + 1, || None);
         }
@@ -177,6 +212,7 @@ impl Shm {
             return self.send_in_area(peer, kind, words, payload);
         }
         let len = pair.producer.push_in_slot(&pair.outbound, kind, words, payload);
+        pair.note_short_send();
         pair.carried.sent.count(kind, len);
         pair.notify(Interest::Frames, &self.socket);
         Some(len)
@@ -216,8 +252,18 @@ impl Shm {
         if !pair.producer.has_slot(&pair.outbound) {
             return None;
         }
-        let (area, limit) = self.lane(peer).map_or((Area::Own, TRICKLE), |lane| (Area::Lane(lane), CHUNK));
-        self.push(peer, area, kind, words, &mut payload.take(limit))
+        let timed = pair.long.as_ref().and_then(|long| long.timed_send).filter(|_| payload.len() >= CHUNK);
+        let chunk = if self.habits.exchanges() { EXCHANGE_CHUNK } else { CHUNK };
+        let (area, limit) = self.lane(peer).map_or((Area::Own, TRICKLE), |lane| (Area::Lane(lane), chunk));
+        let start = timed.map(|class| (class, Instant::now()));
+        let len = self.push(peer, area, kind, words, &mut payload.take(limit))?;
+        if let Some((class, start)) = start.filter(|_| len >= CHUNK)
+            && let Some(long) = pair_of(&mut self.pairs, peer).and_then(|pair| pair.long.as_mut())
+        {
+            long.trials.into_lane.note(class, start.elapsed(), len);
+            long.timed_send = None;
+        }
+        Some(len)
     }
 
     #[inline(always)]
@@ -299,7 +345,12 @@ impl Shm {
 
     /// Does the work that needs a system call, and rereads all rings, which makes up for a lost bell.
     pub(crate) fn service(&mut self, directory: &mut Directory, helper: &HelperHandle) {
-        self.service_contacts(directory, helper);
+        if self.service_contacts(directory, helper).is_unfinished
+            && !self.is_socket_polled
+            && self.pace.take_quick_retry()
+        {
+            helper.wake_soon();
+        }
         self.poll_set.admit_all_ready(&mut self.pairs);
     }
 
@@ -315,7 +366,8 @@ impl Shm {
 
     /// Has peers wake the helper thread from now on. Returns true if one might miss that, so that the rings need
     /// rereading soon.
-    pub(crate) fn arm(&mut self) -> bool {
+    pub(crate) fn arm(&mut self, helper: &HelperHandle) -> bool {
+        self.set_socket_polled(false, helper);
         let mut asked = self.poll_set.ask_for_bells(&mut self.pairs);
         for pair in self.pairs.iter_mut().flatten() {
             asked |= pair.ask_for_room();

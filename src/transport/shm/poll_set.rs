@@ -6,8 +6,9 @@ use super::doorbell::{BELLS, Doorbell, Interest};
 
 /// Every so many polls, one quiet ring is read in case its bell was lost.
 const POLLS_PER_SPOT_CHECK: u32 = if cfg!(loom) { 2 } else { 64 };
-/// A ring that is idle for one period asks for the bell, and is dropped after one more, its grace period.
-const POLLS_PER_PERIOD: u32 = if cfg!(loom) { 2 } else { 1024 };
+/// A ring that is idle for one period asks for the bell, and is dropped after one more, its grace period. A period is at
+/// least the time between spot checks, and lasts for so many reads of a ring: many rings do not stay in the cache.
+const READS_PER_PERIOD: usize = if cfg!(loom) { 1 } else { 1024 };
 /// Reading this many idle rings costs less than a bell adds to one message.
 const ALWAYS_POLLED: usize = if cfg!(loom) { 0 } else { 4 };
 
@@ -33,6 +34,8 @@ enum Activity {
 pub(crate) struct PollSet {
     polled: Vec<(Peer, Activity)>,
     polls: u32,
+    /// The reads of this period, beyond those of the rings that would be polled anyway.
+    reads: usize,
     next_spot_check: Peer,
 }
 
@@ -76,8 +79,12 @@ impl PollSet {
             self.next_spot_check = (self.next_spot_check + 1) % rings.bound();
             self.admit_if_ready(self.next_spot_check, rings);
         }
-        if self.polls.is_multiple_of(POLLS_PER_PERIOD) && self.polled.len() > ALWAYS_POLLED {
-            self.drop_idle(rings);
+        if self.polls.is_multiple_of(POLLS_PER_SPOT_CHECK) && self.polled.len() > ALWAYS_POLLED {
+            self.reads += POLLS_PER_SPOT_CHECK as usize * (self.polled.len() - ALWAYS_POLLED);
+            if self.reads >= READS_PER_PERIOD {
+                self.reads = 0;
+                self.drop_idle(rings);
+            }
         }
     }
 

@@ -10,12 +10,18 @@
 //! Payload never lands on a control word, so old bytes cannot pass for a new frame and nothing needs zeroing.
 #![allow(unsafe_code)]
 
+use crate::bulk::single_copy::ledger::Ledger;
 use crate::sys::segment::Shareable;
+use crate::sys::span::{prefetch, prefetch_for_write};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated, SharedBytes, Site};
 use crate::transport::frame::{MAX_PAYLOAD, MAX_WORDS, Payload, RawFrame, SequenceNumber, Violation};
 
 pub(crate) const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
+/// In a run of short frames each side fetches the slot that lies so far ahead, or each frame would wait for its own line.
+/// That adds a tenth to the rate between neighbours, and over half between chiplets.
+const WRITE_AHEAD: u32 = 4;
+const READ_AHEAD: u32 = 2;
 const BODY: usize = 56;
 const LOCATOR_WORD: usize = 6;
 /// This is twice the largest frame, so that one always fits an empty area without wrapping.
@@ -87,6 +93,8 @@ pub(crate) struct Notes {
     announced: AtomicU32,
     /// Whether the consumer has accepted this ring, or the producer has withdrawn it. It changes once.
     acceptance: AtomicU32,
+    /// The producer was polling for that word when it offered the ring.
+    pub is_watched: AtomicU32,
 }
 
 const PENDING: u32 = 0;
@@ -103,6 +111,7 @@ pub(crate) struct Ring {
     /// The consumer writes it after each payload in an area, for the producer to time a read of.
     beacon: Isolated<AtomicU32>,
     pub notes: Isolated<Notes>,
+    pub ledger: Isolated<Ledger>,
     slots: [Slot; SLOTS as usize],
 }
 
@@ -112,6 +121,8 @@ const _: () = assert!(MAX_WORDS <= LOCATOR_WORD);
 
 // SAFETY: it is atomics and shared bytes throughout.
 unsafe impl Shareable for Ring {}
+// SAFETY: it is atomics only.
+unsafe impl Shareable for Ledger {}
 // SAFETY: it is shared bytes only.
 unsafe impl Shareable for Lanes {}
 
@@ -122,6 +133,7 @@ impl Default for Ring {
             consumed: Isolated::default(),
             beacon: Isolated::default(),
             notes: Isolated::default(),
+            ledger: Isolated::default(),
             slots,
             bytes: SharedBytes::default(),
         }
@@ -254,6 +266,12 @@ impl Producer {
         Some(len)
     }
 
+    /// Takes the cache line of a slot that a run of frames will soon need.
+    #[inline(always)]
+    pub(crate) fn prepare_slot(&self, ring: &Ring) {
+        prefetch_for_write(ring.slot(self.sent.wrapping_add(WRITE_AHEAD)));
+    }
+
     /// Takes the cache lines for another payload of `len` bytes from the consumer, if it is done with them. The next
     /// message tends to be like the last, and this moves part of its latency into the wait for the reply.
     #[inline]
@@ -317,6 +335,11 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     #[inline(always)]
+    pub(crate) fn consumed(&self) -> SequenceNumber {
+        SequenceNumber(self.next)
+    }
+
+    #[inline(always)]
     pub(crate) fn has_frame(&self, ring: &Ring) -> bool {
         ring.slot(self.next).control.load(Relaxed) as u16 == lap(self.next)
     }
@@ -338,6 +361,10 @@ impl Consumer {
             let control = slot.control.load(Site::RingRead.order(Acquire));
             if control as u16 != lap(self.next) {
                 break;
+            }
+            // A second frame is likely to have others behind it, whereas fetching ahead of a lone one delays the next.
+            if self.next != first {
+                prefetch(ring.slot(self.next.wrapping_add(READ_AHEAD)));
             }
             let kind = (control >> 16) as u16;
             let len = (control >> 32) as usize & 0xff_ffff;

@@ -1,25 +1,29 @@
 //! An open session in shared memory: a ring each way.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::process::Pid;
 
+use crate::bulk::single_copy::Neighbourhood;
+use crate::bulk::single_copy::ledger::Ledger;
 use crate::error::Fault;
 use crate::sys::liveness_page::LivenessPage;
-use crate::sys::local_socket::LocalSocket;
+use crate::sys::local_socket::{Datagram, LocalSocket};
 use crate::sys::segment::Mapping;
 use crate::sys::sync::Ordering::{Acquire, Release};
 use crate::transport::directory::Record;
 use crate::transport::frame::{EndpointIndex, Peer, RawFrame, SequenceNumber, Violation};
 use crate::transport::name::PeerKey;
-use crate::transport::stats::Carried;
+use crate::transport::stats::{Carried, SingleCopied, Tally};
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::distance::Distance;
 use super::doorbell::Interest;
 use super::greeting::socket_name;
+use super::long::LongTransfers;
 use super::obstacle::Obstacle;
 use super::pool::{LaneAccess, PoolView};
 use super::ring::{Consumer, Producer, Ring};
@@ -44,35 +48,39 @@ pub(super) struct PeerSegments {
     pool: PoolView,
     /// It is `None` if the peer is the local endpoint itself.
     life: Option<Mapping<LivenessPage>>,
+    /// The kernel says that this process sent them.
+    pid: Option<Pid>,
     /// The session's index at the peer picks the bell that we ring.
     our_index: Peer,
 }
 
 impl PeerSegments {
     /// Maps the segments, and tells the peer so through its ring.
-    pub(super) fn accept(
-        descriptors: &[OwnedFd],
-        our_index: Peer,
-        access: LaneAccess,
-    ) -> Result<Self, Obstacle> {
-        let segments = Self::map(descriptors, our_index, access).map_err(Obstacle::Ours)?;
+    pub(super) fn accept(datagram: &Datagram, our_index: Peer, access: LaneAccess) -> Result<Self, Obstacle> {
+        let segments = Self::map(datagram, our_index, access).map_err(Obstacle::Ours)?;
         if segments.ring.accept() { Ok(segments) } else { Err(Obstacle::Withdrawn) }
     }
 
-    fn map(descriptors: &[OwnedFd], our_index: Peer, access: LaneAccess) -> io::Result<Self> {
+    fn map(datagram: &Datagram, our_index: Peer, access: LaneAccess) -> io::Result<Self> {
         // The kernel leaves out the descriptors that this process has no room for.
-        let [ring, pool, life] = descriptors else { return Err(Errno::MFILE.into()) };
+        let [ring, pool, life] = &datagram.descriptors[..] else { return Err(Errno::MFILE.into()) };
         Ok(Self {
             ring: Mapping::writable(ring, 0)?,
             life: Some(Mapping::read_only(life, 0)?),
             pool: PoolView::map(pool.as_fd(), access)?,
+            pid: datagram.pid,
             our_index,
         })
     }
 
     /// Returns what an endpoint reads from in its session with itself.
     pub(super) fn own(ring: Mapping<Ring>, pool: PoolView, our_index: Peer) -> Self {
-        Self { ring, pool, life: None, our_index }
+        Self { ring, pool, life: None, pid: None, our_index }
+    }
+
+    /// Whether the peer looks for our acceptance of its ring without being woken.
+    pub(super) fn is_watching(&self) -> bool {
+        self.ring.notes.0.is_watched.load(Acquire) != 0
     }
 
     fn has_died(&self) -> bool {
@@ -96,8 +104,11 @@ pub(super) struct RingPair {
     /// The lane of our pool that the session holds.
     pub lane: Option<usize>,
     pub distance: Distance,
+    pub long: Option<Box<LongTransfers>>,
     theirs: PeerSegments,
     consumer: Consumer,
+    /// The consumer had come this far at the last short send.
+    consumed_at_send: SequenceNumber,
     pub endpoint: EndpointIndex,
     pub key: PeerKey,
     their_socket: String,
@@ -115,12 +126,14 @@ impl RingPair {
             producer: Producer::default(),
             lane: None,
             distance: Distance::default(),
+            long: None,
             heartbeat: theirs.life.as_deref().map(LivenessPage::heartbeat),
             theirs,
             consumer: Consumer::default(),
+            consumed_at_send: SequenceNumber::default(),
             endpoint: record.endpoint,
             key: record.key,
-            their_socket: socket_name(&record.name),
+            their_socket: socket_name(record.name.transport_digest()),
             carried: Carried::default(),
             silence: Duration::ZERO,
         }
@@ -129,6 +142,69 @@ impl RingPair {
     /// Whether this is an endpoint's session with itself.
     pub(super) fn is_own(&self) -> bool {
         self.theirs.life.is_none()
+    }
+
+    /// Returns the ledger of our copies of the peer's memory.
+    pub(super) fn their_ledger(&self) -> &Ledger {
+        &self.theirs.ring.ledger.0
+    }
+
+    /// Tells the peer which way no single copy can go.
+    pub(super) fn rule_out_single_copy(&self, is_allowed: bool) {
+        if !is_allowed {
+            self.outbound.ledger.0.rule_out();
+        }
+        if !is_allowed || self.theirs.pid.is_none() {
+            self.their_ledger().rule_out();
+        }
+    }
+
+    pub(super) fn neighbourhood(&self) -> Option<Neighbourhood> {
+        let [own, theirs] = [&self.outbound, &self.theirs.ring].map(|ring| ring.part(|ring| &ring.ledger.0));
+        Some(Neighbourhood { own, theirs, life: self.theirs.life.clone()?, pid: self.theirs.pid })
+    }
+
+    /// Returns what has gone each way, with the bytes that the kernel has copied.
+    pub(super) fn totals(&self) -> (Carried, SingleCopied) {
+        let (own, theirs) = (&self.outbound.ledger.0, self.their_ledger());
+        let copied = SingleCopied {
+            sent_bytes: own.read_bytes.get().wrapping_add(theirs.written_bytes.get()),
+            received_bytes: theirs.read_bytes.get().wrapping_add(own.written_bytes.get()),
+        };
+        let mut carried = self.carried;
+        carried.sent += Tally { messages: theirs.operations_by_key.get(), bytes: copied.sent_bytes };
+        carried.received += Tally { messages: own.operations_by_key.get(), bytes: copied.received_bytes };
+        (carried, copied)
+    }
+
+    /// Whether the peer's application is away or asleep, as far as its helper thread has noticed.
+    pub(super) fn is_peer_armed(&self) -> bool {
+        self.theirs.pool.doorbell.is_armed()
+    }
+
+    /// Returns the core on which another process has last polled.
+    pub(super) fn peers_core(&self) -> Option<u32> {
+        self.theirs.pool.doorbell.core().filter(|_| !self.is_own())
+    }
+
+    /// Returns how many frames each side has consumed.
+    pub(super) fn position(&mut self) -> (u32, u32) {
+        (self.consumed().0, self.consumer.consumed().0)
+    }
+
+    pub(super) fn wake_peer(&self, socket: &Option<LocalSocket>) {
+        wake(&self.their_socket, socket.as_ref());
+    }
+
+    /// Prepares for further short sends if nothing has come since the last, which makes them a run and not a dialogue.
+    #[inline(always)]
+    pub(super) fn note_short_send(&mut self) {
+        let consumed = self.consumer.consumed();
+        if self.consumed_at_send == consumed {
+            self.producer.prepare_slot(&self.outbound);
+        } else {
+            self.consumed_at_send = consumed;
+        }
     }
 
     /// Rings the peer's bell if it wants to hear of `change`.
@@ -142,7 +218,7 @@ impl RingPair {
     #[cold]
     fn ring_bell(&self, socket: &Option<LocalSocket>) {
         if self.theirs.pool.doorbell.ring(self.theirs.our_index) {
-            wake(&self.their_socket, socket.as_ref());
+            self.wake_peer(socket);
         }
     }
 
