@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from . import applications
 from .hosts import INTERFACE
 from .model import Contender, Role
 from .mpi import Hydra, OpenMpi, all_traffic_recipe
 from .places import TOOLS
-from .programs import FLOOR, INTEL_MPI, MPICH, OPEN_MPI
+from .programs import APPLICATION, FLOOR, INTEL_MPI, MPICH, OPEN_MPI
 
 Lineup = tuple[Contender, ...]
 
@@ -52,6 +53,12 @@ def _intel_mpi(name: str, **settings: str) -> Contender:
     return Contender(f"impi/{name}", Role.RIVAL, INTEL_MPI, environment, (launcher,), mpi=Hydra(launcher))
 
 
+def _applications(transport: str, **settings: str) -> Contender:
+    environment = {"MPI_TRANSPORT": transport, **settings}
+    needs = (applications.GROMACS, applications.HPCC)
+    return Contender(f"{applications.MPI}/{transport}", Role.RIVAL, APPLICATION, environment, needs)
+
+
 def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> Contender:
     return replace(
         _with_plugin(contender, plugin, FI_RSFAB_STATS="1", **settings), role=Role.SUBJECT, stats_path=path
@@ -81,6 +88,8 @@ OPEN_MPI_LIBFABRIC_TCP = _open_mpi(
 UCX_SM = _open_mpi("ucx-sm", _OVER_UCX, UCX_TLS="sm,self")
 UCX_TCP = _open_mpi("ucx-tcp", _OVER_UCX, UCX_TLS="tcp,self", UCX_NET_DEVICES=INTERFACE)
 INTEL_MPI_SHM = _intel_mpi("shm", I_MPI_FABRICS="shm")
+# It would otherwise also try TCP on every interface.
+NATIVE_APPLICATIONS = _applications("native", OMPI_MCA_btl="self,vader")
 # Open MPI cannot start on libfabric's shm, which reaches no other host.
 MPICH_LIBFABRIC_SHM = _mpich(
     "libfabric-shm", FI_PROVIDER="shm", MPIR_CVAR_CH4_NETMOD="ofi", MPIR_CVAR_NOLOCAL="1"
@@ -111,6 +120,10 @@ class Rsfab:
 
     def under_open_mpi(self, path: str) -> Contender:
         return self._by_recipe(_open_mpi("rsfab", ""), path, "librsfab_fi.so", "openmpi5")
+
+    def under_applications(self) -> Contender:
+        plugin = self.plugin_folder / "libuct_rsfab.so.0"
+        return _subject(_applications("default"), plugin, "shm", FI_PROVIDER_PATH=str(self.plugin_folder))
 
     def under_mpich(self, path: str) -> Contender:
         return self._by_recipe(_mpich("rsfab"), path, "librsfab_fi.so", "mpich")

@@ -1,4 +1,4 @@
-"""Lists the C programs, and builds them."""
+"""Lists the programs, and builds them."""
 
 import os
 import shlex
@@ -50,6 +50,19 @@ class Program:
         subprocess.run([*compiler, *_FLAGS, *sources, *self.libraries, "-o", str(self.path)], check=True)
 
 
+@dataclass(frozen=True)
+class Script(Program):
+    """A program in bench that needs no building."""
+
+    @property
+    def path(self) -> Path:
+        return SOURCES.parent / self.name
+
+    def build(self) -> None:
+        pass
+
+
+APPLICATION = Script("application", ())
 # It is linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
 FABRIC = Program("fabric", (*_TIMING, *_OVER_LIBFABRIC, "pair_forked.c"), ("-lfabric",))
 FLOOR = Program("floor", (*_TIMING, "backend_floor.c", "pair_forked.c"))

@@ -27,7 +27,7 @@ _EQUAL = Ratio(1)
 
 _USUAL_COLUMNS = (
     Column("latency", "8 B latency", MICROSECONDS, "latency", Ratio(1.5)),
-    Column("rate", "8 B rate", MESSAGE_RATE, "rate", Ratio(2)),
+    Column("rate", "8 B rate", MESSAGE_RATE, "rate", Ratio(2.5)),
     Column("4k", "4 KiB latency", MICROSECONDS, "latency --size 4K", Ratio(1.1)),
     Column("64k", "64 KiB bandwidth", BANDWIDTH, "bandwidth --size 64K", Ratio(2.5)),
     Column("1m", "1 MiB bandwidth", BANDWIDTH, "bandwidth --size 1M", Ratio(1.5)),
@@ -173,11 +173,15 @@ def _mpi_suites(rsfab: Rsfab) -> Iterator[Suite]:
 
     operations = (("allreduce", 8), ("allreduce", 64 * _KIB), ("alltoall", 8), ("alltoall", 16 * _KIB))
     columns = tuple(
-        replace(column, name=f"oversubscribed-{column.name}", target=_EQUAL, ranks=8)
+        replace(column, name=f"oversubscribed-{column.name}", target=Ratio(0.9), ranks=8)
         for column in (_collective_column(*each) for each in operations)
     )
     title = "Open MPI through libfabric, 8 ranks on 2 CPUs"
-    yield Suite("oversubscribed", title, (ours, who.OPEN_MPI_SM), columns, together=True)
+    yield Suite("oversubscribed/libfabric", title, (ours, who.OPEN_MPI_SM), columns, together=True)
+    title = "Open MPI through UCX, 8 ranks on 2 CPUs"
+    columns = tuple(replace(column, name=f"ucx-{column.name}") for column in columns)
+    lineup = (rsfab.under_ucx("shm"), who.OPEN_MPI_SM)
+    yield Suite("oversubscribed/ucx", title, lineup, columns, rounds=5, together=True)
 
 
 def _exchange_column(kind: str, size: int, arguments: str = "") -> Column:
@@ -199,7 +203,7 @@ def _exchange_suites(rsfab: Rsfab) -> Iterator[Suite]:
     columns = tuple(_exchange_column("exchange", size, "--touch") for size in sizes)
     title = "Both ranks write, exchange and read"
     yield Suite("exchange/touched", title, lineup, columns, rounds=5, together=True)
-    columns = tuple(_exchange_column("unchanged", size) for size in sizes)
+    columns = (_exchange_column("unchanged", 128 * _KIB),)
     title = "Both ranks exchange a buffer that does not change"
     yield Suite("exchange/unchanged", title, lineup, columns, rounds=5, together=True)
 
@@ -234,6 +238,22 @@ def _computing_suites(rsfab: Rsfab) -> Iterator[Suite]:
     )
 
 
+def _application_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    columns = tuple(
+        Column(name, title, Unit(unit, more_is_better=True), name, Ratio(0.97))
+        for name, title, unit in (
+            ("gromacs", "GROMACS, 1,728 waters with PME", "ns/day"),
+            ("fft", "HPCC's FFT", "Gflop/s"),
+            ("ptrans", "HPCC's PTRANS", "GB/s"),
+            ("random-access", "HPCC's RandomAccess", "GUP/s"),
+        )
+    )
+    lineup = (rsfab.under_applications(), who.NATIVE_APPLICATIONS)
+    title = "Applications on two ranks of Open MPI 4, under its default recipe"
+    # The time factor only gives them longer to finish.
+    yield Suite("applications", title, lineup, columns, rounds=5, time_factor=50, together=True)
+
+
 def _ucx_suites(rsfab: Rsfab) -> Iterator[Suite]:
     local = (rsfab.under_ucx("shm"), who.UCX_SM)
     networked = (rsfab.under_ucx("udp"), who.UCX_TCP)
@@ -247,14 +267,14 @@ def _window(size: int) -> int:
     return 64 if size <= 4 * _KIB else max(1, min(16, 16 * _MIB // size))
 
 
-def _sweep_columns(kind: str, unit: Unit, arguments: str) -> Columns:
+def _sweep_columns(kind: str, unit: Unit, arguments: str, target: Ratio) -> Columns:
     return tuple(
         Column(
             f"{kind}-{_short_size_name(size)}",
             size_name(size),
             unit,
             f"{arguments} --size {size}{f' --window {_window(size)}' if unit is BANDWIDTH else ''}",
-            Ratio(0.9),
+            target,
             size=size,
         )
         for size in (4**power for power in range(14))
@@ -272,7 +292,7 @@ def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
         ("udp", "two hosts", who.NETWORK_RIVALS),
     ):
         for kind, title, unit, arguments in kinds:
-            plain = _sweep_columns(f"sweep-{kind}", unit, arguments)
+            plain = _sweep_columns(f"sweep-{kind}", unit, arguments, _EQUAL if path == "shm" else Ratio(0.9))
             for variant, remark, columns in (
                 ("plain", "", plain),
                 ("touched", ", every byte written and read", _touched(plain)),
@@ -355,6 +375,7 @@ def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
         _exchange_suites,
         _full_host_suites,
         _computing_suites,
+        _application_suites,
         _ucx_suites,
         _sweep_suites,
         _scale_suites,

@@ -106,8 +106,9 @@ impl HelperHandle {
     /// Has the helper thread make progress within a few milliseconds, should the application stop polling.
     #[inline]
     pub(crate) fn wake_soon(&self) {
-        let left = &self.flags.fast_visits_left;
-        if left.load(Relaxed) != FAST_VISITS && left.swap(FAST_VISITS, Relaxed) == 0 {
+        let ClientFlags { fast_visits_left: left, busy_visits, .. } = &*self.flags;
+        let has_backed_off = busy_visits.load(Relaxed) > 1 && busy_visits.swap(0, Relaxed) > 1;
+        if left.load(Relaxed) != FAST_VISITS && left.swap(FAST_VISITS, Relaxed) == 0 || has_backed_off {
             self.helper.wake();
         }
     }
@@ -124,6 +125,11 @@ impl HelperHandle {
             std::thread::sleep(GIVE_WAY);
         }
         is_late
+    }
+
+    /// Shows peers that the process runs, during a wait that the helper thread itself may be in.
+    pub(crate) fn beat(&self) {
+        self.helper.beat();
     }
 
     /// Has the next [`Self::take_over_if_late`] find the helper thread late.

@@ -40,7 +40,7 @@ pub(super) struct ClientFlags {
     /// This counts the visits that are still to come at [`FAST_PERIOD`].
     pub fast_visits_left: AtomicU8,
     /// So many visits in a row have found its lock held.
-    busy_visits: AtomicU8,
+    pub busy_visits: AtomicU8,
     /// One of the client's descriptors is ready, or it had more to do.
     ready: AtomicBool,
     /// The client's alarm has rung since the last visit.

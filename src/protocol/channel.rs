@@ -76,12 +76,16 @@ impl Channel {
         in_flight.revocation.is_some()
     }
 
-    /// Whether something waits for the peer to take a step that needs nothing of its application.
+    /// Whether something waits for the peer to take a step that may need nothing of its application.
     fn is_owed_answer(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|in_flight| {
             !(in_flight.awaiting_response.items.is_empty() && in_flight.awaiting_delivery.is_empty())
                 || in_flight.is_first_request_rma()
-                || self.bulk.as_ref().is_some_and(|bulk| bulk.mover.awaits_lender())
+                || self
+                    .bulk
+                    .as_ref()
+                    .is_some_and(|bulk| bulk.mover.awaits_lender() || !bulk.lender.is_empty())
+                || in_flight.revocation.is_some()
         })
     }
 

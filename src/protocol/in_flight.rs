@@ -203,6 +203,8 @@ pub(crate) struct InFlight {
     pub revocation: Option<Revocation>,
     /// A CTS or a Done has come, of which the transport has yet to hear.
     pub was_send_answered: bool,
+    /// The same for so many bytes of keys and parameters, which its statistics are to leave out.
+    pub steering_bytes: usize,
 
     pub awaiting_delivery: VecDeque<DeliveryMark>,
     pub awaiting_response: Stream<AwaitedResponse>,

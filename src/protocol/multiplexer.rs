@@ -117,7 +117,12 @@ impl<T: Transport> Multiplexer<T> {
         self.channels.run_scheduled(
             #[inline(always)]
             |peer, channel| {
-                let endpoint = &mut shared.endpoints[transport.directory()[peer].endpoint];
+                let record = &transport.directory()[peer];
+                // Nothing can leave yet, and as a job starts there are hundreds of these.
+                if record.is_connecting() {
+                    return;
+                }
+                let endpoint = &mut shared.endpoints[record.endpoint];
                 has_worked |=
                     scheduler::run(transport, peer, channel, endpoint, &mut shared.resources, occasion);
             },

@@ -49,6 +49,9 @@ pub(super) fn run<T: Transport>(
             return false;
         }
         bulk.begin_turn();
+        if in_flight.steering_bytes > 0 {
+            transport.discount(peer, 0, std::mem::take(&mut in_flight.steering_bytes));
+        }
     }
     if std::mem::take(&mut in_flight.was_send_answered) {
         transport.note_answer(peer);
@@ -286,6 +289,7 @@ impl<T: Transport> Turn<'_, T> {
     #[inline(never)]
     fn send_bulk(&mut self, frame: BulkFrame, flags: Flags, payload: Span<'_>) -> Result<(), Blocked> {
         self.writer.send(Frame::Bulk(frame), Hints::of(flags | Flags::MORE), payload)?;
+        self.writer.transport.discount(self.writer.peer, payload.len(), 0);
         self.must_flush = true;
         if let Some(bulk) = self.bulk.as_ref().and_then(|bulk| bulk.connection.ready()) {
             bulk.count_frame();

@@ -38,6 +38,11 @@ impl Gate {
         self.entered_with.load(Site::GateObserve.order(Acquire)) == pass
     }
 
+    /// This is only a hint.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entered_with.load(Relaxed) == 0
+    }
+
     /// Returns whether the peer may copy. Either way it must call [`Self::leave`].
     pub(crate) fn enter(&self, pass: u64) -> bool {
         self.entered_with.store(pass, Release);

@@ -110,6 +110,7 @@ impl Datagram {
         unsafe {
             let mut next = libc::CMSG_FIRSTHDR(header);
             while let Some(message) = next.as_ref() {
+                #[allow(clippy::unnecessary_cast, reason = "the length has another type in musl")]
                 let (data, len) =
                     (libc::CMSG_DATA(next), message.cmsg_len as usize - libc::CMSG_LEN(0) as usize);
                 match (message.cmsg_level, message.cmsg_type) {

@@ -225,6 +225,9 @@ pub trait Transport: Host {
     /// Says that an RTS from `peer` has been matched. `len_in_frames` is `None` if the bulk layer has taken it.
     fn note_receive(&mut self, _peer: Peer, _len_in_frames: Option<usize>) {}
 
+    /// Says that so much of the frames' payload has only steered the bulk layer, and is none of the application's.
+    fn discount(&mut self, _peer: Peer, _sent: usize, _received: usize) {}
+
     /// Opens our end of a bulk connection. A session's path can change, so a refusal is not for good.
     fn open_bulk(&mut self, peer: Peer) -> Opened;
 

@@ -191,7 +191,7 @@ impl SystemTransport {
         } else if !is_forced {
             return None;
         }
-        self.shm.poll_contacts(now, &mut self.directory, &self.helper);
+        let has_advanced = self.shm.poll_contacts(now, &mut self.directory, &self.helper);
         self.fall_back();
         if self.shm.give_way_if_spinning(now) {
             now = Instant::now();
@@ -200,7 +200,7 @@ impl SystemTransport {
         let any = self.poll_paths(sink);
         self.shm.end_timed_poll(start, any);
         self.shm.note_outcome(any);
-        Some(any)
+        Some(any || has_advanced)
     }
 
     #[inline(always)]
@@ -483,6 +483,10 @@ impl Transport for SystemTransport {
         self.schedule_errands();
     }
 
+    fn discount(&mut self, peer: Peer, sent: usize, received: usize) {
+        self.shm.discount(peer, sent, received);
+    }
+
     fn open_bulk(&mut self, peer: Peer) -> Opened {
         let record = &self.directory[peer];
         if self.verifies {
@@ -497,7 +501,7 @@ impl Transport for SystemTransport {
         let company = if is_own { Company::Itself } else { Company::Others };
         let moved = self.ipc_bytes.entry((record.endpoint, company)).or_default();
         let device = Ipc::new(moved.clone(), self.helper.clone());
-        Opened::Ready(Box::new(Local { host: self.shm.open_single_copy(peer), device }))
+        Opened::Ready(Box::new(Local { host: self.shm.open_single_copy(peer, self.helper.clone()), device }))
     }
 
     fn note_bulk_work(&mut self, peer: Peer) {

@@ -40,6 +40,11 @@ const SETTINGS: [Setting; 18] = [
     Setting { name: "FI_RSFAB_RC_LIMIT", good: &["0", " 1000 "], bad: &["-1", "many"] },
     Setting { name: "FI_RSFAB_RDMA_THRESHOLD", good: &["64K", "1 MiB", "auto"], bad: &["big"] },
     Setting { name: "FI_RSFAB_SERVICE_LEVEL", good: &["0", "15"], bad: &["16"] },
+    Setting {
+        name: "FI_RSFAB_SINGLE_COPY",
+        good: &["auto", " Always", "0", "off", "yes"],
+        bad: &["cma", "2"],
+    },
     Setting { name: "FI_RSFAB_TRAFFIC_CLASS", good: &["106", "0x6a"], bad: &["256"] },
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
     Setting {

@@ -99,6 +99,11 @@ impl Ledger {
         self.advice.0.is_ruled_out.load(Relaxed) != 0
     }
 
+    /// Returns a number that grows as the mover copies, or `None` in the middle of a copy.
+    pub(crate) fn position(&self) -> Option<u64> {
+        self.gate.is_empty().then(|| self.read_bytes.get().wrapping_add(self.written_bytes.get()))
+    }
+
     pub(crate) fn single_copy(&self) -> &Costs {
         &self.advice.0.single_copy
     }

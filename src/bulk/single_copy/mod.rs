@@ -5,12 +5,14 @@
 
 pub(crate) mod ledger;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use rustix::process::Pid;
 use zerocopy::IntoBytes;
 
+use crate::progress::HelperHandle;
 use crate::sys::cross_memory::{self, Landmark, Neighbour};
 use crate::sys::liveness_page::LivenessPage;
 use crate::sys::segment::Mapping;
@@ -45,6 +47,7 @@ pub(crate) struct Neighbourhood {
 /// The single copy with one peer, as one part of a [`Local`](super::Local) connection.
 pub(crate) struct SingleCopy {
     shared: Neighbourhood,
+    helper: Arc<HelperHandle>,
     landmark: Option<Landmark>,
     pass: u64,
     /// The peer and the pass of its gate, once we are connected and can name it.
@@ -56,12 +59,12 @@ pub(crate) struct SingleCopy {
 
 impl SingleCopy {
     /// `random` must not repeat within a session.
-    pub(crate) fn new(shared: Neighbourhood, random: u64) -> Self {
+    pub(crate) fn new(shared: Neighbourhood, helper: Arc<HelperHandle>, random: u64) -> Self {
         let landmark = if shared.own.is_ruled_out() { None } else { Landmark::own() };
         if landmark.is_none() {
             shared.own.rule_out();
         }
-        Self { shared, landmark, pass: random | 1, neighbour: None, finished: 0, finished_bytes: 0 }
+        Self { shared, helper, landmark, pass: random | 1, neighbour: None, finished: 0, finished_bytes: 0 }
     }
 
     pub(super) fn is_its_key(remote: RemoteMemory) -> bool {
@@ -174,6 +177,7 @@ impl Drop for SingleCopy {
                     std::process::id()
                 );
             }
+            self.helper.beat();
             std::thread::sleep(NAP);
         }
     }

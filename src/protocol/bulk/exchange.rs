@@ -148,7 +148,8 @@ pub(crate) fn on_offer(
     if scope.endpoint.is_closing {
         return Ok(());
     }
-    let state = scope.channels.get(from).bulk.get_or_insert_default();
+    let (state, in_flight) = scope.channels.schedule_bulk(from);
+    in_flight.steering_bytes += list.len();
     // Without a connection, the keys are those of one that we have ended.
     state.offers.insert(rts_id, if state.connection.ready().is_some() { list } else { Span::EMPTY })
 }
@@ -172,6 +173,7 @@ pub(crate) fn on_frame(
         return Ok(());
     }
     let (state, in_flight) = scope.channels.schedule_bulk(from.peer);
+    in_flight.steering_bytes += payload.len();
     match (frame, state.connection.ready()) {
         (BulkFrame::Connect { number }, _) => state.connection.on_connect(number, payload, in_flight)?,
         (BulkFrame::Unavailable { connect }, _) => {

@@ -125,6 +125,7 @@ impl<T: Transport> Offload<'_, '_, T> {
         let mut list = ArrayVec::<_, MOST_CHUNKS>::new();
         list.extend(chunks.map(Chunk::encode));
         self.writer.send(rts, Hints::FOLLOWED, list[..].as_bytes().into())?;
+        self.writer.transport.discount(self.writer.peer, list[..].as_bytes().len(), 0);
         state.connection.ready().inspect(|bulk| bulk.count_frame());
         state.lender.lend_send(id, len, listed.drain(..));
         self.in_flight.pop_request(Stage::AwaitingCts);

@@ -43,8 +43,10 @@ const SHORTAGE_LIMIT: Duration = Duration::from_secs(10);
 
 /// How often a contact that makes no progress asks whether its peer still exists.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// In a rush most contacts wait for seconds, and their probes would fill the queues.
-const PROBE_INTERVAL_IN_RUSH: Duration = Duration::from_secs(5);
+
+/// In a rush a contact's clock runs so many times slower. Most wait for their turn and not for a silent peer, and their
+/// probes would fill the queues.
+const RUSH_PATIENCE: u32 = 4;
 
 /// A first contact that is under way.
 pub(super) struct Contact {
@@ -72,7 +74,9 @@ enum Step {
     Taken,
     /// The peer's queue is full.
     Blocked,
-    /// It is the peer's turn, or the kernel is short of something.
+    /// The kernel is short of something, such as room for descriptors in flight, which a user's processes share.
+    Short,
+    /// It is the peer's turn.
     Waiting,
 }
 
@@ -103,9 +107,8 @@ impl Shm {
         if directory[peer].name.id() != directory.endpoint_of(peer).name.id() {
             self.begin(peer, directory).answered_at = answered_at;
             let step = self.advance(peer, directory, helper);
-            if self.pace.is_rush() {
-                self.set_socket_polled(true, helper);
-            } else if step != Step::Taken && self.pace.take_quick_retry() {
+            self.choose_socket_reader(helper);
+            if step != Step::Taken && !self.is_socket_polled && self.pace.take_quick_retry() {
                 helper.wake_soon();
             }
             return;
@@ -159,6 +162,7 @@ impl Shm {
         let read = self.read_greetings(directory);
         let mut has_advanced = false;
         let mut is_owed = false;
+        let mut is_short = false;
         // Thousands of contacts can wait for one socket. Trying each in every round would take quadratic time.
         let mut full_sockets = HashSet::new();
         let mut peers: Vec<Peer> = self.contacts.keys().copied().collect();
@@ -169,7 +173,7 @@ impl Shm {
             let (socket, owes) = (contact.their_socket, contact.owed_greeting().is_some());
             let must_wait = contact.obstacle.is_none()
                 && if owes {
-                    full_sockets.len() >= FULL_QUEUES_PER_ROUND || full_sockets.contains(&socket)
+                    is_short || full_sockets.len() >= FULL_QUEUES_PER_ROUND || full_sockets.contains(&socket)
                 } else {
                     !contact.is_complete()
                 };
@@ -177,6 +181,7 @@ impl Shm {
             if step == Step::Blocked {
                 full_sockets.insert(socket);
             }
+            is_short |= step == Step::Short;
             has_advanced |= step == Step::Taken;
             is_owed |= owes && step != Step::Taken;
         }
@@ -199,15 +204,29 @@ impl Shm {
         self.is_socket_polled || self.pace.is_rush() || !self.contacts.is_empty() && self.pace.is_lively()
     }
 
-    pub(crate) fn poll_contacts(&mut self, now: Instant, directory: &mut Directory, helper: &HelperHandle) {
-        self.set_socket_polled(self.pace.is_rush(), helper);
-        if self.has_lively_contacts() && self.pace.is_due(now) {
-            let round = self.service_contacts(directory, helper);
-            self.pace.note_round(now, round.has_advanced);
+    /// Returns true if a contact has advanced. A session that has opened is not armed yet.
+    pub(crate) fn poll_contacts(
+        &mut self,
+        now: Instant,
+        directory: &mut Directory,
+        helper: &HelperHandle,
+    ) -> bool {
+        self.choose_socket_reader(helper);
+        if !(self.has_lively_contacts() && self.pace.is_due(now)) {
+            return false;
         }
+        let round = self.service_contacts(directory, helper);
+        self.pace.note_round(now, round.has_advanced);
+        // The helper thread will not hear of the datagrams that this has read.
+        if round.is_unfinished && !self.is_socket_polled && self.pace.take_quick_retry() {
+            helper.wake_soon();
+        }
+        round.has_advanced
     }
 
-    pub(super) fn set_socket_polled(&mut self, is_polled: bool, helper: &HelperHandle) {
+    /// Leaves the socket to the polls during a rush, unless it may have to wake a sleeper.
+    pub(super) fn choose_socket_reader(&mut self, helper: &HelperHandle) {
+        let is_polled = self.pace.is_rush() && !self.is_armed;
         if std::mem::replace(&mut self.is_socket_polled, is_polled) != is_polled
             && let Some(socket) = &self.socket
         {
@@ -328,9 +347,8 @@ impl Shm {
             match self.send_greeting(kind, peer, &mut contact, directory, helper) {
                 Ok(()) => step = Step::Taken,
                 Err(error) => {
-                    if error.kind() == io::ErrorKind::WouldBlock {
-                        step = Step::Blocked;
-                    }
+                    step =
+                        if error.kind() == io::ErrorKind::WouldBlock { Step::Blocked } else { Step::Short };
                     contact.note_failure(error, directory[peer].contact_time);
                 }
             }
@@ -398,14 +416,14 @@ impl Shm {
 
     /// Notes that `elapsed` has passed for the contacts under way, and finds out whose peers have gone.
     pub(super) fn tick_contacts(&mut self, elapsed: Duration, directory: &mut Directory) {
-        self.pace.tick();
-        let interval = if self.pace.is_rush() { PROBE_INTERVAL_IN_RUSH } else { PROBE_INTERVAL };
+        self.pace.tick(self.contacts.len());
+        let elapsed = if self.pace.is_rush() { elapsed / RUSH_PATIENCE } else { elapsed };
         // Siblings share a socket, so each is probed once.
         let mut is_gone = HashMap::new();
         for (&peer, contact) in &mut self.contacts {
             contact.since_probe += elapsed;
             // A greeting that is owed does a probe's work, and must not lose its place in the queue to one.
-            if contact.since_probe >= interval && contact.owed_greeting().is_none() {
+            if contact.since_probe >= PROBE_INTERVAL && contact.owed_greeting().is_none() {
                 contact.since_probe = Duration::ZERO;
                 let to = socket_name(contact.their_socket);
                 let probe = || LocalSocket::probe(&to) == Err(Errno::CONNREFUSED);

@@ -1,9 +1,11 @@
 //! Choosing between lanes and the single copy for long transfers, and taking the measurements that this needs.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::bulk::single_copy::SingleCopy;
 use crate::bulk::single_copy::ledger::SizeClass;
+use crate::progress::HelperHandle;
 use crate::settings::SingleCopyUse;
 use crate::transport::frame::Peer;
 use crate::transport::{LongTransfer, Means};
@@ -135,7 +137,7 @@ impl Shm {
             self.habits.note_exchange();
         }
         let Some(pair) = self.timed_pair() else { return self.timed_receive = None };
-        let len = (pair.carried.received.bytes - start.received_bytes) as usize;
+        let len = pair.carried.received.bytes.saturating_sub(start.received_bytes) as usize;
         if let Some(timed) = self.timed_receive.as_ref().filter(|_| len >= CHUNK) {
             pair.their_ledger().out_of_lane().note(timed.class, start.time.elapsed(), len);
         }
@@ -148,7 +150,8 @@ impl Shm {
     /// Does what [`Transport::remind`](crate::transport::Transport::remind) says.
     pub(crate) fn remind(&mut self, peer: Peer) -> bool {
         let Some(pair) = pair_of(&mut self.pairs, peer).filter(|pair| !pair.is_own()) else { return false };
-        let position = pair.position();
+        // A peer that is copying our memory does not stand still, however long that takes.
+        let Some(position) = pair.position() else { return true };
         let step = pair.long.get_or_insert_default().reminder.step(position, Instant::now());
         if step == Step::Wake {
             pair.wake_peer(&self.socket);
@@ -157,7 +160,7 @@ impl Shm {
     }
 
     /// Returns our end of a new connection, unless the session is an endpoint's with itself.
-    pub(crate) fn open_single_copy(&mut self, peer: Peer) -> Option<SingleCopy> {
-        Some(SingleCopy::new(pair_of(&mut self.pairs, peer)?.neighbourhood()?, self.random.u64(..)))
+    pub(crate) fn open_single_copy(&mut self, peer: Peer, helper: Arc<HelperHandle>) -> Option<SingleCopy> {
+        Some(SingleCopy::new(pair_of(&mut self.pairs, peer)?.neighbourhood()?, helper, self.random.u64(..)))
     }
 }

@@ -116,6 +116,8 @@ pub(crate) struct Shm {
     pace: Pace,
     /// Polls read the socket, so that it need not wake the helper thread.
     is_socket_polled: bool,
+    /// Unlike the doorbell's bit, which the first bell clears, this lasts until [`Self::disarm`].
+    is_armed: bool,
     /// These contacts are for the network to take over.
     pub abandoned: Vec<Abandoned>,
     /// These sessions have ended while the peer may still read from their lanes. There are no more of them than lanes.
@@ -171,6 +173,7 @@ impl Shm {
             courier: Courier::default(),
             pace: Pace::default(),
             is_socket_polled: false,
+            is_armed: false,
             abandoned: Vec::new(),
             ended_with_lanes: Vec::new(),
             ended_totals: HashMap::new(),
@@ -317,6 +320,13 @@ impl Shm {
         pair_of(&mut self.pairs, peer).map(RingPair::consumed)
     }
 
+    pub(crate) fn discount(&mut self, peer: Peer, sent: usize, received: usize) {
+        if let Some(pair) = pair_of(&mut self.pairs, peer) {
+            pair.carried.sent.bytes -= sent as u64;
+            pair.carried.received.bytes -= received as u64;
+        }
+    }
+
     pub(crate) fn silence(&mut self, peer: Peer) -> Option<Duration> {
         pair_of(&mut self.pairs, peer).map(|pair| pair.silence)
     }
@@ -367,7 +377,8 @@ impl Shm {
     /// Has peers wake the helper thread from now on. Returns true if one might miss that, so that the rings need
     /// rereading soon.
     pub(crate) fn arm(&mut self, helper: &HelperHandle) -> bool {
-        self.set_socket_polled(false, helper);
+        self.is_armed = true;
+        self.choose_socket_reader(helper);
         let mut asked = self.poll_set.ask_for_bells(&mut self.pairs);
         for pair in self.pairs.iter_mut().flatten() {
             asked |= pair.ask_for_room();
@@ -384,7 +395,8 @@ impl Shm {
             && pair_of(&mut self.pairs, peer).map(RingPair::ask_for_room).is_some()
     }
 
-    pub(crate) fn disarm(&self) {
+    pub(crate) fn disarm(&mut self) {
+        self.is_armed = false;
         self.pool.view.doorbell.disarm();
     }
 

@@ -11,7 +11,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const PAUSE_FACTOR: u32 = 8;
 /// After so many ticks in vain the peers are most likely stopped, and are left to the tick.
 const MOST_IDLE_TICKS: u8 = 3;
-/// So many contacts without an idle tick between them are a *rush*, as when a job starts. A wake-up of the helper thread for
+/// So many contacts within a tick or two are a *rush*, as when a job starts. A wake-up of the helper thread for
 /// each greeting would then cost more than the contacts.
 const RUSH: usize = 16;
 /// So many times the helper thread is woken for a round in vain. Hundreds of callers would otherwise starve the one
@@ -37,11 +37,10 @@ impl Pace {
         (self.idle_ticks, self.quick_retries) = (0, 0);
     }
 
-    pub(super) fn tick(&mut self) {
+    pub(super) fn tick(&mut self, contacts_under_way: usize) {
         self.idle_ticks = self.idle_ticks.saturating_add(1);
-        if !self.is_lively() {
-            self.recent_contacts = 0;
-        }
+        self.recent_contacts =
+            if self.is_lively() { contacts_under_way.max(self.recent_contacts / 2) } else { 0 };
     }
 
     #[inline]
@@ -67,5 +66,27 @@ impl Pace {
     pub(super) fn take_quick_retry(&mut self) -> bool {
         self.quick_retries = self.quick_retries.saturating_add(1);
         self.quick_retries <= QUICK_RETRIES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns whether there is a rush after a second of so many new contacts in each tick.
+    fn is_rush_after(pace: &mut Pace, new_contacts: usize, under_way: usize) -> bool {
+        for _ in 0..10 {
+            pace.tick(under_way);
+            (0..new_contacts).for_each(|_| pace.note_contact());
+        }
+        pace.is_rush()
+    }
+
+    #[test]
+    fn a_rush_ends_though_callers_keep_coming_or_peers_are_stopped() {
+        let pace = &mut Pace::default();
+        assert!(is_rush_after(pace, 100, 0) && is_rush_after(pace, 1, 100));
+        assert!(!is_rush_after(pace, 2, 0));
+        assert!(is_rush_after(pace, 100, 100) && !is_rush_after(pace, 0, 100));
     }
 }

@@ -24,7 +24,7 @@ pub(super) enum Step {
 /// One session's record of its peer standing still.
 #[derive(Debug, Default)]
 pub(super) struct Reminder {
-    position: (u32, u32),
+    position: u64,
     /// The peer has been at that position since then.
     since: Option<Instant>,
     has_woken: bool,
@@ -32,8 +32,8 @@ pub(super) struct Reminder {
 }
 
 impl Reminder {
-    /// `position` changes with each frame that the peer sends or consumes.
-    pub(super) fn step(&mut self, position: (u32, u32), now: Instant) -> Step {
+    /// `position` changes with all that the peer does.
+    pub(super) fn step(&mut self, position: u64, now: Instant) -> Step {
         if std::mem::replace(&mut self.position, position) != position {
             (self.since, self.has_woken) = (None, false);
         }
@@ -52,5 +52,20 @@ impl Reminder {
         let has_credit = self.credit > 0;
         self.credit = self.credit.saturating_sub(len.saturating_add(CREDIT_PER_OPERATION));
         has_credit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_is_woken_once_at_each_position_where_it_stands_still() {
+        let (mut reminder, start) = (Reminder::default(), Instant::now());
+        let steps = [(1, 0), (2, 150), (2, 300), (2, 350), (2, 9000), (3, 9000), (3, 9200)]
+            .map(|(position, time)| reminder.step(position, start + Duration::from_micros(time)));
+        use Step::{Nothing, Wait, Wake};
+        assert_eq!(steps, [Wait, Wait, Wait, Wake, Nothing, Wait, Wake]);
+        assert_eq!((0..100).filter(|_| reminder.spend_credit(1 << 20)).count(), 8);
     }
 }

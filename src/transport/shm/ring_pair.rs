@@ -187,9 +187,10 @@ impl RingPair {
         self.theirs.pool.doorbell.core().filter(|_| !self.is_own())
     }
 
-    /// Returns how many frames each side has consumed.
-    pub(super) fn position(&mut self) -> (u32, u32) {
-        (self.consumed().0, self.consumer.consumed().0)
+    /// Returns a number that changes with all that the peer does in the session, or `None` while it copies our memory.
+    pub(super) fn position(&mut self) -> Option<u64> {
+        let frames = self.consumed().0.wrapping_add(self.consumer.consumed().0);
+        Some(self.outbound.ledger.0.position()?.wrapping_add(frames.into()))
     }
 
     pub(super) fn wake_peer(&self, socket: &Option<LocalSocket>) {

@@ -43,6 +43,8 @@ static void print_networks(const struct scenario *scenario) {
     printf(", \"networks\": [\"%s\"", first[placement]);
     if (placement == ANYWHERE)
         printf(", \"udp\"%s", scenario->lossy ? ", \"lossy\"" : "");
+    if (placement == ANYWHERE && !scenario->heavy)
+        printf(", \"single-copy\"");
     if (placement == ANYWHERE && !scenario->heavy && !scenario->needs_real_speed)
         printf(", \"verbs\", \"standin\"%s", scenario->lossy ? ", \"lossy-verbs\", \"lossy-standin\"" : "");
     // An ordinary user's locked-memory limit would add warnings.
@@ -87,6 +89,8 @@ static int run(struct scenario *scenario, const char *network) {
         scenario->placement = STANDIN;
         use_standin(MAX(1, scenario->ranks_per_host));
     }
+    if (strcmp(network, "single-copy") == 0)
+        OK(setenv("FI_RSFAB_SINGLE_COPY", "always", true));
     if (scenario->setting)
         OK(putenv((char *)scenario->setting));
     if (scenario->prepare)
@@ -123,7 +127,8 @@ int main(int argc, char **argv) {
         if (strcmp(request, scenarios[i].name) == 0)
             return run(&scenarios[i], network);
     fprintf(stderr,
-            "usage: %s --list | --core | TOPIC::NAME [shm | udp | lossy | [lossy-]verbs | [lossy-]standin]\n",
+            "usage: %s --list | --core | TOPIC::NAME "
+            "[shm | single-copy | udp | lossy | [lossy-]verbs | [lossy-]standin]\n",
             argv[0]);
     return EXIT_FAILURE;
 }

@@ -175,6 +175,16 @@ void enter_namespaces(int kinds) {
         OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
 }
 
+void enter_pid_namespace(void) {
+    enter_namespaces(CLONE_NEWPID);
+    pid_t child = fork();
+    if (child != 0) {
+        await_child(child);
+        _exit(EXIT_SUCCESS);
+    }
+    CHECK_EQ(getpid(), 1);
+}
+
 void cover_with_tmpfs(const char *path) {
     OK(mount("tmpfs", path, "tmpfs", 0, "size=1m"));
 }

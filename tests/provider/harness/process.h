@@ -39,6 +39,8 @@ void become_ordinary_user(void);
 void give_up_unlimited_pinning(void);
 // Enters new namespaces, or skips the scenario.
 void enter_namespaces(int kinds);
+// Goes on in a child, which is process 1 of a namespace of its own.
+void enter_pid_namespace(void);
 // Mounts an empty file system of 1 MiB. Needs a mount namespace.
 void cover_with_tmpfs(const char *path);
 

@@ -143,17 +143,6 @@ SCENARIO(a_small_dev_shm_is_enough, .ranks = 8, .placement = ONE_HOST, .prepare 
     node_leave(node);
 }
 
-// Every rank becomes process 1 of a namespace of its own.
-static void enter_pid_namespace(void) {
-    enter_namespaces(CLONE_NEWPID);
-    pid_t child = fork();
-    if (child != 0) {
-        await_child(child);
-        _exit(EXIT_SUCCESS);
-    }
-    CHECK_EQ(getpid(), 1);
-}
-
 SCENARIO(pid_namespaces_do_not_matter, .ranks = 3, .place = enter_pid_namespace, .may_warn = PEER_DIED) {
     struct node *node = JOIN();
     for (int other = 0; other < ranks; other++)

@@ -165,3 +165,21 @@ SCENARIO(three_hundred_processes_call_one, .ranks = 1 + ENDPOINTS, .placement = 
     }
     node_leave(node);
 }
+
+// No peer may be called silent meanwhile, and the pages of all the pairs must stay few.
+SCENARIO(every_pair_of_a_full_host_meets_at_once, .ranks = 256, .placement = ONE_HOST, .path = "self,shm",
+         .heavy = true, .greedy = true, .unprivileged = true, .prepare = load_provider) {
+    static struct transfer *transfers[2 * MAX_RANKS];
+    struct node *node = JOIN();
+    const size_t before = resident_data_bytes(), tables = proc_number("/proc/self/status", "VmPTE", 10) * KIB;
+    for (int i = 0; i < 2 * ranks; i++)
+        transfers[i] = POST(node, i % 2 ? SEND : RECEIVE, .peer = (rank + i / 2) % ranks,
+                            .seed = i % 2 ? rank : (rank + i / 2) % ranks, .size = TINY);
+    for (int i = 0; i < 2 * ranks; i++)
+        finish(node, transfers[i]);
+    note("%zu KiB of pages and %zu KiB of page tables", (resident_data_bytes() - before) / KIB,
+         (size_t)proc_number("/proc/self/status", "VmPTE", 10) - tables / KIB);
+    CHECK(resident_data_bytes() - before < (size_t)ranks * 24 * KIB);
+    CHECK(proc_number("/proc/self/status", "VmPTE", 10) * KIB - tables < (size_t)ranks * KIB);
+    node_leave(node);
+}

@@ -67,6 +67,9 @@ enum Network {
     Lossy,
     /// They share a host.
     Shm,
+    /// The same, and every long transfer goes by the single copy.
+    #[serde(rename = "single-copy")]
+    SingleCopy,
     /// They take turns at the devices of the RDMA guest.
     Verbs,
     /// The same, and the link loses packets.
@@ -83,7 +86,7 @@ impl Network {
     /// The path that the ranks must choose.
     fn path(self) -> &'static str {
         match self {
-            Self::Shm => "shm",
+            Self::Shm | Self::SingleCopy => "shm",
             Self::Udp | Self::Lossy => "udp",
             Self::Verbs | Self::LossyVerbs | Self::Standin | Self::LossyStandin => "verbs",
         }
@@ -107,6 +110,7 @@ impl fmt::Display for Network {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Lossy => "lossy",
+            Self::SingleCopy => "single-copy",
             Self::LossyVerbs => "lossy-verbs",
             Self::Standin => "standin",
             Self::LossyStandin => "lossy-standin",
@@ -160,8 +164,8 @@ struct Scenario {
 
 /// The scenarios on shared memory and UDP, and the audit of every scenario's warnings.
 pub fn on_this_host(program: &Program) -> Result<Vec<Trial>> {
-    let mut trials =
-        trials_on(&[Network::Shm, Network::Udp, Network::Lossy], &without_driver(program)?, program);
+    let networks = [Network::Shm, Network::SingleCopy, Network::Udp, Network::Lossy];
+    let mut trials = trials_on(&networks, &without_driver(program)?, program);
     let scenarios = list(program)?;
     trials.push(trial("warnings::no_scenario_allows_a_fault_that_it_does_not_provoke", move || {
         scenarios.iter().try_for_each(|scenario| scenario.warnings.audit().context(scenario.name.clone()))
@@ -184,7 +188,7 @@ pub fn with_device_memory(program: &Program) -> Result<Vec<Trial>> {
     let is_real = cuda::is_on_a_real_gpu();
     let mut scenarios = list(program)?;
     scenarios.retain(|scenario| scenario.driver.is_some_and(|driver| driver == Driver::Any || !is_real));
-    let mut networks = vec![Network::Shm, Network::Udp, Network::Lossy];
+    let mut networks = vec![Network::Shm, Network::SingleCopy, Network::Udp, Network::Lossy];
     networks.extend((!is_real).then_some(Network::Standin));
     Ok(trials_on(&networks, &scenarios, program))
 }
@@ -289,7 +293,7 @@ impl Scenario {
         // A scenario that runs only between hosts is about the network, and may filter single packets.
         let may_filter = network == Network::Lossy || !self.networks.contains(&Network::Shm);
         Ok(match network {
-            Network::Shm => job,
+            Network::Shm | Network::SingleCopy => job,
             Network::Verbs | Network::LossyVerbs => job.in_guest(),
             Network::Standin | Network::LossyStandin => Hosts::on_a_switch(self.hosts).around(job)?,
             Network::Udp | Network::Lossy if may_filter => {
