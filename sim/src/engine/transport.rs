@@ -9,8 +9,8 @@ use rsfab::api::{Buffer, MAX_PAYLOAD, Name, Payload, Span};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
 use rsfab::simulation::{
-    Awaited, CloseRequest, Directory, EndpointIndex, Frame, Host, MAX_WORDS, Opened, PathLimits, Peer,
-    Purpose, RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
+    Awaited, CloseRequest, Directory, EndpointIndex, Frame, Host, LongTransfer, MAX_WORDS, Means, Opened,
+    PathLimits, Peer, Purpose, RawFrame, SequenceNumber, SessionEnd, Sink, Transport,
 };
 
 use crate::Rank;
@@ -292,6 +292,16 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
     fn arm(&mut self) {}
 
     fn disarm(&mut self) {}
+
+    // It goes by the length, since the general path asks more often than the fast one.
+    fn choose_means(&mut self, _: Peer, transfer: LongTransfer) -> Means {
+        let (LongTransfer::Message(len) | LongTransfer::Rma(len)) = transfer;
+        match len % 13 {
+            5 => Means::Frames,
+            7 => Means::FramesAtOnce,
+            _ => Means::Bulk,
+        }
+    }
 
     fn open_bulk(&mut self, peer: Peer) -> Opened {
         if self.limits(peer).bulk.is_some() { self.adapter.open(peer) } else { Opened::Refused }

@@ -80,8 +80,12 @@ impl<T: Transport> Exchange<'_, T> {
                 mover.ask(self.in_flight);
                 outcome = mover.post(bulk, self.in_flight, may_copy).and_then(|posted| {
                     *has_worked = posted.has_started;
-                    has_finished_work |= posted.has_copied;
-                    if posted.has_copied { mover.poll(bulk, self.in_flight, complete).1 } else { Ok(()) }
+                    if !posted.has_copied {
+                        return Ok(());
+                    }
+                    let (has_finished_copy, outcome) = mover.poll(bulk, self.in_flight, complete);
+                    has_finished_work |= has_finished_copy;
+                    outcome
                 });
             }
             if has_finished_work {

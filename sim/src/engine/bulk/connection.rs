@@ -206,6 +206,11 @@ impl Bulk for Connection {
         [self.domain, 0]
     }
 
+    // Such work waits for a poll.
+    fn uses_processor(&self, _: RemoteMemory) -> bool {
+        self.id.is_multiple_of(3)
+    }
+
     fn post(&mut self, work: WorkRequest<'_>) -> Result<Option<usize>, BulkError> {
         let WorkRequest { direction, local: Run::Host(bytes), registration, remote } = work else {
             unreachable!("the simulator has no device memory")
