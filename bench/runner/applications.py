@@ -34,7 +34,9 @@ Figures = dict[str, tuple[float, str]]
 
 def _run(command: list[str], folder: Path) -> None:
     """Passes on only rsfab's stats lines, unless the command fails."""
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+    )
     if done.returncode != 0:
         sys.exit(f"{command[0]} ended with status {done.returncode}: {done.stderr}")
     sys.stderr.writelines(line for line in done.stderr.splitlines(keepends=True) if "rsfab: " in line)
@@ -75,5 +77,7 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as folder:
                 figures |= (_gromacs if name == "gromacs" else _hpcc)(Path(folder))
         value, unit = figures[name]
-        print(f"messages=1 value={value} unit={unit} provider={MPI}/{os.environ.get('MPI_TRANSPORT', 'rsfab')}")
+        print(
+            f"messages=1 value={value} unit={unit} provider={MPI}/{os.environ.get('MPI_TRANSPORT', 'rsfab')}"
+        )
     return 0

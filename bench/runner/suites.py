@@ -217,9 +217,20 @@ def _full_host_suites(rsfab: Rsfab) -> Iterator[Suite]:
     title = "MPICH through libfabric, 64 ranks on 2 CPUs"
     yield Suite("ranks/64", title, lineup, columns, rounds=3, time_factor=10, together=True)
     first = Column(
-        "first-alltoall", "The first all-to-all of 8 B", MILLISECONDS, "first-alltoall", Ceiling(3000), ranks=256
+        "first-alltoall",
+        "The first all-to-all of 8 B",
+        MILLISECONDS,
+        "first-alltoall",
+        Ceiling(3000),
+        ranks=256,
     )
-    yield Suite("ranks/256", "Open MPI through libfabric, 256 ranks on 2 CPUs", (rsfab.under_open_mpi("shm"),), (first,), rounds=1)
+    yield Suite(
+        "ranks/256",
+        "Open MPI through libfabric, 256 ranks on 2 CPUs",
+        (rsfab.under_open_mpi("shm"),),
+        (first,),
+        rounds=1,
+    )
 
 
 def _computing_suites(rsfab: Rsfab) -> Iterator[Suite]:

@@ -181,7 +181,7 @@ impl Flood {
         let connect = step(0, &[number]);
         let transfer = 1 << 63 | number;
         let write = step(4, &[0, 0, 1 << 20, 0, transfer]);
-        let offer = WireFrame { kind: 2, words: vec![0, 0, 1 << 20, 0, 1], payload: Vec::new() };
+        let offer = WireFrame { kind: 2, words: vec![0, 0, 1 << 63 | 1 << 20, 0], payload: Vec::new() };
         match self {
             Self::RegionKeys | Self::Chunks if number == 0 => vec![connect, offer],
             // The endpoint may take a few ticks to open its end.

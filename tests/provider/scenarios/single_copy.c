@@ -209,6 +209,37 @@ SCENARIO(reads_nothing_after_a_timeout, FORCED, .may_warn = PEER_TIMED_OUT "|^rs
     read_too_late(time_out, FI_ECONNRESET);
 }
 
+// The sender closes while a stream of its messages is being read, and at once puts a secret into their
+// buffer.
+SCENARIO(a_close_waits_for_the_read_under_way, FORCED, .may_warn = PEER_CLOSED) {
+    enum { MESSAGES = 100 };
+    static const uint64_t secret = 0x5ec2e75ec2e75ec2;
+    uint64_t *words = allocate(MIB, 1);
+    for (int round = 0; round < 30; round++) {
+        struct node *node = join_and_greet((struct options){0});
+        memset(words, 0, MIB);
+        for (int i = 0; i < MESSAGES; i++)
+            OK(rank == 0 ? fi_tsend(node->ep, words, MIB, NULL, 1, 0, NULL)
+                         : fi_trecv(node->ep, words, MIB, NULL, 0, 0, 0, NULL));
+        struct entry entry = next_entry(node);
+        if (rank == 0) {
+            close_endpoint(node, NULL);
+            for (size_t i = MIB / sizeof secret; i-- > 0;)
+                words[i] = secret;
+        }
+        for (int left = MESSAGES - 1; rank == 1 && left > 0 && entry.cq.err == 0; left--)
+            entry = next_entry(node);
+        if (rank == 1) {
+            close_endpoint(node, NULL);
+            CHECK(!memmem(words, MIB, &secret, sizeof secret));
+        }
+        while (poll_entry(node, &entry))
+            continue;
+        node_leave(node);
+    }
+    free(words);
+}
+
 static void lose_a_side(int victim) {
     struct node *node = join_and_greet((struct options){0});
     struct transfer *transfer = prepare(message(0, 64 * MIB));
