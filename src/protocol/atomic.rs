@@ -57,7 +57,9 @@ pub(super) fn try_send<T: Transport>(
         context_index: 0,
     };
     let header = AtomicHeader { rma, arithmetic, fetches: completion.flags.contains(Flags::READ) };
-    if scope.channels.get(peer).holds_back_atomic(remote, operands.len()) {
+    let channel = scope.channels.get(peer);
+    channel.may_be_owed_answer = true;
+    if channel.holds_back_atomic(remote, operands.len()) {
         return None;
     }
     let in_flight = scope.channels.in_flight(peer);

@@ -36,6 +36,8 @@ pub(crate) struct Channel {
     /// The peer has asked this endpoint for this.
     pub throttle: Throttle,
     is_listed: bool,
+    /// Something has been started since [`Self::is_owed_answer`] was last found false, which takes longer to ask.
+    pub may_be_owed_answer: bool,
     /// An active message has come from the peer.
     pub has_heard_active: bool,
     /// The peer's key, once an active message has been sent to it. It tells whether a cached index is still that peer's.
@@ -152,8 +154,12 @@ impl Channels {
         self.all[peer].is_backlogged = true;
     }
 
-    pub(crate) fn peers_that_owe_answers(&self) -> impl Iterator<Item = Peer> {
-        (0..self.all.len()).filter(|&peer| self.all[peer].is_owed_answer())
+    pub(crate) fn peers_that_owe_answers(&mut self) -> impl Iterator<Item = Peer> {
+        let candidates = self.all.iter_mut().enumerate().filter(|(_, channel)| channel.may_be_owed_answer);
+        candidates.filter_map(|(peer, channel)| {
+            channel.may_be_owed_answer = channel.is_owed_answer();
+            channel.may_be_owed_answer.then_some(peer)
+        })
     }
 
     pub(crate) fn peers_with_bulk(&self) -> Vec<Peer> {

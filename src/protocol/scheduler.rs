@@ -14,7 +14,7 @@ use super::channel::Channel;
 use super::endpoint::{Endpoint, Resources};
 use super::frame::{BulkFrame, Frame, Hints, Refusal};
 use super::in_flight::{Control, Expected, InFlight, Response};
-use super::limits::Throttle;
+use super::limits::{INJECT_LIMIT, Throttle};
 use super::operations::{OperationId, Stage};
 use super::request::{CompletionInfo, Request, RequestKind};
 use super::rma::ReadStep;
@@ -41,6 +41,7 @@ pub(super) fn run<T: Transport>(
     occasion: Occasion,
 ) -> bool {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return false };
+    channel.may_be_owed_answer = true;
     if let Some(bulk) = channel.bulk.as_deref_mut() {
         if occasion == Occasion::Post
             && bulk.may_hold_offers(in_flight, transport.limits(peer).bulk)
@@ -208,12 +209,13 @@ impl<T: Transport> Turn<'_, T> {
     #[inline(always)]
     fn may_offload(&self, len: usize) -> bool {
         self.bulk.is_some()
-            || self
-                .writer
-                .transport
-                .limits(self.writer.peer)
-                .bulk
-                .is_some_and(|thresholds| len >= thresholds.kept)
+            || len > INJECT_LIMIT
+                && self
+                    .writer
+                    .transport
+                    .limits(self.writer.peer)
+                    .bulk
+                    .is_some_and(|thresholds| len >= thresholds.kept)
     }
 
     #[inline(never)]

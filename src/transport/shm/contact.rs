@@ -216,8 +216,8 @@ impl Shm {
             return false;
         }
         let round = self.service_contacts(directory, helper);
-        self.pace.note_round(now, round.has_advanced);
-        // The helper thread will not hear of the datagrams that this has read.
+        self.pace.note_round(now, round.has_advanced, self.contacts.len());
+        // The application may stop polling at any time.
         if round.is_unfinished && !self.is_socket_polled && self.pace.take_quick_retry() {
             helper.wake_soon();
         }

@@ -14,6 +14,8 @@ const MOST_IDLE_TICKS: u8 = 3;
 /// So many contacts within a tick or two are a *rush*, as when a job starts. A wake-up of the helper thread for
 /// each greeting would then cost more than the contacts.
 const RUSH: usize = 16;
+/// It is over after so many rounds without a contact, since it slows every poll.
+const MOST_EMPTY_ROUNDS: u8 = 64;
 /// So many times the helper thread is woken for a round in vain. Hundreds of callers would otherwise starve the one
 /// that they call.
 const QUICK_RETRIES: u32 = 4;
@@ -23,6 +25,7 @@ pub(super) struct Pace {
     /// So many ticks have come since a contact began or advanced.
     idle_ticks: u8,
     recent_contacts: usize,
+    empty_rounds: u8,
     quick_retries: u32,
     next_round: Option<Instant>,
 }
@@ -34,7 +37,7 @@ impl Pace {
     }
 
     pub(super) fn note_advance(&mut self) {
-        (self.idle_ticks, self.quick_retries) = (0, 0);
+        (self.idle_ticks, self.empty_rounds, self.quick_retries) = (0, 0, 0);
     }
 
     pub(super) fn tick(&mut self, contacts_under_way: usize) {
@@ -57,7 +60,11 @@ impl Pace {
         self.next_round.is_none_or(|next| now >= next)
     }
 
-    pub(super) fn note_round(&mut self, start: Instant, has_advanced: bool) {
+    pub(super) fn note_round(&mut self, start: Instant, has_advanced: bool, contacts_under_way: usize) {
+        self.empty_rounds = if contacts_under_way == 0 { self.empty_rounds.saturating_add(1) } else { 0 };
+        if self.empty_rounds >= MOST_EMPTY_ROUNDS {
+            self.recent_contacts = 0;
+        }
         let pause = if has_advanced { Duration::ZERO } else { PAUSE_FACTOR * start.elapsed() };
         self.next_round = Some(start + pause.clamp(SHORTEST_PAUSE, 100 * SHORTEST_PAUSE));
     }

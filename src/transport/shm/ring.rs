@@ -362,8 +362,8 @@ impl Consumer {
             if control as u16 != lap(self.next) {
                 break;
             }
-            // A second frame is likely to have others behind it, whereas fetching ahead of a lone one delays the next.
-            if self.next != first {
+            // A third frame is likely to have others behind it, whereas fetching ahead in a dialogue delays the next.
+            if self.next.wrapping_sub(first) >= 2 {
                 prefetch(ring.slot(self.next.wrapping_add(READ_AHEAD)));
             }
             let kind = (control >> 16) as u16;

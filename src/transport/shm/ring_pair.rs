@@ -200,6 +200,8 @@ impl RingPair {
     /// Prepares for further short sends if nothing has come since the last, which makes them a run and not a dialogue.
     #[inline(always)]
     pub(super) fn note_short_send(&mut self) {
+        // Nothing of this may come between the stores to the slot, or the peer can take its line back meanwhile.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
         let consumed = self.consumer.consumed();
         if self.consumed_at_send == consumed {
             self.producer.prepare_slot(&self.outbound);
