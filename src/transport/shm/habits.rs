@@ -38,6 +38,22 @@ impl Votes {
     }
 }
 
+/// Whether long sends to one peer come several at a time. Sent eagerly, those outrun the peer's receives, and each then
+/// costs an allocation and a third copy.
+#[derive(Debug, Default)]
+pub(super) struct Bursts {
+    last_send: Option<PollNumber>,
+    was_in_burst: bool,
+}
+
+impl Bursts {
+    /// Notes a send that is posted after `poll`. The first one after a burst is taken to begin another.
+    pub(super) fn is_alone(&mut self, poll: PollNumber) -> bool {
+        let is_in_burst = self.last_send.replace(poll) == Some(poll);
+        !std::mem::replace(&mut self.was_in_burst, is_in_burst) && !is_in_burst
+    }
+}
+
 /// It lasts from the post of a long send until the first answer.
 #[derive(Debug)]
 struct Watch {
@@ -243,5 +259,12 @@ mod tests {
             }
             assert_eq!(habits.exchanges(), is_exchange);
         }
+    }
+
+    #[test]
+    fn sends_in_bursts_are_not_alone() {
+        let mut bursts = Bursts::default();
+        let alone = [1, 2, 2, 2, 3, 3, 4, 5].map(|poll| bursts.is_alone(poll));
+        assert_eq!(alone, [true, true, false, false, false, false, false, true]);
     }
 }

@@ -10,7 +10,7 @@ use crate::settings::SingleCopyUse;
 use crate::transport::frame::Peer;
 use crate::transport::{LongTransfer, Means};
 
-use super::habits::PollNumber;
+use super::habits::{Bursts, PollNumber};
 use super::reminder::{Reminder, Step};
 use super::ring_pair::RingPair;
 use super::trials::{BYTES_PER_SAMPLE, Sampler, Trials};
@@ -29,6 +29,7 @@ pub(super) struct LongTransfers {
     /// The next whole piece that goes into a lane is timed for this class.
     pub timed_send: Option<SizeClass>,
     reminder: Reminder,
+    bursts: Bursts,
 }
 
 /// The first poll that takes a whole piece from this peer's lane is timed.
@@ -67,7 +68,7 @@ impl Shm {
         let pair = pair_of(&mut self.pairs, peer)?;
         let (ledger, long) = (&pair.outbound.ledger.0, pair.long.get_or_insert_default());
         let has_single_copy = !ledger.is_ruled_out();
-        let is_sample = long.sends.picks(len);
+        let (is_sample, is_alone) = (long.sends.picks(len), long.bursts.is_alone(poll));
         let (cannot_help, is_exchange) = (self.habits.cannot_help(), self.habits.exchanges());
         let is_chosen = has_single_copy && (cannot_help || long.trials.choose(len, is_exchange, ledger));
         if is_sample && !is_chosen {
@@ -75,7 +76,7 @@ impl Shm {
         }
         let has_lane = !is_chosen && self.lane(peer).is_some();
         // Only a rendezvous has the answer that ends a watch, and the CTS at which the receiver takes a sample.
-        if has_lane && !is_sample && self.habits.is_in_step() {
+        if has_lane && is_alone && !is_sample && self.habits.is_in_step() {
             return Some(Means::FramesAtOnce);
         }
         self.habits.note_send(peer, len, is_sample, poll, Instant::now);
