@@ -108,8 +108,8 @@ impl Shm {
             self.begin(peer, directory).answered_at = answered_at;
             let step = self.advance(peer, directory, helper);
             self.choose_socket_reader(helper);
-            if step != Step::Taken && !self.is_socket_polled && self.pace.take_quick_retry() {
-                helper.wake_soon();
+            if step != Step::Taken {
+                self.retry_soon(helper);
             }
             return;
         }
@@ -217,11 +217,17 @@ impl Shm {
         }
         let round = self.service_contacts(directory, helper);
         self.pace.note_round(now, round.has_advanced, self.contacts.len());
-        // The application may stop polling at any time.
-        if round.is_unfinished && !self.is_socket_polled && self.pace.take_quick_retry() {
-            helper.wake_soon();
+        if round.is_unfinished {
+            self.retry_soon(helper);
         }
         round.has_advanced
+    }
+
+    /// Has the helper thread try again outside a rush, since the application may stop polling at any time.
+    pub(super) fn retry_soon(&mut self, helper: &HelperHandle) {
+        if !self.is_socket_polled && self.pace.take_quick_retry() {
+            helper.wake_soon();
+        }
     }
 
     /// Leaves the socket to the polls during a rush, unless it may have to wake a sleeper.

@@ -355,11 +355,8 @@ impl Shm {
 
     /// Does the work that needs a system call, and rereads all rings, which makes up for a lost bell.
     pub(crate) fn service(&mut self, directory: &mut Directory, helper: &HelperHandle) {
-        if self.service_contacts(directory, helper).is_unfinished
-            && !self.is_socket_polled
-            && self.pace.take_quick_retry()
-        {
-            helper.wake_soon();
+        if self.service_contacts(directory, helper).is_unfinished {
+            self.retry_soon(helper);
         }
         self.poll_set.admit_all_ready(&mut self.pairs);
     }
