@@ -4,6 +4,7 @@ The samples are made up, and nothing is measured. Run it with `python3 -B -m uni
 """
 
 import shutil
+import subprocess
 import tempfile
 import unittest
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from unittest import mock
 
 from runner import against, modelled, pages, records, regions
 from runner.against import Verdict
-from runner.model import Role, Suite
+from runner.model import PER_CENT, Role, Suite
 from runner.pages import Pages
 from runner.places import REPOSITORY
 from runner.regions import PageError
@@ -96,6 +97,25 @@ class WritingPages(unittest.TestCase):
         for name in pages.PAGES:
             page = (REPOSITORY / name).read_text()
             self.assertEqual(page, regions.fill(page, recorded), f"a region of {name} was edited by hand")
+
+
+class ReadingFigures(unittest.TestCase):
+    def test_columns_that_share_a_measurement_pick_their_own_figures(self) -> None:
+        incast = SUITES["ethernet/incast"]
+        goodput, dropped, *_ = incast.columns
+        run = Run(incast.contenders[1], (dropped, goodput), seconds=1, cpus=None)
+        printed = "".join(
+            f"figure={name} value={value} unit={unit} messages=9 provider=tcp\n"
+            for name, value, unit in (("goodput", 60, "MB/s"), ("mean", 5, "us"), ("dropped", 0, "%"))
+        )
+        done = subprocess.CompletedProcess[str]([], 0, printed, "")
+        with mock.patch("runner.sample._execute", return_value=done):
+            self.assertEqual(run.take(), [Sample(value, None, (), stalled=False) for value in (0, 60)])
+        self.assertIn("/ethernet incast --seconds 1", run.as_shell())
+
+    def test_a_figure_of_zero_can_be_compared(self) -> None:
+        advantages = [PER_CENT.advantage(*figures) for figures in ((0, 0), (0, 2), (2, 0))]
+        self.assertEqual(advantages, [1, float("inf"), 0])
 
 
 class ChoosingSamples(unittest.TestCase):

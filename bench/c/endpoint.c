@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { COMPLETION_QUEUE_SIZE = 1024, COMPLETIONS_PER_READ = 16 };
+enum { COMPLETION_QUEUE_SIZE = 1024 };
 
 static const uint64_t family_capabilities[] = {
     [RMA] = FI_RMA, [ATOMICS] = FI_ATOMIC, [COLLECTIVES] = FI_COLLECTIVE, [DEVICE_MESSAGES] = FI_HMEM};
@@ -98,6 +98,8 @@ struct endpoint endpoint_open(struct fi_info *info, enum family family, void *me
     struct endpoint endpoint = {0};
     struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = 2};
     struct fi_cq_attr cq_attr = {.format = FI_CQ_FORMAT_TAGGED, .size = COMPLETION_QUEUE_SIZE};
+    if (family == AWAITED_MESSAGES)
+        cq_attr.wait_obj = FI_WAIT_UNSPEC;
     TRY(fi_fabric(info->fabric_attr, &endpoint.fabric, NULL));
     TRY(fi_domain(endpoint.fabric, info, &endpoint.domain, NULL));
     TRY(fi_av_open(endpoint.domain, &av_attr, &endpoint.av, NULL));
@@ -125,9 +127,10 @@ static _Noreturn void report_error(const struct endpoint *endpoint) {
          fi_cq_strerror(endpoint->cq, error.prov_errno, error.err_data, text, sizeof text));
 }
 
-size_t endpoint_poll(const struct endpoint *endpoint) {
-    struct fi_cq_tagged_entry entries[COMPLETIONS_PER_READ];
-    ssize_t count = fi_cq_read(endpoint->cq, entries, COMPLETIONS_PER_READ);
+size_t endpoint_read(const struct endpoint *endpoint, struct fi_cq_tagged_entry *entries, int milliseconds) {
+    ssize_t count = milliseconds
+                        ? fi_cq_sread(endpoint->cq, entries, COMPLETIONS_PER_READ, NULL, milliseconds)
+                        : fi_cq_read(endpoint->cq, entries, COMPLETIONS_PER_READ);
     if (count > 0)
         return (size_t)count;
     if (count == -FI_EAVAIL)
@@ -135,6 +138,11 @@ size_t endpoint_poll(const struct endpoint *endpoint) {
     if (count != -FI_EAGAIN)
         require_fabric(count, "fi_cq_read");
     return 0;
+}
+
+size_t endpoint_poll(const struct endpoint *endpoint) {
+    struct fi_cq_tagged_entry entries[COMPLETIONS_PER_READ];
+    return endpoint_read(endpoint, entries, 0);
 }
 
 void endpoint_close(const struct endpoint *endpoint) {

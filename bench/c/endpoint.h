@@ -7,6 +7,8 @@
 
 #define TRY(call) require_fabric(call, #call)
 
+enum { COMPLETIONS_PER_READ = 16 };
+
 struct name {
     char bytes[256];
 };
@@ -53,5 +55,9 @@ void endpoint_exchange_names(struct endpoint *endpoint, const struct pair *pair)
 
 /* Makes progress, and returns how many operations completed. Fails if one has failed. */
 size_t endpoint_poll(const struct endpoint *endpoint);
+
+/* This is like endpoint_poll, but also gives up to COMPLETIONS_PER_READ entries. An endpoint for
+ * AWAITED_MESSAGES can sleep for some milliseconds until the first comes. */
+size_t endpoint_read(const struct endpoint *endpoint, struct fi_cq_tagged_entry *entries, int milliseconds);
 
 void endpoint_close(const struct endpoint *endpoint);

@@ -108,7 +108,7 @@ static const struct option flags[] = {
     {0},
 };
 
-static size_t parse_count(const char *flag, const char *text, size_t least, size_t most) {
+size_t parse_count(const char *flag, const char *text, size_t least, size_t most) {
     char *end = NULL;
     size_t count = strtoul(text, &end, 10);
     size_t unit = strcmp(end, "K") == 0 ? 1024 : strcmp(end, "M") == 0 ? MIB : 1;
@@ -117,7 +117,7 @@ static size_t parse_count(const char *flag, const char *text, size_t least, size
     return count * unit;
 }
 
-static double parse_seconds(const char *text) {
+double parse_seconds(const char *text) {
     char *end = NULL;
     double seconds = strtod(text, &end);
     if (*end || !(seconds > 0 && seconds <= 3600))
@@ -134,7 +134,7 @@ static void parse_two(const char *flag, char *text, const char *parts[2]) {
     parts[1] = comma + 1;
 }
 
-static void parse_cpus(char *text, int cpus[2]) {
+void parse_cpus(char *text, int cpus[2]) {
     const char *parts[2];
     parse_two("--cpus", text, parts);
     cpus[0] = (int)parse_count("--cpus", parts[0], 0, CPU_SETSIZE - 1);

@@ -7,8 +7,9 @@
 /* An operation is what gets timed. */
 enum operation { ROUND_TRIP, STREAM, WRITE, READ, FETCH_ADD, ADD, BARRIER, ALLREDUCE, ALLTOALL };
 
-/* A family is the operations that one backend can be opened for. */
-enum family { MESSAGES, RMA, ATOMICS, COLLECTIVES, DEVICE_MESSAGES };
+/* A family is the operations that one backend can be opened for. A process can sleep until awaited messages
+ * complete. */
+enum family { MESSAGES, AWAITED_MESSAGES, RMA, ATOMICS, COLLECTIVES, DEVICE_MESSAGES };
 
 /* A measurement is what gets reported. */
 enum measurement {
@@ -62,6 +63,11 @@ struct plan {
 };
 
 struct plan options_parse(int argc, char **argv);
+
+/* These three parse the value of one option, and end the program if it is not valid. */
+size_t parse_count(const char *flag, const char *text, size_t least, size_t most);
+double parse_seconds(const char *text);
+void parse_cpus(char *text, int cpus[2]);
 
 enum family options_family(const struct options *options);
 

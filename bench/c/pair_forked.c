@@ -6,22 +6,11 @@
 #include "support.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-static void enter_network(const char *name) {
-    char path[PATH_MAX];
-    (void)snprintf(path, sizeof path, "/run/netns/%s", name);
-    int file = open(path, O_RDONLY);
-    require(file >= 0 && setns(file, CLONE_NEWNET) == 0 && close(file) == 0, path);
-}
 
 /* Exits at the first failure. The survivor would spin for ever, but gets its parent-death signal. */
 static _Noreturn void supervise(void) {
@@ -45,7 +34,7 @@ struct pair pair_start(const struct plan *plan) {
         if (!process_fork())
             continue;
         if (plan->namespaces[rank])
-            enter_network(plan->namespaces[rank]);
+            process_enter_network(plan->namespaces[rank]);
         process_pin(plan->cpus[rank] == ANY_CPU ? process_allowed_cpu((int)rank) : plan->cpus[rank]);
         return (struct pair){.rank = rank, .member = rank, .members = 2, .socket = sockets[rank]};
     }

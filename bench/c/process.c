@@ -4,8 +4,11 @@
 #include "options.h"
 #include "support.h"
 
+#include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -23,6 +26,13 @@ bool process_fork(void) {
     if (getppid() != parent)
         exit(STATUS_FAILED);
     return true;
+}
+
+void process_enter_network(const char *name) {
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "/run/netns/%s", name);
+    int file = open(path, O_RDONLY);
+    require(file >= 0 && setns(file, CLONE_NEWNET) == 0 && close(file) == 0, path);
 }
 
 int process_allowed_cpu(int index) {

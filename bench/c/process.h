@@ -1,10 +1,13 @@
-/* Starts processes, and chooses their CPUs. */
+/* Starts processes, and chooses their networks and CPUs. */
 #pragma once
 
 #include <stdbool.h>
 
 /* Forks, and returns true in the child, which ends when its parent does. */
 bool process_fork(void);
+
+/* Enters the network namespace that ip-netns knows by this name. */
+void process_enter_network(const char *name);
 
 /* Returns the CPU at `index` among those that this process may use, or ANY_CPU if there are too few. */
 int process_allowed_cpu(int index);

@@ -35,9 +35,13 @@ static int ascending(const void *left, const void *right) {
     return (difference > 0) - (difference < 0);
 }
 
-double median(double *values, size_t count) {
+double percentile(double *values, size_t count, size_t per_cent) {
     qsort(values, count, sizeof *values, ascending);
-    return values[count / 2];
+    return values[count * per_cent / 100];
+}
+
+double median(double *values, size_t count) {
+    return percentile(values, count, 50);
 }
 
 static void *map(size_t bytes, int sharing) {

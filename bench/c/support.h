@@ -14,7 +14,8 @@ void require(int succeeded, const char *call);
 
 double seconds_now(void);
 
-/* This sorts the values. */
+/* These two sort the values. `per_cent` is below 100. */
+double percentile(double *values, size_t count, size_t per_cent);
 double median(double *values, size_t count);
 
 /* The memory is zeroed, page-aligned and already resident, so that no measurement pays for the page faults.

@@ -79,7 +79,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--seconds",
         type=float,
         default=0.1,
-        help="timed in each run (%(default)s); ten times that under loss, and a fifth in a sweep",
+        help="timed in each run (%(default)s); ten times that or more on a bad network, and a fifth in a sweep",
     )
     parser.add_argument("--cpus", metavar="A,B", help="where the two processes run (the first two allowed)")
     parser.add_argument(
@@ -168,8 +168,8 @@ def _plot(results: Results, folder: Path) -> str:
 def _prepare(suite: Suite, notes: list[str]) -> Suite:
     """Builds the programs. Returns the suite without the contenders that cannot run, and says why in `notes`."""
     for column in suite.columns:
-        if column.loss_percent is not None and (obstacle := hosts.obstacle(column.loss_percent)):
-            notes.append(f"SKIPPED: cannot make two hosts here: {obstacle}")
+        if column.network and (obstacle := hosts.obstacle(column.network)):
+            notes.append(f"SKIPPED: cannot make the hosts here: {obstacle}")
             return replace(suite, contenders=())
     missing = {each.name: file for each in suite.contenders for file in each.needs if not file.exists()}
     notes += [f"SKIPPED {name}: there is no {file}" for name, file in missing.items()]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from . import hosts, machine
 from .markdown import Row, aligned_table, figure, size_name
 from .options import parse_options
-from .places import SCRIPTS, TOOLS
+from .places import TOOLS
 from .programs import GPU
 
 _TITLES = {"device": "rsfab", "by-hand": "By hand", "host": "From host memory", "bare": "Bare copy"}
@@ -36,7 +36,7 @@ class Figures:
 def _measure(options: argparse.Namespace, spans_hosts: bool) -> Figures:
     command = [str(GPU.path), str(options.seconds)]
     if spans_hosts:
-        command = [str(SCRIPTS / "two-hosts"), *command, *hosts.NAMES]
+        command = hosts.VETH_PAIR.around([*command, *hosts.VETH_PAIR.names])
     libraries = [str(TOOLS / "libfabric" / "lib"), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     environment = {
         **os.environ,
@@ -89,7 +89,7 @@ def main() -> int:
     )
     GPU.build()
     for where, spans_hosts, yardstick in (("On one host", False, "bare"), ("Between hosts", True, "host")):
-        if spans_hosts and (reason := hosts.obstacle(0)):
+        if spans_hosts and (reason := hosts.obstacle(hosts.VETH_PAIR)):
             sys.exit(f"bench/gpu: there are no pretend hosts here: {reason}")
         figures = _measure(options, spans_hosts)
         print(f"{where}, with {figures.gpus}, in {machine.description()}:\n\n{_table(figures, yardstick)}\n")

@@ -1,33 +1,48 @@
-"""Runs commands on two pretend hosts, which are made afresh for each run by scripts/two-hosts."""
+"""Runs commands on pretend hosts, which are made afresh for each run by scripts/two-hosts."""
 
+import shlex
+import string
 import subprocess
+from dataclasses import dataclass
 from functools import cache
 
 from .places import SCRIPTS
 
 INTERFACE = "eth0"
-NAMES = ("host-a", "host-b")
 
 
-def _rig(loss_percent: float) -> list[str]:
-    return [str(SCRIPTS / "two-hosts"), "--loss", f"{loss_percent:g}"]
+@dataclass(frozen=True)
+class Network:
+    """Some hosts, and the options of scripts/two-hosts that say what joins them."""
+
+    options: str = ""
+    count: int = 2
+
+    @property
+    def names(self) -> list[str]:
+        return [f"host-{letter}" for letter in string.ascii_lowercase[: self.count]]
+
+    def around(self, command: list[str]) -> list[str]:
+        return [str(SCRIPTS / "two-hosts"), "--count", str(self.count), *shlex.split(self.options), *command]
+
+    def across(self, command: list[str]) -> list[str]:
+        """Makes a benchmark's command run with one process on each of two hosts."""
+        return self.around([*command, "--netns", ",".join(self.names)])
+
+    def on_first(self, command: list[str]) -> list[str]:
+        """Makes an MPI launcher run on the first host and under its name, as in a batch job."""
+        first = self.names[0]
+        renamed = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', first]
+        return self.around(["ip", "netns", "exec", first, *renamed, *command])
 
 
-def across(loss_percent: float, command: list[str]) -> list[str]:
-    """Makes a benchmark's command run with one process on each host."""
-    return [*_rig(loss_percent), *command, "--netns", ",".join(NAMES)]
-
-
-def on_first(loss_percent: float, command: list[str]) -> list[str]:
-    """Makes an MPI launcher run on the first host and under its name, as in a batch job."""
-    renamed = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', NAMES[0]]
-    return [*_rig(loss_percent), "ip", "netns", "exec", NAMES[0], *renamed, *command]
+VETH_PAIR = Network()
 
 
 @cache
-def obstacle(loss_percent: float) -> str | None:
+def obstacle(network: Network) -> str | None:
     """Returns why the hosts cannot be made here, if they cannot."""
-    done = subprocess.run([*_rig(loss_percent), "true"], capture_output=True, text=True, check=False)
+    done = subprocess.run(network.around(["true"]), capture_output=True, text=True, check=False)
     if done.returncode == 0:
         return None
     return done.stderr.strip().partition("\n")[0] or f"exit status {done.returncode}"

@@ -1,10 +1,12 @@
-"""Defines the parts of a suite. The suites themselves are in suites.py."""
+"""Defines the parts of a suite. The suites themselves are in suites.py and ethernet.py."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from .hosts import Network
 from .mpi import Hydra, OpenMpi
 from .programs import FABRIC, Program
 
@@ -45,7 +47,22 @@ class Unit:
 
     def advantage(self, ours: float, theirs: float) -> float:
         """Returns how many times better `ours` is."""
-        return ours / theirs if self.more_is_better else theirs / ours
+        if ours == theirs:
+            return 1
+        dividend, divisor = (ours, theirs) if self.more_is_better else (theirs, ours)
+        return dividend / divisor if divisor else math.inf
+
+
+MILLISECONDS = Unit("ms", more_is_better=False)
+MICROSECONDS = Unit("us", more_is_better=False)
+NANOSECONDS = Unit("ns", more_is_better=False)
+MESSAGE_RATE = Unit("M/s", more_is_better=True)
+BANDWIDTH = Unit("GB/s", more_is_better=True)
+GOODPUT = Unit("MB/s", more_is_better=True)
+MEMORY = Unit("MiB", more_is_better=False)
+BYTES = Unit("B", more_is_better=False)
+PER_CENT = Unit("%", more_is_better=False)
+SHARE = Unit("%", more_is_better=True)
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,22 @@ class Growth:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """A target: at least this many times the subject's own figure in another column."""
+
+    base: "Column"
+    least: float
+
+
+@dataclass(frozen=True)
+class Band:
+    """A target: between these two figures, whatever the rivals do."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Column:
     """One measurement, which the benchmark program takes when it is given `arguments`."""
 
@@ -78,10 +111,12 @@ class Column:
     title: str
     unit: Unit
     arguments: str
-    target: Ratio | Ceiling | Growth | None = None
-    # The link between two hosts drops this share of its packets. None keeps both processes on one host.
-    loss_percent: float | None = None
-    # Only an MPI can run more than two.
+    target: Ratio | Ceiling | Growth | Gain | Band | None = None
+    # None keeps the processes on one host.
+    network: Network | None = None
+    # Where `arguments` give several figures, this names the column's. Columns that differ only here share a run.
+    figure: str | None = None
+    # An MPI launches this many.
     ranks: int = 2
     # A column that is one step of a sweep has its message size here, in bytes.
     size: int | None = None

@@ -44,7 +44,9 @@ class Figures:
 def _launch(options: argparse.Namespace, rails: int, measurements: Sequence[str]) -> list[float]:
     arguments = " + ".join(f"{each} --unchecked" for each in measurements).split()
     standin = [str(SCRIPTS / "standin"), "--modelled", "--adapters", str(max(_RAILS))]
-    command = hosts.across(0, [*standin, str(FABRIC.path), *arguments, "--seconds", str(options.seconds)])
+    command = hosts.VETH_PAIR.across(
+        [*standin, str(FABRIC.path), *arguments, "--seconds", str(options.seconds)]
+    )
     environment = {
         **os.environ,
         # The other builds of libfabric link the real libibverbs.
@@ -131,7 +133,7 @@ def main() -> int:
         "idle processors, `make` and `scripts/setup test`.",
         statistic="best",
     )
-    if reason := hosts.obstacle(0):
+    if reason := hosts.obstacle(hosts.VETH_PAIR):
         sys.exit(f"bench/modelled: there are no pretend hosts here: {reason}")
     load = os.getloadavg()[0]
     FABRIC.build()

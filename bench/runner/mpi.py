@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from . import hosts
+from .hosts import Network
 from .places import PLUGIN_FOLDER, SCRIPTS, TOOLS
 
 # Each rank pins itself to one of this many.
@@ -43,14 +43,14 @@ class OpenMpi:
 
     transport: str
 
-    def launcher(self, ranks: int, *, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
+    def launcher(self, ranks: int, *, network: Network | None, exported: Iterable[str]) -> list[str]:
         command = [str(TOOLS / "openmpi5" / "bin" / "mpiexec"), "-n", str(ranks)]
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         command += ["--mca", "mpi_yield_when_idle", str(int(ranks > CPUS)), *shlex.split(self.transport)]
-        if spans_hosts:
-            command += ["-H", ",".join(f"{name}:{ranks // 2}" for name in hosts.NAMES)]
+        if network:
+            command += ["-H", ",".join(f"{name}:{ranks // network.count}" for name in network.names)]
             command += ["--prtemca", "plm_ssh_agent", str(SCRIPTS / "on-host")]
-            # A setting tried from the shell must reach the second host too.
+            # A setting tried from the shell must reach the other hosts too.
             inherited = [name for name in os.environ if name.startswith("FI_RSFAB_")]
             command += [word for name in dict.fromkeys([*exported, *inherited]) for word in ("-x", name)]
         return command
@@ -62,8 +62,8 @@ class Hydra:
 
     program: Path
 
-    def launcher(self, ranks: int, *, spans_hosts: bool, exported: Iterable[str]) -> list[str]:
-        if spans_hosts:
+    def launcher(self, ranks: int, *, network: Network | None, exported: Iterable[str]) -> list[str]:
+        if network:
             raise NotImplementedError("no suite runs Hydra on two hosts")
         local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
         return [str(self.program), *local, "-n", str(ranks)]

@@ -22,6 +22,10 @@ _TIMING = (
     "traffic.c",
 )
 _COUNTING = ("count.c", "pair_forked.c", "verbs_tap.c")
+_ETHERNET = tuple(
+    f"ethernet/{name}.c"
+    for name in ("alltoall", "crowd", "main", "ping_pong", "port", "settings", "streams", "tcp_flow")
+)
 _OVER_LIBFABRIC = ("addresses.c", "backend_fabric.c", "endpoint.c", "group.c", "idle.c")
 
 
@@ -32,6 +36,8 @@ class Program:
     libraries: tuple[str, ...] = ()
     # This MPI's compiler builds the program. The name is one that scripts/mpi knows.
     mpi: str | None = None
+    # If set, the program puts its processes on the pretend hosts without being told their names.
+    finds_hosts: bool = False
 
     @property
     def path(self) -> Path:
@@ -39,7 +45,7 @@ class Program:
 
     def build(self) -> None:
         """Compiles the program unless it is newer than every source."""
-        changed = max(file.stat().st_mtime for file in (*SOURCES.iterdir(), Path(__file__)))
+        changed = max(file.stat().st_mtime for file in (*SOURCES.rglob("*"), Path(__file__)))
         if self.path.exists() and self.path.stat().st_mtime > changed:
             return
         PROGRAMS.mkdir(parents=True, exist_ok=True)
@@ -65,6 +71,9 @@ class Script(Program):
 APPLICATION = Script("application", ())
 # It is linked with no rpath, so that LD_LIBRARY_PATH picks the libfabric core.
 FABRIC = Program("fabric", (*_TIMING, *_OVER_LIBFABRIC, "pair_forked.c"), ("-lfabric",))
+ETHERNET = Program(
+    "ethernet", (*_ETHERNET, "endpoint.c", "pair_forked.c", "payload.c"), ("-lfabric",), finds_hosts=True
+)
 FLOOR = Program("floor", (*_TIMING, "backend_floor.c", "pair_forked.c"))
 OPEN_MPI = Program("openmpi5", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
 MPICH = Program("mpich", OPEN_MPI.sources, mpi="mpich")

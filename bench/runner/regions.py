@@ -6,6 +6,7 @@ A region names its kind and its suites, and the text between the two marks is re
     <!-- /bench -->
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -46,7 +47,7 @@ def _is_loss(comparison: Comparison) -> bool:
 
 
 def _ratio(comparison: Comparison | None) -> str:
-    if comparison is None:
+    if comparison is None or math.isinf(comparison.ratio):
         return ""
     text = f"{comparison.ratio:,.2f}x"
     return f"**{text}**" if _is_loss(comparison) else text

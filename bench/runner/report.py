@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from . import markdown
-from .model import Ceiling, Column, Contender, Growth, Ratio, Role, Suite
+from .model import Band, Ceiling, Column, Contender, Gain, Growth, Ratio, Role, Suite
 from .placement import TOLERANCE
 from .rounds import Cell, Results, enough_samples
 from .sample import Failure
@@ -48,6 +48,11 @@ class _Comparison:
             if ratios:
                 self.by_round = f"{median(ratios):,.2f} ({min(ratios):,.2f} to {max(ratios):,.2f})"
 
+    def _over(self, base: Column) -> float | None:
+        """Divides the subject's figure by its own in another column."""
+        theirs = _Comparison(self._results, base)._ours
+        return self._ours / theirs if self._ours is not None and theirs else None
+
     @property
     def verdict(self) -> str:
         match self._target:
@@ -57,9 +62,16 @@ class _Comparison:
             case Ceiling(limit):
                 goal = f"under {limit:g}"
                 met = None if self._ours is None else self._ours < limit
+            case Band(low, high):
+                goal = f"{low:g} to {high:g}"
+                met = None if self._ours is None else low <= self._ours <= high
+            case Gain(base, least):
+                gain = self._over(base)
+                met = None if gain is None else gain >= least
+                goal = f'at least {least:g}x "{base.title}"'
+                goal += f" (is {gain:.2f}x)" if gain else ""
             case Growth(base, most):
-                theirs = _Comparison(self._results, base)._ours
-                growth = self._ours / theirs if self._ours and theirs else None
+                growth = self._over(base)
                 met = None if growth is None else growth <= most
                 goal = f'at most {most:g}x "{base.title}"'
                 goal += f" (is {growth:.2f}x)" if growth else ""

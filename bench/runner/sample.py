@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 
-from . import hosts, mpi
+from . import mpi
 from .model import Column, Contender
 from .places import SCRIPTS
 
@@ -116,7 +116,7 @@ class Run:
 
     @property
     def _program(self) -> list[str]:
-        arguments = shlex.split(" + ".join(column.arguments for column in self.columns))
+        arguments = shlex.split(" + ".join(dict.fromkeys(column.arguments for column in self.columns)))
         # A launcher may have narrowed a rank's CPUs, so that the program cannot choose as the others do.
         cpus = self.cpus or ",".join(map(str, sorted(os.sched_getaffinity(0))[: mpi.CPUS]))
         pinning = ["--cpus", cpus] if self.cpus or self.contender.mpi else []
@@ -124,15 +124,17 @@ class Run:
 
     @property
     def _command(self) -> list[str]:
-        loss = self.columns[0].loss_percent
-        ranks = self.columns[0].ranks
-        if not self.contender.mpi:
-            return self._program if loss is None else hosts.across(loss, self._program)
-        launcher = self.contender.mpi.launcher(
-            ranks, spans_hosts=loss is not None, exported=self.contender.environment
-        )
-        job = [*launcher, *self._program]
-        return job if loss is None else hosts.on_first(loss, job)
+        network = self.columns[0].network
+        if self.contender.mpi:
+            ranks = self.columns[0].ranks
+            launcher = self.contender.mpi.launcher(
+                ranks, network=network, exported=self.contender.environment
+            )
+            job = [*launcher, *self._program]
+            return network.on_first(job) if network else job
+        if not network:
+            return self._program
+        return (network.around if self.contender.program.finds_hosts else network.across)(self._program)
 
     def as_shell(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.contender.environment.items()]
@@ -151,6 +153,11 @@ class Run:
         if done.returncode != 0 and not stalled:
             return (Unsupported if done.returncode == _STATUS_UNSUPPORTED else Failure)(_reason(done))
         results = [fields for fields in map(_fields, done.stdout.splitlines()) if "value" in fields]
+        is_one_measurement = self.columns[0].figure is not None
+        if is_one_measurement:
+            results = [
+                each for column in self.columns for each in results if each.get("figure") == column.figure
+            ]
         provider = "mpi" if self.contender.mpi else self.contender.name
         expected = [(provider, column.unit.symbol) for column in self.columns]
         if [(each.get("provider"), each.get("unit")) for each in results] != expected:
@@ -158,6 +165,7 @@ class Run:
         if path := self.contender.stats_path:
             if stalled:
                 return Failure("stalled, so there are no stats lines to prove the path")
-            if shortfall := _unproven(done.stderr, path, sum(int(each["messages"]) for each in results)):
+            counts = [int(each["messages"]) for each in results]
+            if shortfall := _unproven(done.stderr, path, counts[0] if is_one_measurement else sum(counts)):
                 return Failure(shortfall)
         return [_sample(each, stalled=stalled) for each in results]

@@ -6,18 +6,27 @@ from pathlib import Path
 
 from . import contenders as who
 from .contenders import Lineup, Rsfab
+from .ethernet import ethernet_suites
+from .hosts import VETH_PAIR, Network
 from .markdown import size_name
-from .model import Ceiling, Column, Growth, Ratio, Role, Suite, Unit
-
-MILLISECONDS = Unit("ms", more_is_better=False)
-MICROSECONDS = Unit("us", more_is_better=False)
-NANOSECONDS = Unit("ns", more_is_better=False)
-MESSAGE_RATE = Unit("M/s", more_is_better=True)
-BANDWIDTH = Unit("GB/s", more_is_better=True)
-GOODPUT = Unit("MB/s", more_is_better=True)
-MEMORY = Unit("MiB", more_is_better=False)
-BYTES = Unit("B", more_is_better=False)
-PER_CENT = Unit("%", more_is_better=False)
+from .model import (
+    BANDWIDTH,
+    BYTES,
+    GOODPUT,
+    MEMORY,
+    MESSAGE_RATE,
+    MICROSECONDS,
+    MILLISECONDS,
+    NANOSECONDS,
+    PER_CENT,
+    Ceiling,
+    Column,
+    Growth,
+    Ratio,
+    Role,
+    Suite,
+    Unit,
+)
 
 Columns = tuple[Column, ...]
 
@@ -43,10 +52,10 @@ _LOSS_COLUMNS = (
         MICROSECONDS,
         "latency --lossy",
         Ratio(1.5),
-        loss_percent=1,
+        Network("--loss 1"),
     ),
-    Column("loss-1", "Mixed stream at 1% loss", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=1),
-    Column("loss-5", "Mixed stream at 5% loss", GOODPUT, "mixed --lossy", Ratio(2), loss_percent=5),
+    Column("loss-1", "Mixed stream at 1% loss", GOODPUT, "mixed --lossy", Ratio(2), Network("--loss 1")),
+    Column("loss-5", "Mixed stream at 5% loss", GOODPUT, "mixed --lossy", Ratio(2), Network("--loss 5")),
 )
 _MEMORY_COLUMNS = (Column("resident", "Resident memory", MEMORY, "memory", Ceiling(4)),)
 _STARTUP_COLUMNS = (Column("startup", "fi_getinfo to the first reply", MILLISECONDS, "startup"),)
@@ -76,7 +85,7 @@ def _usual(prefix: str, target: Ratio | None, exceptions: Mapping[str, Ratio] | 
 
 
 def _between_hosts(columns: Iterable[Column]) -> Columns:
-    return tuple(replace(each, name=f"network-{each.name}", loss_percent=0) for each in columns)
+    return tuple(replace(each, name=f"network-{each.name}", network=VETH_PAIR) for each in columns)
 
 
 def _touched(columns: Iterable[Column]) -> Columns:
@@ -388,6 +397,7 @@ def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
         _computing_suites,
         _application_suites,
         _ucx_suites,
+        ethernet_suites,
         _sweep_suites,
         _scale_suites,
     )
