@@ -22,8 +22,8 @@ pub use crate::transport::{
 /// The reliable datagram protocol.
 pub mod datagram {
     pub use crate::transport::datagram::{
-        ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Event, Goodbyes, MICROSECOND,
-        MILLISECOND, NEVER, Time, Wire,
+        Arrival, ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Event, Goodbyes, MAIN_PORT,
+        MICROSECOND, MILLISECOND, NEVER, Route, Sent, SourcePort, Time, Wire,
     };
 }
 

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::settings::Paths;
 use rsfab::simulation::datagram::{
-    ByCarrier, Capacity, Carrier, Config, DatagramEngine, MILLISECOND, Time, Wire,
+    Arrival, ByCarrier, Capacity, Carrier, Config, DatagramEngine, MILLISECOND, Sent, SourcePort, Time, Wire,
 };
 use rsfab::simulation::packet::Packet;
 use rsfab::simulation::{Directory, Process, RawFrame};
@@ -42,9 +42,9 @@ impl Wire for Outbox {
         "is the network cut?"
     }
 
-    fn send(&mut self, to: By, packets: &[Packet<'_>]) -> bool {
+    fn send(&mut self, to: By, _: SourcePort, packets: &[Packet<'_>]) -> Sent {
         self.0.extend(packets.iter().map(|packet| (to, [packet.head(), packet.body].concat())));
-        true
+        Sent::Taken
     }
 
     fn mtu(&mut self, _: By) -> usize {
@@ -66,7 +66,7 @@ fn name_of(rank: Rank) -> Name {
 
 fn side(rank: Rank, seed: u64) -> Side {
     let config = Config {
-        process: Process { pid: rank as u32, host: "simulated".into() },
+        process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
         receive_capacity: ByCarrier::from_fn(|_| Capacity::Bytes(1 << 20)),
         arena: None,
         checked: false,
@@ -89,7 +89,15 @@ fn settle(seed: u64, mut delay: impl FnMut(Carrier, Time) -> Option<Time>) -> [O
     for now in (0..4 * SECOND).step_by(MILLISECOND as usize) {
         for (rank, Side { engine, directory, outbox }) in sides.iter_mut().enumerate() {
             for (_, _, by, bytes) in under_way.extract_if(.., |(due, to, ..)| *due <= now && *to == rank) {
-                engine.receive(outbox, now, by, &bytes, directory, &mut Deliver { deliver: ignore });
+                engine.receive(
+                    outbox,
+                    now,
+                    by,
+                    Arrival::UNKNOWN,
+                    &bytes,
+                    directory,
+                    &mut Deliver { deliver: ignore },
+                );
             }
             engine.advance(outbox, now, directory);
             for (by, bytes) in outbox.0.drain(..) {

@@ -4,6 +4,8 @@
 #[cfg(test)]
 mod carriers;
 pub mod engine;
+#[cfg(test)]
+mod ethernet;
 pub mod footprint;
 pub mod gpcnet;
 pub mod incast;
@@ -16,6 +18,8 @@ mod refusals;
 pub mod seeds;
 #[cfg(test)]
 mod siblings;
+#[cfg(test)]
+mod stream;
 pub mod trial;
 mod world;
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsfab::simulation::datagram::MICROSECOND;
+use rsfab::simulation::datagram::{Arrival, MICROSECOND};
 use rsfab::simulation::packet::{self, HEADER_LEN};
 
 use crate::network::Datagram;
@@ -60,7 +60,7 @@ impl Damage {
             Self::FlipInHeader { index, mask } => bytes[usize::from(index) % HEADER_LEN] ^= mask,
             Self::Body { kind, body } => {
                 bytes.splice(HEADER_LEN.., body);
-                bytes[1] = kind % 11;
+                bytes[1] = kind % 16;
             }
             Self::Replace(other) => bytes = other,
         }
@@ -78,7 +78,7 @@ struct Conversation {
 pub fn run(script: &[u8]) {
     let mut script = Unstructured::new(script);
     let (checked, wraps, is_open) = script.arbitrary().unwrap_or_default();
-    let setup = Setup { mtu: 1472, buffer: 4 << 20, slots: None, wavers: false, checked, wraps };
+    let setup = Setup { buffer: 4 << 20, checked, wraps, ..Setup::USUAL };
     let nodes = [0, 1].map(|rank| Node::new(rank, setup, rank as u64));
     let mut conversation = Conversation { nodes, under_way: Vec::new(), checked };
     conversation.take(Step::Send { from: 0, len: 1 });
@@ -108,8 +108,9 @@ impl Conversation {
                 node.stream(to, 2, &vec![0x5a; len.into()]);
             }
             Step::Pass(most) => {
-                for Datagram { from, to, bytes } in self.under_way.drain(..count.min(most.into())) {
-                    self.nodes[to].receive(from, &bytes, |_, _| {});
+                for Datagram { from, to, bytes, .. } in self.under_way.drain(..count.min(most.into())) {
+                    let arrival = Arrival { at: Some(self.nodes[to].now), is_marked: most % 8 == 0 };
+                    self.nodes[to].receive(from, arrival, &bytes, |_, _| {});
                 }
             }
             Step::Lose(index) if count > 0 => _ = self.under_way.remove(usize::from(index) % count),
@@ -122,7 +123,7 @@ impl Conversation {
             }
             Step::Tick => {
                 for node in &mut self.nodes {
-                    node.engine.tick(node.now, Duration::from_secs(1), &mut node.directory);
+                    node.tick(Duration::from_secs(1));
                 }
             }
         }
@@ -136,7 +137,7 @@ impl Conversation {
     }
 
     fn damage(&mut self, index: usize, damage: Damage) {
-        let Datagram { from, to, bytes: original } = &self.under_way[index];
+        let Datagram { from, to, bytes: original, .. } = &self.under_way[index];
         // A fuzzer can forge a checksum when it writes the whole datagram.
         let is_detectable = self.checked && !matches!(damage, Damage::Replace(_));
         let bytes = damage.apply(original);
@@ -145,7 +146,8 @@ impl Conversation {
             || packet::addressee(&bytes) != Some(id_of(*to));
         let node = &mut self.nodes[*to];
         let dropped = node.counts().dropped_packets;
-        node.receive(*from, &bytes, |_, _| assert!(!must_drop, "a bad datagram was delivered"));
+        let arrival = Arrival { at: Some(node.now), is_marked: false };
+        node.receive(*from, arrival, &bytes, |_, _| assert!(!must_drop, "a bad datagram was delivered"));
         if must_drop {
             assert_eq!(node.counts().dropped_packets, dropped + 1, "a bad datagram was not counted");
             assert!(!node.directory.has_failed_sessions(), "a bad datagram failed a peer");

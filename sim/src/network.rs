@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rsfab::simulation::datagram::Time;
+use rsfab::simulation::datagram::{SourcePort, Time};
 
 use crate::Rank;
 
@@ -15,6 +15,9 @@ const LONGEST_BURST: u32 = 10;
 pub(crate) struct Datagram {
     pub from: Rank,
     pub to: Rank,
+    pub port: SourcePort,
+    /// A switch has given it ECN's mark of congestion.
+    pub is_marked: bool,
     pub bytes: Vec<u8>,
 }
 
@@ -28,6 +31,8 @@ pub(crate) struct Topology {
     pub hop_delay: Time,
     /// The bytes that each switch port holds.
     pub queue: usize,
+    /// A port marks the datagrams that find more than so many bytes before them.
+    pub marks_above: Option<usize>,
 }
 
 impl Topology {
@@ -59,6 +64,8 @@ pub(crate) struct Faults {
     pub lateness: Time,
     /// Bursts of loss start at this rate, and lose at most [`LONGEST_BURST`] datagrams.
     pub bursts: f64,
+    /// An adapter holds what arrives until its next interrupt, and has one this often.
+    pub interrupt_interval: Time,
     /// Longer datagrams vanish.
     pub silent_mtu: Option<usize>,
     pub partitions: Vec<Partition>,
@@ -95,10 +102,10 @@ impl Network {
     }
 
     /// Queues a datagram on the link that is number `hop` on its route.
-    pub(crate) fn forward(&mut self, now: Time, datagram: &Datagram, hop: usize) -> Hop {
+    pub(crate) fn forward(&mut self, now: Time, datagram: &mut Datagram, hop: usize) -> Hop {
         let Topology { hosts, ranks_per_host, hosts_per_leaf, spines, hop_delay, queue, .. } = self.topology;
         let [source, target] = [datagram.from, datagram.to].map(|rank| rank / ranks_per_host);
-        let flow = (datagram.from << 16 | datagram.to) as u64;
+        let flow = (datagram.from << 24 | datagram.to << 8) as u64 | u64::from(datagram.port);
         let spine = Rng::with_seed(self.salt ^ flow).u64(..spines as u64) as usize;
         let trunk = |host| 2 * (hosts + host / hosts_per_leaf * spines + spine);
         let route: &[usize] = if source / hosts_per_leaf == target / hosts_per_leaf {
@@ -113,6 +120,8 @@ impl Network {
             self.overflows += 1;
             return Hop::Dropped;
         }
+        let marks = |above| self.idle_at[route[hop]] > now + self.topology.time_for(above);
+        datagram.is_marked |= hop > 0 && self.topology.marks_above.is_some_and(marks);
         self.idle_at[route[hop]] = sent_at;
         if hop + 1 == route.len() { Hop::Host(sent_at + hop_delay) } else { Hop::Switch(sent_at + hop_delay) }
     }
@@ -151,6 +160,8 @@ impl Network {
             }
         }
         let delay = if random.f64() < faults.reordering { random.u64(..=faults.lateness) } else { 0 };
-        arrive(now + delay, datagram);
+        // The hosts' clocks are not in step.
+        let interval = (faults.interrupt_interval * (64 + datagram.to as Time % 8) / 64).max(1);
+        arrive((now + delay).next_multiple_of(interval), datagram);
     }
 }

@@ -1,11 +1,14 @@
 //! One endpoint: the engine, driven as the UDP path drives it.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::error::Failure;
 use rsfab::settings::Paths;
 use rsfab::simulation::datagram::{
-    ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Goodbyes, Time, Wire,
+    Arrival, ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Goodbyes, Sent, SourcePort, Time,
+    Wire,
 };
 use rsfab::simulation::packet::Packet;
 use rsfab::simulation::{
@@ -41,6 +44,21 @@ pub(crate) struct Setup {
     pub checked: bool,
     /// Streams start just short of the end of their 48 bits.
     pub wraps: bool,
+    /// Senders heed delay, and take their links to have this speed.
+    pub megabits: Option<u32>,
+}
+
+impl Setup {
+    /// Ethernet, with Linux's usual socket buffers.
+    pub(crate) const USUAL: Self = Self {
+        mtu: 1472,
+        buffer: 416 << 10,
+        slots: None,
+        wavers: false,
+        checked: false,
+        wraps: false,
+        megabits: Some(25_000),
+    };
 }
 
 /// A node's wire. What it sends waits in [`Self::sent`] for the world to take.
@@ -49,6 +67,7 @@ pub(crate) struct Socket {
     mtu: usize,
     /// Datagrams may have this length for now, if it is not 0.
     long_mtu: usize,
+    megabits: Option<u32>,
     /// What the send buffer still takes. Like the kernel's, it takes any one send while it is not full.
     pub room: isize,
     pub sent: Vec<Datagram>,
@@ -69,9 +88,9 @@ impl Wire for Socket {
         "is the network cut?"
     }
 
-    fn send(&mut self, to: Rank, packets: &[Packet<'_>]) -> bool {
+    fn send(&mut self, to: Rank, port: SourcePort, packets: &[Packet<'_>]) -> Sent {
         if self.room <= 0 {
-            return false;
+            return Sent::NoRoom;
         }
         for (index, packet) in packets.iter().enumerate() {
             let bytes = [packet.head(), packet.body].concat();
@@ -85,9 +104,13 @@ impl Wire for Socket {
                 "an uneven burst"
             );
             self.room -= bytes.len() as isize;
-            self.sent.push(Datagram { from: self.rank, to, bytes });
+            self.sent.push(Datagram { from: self.rank, to, port, is_marked: false, bytes });
         }
-        true
+        Sent::Taken
+    }
+
+    fn megabits(&mut self, _: Rank) -> Option<u32> {
+        self.megabits
     }
 
     fn mtu(&mut self, _: Rank) -> usize {
@@ -150,14 +173,20 @@ impl Node {
         let capacity =
             setup.slots.map_or(Capacity::Bytes(setup.buffer / 2), |slots| Capacity::Slots(slots / 2));
         let config = Config {
-            process: Process { pid: rank as u32, host: "simulated".into() },
+            process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
             receive_capacity: ByCarrier::from_fn(|_| capacity),
             arena: None,
             checked: setup.checked,
             first_position,
         };
-        let socket =
-            Socket { rank, mtu: setup.mtu, long_mtu: 0, room: setup.buffer as isize, sent: Vec::new() };
+        let socket = Socket {
+            rank,
+            mtu: setup.mtu,
+            long_mtu: 0,
+            megabits: setup.megabits,
+            room: setup.buffer as isize,
+            sent: Vec::new(),
+        };
         let mut engine = DatagramEngine::new(config, seed);
         let mut directory = Directory::default();
         let name = Name::new(id_of(rank), Paths::UDP);
@@ -216,9 +245,19 @@ impl Node {
     }
 
     /// Queries are no part of the engine, so one that comes back is counted here, as the UDP path counts a stray one.
-    pub(crate) fn receive(&mut self, from: Rank, bytes: &[u8], deliver: impl FnMut(Rank, RawFrame<'_>)) {
+    pub(crate) fn receive(
+        &mut self,
+        from: Rank,
+        arrival: Arrival,
+        bytes: &[u8],
+        deliver: impl FnMut(Rank, RawFrame<'_>),
+    ) {
         let sink = &mut Deliver { deliver };
-        if self.engine.receive(&mut self.socket, self.now, from, bytes, &mut self.directory, sink).is_some() {
+        if self
+            .engine
+            .receive(&mut self.socket, self.now, from, arrival, bytes, &mut self.directory, sink)
+            .is_some()
+        {
             self.engine.count_dropped(from, bytes, &self.directory);
         }
     }
@@ -240,6 +279,10 @@ impl Node {
             let mtu = random.usize(300..=self.socket.mtu);
             self.engine.move_to(&mut self.socket, self.now, peer, address, mtu, &mut self.directory);
         }
+    }
+
+    pub(crate) fn tick(&mut self, elapsed: Duration) {
+        self.engine.tick(&mut self.socket, self.now, elapsed, &mut self.directory);
     }
 
     pub(crate) fn advance(&mut self) {

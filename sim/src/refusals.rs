@@ -2,27 +2,24 @@
 
 use std::time::Duration;
 
-use rsfab::simulation::datagram::MILLISECOND;
+use rsfab::simulation::datagram::{Arrival, MILLISECOND};
 
 use crate::network::Datagram;
 use crate::node::{Node, Setup};
 
-const SETUP: Setup =
-    Setup { mtu: 1472, buffer: 1 << 20, slots: None, wavers: false, checked: false, wraps: false };
-
-/// Runs both nodes for two seconds. One that has exited answers with ICMP errors.
+/// Runs both nodes for four seconds. One that has exited answers with ICMP errors.
 fn run(nodes: &mut [Node; 2]) {
-    for _ in 0..20 {
+    for _ in 0..40 {
         for rank in 0..2 {
             let node = &mut nodes[rank];
             node.now += 100 * MILLISECOND;
-            node.engine.tick(node.now, Duration::from_millis(100), &mut node.directory);
+            node.tick(Duration::from_millis(100));
             node.advance();
-            for Datagram { from, to, bytes } in std::mem::take(&mut node.socket.sent) {
+            for Datagram { from, to, bytes, .. } in std::mem::take(&mut node.socket.sent) {
                 if nodes[to].has_exited {
                     nodes[from].port_unreachable(to);
                 } else if !nodes[from].has_exited {
-                    nodes[to].receive(from, &bytes, |_, _| {});
+                    nodes[to].receive(from, Arrival::UNKNOWN, &bytes, |_, _| {});
                 }
             }
         }
@@ -30,7 +27,7 @@ fn run(nodes: &mut [Node; 2]) {
 }
 
 fn idle_pair() -> [Node; 2] {
-    let mut nodes = [0, 1].map(|rank| Node::new(rank, SETUP, rank as u64));
+    let mut nodes = [0, 1].map(|rank| Node::new(rank, Setup::USUAL, rank as u64));
     for can_send in [false, true] {
         assert_eq!(nodes[0].send(1, 1, &[], b"hello"), can_send);
         run(&mut nodes);

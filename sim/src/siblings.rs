@@ -6,6 +6,7 @@ use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::error::Fault;
 use rsfab::settings::Paths;
+use rsfab::simulation::datagram::Arrival;
 use rsfab::simulation::datagram::{Goodbyes, MICROSECOND, Time};
 use rsfab::simulation::{
     EndpointId, EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
@@ -68,11 +69,7 @@ struct Family {
 
 impl Family {
     fn new(rank: Rank, seed: u64) -> Self {
-        let mut node = Node::new(
-            rank,
-            Setup { mtu: 1472, buffer: 1 << 20, slots: None, wavers: false, checked: false, wraps: false },
-            seed,
-        );
+        let mut node = Node::new(rank, Setup::USUAL, seed);
         let mut unsent = Vec::new();
         for endpoint in SIBLINGS {
             let own = name_of(rank, endpoint);
@@ -140,7 +137,7 @@ fn siblings_keep_their_streams_apart_while_one_closes() {
                 under_way.append(&mut family.node.socket.sent);
             }
             random.shuffle(&mut under_way);
-            for Datagram { from, to, bytes } in under_way {
+            for Datagram { from, to, bytes, .. } in under_way {
                 let Family { node, arrivals, .. } = &mut families[to];
                 let copies = [0, 1, 1, 1, 1, 1, 1, 1, 1, 2][random.usize(..10)];
                 for _ in 0..copies {
@@ -148,6 +145,7 @@ fn siblings_keep_their_streams_apart_while_one_closes() {
                         &mut node.socket,
                         node.now,
                         from,
+                        Arrival::UNKNOWN,
                         &bytes,
                         &mut node.directory,
                         arrivals,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use rsfab::simulation::RawFrame;
-use rsfab::simulation::datagram::{Counts, MICROSECOND, MILLISECOND, NEVER, Time};
+use rsfab::simulation::datagram::{Arrival, Counts, MICROSECOND, MILLISECOND, NEVER, Time};
 use slab::Slab;
 
 use crate::Rank;
@@ -58,10 +58,9 @@ impl Conditions {
             gigabits: 25,
             hop_delay: MICROSECOND,
             queue: 512 << 10,
+            marks_above: None,
         };
-        let setup =
-            Setup { mtu: 1472, buffer: 416 << 10, slots: None, wavers: false, checked: false, wraps: false };
-        Self { topology, faults: Faults::default(), setup, pauses: Vec::new() }
+        Self { topology, faults: Faults::default(), setup: Setup::USUAL, pauses: Vec::new() }
     }
 }
 
@@ -104,7 +103,8 @@ impl EventQueue {
 /// What the kernel keeps for a node.
 #[derive(Default)]
 struct Process {
-    inbox: VecDeque<Datagram>,
+    /// Each has the time of its arrival.
+    inbox: VecDeque<(Time, Datagram)>,
     inbox_bytes: usize,
     /// ICMP has reported the ports of these ranks closed.
     closed_ports: Vec<Rank>,
@@ -151,11 +151,16 @@ impl World {
     }
 
     pub(crate) fn run(&mut self, job: &mut impl Job) -> Result<Totals> {
-        self.events_due.add(TICK, Event::Tick);
-        for rank in 0..self.nodes.len() {
-            self.wake(rank, 0);
+        self.run_until(NEVER, job)
+    }
+
+    /// Runs until the job is done or the time has come. It can be called again, and its totals count from the start.
+    pub(crate) fn run_until(&mut self, end: Time, job: &mut impl Job) -> Result<Totals> {
+        if self.events_due.count == 0 {
+            self.events_due.add(TICK, Event::Tick);
+            (0..self.nodes.len()).for_each(|rank| self.wake(rank, 0));
         }
-        while !job.is_done() {
+        while !job.is_done() && self.now < end {
             let (now, event) = self.events_due.next();
             self.now = now;
             match event {
@@ -209,10 +214,14 @@ impl World {
         self.events_due.add(self.now + TICK, Event::Tick);
         for rank in 0..self.nodes.len() {
             if self.paused_until(rank, self.now).is_none() {
-                let Node { engine, directory, .. } = &mut self.nodes[rank];
-                let deadline = engine.deadline();
-                engine.tick(self.now, Duration::from_nanos(TICK), directory);
-                if directory.has_failed_sessions() || engine.deadline() < deadline {
+                let node = &mut self.nodes[rank];
+                let deadline = node.engine.deadline();
+                node.now = self.now;
+                node.tick(Duration::from_nanos(TICK));
+                if node.directory.has_failed_sessions()
+                    || node.engine.deadline() < deadline
+                    || !node.socket.sent.is_empty()
+                {
                     self.wake(rank, self.now);
                 }
             }
@@ -220,7 +229,7 @@ impl World {
         job.check_progress(self.now)
     }
 
-    fn forward(&mut self, datagram: Datagram, hop: usize) {
+    fn forward(&mut self, mut datagram: Datagram, hop: usize) {
         if hop == 1 {
             let socket = &mut self.nodes[datagram.from].socket;
             let was_full = socket.room <= 0;
@@ -229,7 +238,7 @@ impl World {
                 self.wake(datagram.from, self.now);
             }
         }
-        match self.network.forward(self.now, &datagram, hop) {
+        match self.network.forward(self.now, &mut datagram, hop) {
             Hop::Switch(at) => self.events_due.add(at, Event::Switch { datagram, hop: hop + 1 }),
             Hop::Host(at) => {
                 self.network.disturb(at, datagram, |at, copy| self.events_due.add(at, Event::Arrival(copy)))
@@ -251,7 +260,7 @@ impl World {
             self.buffer_overflows += 1;
         } else {
             process.inbox_bytes += charge(&datagram);
-            process.inbox.push_back(datagram);
+            process.inbox.push_back((self.now, datagram));
             self.wake(rank, self.now);
         }
     }
@@ -261,13 +270,16 @@ impl World {
         let node = &mut self.nodes[rank];
         let process = &mut self.processes[rank];
         let reads = process.inbox.len().min(READS_PER_POLL);
+        let is_stamped = self.conditions.setup.slots.is_none();
         node.now = now;
         process.poll_at = None;
         process.busy_until = now + POLL_TIME + READ_TIME * reads as Time;
-        for datagram in process.inbox.drain(..reads) {
+        for (at, datagram) in process.inbox.drain(..reads) {
             process.inbox_bytes -= charge(&datagram);
             let mut verdict = Ok(());
-            node.receive(datagram.from, &datagram.bytes, |from, frame| {
+            // An RDMA adapter does not say when a datagram has arrived.
+            let arrival = Arrival { at: is_stamped.then_some(at), is_marked: datagram.is_marked };
+            node.receive(datagram.from, arrival, &datagram.bytes, |from, frame| {
                 if verdict.is_ok() {
                     verdict = job.frame(now, from, rank, frame);
                 }

@@ -10,6 +10,6 @@ pub use crate::transport::has_verbs_device;
 
 /// Returns the local address that the kernel's route to `destination` starts from. It sends nothing.
 pub fn source_address_for(destination: SocketAddr) -> io::Result<IpAddr> {
-    let (source, _largest_payload) = crate::sys::udp::route(destination)?;
+    let (source, _largest_payload) = crate::sys::udp::route(None, destination)?;
     Ok(source)
 }

@@ -100,8 +100,8 @@ impl Progress for State {
         self.engine.has_stopped_senders()
     }
 
-    fn has_many_contacts(&self) -> bool {
-        self.engine.transports().any(SystemTransport::has_many_contacts)
+    fn wait_for_core(&self) -> std::time::Duration {
+        self.engine.transports().map(SystemTransport::wait_for_core).max().unwrap_or_default()
     }
 
     fn note_presence(&mut self) {

@@ -24,6 +24,8 @@ pub(crate) enum Urgency {
     /// Only an acknowledgement or a resend may fall due. A program that computes for a few milliseconds between short
     /// exchanges sees to those itself, and would lose a few per cent of its core to the helper thread.
     Timer,
+    /// The same, in a process that must often wait for a core.
+    SlowTimer,
 }
 
 impl Urgency {
@@ -32,6 +34,7 @@ impl Urgency {
         match self {
             Self::Transfer => 1_500_000,
             Self::Timer => 10_000_000,
+            Self::SlowTimer => 60_000_000,
         }
     }
 
@@ -40,6 +43,7 @@ impl Urgency {
         match self {
             Self::Transfer => 500_000,
             Self::Timer => 7_000_000,
+            Self::SlowTimer => 45_000_000,
         }
     }
 }

@@ -13,9 +13,6 @@ const HELPER_SLICE: Duration = Duration::from_micros(200);
 /// The helper thread polls this long after any work, since more is likely and a wake-up costs the peer a system call.
 const HELPER_SPIN: Duration = Duration::from_micros(10);
 
-/// With hundreds of processes on a few cores, an application that does nothing but poll can wait this long for its turn.
-const CROWDED_TURN: Duration = Duration::from_secs(1);
-
 /// What [`Progress`] keeps between its calls: the sleeping threads, and when timed work was last done. It lives under
 /// the client's lock.
 pub(crate) struct Handoff {
@@ -97,9 +94,10 @@ pub(crate) trait Progress {
         false
     }
 
-    /// Returns whether so many first contacts are under way that taking over would do more harm than a short absence.
-    fn has_many_contacts(&self) -> bool {
-        false
+    /// Returns how long an application that does nothing but poll may have to wait for a core. Taking over within that
+    /// time would do more harm than its absence.
+    fn wait_for_core(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Tells the state that the application has polled, or is about to sleep.
@@ -177,8 +175,8 @@ pub(crate) trait Progress {
             }
         }
         let start = Instant::now();
-        let is_polling = application == Application::Polling
-            || self.has_many_contacts() && start - self.handoff().last_answer < CROWDED_TURN;
+        let is_polling =
+            application == Application::Polling || start - self.handoff().last_answer < self.wait_for_core();
         let mut last_work = None;
         loop {
             let worked = self.progress();

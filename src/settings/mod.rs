@@ -48,6 +48,14 @@ pub enum CudaUse {
     Always,
 }
 
+/// What a sender takes as a sign of congestion over UDP, beside loss and ECN's marks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CongestionSignals {
+    #[default]
+    Delay,
+    LossOnly,
+}
+
 /// When the kernel copies host memory straight from one process of a host to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SingleCopyUse {
@@ -98,6 +106,7 @@ impl VerbsSettings {
 /// The value of every setting. It is made by [`Self::read`], since `default()` does not apply the table's defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
+    pub congestion: CongestionSignals,
     pub cuda: CudaUse,
     pub interfaces: Selection<InterfaceChoice>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -133,6 +142,13 @@ pub const TABLE: &[Setting] = &[
         accepts: "auto, or a size such as 65536, 64K, 64KiB or 1.5G (units are powers of 1024)",
         default: "auto",
         apply: |settings, text| size_or_auto(text).map(|value| settings.verbs.cache_limit = value),
+    },
+    Setting {
+        name: "CONGESTION",
+        help: "Whether UDP slows down as soon as queues delay it, or only for loss and ECN's marks",
+        accepts: "delay or loss",
+        default: "delay",
+        apply: |settings, text| congestion(text).map(|value| settings.congestion = value),
     },
     Setting {
         name: "CUDA",

@@ -7,7 +7,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::selection::NamePattern;
-use super::{CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection, SingleCopyUse};
+use super::{
+    CongestionSignals, CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection, SingleCopyUse,
+};
 
 pub(super) fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
@@ -22,6 +24,14 @@ pub(super) fn cuda_use(text: &str) -> Option<CudaUse> {
         return Some(CudaUse::Always);
     }
     switch(text).map(|is_on| if is_on { CudaUse::WhenAsked } else { CudaUse::Off })
+}
+
+pub(super) fn congestion(text: &str) -> Option<CongestionSignals> {
+    match text.to_ascii_lowercase().as_str() {
+        "delay" => Some(CongestionSignals::Delay),
+        "loss" => Some(CongestionSignals::LossOnly),
+        _ => None,
+    }
 }
 
 pub(super) fn single_copy_use(text: &str) -> Option<SingleCopyUse> {

@@ -17,18 +17,39 @@ pub(crate) struct IcmpError {
     pub to: SocketAddr,
     /// How many of the datagram's bytes the error quotes.
     pub len: usize,
-    pub is_port_closed: bool,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    PortClosed,
+    /// A hop takes no more than so many bytes of UDP payload.
+    TooLong(usize),
+    Other,
 }
 
 /// Takes the oldest error from the socket's queue, and copies the start of the failed datagram into `quoted`.
 pub(super) fn receive(socket: impl AsFd, quoted: &mut [u8]) -> io::Result<IcmpError> {
-    let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
+    // An error comes with the time and the traffic class too.
+    let mut control =
+        nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6, libc::timespec, libc::c_int);
     let mut parts = [IoSliceMut::new(quoted)];
     let socket = socket.as_fd().as_raw_fd();
     let error = recvmsg::<SockaddrStorage>(socket, &mut parts, Some(&mut control), MsgFlags::MSG_ERRQUEUE)?;
-    let is_port_closed = error.cmsgs()?.any(|message| match message {
-        Ipv4RecvErr(cause, _) | Ipv6RecvErr(cause, _) => cause.ee_errno == libc::ECONNREFUSED as u32,
-        _ => false,
+    let to = canonical(error.address.and_then(socket_address));
+    let reported = error.cmsgs()?.find_map(|message| match message {
+        Ipv4RecvErr(cause, _) | Ipv6RecvErr(cause, _) => Some((cause.ee_errno as i32, cause.ee_info)),
+        _ => None,
     });
-    Ok(IcmpError { to: canonical(error.address.and_then(socket_address)), len: error.bytes, is_port_closed })
+    let cause = match reported {
+        Some((libc::ECONNREFUSED, _)) => Cause::PortClosed,
+        Some((libc::EMSGSIZE, mtu @ 1..)) => Cause::TooLong(payload_within(mtu, to)),
+        _ => Cause::Other,
+    };
+    Ok(IcmpError { to, len: error.bytes, cause })
+}
+
+/// Returns how much UDP payload fits in a packet of `mtu` bytes to this address.
+pub(super) fn payload_within(mtu: u32, to: SocketAddr) -> usize {
+    mtu.saturating_sub(if to.is_ipv4() { 28 } else { 48 }) as usize
 }

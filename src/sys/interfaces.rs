@@ -1,8 +1,8 @@
-//! The host's IP addresses. Sandboxes often refuse the netlink socket through which the C library asks for them, so
+//! The host's IP addresses and their links. Sandboxes often refuse the netlink socket through which the C library asks for them, so
 //! there is a second way.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use ipnet::IpNet;
@@ -37,10 +37,63 @@ pub fn socket_address(address: SockaddrStorage) -> Option<SocketAddr> {
     v4.or(address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
 }
 
-/// Turns an IPv4-mapped address, as an IPv6 socket reports them, into a plain IPv4 one. No address gives `0.0.0.0:0`.
+/// Turns an IPv4-mapped address, as an IPv6 socket reports them, into a plain IPv4 one, and keeps a scope only where it
+/// matters. No address gives `0.0.0.0:0`.
 #[inline]
-pub(super) fn canonical(address: Option<SocketAddr>) -> SocketAddr {
-    address.map_or(([0; 4], 0).into(), |address| (address.ip().to_canonical(), address.port()).into())
+pub(crate) fn canonical(address: Option<SocketAddr>) -> SocketAddr {
+    match address {
+        Some(SocketAddr::V6(at)) if at.ip().is_unicast_link_local() => {
+            SocketAddrV6::new(*at.ip(), at.port(), 0, at.scope_id()).into()
+        }
+        Some(at) => (at.ip().to_canonical(), at.port()).into(),
+        None => ([0; 4], 0).into(),
+    }
+}
+
+/// Returns the index of the interface that a link-local address is on, and 0 for any other.
+pub(crate) fn scope_of(address: SocketAddr) -> u32 {
+    if let SocketAddr::V6(address) = address { address.scope_id() } else { 0 }
+}
+
+/// What the kernel says of an interface's link.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Link {
+    /// It is 0 if it is not known.
+    pub index: u32,
+    pub megabits: Option<u32>,
+}
+
+/// The start of ethtool's `struct ethtool_cmd`, and room for the rest.
+#[repr(C)]
+#[derive(Default)]
+struct EthtoolSettings {
+    command: u32,
+    modes: [u32; 2],
+    speed_low: u16,
+    others: [u16; 7],
+    speed_high: u16,
+    rest: [u16; 7],
+}
+
+const ETHTOOL_GSET: u32 = 1;
+const _: () =
+    assert!(size_of::<EthtoolSettings>() == 44 && std::mem::offset_of!(EthtoolSettings, speed_high) == 28);
+
+/// Unlike `/sys/class/net`, the ioctls always answer for this thread's network namespace.
+pub(crate) fn link(name: &str) -> Link {
+    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let Ok(socket) = socket else { return Link::default() };
+    let mut settings = EthtoolSettings { command: ETHTOOL_GSET, ..Default::default() };
+    let mut request = request_for(name);
+    request.ifr_ifru.ifru_data = (&raw mut settings).cast();
+    // SAFETY: the request points at settings as long as this command fills, which outlive the call.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
+    let speed = u32::from(settings.speed_high) << 16 | u32::from(settings.speed_low);
+    Link {
+        index: rustix::net::netdevice::name_to_index(&socket, name).unwrap_or(0),
+        // Drivers have several ways to say that they do not know.
+        megabits: (status == 0 && ![0, 0xffff, u32::MAX].contains(&speed)).then_some(speed),
+    }
 }
 
 /// Lists IPv4 addresses by the ioctls of netdevice(7), which know no others, and IPv6 addresses from /proc.

@@ -146,3 +146,20 @@ pub(crate) fn return_free_memory() {
         libc::malloc_trim(0)
     };
 }
+
+/// What this process has had of the processors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Usage {
+    pub time: std::time::Duration,
+    /// So many times a thread has left its core while it could still run.
+    pub forced_switches: u64,
+}
+
+pub(crate) fn usage() -> Option<Usage> {
+    use nix::sys::resource::{UsageWho, getrusage};
+    use nix::sys::time::TimeValLike;
+    let usage = getrusage(UsageWho::RUSAGE_SELF).ok()?;
+    let time =
+        std::time::Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64);
+    Some(Usage { time, forced_switches: usage.involuntary_context_switches() as u64 })
+}

@@ -48,6 +48,8 @@ pub struct LocalEndpoint {
 pub struct Process {
     pub pid: u32,
     pub host: Box<str>,
+    /// It listens at this TCP port for as long as it lives, unless that is 0.
+    pub witness_port: u16,
 }
 
 /// What is known of a session on every path. It displays as the peer, for the start of a message.
@@ -88,7 +90,7 @@ impl fmt::Display for Record {
             Some(address) => write!(f, "the peer at {address}")?,
             None => write!(f, "peer {}", Fingerprint::of(self.name.id()))?,
         }
-        if let Some(Process { pid, host }) = &self.process {
+        if let Some(Process { pid, host, .. }) = &self.process {
             write!(f, " (pid {pid} on {})", host.escape_debug())?;
         }
         Ok(())
@@ -176,6 +178,10 @@ impl Directory {
     #[inline]
     pub fn endpoint_with_id(&self, id: EndpointId) -> Option<&LocalEndpoint> {
         self.numbers_by_id.get(&id).map(|&number| &self.endpoints[number])
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = &LocalEndpoint> {
+        self.endpoints.iter().map(|(_, local)| local)
     }
 
     /// Returns the local end of a session.

@@ -19,6 +19,10 @@ impl Fingerprint {
         let digest = Sha256::new_with_prefix("rsfab fingerprint").chain_update(key.to_le_bytes()).finalize();
         Self(u64::from_be_bytes(std::array::from_fn(|index| digest[index])))
     }
+
+    pub(crate) fn to_bytes(self) -> [u8; 8] {
+        self.0.to_le_bytes()
+    }
 }
 
 impl fmt::Display for Fingerprint {

@@ -19,6 +19,8 @@ const AWAITED_PATIENCE: Duration = Duration::from_millis(500);
 /// the clients that come and go, whereas a large job's ranks must not all probe each other.
 const IDLE_PATIENCE: Duration = Duration::from_secs(3);
 
+const STARVED_ADVICE: &str = "Check the MTU and the filters of each link on the way";
+
 impl SystemTransport {
     /// Runs every session's timers. `elapsed` leaves out time in which this process did not run.
     pub(super) fn tick(&mut self, elapsed: Duration) {
@@ -60,7 +62,12 @@ impl SystemTransport {
     }
 
     fn judge(&mut self, peer: Peer, is_copying: bool) {
-        let silence = self.silence(peer).unwrap_or_default();
+        let unheard = self.silence(peer).unwrap_or_default();
+        let health = self.network.as_ref().and_then(|network| network.engine.health(peer));
+        let stall = health.map_or(Duration::ZERO, |health| health.stall);
+        // A peer may answer every probe while all the data is lost on the way.
+        let is_starved = stall > unheard + SILENCE_WARNING.min(self.settings.peer_timeout) / 2;
+        let silence = if is_starved { stall } else { unheard };
         let timeout = self.settings.peer_timeout;
         let record = &mut self.directory[peer];
         let limit = if record.is_connecting() && record.contact_limit < timeout {
@@ -69,7 +76,18 @@ impl SystemTransport {
             format!("{} (FI_RSFAB_PEER_TIMEOUT)", humantime::format_duration(timeout))
         };
         let was_warned = std::mem::replace(&mut record.warned_of_silence, silence >= SILENCE_WARNING);
-        if silence >= timeout && !is_copying {
+        if is_starved {
+            if silence >= timeout {
+                let cause =
+                    format_args!("answers, but data to it made no progress for {limit}. {STARVED_ADVICE}");
+                self.directory.fail(peer, Fault::PeerSilent, cause);
+            } else if record.warned_of_silence && !was_warned {
+                crate::warn_once!(
+                    "{record} answers, but data to it has made no progress for {} s. {STARVED_ADVICE}",
+                    silence.as_secs()
+                );
+            }
+        } else if silence >= timeout && !is_copying {
             self.directory.fail(peer, Fault::PeerSilent, format_args!("was silent for {limit}"));
         } else if record.warned_of_silence && !was_warned {
             self.silence_warnings += 1;

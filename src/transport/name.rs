@@ -24,6 +24,8 @@ const TAIL_LEN: usize = 37;
 /// low half and that of IPv6 addresses in its high half, and then the addresses in that order.
 const COUNTS_AT: usize = 2;
 const ADDRESSES_AT: usize = 3;
+/// The counts have this bit if further addresses did not fit.
+const OMITS: u8 = 1 << 7;
 /// With verbs, the tail ends with a GID or its low half, a LID of two bytes and a queue pair's number of three.
 const LID_AT: usize = TAIL_LEN - 5;
 const QUEUE_NUMBER_AT: usize = LID_AT + 2;
@@ -184,15 +186,16 @@ impl Name {
         }
         let mut v4 = Vec::new();
         let mut v6 = Vec::new();
+        let mut omits = 0;
         for address in addresses {
             let left = room - v4.len() - v6.len();
             match address {
                 IpAddr::V4(address) if left >= 4 => v4.extend(address.octets()),
                 IpAddr::V6(address) if left >= 16 => v6.extend(address.octets()),
-                _ => {}
+                _ => omits = OMITS,
             }
         }
-        self.tail[COUNTS_AT] = (v4.len() / 4) as u8 | ((v6.len() / 16) as u8) << 4;
+        self.tail[COUNTS_AT] = (v4.len() / 4) as u8 | ((v6.len() / 16) as u8) << 4 | omits;
         let bytes = [v4, v6].concat();
         self.tail[ADDRESSES_AT..][..bytes.len()].copy_from_slice(&bytes);
         self
@@ -286,13 +289,22 @@ impl Name {
     /// Lists the IPv4 addresses and then the IPv6 ones, each best first.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         let is_compact = self.flags & COMPACT != 0;
-        let counts = if is_compact { 1 << 4 } else { self.tail[COUNTS_AT] };
+        let counts = if is_compact { 1 << 4 } else { self.tail[COUNTS_AT] & !OMITS };
         let bytes = if is_compact { &self.tail[..] } else { &self.tail[ADDRESSES_AT..] };
         // The counts come from a peer, and may promise more than there is.
         let (v4, rest) = bytes.split_at((4 * usize::from(counts & 0xf)).min(bytes.len()));
         let v4 = v4.as_chunks::<4>().0.iter().map(|octets| IpAddr::from(*octets));
         let v6 = rest.as_chunks::<16>().0.iter().map(|octets| IpAddr::from(*octets));
         v4.chain(v6.take(usize::from(counts >> 4))).map(|ip| SocketAddr::new(ip, self.port()))
+    }
+
+    /// Whether the endpoint may listen at further addresses, for which the name had no room.
+    pub fn omits_addresses(&self) -> bool {
+        self.listens_everywhere() && (self.flags & COMPACT != 0 || self.tail[COUNTS_AT] & OMITS != 0)
+    }
+
+    pub fn has_several_addresses(&self) -> bool {
+        self.omits_addresses() || self.addresses().nth(1).is_some()
     }
 
     /// Returns the socket address that the application knows this endpoint by, if it does.

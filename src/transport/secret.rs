@@ -18,6 +18,8 @@ pub struct Claim<'a> {
     pub to: EndpointId,
     /// Random values drawn for this contact.
     pub fresh: &'a [u8],
+    /// Whatever else the message says that must not be changed on the way.
+    pub detail: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,9 +59,9 @@ impl Secret {
         }
     }
 
-    fn mac(&self, Claim { medium, kind, from, to, fresh }: Claim<'_>) -> Option<Hmac<Sha256>> {
+    fn mac(&self, Claim { medium, kind, from, to, fresh, detail }: Claim<'_>) -> Option<Hmac<Sha256>> {
         let mac = Hmac::<Sha256>::new_from_slice(&self.0?).expect("HMAC takes a key of any length");
-        let parts = [&[medium as u8, kind], from.bytes(), &to.to_le_bytes(), fresh];
+        let parts = [&[medium as u8, kind], from.bytes(), &to.to_le_bytes(), fresh, detail];
         Some(parts.into_iter().fold(mac, Mac::chain_update))
     }
 }
@@ -84,7 +86,8 @@ mod tests {
     #[test]
     fn a_proof_fits_only_its_own_key_and_claim() {
         let [from, other] = [1, 3].map(|id| Name::new(id, Paths::UDP));
-        let claim = Claim { medium: Medium::Datagram, kind: 2, from: &from, to: 2, fresh: b"now" };
+        let claim =
+            Claim { medium: Medium::Datagram, kind: 2, from: &from, to: 2, fresh: b"now", detail: b"" };
         let secret = Secret::new(b"open sesame");
         let proof = secret.prove(claim);
         assert!(secret.accepts(claim, &proof));
@@ -94,6 +97,7 @@ mod tests {
             Claim { from: &other, ..claim },
             Claim { to: 3, ..claim },
             Claim { fresh: b"then", ..claim },
+            Claim { detail: b"more", ..claim },
         ] {
             assert!(!secret.accepts(changed, &proof), "{changed:?}");
         }

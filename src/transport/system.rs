@@ -38,6 +38,10 @@ const RDMA_THRESHOLDS: BulkThresholds = BulkThresholds { kept: (16 << 10) + 1, s
 const LOCAL_THRESHOLDS: BulkThresholds =
     BulkThresholds { kept: EAGER_LIMIT + 1, single_use: EAGER_LIMIT + 1 };
 
+/// A process waits this long for its turn where ranks share cores, and the second time while hundreds of them meet.
+const CROWDED_TURN: Duration = Duration::from_millis(50);
+const TURN_IN_RUSH: Duration = Duration::from_secs(1);
+
 /// One poll in so many checks on the helper thread.
 const POLLS_PER_CHECK: PollNumber = 256;
 
@@ -141,8 +145,13 @@ impl SystemTransport {
         self.shm.make_frames_writable();
     }
 
-    pub(crate) fn has_many_contacts(&self) -> bool {
-        self.shm.is_in_rush()
+    /// Returns how long an application that does nothing but poll may have to wait for a core.
+    pub(crate) fn wait_for_core(&self) -> Duration {
+        match &self.network {
+            _ if self.shm.is_in_rush() => TURN_IN_RUSH,
+            Some(network) if network.is_crowded() => CROWDED_TURN,
+            _ => Duration::ZERO,
+        }
     }
 
     /// Returns the speed of the RDMA port in use.

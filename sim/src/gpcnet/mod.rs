@@ -8,7 +8,7 @@ use rsfab::simulation::RawFrame;
 use rsfab::simulation::datagram::{MILLISECOND, NEVER, Time};
 
 use crate::node::{EndedSession, Node};
-use crate::world::{Conditions, Job, Totals, World};
+use crate::world::{Conditions, Job, World};
 use crate::{Rank, SECOND};
 use member::{Member, Round, Transfer};
 
@@ -18,8 +18,14 @@ const MEASURING_HOSTS: usize = 10;
 const INCAST_HOSTS: usize = 18;
 const ALL_TO_ALL_LEN: usize = 4 << 10;
 const INCAST_LEN: usize = 32 << 10;
-/// The congestors' head start.
-const WARM_UP: Time = 5 * MILLISECOND;
+/// Switches that mark do so above this many bytes, which is about what a link holds.
+const MARKS_ABOVE: usize = 32 << 10;
+/// The congestors first exchange a few bytes with their neighbours so many times, as a job's first barriers do.
+const GREETING_ROUNDS: usize = 40;
+/// This is their head start.
+const WARM_UP: Time = 20 * MILLISECOND;
+/// They all begin at once, each session with a whole first window. Their goodput is counted from this time on.
+const SETTLED: Time = 10 * MILLISECOND;
 /// A round that takes longer has stalled.
 const ROUND_LIMIT: Time = 2 * SECOND;
 
@@ -34,8 +40,8 @@ pub struct Measurement {
 }
 
 pub const MEASUREMENTS: [Measurement; 2] = [
-    Measurement { name: "8 B latency", len: 8, rings: 3, rounds: 30 },
-    Measurement { name: "128 KiB bandwidth", len: 128 << 10, rings: 2, rounds: 4 },
+    Measurement { name: "8 B latency", len: 8, rings: 10, rounds: 100 },
+    Measurement { name: "128 KiB bandwidth", len: 128 << 10, rings: 2, rounds: 8 },
 ];
 
 /// What the hosts that do not measure are doing.
@@ -45,12 +51,25 @@ pub enum Load {
     Congested,
 }
 
-/// How long the timed rounds took.
+/// What tells senders of congestion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signals {
+    /// This is `FI_RSFAB_CONGESTION=loss`.
+    Loss,
+    Delay,
+    /// The switches also mark.
+    DelayAndEcn,
+}
+
+/// How long the timed rounds took, and what the congestors have moved meanwhile.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
     pub mean: Time,
     pub percentile_99: Time,
-    pub totals: Totals,
+    pub gigabits: f64,
+    /// The switches have dropped these shares of the datagrams, before and after [`SETTLED`].
+    pub dropped_at_start: f64,
+    pub dropped_later: f64,
 }
 
 struct Benchmark {
@@ -61,14 +80,15 @@ struct Benchmark {
     incast: Vec<usize>,
     all_to_all: Vec<usize>,
     members: Vec<Member>,
-    /// It is unlimited until the measuring is done.
-    congesting_rounds: usize,
+    load: Load,
     measuring: usize,
     samples: Vec<Time>,
+    /// So many bytes have reached the congestors.
+    congesting_bytes: usize,
 }
 
 /// The same seed gives the same placement and routes, with congestion or without.
-pub fn run(seed: u64, measurement: Measurement, load: Load) -> Result<Outcome> {
+pub fn run(seed: u64, measurement: Measurement, load: Load, signals: Signals) -> Result<Outcome> {
     let random = &mut Rng::with_seed(seed);
     let mut hosts: Vec<usize> = (0..HOSTS).collect();
     random.shuffle(&mut hosts);
@@ -84,15 +104,28 @@ pub fn run(seed: u64, measurement: Measurement, load: Load) -> Result<Outcome> {
         incast: incast.to_vec(),
         all_to_all: all_to_all.to_vec(),
         members: (0..HOSTS * RANKS_PER_HOST).map(|_| Member::new()).collect(),
-        congesting_rounds: if load == Load::Congested { usize::MAX } else { 0 },
+        load,
         measuring: MEASURING_HOSTS * RANKS_PER_HOST,
         samples: Vec::new(),
+        congesting_bytes: 0,
     };
-    let totals = World::new(Conditions::of_cluster(HOSTS, RANKS_PER_HOST), random).run(&mut job)?;
+    let mut conditions = Conditions::of_cluster(HOSTS, RANKS_PER_HOST);
+    conditions.setup.megabits.take_if(|_| signals == Signals::Loss);
+    conditions.topology.marks_above = (signals == Signals::DelayAndEcn).then_some(MARKS_ABOVE);
+    let mut world = World::new(conditions, random);
+    let start = world.run_until(SETTLED, &mut job)?;
+    job.congesting_bytes = 0;
+    let end = world.run(&mut job)?;
     let mut samples = job.samples;
     samples.sort_unstable();
-    let mean = samples.iter().sum::<Time>() / samples.len() as Time;
-    Ok(Outcome { mean, percentile_99: samples[samples.len() * 99 / 100], totals })
+    let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
+    Ok(Outcome {
+        mean: samples.iter().sum::<Time>() / samples.len() as Time,
+        percentile_99: samples[samples.len() * 99 / 100],
+        gigabits: share(8 * job.congesting_bytes as u64, end.time - start.time),
+        dropped_at_start: share(start.queue_overflows, start.datagrams),
+        dropped_later: share(end.queue_overflows - start.queue_overflows, end.datagrams - start.datagrams),
+    })
 }
 
 impl Benchmark {
@@ -102,8 +135,11 @@ impl Benchmark {
 
     fn is_finished(&self, rank: Rank) -> bool {
         let Measurement { rings, rounds, .. } = self.measurement;
-        self.members[rank].rounds_done
-            >= if self.measures(rank) { rings * rounds } else { self.congesting_rounds }
+        if self.measures(rank) {
+            self.members[rank].rounds_done >= rings * rounds
+        } else {
+            self.load == Load::Quiet
+        }
     }
 
     fn next_round(&self, rank: Rank) -> Round {
@@ -117,6 +153,11 @@ impl Benchmark {
             let ring = &self.rings[self.members[rank].rounds_done / self.measurement.rounds];
             let ring = others(ring, self.measurement.len);
             let neighbours = vec![ring[0], ring[ring.len() - 1]];
+            Round { sends: neighbours.clone(), receives: neighbours }
+        } else if self.members[rank].rounds_done < GREETING_ROUNDS {
+            let group =
+                others(if self.all_to_all.contains(&host) { &self.all_to_all } else { &self.incast }, 8);
+            let neighbours = vec![group[0], group[group.len() - 1]];
             Round { sends: neighbours.clone(), receives: neighbours }
         } else if self.all_to_all.contains(&host) {
             let all = others(&self.all_to_all, ALL_TO_ALL_LEN);
@@ -134,17 +175,12 @@ impl Benchmark {
             self.samples.push(time);
         }
         self.measuring -= usize::from(self.is_finished(rank));
-        if self.measuring == 0 {
-            // Each congestor goes on to the round that the furthest has begun.
-            let congestors = (0..self.members.len()).filter(|&rank| !self.measures(rank));
-            let furthest = congestors.map(|rank| self.members[rank].rounds_done + 1).max();
-            self.congesting_rounds = self.congesting_rounds.min(furthest.unwrap_or(0));
-        }
     }
 }
 
 impl Job for Benchmark {
     fn frame(&mut self, _: Time, from: Rank, to: Rank, frame: RawFrame<'_>) -> Result<()> {
+        self.congesting_bytes += if self.measures(to) { 0 } else { frame.payload.len() };
         self.members[to].receive(from, frame)
     }
 
@@ -181,6 +217,6 @@ impl Job for Benchmark {
     }
 
     fn is_done(&self) -> bool {
-        self.measuring == 0 && self.members.iter().all(|member| member.round_began.is_none())
+        self.measuring == 0
     }
 }

@@ -17,8 +17,8 @@ use flow::Flow;
 pub use plan::MARATHON_PERIOD;
 use plan::Plan;
 
-/// A resend copy and a reordering buffer of 1 MiB each, and their bookkeeping.
-pub const SESSION_MEMORY_LIMIT: usize = 5 << 19;
+/// A resend copy and a reordering buffer of 8 MiB each, and their bookkeeping.
+pub const SESSION_MEMORY_LIMIT: usize = 17 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {

@@ -45,6 +45,7 @@ impl Plan {
             gigabits: pick(random, &[1, 10, 100]),
             hop_delay: pick(random, &[1, 5, 50, 500]) * MICROSECOND,
             queue: pick(random, &[32 << 10, 256 << 10, 4 << 20]),
+            marks_above: pick(random, &[None, None, Some(0), Some(16 << 10)]),
         };
         let setup = Setup {
             mtu: if is_marathon { MARATHON_MTU } else { pick(random, &[1472, 1472, 8972]) },
@@ -53,6 +54,7 @@ impl Plan {
             wavers: !is_marathon && random.u8(..4) == 0,
             checked: random.bool(),
             wraps: random.bool(),
+            megabits: pick(random, &[None, Some(1000), Some(100_000), Some(100_000)]),
         };
         let mut partitions = Vec::new();
         for _ in 0..pick(random, &[0, 0, 1, 3]) {
@@ -70,9 +72,13 @@ impl Plan {
             reordering: pick(random, &[0.0, 0.0, 0.01, 0.3]),
             lateness: pick(random, &[20 * MICROSECOND, MILLISECOND, 100 * MILLISECOND]),
             bursts: pick(random, &[0.0, 0.0, 0.002]),
+            interrupt_interval: pick(random, &[0, 0, 50 * MICROSECOND]),
             // Each move forgets that there is such a hop, so together they might never get past it.
-            silent_mtu: pick(random, &[None, None, None, Some(SAFE_MTU), Some(1400)])
-                .filter(|_| !setup.wavers),
+            silent_mtu: pick(
+                random,
+                &[None, None, None, None, None, Some(SAFE_MTU), Some(1400), Some(1172), Some(600)],
+            )
+            .filter(|_| !setup.wavers),
             partitions,
         };
         let pauses = 0..pick(random, &[0, 0, 1, 3]);

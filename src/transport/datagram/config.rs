@@ -10,8 +10,8 @@ use crate::transport::directory::{LocalEndpoint, Process};
 use crate::transport::name::Name;
 use crate::transport::secret::{Claim, Medium};
 
-use super::packet::{Header, Introduction, Kind, Packet, Reason, overhead};
-use super::{ByCarrier, Capacity, Wire};
+use super::packet::{Header, Introduction, Kind, Packet, Reason, SAFE_MTU, overhead};
+use super::{ByCarrier, Capacity, MAIN_PORT, Sent, Wire};
 
 /// What holds for all the endpoints of an engine.
 pub struct Config {
@@ -35,13 +35,16 @@ impl Config {
         from: &LocalEndpoint,
         header: Header,
     ) -> bool {
-        let proof = from.secret.prove(claim(&from.name, &header));
         let mtu = wire.mtu(to);
+        let room = mtu.min(SAFE_MTU).saturating_sub(overhead(self.checked) + size_of::<Introduction>());
+        let wires_part = match header.kind() {
+            Some(Kind::Hello | Kind::Welcome | Kind::Move | Kind::Moved) => wire.introduction(room),
+            Some(Kind::Response) => wire.listing(to, room),
+            // Whoever asks at a socket address gets no more than it needs to say hello.
+            _ => Vec::new(),
+        };
+        let proof = from.secret.prove(claim(&from.name, &header, &wires_part));
         let introduction = Introduction::new(from.name, proof, &self.process, mtu);
-        // Whoever asks at a socket address gets no more than it needs to say hello.
-        let is_of_session = header.to != 0 && header.kind_bits() != Kind::Identity as u8;
-        let room = mtu.saturating_sub(overhead(self.checked) + size_of::<Introduction>());
-        let wires_part = if is_of_session { wire.introduction(room) } else { Vec::new() };
         self.send(wire, to, header, &[introduction.as_bytes(), &wires_part].concat())
     }
 
@@ -52,17 +55,22 @@ impl Config {
     /// Sends a packet that is no part of a stream, and so is repeated by whoever needs it to arrive. Returns false if
     /// there was no room.
     pub fn send<W: Wire>(&self, wire: &mut W, to: W::Address, header: Header, body: &[u8]) -> bool {
-        wire.send(to, &[Packet::new(header, body, self.checked)])
+        wire.send(to, MAIN_PORT, &[Packet::new(header, body, self.checked)]) != Sent::NoRoom
     }
 }
 
-/// Whether the sender of a datagram has the `auth_key` of `local`.
-pub(crate) fn has_key_of(local: &LocalEndpoint, header: &Header, theirs: &Introduction) -> bool {
-    local.secret.accepts(claim(&theirs.name, header), &theirs.proof)
+/// Whether the sender of a datagram has the `auth_key` of `local`. The `wires_part` follows its introduction.
+pub(crate) fn has_key_of(
+    local: &LocalEndpoint,
+    header: &Header,
+    theirs: &Introduction,
+    wires_part: &[u8],
+) -> bool {
+    local.secret.accepts(claim(&theirs.name, header, wires_part), &theirs.proof)
 }
 
-/// The fresh values are the header's two positions: the sender's random first one, and in an answer the caller's.
-fn claim<'a>(from: &'a Name, header: &'a Header) -> Claim<'a> {
-    let fresh = &header.as_bytes()[offset_of!(Header, position)..offset_of!(Header, serial)];
-    Claim { medium: Medium::Datagram, kind: header.kind_bits(), from, to: header.to.get(), fresh }
+/// The fresh values are the header's positions, which are random, and its serials, which say what is asked or answered.
+fn claim<'a>(from: &'a Name, header: &'a Header, detail: &'a [u8]) -> Claim<'a> {
+    let fresh = &header.as_bytes()[offset_of!(Header, position)..offset_of!(Header, window)];
+    Claim { medium: Medium::Datagram, kind: header.kind_bits(), from, to: header.to.get(), fresh, detail }
 }

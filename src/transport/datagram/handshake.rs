@@ -12,14 +12,15 @@ use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::{CLOSED, GAVE_UP, OTHER_KEY};
 
 use super::config::has_key_of;
-use super::congestion::MAX_PROBE_INTERVAL;
 use super::grants::Grant;
 use super::packet::{Header, Introduction, Kind, Position, Reason, Received};
+use super::path_mtu::LEAST_MTU;
 use super::receiver::Receiver;
 use super::refusal::Refusal;
+use super::round_trip::MAX_PROBE_INTERVAL;
 use super::sender::Sender;
 use super::session::Session;
-use super::{ACK_DELAY, ByCarrier, Carrier, DatagramEngine, Event, MILLISECOND, Time, Wire};
+use super::{ByCarrier, Carrier, DatagramEngine, Event, MILLISECOND, Time, Wire, ack_delay};
 
 /// The best address has this head start, and it is the first of the doubling intervals between rounds.
 const FIRST_INTERVAL: Time = 2 * MILLISECOND;
@@ -29,8 +30,8 @@ const PREFERRED_ROUNDS: u8 = 8;
 /// The peer must be heard twice at the end of those, this far apart. One that has only just run again may answer by the
 /// basic carrier first.
 const LEAST_WAKEFULNESS: Time = 150 * MILLISECOND;
-/// Below this, headers would leave no room for data.
-const LEAST_MTU: usize = 256;
+/// The engine's owner has this long to find an address for which a name had no room.
+const SEARCH_TIME: Duration = Duration::from_secs(3);
 const MOST_CANDIDATES: usize = 80;
 
 /// An address at which the peer may be.
@@ -91,7 +92,11 @@ impl<A: PartialEq + std::fmt::Display> Opening<A> {
     }
 
     fn fail_if_all_refuse(&self, peer: Peer, directory: &mut Directory) {
-        if self.candidates.iter().all(|candidate| candidate.refusal.is_some_and(Refusal::is_certain)) {
+        let may_be_found =
+            directory[peer].name.omits_addresses() && directory[peer].contact_time < SEARCH_TIME;
+        if !may_be_found
+            && self.candidates.iter().all(|candidate| candidate.refusal.is_some_and(Refusal::is_certain))
+        {
             let cause = format_args!(
                 "is not there: tried {}. It has closed its endpoint or died, or a firewall rejects UDP",
                 self.tried()
@@ -182,7 +187,12 @@ impl<W: Wire> DatagramEngine<W> {
         })
     }
 
-    /// Has a first contact try further addresses on the preferred carrier, which get its rounds afresh.
+    /// Lists the first contacts whose peers have not been heard at all.
+    pub fn unanswered_openings(&self, directory: &Directory) -> impl Iterator<Item = Peer> {
+        self.openings.keys().copied().filter(|&peer| directory[peer].process.is_none())
+    }
+
+    /// Has a first contact try further addresses, and start its rounds afresh.
     pub fn add_candidates(&mut self, now: Time, peer: Peer, addresses: impl IntoIterator<Item = W::Address>) {
         let Some(opening) = self.openings.get_mut(&peer) else { return };
         for address in addresses {
@@ -213,7 +223,8 @@ impl<W: Wire> DatagramEngine<W> {
             return false;
         };
         let local = directory.endpoint(endpoint);
-        if !has_key_of(local, header, &theirs) {
+        let wires_part = &body[size_of::<Introduction>()..];
+        if !has_key_of(local, header, &theirs, wires_part) {
             self.config.reset(wire, from, header, Reason::WrongKey);
             return false;
         }
@@ -232,7 +243,14 @@ impl<W: Wire> DatagramEngine<W> {
         let carrier = W::carrier(&from);
         let parameters =
             PeerParameters { first: header.position, grant: Grant::of(header), mtu: theirs.mtu.get() };
-        if let wires_part @ [_, ..] = &body[size_of::<Introduction>()..] {
+        match kind {
+            Kind::Challenge => return self.handle_challenge(wire, peer, from, header, directory),
+            Kind::Response => {
+                return self.handle_response(wire, now, peer, header, parameters.mtu, wires_part, directory);
+            }
+            _ => {}
+        }
+        if !wires_part.is_empty() {
             wire.notify(Event::Introduced { peer, body: wires_part.into() });
         }
         if matches!(kind, Kind::Move | Kind::Moved) {
@@ -344,13 +362,20 @@ impl<W: Wire> DatagramEngine<W> {
             their_id: directory[peer].name.id(),
             endpoint_number: local.number as u32,
             address,
+            routes: None,
             sender: Sender::new(opening.first.first(), mtu, theirs.grant, self.config.checked),
             receiver: Receiver::new(theirs.first.first()),
             own_first: opening.first,
             their_first: theirs.first,
             silent_milliseconds: 0,
             idle_milliseconds: 0,
+            stalled_milliseconds: 0,
+            stalled_at: 0,
             expects_answer: false,
+            is_translated: false,
+            hears_side_ports: false,
+            moves_sent: 0,
+            last_move: 0,
             refused: None,
             poll: 0,
             sends: 0,
@@ -358,8 +383,9 @@ impl<W: Wire> DatagramEngine<W> {
             is_scheduled: false,
             goodbye: None,
         };
+        session.describe_route(wire, &directory[peer].name);
         // This acknowledgement opens the peer's side, should we have nothing to send.
-        session.receiver.acknowledge_at = now + ACK_DELAY;
+        session.receiver.acknowledge_at = now + ack_delay::LEAST;
         if self.sessions.len() <= peer {
             self.sessions.resize_with(peer + 1, || None);
         }
@@ -375,7 +401,7 @@ impl<W: Wire> DatagramEngine<W> {
     pub(super) fn hello_refused(&mut self, peer: Peer, address: W::Address) {
         let follows_another_port = self.last_refused.replace(address);
         for candidate in self.openings.get_mut(&peer).into_iter().flat_map(|opening| opening.at(address)) {
-            candidate.refusal.get_or_insert_default().note_error(follows_another_port);
+            candidate.refusal.get_or_insert(Refusal::OF_CONTACT).note_error(follows_another_port);
         }
     }
 

@@ -10,14 +10,15 @@ use crate::transport::frame::{EndpointIndex, Peer, RawFrame, Sink};
 use crate::transport::name::{Name, speaks_other_version};
 use crate::transport::{CLOSED, GAVE_UP};
 
-use super::packet::{self, Defect, Header, Introduction, Kind, Reason, Received};
-use super::refusal::{CONFIRMATION_TIME, Refusal};
-use super::{Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
+use super::packet::{self, ASIDE, Defect, Header, Introduction, Kind, Position, Reason, Received};
+use super::refusal::CONFIRMATION_TIME;
+use super::sender::Surroundings;
+use super::{Arrival, Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
 
 /// As a rule carriers cross only while the datagrams from before a move arrive.
 const CROSSED_TICKS: u8 = 10;
 
-/// A query or an identity. Those belong to no session, so the engine leaves them to its owner.
+/// A query, a search or an answer to one. Those belong to no session, so the engine leaves them to its owner.
 #[derive(Clone, Copy, Debug)]
 pub struct Sessionless {
     pub header: Header,
@@ -28,11 +29,13 @@ pub struct Sessionless {
 impl<W: Wire> DatagramEngine<W> {
     /// Takes one datagram. Call [`Self::advance`] after a batch.
     #[inline]
+    #[expect(clippy::too_many_arguments, reason = "the engine is handed its I/O with each call")]
     pub fn receive(
         &mut self,
         wire: &mut W,
         now: Time,
         from: W::Address,
+        arrival: Arrival,
         bytes: &[u8],
         directory: &mut Directory,
         sink: &mut impl Sink,
@@ -46,7 +49,7 @@ impl<W: Wire> DatagramEngine<W> {
             Ok(packet) => packet,
             Err(defect) => return self.handle_defect(from, bytes, defect, directory),
         };
-        if matches!(packet.kind, Kind::Query | Kind::Identity) {
+        if matches!(packet.kind, Kind::Query | Kind::Identity | Kind::Search | Kind::Sighting) {
             return Some(Sessionless {
                 header: *packet.header,
                 introduction: Introduction::parse(packet.body),
@@ -64,11 +67,16 @@ impl<W: Wire> DatagramEngine<W> {
                 false
             }
             Some(endpoint)
-                if matches!(packet.kind, Kind::Hello | Kind::Welcome | Kind::Move | Kind::Moved) =>
+                if matches!(
+                    packet.kind,
+                    Kind::Hello | Kind::Welcome | Kind::Move | Kind::Moved | Kind::Challenge | Kind::Response
+                ) =>
             {
                 self.handle_handshake(wire, now, from, endpoint, packet, directory)
             }
-            Some(endpoint) => self.handle_in_session(wire, now, from, endpoint, packet, directory, sink),
+            Some(endpoint) => {
+                self.handle_in_session(wire, now, from, arrival, endpoint, packet, directory, sink)
+            }
         };
         if !is_accepted {
             self.count_dropped(from, bytes, directory);
@@ -140,6 +148,7 @@ impl<W: Wire> DatagramEngine<W> {
         wire: &mut W,
         now: Time,
         from: W::Address,
+        arrival: Arrival,
         endpoint: EndpointIndex,
         packet: Received<'_>,
         directory: &mut Directory,
@@ -165,28 +174,36 @@ impl<W: Wire> DatagramEngine<W> {
             wire.notify(Event::Note { peer, address: from, body: body.into() });
             return true;
         }
-        if !self.openings.is_empty() {
+        let is_aside = header.flags & ASIDE != 0;
+        if !self.openings.is_empty() && !is_aside {
             self.confirm_opening(wire, now, peer, from, header, directory);
         }
         let Some(session) = self.sessions.get_mut(peer).and_then(Option::as_deref_mut) else { return false };
         let len = if kind == Kind::Data { body.len() } else { 0 };
-        let was_shrunk = session.sender.is_shrunk();
+        let surroundings = Surroundings { now, arrival, target: &mut self.delay_target };
         if !session.receiver.expects(header.position, len)
-            || !session.sender.acknowledge(now, header, (kind == Kind::Ack).then_some(body))
+            || !session.sender.acknowledge(header, (kind == Kind::Ack).then_some(body), surroundings)
         {
             return false;
         }
-        if W::carrier(&from) != W::carrier(&session.address) {
-            self.crossed_ticks = CROSSED_TICKS;
+        session.hears_side_ports |= is_aside;
+        if from != session.address {
+            if W::carrier(&from) != W::carrier(&session.address) {
+                self.crossed_ticks = CROSSED_TICKS;
+            } else if W::carrier(&from) == Carrier::Basic && !is_aside {
+                session.note_source(from);
+            }
         }
         session.note_heard();
-        if session.sender.is_shrunk() && !was_shrunk && !std::mem::replace(&mut self.warned_of_mtu, true) {
+        if std::mem::take(&mut session.sender.mtu.has_found_black_hole)
+            && !std::mem::replace(&mut self.warned_of_mtu, true)
+        {
             log::warn!(
                 "large datagrams to {} at {} vanish while small ones arrive, so they now stay under {} bytes. Check the \
                  MTU of each link and switch on the way",
                 directory[peer],
                 session.address,
-                packet::SAFE_MTU
+                session.sender.mtu.get()
             );
         }
         match kind {
@@ -197,12 +214,23 @@ impl<W: Wire> DatagramEngine<W> {
                     Capacity::Slots(_) => 1,
                 };
                 self.grants[carrier].note(now, &mut session.counted_period, len >= least_counted);
+                // Bulk data waits behind itself, and has its acknowledgements asked for.
+                if let Some(at) = arrival.at.filter(|_| (1..least_counted).contains(&len)) {
+                    self.ack_delay.note_read(now.saturating_sub(at));
+                }
                 let origin = directory.origin(peer);
                 let received = &mut self.counts[session.endpoint_number()][carrier].carried.received;
-                let handled = session.receiver.receive(now, header, body, &mut |frame: RawFrame<'_>| {
-                    received.count(frame.kind, frame.payload.len());
-                    sink.frame(origin, frame)
-                });
+                let handled = session.receiver.receive(
+                    now,
+                    arrival,
+                    self.ack_delay.get(),
+                    header,
+                    body,
+                    &mut |frame: RawFrame<'_>| {
+                        received.count(frame.kind, frame.payload.len());
+                        sink.frame(origin, frame)
+                    },
+                );
                 if let Err(violation) = handled {
                     directory.fail(peer, Fault::Corrupt, violation);
                 }
@@ -211,11 +239,19 @@ impl<W: Wire> DatagramEngine<W> {
                 self.config.reset(wire, from, header, Reason::NoSession);
                 directory.fail(peer, Fault::PeerClosed, CLOSED);
             }
+            Kind::Keepalive => {
+                self.session(peer)
+                    .inspect(|session| session.answer_keepalive(wire, self.grant(Carrier::Basic), header));
+                return true;
+            }
             _ => {}
         }
         // Only what cannot wait has the session looked at now; a reply will most likely carry the acknowledgement.
-        let due =
-            if session.unsent() > 0 || kind == Kind::Ack { now } else { session.receiver.acknowledge_at };
+        let due = if session.sender.has_waiting() || kind == Kind::Ack {
+            now
+        } else {
+            session.receiver.acknowledge_at
+        };
         self.schedule(peer, due);
         true
     }
@@ -232,8 +268,7 @@ impl<W: Wire> DatagramEngine<W> {
         };
         // It must quote a position that is still unacknowledged, or the next, which are too few to guess.
         // One about a hello or a move is late, or comes from another address than the session's.
-        let quoted = header.acknowledged.near(session.sender.next);
-        let is_ours = (session.sender.backlog.start..=session.sender.next).contains(&quoted);
+        let is_ours = session.sender.is_outstanding(header.acknowledged);
         if !is_ours || [Kind::Hello, Kind::Move].map(|kind| kind as u16).contains(&header.echo.get()) {
             return false;
         }
@@ -264,9 +299,25 @@ impl<W: Wire> DatagramEngine<W> {
     pub fn session_refused(&mut self, peer: Peer, address: W::Address) {
         let follows_another_port = self.last_refused.replace(address);
         if let Some(session) = self.session_mut(peer) {
-            let (_, refusal) =
-                &mut **session.refused.get_or_insert_with(|| (address, Refusal::default()).into());
-            refusal.note_error(follows_another_port);
+            session.note_refusal(address, follows_another_port);
+        }
+    }
+
+    /// Takes the word of the peer's host, at `address`, on whether its process lives. Unlike ICMP's that is not rationed.
+    pub fn note_witness(&mut self, peer: Peer, address: W::Address, is_alive: bool) {
+        match self.session_mut(peer) {
+            Some(session) if is_alive => session.refused = None,
+            Some(session) => session.note_refusal(address, false),
+            None => {}
+        }
+    }
+
+    /// Takes ICMP's word that a hop takes no more than `mtu` bytes, about a datagram for `peer` with this position.
+    pub fn too_long(&mut self, now: Time, peer: Peer, position: Position, mtu: usize) {
+        if let Some(session) =
+            self.session_mut(peer).filter(|session| session.sender.is_outstanding(position))
+        {
+            session.sender.mtu.lower(now, mtu);
         }
     }
 

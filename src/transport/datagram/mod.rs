@@ -1,17 +1,25 @@
 //! Reliable, ordered frames over unreliable datagrams. `docs/protocol.md` describes the protocol.
 #![forbid(unsafe_code)]
 
+mod ack_delay;
 mod backlog;
 mod config;
 mod congestion;
+mod delay_target;
 mod grants;
 mod handshake;
 mod incoming;
+mod keepalive;
+mod link;
 mod moving;
 pub(crate) mod packet;
+mod path_mtu;
 mod receiver;
 mod records;
 mod refusal;
+mod reordering;
+mod round_trip;
+mod routes;
 mod sender;
 mod session;
 mod snapshot;
@@ -28,8 +36,10 @@ use super::directory::{Directory, EndpointNumber, EndpointState};
 use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
 use super::name::EndpointId;
 use super::stats::Carried;
+use ack_delay::AckDelay;
 pub use config::Config;
 pub(crate) use config::has_key_of;
+use delay_target::DelayTarget;
 pub use grants::Capacity;
 use grants::{Grant, Grants};
 use handshake::Opening;
@@ -40,8 +50,8 @@ use records::Delivery;
 use refusal::LastRefused;
 pub(crate) use refusal::Refusal;
 use session::{Goodbye, Session};
-pub use wire::{ByCarrier, Carrier, Event, Wire};
-pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES};
+pub use wire::{Arrival, ByCarrier, Carrier, Event, MAIN_PORT, Route, Sent, SourcePort, Wire};
+pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES, SIDE_PORTS};
 
 /// Nanoseconds since some start.
 pub type Time = u64;
@@ -49,8 +59,6 @@ pub const MICROSECOND: Time = 1000;
 pub const MILLISECOND: Time = 1000 * MICROSECOND;
 pub const NEVER: Time = Time::MAX;
 
-/// How long an acknowledgement waits for a data packet to carry it.
-const ACK_DELAY: Time = 50 * MICROSECOND;
 /// So many sends to one peer between two polls leave at once. Later ones share datagrams.
 const PROMPT_SENDS: u8 = 2;
 /// A record that is handed over whole is copied once more if datagrams cut it, so a streamed one is kept this short.
@@ -103,6 +111,8 @@ pub struct DatagramEngine<W: Wire> {
     deadline: Time,
     polls: u32,
     grants: ByCarrier<Grants>,
+    delay_target: DelayTarget,
+    ack_delay: AckDelay,
     /// Some peer has sent by another carrier than it is sent to by, so both are read for so many more ticks.
     crossed_ticks: u8,
     last_refused: LastRefused<W::Address>,
@@ -116,7 +126,7 @@ pub struct DatagramEngine<W: Wire> {
     shared_counts: ByCarrier<Counts>,
 }
 
-const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 400);
+const _: () = assert!(size_of::<Session<std::net::SocketAddr>>() <= 600);
 
 impl<W: Wire> DatagramEngine<W> {
     pub fn new(config: Config, seed: u64) -> Self {
@@ -128,6 +138,8 @@ impl<W: Wire> DatagramEngine<W> {
             deadline: NEVER,
             polls: 0,
             grants: ByCarrier::default(),
+            delay_target: DelayTarget::default(),
+            ack_delay: AckDelay::default(),
             crossed_ticks: 0,
             last_refused: LastRefused::NONE,
             warned_of_mismatch: false,
@@ -160,6 +172,11 @@ impl<W: Wire> DatagramEngine<W> {
     /// Call it when the lead endpoint is removed, so that the next does not report its counts again.
     pub fn restart_shared_counts(&mut self) {
         self.shared_counts = ByCarrier::default();
+    }
+
+    /// Says how far the wall clock is ahead of the times that the engine is given.
+    pub fn set_wall_clock_lead(&mut self, lead: Time) {
+        self.delay_target.wall_clock_lead = lead;
     }
 
     /// Returns a random number, for the token of a query.
@@ -220,6 +237,12 @@ impl<W: Wire> DatagramEngine<W> {
     /// Returns when [`Self::advance`] is next due.
     pub fn deadline(&self) -> Time {
         self.deadline
+    }
+
+    /// Returns how long an acknowledgement may wait for a reply to carry it.
+    #[inline]
+    pub fn ack_delay(&self) -> Time {
+        self.ack_delay.get()
     }
 
     /// Returns how many peers [`Self::advance`] may send to when their timers run out.
@@ -334,12 +357,17 @@ impl<W: Wire> DatagramEngine<W> {
     }
 
     /// Sends what is queued for `peer`, as far as the windows allow.
-    pub fn flush(&mut self, wire: &mut W, now: Time, peer: Peer) {
+    pub fn flush(&mut self, wire: &mut W, mut now: Time, peer: Peer) {
         let Some(carrier) = self.address(peer).as_ref().map(W::carrier) else { return };
         let grant = self.grant(carrier);
         if let Some(session) = self.sessions[peer].as_deref_mut() {
-            let due =
-                session.transmit(wire, now, grant, &mut self.counts[session.endpoint_number()][carrier]);
+            let due = session.transmit(
+                wire,
+                &mut now,
+                grant,
+                self.ack_delay,
+                &mut self.counts[session.endpoint_number()][carrier],
+            );
             self.schedule(peer, due);
         }
     }
@@ -353,10 +381,11 @@ impl<W: Wire> DatagramEngine<W> {
         }
     }
 
-    fn advance_due(&mut self, wire: &mut W, now: Time, directory: &mut Directory) {
+    fn advance_due(&mut self, wire: &mut W, mut now: Time, directory: &mut Directory) {
         let hellos = self.openings.iter().filter(|(_, opening)| now >= opening.hello_at);
         for peer in hellos.map(|(peer, _)| *peer).collect::<Vec<Peer>>() {
             self.say_hello(wire, now, peer, directory);
+            now = wire.time_after_send(now);
         }
         self.deadline = self.openings.values().map(|opening| opening.hello_at).min().unwrap_or(NEVER);
         let grants = ByCarrier::from_fn(|carrier| self.grant(carrier));
@@ -364,7 +393,7 @@ impl<W: Wire> DatagramEngine<W> {
             let Some(session) = self.sessions[peer].as_deref_mut() else { return false };
             let carrier = W::carrier(&session.address);
             let counts = &mut self.counts[session.endpoint_number()][carrier];
-            let mut due = session.transmit(wire, now, grants[carrier], counts);
+            let mut due = session.transmit(wire, &mut now, grants[carrier], self.ack_delay, counts);
             if !session.repeat_goodbye(wire, now, grants[carrier]) {
                 directory.fail(peer, Fault::PeerClosed, "did not answer our goodbye");
             }
@@ -408,22 +437,16 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Runs the slow timers, and gives idle sessions' memory back. `elapsed` leaves out time in which this process did
     /// not run, and so could not have heard an answer.
-    pub fn tick(&mut self, now: Time, elapsed: Duration, directory: &mut Directory) {
+    pub fn tick(&mut self, wire: &mut W, now: Time, elapsed: Duration, directory: &mut Directory) {
         self.tick_openings(elapsed, directory);
         self.tick_refusals(now, elapsed, directory);
         self.crossed_ticks = self.crossed_ticks.saturating_sub(1);
         // Rounding to the nearest keeps the error from adding up.
         let milliseconds = (elapsed + Duration::from_micros(500)).as_millis() as u32;
-        for session in self.sessions.iter_mut().flatten() {
-            if session.idle_milliseconds > 0 {
-                session.receiver.trim();
-            }
-            session.idle_milliseconds = session.idle_milliseconds.saturating_add(milliseconds);
-            if session.expects_answer {
-                session.silent_milliseconds += u64::from(milliseconds);
-            }
-            session.sender.trim(now);
-        }
+        self.sessions.iter_mut().flatten().for_each(|session| session.tick(now, milliseconds));
+        self.ack_delay.tick();
+        self.tick_keepalives(wire, milliseconds);
+        self.tick_routes(wire, now, directory);
     }
 
     /// Starts the goodbyes of a closing endpoint, which takes no new session from now on. A session ends once its

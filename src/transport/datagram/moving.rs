@@ -11,6 +11,7 @@ use crate::transport::frame::Peer;
 
 use super::handshake::PeerParameters;
 use super::packet::{Header, Kind};
+use super::session::Session;
 use super::{DatagramEngine, Event, Time, Wire};
 
 /// Where a session is sent to, and how that is going.
@@ -19,6 +20,8 @@ pub struct Health<A> {
     pub address: A,
     /// The peer has owed an answer for so long, as the ticks count it.
     pub silence: Duration,
+    /// It has acknowledged none of what waits for it for so long.
+    pub stall: Duration,
     /// It was last heard so long ago.
     pub idleness: Duration,
     pub expects_answer: bool,
@@ -29,6 +32,7 @@ impl<W: Wire> DatagramEngine<W> {
         self.session(peer).map(|session| Health {
             address: session.address,
             silence: Duration::from_millis(session.silent_milliseconds),
+            stall: Duration::from_millis(session.stalled_milliseconds.into()),
             idleness: Duration::from_millis(session.idle_milliseconds.into()),
             expects_answer: session.expects_answer,
         })
@@ -56,6 +60,9 @@ impl<W: Wire> DatagramEngine<W> {
         token: u16,
         directory: &Directory,
     ) {
+        if let Some(session) = self.session_mut(peer) {
+            session.moves_sent = session.moves_sent.wrapping_add(1);
+        }
         self.introduce_again(wire, Kind::Move, peer, to, token, directory);
     }
 
@@ -73,6 +80,7 @@ impl<W: Wire> DatagramEngine<W> {
                 position: session.own_first,
                 acknowledged: session.their_first,
                 serial: token.into(),
+                echo: session.moves_sent.into(),
                 ..Header::new(kind, session.own_id, session.their_id)
             };
             let header = self.grant(W::carrier(&to)).stated_in(header);
@@ -90,9 +98,34 @@ impl<W: Wire> DatagramEngine<W> {
         their_mtu: usize,
         directory: &mut Directory,
     ) {
+        if let Some(session) = self.session_mut(peer) {
+            session.routes = None;
+        }
+        self.take_addresses(wire, now, peer, address, Vec::new(), their_mtu, directory);
+    }
+
+    /// Has a session send to `address`, and spread its bulk over that and the `others`.
+    #[expect(clippy::too_many_arguments, reason = "the engine is handed its I/O with each call")]
+    pub(super) fn take_addresses(
+        &mut self,
+        wire: &mut W,
+        now: Time,
+        peer: Peer,
+        address: W::Address,
+        others: Vec<W::Address>,
+        their_mtu: usize,
+        directory: &mut Directory,
+    ) {
         let Some(session) = self.session_mut(peer) else { return };
         let former = std::mem::replace(&mut session.address, address);
-        session.sender.change_route(now, Self::agree_on_mtu(wire, address, their_mtu));
+        session.sender.change_route(now, Self::agree_on_mtu(wire, address, their_mtu), 1 + others.len());
+        if let Some(routes) = &mut session.routes {
+            routes.others = others;
+        }
+        session.describe_route(wire, &directory[peer].name);
+        session.hears_side_ports = false;
+        // What the peer has sent may have been acknowledged only by the way that is lost.
+        session.receiver.acknowledge_at = now;
         session.note_heard();
         self.open_sessions[W::carrier(&former)] -= 1;
         self.open_sessions[W::carrier(&address)] += 1;
@@ -125,7 +158,11 @@ impl<W: Wire> DatagramEngine<W> {
             wire.notify(Event::Agreed { peer, token: header.serial.get(), their_mtu });
             return true;
         }
-        let former = self.address(peer).unwrap_or(from);
+        let is_fresh =
+            |session: &&mut Session<_>| header.echo.get().wrapping_sub(session.last_move) as i16 > 0;
+        let Some(session) = self.session_mut(peer).filter(is_fresh) else { return false };
+        session.last_move = header.echo.get();
+        let former = session.address;
         self.move_to(wire, now, peer, from, their_mtu, directory);
         self.introduce_again(wire, Kind::Moved, peer, from, header.serial.get(), directory);
         wire.notify(Event::Moved { peer, former });

@@ -10,10 +10,12 @@ use crate::transport::directory::Process;
 use crate::transport::name::{EndpointId, Name, WIRE_VERSION};
 use crate::transport::secret::Proof;
 
+use super::{MICROSECOND, Time};
+
 pub const HEADER_LEN: usize = size_of::<Header>();
 /// Every wire version keeps this much of the header in a query and in an empty identity, so that a client can say why a
 /// server will not have it.
-const STABLE_HEADER_LEN: usize = offset_of!(Header, ack_delay);
+const STABLE_HEADER_LEN: usize = offset_of!(Header, held);
 const CHECKSUM_LEN: usize = 4;
 /// A datagram of this size crosses every IPv6 link, and any IPv4 link that a cluster has.
 pub const SAFE_MTU: usize = 1232;
@@ -27,6 +29,8 @@ pub(crate) const URGENT: u8 = 1 << 4;
 const CHECKED: u8 = 1 << 5;
 /// An `Ack` had no room for all its ranges, so it says nothing of what lies beyond the last.
 pub(crate) const PARTIAL: u8 = 1 << 6;
+/// It has left by a side port, so its source is no place to answer to.
+pub(crate) const ASIDE: u8 = 1 << 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -50,6 +54,16 @@ pub enum Kind {
     Moved,
     /// It is from one wire to the other, which alone know what its body means.
     Note,
+    /// It asks the peer to prove that it is at this address.
+    Challenge,
+    /// It answers a challenge.
+    Response,
+    /// It keeps a quiet flow known to whatever lies between the hosts.
+    Keepalive,
+    /// It asks all the hosts of a subnet for an endpoint whose name had no room for its address there.
+    Search,
+    /// It answers a search.
+    Sighting,
 }
 
 /// The body of a reset.
@@ -107,20 +121,18 @@ pub struct Header {
     pub acknowledged: Position,
     /// It counts the sender's data packets, resends and probes included.
     pub serial: U16,
-    /// The highest serial received.
+    /// The serial that has arrived last.
     pub echo: U16,
     /// How much the peer may have in flight: in datagrams if there is an idle window, and otherwise in [`WINDOW_UNIT`]s.
     pub window: U16,
     /// The length of the whole datagram lets a reader split datagrams that the kernel has joined, without asking it how.
     pub len: U16,
-    // The next three are room for congestion control. They are sent as zeros, which mean "not measured", and are
-    // ignored on arrival.
-    /// How many microseconds ago the packet that `echo` names arrived.
-    pub ack_delay: U16,
-    /// How many packets have arrived with ECN's mark of congestion, modulo 2^16.
-    pub congested_count: U16,
-    /// How many have arrived marked as capable of ECN, modulo 2^8.
-    pub ecn_capable_count: u8,
+    /// One more than the microseconds since the packet that `echo` names reached the host, or 0 if that is not known.
+    pub held: U16,
+    /// How many data packets have arrived with ECN's mark of congestion, modulo 2^16.
+    pub marks: U16,
+    /// How many have brought nothing new, modulo 2^8.
+    pub duplicates: u8,
     /// How many datagrams the peer may have in flight after a pause.
     pub idle_window: u8,
 }
@@ -134,8 +146,24 @@ impl Header {
         Self { flags: kind as u8, ..self }
     }
 
+    #[inline]
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::try_read_from_bytes(&[self.kind_bits()]).ok()
+    }
+
     pub fn kind_bits(&self) -> u8 {
         self.flags & KIND
+    }
+
+    #[inline]
+    pub(super) fn held_for(&self) -> Option<Time> {
+        self.held.get().checked_sub(1).map(|microseconds| Time::from(microseconds) * MICROSECOND)
+    }
+
+    #[inline]
+    pub(super) fn after_holding(self, time: Option<Time>) -> Self {
+        let held = time.and_then(|time| u16::try_from((time + MICROSECOND / 2) / MICROSECOND + 1).ok());
+        Self { held: held.unwrap_or(0).into(), ..self }
     }
 
     /// Returns an answer that quotes this header's ids, position, serial and (as the echo) kind, and so reveals nothing.
@@ -149,7 +177,7 @@ impl Header {
     }
 }
 
-/// The start of the body of a hello, welcome, move, query or identity. The wire's own part may follow.
+/// The start of the body of a hello, move, challenge or query, and of their answers. The wire's own part may follow.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Introduction {
@@ -159,6 +187,8 @@ pub struct Introduction {
     pub pid: U32,
     /// The largest datagram that the sender's route to the receiver takes.
     pub mtu: U16,
+    /// This is [`Process::witness_port`].
+    pub witness_port: U16,
     /// The host name is padded with zeros.
     pub host: [u8; 64],
 }
@@ -166,7 +196,14 @@ pub struct Introduction {
 impl Introduction {
     pub fn new(name: Name, proof: Proof, process: &Process, mtu: usize) -> Self {
         let host = std::array::from_fn(|index| process.host.as_bytes().get(index).copied().unwrap_or(0));
-        Self { name, proof, pid: process.pid.into(), mtu: (mtu as u16).into(), host }
+        Self {
+            name,
+            proof,
+            pid: process.pid.into(),
+            mtu: (mtu as u16).into(),
+            witness_port: process.witness_port.into(),
+            host,
+        }
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
@@ -177,6 +214,7 @@ impl Introduction {
     pub fn process(&self) -> Process {
         Process {
             pid: self.pid.get(),
+            witness_port: self.witness_port.get(),
             host: String::from_utf8_lossy(&self.host).trim_end_matches('\0').into(),
         }
     }
@@ -272,7 +310,7 @@ pub fn decode(bytes: &[u8]) -> Result<Received<'_>, Defect> {
         }
         body = rest;
     }
-    let kind = Kind::try_read_from_bytes(&[header.kind_bits()]).map_err(|_| Defect::Malformed)?;
+    let kind = header.kind().ok_or(Defect::Malformed)?;
     Ok(Received { kind, header, checked, body })
 }
 
@@ -287,7 +325,7 @@ pub(crate) fn decode_other_version(bytes: &[u8]) -> Option<Header> {
     }
     // Where a query's name starts depends on its version's header.
     let has_name = || (0..rest.len()).any(|start| Name::version_of(&rest[start..]) == Some(header.version));
-    match Kind::try_read_from_bytes(&[header.kind_bits()]).ok()? {
+    match header.kind()? {
         Kind::Query if has_name() => Some(header),
         Kind::Identity => Some(header),
         _ => None,
@@ -316,6 +354,11 @@ pub fn addressee(start: &[u8]) -> Option<EndpointId> {
 /// Reads the sender's id likewise.
 pub(crate) fn sender(start: &[u8]) -> Option<EndpointId> {
     id_at(start, offset_of!(Header, from))
+}
+
+/// Reads the position likewise.
+pub(crate) fn position(start: &[u8]) -> Option<Position> {
+    Some(Position(*start.get(offset_of!(Header, position)..)?.first_chunk()?))
 }
 
 fn id_at(bytes: &[u8], offset: usize) -> Option<EndpointId> {

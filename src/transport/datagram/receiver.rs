@@ -5,11 +5,10 @@ use std::ops::Range;
 
 use crate::transport::frame::{RawFrame, Violation};
 
-use super::congestion::MAX_WINDOW;
 use super::packet::{self, Header, MAX_RANGES, Position, URGENT};
 use super::records::Splitter;
-use super::sender::MAX_SEGMENTS;
-use super::{ACK_DELAY, NEVER, Time};
+use super::sender::{MAX_SEGMENTS, MAX_WINDOW};
+use super::{Arrival, NEVER, Time};
 
 const MAX_EARLY: usize = 2 * MAX_SEGMENTS;
 
@@ -43,7 +42,11 @@ pub(super) struct Receiver {
     early: VecDeque<Early>,
     splitter: Splitter,
     pub acknowledge_at: Time,
-    highest_serial: u16,
+    /// When the latest data packet reached the host. It is [`NEVER`] if that is not known.
+    latest_at: Time,
+    latest_serial: u16,
+    marks: u16,
+    duplicates: u8,
 }
 
 impl Receiver {
@@ -53,7 +56,10 @@ impl Receiver {
             early: VecDeque::new(),
             splitter: Splitter::default(),
             acknowledge_at: NEVER,
-            highest_serial: 0,
+            latest_at: NEVER,
+            latest_serial: 0,
+            marks: 0,
+            duplicates: 0,
         }
     }
 
@@ -68,20 +74,21 @@ impl Receiver {
     pub(super) fn receive(
         &mut self,
         now: Time,
+        arrival: Arrival,
+        ack_delay: Time,
         header: &Header,
         body: &[u8],
         deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
         let position = header.position.near(self.next);
-        let serial = header.serial.get();
-        // A probe always counts: the serial may have gone half-way round while nothing got through.
-        if serial.wrapping_sub(self.highest_serial) as i16 > 0 || body.is_empty() {
-            self.highest_serial = serial;
-        }
+        self.latest_serial = header.serial.get();
+        self.latest_at = arrival.at.unwrap_or(NEVER);
+        self.marks = self.marks.wrapping_add(arrival.is_marked.into());
         let is_urgent = header.flags & URGENT != 0 || position != self.next || !self.early.is_empty();
-        self.acknowledge_at = self.acknowledge_at.min(if is_urgent { now } else { now + ACK_DELAY });
-        if position > self.next {
-            self.keep(position, body);
+        self.acknowledge_at = self.acknowledge_at.min(if is_urgent { now } else { now + ack_delay });
+        if position > self.next || position + body.len() as u64 <= self.next {
+            let is_new = position > self.next && self.keep(position, body);
+            self.duplicates = self.duplicates.wrapping_add(u8::from(!is_new && !body.is_empty()));
             return Ok(());
         }
         self.hand_over(position, body, deliver)?;
@@ -105,8 +112,10 @@ impl Receiver {
         self.splitter.feed(fresh, deliver)
     }
 
-    /// Keeps the parts of `bytes` that are not held yet. Resends may be cut differently from the first copy.
-    fn keep(&mut self, start: u64, bytes: &[u8]) {
+    /// Keeps the parts of `bytes` that are not held yet, and returns whether there were any. Resends may be cut
+    /// differently from the first copy.
+    fn keep(&mut self, start: u64, bytes: &[u8]) -> bool {
+        let held_before = self.early.len();
         let end = start + bytes.len() as u64;
         let mut position = start;
         let mut index = self.early.partition_point(|early| early.range().end <= position);
@@ -122,11 +131,19 @@ impl Receiver {
             }
             index += 1;
         }
+        self.early.len() > held_before
     }
 
-    /// Adds our view of the peer's stream to a header.
-    pub(super) fn report(&self, header: Header) -> Header {
-        Header { acknowledged: Position::of(self.next), echo: self.highest_serial.into(), ..header }
+    /// Adds our view of the peer's stream to a header, which leaves `now` if that is known.
+    #[inline]
+    pub(super) fn report(&self, header: Header, now: Option<Time>) -> Header {
+        Header {
+            acknowledged: Position::of(self.next),
+            echo: self.latest_serial.into(),
+            marks: self.marks.into(),
+            duplicates: self.duplicates,
+            ..header.after_holding(now.and_then(|now| now.checked_sub(self.latest_at)))
+        }
     }
 
     /// Returns the ranges for an `Ack` that has `room` bytes for them.

@@ -5,15 +5,20 @@
 
 use std::time::Duration;
 
-/// A port that is refused again this much later is closed.
+/// A port that is refused again this much later is closed, if its peer has never been heard.
 pub(super) const CONFIRMATION_TIME: Duration = Duration::from_millis(500);
+/// An open session has more to lose, and waits for this long.
+const SESSION_TIME: Duration = Duration::from_secs(3);
+/// NAT refuses what belongs to a flow that it has forgotten, until the peer's next keepalive.
+const TRANSLATED_TIME: Duration = Duration::from_secs(7);
 /// Linux sends a host only one error a second, so of several closed ports most are not refused again soon. A refusal
 /// that follows another port's within this time is therefore believed once it has stood for as long.
 const RATIONED_TIME: Duration = Duration::from_secs(5);
 
 /// A report that a peer's port is closed. Its holder drops it when the peer is heard.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Refusal {
+    patience: Duration,
     /// It counts only time in which this process ran, and so could have heard the peer.
     age: Duration,
     is_confirmed: bool,
@@ -22,12 +27,21 @@ pub(crate) struct Refusal {
 
 impl Refusal {
     /// This is for a refusal that rsfab itself has sent, which needs no confirmation.
-    pub(super) const CERTAIN: Self =
-        Self { age: Duration::ZERO, is_confirmed: true, is_one_of_several: false };
+    pub(super) const CERTAIN: Self = Self { is_confirmed: true, ..Self::OF_CONTACT };
+    pub(crate) const OF_CONTACT: Self = Self {
+        patience: CONFIRMATION_TIME,
+        age: Duration::ZERO,
+        is_confirmed: false,
+        is_one_of_several: false,
+    };
+
+    pub(super) fn of_session(is_translated: bool) -> Self {
+        Self { patience: if is_translated { TRANSLATED_TIME } else { SESSION_TIME }, ..Self::OF_CONTACT }
+    }
 
     /// Takes an ICMP error, the first or a later one.
     pub(crate) fn note_error(&mut self, follows_another_port: bool) {
-        self.is_confirmed |= self.age >= CONFIRMATION_TIME;
+        self.is_confirmed |= self.age >= self.patience;
         self.is_one_of_several |= follows_another_port;
     }
 
@@ -36,7 +50,7 @@ impl Refusal {
     }
 
     pub(crate) fn is_certain(self) -> bool {
-        self.is_confirmed || self.is_one_of_several && self.age >= RATIONED_TIME
+        self.is_confirmed || self.is_one_of_several && self.age >= RATIONED_TIME.max(self.patience)
     }
 }
 
@@ -69,7 +83,7 @@ mod tests {
 
     #[test]
     fn errors_that_come_together_count_as_one() {
-        let mut refusal = Refusal::default();
+        let mut refusal = Refusal::OF_CONTACT;
         for _ in 0..5 {
             refusal.note_error(false);
             refusal.tick(CONFIRMATION_TIME / 5);
@@ -82,7 +96,7 @@ mod tests {
 
     #[test]
     fn one_of_several_needs_no_second_error() {
-        let mut refusal = Refusal::default();
+        let mut refusal = Refusal::OF_CONTACT;
         refusal.note_error(true);
         refusal.tick(RATIONED_TIME - CONFIRMATION_TIME);
         assert!(!refusal.is_certain());

@@ -1,20 +1,23 @@
 //! An open session with one peer: both halves of the stream, and what is known of the peer's health.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use crate::sys::span::Span;
 use crate::sys::verbs::Arena;
 use crate::transport::directory::EndpointNumber;
 use crate::transport::frame::AWAITED;
-use crate::transport::name::EndpointId;
+use crate::transport::name::{EndpointId, Name};
 
+use super::ack_delay::AckDelay;
 use super::grants::Grant;
 use super::packet::{Header, Kind, PARTIAL, Packet, Position};
 use super::receiver::Receiver;
 use super::records::{self, Delivery, PREFIX_LEN};
 use super::refusal::Refusal;
-use super::sender::Sender;
-use super::{Counts, MILLISECOND, NEVER, Time, Wire};
+use super::routes::Routes;
+use super::sender::{Outlet, Sender, Way};
+use super::{Carrier, Counts, MAIN_PORT, MILLISECOND, NEVER, Sent, Time, Wire};
 
 /// Goodbyes end with an answer, or after this many, which take two seconds at most.
 const GOODBYES: u8 = 16;
@@ -38,6 +41,7 @@ pub(super) struct Session<A> {
     /// It is narrowed to keep a session small.
     pub endpoint_number: u32,
     pub address: A,
+    pub routes: Option<Box<Routes<A>>>,
     pub sender: Sender,
     pub receiver: Receiver,
     /// Where each stream began. These tell this session from another between the same ids.
@@ -47,7 +51,17 @@ pub(super) struct Session<A> {
     pub silent_milliseconds: u64,
     /// How long ago the peer was last heard, as the ticks count it.
     pub idle_milliseconds: u32,
+    /// How long data has waited without any being acknowledged, likewise, and the low bits of where it begins.
+    pub stalled_milliseconds: u32,
+    pub stalled_at: u32,
     pub expects_answer: bool,
+    /// The peer does not know itself by `address`.
+    pub is_translated: bool,
+    /// A datagram from one of the peer's side ports has arrived.
+    pub hears_side_ports: bool,
+    /// So many moves have been sent, and this is the number of the last that has come. A copy of it is not heeded.
+    pub moves_sent: u16,
+    pub last_move: u16,
     /// ICMP has said that nothing listens at this address, and the peer has not been heard since.
     pub refused: Option<Box<(A, Refusal)>>,
     /// The poll in which `sends` were made.
@@ -58,6 +72,29 @@ pub(super) struct Session<A> {
     /// Whether it is in the engine's list of sessions with work or timers.
     pub is_scheduled: bool,
     pub goodbye: Option<Goodbye>,
+}
+
+/// The wire, as a sender sees it.
+struct SessionOutlet<'a, W: Wire> {
+    wire: &'a mut W,
+    now: &'a mut Time,
+    address: W::Address,
+    others: &'a [W::Address],
+}
+
+impl<W: Wire> Outlet for SessionOutlet<'_, W> {
+    #[inline]
+    fn send(&mut self, way: Way, packets: &[Packet<'_>]) -> Sent {
+        let to = if way.link == 0 { self.address } else { self.others[usize::from(way.link) - 1] };
+        let sent = self.wire.send(to, way.port, packets);
+        *self.now = self.wire.time_after_send(*self.now);
+        sent
+    }
+
+    #[inline]
+    fn now(&self) -> Time {
+        *self.now
+    }
 }
 
 impl<A: Copy> Session<A> {
@@ -72,6 +109,12 @@ impl<A: Copy> Session<A> {
         self.idle_milliseconds = 0;
         self.expects_answer = false;
         self.refused = None;
+    }
+
+    pub(super) fn note_refusal(&mut self, address: A, follows_another_port: bool) {
+        let refused =
+            self.refused.get_or_insert_with(|| (address, Refusal::of_session(self.is_translated)).into());
+        refused.1.note_error(follows_another_port);
     }
 
     /// Appends a record, if there is room.
@@ -116,41 +159,74 @@ impl<A: Copy> Session<A> {
         self.sender.backlog.start == self.sender.backlog.end
     }
 
+    /// Takes what the wire knows of the way to `address`.
+    pub(super) fn describe_route<W: Wire<Address = A>>(&mut self, wire: &mut W, theirs: &Name) {
+        self.is_translated = wire.is_translated(theirs, self.address);
+        self.sender.keeps_to_main_port = self.is_translated || W::carrier(&self.address) != Carrier::Basic;
+        self.sender.megabits = wire.megabits(self.address).and_then(NonZeroU32::new);
+    }
+
+    /// Counts a tick of so many `milliseconds`, and gives an idle session's memory back.
+    pub(super) fn tick(&mut self, now: Time, milliseconds: u32) {
+        if self.idle_milliseconds > 0 {
+            self.receiver.trim();
+        }
+        self.idle_milliseconds = self.idle_milliseconds.saturating_add(milliseconds);
+        if self.expects_answer {
+            self.silent_milliseconds += u64::from(milliseconds);
+        }
+        let start = self.sender.backlog.start as u32;
+        let is_stalled = std::mem::replace(&mut self.stalled_at, start) == start && !self.is_acknowledged();
+        self.stalled_milliseconds =
+            if is_stalled { self.stalled_milliseconds.saturating_add(milliseconds) } else { 0 };
+        self.sender.trim(now);
+    }
+
     /// Returns a header with the state of both streams. `grant` is how much the peer may have in flight.
-    fn header(&self, kind: Kind, grant: Grant) -> Header {
-        self.receiver.report(grant.stated_in(Header {
+    #[inline]
+    pub(super) fn header(&self, kind: Kind, grant: Grant, now: Option<Time>) -> Header {
+        let header = Header {
             position: Position::of(self.sender.next),
             ..Header::new(kind, self.own_id, self.their_id)
-        }))
+        };
+        self.receiver.report(grant.stated_in(header), now)
     }
 
-    fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, mut header: Header) -> bool {
+    fn send_ack<W: Wire<Address = A>>(&self, wire: &mut W, now: Time, grant: Grant) -> Sent {
         let ranges = self.receiver.ranges(self.sender.segment_len());
-        header.flags = Kind::Ack as u8 | if ranges.is_partial { PARTIAL } else { 0 };
-        wire.send(self.address, &[Packet::new(header, &ranges.body, self.sender.checked)])
+        let mut header = self.header(Kind::Ack, grant, Some(now));
+        header.flags |= if ranges.is_partial { PARTIAL } else { 0 };
+        wire.send(self.address, MAIN_PORT, &[Packet::new(header, &ranges.body, self.sender.checked)])
     }
 
-    /// Sends what is queued or due, and returns when to come again.
+    /// Sends what is queued or due, and returns when to come again. It keeps `now` up to date.
     pub(super) fn transmit<W: Wire<Address = A>>(
         &mut self,
         wire: &mut W,
-        now: Time,
+        now: &mut Time,
         grant: Grant,
+        ack_delay: AckDelay,
         counts: &mut Counts,
     ) -> Time {
         let address = self.address;
-        let header = self.header(Kind::Data, grant);
+        // Data packets acknowledge too, but only an `Ack` can answer a probe or show a gap.
+        let is_ack_due = *now >= self.receiver.acknowledge_at;
+        let header = self.header(Kind::Data, grant, Some(*now));
+        self.sender.ack_delay = ack_delay.get() as u32;
         self.sender.choose_mtu(|bytes| wire.long_mtu(address, bytes));
-        let output = self.sender.transmit(now, header, &mut |packets| wire.send(address, packets));
+        let others = self.routes.as_ref().map_or(&[][..], |routes| &routes.others);
+        let output = self.sender.transmit(header, &mut SessionOutlet { wire, now, address, others });
         counts.resent_packets += output.resent as u64;
         self.expects_answer |= output.packets > 0;
-        // Data packets acknowledge too, but only an `Ack` can answer a probe or show a gap.
-        let is_due = now >= self.receiver.acknowledge_at;
-        let has_acknowledged = if is_due { self.send_ack(wire, header) } else { output.packets > 0 };
+        let mut has_acknowledged = output.packets > 0;
+        if is_ack_due {
+            has_acknowledged = self.send_ack(wire, *now, grant) != Sent::NoRoom;
+            *now = wire.time_after_send(*now);
+        }
         if has_acknowledged {
             self.receiver.acknowledge_at = NEVER;
         }
-        if output.blocked { now } else { self.sender.deadline().min(self.receiver.acknowledge_at) }
+        output.due.min(self.receiver.acknowledge_at)
     }
 
     /// Sends a goodbye if one is due. Returns false once the last has gone unanswered.
@@ -166,8 +242,10 @@ impl<A: Copy> Session<A> {
         if sent == GOODBYES {
             return false;
         }
-        wire.send(self.address, &[Packet::new(self.header(Kind::Goodbye, grant), &[], self.sender.checked)]);
-        let interval = self.sender.round_trip.probe_interval(sent, now).min(MAX_GOODBYE_INTERVAL);
+        let header = self.header(Kind::Goodbye, grant, None);
+        wire.send(self.address, MAIN_PORT, &[Packet::new(header, &[], self.sender.checked)]);
+        let interval =
+            self.sender.links.first.round_trip.probe_interval(sent, 0, now).min(MAX_GOODBYE_INTERVAL);
         self.goodbye = Some(Goodbye { sent: sent + 1, next_at: now + interval });
         true
     }

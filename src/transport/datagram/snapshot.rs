@@ -13,7 +13,7 @@ impl<W: Wire> DatagramEngine<W> {
             sent_bytes: session.sender.next - session.own_first.first(),
             received_bytes: session.receiver.next - session.their_first.first(),
             resent_packets: session.sender.resent.into(),
-            round_trip_ns: Some(session.sender.round_trip.smoothed),
+            round_trip_ns: Some(session.sender.links.first.round_trip.smoothed()),
             silence_ms: session.silent_milliseconds,
             ..Default::default()
         })

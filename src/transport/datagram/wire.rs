@@ -5,13 +5,68 @@ use std::ops::{Index, IndexMut};
 
 use crate::settings::Paths;
 use crate::transport::frame::Peer;
+use crate::transport::name::Name;
 
+use super::Time;
 use super::packet::Packet;
 
 /// One call of [`Wire::send`] takes at most so many packets, and so many bytes. These are the limits of UDP segmentation
 /// offload.
 pub(crate) const MAX_BURST: usize = 64;
 pub(crate) const MAX_BURST_BYTES: usize = 65_000;
+
+/// Which of a wire's ports a datagram leaves by. Only the main one receives.
+pub type SourcePort = u8;
+pub const MAIN_PORT: SourcePort = 0;
+/// So many others follow it.
+pub(crate) const SIDE_PORTS: u8 = 3;
+
+/// What has come of a send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// It has left, or has failed in a way that counts as loss.
+    Taken,
+    /// The wire's own buffer is full for now.
+    NoRoom,
+    /// A queue on this host that others share has dropped it.
+    Overflowed,
+}
+
+/// What the wire knows of a datagram's arrival.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// It reached the host then, however much later it is read.
+    pub at: Option<Time>,
+    /// A switch has given it ECN's mark of congestion.
+    pub is_marked: bool,
+}
+
+impl Arrival {
+    pub const UNKNOWN: Self = Self { at: None, is_marked: false };
+}
+
+/// An address at which a peer may be, and what is known of the way there.
+#[derive(Clone, Copy, Debug)]
+pub struct Route<A> {
+    pub address: A,
+    /// Lower is better.
+    pub rank: u8,
+    /// This is the speed of the slower end, or 0 for a tunnel.
+    pub megabits: u32,
+    /// These number the interface here and the peer's, if both are known.
+    pub interfaces: Option<(u32, u32)>,
+}
+
+impl<A> Route<A> {
+    /// Describes an address that the peer does not claim, but has been heard at.
+    pub fn unlisted(address: A) -> Self {
+        Self { address, rank: u8::MAX, megabits: 0, interfaces: None }
+    }
+
+    pub(super) fn is_listed(&self) -> bool {
+        self.rank != u8::MAX
+    }
+}
 
 /// The engine's way out. A wire has one or two [`Carrier`]s, and each of its addresses belongs to one of them.
 pub trait Wire {
@@ -22,9 +77,12 @@ pub trait Wire {
     fn path(carrier: Carrier) -> Paths;
     /// Returns what the user should check if nothing answers by `carrier`. It continues "Is it stopped, or".
     fn advice(carrier: Carrier) -> &'static str;
-    /// Sends packets that are equally long but for the last. Returns false if there is no room for now; other failures
-    /// count as loss.
-    fn send(&mut self, to: Self::Address, packets: &[Packet<'_>]) -> bool;
+    /// Sends packets that are equally long but for the last.
+    fn send(&mut self, to: Self::Address, from: SourcePort, packets: &[Packet<'_>]) -> Sent;
+    /// Returns the time, if sending has moved it on from `before`.
+    fn time_after_send(&self, before: Time) -> Time {
+        before
+    }
     /// Returns the largest datagram that the local route takes, at most [`MAX_BURST_BYTES`].
     fn mtu(&mut self, to: Self::Address) -> usize;
     /// Returns the largest datagram that can take some of `bytes` to this address just now, if that is more than the
@@ -34,6 +92,22 @@ pub trait Wire {
     }
     /// Returns what the peer's wire is to be told in each introduction, in at most `room` bytes.
     fn introduction(&self, _room: usize) -> Vec<u8> {
+        Vec::new()
+    }
+    /// Returns the speed at which datagrams leave for this address, or `None` if their delay is not to be heeded.
+    fn megabits(&mut self, _to: Self::Address) -> Option<u32> {
+        None
+    }
+    /// Whether the owner of `name` does not know itself by `address`, as behind NAT.
+    fn is_translated(&self, _name: &Name, _address: Self::Address) -> bool {
+        false
+    }
+    /// Lists this host's addresses on the basic carrier for the peer at `to`, in at most `room` bytes.
+    fn listing(&self, _to: Self::Address, _room: usize) -> Vec<u8> {
+        Vec::new()
+    }
+    /// Returns where the owner of `name` may be on the basic carrier. Its [`Self::listing`] may be empty.
+    fn routes(&self, _name: &Name, _listing: &[u8]) -> Vec<Route<Self::Address>> {
         Vec::new()
     }
     fn notify(&mut self, _: Event<Self::Address>) {}
@@ -88,6 +162,8 @@ pub enum Event<A> {
     Agreed { peer: Peer, token: u16, their_mtu: usize },
     /// A peer has had its session moved away from this address.
     Moved { peer: Peer, former: A },
+    /// A session now sends to these addresses. One that it had has stopped answering, if that is `lost`.
+    Rerouted { peer: Peer, addresses: Vec<A>, lost: Option<A> },
     /// A peer's wire has sent a note.
     Note { peer: Peer, address: A, body: Box<[u8]> },
     /// A peer that another path is still trying to reach has said hello. It gets no answer until it is dialled here.

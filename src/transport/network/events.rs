@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use crate::sys::interface_watch::InterfaceWatch;
 use crate::transport::datagram::Event;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
@@ -29,7 +30,22 @@ impl Network {
                 }
                 Event::Opened { peer, address, their_mtu } => {
                     self.notice.take().inspect(|notice| warn_once!("{notice}"));
+                    if let Address::Udp(socket) = address {
+                        self.on_opened_by_udp(peer, socket, directory);
+                    }
                     self.on_opened(peer, address, their_mtu, directory);
+                }
+                Event::Rerouted { peer, addresses, lost } => {
+                    let addresses =
+                        addresses.iter().map(Address::to_string).collect::<Vec<String>>().join(" and ");
+                    match lost {
+                        Some(lost) => warn_once!(
+                            "UDP has stopped reaching {} at {lost}, so {addresses} is used until it does again. Check \
+                             the link",
+                            directory[peer]
+                        ),
+                        None => log::info!("{} is now reached at {addresses}", directory[peer]),
+                    }
                 }
                 _ if self.wires.verbs.is_none() => {}
                 Event::Introduced { peer, body } => self.on_introduced(peer, &body),
@@ -50,6 +66,17 @@ impl Network {
                 }
                 Event::Note { .. } => {}
             }
+        }
+    }
+
+    fn on_opened_by_udp(&mut self, peer: Peer, socket: SocketAddr, directory: &Directory) {
+        if self.interface_watch.is_none() && !socket.ip().is_loopback() {
+            self.interface_watch = InterfaceWatch::open().ok();
+        }
+        // The first hello to be answered need not be the one by the best link.
+        let name = &directory[peer].name;
+        if name.has_several_addresses() && self.sockets_of(name).first() != Some(&socket) {
+            self.engine.review_routes(peer);
         }
     }
 

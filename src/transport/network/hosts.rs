@@ -33,7 +33,7 @@ pub(super) struct HostKey {
     best_address: Option<IpAddr>,
 }
 
-fn host_key(name: &Name) -> HostKey {
+pub(super) fn host_key(name: &Name) -> HostKey {
     HostKey { identity: name.host(), best_address: name.addresses().next().map(|address| address.ip()) }
 }
 
@@ -42,6 +42,8 @@ fn host_key(name: &Name) -> HostKey {
 pub(super) struct KnownHost {
     /// It has answered a hello by UDP at this address.
     answered_at: Option<IpAddr>,
+    /// A search has found it here, with some port.
+    pub sighted_at: Option<SocketAddr>,
 }
 
 /// How first contacts have reached a remote port.
@@ -60,11 +62,15 @@ impl Network {
     /// Returns where to look for `name` by UDP, best first.
     pub(super) fn sockets_of(&self, name: &Name) -> Vec<SocketAddr> {
         let Some(udp) =
-            self.wires.udp.as_ref().filter(|_| (name.paths() & self.name.paths()).contains(Paths::UDP))
+            self.wires.udp.as_ref().filter(|_| (name.paths() & self.wires.name.paths()).contains(Paths::UDP))
         else {
             return Vec::new();
         };
-        let mut sockets = self.interfaces.candidates(name, name.shares_host_with(&self.name));
+        let mut sockets = self.wires.interfaces.candidates(name, name.shares_host_with(&self.wires.name));
+        if let Some(mut sighted) = self.host(name).sighted_at {
+            sighted.set_port(name.port());
+            sockets.insert(0, sighted);
+        }
         sockets.retain(|&socket| udp.can_reach(socket));
         sockets
     }
@@ -72,7 +78,7 @@ impl Network {
     /// Whether `name` offers addresses, and all are this host's own.
     pub(crate) fn has_addresses_of(&self, name: &Name) -> bool {
         name.addresses().next().is_some()
-            && name.addresses().all(|address| self.interfaces.is_own(address.ip()))
+            && name.addresses().all(|address| self.wires.interfaces.is_own(address.ip()))
     }
 
     /// Begins first contact on `paths`. `answered` is a socket address at which the peer has just been heard.
@@ -90,7 +96,7 @@ impl Network {
             paths.contains(Paths::VERBS).then(|| self.first_route(name, !sockets.is_empty())).flatten();
         let candidates: Vec<Address> =
             route.map(Address::Ud).into_iter().chain(sockets.into_iter().map(Address::Udp)).collect();
-        if candidates.is_empty() {
+        if candidates.is_empty() && !(name.omits_addresses() && paths.contains(Paths::UDP)) {
             let offered = name.queue().map(|queue| queue.to_string()).into_iter();
             let offered = offered.chain(name.addresses().map(|socket| socket.to_string()));
             let cause = format_args!(
@@ -196,7 +202,7 @@ impl Network {
     }
 
     /// For a peer on verbs, returns a socket address where a closed port would mean its end.
-    fn probe_address(&self, peer: Peer, directory: &Directory) -> Option<SocketAddr> {
+    pub(super) fn probe_address(&self, peer: Peer, directory: &Directory) -> Option<SocketAddr> {
         let record = &directory[peer];
         if record.path != Paths::VERBS {
             return None;

@@ -1,12 +1,15 @@
 //! The paths between hosts: a clock, a socket and the rails around the datagram protocol.
 
+mod crowding;
 mod events;
 mod hosts;
 mod queries;
 mod reading;
 mod routing;
+mod search;
 mod survey;
 mod wires;
+mod witness;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,11 +20,14 @@ use hashbrown::HashMap;
 use crate::bulk::RdmaPool;
 use crate::error::{Doing, Result};
 use crate::progress::{HelperHandle, Urgency};
-use crate::settings::{Paths, Settings};
+use crate::settings::{CongestionSignals, Paths, Settings};
+use crate::sys::interface_watch::InterfaceWatch;
 use crate::sys::process::{host_name, random_word};
 use crate::sys::span::Span;
+use crate::sys::tcp::TcpPort;
 use crate::sys::verbs::Costs;
 
+use super::datagram::packet::Position;
 use super::datagram::{
     ByCarrier, Capacity, Carrier, Config, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, Time,
 };
@@ -30,20 +36,25 @@ use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
 use super::udp::{self, Interfaces};
 use super::verbs::{SessionIds, Verbs, native_provider_notice};
+use crowding::Crowding;
 pub(super) use events::Caller;
 use hosts::{HostKey, KnownHost, Reach};
 pub(super) use queries::Found;
 use queries::Query;
-use reading::Pace;
+use reading::{Pace, WallClock};
 use routing::Routes;
 use wires::{Address, Wires};
 pub(super) use wires::{UDP, VERBS};
+use witness::Witnesses;
 
 /// The helper thread is woken for timers that are due within this time. Later ones are left to its tick.
 const WAKE_HORIZON: Time = 16 * MILLISECOND;
 
 /// Sends that are further apart come from an application that computes between them, and are not held back.
 const SEND_GAP: Time = 10 * MICROSECOND;
+
+/// A change of this host's addresses is announced at so many ticks, since a route may follow a moment later.
+const ANNOUNCEMENTS: u8 = 5;
 
 /// The UDP and verbs paths of a transport, which its endpoints share. It gives the datagram [`DatagramEngine`] its clock and
 /// its I/O, and chooses the addresses that first contact tries.
@@ -55,9 +66,16 @@ pub(super) struct Network {
     pub engine: DatagramEngine<Wires>,
     pub rdma: RdmaPool,
     wires: Wires,
-    /// The transport's name, which lacks an id.
-    name: Name,
-    interfaces: Interfaces,
+    /// It is opened with the first session by UDP.
+    interface_watch: Option<InterfaceWatch>,
+    /// So many more ticks tell all peers of a change of address.
+    announcements_left: u8,
+    /// Peers knock here to learn whether this process lives.
+    witness_ports: Vec<TcpPort>,
+    witnesses: Witnesses,
+    /// The answer to a search must quote this random value.
+    search_token: Position,
+    ticks: u32,
     hosts: HashMap<HostKey, KnownHost>,
     /// New peers on verbs, with how many more ticks may say hello to each by UDP.
     greetings: Vec<(Peer, u8)>,
@@ -76,7 +94,9 @@ pub(super) struct Network {
     last_send: Time,
     /// Until then a transfer may be under way. Polls put off the alarm for its sake too, since it may have no timer.
     transfer_until: Time,
+    crowding: Crowding,
     pace: Pace,
+    wall_clock: WallClock,
     helper: Arc<HelperHandle>,
 }
 
@@ -91,9 +111,17 @@ impl Network {
     ) -> Result<Self> {
         let interfaces = Interfaces::list(&settings.interfaces)?;
         let mut receive_capacity = ByCarrier::from_fn(|_| Capacity::Bytes(0));
-        let mut wires = Wires { udp: None, verbs: None, events: Vec::new() };
+        let mut wires = Wires {
+            udp: None,
+            verbs: None,
+            interfaces,
+            name: *name,
+            heeds_delay: settings.congestion == CongestionSignals::Delay,
+            helper: helper.clone(),
+            events: Vec::new(),
+        };
         if settings.paths.contains(Paths::VERBS)
-            && let Some(verbs) = Verbs::open(settings, interfaces.networks(), &helper)
+            && let Some(verbs) = Verbs::open(settings, wires.interfaces.networks(), &helper)
             && let Some(first) = verbs.rail(0)
         {
             *name = name.with_queue(first.address());
@@ -107,7 +135,7 @@ impl Network {
         }
         // A socket address needs the socket for its queries, even if that may carry nothing else.
         if settings.paths.contains(Paths::UDP) || address.is_some() {
-            match udp::open(name, address, &interfaces, settings) {
+            match udp::open(name, address, &wires.interfaces, settings) {
                 Ok(udp) => wires.udp = Some(udp),
                 // A chosen address or port that cannot be had is the user's to correct.
                 Err(error) if udp::is_refused(&error) && address.is_none() && settings.ports.is_none() => {
@@ -122,20 +150,31 @@ impl Network {
             receive_capacity[UDP] = Capacity::Bytes(socket.receive_buffer() / 2);
             helper.add_oneshot(socket);
         }
+        wires.name = *name;
+        // Without it, a death shows by ICMP alone.
+        let (witness_ports, witness_port) =
+            wires.udp.as_ref().and_then(|udp| udp::open_witness_port(udp, settings).ok()).unwrap_or_default();
         let config = Config {
-            process: Process { pid: std::process::id(), host: host_name().into() },
+            process: Process { pid: std::process::id(), host: host_name().into(), witness_port },
             receive_capacity,
             arena: wires.verbs.as_ref().and_then(Verbs::arena),
             checked: settings.verify,
             first_position: |random| random.u64(..),
         };
+        let mut wall_clock = WallClock::default();
+        wall_clock.compare(|| helper.alarm.now());
+        let draw = || random_word().doing("draw a random number");
         Ok(Self {
-            engine: DatagramEngine::new(config, random_word().doing("draw a random number")?),
+            engine: DatagramEngine::new(config, draw()?),
             rdma: RdmaPool::new(settings.verbs.rc_limit),
             notice: native_provider_notice(wires.verbs.as_ref(), settings),
             wires,
-            name: *name,
-            interfaces,
+            interface_watch: None,
+            announcements_left: 0,
+            witness_ports,
+            witnesses: Witnesses::default(),
+            search_token: Position::of(draw()?),
+            ticks: 0,
             hosts: HashMap::new(),
             greetings: Vec::new(),
             reach: HashMap::new(),
@@ -146,7 +185,9 @@ impl Network {
             buffer: vec![0; 64 << 10].into(),
             last_send: 0,
             transfer_until: 0,
+            crowding: Crowding::default(),
             pace: Pace::default(),
+            wall_clock,
             helper,
         })
     }
@@ -205,11 +246,20 @@ impl Network {
         self.transfer_until = now + WAKE_HORIZON;
     }
 
+    /// Whether this process must often wait for a core.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.crowding.is_crowded && self.is_in_use()
+    }
+
+    fn timer_urgency(&self) -> Urgency {
+        if self.is_crowded() { Urgency::SlowTimer } else { Urgency::Timer }
+    }
+
     fn set_alarm_after_send(&mut self, peer: Peer) {
         if self.engine.has_unsent(peer) {
             self.note_transfer_at(self.last_send);
         } else {
-            self.helper.alarm.set(self.last_send, Urgency::Timer);
+            self.helper.alarm.set(self.last_send, self.timer_urgency());
         }
     }
 
@@ -274,13 +324,22 @@ impl Network {
         };
         if now < self.transfer_until {
             self.helper.alarm.put_off(now, Urgency::Transfer);
-        } else if deadline < now + WAKE_HORIZON {
-            self.helper.alarm.put_off(now, Urgency::Timer);
+        } else if deadline < now + WAKE_HORIZON + 2 * self.engine.ack_delay() {
+            self.helper.alarm.put_off(now, self.timer_urgency());
         }
     }
 
     pub(super) fn tick(&mut self, elapsed: Duration, directory: &mut Directory) {
-        self.engine.tick(self.now(), elapsed, directory);
+        let now = self.now();
+        self.ticks = self.ticks.wrapping_add(1);
+        if self.is_in_use() {
+            self.crowding.tick(elapsed);
+        }
+        self.follow_interfaces();
+        self.engine.tick(&mut self.wires, now, elapsed, directory);
+        self.wires.udp.iter_mut().for_each(|udp| udp.tick());
+        self.tick_witnesses(directory);
+        self.search_for_unanswered(directory);
         self.tick_queries(elapsed, directory);
         self.rdma.tick();
         if let Some(verbs) = &mut self.wires.verbs {
@@ -290,6 +349,19 @@ impl Network {
             self.widen_first_contacts(directory);
             self.tick_routes(directory);
             self.repeat_greetings(directory);
+        }
+    }
+
+    /// Notices the links and addresses that have come or gone.
+    fn follow_interfaces(&mut self) {
+        if self.interface_watch.as_ref().is_some_and(InterfaceWatch::take_news)
+            && self.wires.interfaces.refresh()
+        {
+            self.announcements_left = ANNOUNCEMENTS;
+        }
+        if self.announcements_left > 0 {
+            self.announcements_left -= 1;
+            self.engine.announce(&mut self.wires);
         }
     }
 
@@ -319,6 +391,7 @@ impl Network {
     /// Forgets a session as [`DatagramEngine::remove`] does, or a query.
     pub(super) fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
+        self.witnesses.forget(peer);
         if self.routes.get_mut(peer).and_then(Option::take).is_some()
             && let Some((verbs, (own, theirs))) = self.wires.verbs.as_mut().zip(self.engine.ids(peer))
         {

@@ -68,7 +68,7 @@ impl Network {
     /// Takes ICMP's word that nothing listens at `address`, where a query was sent.
     pub(super) fn query_refused(&mut self, address: SocketAddr) {
         for query in self.queries.values_mut().filter(|query| query.address == address) {
-            query.refusal.get_or_insert_default().note_error(false);
+            query.refusal.get_or_insert(Refusal::OF_CONTACT).note_error(false);
         }
     }
 
@@ -89,17 +89,18 @@ impl Network {
         }
     }
 
-    /// Answers a query, or takes in an identity. Returns false if the packet is stray.
+    /// Takes a datagram that belongs to no session. Returns false if it is stray.
     pub(super) fn handle_sessionless(
         &mut self,
         from: SocketAddr,
         packet: &Sessionless,
+        bytes: &[u8],
         directory: &mut Directory,
     ) -> bool {
-        if packet.header.kind_bits() == Kind::Query as u8 {
-            self.answer_query(from, packet, directory)
-        } else {
-            self.handle_identity(packet, directory)
+        match packet.header.kind() {
+            Some(Kind::Query) => self.answer_query(from, packet, directory),
+            Some(Kind::Identity) => self.handle_identity(packet, directory),
+            _ => self.handle_search(from, bytes, directory),
         }
     }
 
@@ -111,7 +112,7 @@ impl Network {
         let identity = query.header.reply(Kind::Identity);
         let version = query.header.version;
         match &query.introduction {
-            Some(theirs) if has_key_of(local, &query.header, theirs) => {
+            Some(theirs) if has_key_of(local, &query.header, theirs, &[]) => {
                 self.engine.config.introduce(&mut self.wires, Address::Udp(from), local, identity);
                 return true;
             }
@@ -132,7 +133,7 @@ impl Network {
         let Some((&peer, &Query { address, .. })) = asked else { return false };
         self.queries.remove(&peer);
         match &identity.introduction {
-            Some(theirs) if has_key_of(directory.endpoint_of(peer), header, theirs) => {
+            Some(theirs) if has_key_of(directory.endpoint_of(peer), header, theirs, &[]) => {
                 self.found.push(Found { peer, name: theirs.name, address });
             }
             _ if header.version != WIRE_VERSION => {

@@ -1,9 +1,11 @@
 //! Taking datagrams from the socket and from the rails.
 
 use std::io::ErrorKind;
+use std::time::SystemTime;
 
+use crate::sys::udp::{Datagram, IcmpCause};
 use crate::sys::verbs::POLL_BATCH;
-use crate::transport::datagram::{MICROSECOND, Time, packet};
+use crate::transport::datagram::{Arrival, MICROSECOND, Time, packet};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Sink;
 use crate::transport::verbs::{RailNumber, UdRoute};
@@ -17,6 +19,8 @@ const IDLE_INTERVAL: Time = 2 * MICROSECOND;
 /// These bound the time that a flood can take from one poll, together with [`Network::answers_due`].
 const READS_PER_POLL: usize = 32;
 const BATCHES_PER_POLL: usize = 8;
+/// Handing over more than this takes long enough to be timed.
+const LONG_READ: usize = 8 << 10;
 
 /// What decides when to read the socket.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,6 +29,33 @@ pub(super) struct Pace {
     pub last_traffic: Time,
     /// The last read found something.
     streaming: bool,
+}
+
+/// Tells when a datagram has reached the host, from the kernel's stamp. That is on the wall clock, which can be set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct WallClock {
+    /// It is this much ahead of the transport's clock.
+    pub lead: Option<Time>,
+}
+
+impl WallClock {
+    /// Compares the two clocks. `now` reads the transport's.
+    pub(super) fn compare(&mut self, now: impl Fn() -> Time) {
+        let (before, wall, after) = (now(), SystemTime::UNIX_EPOCH.elapsed(), now());
+        // Otherwise the thread has been interrupted in between.
+        if let Some(wall) = wall.ok().filter(|_| after - before < MICROSECOND) {
+            self.lead = Some((wall.as_nanos() as Time).wrapping_sub(after));
+        }
+    }
+
+    #[inline]
+    fn arrival(self, datagram: &Datagram, now: Time) -> Arrival {
+        let at = datagram.stamp.zip(self.lead).map(|(stamp, lead)| stamp.wrapping_sub(lead));
+        Arrival {
+            at: at.filter(|&at| at <= now + MICROSECOND).map(|at| at.min(now)),
+            is_marked: datagram.is_marked,
+        }
+    }
 }
 
 /// Which rails are meant.
@@ -46,7 +77,7 @@ impl Network {
     /// It reads the clock, since counting polls would make an application that seldom polls wait many of them.
     #[inline(never)]
     pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
-        let now = self.now();
+        let mut now = self.now();
         let Pace { last_read, last_traffic, streaming } = self.pace;
         let mut any = self.uses(VERBS) && self.read_rails(now, Rails::Polled, directory, sink);
         if self.uses(UDP) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
@@ -56,14 +87,16 @@ impl Network {
             } else {
                 1
             };
-            any |= self.read_socket(now, most, directory, sink);
+            any |= self.read_socket(&mut now, most, directory, sink);
         }
         self.advance(now, directory);
         any
     }
 
     pub(crate) fn service(&mut self, directory: &mut Directory, sink: &mut impl Sink) {
-        let now = self.now();
+        self.wall_clock.compare(|| self.helper.alarm.now());
+        self.engine.set_wall_clock_lead(self.wall_clock.lead.unwrap_or(0));
+        let mut now = self.now();
         if let Some(verbs) = &mut self.wires.verbs
             && let changed @ [_, ..] = &verbs.service(&mut self.rdma)[..]
         {
@@ -83,7 +116,7 @@ impl Network {
             udp.check_unused_sockets();
             udp.has_errors = true;
         }
-        self.read_socket(now, READS_PER_POLL + self.answers_due(), directory, sink);
+        self.read_socket(&mut now, READS_PER_POLL + self.answers_due(), directory, sink);
         self.advance(now, directory);
     }
 
@@ -151,7 +184,7 @@ impl Network {
                 let Some(to) = wires.rail(number).and_then(|rail| rail.address_of(source)) else { return };
                 let from = Address::Ud(UdRoute { rail: number, to });
                 // Queries are for socket addresses, so none has any business here.
-                if engine.receive(wires, now, from, bytes, directory, sink).is_some() {
+                if engine.receive(wires, now, from, Arrival::UNKNOWN, bytes, directory, sink).is_some() {
                     engine.count_dropped(from, bytes, directory);
                 }
             })
@@ -164,9 +197,10 @@ impl Network {
         any
     }
 
+    /// It keeps `now` up to date, since the delays of this host must not pass for the network's.
     fn read_socket(
         &mut self,
-        now: Time,
+        now: &mut Time,
         most: usize,
         directory: &mut Directory,
         sink: &mut impl Sink,
@@ -176,16 +210,27 @@ impl Network {
         for _ in 0..most {
             let Some(udp) = &mut self.wires.udp else { break };
             match udp.receive(&mut buffer) {
-                Ok((from, len)) => {
+                Ok(datagram) => {
                     any = true;
-                    let address = Address::Udp(from);
-                    for bytes in packet::split(&buffer[..len]) {
-                        if let Some(packet) =
-                            self.engine.receive(&mut self.wires, now, address, bytes, directory, sink)
-                            && !self.handle_sessionless(from, &packet, directory)
+                    *now = self.now();
+                    let (address, arrival) =
+                        (Address::Udp(datagram.from), self.wall_clock.arrival(&datagram, *now));
+                    for bytes in packet::split(&buffer[..datagram.len]) {
+                        if let Some(packet) = self.engine.receive(
+                            &mut self.wires,
+                            *now,
+                            address,
+                            arrival,
+                            bytes,
+                            directory,
+                            sink,
+                        ) && !self.handle_sessionless(datagram.from, &packet, bytes, directory)
                         {
                             self.engine.count_dropped(address, bytes, directory);
                         }
+                    }
+                    if datagram.len > LONG_READ {
+                        *now = self.now();
                     }
                 }
                 // Errors are read only after the datagrams, which may hold the goodbye that explains them.
@@ -200,8 +245,8 @@ impl Network {
         }
         self.buffer = buffer;
         self.pace = Pace {
-            last_read: now,
-            last_traffic: if any { now } else { self.pace.last_traffic },
+            last_read: *now,
+            last_traffic: if any { *now } else { self.pace.last_traffic },
             streaming: any,
         };
         any
@@ -210,18 +255,18 @@ impl Network {
     fn read_errors(&mut self, directory: &Directory) {
         let mut quoted = [0; packet::HEADER_LEN];
         while let Some(error) = self.wires.udp.as_ref().and_then(|udp| udp.receive_error(&mut quoted)) {
-            // Anything but a closed port may pass, like a link that is down, and is left to the timeouts.
-            if !error.is_port_closed {
-                continue;
-            }
             let quoted = &quoted[..error.len];
             let Some(their_id) = packet::addressee(quoted) else { continue };
-            if their_id == 0 {
-                self.query_refused(error.to);
-            } else if let Some(local) = packet::sender(quoted).and_then(|id| directory.endpoint_with_id(id))
-                && let Some(peer) = directory.find_id(local.index, their_id)
-            {
-                self.port_unreachable(peer, error.to, directory);
+            let local = packet::sender(quoted).and_then(|id| directory.endpoint_with_id(id));
+            let peer = local.and_then(|local| directory.find_id(local.index, their_id));
+            match (error.cause, peer, packet::position(quoted)) {
+                (IcmpCause::PortClosed, ..) if their_id == 0 => self.query_refused(error.to),
+                (IcmpCause::PortClosed, Some(peer), _) => self.port_unreachable(peer, error.to, directory),
+                (IcmpCause::TooLong(mtu), Some(peer), Some(position)) => {
+                    self.engine.too_long(self.now(), peer, position, mtu);
+                }
+                // Anything else may pass, like a link that is down, and is left to the timeouts.
+                _ => {}
             }
         }
     }

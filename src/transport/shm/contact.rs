@@ -114,7 +114,8 @@ impl Shm {
             return;
         }
         // An endpoint that sends to itself needs no greeting, and one private ring serves both ways.
-        directory[peer].process = Some(Process { pid: std::process::id(), host: host_name().into() });
+        directory[peer].process =
+            Some(Process { pid: std::process::id(), host: host_name().into(), witness_port: 0 });
         match Mapping::<Ring>::private() {
             Ok(ring) => {
                 let theirs = PeerSegments::own(ring.clone(), self.pool.view.clone(), peer);
@@ -315,7 +316,8 @@ impl Shm {
             contact.obstacle.get_or_insert(Obstacle::OtherUser);
             return Ok(());
         }
-        directory[peer].process = Some(Process { pid: greeting.pid.get(), host: host_name().into() });
+        directory[peer].process =
+            Some(Process { pid: greeting.pid.get(), host: host_name().into(), witness_port: 0 });
         if greeting.kind == Kind::Segments && contact.obstacle.is_none() && contact.theirs.is_none() {
             let our_index = greeting.detail.get() as Peer;
             match PeerSegments::accept(&datagram, our_index, self.peers_lanes) {

@@ -58,6 +58,7 @@ impl Greeting {
             from: &self.from,
             to: self.to.get(),
             fresh: self.nonce.as_bytes(),
+            detail: &[],
         }
     }
 }

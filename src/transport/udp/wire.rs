@@ -6,50 +6,71 @@ use std::net::{IpAddr, SocketAddr};
 use hashbrown::HashMap;
 use ipnet::IpNet;
 
-use crate::sys::udp::{self, IcmpError, UdpSocket, is_refusal};
-use crate::transport::datagram::MAX_BURST_BYTES;
+use crate::sys::interfaces::scope_of;
+use crate::sys::udp::{self, Datagram, Exit, IcmpError, UdpSocket, is_refusal};
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
+use crate::transport::datagram::{MAIN_PORT, MAX_BURST_BYTES, Sent, SourcePort};
 
 /// A send that fails for an earlier datagram's ICMP error has sent nothing, and clears that error.
 const TRIES: usize = 4;
 /// Unauthorised senders are answered too, so the memory of routes must be bounded.
 const MOST_SOURCES: usize = 1 << 16;
+/// A side port is closed after so many ticks without use.
+const SIDE_TICKS: u8 = 20;
+/// Segmentation offload is tried again after so many ticks, for a host that it has failed for.
+const UNSEGMENTED_TICKS: u8 = 10;
 
+/// A socket that is bound to one of the transport's addresses.
 #[derive(Debug)]
-struct Listener {
+pub(super) struct Listener {
     socket: UdpSocket,
-    /// Its address and subnet.
+    address: SocketAddr,
     network: IpNet,
+    /// Another interface is in its subnet too, which the routes may prefer. This is then the index of its own.
+    contested_interface: Option<u32>,
     /// It has sent or received. Polls pass over the others, which are left to the helper.
     is_in_use: bool,
 }
 
-/// The UDP sockets of a transport, which all have one port. A send picks the socket by its destination, and a receive
-/// takes them in turn.
+/// A socket that only sends, at a listener's address but from another port.
+#[derive(Debug)]
+struct Side {
+    listener: usize,
+    port: SourcePort,
+    socket: UdpSocket,
+    ticks_left: u8,
+}
+
+/// The UDP sockets of a transport. Those that listen all have one port. A send picks the socket by its destination, and a
+/// receive takes them in turn.
 #[derive(Debug)]
 pub(crate) struct UdpWire {
     /// The best comes first, and there is at least one.
     listeners: Vec<Listener>,
-    /// Where there are several listeners, this says which sends to each host.
-    sources: HashMap<IpAddr, usize>,
+    sides: Vec<Side>,
+    /// Where there are several listeners, this says which sends to each host, by its address and scope.
+    sources: HashMap<(IpAddr, u32), usize>,
     last_read: usize,
     can_segment: bool,
+    /// The routes to these hosts take no segmentation offload, for so many more ticks.
+    unsegmented: HashMap<IpAddr, u8>,
     joined: Vec<u8>,
     /// The error queues need reading.
     pub has_errors: bool,
 }
 
 impl UdpWire {
-    pub(crate) fn new(sockets: Vec<(UdpSocket, IpNet)>) -> Self {
-        let is_in_use = sockets.len() == 1;
+    pub(super) fn new(mut listeners: Vec<Listener>) -> Self {
+        if let [only] = &mut listeners[..] {
+            only.is_in_use = true;
+        }
         Self {
-            can_segment: sockets.iter().all(|(socket, _)| socket.can_segment()),
-            listeners: sockets
-                .into_iter()
-                .map(|(socket, network)| Listener { socket, network, is_in_use })
-                .collect(),
+            can_segment: listeners.iter().all(|listener| listener.socket.can_segment()),
+            listeners,
+            sides: Vec::new(),
             sources: HashMap::new(),
             last_read: 0,
+            unsegmented: HashMap::new(),
             joined: Vec::new(),
             has_errors: false,
         }
@@ -57,6 +78,10 @@ impl UdpWire {
 
     pub(crate) fn sockets(&self) -> impl Iterator<Item = &UdpSocket> {
         self.listeners.iter().map(|listener| &listener.socket)
+    }
+
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.listeners.iter().map(|listener| listener.address)
     }
 
     pub(crate) fn unused_sockets(&self) -> impl Iterator<Item = &UdpSocket> {
@@ -70,25 +95,34 @@ impl UdpWire {
         }
     }
 
+    pub(crate) fn tick(&mut self) {
+        let count_down = |ticks: &mut u8| {
+            *ticks -= 1;
+            *ticks > 0
+        };
+        self.sides.retain_mut(|side| count_down(&mut side.ticks_left));
+        self.unsegmented.retain(|_, ticks| count_down(ticks));
+    }
+
     pub(crate) fn can_reach(&self, address: SocketAddr) -> bool {
         self.listeners.iter().any(|listener| listener.can_reach(address))
     }
 
     /// Receives as [`UdpSocket::receive`] does.
     #[inline]
-    pub(crate) fn receive(&mut self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
+    pub(crate) fn receive(&mut self, bytes: &mut [u8]) -> io::Result<Datagram> {
         match &self.listeners[..] {
             [only] => only.socket.receive(bytes),
             _ => self.receive_in_turn(bytes),
         }
     }
 
-    fn receive_in_turn(&mut self, bytes: &mut [u8]) -> io::Result<(SocketAddr, usize)> {
+    fn receive_in_turn(&mut self, bytes: &mut [u8]) -> io::Result<Datagram> {
         for _ in 0..self.listeners.len() {
             self.last_read = (self.last_read + 1) % self.listeners.len();
             let Listener { socket, is_in_use: true, .. } = &self.listeners[self.last_read] else { continue };
             match socket.receive(bytes) {
-                Err(error) if would_block(&error) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 received => return received,
             }
         }
@@ -110,8 +144,8 @@ impl UdpWire {
         if self.sources.len() == MOST_SOURCES {
             self.sources.clear();
         }
-        *self.sources.entry(to.ip()).or_insert_with(|| {
-            let routed = udp::route(to).ok().map(|(source, _)| source);
+        *self.sources.entry((to.ip(), scope_of(to))).or_insert_with(|| {
+            let routed = udp::route(None, to).ok().map(|(source, _)| source);
             let fit = |listener: &Listener| {
                 (
                     !listener.can_reach(to),
@@ -126,67 +160,121 @@ impl UdpWire {
         })
     }
 
-    #[inline]
-    fn retrying(&mut self, source: usize, send: impl Fn(&UdpSocket) -> io::Result<()>) -> io::Result<()> {
-        let mut result = Ok(());
-        for _ in 0..TRIES {
-            result = send(&self.listeners[source].socket);
-            match &result {
-                Err(error) if !would_block(error) => self.has_errors = true,
-                _ => break,
-            }
+    /// Returns the address that datagrams to `to` leave from, without a port, unless the kernel chooses it.
+    pub(crate) fn bound_source(&mut self, to: SocketAddr) -> Option<SocketAddr> {
+        let source = self.source(to);
+        Some(self.listeners[source].at_any_port()).filter(|address| !address.ip().is_unspecified())
+    }
+
+    /// Returns the index of a side socket, which it opens if need be.
+    fn side(&mut self, listener: usize, port: SourcePort) -> io::Result<usize> {
+        if let Some(index) = self.sides.iter().position(|side| (side.listener, side.port) == (listener, port))
+        {
+            self.sides[index].ticks_left = SIDE_TICKS;
+            return Ok(index);
         }
-        result
+        let socket = UdpSocket::bind_to_send(self.listeners[listener].at_any_port())?;
+        self.sides.push(Side { listener, port, socket, ticks_left: SIDE_TICKS });
+        Ok(self.sides.len() - 1)
     }
 
     /// Sends packets that are equally long but for the last. They are joined first: that copy is 4% of a sender's
     /// time, and saves the kernel a list of 88 short parts.
-    fn send_joined(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> io::Result<()> {
+    fn send_joined(&mut self, to: SocketAddr, port: SourcePort, packets: &[Packet<'_>]) -> io::Result<()> {
         let source = self.source(to);
-        let mut joined = std::mem::take(&mut self.joined);
-        joined.clear();
+        let side = if port == MAIN_PORT { None } else { Some(self.side(source, port)?) };
+        let socket = side.map_or(&self.listeners[source].socket, |index| &self.sides[index].socket);
+        self.joined.clear();
         for packet in packets {
-            joined.extend_from_slice(packet.head());
-            joined.extend_from_slice(packet.body);
+            self.joined.extend_from_slice(packet.head());
+            self.joined.extend_from_slice(packet.body);
         }
-        let result = self.retrying(source, |socket| match packets {
-            [first, _, ..] => socket.send_segmented(to, &joined, first.head().len() + first.body.len()),
-            _ => socket.send_whole(to, &joined),
-        });
-        self.joined = joined;
+        let segment = (packets.len() > 1).then(|| packets[0].head().len() + packets[0].body.len());
+        let exit = self.listeners[source].exit_to(to);
+        let mut result = Ok(());
+        for _ in 0..TRIES {
+            result = socket.send(to, exit, &self.joined, segment);
+            if result.is_ok() || outcome(&result) != Sent::Taken {
+                break;
+            }
+            self.has_errors = true;
+        }
         result
     }
 
     /// Sends as [`Wire::send`](crate::transport::datagram::Wire::send) does.
-    pub(crate) fn send(&mut self, to: SocketAddr, packets: &[Packet<'_>]) -> bool {
-        if self.can_segment {
-            match self.send_joined(to, packets) {
+    pub(crate) fn send(&mut self, to: SocketAddr, port: SourcePort, packets: &[Packet<'_>]) -> Sent {
+        let is_segmented =
+            self.can_segment && (self.unsegmented.is_empty() || !self.unsegmented.contains_key(&to.ip()));
+        if is_segmented || packets.len() == 1 {
+            match self.send_joined(to, port, packets) {
                 Err(error) if packets.len() > 1 && may_blame_offload(&error) => {}
-                result => return !result.is_err_and(|error| would_block(&error)),
+                result => return outcome(&result),
             }
         }
         // Once one has left, the rest count as sent, and are found lost if need be.
         for (index, packet) in packets.chunks(1).enumerate() {
-            match self.send_joined(to, packet) {
-                Ok(()) if index == 0 => self.can_segment = false,
-                Err(error) if would_block(&error) => return index > 0,
-                _ => {}
+            let result = self.send_joined(to, port, packet);
+            match outcome(&result) {
+                Sent::Taken if index == 0 && is_segmented && result.is_ok() => {
+                    self.unsegmented.insert(to.ip(), UNSEGMENTED_TICKS);
+                }
+                Sent::Taken => {}
+                refusal => return if index == 0 { refusal } else { Sent::Taken },
             }
         }
-        true
+        Sent::Taken
     }
 
-    pub(crate) fn mtu(to: SocketAddr) -> usize {
+    /// Sends to all the hosts of a subnet. At no other time can a peer's name make a socket do that.
+    pub(crate) fn broadcast(&mut self, to: SocketAddr, packet: Packet<'_>) {
+        let source = self.source(to);
+        self.listeners[source].socket.allow_broadcast(true);
+        self.send(to, MAIN_PORT, &[packet]);
+        self.listeners[source].socket.allow_broadcast(false);
+    }
+
+    pub(crate) fn mtu(&mut self, to: SocketAddr) -> usize {
         // Loopback's 64 KiB would make windows of two datagrams.
-        udp::route(to).map_or(SAFE_MTU, |(_, mtu)| mtu.min(MAX_BURST_BYTES / 4))
+        udp::route(self.bound_source(to), to).map_or(SAFE_MTU, |(_, mtu)| mtu.min(MAX_BURST_BYTES / 4))
     }
 }
 
 impl Listener {
+    /// Binds a socket to `address`, which lies in `network`. Its port may be 0.
+    pub(super) fn bind(
+        mut address: SocketAddr,
+        network: IpNet,
+        contested_interface: Option<u32>,
+    ) -> io::Result<Self> {
+        let socket = UdpSocket::bind(address)?;
+        if address.port() == 0 {
+            address.set_port(socket.port()?);
+        }
+        Ok(Self { socket, address, network, contested_interface, is_in_use: false })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    #[inline]
+    fn exit_to(&self, to: SocketAddr) -> Option<Exit> {
+        let index = self.contested_interface.filter(|_| self.network.contains(&to.ip()))?;
+        Some(Exit { index, address: self.address.ip() })
+    }
+
+    fn at_any_port(&self) -> SocketAddr {
+        let mut address = self.address;
+        address.set_port(0);
+        address
+    }
+
     /// The IPv6 wildcard takes IPv4 too.
     fn can_reach(&self, address: SocketAddr) -> bool {
-        let own = self.network.addr();
-        own.to_canonical().is_ipv4() == address.is_ipv4() || own.is_ipv6() && own.is_unspecified()
+        let own = self.address.ip();
+        own.to_canonical().is_ipv4() == address.is_ipv4() && scope_of(self.address) == scope_of(address)
+            || own.is_ipv6() && own.is_unspecified()
     }
 }
 
@@ -195,6 +283,10 @@ fn may_blame_offload(error: &io::Error) -> bool {
     is_refusal(error) || matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL))
 }
 
-fn would_block(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::WouldBlock
+fn outcome(result: &io::Result<()>) -> Sent {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::EAGAIN)) => Sent::NoRoom,
+        Err(Some(libc::ENOBUFS)) => Sent::Overflowed,
+        _ => Sent::Taken,
+    }
 }

@@ -7,7 +7,7 @@
 
 #include "scenario.h"
 
-enum { MAX_SCENARIOS = 512, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3, WRAPPER_SLOWNESS = 10 };
+enum { MAX_SCENARIOS = 1024, SECONDS = 30, HEAVY_SECONDS = 120, GUEST_SLOWNESS = 3, WRAPPER_SLOWNESS = 10 };
 
 static struct scenario scenarios[MAX_SCENARIOS];
 static size_t scenario_count;
@@ -56,8 +56,9 @@ static void print_networks(const struct scenario *scenario) {
 }
 
 static void print_as_json(const struct scenario *scenario) {
-    printf("{\"seconds\": %d, \"ranks\": %d", time_allowed(scenario), scenario->ranks);
-    printf(", \"hosts\": %d", howmany(scenario->ranks, MAX(1, scenario->ranks_per_host)));
+    printf("{\"seconds\": %d", time_allowed(scenario));
+    printf(", \"hosts\": %d",
+           howmany(scenario->ranks, MAX(1, scenario->ranks_per_host)) + scenario->spare_hosts);
     print_flag("heavy", scenario->heavy);
     print_flag("greedy", scenario->greedy);
     print_flag("unprivileged", scenario->unprivileged);

@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -20,7 +21,7 @@ static struct seat *seats;
 // The one place where a rank gets namespaces or an environment of its own.
 static void place_rank(const struct scenario *scenario) {
     if (scenario->placement == OWN_HOSTS)
-        enter_host(rank);
+        enter_host(rank / MAX(1, scenario->ranks_per_host));
     if (scenario->placement == RDMA_DEVICES)
         use_own_device();
     if (scenario->placement == STANDIN)

@@ -21,6 +21,8 @@
 #include "process.h"
 #include "ranks.h"
 #include "seccomp.h"
+#include "stream.h"
+#include "topology.h"
 #include "traffic.h"
 #include "transfer.h"
 #include "warnings.h"
@@ -42,8 +44,10 @@ struct scenario {
     // On the stand-in it runs with each of these profiles, as in "mlx5,irdma", or with "all". NULL leaves the
     // choice to the suite.
     const char *profiles;
-    // On the stand-in, so many ranks in a row share each host. 0 gives each its own.
+    // With OWN_HOSTS or STANDIN, so many ranks in a row share each host. 0 gives each its own.
     int ranks_per_host;
+    // So many hosts without a rank follow the others, such as a router.
+    int spare_hosts;
     // Also runs between hosts that lose packets.
     bool lossy;
     // The paths that must carry the traffic, as in "shm,udp". NULL is the path between ranks; also "none" and
@@ -86,6 +90,7 @@ void register_scenario(struct scenario scenario);
     static void function(void)
 
 #define ON_TWO_HOSTS .ranks = 2, .placement = OWN_HOSTS
+#define WITH_A_THIRD_HOST ON_TWO_HOSTS, .spare_hosts = 1
 #define ON_VERBS .ranks = 2, .placement = RDMA_DEVICES
 #define ON_STANDIN .ranks = 2, .placement = STANDIN
 #define ON_ANY_ADAPTER .ranks = 2, .placement = ANY_ADAPTER

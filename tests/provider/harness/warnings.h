@@ -13,6 +13,11 @@
 #define PEER_IS_SILENT "^rsfab: " A_PEER " has been silent for"
 #define PEER_TIMED_OUT "^rsfab: " A_PEER " was silent for"
 #define PEER_NEVER_ANSWERED "^rsfab: " A_PEER " did not answer a first contact"
+// The peer answers, but takes none of what is sent to it.
+#define PEER_STALLED "^rsfab: .*" A_PEER ".* no progress"
+
+#define MTU_WARNING "^rsfab: .*MTU"
+#define LINK_LOST "^rsfab: .* stopped reaching " A_PEER
 
 #define BUDGET_WARNING "^rsfab: .*FI_RSFAB_UNEXPECTED_LIMIT"
 

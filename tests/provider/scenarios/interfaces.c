@@ -37,6 +37,18 @@ SCENARIO(many_of_them, ON_TWO_HOSTS) {
     meet_and_converse(USUAL);
 }
 
+// No name could hold all of these, and nothing but a try tells them from the one that works.
+SCENARIO(one_that_works_behind_twenty_dead_ends, ON_TWO_HOSTS) {
+    add_dead_ends("ens", 20);
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(a_default_route_behind_twenty_dead_ends, WITH_A_THIRD_HOST) {
+    add_router(IPV4, 1500);
+    add_dead_ends("ens", 20);
+    meet_and_converse(USUAL);
+}
+
 SCENARIO(one_that_the_peer_has_no_route_to, ON_TWO_HOSTS) {
     add_dead_end("ens0", rank == 0 ? "192.0.2.1/24" : "198.51.100.1/24");
     meet_and_converse(USUAL);
@@ -58,6 +70,33 @@ SCENARIO(ipv4_beside_a_dead_ipv6_network, ON_TWO_HOSTS) {
     meet_and_converse(USUAL);
 }
 
+static void use_only_link_local(void) {
+    configure_host("ip -4 address flush eth0; ip address add fe80::%d/64 dev eth0 nodad", rank + 1);
+}
+
+SCENARIO(only_link_local, ON_TWO_HOSTS) {
+    use_only_link_local();
+    meet_and_converse(USUAL);
+}
+
+// All are in one subnet, and an interface's index means nothing on the other host.
+SCENARIO(link_local_behind_dead_ends_of_its_kind, ON_TWO_HOSTS) {
+    use_only_link_local();
+    for (int i = 0; i < 3; i++) {
+        char name[32], address[32];
+        snprintf(name, sizeof name, "ens%d", i);
+        snprintf(address, sizeof address, "fe80::%d:%d/64 nodad", i + 1, rank + 1);
+        add_dead_end(name, address);
+    }
+    meet_and_converse(USUAL);
+}
+
+SCENARIO(link_local_beside_a_container_bridge, ON_TWO_HOSTS) {
+    use_only_link_local();
+    add_dead_end("docker0", "172.17.0.1/16");
+    meet_and_converse(USUAL);
+}
+
 // The dead ends alone would fill the name.
 SCENARIO(chosen_by_name, ON_TWO_HOSTS) {
     OK(setenv("FI_RSFAB_IFACE", rank == 0 ? "eth0" : "ib0, et*", 1));
@@ -71,6 +110,31 @@ SCENARIO(chosen_by_subnet, ON_TWO_HOSTS, .setting = "FI_RSFAB_IFACE=192.0.2.0/24
     filter_arrivals("meta l4proto udp ip daddr != 192.0.2.0/24", "accept");
     meet_and_converse(USUAL);
     CHECK_EQ(filtered_packets(), 0);
+}
+
+// The main table leads by eth0.
+static void choose_the_second_card(bool is_routed_by_source) {
+    add_card_on_the_switch("eth1");
+    configure_host("ip address add 198.18.1.%d/16 broadcast + dev eth1; cd /proc/sys/net/ipv4/conf/all;"
+                   "echo 1 > arp_ignore; echo 2 > arp_announce",
+                   rank + 1);
+    if (is_routed_by_source)
+        configure_host(
+            "ip route add 198.18.0.0/16 dev eth1 table 101; ip rule add from 198.18.1.%d table 101",
+            rank + 1);
+    count_departures("astray", "oifname eth0 meta l4proto udp");
+    meet_and_converse(USUAL);
+    CHECK_EQ(departures_of("astray").packets, 0);
+    CHECK(bytes_sent_on("eth1") > LARGE);
+}
+
+SCENARIO(chosen_among_two_cards_routed_by_source, ON_TWO_HOSTS, .setting = "FI_RSFAB_IFACE=eth1") {
+    choose_the_second_card(true);
+}
+
+// Sending from eth1's address is not enough here.
+SCENARIO(chosen_among_two_cards_in_one_subnet, ON_TWO_HOSTS, .setting = "FI_RSFAB_IFACE=eth1") {
+    choose_the_second_card(false);
 }
 
 // `wanted` has the address of each of this process's UDP sockets, IPv4 first, and a space after each.

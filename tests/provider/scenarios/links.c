@@ -1,38 +1,5 @@
-// Links that differ in MTU, lose packets or break for a while.
+// Links that lose packets or break for a while.
 #include "../harness/scenario.h"
-
-static void converse_over_mtu(int mtu) {
-    configure_host("ip link set eth0 mtu %d", mtu);
-    meet_and_converse((struct options){0});
-}
-
-SCENARIO(jumbo_frames_are_used, ON_TWO_HOSTS) {
-    filter_arrivals("meta length > 8000", "accept");
-    converse_over_mtu(9000);
-    CHECK(filtered_packets() > 0);
-}
-
-// The ends agree on the smaller one at first contact, so there is no warning.
-SCENARIO(mtu_9000_against_1500, ON_TWO_HOSTS) {
-    converse_over_mtu(rank == 0 ? 9000 : 1500);
-}
-
-// Only the direction towards rank 1 is narrow, so only rank 0 warns.
-SCENARIO(a_silent_smaller_hop, ON_TWO_HOSTS, .warns = "^rsfab: .*MTU") {
-    if (rank == 1)
-        filter_arrivals("meta length > 1280", "drop");
-    converse_over_mtu(9000);
-}
-
-SCENARIO(a_hop_that_shrinks_in_mid_stream, ON_TWO_HOSTS, .warns = "^rsfab: .*MTU") {
-    struct node *node = JOIN();
-    converse(node, 1 - rank);
-    if (rank == 1)
-        filter_arrivals("meta length > 1280", "drop");
-    barrier(node);
-    converse(node, 1 - rank);
-    node_leave(node);
-}
 
 SCENARIO(a_partition_heals, ON_TWO_HOSTS) {
     struct node *node = JOIN();

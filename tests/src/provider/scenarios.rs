@@ -149,7 +149,6 @@ enum Driver {
 struct Scenario {
     name: String,
     seconds: u64,
-    ranks: usize,
     hosts: usize,
     profiles: Option<String>,
     driver: Option<Driver>,
@@ -289,13 +288,13 @@ impl Scenario {
         let slowness = if network.is_in_guest() { GUEST_SLOWNESS } else { 1 };
         let job =
             job.timeout(Duration::from_secs(self.seconds * slowness + soak_seconds()?) + WATCHDOG_MARGIN);
-        let hosts = Hosts::on_a_switch(self.ranks);
+        let hosts = Hosts::on_a_switch(self.hosts);
         // A scenario that runs only between hosts is about the network, and may filter single packets.
         let may_filter = network == Network::Lossy || !self.networks.contains(&Network::Shm);
         Ok(match network {
             Network::Shm | Network::SingleCopy => job,
             Network::Verbs | Network::LossyVerbs => job.in_guest(),
-            Network::Standin | Network::LossyStandin => Hosts::on_a_switch(self.hosts).around(job)?,
+            Network::Standin | Network::LossyStandin => hosts.around(job)?,
             Network::Udp | Network::Lossy if may_filter => {
                 program("nft")?;
                 hosts.without_offload().around(job)?
