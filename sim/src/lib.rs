@@ -15,6 +15,8 @@ mod node;
 mod noise;
 #[cfg(test)]
 mod refusals;
+#[cfg(test)]
+mod routes;
 pub mod seeds;
 #[cfg(test)]
 mod siblings;

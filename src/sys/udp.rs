@@ -31,6 +31,13 @@ pub(crate) struct Datagram {
     pub is_marked: bool,
 }
 
+/// Whether a read asks for a datagram's stamp and mark, which adds a twentieth to a short message's latency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detail {
+    Bare,
+    Full,
+}
+
 /// A bound socket that sends to and receives from any peer. No call blocks. Where a sandbox refuses the cheapest system
 /// call for a job, the socket tries another.
 #[derive(Debug)]
@@ -222,8 +229,18 @@ impl UdpSocket {
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
+    /// Reads a datagram, by the other call if the one for this `detail` is refused.
     #[inline]
-    pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<Datagram> {
+    pub(crate) fn receive(&self, bytes: &mut [u8], detail: Detail) -> io::Result<Datagram> {
+        let mut read =
+            |is_full| if is_full { self.receive_by_recvmsg(bytes) } else { self.receive_by_recvfrom(bytes) };
+        match read(detail == Detail::Full) {
+            Err(error) if is_refusal(&error) => read(detail != Detail::Full),
+            result => result,
+        }
+    }
+
+    fn receive_by_recvmsg(&self, bytes: &mut [u8]) -> io::Result<Datagram> {
         let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let mut control = MaybeUninit::<[u64; 16]>::uninit();
         let mut from = MaybeUninit::<libc::sockaddr_in6>::uninit();
@@ -239,10 +256,7 @@ impl UdpSocket {
             message.msg_controllen = size_of_val(&control) as _;
             // The C library's wrapper would make it a point of cancellation, at some cost.
             let len = libc::syscall(libc::SYS_recvmsg, self.socket.as_raw_fd(), &raw mut message, 0);
-            let Ok(len) = usize::try_from(len) else {
-                let error = io::Error::last_os_error();
-                return if is_refusal(&error) { self.receive_by_recvfrom(bytes) } else { Err(error) };
-            };
+            let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
             let has_address = (2..=size_of_val(&from)).contains(&(message.msg_namelen as usize));
             let from = has_address.then(|| SocketAddrAny::read(from.as_ptr().cast(), message.msg_namelen));
             let from = canonical(from.and_then(|from| from.try_into().ok()));
@@ -268,7 +282,7 @@ impl UdpSocket {
         }
     }
 
-    #[cold]
+    #[inline]
     fn receive_by_recvfrom(&self, bytes: &mut [u8]) -> io::Result<Datagram> {
         let (len, _, from) = net::recvfrom(self, bytes, RecvFlags::empty())?;
         let from = canonical(from.and_then(|from| from.try_into().ok()));

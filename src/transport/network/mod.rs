@@ -298,6 +298,7 @@ impl Network {
     fn note_sending(&mut self, now: Time, peer: Peer) {
         if let Some(Address::Udp(_)) = self.engine.address(peer) {
             self.pace.last_traffic = now;
+            self.pace.bulk_bytes = 0;
         }
     }
 

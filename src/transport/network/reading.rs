@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::SystemTime;
 
-use crate::sys::udp::{Datagram, IcmpCause};
+use crate::sys::udp::{Datagram, Detail, IcmpCause};
 use crate::sys::verbs::POLL_BATCH;
 use crate::transport::datagram::{Arrival, MICROSECOND, Time, packet};
 use crate::transport::directory::Directory;
@@ -21,6 +21,11 @@ const READS_PER_POLL: usize = 32;
 const BATCHES_PER_POLL: usize = 8;
 /// Handing over more than this takes long enough to be timed.
 const LONG_READ: usize = 8 << 10;
+/// A read that follows an empty one within this time need not ask for the details of what it finds, unless so many bytes
+/// have lately come in datagrams that were not short.
+const FRESH: Time = 3 * MICROSECOND;
+const BULK_BYTES: usize = 1 << 10;
+const SHORT_READ: usize = 512;
 
 /// What decides when to read the socket.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,6 +34,11 @@ pub(super) struct Pace {
     pub last_traffic: Time,
     /// The last read found something.
     streaming: bool,
+    /// The socket was empty then.
+    last_empty: Time,
+    /// This is about how much has lately come in long datagrams, whose marks of congestion matter.
+    /// A reply ends the count: a ping-pong congests nothing.
+    pub bulk_bytes: usize,
 }
 
 /// Tells when a datagram has reached the host, from the kernel's stamp. That is on the wall clock, which can be set.
@@ -78,7 +88,7 @@ impl Network {
     #[inline(never)]
     pub(crate) fn poll(&mut self, directory: &mut Directory, sink: &mut impl Sink) -> bool {
         let mut now = self.now();
-        let Pace { last_read, last_traffic, streaming } = self.pace;
+        let Pace { last_read, last_traffic, streaming, .. } = self.pace;
         let mut any = self.uses(VERBS) && self.read_rails(now, Rails::Polled, directory, sink);
         if self.uses(UDP) && (now - last_traffic < BUSY_TIME || now - last_read >= IDLE_INTERVAL) {
             // After a wait the first datagram is most likely the only one, and someone waits for it.
@@ -209,12 +219,22 @@ impl Network {
         let mut any = false;
         for _ in 0..most {
             let Some(udp) = &mut self.wires.udp else { break };
-            match udp.receive(&mut buffer) {
+            // What comes while a poll spins has only just arrived, so it needs no stamp.
+            let is_fresh = *now - self.pace.last_empty < FRESH;
+            let detail =
+                if is_fresh && self.pace.bulk_bytes < BULK_BYTES { Detail::Bare } else { Detail::Full };
+            match udp.receive(&mut buffer, detail) {
                 Ok(datagram) => {
                     any = true;
                     *now = self.now();
-                    let (address, arrival) =
-                        (Address::Udp(datagram.from), self.wall_clock.arrival(&datagram, *now));
+                    let address = Address::Udp(datagram.from);
+                    let mut arrival = self.wall_clock.arrival(&datagram, *now);
+                    arrival.at = arrival.at.or((*now - self.pace.last_empty < 2 * FRESH).then_some(*now));
+                    self.pace.bulk_bytes = if datagram.len < SHORT_READ {
+                        self.pace.bulk_bytes / 2
+                    } else {
+                        self.pace.bulk_bytes.min(4 * BULK_BYTES) + datagram.len
+                    };
                     for bytes in packet::split(&buffer[..datagram.len]) {
                         if let Some(packet) = self.engine.receive(
                             &mut self.wires,
@@ -235,6 +255,7 @@ impl Network {
                 }
                 // Errors are read only after the datagrams, which may hold the goodbye that explains them.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.pace.last_empty = *now;
                     if std::mem::take(&mut udp.has_errors) {
                         self.read_errors(directory);
                     }
@@ -248,6 +269,7 @@ impl Network {
             last_read: *now,
             last_traffic: if any { *now } else { self.pace.last_traffic },
             streaming: any,
+            ..self.pace
         };
         any
     }

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use ipnet::IpNet;
 
 use crate::sys::interfaces::scope_of;
-use crate::sys::udp::{self, Datagram, Exit, IcmpError, UdpSocket, is_refusal};
+use crate::sys::udp::{self, Datagram, Detail, Exit, IcmpError, UdpSocket, is_refusal};
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 use crate::transport::datagram::{MAIN_PORT, MAX_BURST_BYTES, Sent, SourcePort};
 
@@ -110,18 +110,18 @@ impl UdpWire {
 
     /// Receives as [`UdpSocket::receive`] does.
     #[inline]
-    pub(crate) fn receive(&mut self, bytes: &mut [u8]) -> io::Result<Datagram> {
+    pub(crate) fn receive(&mut self, bytes: &mut [u8], detail: Detail) -> io::Result<Datagram> {
         match &self.listeners[..] {
-            [only] => only.socket.receive(bytes),
-            _ => self.receive_in_turn(bytes),
+            [only] => only.socket.receive(bytes, detail),
+            _ => self.receive_in_turn(bytes, detail),
         }
     }
 
-    fn receive_in_turn(&mut self, bytes: &mut [u8]) -> io::Result<Datagram> {
+    fn receive_in_turn(&mut self, bytes: &mut [u8], detail: Detail) -> io::Result<Datagram> {
         for _ in 0..self.listeners.len() {
             self.last_read = (self.last_read + 1) % self.listeners.len();
             let Listener { socket, is_in_use: true, .. } = &self.listeners[self.last_read] else { continue };
-            match socket.receive(bytes) {
+            match socket.receive(bytes, detail) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 received => return received,
             }
