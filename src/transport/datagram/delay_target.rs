@@ -26,6 +26,8 @@ const DISTANT: Time = 10 * MILLISECOND;
 const CONCESSION_PERIOD: Time = 4000 * MILLISECOND;
 /// The noise is the least mean that a run of so many samples has had.
 const RUN_SAMPLES: Time = 16;
+/// After so many runs without congestion, only data that might cause some is timed.
+const TELLING_RUNS: u8 = 16;
 /// A sample of more than so many times its target breaks a run.
 const SETTLED_LOAD: f32 = 2.0;
 
@@ -66,8 +68,8 @@ pub(super) struct DelayTarget {
     alert_until: Time,
     /// The hosts add this much to a round trip by themselves, on average.
     noise: Option<Time>,
-    /// The noise has been measured without congestion.
-    has_been_quiet: bool,
+    /// So many runs have had no congestion.
+    quiet_runs: u8,
     run: Run,
     /// A base round trip this long has outlasted a run, or slowing down.
     proven_base: Time,
@@ -99,6 +101,12 @@ impl DelayTarget {
     #[inline]
     pub(super) fn is_alert(&self, now: Time) -> bool {
         now < self.alert_until
+    }
+
+    /// Whether the samples of short messages, which congest nothing, have no more to tell.
+    #[inline]
+    pub(super) fn knows_noise(&self) -> bool {
+        self.quiet_runs >= TELLING_RUNS
     }
 
     /// Whether other traffic keeps a queue filled.
@@ -134,11 +142,12 @@ impl DelayTarget {
         }
         // Other peers of a cluster are a few switches further away.
         self.proven_base = self.proven_base.max(2 * run.nearest);
-        if !run.has_congestion && !std::mem::replace(&mut self.has_been_quiet, true) {
-            self.noise = None;
-        } else if run.has_congestion && self.has_been_quiet {
-            return;
+        match (run.has_congestion, self.quiet_runs) {
+            (true, 1..) => return,
+            (false, 0) => self.noise = None,
+            _ => {}
         }
+        self.quiet_runs = self.quiet_runs.saturating_add(u8::from(!run.has_congestion));
         // Behind a queue, noise shows only in that it changes faster.
         let mean = if run.has_congestion { 3 * run.changes / 2 } else { run.excess } / RUN_SAMPLES;
         // It creeps up, or one lucky run would stand for good.

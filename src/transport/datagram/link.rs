@@ -40,6 +40,8 @@ pub(super) struct Link {
     pub in_flight: u32,
     /// The most that has been in flight since it was last empty.
     pub peak: u32,
+    /// A call that sends has lately taken this long, which is part of a round trip but of no queue.
+    pub send_time: u32,
     pub port: SourcePort,
     /// So many times its window has been cut on this port.
     cuts: u8,

@@ -1,6 +1,6 @@
 //! What a sender learns from its peer's headers: what has arrived, what is lost, and how full the queues are.
 
-use super::super::congestion::{Bounds, Feedback};
+use super::super::congestion::{Bounds, Feedback, TRIFLE};
 use super::super::delay_target::DelayTarget;
 use super::super::grants::Grant;
 use super::super::link::{MOST_LINKS, Newest};
@@ -186,9 +186,13 @@ impl Sender {
                 let times = around.arrival.at.zip(header.held_for());
                 let in_network = times.and_then(|(arrived_at, held)| arrived_at.checked_sub(sent_at + held));
                 link.round_trip.sample(around.now.saturating_sub(sent_at), in_network);
+                if (in_use[number] as usize) < TRIFLE && around.target.knows_noise() {
+                    continue;
+                }
                 delay = in_network.zip(self.megabits).map(|(time, megabits)| {
                     let own = link.peak.min(in_use[number].max(link.congestion.window() as u32));
-                    time.saturating_sub(Time::from(own.min(excused)) * 8000 / Time::from(megabits.get()))
+                    let on_link = Time::from(own.min(excused)) * 8000 / Time::from(megabits.get());
+                    time.saturating_sub(on_link.max(link.send_time.into()))
                 });
             }
             let feedback = Feedback {

@@ -1,15 +1,19 @@
 //! Putting a sender's datagrams on the wire: first what is lost, then what is new, and a probe if one is due.
 
+use std::ops::Range;
+
 use arrayvec::ArrayVec;
 
 use super::super::congestion::TRIFLE;
 use super::super::link::Newest;
 use super::super::packet::{ASIDE, Header, Packet, Position, URGENT};
-use super::super::{MAIN_PORT, MAX_BURST, NEVER, Sent, SourcePort, Time};
+use super::super::{MAIN_PORT, MAX_BURST, MICROSECOND, NEVER, Sent, SourcePort, Time};
 use super::{Fate, IDLE_RESTART, MAX_SEGMENTS, Segment, Sender};
 
 /// Less than this is not spread over several links, since one would deliver it as soon.
 const LEAST_STRIPED: usize = 32 << 10;
+/// A call that takes longer has been interrupted.
+const LONGEST_SEND: Time = 200 * MICROSECOND;
 /// So many probes in a row follow the data. Later ones leave by the main port, where the answer "no such session" comes.
 const PROBES_BY_DATA_PORT: u8 = 2;
 
@@ -147,9 +151,10 @@ impl Sender {
         Some(Way { link: number, port: link.port })
     }
 
-    /// Takes what has come of sending `len` bytes at `now`. Returns true if they count as in flight.
+    /// Takes what has come of sending `len` bytes during `call`. Returns true if they count as in flight.
     #[inline]
-    fn account(&mut self, now: Time, way: Way, len: usize, sent: Sent, output: &mut Output) -> bool {
+    fn account(&mut self, call: Range<Time>, way: Way, len: usize, sent: Sent, output: &mut Output) -> bool {
+        let now = call.start;
         let segment = self.segment_len();
         let link = &mut self.links[way.link];
         let in_flight = link.in_flight as usize + len;
@@ -163,6 +168,8 @@ impl Sender {
             Sent::Overflowed | Sent::Taken => {
                 link.peak = if link.in_flight == 0 { 0 } else { link.peak }.max(in_flight as u32);
                 link.in_flight = in_flight as u32;
+                link.send_time =
+                    ((call.end - now).min(LONGEST_SEND) as u32).max(link.send_time - link.send_time / 8);
                 if in_flight >= TRIFLE {
                     link.congestion.on_send(now, len, &link.round_trip, segment);
                 }
@@ -200,7 +207,7 @@ impl Sender {
         header.flags |= URGENT;
         let sent =
             outlet.send(way, &[Packet::new(header, self.backlog.run(segment.position, len), self.checked)]);
-        if !self.account(now, way, len, sent, output) {
+        if !self.account(now..outlet.now(), way, len, sent, output) {
             return false;
         }
         let len = len as u16;
@@ -264,7 +271,7 @@ impl Sender {
         }
         let sent = outlet.send(way, &packets);
         drop(packets);
-        if !self.account(now, way, len, sent, output) {
+        if !self.account(now..outlet.now(), way, len, sent, output) {
             return false;
         }
         self.segments.extend((0..count).map(|index| Segment {
