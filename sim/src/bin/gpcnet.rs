@@ -26,7 +26,8 @@ fn main() -> Result<()> {
 }
 
 fn print_rows(seed: u64, measurement: Measurement) -> Result<()> {
-    let quiet = gpcnet::run(seed, measurement, Load::Quiet, Signals::Delay)?;
+    let quiet = |signals| gpcnet::run(seed, measurement, Load::Quiet, signals);
+    let (quiet_by_loss, quiet_by_delay) = (quiet(Signals::Loss)?, quiet(Signals::Delay)?);
     let outcomes = std::thread::scope(|scope| {
         let runs = SIGNALS.map(|(signals, _)| {
             scope.spawn(move || gpcnet::run(seed, measurement, Load::Congested, signals))
@@ -34,7 +35,8 @@ fn print_rows(seed: u64, measurement: Measurement) -> Result<()> {
         runs.map(|run| run.join().expect("the simulation has panicked"))
     });
     let outcomes = outcomes.into_iter().collect::<Result<Vec<Outcome>>>()?;
-    for (congested, (_, name)) in outcomes.iter().zip(SIGNALS) {
+    for (congested, (signals, name)) in outcomes.iter().zip(SIGNALS) {
+        let quiet = if signals == Signals::Loss { quiet_by_loss } else { quiet_by_delay };
         println!(
             "| {seed} | {} | {name} | {} | {} | {:.0} ({:.0}%) | {:.1}% | {:.2}% |",
             measurement.name,
