@@ -136,12 +136,18 @@ SCENARIO(rdma_outlasts_loss, ON_VERBS, .prepare = spoil_link, .breaks_rdma = tru
          .may_warn = RDMA_UNANSWERED) {
     struct node *node = JOIN();
     struct region region = region_open(node, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE, 0);
-    for (uint64_t round = 0; round < 3; round++) {
+    // Soft-RoCE stalls if memory is deregistered while it resends a write that it has completed. So the
+    // writes keep their buffers until the end.
+    struct transfer *writes[3];
+    for (uint64_t round = 0; round < COUNT(writes); round++) {
         converse(node, 1 - rank);
-        for (enum verb verb = WRITE; verb <= READ; verb++)
-            RUN(node, verb, .peer = 1 - rank, .seed = round, .size = LARGE);
+        writes[round] = POST(node, WRITE, .peer = 1 - rank, .seed = round, .size = LARGE);
+        await(node, writes[round]);
+        RUN(node, READ, .peer = 1 - rank, .seed = round, .size = LARGE);
     }
     barrier(node);
+    for (size_t round = 0; round < COUNT(writes); round++)
+        finish(node, writes[round]);
     region_close(region);
     CHECK(stat_of(node_leave_with_stats(node), "verbs", "rdma_sent_bytes") >= LARGE);
 }
