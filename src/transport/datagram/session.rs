@@ -112,8 +112,13 @@ impl<A: Copy> Session<A> {
     }
 
     pub(super) fn note_refusal(&mut self, address: A, follows_another_port: bool) {
-        let refused =
-            self.refused.get_or_insert_with(|| (address, Refusal::of_session(self.is_translated)).into());
+        // A session that is saying goodbye has nothing left to lose, and a close waits for it.
+        let fresh = if self.goodbye.is_some() {
+            Refusal::OF_CONTACT
+        } else {
+            Refusal::of_session(self.is_translated)
+        };
+        let refused = self.refused.get_or_insert_with(|| (address, fresh).into());
         refused.1.note_error(follows_another_port);
     }
 
