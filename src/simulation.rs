@@ -10,7 +10,7 @@ pub use crate::protocol::{
 pub use crate::sys::buffer::Run;
 pub use crate::transport::directory::{Directory, FailedSession, Process};
 pub use crate::transport::frame::{
-    AWAITED, EndpointIndex, FOLLOWED, MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, SessionEnd,
+    AWAITED, EndpointIndex, FOLLOWED, Fill, MAX_WORDS, Origin, Peer, RawFrame, SequenceNumber, SessionEnd,
     SessionMerge, Sink, Violation,
 };
 pub use crate::transport::name::EndpointId;
@@ -22,14 +22,15 @@ pub use crate::transport::{
 /// The reliable datagram protocol.
 pub mod datagram {
     pub use crate::transport::datagram::{
-        Arrival, ByCarrier, Capacity, Carrier, Config, Counts, DatagramEngine, Event, Goodbyes, MAIN_PORT,
-        MICROSECOND, MILLISECOND, NEVER, Route, Sent, SourcePort, Time, Wire,
+        Arrival, ByCarrier, Capacity, Carrier, CircuitNews, CircuitWish, Config, Counts, DatagramEngine,
+        Event, Goodbyes, MAIN_PORT, MICROSECOND, MILLISECOND, NEVER, Route, Sent, Source, SourcePort, Time,
+        Wire,
     };
 }
 
 /// The format of its datagrams.
 pub mod packet {
     pub use crate::transport::datagram::packet::{
-        HEADER_LEN, Header, Kind, Packet, Position, SAFE_MTU, addressee, decode,
+        HEADER_LEN, Header, Kind, Packet, Position, SAFE_MTU, addressee, decode, split_first,
     };
 }

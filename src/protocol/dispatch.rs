@@ -7,7 +7,7 @@ use slab::Slab;
 use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{
-    EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation, out_of_line,
+    EndpointIndex, Fill, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation, out_of_line,
 };
 
 use super::channel::Channels;
@@ -78,6 +78,15 @@ impl<T: Transport> Sink for Dispatcher<'_, T> {
         }
         self.should_pause = false;
         self.any_frame(from, frame)
+    }
+
+    fn place(&mut self, from: Origin<'_>, kind: u16, fill: Fill<'_>) -> Result<Option<usize>, Violation> {
+        let scope = &mut self.scope(from.endpoint);
+        match Frame::decode(kind, Span::EMPTY)? {
+            Frame::Continuation => reassembly::place_continuation(scope, from, fill),
+            Frame::Data => Ok(response::place_data(scope, from, fill)),
+            _ => Ok(None),
+        }
     }
 
     #[inline(always)]

@@ -1,11 +1,12 @@
 //! Requests whose payload comes in several frames. A peer has at most one under way.
 
-use crate::sys::span::Span;
-use crate::transport::frame::{Origin, Violation};
+use crate::bulk::Access;
+use crate::sys::span::{Span, SpanMut};
+use crate::transport::frame::{Fill, Origin, Violation};
 
 use super::endpoint::Scope;
 use super::frame::Refusal;
-use super::in_flight::{Arriving, ArrivingKind, Response};
+use super::in_flight::{Arriving, ArrivingKind, InFlight, Response};
 use super::{collective, eager, report, response, rma};
 
 const NEVER_BEGUN: Violation = Violation(&"the rest of a request that never began");
@@ -40,6 +41,34 @@ pub(super) fn on_continuation(
 ) -> Result<(), Violation> {
     let arriving = scope.channels.in_flight(from.peer).arriving.take().ok_or(NEVER_BEGUN)?;
     add(scope, from, arriving, payload)
+}
+
+/// Has the next bytes of a request written in place, if they are for a receive or a region in host memory.
+pub(super) fn place_continuation(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    fill: Fill<'_>,
+) -> Result<Option<usize>, Violation> {
+    let InFlight { arriving: slot, operations, .. } = scope.channels.in_flight(from.peer);
+    let arriving = slot.as_mut().ok_or(NEVER_BEGUN)?;
+    let offset = arriving.received as usize;
+    let room = match &arriving.kind {
+        ArrivingKind::Matched(id) => operations.incoming(*id).receive.buffer.room_at(offset),
+        ArrivingKind::Write { header, refusal: None } => scope
+            .endpoint
+            .open_region(&mut scope.resources.regions, header, Access::WRITE)
+            .map_or(SpanMut::EMPTY, |range| range.memory.room_at(range.offset + offset)),
+        _ => SpanMut::EMPTY,
+    };
+    if room.is_empty() {
+        return Ok(None);
+    }
+    let len = fill(room.take((arriving.len - arriving.received) as usize));
+    arriving.received += len as u64;
+    if let Some(whole) = slot.take_if(|arriving| arriving.received == arriving.len) {
+        complete(scope, from, whole.kind)?;
+    }
+    Ok(Some(len))
 }
 
 /// After a violation the request is put back, so that the end of the session finds what it holds.
@@ -80,7 +109,12 @@ fn add(
         scope.channels.in_flight(from.peer).arriving = Some(arriving);
         return outcome;
     }
-    match arriving.kind {
+    complete(scope, from, arriving.kind).and(outcome)
+}
+
+#[inline(always)]
+fn complete(scope: &mut Scope<'_>, from: Origin<'_>, kind: ArrivingKind) -> Result<(), Violation> {
+    match kind {
         ArrivingKind::Matched(id) => {
             let operation = scope.channels.in_flight(from.peer).operations.remove(id);
             report::operation_succeeded(scope, operation);
@@ -91,7 +125,7 @@ fn add(
         ArrivingKind::Write { header, refusal } => rma::on_write_complete(scope, from, &header, refusal)?,
         ArrivingKind::Collective(message) => collective::frames::on_complete(scope, from, message),
     }
-    outcome
+    Ok(())
 }
 
 pub(super) fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>, refusal: Refusal) -> Result<(), Violation> {

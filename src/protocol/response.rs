@@ -1,8 +1,9 @@
 //! What rendezvous, RMA and atomics have in common: responses, which come in the order of asking.
 
 use crate::error::Failure;
+use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
-use crate::transport::frame::{Origin, Violation};
+use crate::transport::frame::{Fill, Origin, Violation};
 
 use super::endpoint::Scope;
 use super::frame::Refusal;
@@ -25,30 +26,58 @@ pub(super) fn check_request(in_flight: &InFlight, fetched: usize) -> Result<(), 
     }
 }
 
+/// Where the next bytes of the oldest awaited response go.
+struct Destination<'a> {
+    buffer: &'a mut Buffer,
+    offset: usize,
+    /// So many bytes have yet to come.
+    left: usize,
+}
+
 #[inline(always)]
-pub(super) fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
-    let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
-    let &AwaitedResponse { operation, expected } = awaiting_response.items.front().ok_or(UNASKED)?;
-    let len = expected.data_len().ok_or(UNASKED)?;
+fn destination(in_flight: &mut InFlight) -> Option<Destination<'_>> {
+    let InFlight { operations, awaiting_response, .. } = in_flight;
+    let &AwaitedResponse { operation, expected } = awaiting_response.items.front()?;
     let offset = awaiting_response.progress.unwrap_or(0);
-    if payload.len() > len - offset {
-        return Err(UNASKED);
-    }
-    match operations.get_mut(operation) {
-        Some(Operation::Incoming(matched)) => matched.receive.buffer.write(offset, payload),
-        Some(Operation::Outgoing(outgoing)) => outgoing.request.buffer.write(offset, payload),
+    let left = expected.data_len()? - offset;
+    let buffer = match operations.get_mut(operation) {
+        Some(Operation::Incoming(matched)) => &mut matched.receive.buffer,
+        Some(Operation::Outgoing(outgoing)) => &mut outgoing.request.buffer,
         Some(Operation::WithdrawnRts) | None => {
             unreachable!("an operation stays in the table until its response")
         }
-    }
-    if offset + payload.len() < len {
-        awaiting_response.progress = Some(offset + payload.len());
-    } else {
-        awaiting_response.finish_first();
-        let operation = operations.remove(operation);
+    };
+    Some(Destination { buffer, offset, left })
+}
+
+/// Notes that the oldest awaited response has come up to `end`, and completes its operation if nothing is `left`.
+#[inline(always)]
+fn advance(scope: &mut Scope<'_>, from: Origin<'_>, end: usize, left: usize) {
+    let InFlight { operations, awaiting_response, .. } = scope.channels.in_flight(from.peer);
+    if left > 0 {
+        awaiting_response.progress = Some(end);
+    } else if let Some(awaited) = awaiting_response.finish_first() {
+        let operation = operations.remove(awaited.operation);
         report::operation_succeeded(scope, operation);
     }
+}
+
+#[inline(always)]
+pub(super) fn on_data(scope: &mut Scope<'_>, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
+    let Destination { buffer, offset, left } = destination(scope.channels.in_flight(from.peer))
+        .filter(|destination| payload.len() <= destination.left)
+        .ok_or(UNASKED)?;
+    buffer.write(offset, payload);
+    advance(scope, from, offset + payload.len(), left - payload.len());
     Ok(())
+}
+
+/// Has the next bytes of a response written in place, if they are for host memory.
+pub(super) fn place_data(scope: &mut Scope<'_>, from: Origin<'_>, fill: Fill<'_>) -> Option<usize> {
+    let Destination { buffer, offset, left } = destination(scope.channels.in_flight(from.peer))?;
+    let len = fill(Some(buffer.room_at(offset).take(left)).filter(|room| !room.is_empty())?);
+    advance(scope, from, offset + len, left - len);
+    Some(len)
 }
 
 #[inline(always)]

@@ -115,6 +115,7 @@ pub struct Settings {
     pub peer_timeout: Duration,
     pub single_copy: SingleCopyUse,
     pub stats: bool,
+    pub tcp_limit: usize,
     pub unexpected_limit: usize,
     pub verbs: VerbsSettings,
 }
@@ -259,6 +260,13 @@ pub const TABLE: &[Setting] = &[
         accepts: SWITCH,
         default: "no",
         apply: |settings, text| switch(text).map(|value| settings.stats = value),
+    },
+    Setting {
+        name: "TCP_LIMIT",
+        help: "To how many peers a domain may send bulk data by TCP on a clear link, and from how many it takes that; 0 keeps to UDP",
+        accepts: "a whole number",
+        default: "16",
+        apply: |settings, text| number(text).map(|value| settings.tcp_limit = value),
     },
     Setting {
         name: "TRAFFIC_CLASS",

@@ -39,7 +39,8 @@ enum Memory {
 ///
 /// A face makes one from the application's pointer, and the engine keeps it until the operation ends. Lent memory is
 /// never a Rust reference, since the application or an adapter may touch it too: it is read as [`Span`]s, and changed
-/// only by [`Self::write`] and [`Self::update`]. It is taken for host memory until [`Self::locate`] has found otherwise.
+/// only by [`Self::write`], [`Self::room_at`] and [`Self::update`]. It is taken for host memory until [`Self::locate`]
+/// has found otherwise.
 #[derive(Debug)]
 pub struct Buffer(Memory);
 
@@ -261,6 +262,17 @@ impl Buffer {
             }
             _ => self.scatter(offset, source),
         }
+    }
+
+    /// Returns the bytes from `offset` to the end of their piece, to be written in place. Only lent host memory has any.
+    #[inline]
+    pub(crate) fn room_at(&mut self, offset: usize) -> SpanMut<'_> {
+        if self.pieces().is_empty() {
+            return SpanMut::EMPTY;
+        }
+        let run = self.run_at(offset);
+        // SAFETY: a destination's lent memory is writable.
+        unsafe { SpanMut::new(run.start().cast_mut(), run.len()) }
     }
 
     /// Waits until all that has been written is in place, which host memory is at once.

@@ -100,12 +100,29 @@ impl<'a> From<&'a [u8]> for Span<'a> {
 }
 
 impl<'a> SpanMut<'a> {
+    pub const EMPTY: Self = Self(Span::EMPTY);
+
     /// # Safety
     /// As for [`Span::new`]; the bytes are also writable, and no Rust reference covers them.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         // SAFETY: passed on from the caller.
         Self(unsafe { Span::new(start, len) })
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn take(self, count: usize) -> Self {
+        Self(self.0.take(count))
     }
 
     #[inline(always)]

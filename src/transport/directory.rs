@@ -75,6 +75,11 @@ pub struct Record {
 }
 
 impl Record {
+    /// Returns the number of the peer's TCP port, if it has said that it has one.
+    pub(crate) fn witness_port(&self) -> Option<u16> {
+        self.process.as_ref().map(|process| process.witness_port).filter(|&port| port != 0)
+    }
+
     pub fn is_connecting(&self) -> bool {
         self.path.is_empty()
     }

@@ -177,9 +177,17 @@ pub struct SessionMerge {
     pub key: PeerKey,
 }
 
+/// Writes the next bytes of a payload at the start of the room that it is given, and returns how many. That may be none.
+pub type Fill<'a> = &'a mut dyn FnMut(SpanMut<'_>) -> usize;
+
 /// The layer above. It never refuses a well-formed frame.
 pub trait Sink {
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation>;
+    /// Takes a piece of a frame without words, as [`Self::frame`] would, by having `fill` write it where it belongs.
+    /// Returns its length, or `None` if there is no such place.
+    fn place(&mut self, _from: Origin<'_>, _kind: u16, _fill: Fill<'_>) -> Result<Option<usize>, Violation> {
+        Ok(None)
+    }
     /// This is asked after each frame, where the next can wait in place at no cost. Returning true leaves that for the
     /// next poll.
     #[inline(always)]

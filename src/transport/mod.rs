@@ -17,6 +17,7 @@ pub(crate) mod shm;
 mod snapshot;
 pub(crate) mod stats;
 mod system;
+mod tcp;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod udp;

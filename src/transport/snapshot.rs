@@ -60,7 +60,7 @@ impl From<Carried> for Counters {
 }
 
 impl From<Counts> for Counters {
-    fn from(Counts { carried, resent_packets, dropped_packets, corrupt_packets }: Counts) -> Self {
+    fn from(Counts { carried, resent_packets, dropped_packets, corrupt_packets, .. }: Counts) -> Self {
         Self {
             sent_messages: carried.sent.messages,
             sent_bytes: carried.sent.bytes,

@@ -136,8 +136,9 @@ impl SystemTransport {
         let id = Fingerprint::of(self.directory.endpoint(endpoint).name.id());
         let prefix = format!("rsfab: stats endpoint={id} pid={}", std::process::id());
         let PathCounts { own, shm, single_copied, udp, verbs, verbs_costs } = self.path_counts(endpoint);
+        let by_tcp = udp.by_circuit;
         let mut lines = format!(
-            "{prefix} path=self {own}\n{prefix} path=shm {shm} {single_copied}\n{prefix} path=udp {udp}\n\
+            "{prefix} path=self {own}\n{prefix} path=shm {shm} {single_copied}\n{prefix} path=udp {udp} {by_tcp}\n\
              {prefix} path=verbs {verbs} {verbs_costs}\n"
         );
         lines.extend(DeviceBytes::take_unreported().map(|bytes| format!("{prefix} memory=cuda {bytes}\n")));

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use crate::sys::span::Span;
 
 use super::frame::{
-    MAX_WORDS, Origin, RawFrame, SessionEnd, SessionMerge, Sink, VERIFIED, Violation, out_of_line,
+    Fill, MAX_WORDS, Origin, RawFrame, SessionEnd, SessionMerge, Sink, VERIFIED, Violation, out_of_line,
 };
 
 fn checksum(kind: u16, words: &[u8], payload: &[u8]) -> u64 {
@@ -49,6 +49,11 @@ impl<S: Sink> Sink for Verifying<'_, S> {
             let sink = &mut *self.sink;
             out_of_line(move || Self::check(sink, from, frame))
         }
+    }
+
+    #[inline]
+    fn place(&mut self, from: Origin<'_>, kind: u16, fill: Fill<'_>) -> Result<Option<usize>, Violation> {
+        if kind & VERIFIED == 0 { self.sink.place(from, kind, fill) } else { Ok(None) }
     }
 
     #[inline(always)]

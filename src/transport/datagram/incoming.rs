@@ -6,11 +6,13 @@ use zerocopy::IntoBytes;
 
 use crate::error::Fault;
 use crate::transport::directory::Directory;
-use crate::transport::frame::{EndpointIndex, Peer, RawFrame, Sink};
+use crate::transport::frame::{EndpointIndex, Peer, Sink};
 use crate::transport::name::{Name, speaks_other_version};
 use crate::transport::{CLOSED, GAVE_UP};
 
 use super::packet::{self, ASIDE, Defect, Header, Introduction, Kind, Position, Reason, Received};
+use super::receiver::Timing;
+use super::records::Recipient;
 use super::refusal::CONFIRMATION_TIME;
 use super::sender::Surroundings;
 use super::{Arrival, Capacity, Carrier, Counts, DatagramEngine, Event, Time, Wire};
@@ -218,19 +220,10 @@ impl<W: Wire> DatagramEngine<W> {
                 if let Some(at) = arrival.at.filter(|_| (1..least_counted).contains(&len)) {
                     self.ack_delay.note_read(now.saturating_sub(at));
                 }
-                let origin = directory.origin(peer);
                 let received = &mut self.counts[session.endpoint_number()][carrier].carried.received;
-                let handled = session.receiver.receive(
-                    now,
-                    arrival,
-                    self.ack_delay.get(),
-                    header,
-                    body,
-                    &mut |frame: RawFrame<'_>| {
-                        received.count(frame.kind, frame.payload.len());
-                        sink.frame(origin, frame)
-                    },
-                );
+                let to = &mut Recipient { sink, origin: directory.origin(peer), received };
+                let timing = Timing { now, arrival, ack_delay: self.ack_delay.get() };
+                let handled = session.receiver.receive(timing, header, body, to);
                 if let Err(violation) = handled {
                     directory.fail(peer, Fault::Corrupt, violation);
                 }
@@ -246,6 +239,15 @@ impl<W: Wire> DatagramEngine<W> {
             }
             _ => {}
         }
+        self.follow_up(wire, now, peer, kind);
+        true
+    }
+
+    /// Sees to what a session has to do after a packet of this kind.
+    #[inline(always)]
+    pub(super) fn follow_up(&mut self, wire: &mut W, now: Time, peer: Peer, kind: Kind) {
+        let Some(session) = self.session_mut(peer) else { return };
+        session.pass_on_circuit_wish(wire, peer);
         // Only what cannot wait has the session looked at now; a reply will most likely carry the acknowledgement.
         let due = if session.sender.has_waiting() || kind == Kind::Ack {
             now
@@ -253,7 +255,6 @@ impl<W: Wire> DatagramEngine<W> {
             session.receiver.acknowledge_at
         };
         self.schedule(peer, due);
-        true
     }
 
     fn handle_reset(

@@ -3,6 +3,8 @@
 
 mod ack_delay;
 mod backlog;
+mod bulk;
+mod circuit;
 mod config;
 mod congestion;
 mod delay_target;
@@ -23,6 +25,7 @@ mod routes;
 mod sender;
 mod session;
 mod snapshot;
+mod source;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -37,6 +40,7 @@ use super::frame::{EndpointIndex, FOLLOWED, Peer, SequenceNumber};
 use super::name::EndpointId;
 use super::stats::Carried;
 use ack_delay::AckDelay;
+pub use circuit::{CircuitNews, CircuitWish};
 pub use config::Config;
 pub(crate) use config::has_key_of;
 use delay_target::DelayTarget;
@@ -50,8 +54,9 @@ use records::Delivery;
 use refusal::LastRefused;
 pub(crate) use refusal::Refusal;
 use session::{Goodbye, Session};
+pub use source::Source;
 pub use wire::{Arrival, ByCarrier, Carrier, Event, MAIN_PORT, Route, Sent, SourcePort, Wire};
-pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES, SIDE_PORTS};
+pub(crate) use wire::{CIRCUIT_BATCH, MAX_BURST, MAX_BURST_BYTES, SIDE_PORTS};
 
 /// Nanoseconds since some start.
 pub type Time = u64;
@@ -80,12 +85,27 @@ pub struct Counts {
     /// These were stray, stale, malformed or corrupt.
     pub dropped_packets: u64,
     pub corrupt_packets: u64,
+    pub by_circuit: CircuitBytes,
+}
+
+/// How much of the streams has gone by circuits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CircuitBytes {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+impl fmt::Display for CircuitBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tcp_sent_bytes={} tcp_received_bytes={}", self.sent_bytes, self.received_bytes)
+    }
 }
 
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { carried, resent_packets: resent, dropped_packets: dropped, corrupt_packets: corrupt } =
-            self;
+        let Self {
+            carried, resent_packets: resent, dropped_packets: dropped, corrupt_packets: corrupt, ..
+        } = self;
         write!(f, "{carried} resent_packets={resent} dropped_packets={dropped} corrupt_packets={corrupt}")
     }
 }
@@ -271,7 +291,7 @@ impl<W: Wire> DatagramEngine<W> {
         let delivery =
             if words.is_empty() && !payload.is_empty() { Delivery::InPieces } else { Delivery::Whole };
         let part = payload.take(match delivery {
-            Delivery::InPieces => self.session(peer)?.rest_of_burst().min(records::MAX_LEN),
+            Delivery::InPieces => self.session(peer)?.next_part_len(),
             Delivery::Whole => WHOLE_PART,
         });
         self.push_record(peer, kind, words, part, delivery).then_some(part.len())
@@ -326,7 +346,7 @@ impl<W: Wire> DatagramEngine<W> {
 
     /// Whether `peer` has enough queued for a full burst.
     pub fn has_burst(&self, peer: Peer) -> bool {
-        self.session(peer).is_some_and(|session| session.unsent() >= session.sender.burst_len())
+        self.session(peer).is_some_and(|session| session.unsent() >= session.sender.batch_len())
     }
 
     /// Flushes while more is being pushed. What is left over after whole bursts waits for that.

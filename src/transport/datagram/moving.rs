@@ -123,6 +123,7 @@ impl<W: Wire> DatagramEngine<W> {
             routes.others = others;
         }
         session.describe_route(wire, &directory[peer].name);
+        session.pass_on_circuit_wish(wire, peer);
         session.hears_side_ports = false;
         // What the peer has sent may have been acknowledged only by the way that is lost.
         session.receiver.acknowledge_at = now;

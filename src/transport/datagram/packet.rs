@@ -155,6 +155,23 @@ impl Header {
         self.flags & KIND
     }
 
+    /// Whether it is of a data packet of this wire version that has no checksum.
+    #[inline]
+    pub(super) fn is_plain_data(&self) -> bool {
+        self.version == WIRE_VERSION && self.flags & !(URGENT | ASIDE) == Kind::Data as u8
+    }
+
+    /// Whether both are of one session, and say the same of the other direction.
+    #[inline]
+    pub(super) fn has_same_news(&self, other: &Self) -> bool {
+        let agree = |fields: Range<usize>| self.as_bytes()[fields.clone()] == other.as_bytes()[fields];
+        self.version == other.version
+            && self.acknowledged == other.acknowledged
+            && agree(offset_of!(Self, to)..offset_of!(Self, position))
+            && agree(offset_of!(Self, echo)..offset_of!(Self, len))
+            && agree(offset_of!(Self, held)..HEADER_LEN)
+    }
+
     #[inline]
     pub(super) fn held_for(&self) -> Option<Time> {
         self.held.get().checked_sub(1).map(|microseconds| Time::from(microseconds) * MICROSECOND)
@@ -332,18 +349,12 @@ pub(crate) fn decode_other_version(bytes: &[u8]) -> Option<Header> {
     }
 }
 
-/// Lists the datagrams that one read returned. Whatever has no sound length stays in one piece, for [`decode`] to refuse.
+/// Splits the first of the datagrams that one read returned from the others. Whatever has no sound length stays in one
+/// piece, for [`decode`] to refuse.
 #[inline]
-pub(crate) fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut rest = Some(bytes);
-    std::iter::from_fn(move || {
-        let bytes = rest.take()?;
-        let stated = Header::ref_from_prefix(bytes).map_or(0, |(header, _)| header.len.get().into());
-        let (first, others) =
-            bytes.split_at(if (HEADER_LEN..bytes.len()).contains(&stated) { stated } else { bytes.len() });
-        rest = (!others.is_empty()).then_some(others);
-        Some(first)
-    })
+pub fn split_first(bytes: &[u8]) -> (&[u8], &[u8]) {
+    let stated = Header::ref_from_prefix(bytes).map_or(0, |(header, _)| header.len.get().into());
+    bytes.split_at(if (HEADER_LEN..bytes.len()).contains(&stated) { stated } else { bytes.len() })
 }
 
 /// Reads the receiver's id from the start of a datagram, such as an ICMP error quotes.

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::transport::frame::{RawFrame, Violation};
+use crate::transport::frame::{Sink, Violation};
 
 use super::packet::{self, Header, MAX_RANGES, Position, URGENT};
-use super::records::Splitter;
+use super::records::{Recipient, Splitter};
 use super::sender::{MAX_SEGMENTS, MAX_WINDOW};
+use super::source::Source;
 use super::{Arrival, NEVER, Time};
 
 const MAX_EARLY: usize = 2 * MAX_SEGMENTS;
@@ -30,6 +31,14 @@ pub(super) struct AckRanges {
     pub body: Vec<u8>,
     /// Some ranges did not fit.
     pub is_partial: bool,
+}
+
+/// When a packet has come, and how long its acknowledgement may wait.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Timing {
+    pub now: Time,
+    pub arrival: Arrival,
+    pub ack_delay: Time,
 }
 
 /// The receiving half of a session. Each data packet that passes [`Self::expects`] goes to [`Self::receive`], and the
@@ -73,29 +82,72 @@ impl Receiver {
     #[inline]
     pub(super) fn receive(
         &mut self,
-        now: Time,
-        arrival: Arrival,
-        ack_delay: Time,
+        timing: Timing,
         header: &Header,
         body: &[u8],
-        deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
+        to: &mut Recipient<'_, impl Sink>,
     ) -> Result<(), Violation> {
         let position = header.position.near(self.next);
+        self.marks = self.marks.wrapping_add(timing.arrival.is_marked.into());
+        self.note(timing, header, header.flags & URGENT != 0 || !self.is_in_order(position));
+        self.take(position, body, to)
+    }
+
+    /// Does the same for a body that `source` has, or has the first part of.
+    pub(super) fn receive_from(
+        &mut self,
+        timing: Timing,
+        header: &Header,
+        source: &mut impl Source,
+        to: &mut Recipient<'_, impl Sink>,
+    ) -> Result<(), Violation> {
+        let start = header.position.near(self.next);
+        let end = start + source.left() as u64;
+        let is_in_order = self.is_in_order(start);
+        if is_in_order {
+            self.splitter.feed_from(source, to)?;
+            self.next = end - source.left() as u64;
+        } else {
+            while let (left, bytes @ [_, ..]) = (source.left(), source.peek()) {
+                let len = bytes.len();
+                self.take(end - left as u64, bytes, to)?;
+                source.consume(len);
+            }
+        }
+        self.note(timing, header, header.flags & URGENT != 0 && source.left() == 0 || !is_in_order);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_in_order(&self, position: u64) -> bool {
+        position == self.next && self.early.is_empty()
+    }
+
+    /// Notes what the next acknowledgement is to echo, and when it is due.
+    #[inline(always)]
+    fn note(&mut self, Timing { now, arrival, ack_delay }: Timing, header: &Header, is_urgent: bool) {
         self.latest_serial = header.serial.get();
         self.latest_at = arrival.at.unwrap_or(NEVER);
-        self.marks = self.marks.wrapping_add(arrival.is_marked.into());
-        let is_urgent = header.flags & URGENT != 0 || position != self.next || !self.early.is_empty();
         self.acknowledge_at = self.acknowledge_at.min(if is_urgent { now } else { now + ack_delay });
+    }
+
+    #[inline(always)]
+    fn take(
+        &mut self,
+        position: u64,
+        body: &[u8],
+        to: &mut Recipient<'_, impl Sink>,
+    ) -> Result<(), Violation> {
         if position > self.next || position + body.len() as u64 <= self.next {
             let is_new = position > self.next && self.keep(position, body);
             self.duplicates = self.duplicates.wrapping_add(u8::from(!is_new && !body.is_empty()));
             return Ok(());
         }
-        self.hand_over(position, body, deliver)?;
+        self.hand_over(position, body, to)?;
         while let Some(Early { position, bytes }) =
             self.early.pop_front_if(|early| early.position <= self.next)
         {
-            self.hand_over(position, &bytes, deliver)?;
+            self.hand_over(position, &bytes, to)?;
         }
         Ok(())
     }
@@ -105,11 +157,11 @@ impl Receiver {
         &mut self,
         position: u64,
         bytes: &[u8],
-        deliver: &mut impl FnMut(RawFrame<'_>) -> Result<(), Violation>,
+        to: &mut Recipient<'_, impl Sink>,
     ) -> Result<(), Violation> {
         let fresh = bytes.get((self.next - position) as usize..).unwrap_or_default();
         self.next += fresh.len() as u64;
-        self.splitter.feed(fresh, deliver)
+        self.splitter.feed(fresh, to)
     }
 
     /// Keeps the parts of `bytes` that are not held yet, and returns whether there were any. Resends may be cut

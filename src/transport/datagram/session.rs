@@ -6,18 +6,18 @@ use std::sync::Arc;
 use crate::sys::span::Span;
 use crate::sys::verbs::Arena;
 use crate::transport::directory::EndpointNumber;
-use crate::transport::frame::AWAITED;
+use crate::transport::frame::{AWAITED, Peer};
 use crate::transport::name::{EndpointId, Name};
 
 use super::ack_delay::AckDelay;
 use super::grants::Grant;
 use super::packet::{Header, Kind, PARTIAL, Packet, Position};
 use super::receiver::Receiver;
-use super::records::{self, Delivery, PREFIX_LEN};
+use super::records::{self, Delivery};
 use super::refusal::Refusal;
 use super::routes::Routes;
-use super::sender::{Outlet, Sender, Way};
-use super::{Carrier, Counts, MAIN_PORT, MILLISECOND, NEVER, Sent, Time, Wire};
+use super::sender::{ASSURED_PART, Outlet, Sender, Way};
+use super::{Carrier, Counts, Event, MAIN_PORT, MILLISECOND, NEVER, Sent, Time, Wire};
 
 /// Goodbyes end with an answer, or after this many, which take two seconds at most.
 const GOODBYES: u8 = 16;
@@ -91,6 +91,12 @@ impl<W: Wire> Outlet for SessionOutlet<'_, W> {
         sent
     }
 
+    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
+        let sent = self.wire.send_by_circuit(packets);
+        *self.now = self.wire.time_after_send(*self.now);
+        sent
+    }
+
     #[inline]
     fn now(&self) -> Time {
         *self.now
@@ -132,13 +138,15 @@ impl<A: Copy> Session<A> {
         delivery: Delivery,
         arena: Option<&Arc<Arena>>,
     ) -> bool {
-        let len = PREFIX_LEN + 8 * words.len() + payload.len();
+        let len = delivery.prefix_len() + 8 * words.len() + payload.len();
         if len > self.sender.room() {
             return false;
         }
         let backlog = &mut self.sender.backlog;
         backlog.reserve(len, arena);
-        backlog.append(records::prefix(kind, words.len(), payload.len(), delivery)[..].into());
+        backlog.append(
+            records::prefix(kind, words.len(), payload.len(), delivery)[..delivery.prefix_len()].into(),
+        );
         for word in words {
             backlog.append(word.to_le_bytes()[..].into());
         }
@@ -154,10 +162,22 @@ impl<A: Copy> Session<A> {
         (self.sender.backlog.end - self.sender.next) as usize
     }
 
-    /// Returns the payload with which one more record would complete a burst, or else the burst after it.
-    pub(super) fn rest_of_burst(&self) -> usize {
-        let burst = self.sender.burst_len();
-        burst - (self.unsent() + PREFIX_LEN) % burst
+    /// Returns how much of a long payload the next record is to take. If there is room, that completes a burst.
+    pub(super) fn next_part_len(&self) -> usize {
+        let (burst, prefix) = (self.sender.burst_len(), Delivery::InPieces.prefix_len());
+        let rest_of_burst = burst - (self.unsent() + prefix) % burst;
+        if prefix + rest_of_burst <= self.sender.room() {
+            rest_of_burst
+        } else {
+            rest_of_burst.min(ASSURED_PART)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pass_on_circuit_wish<W: Wire<Address = A>>(&mut self, wire: &mut W, peer: Peer) {
+        if let Some(wish) = self.sender.circuit.as_mut().and_then(|circuit| circuit.wish.take()) {
+            wire.notify(Event::Circuit { peer, wish });
+        }
     }
 
     pub(super) fn is_acknowledged(&self) -> bool {
@@ -168,6 +188,10 @@ impl<A: Copy> Session<A> {
     pub(super) fn describe_route<W: Wire<Address = A>>(&mut self, wire: &mut W, theirs: &Name) {
         self.is_translated = wire.is_translated(theirs, self.address);
         self.sender.keeps_to_main_port = self.is_translated || W::carrier(&self.address) != Carrier::Basic;
+        self.sender.may_have_circuit = wire.has_circuits()
+            && !self.sender.keeps_to_main_port
+            && !self.sender.checked
+            && self.sender.links.len() == 1;
         self.sender.megabits = wire.megabits(self.address).and_then(NonZeroU32::new);
     }
 
@@ -222,6 +246,7 @@ impl<A: Copy> Session<A> {
         let others = self.routes.as_ref().map_or(&[][..], |routes| &routes.others);
         let output = self.sender.transmit(header, &mut SessionOutlet { wire, now, address, others });
         counts.resent_packets += output.resent as u64;
+        counts.by_circuit.sent_bytes += output.bytes_by_circuit as u64;
         self.expects_answer |= output.packets > 0;
         let mut has_acknowledged = output.packets > 0;
         if is_ack_due {

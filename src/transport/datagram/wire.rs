@@ -8,12 +8,16 @@ use crate::transport::frame::Peer;
 use crate::transport::name::Name;
 
 use super::Time;
+use super::circuit::CircuitWish;
 use super::packet::Packet;
 
 /// One call of [`Wire::send`] takes at most so many packets, and so many bytes. These are the limits of UDP segmentation
 /// offload.
 pub(crate) const MAX_BURST: usize = 64;
 pub(crate) const MAX_BURST_BYTES: usize = 65_000;
+/// One call of [`Wire::send_by_circuit`] takes at most so many packets, which hold the longest eager message. With one
+/// packet for each call, TCP is no faster than UDP.
+pub(crate) const CIRCUIT_BATCH: usize = 5;
 
 /// Which of a wire's ports a datagram leaves by. Only the main one receives.
 pub type SourcePort = u8;
@@ -79,6 +83,15 @@ pub trait Wire {
     fn advice(carrier: Carrier) -> &'static str;
     /// Sends packets that are equally long but for the last.
     fn send(&mut self, to: Self::Address, from: SourcePort, packets: &[Packet<'_>]) -> Sent;
+    /// Whether the owner heeds [`Event::Circuit`].
+    fn has_circuits(&self) -> bool {
+        false
+    }
+    /// Sends packets of up to [`MAX_BURST_BYTES`] each by their session's circuit, and returns how many it has had room
+    /// for. If the circuit has broken, they count as sent.
+    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
+        packets.len()
+    }
     /// Returns the time, if sending has moved it on from `before`.
     fn time_after_send(&self, before: Time) -> Time {
         before
@@ -164,6 +177,9 @@ pub enum Event<A> {
     Moved { peer: Peer, former: A },
     /// A session now sends to these addresses. One that it had has stopped answering, if that is `lost`.
     Rerouted { peer: Peer, addresses: Vec<A>, lost: Option<A> },
+    /// A session wants its circuit opened or closed. The answer goes to
+    /// [`note_circuit`](super::DatagramEngine::note_circuit).
+    Circuit { peer: Peer, wish: CircuitWish },
     /// A peer's wire has sent a note.
     Note { peer: Peer, address: A, body: Box<[u8]> },
     /// A peer that another path is still trying to reach has said hello. It gets no answer until it is dialled here.

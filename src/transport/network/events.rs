@@ -47,6 +47,8 @@ impl Network {
                         None => log::info!("{} is now reached at {addresses}", directory[peer]),
                     }
                 }
+                Event::Circuit { peer, wish } => self.on_circuit_wish(peer, wish, directory),
+                Event::Note { address: Address::Udp(_), .. } => self.accept_circuits(directory),
                 _ if self.wires.verbs.is_none() => {}
                 Event::Introduced { peer, body } => self.on_introduced(peer, &body),
                 Event::Answered { peer, address, token } => {
@@ -64,7 +66,6 @@ impl Network {
                         rail.on_note(route.to, SessionIds { own, theirs }, &body);
                     }
                 }
-                Event::Note { .. } => {}
             }
         }
     }

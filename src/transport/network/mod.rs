@@ -1,5 +1,6 @@
 //! The paths between hosts: a clock, a socket and the rails around the datagram protocol.
 
+mod circuits;
 mod crowding;
 mod events;
 mod hosts;
@@ -34,8 +35,10 @@ use super::datagram::{
 use super::directory::{Directory, Process};
 use super::frame::{EndpointIndex, Peer, SequenceNumber};
 use super::name::Name;
+use super::tcp::{Inlets, Outlets};
 use super::udp::{self, Interfaces};
 use super::verbs::{SessionIds, Verbs, native_provider_notice};
+use circuits::CircuitPace;
 use crowding::Crowding;
 pub(super) use events::Caller;
 use hosts::{HostKey, KnownHost, Reach};
@@ -70,9 +73,11 @@ pub(super) struct Network {
     interface_watch: Option<InterfaceWatch>,
     /// So many more ticks tell all peers of a change of address.
     announcements_left: u8,
-    /// Peers knock here to learn whether this process lives.
+    /// Peers knock here to learn whether this process lives, and open circuits.
     witness_ports: Vec<TcpPort>,
     witnesses: Witnesses,
+    inlets: Inlets,
+    circuit_pace: CircuitPace,
     /// The answer to a search must quote this random value.
     search_token: Position,
     ticks: u32,
@@ -114,6 +119,7 @@ impl Network {
         let mut wires = Wires {
             udp: None,
             verbs: None,
+            outlets: Outlets::new(settings.tcp_limit),
             interfaces,
             name: *name,
             heeds_delay: settings.congestion == CongestionSignals::Delay,
@@ -173,6 +179,8 @@ impl Network {
             announcements_left: 0,
             witness_ports,
             witnesses: Witnesses::default(),
+            inlets: Inlets::new(settings.tcp_limit),
+            circuit_pace: CircuitPace::default(),
             search_token: Position::of(draw()?),
             ticks: 0,
             hosts: HashMap::new(),
@@ -256,7 +264,7 @@ impl Network {
     }
 
     fn set_alarm_after_send(&mut self, peer: Peer) {
-        if self.engine.has_unsent(peer) {
+        if self.engine.has_unsent(peer) || self.wires.outlets.has_errands() {
             self.note_transfer_at(self.last_send);
         } else {
             self.helper.alarm.set(self.last_send, self.timer_urgency());
@@ -314,6 +322,9 @@ impl Network {
     }
 
     fn advance(&mut self, now: Time, directory: &mut Directory) {
+        if self.wires.outlets.has_errands() {
+            self.follow_outlets();
+        }
         self.engine.advance(&mut self.wires, now, directory);
         if !self.wires.events.is_empty() {
             self.handle_events(directory);
@@ -339,6 +350,8 @@ impl Network {
         self.follow_interfaces();
         self.engine.tick(&mut self.wires, now, elapsed, directory);
         self.wires.udp.iter_mut().for_each(|udp| udp.tick());
+        self.wires.outlets.tick();
+        self.inlets.tick();
         self.tick_witnesses(directory);
         self.search_for_unanswered(directory);
         self.tick_queries(elapsed, directory);
@@ -393,6 +406,8 @@ impl Network {
     pub(super) fn remove(&mut self, peer: Peer) -> Option<SequenceNumber> {
         self.queries.remove(&peer);
         self.witnesses.forget(peer);
+        self.wires.outlets.close(peer);
+        self.inlets.close(peer);
         if self.routes.get_mut(peer).and_then(Option::take).is_some()
             && let Some((verbs, (own, theirs))) = self.wires.verbs.as_mut().zip(self.engine.ids(peer))
         {

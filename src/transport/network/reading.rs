@@ -1,6 +1,7 @@
 //! Taking datagrams from the socket and from the rails.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use crate::sys::udp::{Datagram, Detail, IcmpCause};
@@ -99,6 +100,10 @@ impl Network {
             };
             any |= self.read_socket(&mut now, most, directory, sink);
         }
+        // They are read after the socket, so that the answer to a probe covers all that has come before that.
+        if self.are_circuits_due(now) {
+            any |= self.read_circuits(&mut now, directory, sink);
+        }
         self.advance(now, directory);
         any
     }
@@ -127,6 +132,7 @@ impl Network {
             udp.has_errors = true;
         }
         self.read_socket(&mut now, READS_PER_POLL + self.answers_due(), directory, sink);
+        self.read_circuits(&mut now, directory, sink);
         self.advance(now, directory);
     }
 
@@ -146,7 +152,9 @@ impl Network {
         for socket in self.wires.udp.iter().flat_map(|udp| udp.sockets()) {
             self.helper.rearm_oneshot(socket);
         }
+        self.inlets.readiness().inspect(|readiness| self.helper.rearm_oneshot(readiness));
         self.pace.last_read = 0;
+        self.circuit_pace.last_read = 0;
     }
 
     /// Has the next datagram, or the next completion of RDMA that is armed, wake the helper.
@@ -227,7 +235,6 @@ impl Network {
                 Ok(datagram) => {
                     any = true;
                     *now = self.now();
-                    let address = Address::Udp(datagram.from);
                     let mut arrival = self.wall_clock.arrival(&datagram, *now);
                     arrival.at = arrival.at.or((*now - self.pace.last_empty < 2 * FRESH).then_some(*now));
                     self.pace.bulk_bytes = if datagram.len < SHORT_READ {
@@ -235,20 +242,14 @@ impl Network {
                     } else {
                         self.pace.bulk_bytes.min(4 * BULK_BYTES) + datagram.len
                     };
-                    for bytes in packet::split(&buffer[..datagram.len]) {
-                        if let Some(packet) = self.engine.receive(
-                            &mut self.wires,
-                            *now,
-                            address,
-                            arrival,
-                            bytes,
-                            directory,
-                            sink,
-                        ) && !self.handle_sessionless(datagram.from, &packet, bytes, directory)
-                        {
-                            self.engine.count_dropped(address, bytes, directory);
-                        }
-                    }
+                    self.take_datagrams(
+                        *now,
+                        datagram.from,
+                        arrival,
+                        &buffer[..datagram.len],
+                        directory,
+                        sink,
+                    );
                     if datagram.len > LONG_READ {
                         *now = self.now();
                     }
@@ -272,6 +273,44 @@ impl Network {
             ..self.pace
         };
         any
+    }
+
+    /// Takes what one read has returned, which is one datagram or several that the kernel has joined.
+    #[inline(always)]
+    fn take_datagrams(
+        &mut self,
+        now: Time,
+        from: SocketAddr,
+        arrival: Arrival,
+        mut bytes: &[u8],
+        directory: &mut Directory,
+        sink: &mut impl Sink,
+    ) {
+        let address = Address::Udp(from);
+        loop {
+            let (first, rest) = packet::split_first(bytes);
+            if let Some(packet) =
+                self.engine.receive(&mut self.wires, now, address, arrival, first, directory, sink)
+                && !self.handle_sessionless(from, &packet, first, directory)
+            {
+                self.engine.count_dropped(address, first, directory);
+            }
+            bytes = match rest {
+                [] => rest,
+                _ => self.engine.receive_successors(
+                    &mut self.wires,
+                    now,
+                    arrival,
+                    first,
+                    rest,
+                    directory,
+                    sink,
+                ),
+            };
+            if bytes.is_empty() {
+                return;
+            }
+        }
     }
 
     fn read_errors(&mut self, directory: &Directory) {

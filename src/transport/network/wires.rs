@@ -9,6 +9,7 @@ use crate::settings::Paths;
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 use crate::transport::datagram::{Carrier, Event, Route, Sent, SourcePort, Time, Wire};
 use crate::transport::name::Name;
+use crate::transport::tcp::Outlets;
 use crate::transport::udp::{Interfaces, UdpWire};
 use crate::transport::verbs::{Rail, RailNumber, UdRoute, Verbs};
 
@@ -37,6 +38,7 @@ impl fmt::Display for Address {
 pub(crate) struct Wires {
     pub udp: Option<UdpWire>,
     pub verbs: Option<Verbs>,
+    pub outlets: Outlets,
     pub interfaces: Interfaces,
     /// The transport's name, which lacks an id.
     pub name: Name,
@@ -83,6 +85,14 @@ impl Wire for Wires {
             Address::Ud(to) if self.verbs.as_mut().is_none_or(|verbs| verbs.send(to, packets)) => Sent::Taken,
             Address::Ud(_) => Sent::NoRoom,
         }
+    }
+
+    fn has_circuits(&self) -> bool {
+        self.outlets.are_allowed()
+    }
+
+    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
+        self.outlets.send(packets)
     }
 
     #[inline]

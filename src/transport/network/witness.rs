@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::sys::tcp::{Knock, TcpPort};
+use crate::sys::tcp::Connection;
 use crate::transport::datagram::Wire;
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
@@ -38,7 +38,7 @@ struct Inquiry {
     peer: Peer,
     /// This is the peer's UDP socket.
     socket: SocketAddr,
-    knock: Knock,
+    knock: Connection,
     began_at_tick: u32,
 }
 
@@ -60,7 +60,7 @@ impl Witnesses {
 impl Network {
     pub(super) fn tick_witnesses(&mut self, directory: &Directory) {
         if self.ticks.is_multiple_of(SWEEP_TICKS) {
-            self.witness_ports.iter().for_each(TcpPort::turn_away);
+            self.accept_circuits(directory);
         }
         self.take_testimony();
         let Witnesses { next_peer, round_began_at_tick, .. } = &mut self.witnesses;
@@ -71,10 +71,9 @@ impl Network {
         for (peer, record) in directory.iter() {
             let Some(health) = self.engine.health(peer) else { continue };
             let is_due = peer >= first && health.silence >= SILENCE;
-            let port = record.process.as_ref().map_or(0, |process| process.witness_port);
-            if port == 0 || !is_due && health.idleness >= SILENCE {
+            let Some(port) = record.witness_port().filter(|_| is_due || health.idleness < SILENCE) else {
                 continue;
-            }
+            };
             let socket = match health.address {
                 Address::Udp(socket) => Some(socket),
                 Address::Ud(_) => self.probe_address(peer, directory),
@@ -98,7 +97,7 @@ impl Network {
             if is_wanted && let Some(udp) = &mut self.wires.udp {
                 let mut to = socket;
                 to.set_port(port);
-                match Knock::begin(udp.bound_source(socket), to) {
+                match Connection::begin(udp.bound_source(socket), None, to) {
                     Ok(knock) => inquiries.push(Inquiry { peer, socket, knock, began_at_tick: self.ticks }),
                     Err(_) => note_failed_trial(hosts, socket),
                 }

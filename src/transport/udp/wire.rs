@@ -166,6 +166,12 @@ impl UdpWire {
         Some(self.listeners[source].at_any_port()).filter(|address| !address.ip().is_unspecified())
     }
 
+    /// Returns the index of the interface that datagrams to `to` are made to leave by, if the routes might choose another.
+    pub(crate) fn contested_interface(&mut self, to: SocketAddr) -> Option<u32> {
+        let source = self.source(to);
+        self.listeners[source].exit_to(to).map(|exit| exit.index)
+    }
+
     /// Returns the index of a side socket, which it opens if need be.
     fn side(&mut self, listener: usize, port: SourcePort) -> io::Result<usize> {
         if let Some(index) = self.sides.iter().position(|side| (side.listener, side.port) == (listener, port))

@@ -72,7 +72,11 @@ impl Sender {
             *in_use = link.in_flight;
         }
         let mut news = News::default();
-        let has_advanced = std::mem::replace(&mut self.backlog.start, acknowledged) < acknowledged;
+        let progress = acknowledged - std::mem::replace(&mut self.backlog.start, acknowledged);
+        let has_advanced = progress > 0;
+        if has_advanced && let Some((circuit, first)) = self.circuit.as_mut().zip(self.segments.front()) {
+            circuit.note_progress(now, first.sent_at, progress as u32);
+        }
         while self.segments.front().is_some_and(|first| first.end() <= acknowledged) {
             self.arrive(0, echo, &mut news);
             self.segments.pop_front();
@@ -133,6 +137,10 @@ impl Sender {
             Fate::Lost => {
                 self.lost -= 1;
                 news.false_losses += 1;
+            }
+            Fate::InCircuit => {
+                (news.has_any, news.last_sent_at) = (true, Some(segment.sent_at));
+                return;
             }
             Fate::Arrived => return,
         }
@@ -203,6 +211,7 @@ impl Sender {
             };
             if link.congestion.on_ack(around.now, feedback, &link.round_trip, bounds, around.target) {
                 link.note_cut();
+                self.circuit.iter_mut().for_each(|circuit| circuit.leave());
             }
         }
     }
@@ -214,6 +223,7 @@ impl Sender {
         else {
             return;
         };
+        self.check_circuit(newest.sent_at);
         let segment_len = self.segment_len();
         let mut found = 0;
         for index in 0..self.segments.len() {
@@ -241,6 +251,7 @@ impl Sender {
                 link.congestion.on_loss(now, segment_len, target);
                 link.note_loss(now, segment.sent_at);
                 self.reordering.begin_round();
+                self.circuit.iter_mut().for_each(|circuit| circuit.leave());
             }
             // Only the first counts, so that one burst of loss is one round.
             if index == 0 {

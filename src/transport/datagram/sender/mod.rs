@@ -4,12 +4,14 @@
 //! that is merely busy gets no duplicates, and its sender's window does not collapse.
 
 mod acknowledge;
+mod by_circuit;
 mod transmit;
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
 use super::backlog::Backlog;
+use super::circuit::Circuit;
 use super::grants::Grant;
 use super::link::{Links, Newest};
 use super::packet;
@@ -27,8 +29,9 @@ const NEAR_WINDOW: usize = 1 << 20;
 pub(super) const MAX_SEGMENTS: usize = 8192;
 /// A receive buffer need hold only what arrives in this time. On a longer link the rest of a window is on its way.
 const BUFFERED_TIME: Time = 500 * MICROSECOND;
-/// The backlog always has this much room, which is two of the largest records.
+/// The backlog always has this much room, which is two records of the second length.
 const LEAST_BACKLOG: usize = 40 << 10;
+pub(super) const ASSURED_PART: usize = 16 << 10;
 const IDLE_RESTART: Time = 20 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +39,8 @@ enum Fate {
     InFlight,
     /// It is in flight again, so its arrival may be that of an earlier copy.
     Resent,
+    /// A circuit has taken it, so it is in no link's window.
+    InCircuit,
     Lost,
     Arrived,
 }
@@ -75,6 +80,8 @@ pub(super) struct Sender {
     pub links: Links,
     pub mtu: PathMtu,
     reordering: Reordering,
+    /// It is there once the session has had bulk data that a circuit might take.
+    pub circuit: Option<Box<Circuit>>,
     last_sent: Time,
     probe_at: Time,
     /// This is the first of the probes that have had no answer.
@@ -102,6 +109,7 @@ pub(super) struct Sender {
     pub is_corked: bool,
     /// No datagram leaves by a side port.
     pub keeps_to_main_port: bool,
+    pub may_have_circuit: bool,
 }
 
 impl Sender {
@@ -114,6 +122,7 @@ impl Sender {
             links: Links::default(),
             mtu: PathMtu::new(mtu),
             reordering: Reordering::default(),
+            circuit: None,
             last_sent: 0,
             probe_at: NEVER,
             probe: None,
@@ -130,11 +139,13 @@ impl Sender {
             checked,
             is_corked: false,
             keeps_to_main_port: false,
+            may_have_circuit: false,
         }
     }
 
     /// Forgets what was learnt of the old route, and asks what has arrived by it.
     pub(super) fn change_route(&mut self, now: Time, mtu: usize, links: usize) {
+        self.give_circuit_up();
         self.mtu = PathMtu::new(mtu);
         self.links = Links::new(links);
         self.links.first.port_changed_at = now;
@@ -188,6 +199,9 @@ impl Sender {
     /// Returns how much the backlog can take now.
     #[inline]
     pub(super) fn room(&self) -> usize {
+        if self.uses_circuit() {
+            return NEAR_WINDOW.saturating_sub(self.backlog.len());
+        }
         let allowed: usize = (0..self.links.len() as u8).map(|link| self.allowance(link)).sum();
         (2 * allowed).clamp(LEAST_BACKLOG, self.window_limit()).saturating_sub(self.backlog.len())
     }
@@ -218,6 +232,9 @@ impl Sender {
     }
 
     pub(super) fn memory(&self) -> usize {
-        self.backlog.memory() + self.segments.capacity() * size_of::<Segment>() + self.links.memory()
+        self.backlog.memory()
+            + self.segments.capacity() * size_of::<Segment>()
+            + self.links.memory()
+            + self.circuit.as_deref().map_or(0, size_of_val)
     }
 }

@@ -34,6 +34,8 @@ impl Way {
 pub(in crate::transport::datagram) trait Outlet {
     /// Sends packets that are equally long but for the last.
     fn send(&mut self, way: Way, packets: &[Packet<'_>]) -> Sent;
+    /// Returns how many of the packets there was room for.
+    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize;
     /// Returns the time, which sending moves on.
     fn now(&self) -> Time;
 }
@@ -43,6 +45,7 @@ pub(in crate::transport::datagram) trait Outlet {
 pub(in crate::transport::datagram) struct Output {
     pub packets: usize,
     pub resent: usize,
+    pub bytes_by_circuit: usize,
     /// It is due again then, if nothing arrives.
     pub due: Time,
 }
@@ -61,7 +64,7 @@ impl Sender {
         header: Header,
         outlet: &mut impl Outlet,
     ) -> Output {
-        let mut output = Output { packets: 0, resent: 0, due: NEVER };
+        let mut output = Output { packets: 0, resent: 0, bytes_by_circuit: 0, due: NEVER };
         let began = outlet.now();
         if self.has_waiting() {
             // On a long link, waiting for an answer is no pause.
@@ -74,7 +77,11 @@ impl Sender {
             self.resent = self.resent.saturating_add(output.resent as u32);
             while self.lost == 0
                 && self.next < self.backlog.end
-                && self.send_burst(header, outlet, &mut output)
+                && if self.takes_circuit() {
+                    self.send_by_circuit(header, outlet, &mut output)
+                } else {
+                    self.send_burst(header, outlet, &mut output)
+                }
             {}
         }
         let now = outlet.now();
@@ -301,6 +308,10 @@ mod tests {
     impl Outlet for Time {
         fn send(&mut self, _: Way, _: &[Packet<'_>]) -> Sent {
             Sent::Taken
+        }
+
+        fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
+            packets.len()
         }
 
         fn now(&self) -> Time {

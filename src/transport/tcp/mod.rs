@@ -1,0 +1,30 @@
+//! The TCP connections behind the datagram engine's circuits. Each carries one session's data in one direction.
+//!
+//! ```text
+//! sender                                   receiver
+//!   connects to the witness port  --->
+//!   both ids, by TCP              --->
+//!   a note, by UDP                --->     accepts the connections that are queued
+//!                                 <---     one byte, by TCP
+//!   packets                       ===>
+//! ```
+//!
+//! Either side may end a connection at any moment. The engine then resends in datagrams what it has not delivered.
+#![forbid(unsafe_code)]
+
+mod inlets;
+mod outlets;
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(super) use inlets::Inlets;
+pub(super) use outlets::Outlets;
+
+/// The first bytes on a connection. As in a datagram, the ids are what a stranger lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Greeting {
+    pub to: U64,
+    pub from: U64,
+}
