@@ -37,16 +37,19 @@ fn a_long_link_is_filled_despite_a_small_receive_buffer() {
 
 #[test]
 fn distance_and_interrupts_are_not_taken_for_queues() {
-    let paths = [(8, 0), (24, 10), (40, 20), (40, 50), (100, 20), (300, 100)];
+    let paths = [(8, 0), (8, 10), (24, 10), (40, 20), (40, 50), (100, 20), (300, 100)];
     for (senders, (round_trip, interval)) in
-        [1, 3].into_iter().flat_map(|senders| paths.map(|path| (senders, path)))
+        [1, 2, 3, 8].into_iter().flat_map(|senders| paths.map(|path| (senders, path)))
     {
         let (mut conditions, capacity) = switch(1 + senders, 10, round_trip * MICROSECOND);
         conditions.setup.buffer = 8 << 20;
         conditions.topology.queue = if interval % 20 == 0 { 256 << 10 } else { 4 << 20 };
         conditions.faults.interrupt_interval = interval * MICROSECOND;
         let outcome = run(conditions, 200 * MILLISECOND);
-        assert!(outcome.goodput() > 0.7 * capacity, "{senders} {round_trip} {interval}: {outcome:?}");
+        assert!(
+            outcome.goodput() > 0.8 * capacity && outcome.least() > 0.4 * capacity / senders as f64,
+            "{senders} {round_trip} {interval}: {outcome:?}"
+        );
     }
 }
 
@@ -57,8 +60,7 @@ fn an_incast_is_shared_fairly_with_few_drops() {
         conditions.setup.buffer = 8 << 20;
         conditions.topology.marks_above = marks_above;
         let outcome = run(conditions, 200 * MILLISECOND);
-        let least = outcome.goodputs.iter().copied().fold(f64::MAX, f64::min);
-        let is_fair = least > 0.5 * capacity / senders as f64;
+        let is_fair = outcome.least() > 0.5 * capacity / senders as f64;
         assert!(
             outcome.goodput() > 0.9 * capacity && is_fair && outcome.dropped < 0.005,
             "{senders}: {outcome:?}"

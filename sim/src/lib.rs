@@ -3,6 +3,8 @@
 
 #[cfg(test)]
 mod carriers;
+#[cfg(test)]
+mod circuits;
 pub mod engine;
 #[cfg(test)]
 mod ethernet;

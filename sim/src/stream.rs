@@ -23,6 +23,10 @@ impl Outcome {
     pub(crate) fn goodput(&self) -> f64 {
         self.goodputs.iter().sum()
     }
+
+    pub(crate) fn least(&self) -> f64 {
+        self.goodputs.iter().copied().fold(f64::MAX, f64::min)
+    }
 }
 
 /// The counts are of bytes, by sender.

@@ -56,9 +56,9 @@ pub enum CongestionSignals {
     LossOnly,
 }
 
-/// When the kernel copies host memory straight from one process of a host to another.
+/// When a way is taken that is faster only at times: the single copy on one host, or TCP between hosts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SingleCopyUse {
+pub enum Shortcut {
     Off,
     #[default]
     WhereFaster,
@@ -113,9 +113,9 @@ pub struct Settings {
     pub verify: bool,
     pub paths: Paths,
     pub peer_timeout: Duration,
-    pub single_copy: SingleCopyUse,
+    pub single_copy: Shortcut,
     pub stats: bool,
-    pub tcp_limit: usize,
+    pub tcp: Shortcut,
     pub unexpected_limit: usize,
     pub verbs: VerbsSettings,
 }
@@ -252,7 +252,7 @@ pub const TABLE: &[Setting] = &[
         help: "Let the kernel copy long transfers straight between the processes of a host; with auto, where that is faster",
         accepts: "auto, always, or 1, 0, yes, no, on, off, true or false",
         default: "auto",
-        apply: |settings, text| single_copy_use(text).map(|value| settings.single_copy = value),
+        apply: |settings, text| shortcut(text).map(|value| settings.single_copy = value),
     },
     Setting {
         name: "STATS",
@@ -262,11 +262,11 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, text| switch(text).map(|value| settings.stats = value),
     },
     Setting {
-        name: "TCP_LIMIT",
-        help: "To how many peers a domain may send bulk data by TCP on a clear link, and from how many it takes that; 0 keeps to UDP",
-        accepts: "a whole number",
-        default: "16",
-        apply: |settings, text| number(text).map(|value| settings.tcp_limit = value),
+        name: "TCP",
+        help: "Let TCP carry bulk data in place of UDP; with auto, where that is faster and the network is clear",
+        accepts: "auto, always, or 1, 0, yes, no, on, off, true or false",
+        default: "auto",
+        apply: |settings, text| shortcut(text).map(|value| settings.tcp = value),
     },
     Setting {
         name: "TRAFFIC_CLASS",

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use super::selection::NamePattern;
 use super::{
-    CongestionSignals, CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection, SingleCopyUse,
+    CongestionSignals, CudaUse, DeviceChoice, GidChoice, InterfaceChoice, Paths, Selection, Shortcut,
 };
 
 pub(super) fn switch(text: &str) -> Option<bool> {
@@ -34,12 +34,12 @@ pub(super) fn congestion(text: &str) -> Option<CongestionSignals> {
     }
 }
 
-pub(super) fn single_copy_use(text: &str) -> Option<SingleCopyUse> {
+pub(super) fn shortcut(text: &str) -> Option<Shortcut> {
     if text.eq_ignore_ascii_case("always") {
-        return Some(SingleCopyUse::Always);
+        return Some(Shortcut::Always);
     }
     let is_on = is_auto(text) || switch(text)?;
-    Some(if is_on { SingleCopyUse::WhereFaster } else { SingleCopyUse::Off })
+    Some(if is_on { Shortcut::WhereFaster } else { Shortcut::Off })
 }
 
 pub(super) fn size(text: &str) -> Option<usize> {

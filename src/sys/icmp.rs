@@ -30,9 +30,9 @@ pub(crate) enum Cause {
 
 /// Takes the oldest error from the socket's queue, and copies the start of the failed datagram into `quoted`.
 pub(super) fn receive(socket: impl AsFd, quoted: &mut [u8]) -> io::Result<IcmpError> {
-    // An error comes with the time and the traffic class too.
+    // An error comes with three times and the traffic class too.
     let mut control =
-        nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6, libc::timespec, libc::c_int);
+        nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6, [libc::timespec; 3], libc::c_int);
     let mut parts = [IoSliceMut::new(quoted)];
     let socket = socket.as_fd().as_raw_fd();
     let error = recvmsg::<SockaddrStorage>(socket, &mut parts, Some(&mut control), MsgFlags::MSG_ERRQUEUE)?;

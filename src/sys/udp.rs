@@ -131,7 +131,6 @@ impl UdpSocket {
         // Linux before 5.0 lacks receive offload, and hands over one datagram at a time.
         bound.set(libc::SOL_UDP, libc::UDP_GRO, 1);
         bound.set(libc::SOL_SOCKET, libc::SO_RCVBUF, BUFFER_WANTED);
-        bound.set(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1);
         bound.set_for_both(libc::IP_RECVTOS, libc::IPV6_RECVTCLASS, 1);
         Ok(bound)
     }
@@ -163,6 +162,13 @@ impl UdpSocket {
         if self.is_v6 {
             self.set(libc::IPPROTO_IPV6, v6, value);
         }
+    }
+
+    /// Has the kernel note when each datagram arrives. It begins a moment later. Until then `SO_TIMESTAMPNS` would pass
+    /// off the time of the read as that.
+    pub(crate) fn turn_stamps_on(&self) {
+        let wanted = libc::SOF_TIMESTAMPING_RX_SOFTWARE | libc::SOF_TIMESTAMPING_SOFTWARE;
+        self.set(libc::SOL_SOCKET, libc::SO_TIMESTAMPING, wanted as c_int);
     }
 
     pub(crate) fn allow_broadcast(&self, is_allowed: bool) {
@@ -242,7 +248,7 @@ impl UdpSocket {
 
     fn receive_by_recvmsg(&self, bytes: &mut [u8]) -> io::Result<Datagram> {
         let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        let mut control = MaybeUninit::<[u64; 16]>::uninit();
+        let mut control = MaybeUninit::<[u64; 20]>::uninit();
         let mut from = MaybeUninit::<libc::sockaddr_in6>::uninit();
         // SAFETY: the header is plain data, and points only at values that outlive the call, with their true lengths. No
         // more of the address and the control messages is read than the kernel says that it has written.
@@ -265,7 +271,8 @@ impl UdpSocket {
             while let Some(header) = next.as_ref() {
                 let data = libc::CMSG_DATA(next);
                 match (header.cmsg_level, header.cmsg_type) {
-                    (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => {
+                    // The first of its three times is the software's.
+                    (libc::SOL_SOCKET, libc::SCM_TIMESTAMPING) => {
                         let time = data.cast::<libc::timespec>().read_unaligned();
                         datagram.stamp = Some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64);
                     }

@@ -46,6 +46,7 @@ const SETTINGS: [Setting; 20] = [
         good: &["auto", " Always", "0", "off", "yes"],
         bad: &["cma", "2"],
     },
+    Setting { name: "FI_RSFAB_TCP", good: &["auto", "Always", "no"], bad: &["16", "udp"] },
     Setting { name: "FI_RSFAB_TRAFFIC_CLASS", good: &["106", "0x6a"], bad: &["256"] },
     Setting { name: "FI_RSFAB_STATS", good: &["0", "1", "TRUE", " no ", "On"], bad: &["maybe", "2", "%s%n"] },
     Setting {

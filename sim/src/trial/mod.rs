@@ -17,8 +17,10 @@ use flow::Flow;
 pub use plan::MARATHON_PERIOD;
 use plan::Plan;
 
-/// A resend copy and a reordering buffer of 8 MiB each, and their bookkeeping.
+/// A session holds a resend copy, a reordering buffer and their bookkeeping. They take up to 8 MiB each on a long link,
+/// and 1 MiB on a short one.
 pub const SESSION_MEMORY_LIMIT: usize = 17 << 20;
+const NEAR_SESSION_MEMORY_LIMIT: usize = 5 << 19;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -35,6 +37,7 @@ struct Trial {
     ended: Vec<(Rank, Rank)>,
     whole_at: Time,
     stall_limit: Time,
+    memory_limit: usize,
 }
 
 pub fn run(seed: u64) -> Result<Totals> {
@@ -47,6 +50,7 @@ pub fn run(seed: u64) -> Result<Totals> {
         ended: Vec::new(),
         whole_at: plan.whole_at(),
         stall_limit: plan.stall_limit(),
+        memory_limit: if plan.may_seem_long() { SESSION_MEMORY_LIMIT } else { NEAR_SESSION_MEMORY_LIMIT },
     };
     World::new(plan.conditions.clone(), random).run(&mut trial).with_context(|| format!("{plan:?}"))
 }
@@ -59,7 +63,7 @@ impl Job for Trial {
     fn act(&mut self, node: &mut Node) -> Result<Time> {
         let Node { rank, now, .. } = *node;
         let memory = node.engine.memory();
-        let limit = node.directory.iter().count() * SESSION_MEMORY_LIMIT;
+        let limit = node.directory.iter().count() * self.memory_limit;
         ensure!(memory <= limit, "rank {rank} holds {memory} bytes");
         let flows = self.flows[rank].iter_mut().enumerate();
         let due = flows.map(|(to, flow)| flow.send(node, to)).min().unwrap_or(NEVER);

@@ -95,6 +95,14 @@ impl Plan {
         Self { conditions: Conditions { topology, faults, setup, pauses }, volumes }
     }
 
+    /// Whether a round trip can take a millisecond, by distance, lateness or a slow link's queue.
+    pub(super) fn may_seem_long(&self) -> bool {
+        let Conditions { topology, faults, .. } = &self.conditions;
+        topology.hop_delay > 50 * MICROSECOND
+            || topology.gigabits == 1
+            || faults.reordering > 0.0 && faults.lateness > 20 * MICROSECOND
+    }
+
     /// When the last partition or pause ends.
     pub(super) fn whole_at(&self) -> Time {
         let Conditions { faults, pauses, .. } = &self.conditions;
@@ -107,6 +115,9 @@ impl Plan {
     pub(super) fn stall_limit(&self) -> Time {
         let Faults { loss, corruption, bursts, reordering, lateness, .. } = self.conditions.faults;
         let is_lossy = loss + corruption + bursts > 0.0;
-        (if is_lossy { 8 * SECOND } else { SECOND }) + if reordering > 0.0 { 10 * lateness } else { 0 }
+        // Only whole frames show progress, and short datagrams make those take several times as many turns.
+        let turns = (SAFE_MTU / self.conditions.setup.mtu).max(1) as Time;
+        (if is_lossy { 8 * SECOND * turns } else { SECOND })
+            + if reordering > 0.0 { 10 * lateness } else { 0 }
     }
 }

@@ -4,6 +4,8 @@
 //! only while the hosts are the limit and not the network, and only while it keeps up with what datagrams did.
 //! `docs/ethernet.md` has the rules.
 
+use crate::settings::Shortcut;
+
 use super::{MILLISECOND, Time};
 
 /// The rate is measured over so many bytes, which is several windows.
@@ -92,22 +94,23 @@ impl Circuit {
     }
 
     /// Takes the acknowledgement of so many `bytes`, the first of which were sent at this time.
-    pub(super) fn note_progress(&mut self, now: Time, sent_at: Time, bytes: u32) {
+    pub(super) fn note_progress(&mut self, now: Time, sent_at: Time, bytes: u32, usage: Shortcut) {
         let waited_since = std::mem::replace(&mut self.progress_at, now).max(sent_at);
         self.busy += now.saturating_sub(waited_since).min(LONGEST_WAIT);
         self.bytes += bytes;
         let rate = self.bytes as f32 / self.busy as f32;
         match self.stage {
             Stage::Opening if self.bytes >= ASKING_STRETCH => self.ask(),
+            Stage::Resting(0) if usage == Shortcut::Always => self.ask(),
             _ if self.bytes < EPOCH => {}
-            Stage::Resting(0) if rate >= LEAST_RATE => {
+            Stage::Resting(0) if usage == Shortcut::WhereFaster && rate >= LEAST_RATE => {
                 self.rate_of_datagrams = rate;
                 self.ask();
             }
             Stage::Resting(epochs) => self.enter(Stage::Resting(epochs.saturating_sub(1))),
             Stage::InUse { epochs, was_slow } => {
                 let share = rate / self.rate_of_datagrams;
-                if share < if was_slow { SLOW } else { VERY_SLOW } {
+                if usage != Shortcut::Always && share < if was_slow { SLOW } else { VERY_SLOW } {
                     return self.leave();
                 }
                 if epochs == PROVING_EPOCHS {
@@ -132,6 +135,13 @@ impl Circuit {
     pub(super) fn note_ready(&mut self) {
         if self.stage == Stage::Opening {
             self.enter(Stage::InUse { epochs: 0, was_slow: false });
+        }
+    }
+
+    /// Takes a sign of loss or of a queue, from TCP or from datagrams.
+    pub(super) fn note_congestion(&mut self, usage: Shortcut) {
+        if usage != Shortcut::Always {
+            self.leave();
         }
     }
 

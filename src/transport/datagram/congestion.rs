@@ -34,6 +34,8 @@ const CALM_LOAD: f32 = 0.25;
 /// After so many round trips with empty queues a window grows in proportion to its size, and faster with each.
 const CALM_ROUNDS: f32 = 4.0;
 const CALM_GAIN: f32 = 1.0 / 64.0;
+/// Under its assured size a window may gain this share of that in each round trip.
+const ASSURED_GAIN: f32 = 1.0 / 64.0;
 
 /// Delay that outlasts this time and so many round trips is put to the test, for so many more at the least window.
 const PATIENCE: Time = 10 * MILLISECOND;
@@ -56,6 +58,8 @@ pub(super) struct Feedback {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
     pub segment: usize,
+    /// Only delay over the loose target cuts a window below this.
+    pub assured: usize,
     pub most: usize,
 }
 
@@ -177,9 +181,10 @@ impl Congestion {
         if is_marked {
             target.alert(now);
         }
-        if let Some(delay) = delay {
-            self.measure(now, delay, round_trip.base(), target);
-        }
+        let assured = bounds.assured as f32;
+        let is_over_loose = delay.is_some_and(|delay| {
+            self.measure(now, Sample { delay, least: round_trip.base() }, assured, target)
+        });
         if arrived == 0 || in_use < TRIFLE {
             return false;
         }
@@ -197,7 +202,10 @@ impl Congestion {
             Some(delay) if now > self.stubborn_at => {
                 self.test_queue(now, Sample { delay, least: round_trip.base() }, least, target);
             }
-            Some(_) => self.yield_to_queue(now, in_use as f32, segment, least),
+            Some(_) => {
+                let least = if is_over_loose { least } else { least.max(assured.min(self.window)) };
+                self.yield_to_queue(now, in_use as f32, segment, least);
+            }
             None if is_marked => {
                 self.cut(now, AFTER_MARK, if self.queue.load > 0.5 { least } else { 2.0 * segment })
             }
@@ -211,9 +219,10 @@ impl Congestion {
         true
     }
 
-    fn measure(&mut self, now: Time, delay: Time, least: Time, target: &mut DelayTarget) {
-        let sample = Sample { delay, least };
-        let Verdict { base, queueing, load, common_load } = target.judge(now, sample, self.window);
+    /// Returns whether the delay is over the loose target.
+    fn measure(&mut self, now: Time, sample: Sample, assured: f32, target: &mut DelayTarget) -> bool {
+        let Verdict { base, queueing, load, common_load, loose_load } =
+            target.judge(now, sample, self.window, assured);
         let queue = &mut self.queue;
         let is_near_loss = queue.samples_after_loss > 0;
         // One late datagram is no sign of a queue.
@@ -240,6 +249,7 @@ impl Congestion {
         } else if self.stubborn_at == NEVER {
             self.stubborn_at = now + PATIENCE + PATIENT_ROUNDS * sample.delay;
         }
+        loose_load > 1.0
     }
 
     /// Cuts the window for delay above the target.
@@ -281,6 +291,8 @@ impl Congestion {
         }
         let step = if target.is_shared(now) {
             self.step_beside_tcp(now, segment)
+        } else if self.window() < bounds.assured && bounds.assured >= 2 * bounds.segment {
+            (1.0 - self.queue.load) * (bounds.assured as f32 * ASSURED_GAIN / segment).max(1.0)
         } else if self.window < 2.0 * segment || target.is_alert(now) && !is_calm {
             GENTLE_STEP * (1.0 - self.queue.load)
         } else {

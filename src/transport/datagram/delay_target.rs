@@ -4,6 +4,8 @@
 //! and processors sleep. So the target is loose until the network has shown that it is congested, and it allows for
 //! whatever delay does not yield to slowing down. It is shared, since one session's few datagrams could not tell.
 
+use std::num::NonZeroU32;
+
 use super::{MICROSECOND, MILLISECOND, Time};
 
 /// A host seldom adds this much twice in a row, so it shows a queue.
@@ -16,6 +18,11 @@ const PER_NOISE: Time = 3;
 const USUAL_WINDOW: f32 = 128.0;
 const LARGE_WINDOW: f32 = 32_000.0;
 const WINDOW_EXPONENT: f32 = 0.35;
+/// Noise that has not been learnt would keep a few sessions from filling their link, and one of them could starve the
+/// others. So while there are at most so many at either end, they have the loose target for their shares of what the link
+/// carries in a round trip and this time.
+const FEW_SESSIONS: usize = 8;
+const ASSURED_TIME: Time = 100 * MICROSECOND;
 /// The target stays tight for so long after a sign of congestion.
 const ALERT_TIME: Time = 1000 * MILLISECOND;
 /// A base round trip is believed up to the first of these, and from the second on.
@@ -48,6 +55,8 @@ pub(super) struct Verdict {
     pub load: f32,
     /// This is the same for a window of any size.
     pub common_load: f32,
+    /// This is the same for the loose target.
+    pub loose_load: f32,
 }
 
 /// Samples in a row that have been near their target, or under it.
@@ -75,27 +84,49 @@ pub(super) struct DelayTarget {
     proven_base: Time,
     conceded: Time,
     conceded_until: Time,
+    /// So many of the transport's sessions have something under way.
+    pub busy_sessions: usize,
     /// The wall clock is this much ahead of the engine's.
     pub wall_clock_lead: Time,
 }
 
 impl DelayTarget {
-    /// Judges a sample of a link that has this window.
+    /// Returns how much of a link's `least` round trip is taken for distance.
     #[inline]
-    pub(super) fn judge(&self, now: Time, Sample { delay, least }: Sample, window: f32) -> Verdict {
+    fn base(&self, least: Time) -> Time {
         // A session that has begun behind a full queue has never seen it empty, and would keep it full.
-        let base = if least >= DISTANT { least } else { least.min(self.proven_base.max(NEAR)) };
+        if least >= DISTANT { least } else { least.min(self.proven_base.max(NEAR)) }
+    }
+
+    /// Returns the window up to which a link has the loose target, if its receiver has so many `senders`.
+    #[inline]
+    pub(super) fn assured_window(&self, megabits: NonZeroU32, least: Time, senders: usize) -> usize {
+        let crowd = senders.max(self.busy_sessions).max(1);
+        let of_link = Time::from(megabits.get()) * (self.base(least) + ASSURED_TIME) / 8000;
+        if crowd <= FEW_SESSIONS { of_link as usize / crowd } else { 0 }
+    }
+
+    /// Judges a sample of a link that has this window. Up to the `assured` one, its target is loose.
+    #[inline]
+    pub(super) fn judge(
+        &self,
+        now: Time,
+        Sample { delay, least }: Sample,
+        window: f32,
+        assured: f32,
+    ) -> Verdict {
+        let base = self.base(least);
         let queueing = delay.saturating_sub(base + PER_NOISE * self.noise.unwrap_or(0));
         let allowed = TIGHT.max(base / 2) + self.concession(now);
-        if !self.is_alert(now) {
-            let load = queueing as f32 / (allowed + LOOSE) as f32;
-            return Verdict { base, queueing, load, common_load: load };
+        let loose_load = queueing as f32 / (allowed + LOOSE) as f32;
+        if !self.is_alert(now) || window <= assured {
+            return Verdict { base, queueing, load: loose_load, common_load: loose_load, loose_load };
         }
         let common_load = queueing as f32 / allowed as f32;
         let scale = (USUAL_WINDOW / window.min(LARGE_WINDOW)).powf(WINDOW_EXPONENT);
         let load =
             queueing as f32 / ((TIGHT as f32 * scale).max(base as f32 / 2.0) + self.concession(now) as f32);
-        Verdict { base, queueing, load, common_load }
+        Verdict { base, queueing, load, common_load, loose_load }
     }
 
     #[inline]

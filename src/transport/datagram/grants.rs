@@ -22,17 +22,19 @@ pub(super) struct Grant {
     window: u16,
     /// A sender that has paused no longer counts among those who share the slots, and starts again with this.
     idle_window: u8,
+    /// So many peers share the receiver.
+    pub senders: u8,
 }
 
 impl Grant {
     #[inline]
     pub(super) fn of(header: &Header) -> Self {
-        Self { window: header.window.get(), idle_window: header.idle_window }
+        Self { window: header.window.get(), idle_window: header.idle_window, senders: header.senders }
     }
 
     #[inline]
     pub(super) fn stated_in(self, header: Header) -> Header {
-        Header { window: self.window.into(), idle_window: self.idle_window, ..header }
+        Header { window: self.window.into(), idle_window: self.idle_window, senders: self.senders, ..header }
     }
 
     #[inline]
@@ -93,6 +95,7 @@ impl Grants {
         Grant {
             window: window.min(u16::MAX.into()) as u16,
             idle_window: idle_window.min(u8::MAX.into()) as u8,
+            senders: senders.min(u8::MAX.into()) as u8,
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::transport::frame::Peer;
 const FIRST_AFTER: u32 = 5000;
 const INTERVAL: u32 = 2000;
 
-impl<A: Copy> Session<A> {
+impl<A: Copy + PartialEq> Session<A> {
     /// Whether a keepalive has fallen due in the last so many `milliseconds`.
     fn needs_keepalive(&self, peer: Peer, milliseconds: u32) -> bool {
         let due_by =

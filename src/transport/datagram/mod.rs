@@ -26,6 +26,7 @@ mod sender;
 mod session;
 mod snapshot;
 mod source;
+pub(crate) mod survey_pace;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -350,14 +351,15 @@ impl<W: Wire> DatagramEngine<W> {
     }
 
     /// Flushes while more is being pushed. What is left over after whole bursts waits for that.
-    pub fn flush_bursts(&mut self, wire: &mut W, now: Time, peer: Peer) {
-        let Some(session) = self.session_mut(peer) else { return };
+    pub fn flush_bursts(&mut self, wire: &mut W, now: Time, peer: Peer) -> Time {
+        let Some(session) = self.session_mut(peer) else { return now };
         let was_corked = session.sender.is_corked;
         session.sender.is_corked = true;
-        self.flush(wire, now, peer);
+        let now = self.flush(wire, now, peer);
         if let Some(session) = self.session_mut(peer) {
             session.sender.is_corked = was_corked;
         }
+        now
     }
 
     /// Until [`Self::resume_run`], polls are not the end of a run of sends to `peer`.
@@ -376,9 +378,9 @@ impl<W: Wire> DatagramEngine<W> {
         }
     }
 
-    /// Sends what is queued for `peer`, as far as the windows allow.
-    pub fn flush(&mut self, wire: &mut W, mut now: Time, peer: Peer) {
-        let Some(carrier) = self.address(peer).as_ref().map(W::carrier) else { return };
+    /// Sends what is queued for `peer`, as far as the windows allow. Returns the time afterwards.
+    pub fn flush(&mut self, wire: &mut W, mut now: Time, peer: Peer) -> Time {
+        let Some(carrier) = self.address(peer).as_ref().map(W::carrier) else { return now };
         let grant = self.grant(carrier);
         if let Some(session) = self.sessions[peer].as_deref_mut() {
             let due = session.transmit(
@@ -390,6 +392,7 @@ impl<W: Wire> DatagramEngine<W> {
             );
             self.schedule(peer, due);
         }
+        now
     }
 
     /// Sends whatever is waiting or due.
@@ -424,6 +427,7 @@ impl<W: Wire> DatagramEngine<W> {
             session.is_scheduled = due != NEVER;
             session.is_scheduled
         });
+        self.delay_target.busy_sessions = self.scheduled.len();
     }
 
     pub fn sent(&self, peer: Peer) -> Option<SequenceNumber> {

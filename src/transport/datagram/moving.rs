@@ -25,6 +25,8 @@ pub struct Health<A> {
     /// It was last heard so long ago.
     pub idleness: Duration,
     pub expects_answer: bool,
+    /// The peer does not know itself by the address, as behind NAT.
+    pub is_translated: bool,
 }
 
 impl<W: Wire> DatagramEngine<W> {
@@ -35,6 +37,7 @@ impl<W: Wire> DatagramEngine<W> {
             stall: Duration::from_millis(session.stalled_milliseconds.into()),
             idleness: Duration::from_millis(session.idle_milliseconds.into()),
             expects_answer: session.expects_answer,
+            is_translated: session.is_translated,
         })
     }
 

@@ -129,10 +129,12 @@ pub struct Header {
     pub len: U16,
     /// One more than the microseconds since the packet that `echo` names reached the host, or 0 if that is not known.
     pub held: U16,
-    /// How many data packets have arrived with ECN's mark of congestion, modulo 2^16.
-    pub marks: U16,
-    /// How many have brought nothing new, modulo 2^8.
+    /// How many data packets have arrived with ECN's mark of congestion, modulo 2^8.
+    pub marks: u8,
+    /// How many have brought nothing new, likewise.
     pub duplicates: u8,
+    /// So many peers have lately sent bulk data to this transport, up to 255.
+    pub senders: u8,
     /// How many datagrams the peer may have in flight after a pause.
     pub idle_window: u8,
 }

@@ -54,7 +54,7 @@ pub(super) struct Receiver {
     /// When the latest data packet reached the host. It is [`NEVER`] if that is not known.
     latest_at: Time,
     latest_serial: u16,
-    marks: u16,
+    marks: u8,
     duplicates: u8,
 }
 
@@ -192,7 +192,7 @@ impl Receiver {
         Header {
             acknowledged: Position::of(self.next),
             echo: self.latest_serial.into(),
-            marks: self.marks.into(),
+            marks: self.marks,
             duplicates: self.duplicates,
             ..header.after_holding(now.and_then(|now| now.checked_sub(self.latest_at)))
         }

@@ -10,20 +10,11 @@ use crate::transport::name::Name;
 use super::link::MOST_LINKS;
 use super::packet::{Header, Kind, Position, URGENT};
 use super::session::Session;
+use super::survey_pace::{Rest, Rounds};
 use super::{Carrier, DatagramEngine, Event, Route, Time, Wire};
 
 /// A peer whose application is computing answers within half of this.
 const TROUBLING_MILLISECONDS: u32 = 400;
-/// An address counts as dead once it has let so many challenges go unanswered while the peer was answering at another.
-const PATIENT_ROUNDS: u8 = 3;
-/// A peer that answers nothing for so many ticks is stopped or gone, and is then asked only at every tenth.
-const EAGER_TICKS: u32 = 20;
-/// A session that lacks a link looks for it after a second, and then at doubling intervals. They stay short after a
-/// fault, since that link has worked before.
-const FIRST_REST_TICKS: u16 = 10;
-const LONGEST_REST_TICKS: u16 = 640;
-const LONGEST_REST_AFTER_FAULT_TICKS: u16 = 40;
-const RESTS_AFTER_FAULT: u8 = 64;
 /// Even in trouble, so many ticks lie between two surveys.
 const LEAST_REST_TICKS: u16 = 2;
 /// A session looks for further links once it has sent this much.
@@ -47,8 +38,7 @@ struct Survey<A> {
     candidates: Vec<Candidate<A>>,
     nonce: Position,
     started_at: Time,
-    ticks: u32,
-    rounds_since_answer: u8,
+    rounds: Rounds,
 }
 
 impl<A: Copy + PartialEq> Survey<A> {
@@ -66,8 +56,7 @@ impl<A: Copy + PartialEq> Survey<A> {
     }
 
     fn is_complete(&self) -> bool {
-        self.rounds_since_answer > PATIENT_ROUNDS
-            || self.candidates.iter().all(|candidate| candidate.their_mtu.is_some())
+        self.rounds.are_enough() || self.candidates.iter().all(|candidate| candidate.their_mtu.is_some())
     }
 }
 
@@ -81,17 +70,15 @@ pub(super) struct Routes<A> {
     /// The peer's wire has given this as its [`Wire::listing`].
     listing: Box<[u8]>,
     survey: Option<Survey<A>>,
-    /// So many ticks have passed since the last survey, and after so many the next may begin.
+    /// So many ticks have passed since the last survey.
     rested_ticks: u16,
-    rest_ticks: u16,
+    rest: Rest,
     /// A survey is wanted at once.
     is_due: bool,
     /// That is because the peer is in trouble.
     is_asked: bool,
     /// The last one left nothing to wish for.
     is_ideal: bool,
-    /// So many more rests are short, because of a fault.
-    short_rests: u8,
     /// The session's links have had this speed together, at their best.
     most_megabits: u32,
 }
@@ -104,19 +91,43 @@ impl<A> Default for Routes<A> {
             listing: Box::default(),
             survey: None,
             rested_ticks: LEAST_REST_TICKS,
-            rest_ticks: 0,
+            rest: Rest::default(),
             is_due: false,
             is_asked: false,
             is_ideal: false,
-            short_rests: 0,
             most_megabits: 0,
         }
     }
 }
 
+impl<A: Copy + PartialEq> Routes<A> {
+    /// Whether the peer has lately listed `address` as its own.
+    pub(super) fn is_listed<W: Wire<Address = A>>(&self, wire: &W, theirs: &Name, address: A) -> bool {
+        !self.listing.is_empty()
+            && wire.routes(theirs, &self.listing).iter().any(|route| route.address == address)
+    }
+
+    /// Notes whether the routes that have been chosen leave something to wish for, and begins the rest.
+    fn settle(&mut self, chosen: &[Route<A>], candidates: &[Candidate<A>]) {
+        let first = chosen[0];
+        let is_missed = |route: &Route<A>| {
+            route.rank < first.rank && route.megabits != first.megabits
+                || chosen.iter().all(|taken| complement(taken, route))
+        };
+        let misses_any = first.is_listed()
+            && candidates.iter().any(|one| one.their_mtu.is_none() && is_missed(&one.route));
+        // A link that is down is in nobody's listing.
+        let megabits = first.megabits.saturating_mul(chosen.len() as u32);
+        self.most_megabits = self.most_megabits.max(megabits);
+        self.is_ideal = !misses_any && megabits == self.most_megabits;
+        self.rest.begin();
+        self.rested_ticks = 0;
+    }
+}
+
 impl<A: Copy + PartialEq> Session<A> {
     /// Notes that the peer seems to send from another address than it is sent to. It may have no other any more.
-    #[cold]
+    #[inline(never)]
     pub(super) fn note_source(&mut self, address: A) {
         let routes = self.routes.get_or_insert_default();
         if !routes.others.contains(&address) && !routes.sources.contains(&address) {
@@ -154,7 +165,7 @@ impl<A: Copy + PartialEq> Session<A> {
         };
         let is_active = self.idle_milliseconds < TROUBLING_MILLISECONDS;
         routes.rested_ticks >= LEAST_REST_TICKS && (routes.is_due || self.is_in_trouble())
-            || routes.rested_ticks >= routes.rest_ticks && !routes.is_ideal && is_active
+            || routes.rest.is_over() && !routes.is_ideal && is_active
     }
 }
 
@@ -179,22 +190,20 @@ impl<W: Wire> DatagramEngine<W> {
             let is_in_trouble = session.is_in_trouble();
             if let Some(routes) = &mut session.routes {
                 routes.rested_ticks = routes.rested_ticks.saturating_add(1);
+                routes.rest.tick();
                 if let Some(survey) = &mut routes.survey {
-                    survey.ticks += 1;
-                    survey.rounds_since_answer += u8::from(survey.has_answer());
+                    let is_due = survey.rounds.tick(survey.has_answer());
                     if survey.is_complete() {
                         self.conclude_survey(wire, now, peer, directory);
-                    } else if survey.ticks < EAGER_TICKS
-                        || survey.has_answer()
-                        || survey.ticks % 10 == 0 && is_in_trouble
-                    {
+                    } else if survey.rounds.are_in_vain(survey.has_answer()) && !is_in_trouble {
+                        (routes.survey, routes.is_due, routes.rested_ticks) = (None, false, 0);
+                        routes.rest.begin();
+                    } else if is_due {
                         // A link of our own may have come back meanwhile.
-                        if survey.ticks % 5 == 0 {
+                        if survey.rounds.ticks.is_multiple_of(5) {
                             session.find_candidates(wire, &directory[peer].name);
                         }
                         self.challenge(wire, peer, 0, directory);
-                    } else if !is_in_trouble {
-                        (routes.survey, routes.is_due, routes.rested_ticks) = (None, false, 0);
                     }
                     continue;
                 }
@@ -213,8 +222,7 @@ impl<W: Wire> DatagramEngine<W> {
     fn begin_survey(&mut self, wire: &mut W, now: Time, peer: Peer, directory: &Directory) {
         let nonce = Position::of(self.draw());
         let Some(session) = self.session_mut(peer) else { return };
-        let mut survey =
-            Survey { candidates: Vec::new(), nonce, started_at: now, ticks: 0, rounds_since_answer: 0 };
+        let mut survey = Survey { candidates: Vec::new(), nonce, started_at: now, rounds: Rounds::default() };
         survey.learn(Route::unlisted(session.address));
         session.routes.get_or_insert_default().survey = Some(survey);
         session.find_candidates(wire, &directory[peer].name);
@@ -306,6 +314,33 @@ impl<W: Wire> DatagramEngine<W> {
         true
     }
 
+    /// Returns the best route that has answered, followed by those to stripe over, and the peer's MTU on the first. The
+    /// `current` address is kept if it is as good. The candidates are in order of rank.
+    fn choose_routes(
+        wire: &mut W,
+        candidates: &[Candidate<W::Address>],
+        current: W::Address,
+    ) -> Option<(Vec<Route<W::Address>>, usize)> {
+        let working = || candidates.iter().filter_map(|one| Some((one.route, usize::from(one.their_mtu?))));
+        let best = working().next()?;
+        let (first, their_mtu) = working()
+            .find(|(route, _)| {
+                route.address == current && (!route.is_listed() || route.megabits == best.0.megabits)
+            })
+            .unwrap_or(best);
+        let mtu = Self::agree_on_mtu(wire, first.address, their_mtu);
+        let mut chosen = vec![first];
+        for (route, their_mtu) in working() {
+            if chosen.len() < MOST_LINKS
+                && chosen.iter().all(|taken| complement(taken, &route))
+                && Self::agree_on_mtu(wire, route.address, their_mtu) >= mtu
+            {
+                chosen.push(route);
+            }
+        }
+        Some((chosen, their_mtu))
+    }
+
     fn conclude_survey(&mut self, wire: &mut W, now: Time, peer: Peer, directory: &mut Directory) {
         let Some(session) = self.session_mut(peer) else { return };
         let was_in_trouble = session.is_in_trouble();
@@ -326,43 +361,21 @@ impl<W: Wire> DatagramEngine<W> {
             routes.sources.iter().any(|&source| candidates.iter().all(|one| one.route.address != source));
         routes.is_asked = false;
         candidates.sort_by_key(|candidate| candidate.route.rank);
-        let working = || candidates.iter().filter_map(|one| Some((one.route, usize::from(one.their_mtu?))));
-        let current = working().find(|(route, _)| route.address == former);
-        let Some(best) = working().next() else { return };
-        let (first, their_mtu) = current
-            .filter(|(route, _)| !route.is_listed() || route.megabits == best.0.megabits)
-            .unwrap_or(best);
-        let mtu = Self::agree_on_mtu(wire, first.address, their_mtu);
-        let mut chosen = vec![first];
-        for (route, their_mtu) in working() {
-            if chosen.len() < MOST_LINKS
-                && chosen.iter().all(|taken| complement(taken, &route))
-                && Self::agree_on_mtu(wire, route.address, their_mtu) >= mtu
-            {
-                chosen.push(route);
-            }
-        }
-        let is_missed = |route: &Route<W::Address>| {
-            route.rank < first.rank && route.megabits != first.megabits
-                || chosen.iter().all(|taken| complement(taken, route))
+        let Some((chosen, their_mtu)) = Self::choose_routes(wire, &candidates, former) else { return };
+        let first = chosen[0];
+        let is_lost = |address: &W::Address| {
+            candidates.iter().all(|one| one.route.address != *address || one.their_mtu.is_none())
         };
-        routes.is_ideal = !first.is_listed()
-            || !candidates.iter().any(|one| one.their_mtu.is_none() && is_missed(&one.route));
-        let is_lost = |address: &W::Address| working().all(|(route, _)| route.address != *address);
         let lost = [former].into_iter().chain(routes.others.iter().copied()).find(is_lost);
         let others: Vec<W::Address> = chosen[1..].iter().map(|route| route.address).collect();
         let has_changed = first.address != former || others != routes.others;
-        // A link that is down is in nobody's listing.
-        let megabits = first.megabits.saturating_mul(chosen.len() as u32);
-        routes.most_megabits = routes.most_megabits.max(megabits);
-        routes.is_ideal &= megabits == routes.most_megabits;
-        routes.short_rests =
-            if lost.is_some() { RESTS_AFTER_FAULT } else { routes.short_rests.saturating_sub(1) };
-        let longest =
-            if routes.short_rests > 0 { LONGEST_REST_AFTER_FAULT_TICKS } else { LONGEST_REST_TICKS };
-        routes.rest_ticks =
-            if has_changed { 0 } else { 2 * routes.rest_ticks }.clamp(FIRST_REST_TICKS, longest);
-        routes.rested_ticks = 0;
+        if lost.is_some() {
+            routes.rest.note_fault();
+        }
+        if has_changed {
+            routes.rest.start_over();
+        }
+        routes.settle(&chosen, &candidates);
         if !has_changed {
             return session.sender.links.iter_mut().for_each(|link| link.acquit());
         }

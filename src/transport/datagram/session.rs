@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use crate::settings::Shortcut;
 use crate::sys::span::Span;
 use crate::sys::verbs::Arena;
 use crate::transport::directory::EndpointNumber;
@@ -103,7 +104,7 @@ impl<W: Wire> Outlet for SessionOutlet<'_, W> {
     }
 }
 
-impl<A: Copy> Session<A> {
+impl<A: Copy + PartialEq> Session<A> {
     #[inline(always)]
     pub(super) fn endpoint_number(&self) -> EndpointNumber {
         self.endpoint_number as usize
@@ -186,12 +187,15 @@ impl<A: Copy> Session<A> {
 
     /// Takes what the wire knows of the way to `address`.
     pub(super) fn describe_route<W: Wire<Address = A>>(&mut self, wire: &mut W, theirs: &Name) {
-        self.is_translated = wire.is_translated(theirs, self.address);
+        // The peer's name keeps the addresses that it once had.
+        let is_listed = |routes: &Routes<A>| routes.is_listed(wire, theirs, self.address);
+        self.is_translated =
+            wire.is_translated(theirs, self.address) && !self.routes.as_deref().is_some_and(is_listed);
         self.sender.keeps_to_main_port = self.is_translated || W::carrier(&self.address) != Carrier::Basic;
-        self.sender.may_have_circuit = wire.has_circuits()
-            && !self.sender.keeps_to_main_port
-            && !self.sender.checked
-            && self.sender.links.len() == 1;
+        // Behind NAT the peer's TCP port would be another host's, and a checksum covers one whole datagram.
+        let suits_circuit =
+            !self.sender.keeps_to_main_port && !self.sender.checked && self.sender.links.len() == 1;
+        self.sender.circuit_use = if suits_circuit { wire.circuit_use() } else { Shortcut::Off };
         self.sender.megabits = wire.megabits(self.address).and_then(NonZeroU32::new);
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use crate::settings::Paths;
+use crate::settings::{Paths, Shortcut};
 use crate::transport::frame::Peer;
 use crate::transport::name::Name;
 
@@ -83,9 +83,9 @@ pub trait Wire {
     fn advice(carrier: Carrier) -> &'static str;
     /// Sends packets that are equally long but for the last.
     fn send(&mut self, to: Self::Address, from: SourcePort, packets: &[Packet<'_>]) -> Sent;
-    /// Whether the owner heeds [`Event::Circuit`].
-    fn has_circuits(&self) -> bool {
-        false
+    /// Says when sessions are to take a circuit. Unless that is never, the owner heeds [`Event::Circuit`].
+    fn circuit_use(&self) -> Shortcut {
+        Shortcut::Off
     }
     /// Sends packets of up to [`MAX_BURST_BYTES`] each by their session's circuit, and returns how many it has had room
     /// for. If the circuit has broken, they count as sent.

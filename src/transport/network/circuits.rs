@@ -1,5 +1,6 @@
 //! Opening, accepting and reading the [TCP connections](crate::transport::tcp) that carry bulk data on a clear link.
 
+use crate::settings::Shortcut;
 use crate::sys::tcp::{Connection, TcpPort};
 use crate::transport::datagram::packet::{Header, Kind};
 use crate::transport::datagram::{CircuitWish, MICROSECOND, Time};
@@ -43,7 +44,7 @@ impl Network {
     pub(super) fn accept_circuits(&mut self, directory: &Directory) {
         let session = |Greeting { to, from }: Greeting| {
             let peer = directory.find_id(directory.endpoint_with_id(to.get())?.index, from.get())?;
-            self.engine.is_open(peer).then_some(peer)
+            (self.engine.is_open(peer) && self.wires.tcp != Shortcut::Off).then_some(peer)
         };
         let was_watched = self.inlets.readiness().is_some();
         for connection in self.witness_ports.iter().flat_map(TcpPort::accept) {

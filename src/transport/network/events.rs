@@ -70,10 +70,17 @@ impl Network {
         }
     }
 
-    fn on_opened_by_udp(&mut self, peer: Peer, socket: SocketAddr, directory: &Directory) {
-        if self.interface_watch.is_none() && !socket.ip().is_loopback() {
+    /// Call it when a session has come to `address`, which may be the first to depend on this host's interfaces.
+    pub(super) fn watch_interfaces(&mut self, address: Address) {
+        if self.interface_watch.is_none()
+            && matches!(address, Address::Udp(socket) if !socket.ip().is_loopback())
+        {
             self.interface_watch = InterfaceWatch::open().ok();
         }
+    }
+
+    fn on_opened_by_udp(&mut self, peer: Peer, socket: SocketAddr, directory: &Directory) {
+        self.watch_interfaces(Address::Udp(socket));
         // The first hello to be answered need not be the one by the best link.
         let name = &directory[peer].name;
         if name.has_several_addresses() && self.sockets_of(name).first() != Some(&socket) {

@@ -44,7 +44,7 @@ pub(super) use events::Caller;
 use hosts::{HostKey, KnownHost, Reach};
 pub(super) use queries::Found;
 use queries::Query;
-use reading::{Pace, WallClock};
+use reading::{Pace, STAMPS_WORTH_IT, WallClock};
 use routing::Routes;
 use wires::{Address, Wires};
 pub(super) use wires::{UDP, VERBS};
@@ -119,7 +119,8 @@ impl Network {
         let mut wires = Wires {
             udp: None,
             verbs: None,
-            outlets: Outlets::new(settings.tcp_limit),
+            outlets: Outlets::default(),
+            tcp: settings.tcp,
             interfaces,
             name: *name,
             heeds_delay: settings.congestion == CongestionSignals::Delay,
@@ -179,7 +180,7 @@ impl Network {
             announcements_left: 0,
             witness_ports,
             witnesses: Witnesses::default(),
-            inlets: Inlets::new(settings.tcp_limit),
+            inlets: Inlets::default(),
             circuit_pace: CircuitPace::default(),
             search_token: Position::of(draw()?),
             ticks: 0,
@@ -228,8 +229,10 @@ impl Network {
         if self.engine.has_burst(peer) {
             let now = self.now();
             self.note_sending(now, peer);
-            self.engine.flush_bursts(&mut self.wires, now, peer);
-            self.last_send = self.now();
+            if let Some(Address::Udp(_)) = self.engine.address(peer) {
+                self.want_stamps(STAMPS_WORTH_IT);
+            }
+            self.last_send = self.engine.flush_bursts(&mut self.wires, now, peer);
         }
     }
 
@@ -299,8 +302,7 @@ impl Network {
 
     fn flush_at(&mut self, now: Time, peer: Peer) {
         self.note_sending(now, peer);
-        self.engine.flush(&mut self.wires, now, peer);
-        self.last_send = self.now();
+        self.last_send = self.engine.flush(&mut self.wires, now, peer);
     }
 
     fn note_sending(&mut self, now: Time, peer: Peer) {

@@ -27,6 +27,11 @@ const LONG_READ: usize = 8 << 10;
 const FRESH: Time = 3 * MICROSECOND;
 const BULK_BYTES: usize = 1 << 10;
 const SHORT_READ: usize = 512;
+/// The kernel's stamps add 3% to a short message's latency even if no read asks for them. So they are turned on only when
+/// the demand reaches this. A read that wants one adds the second number and its length, and any other takes off the third.
+pub(super) const STAMPS_WORTH_IT: usize = 16 << 10;
+const PER_STAMP_WANTED: usize = 512;
+const PER_STAMP_SPARED: usize = 64;
 
 /// What decides when to read the socket.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +45,7 @@ pub(super) struct Pace {
     /// This is about how much has lately come in long datagrams, whose marks of congestion matter.
     /// A reply ends the count: a ping-pong congests nothing.
     pub bulk_bytes: usize,
+    stamp_demand: usize,
 }
 
 /// Tells when a datagram has reached the host, from the kernel's stamp. That is on the wall clock, which can be set.
@@ -237,6 +243,12 @@ impl Network {
                     *now = self.now();
                     let mut arrival = self.wall_clock.arrival(&datagram, *now);
                     arrival.at = arrival.at.or((*now - self.pace.last_empty < 2 * FRESH).then_some(*now));
+                    match detail {
+                        Detail::Full => self.want_stamps(PER_STAMP_WANTED + datagram.len),
+                        Detail::Bare => {
+                            self.pace.stamp_demand = self.pace.stamp_demand.saturating_sub(PER_STAMP_SPARED)
+                        }
+                    }
                     self.pace.bulk_bytes = if datagram.len < SHORT_READ {
                         self.pace.bulk_bytes / 2
                     } else {
@@ -273,6 +285,16 @@ impl Network {
             ..self.pace
         };
         any
+    }
+
+    #[inline]
+    pub(super) fn want_stamps(&mut self, demand: usize) {
+        if let Some(udp) = self.wires.udp.as_mut().filter(|udp| !udp.has_stamps) {
+            self.pace.stamp_demand += demand;
+            if self.pace.stamp_demand >= STAMPS_WORTH_IT {
+                udp.turn_stamps_on();
+            }
+        }
     }
 
     /// Takes what one read has returned, which is one datagram or several that the kernel has joined.

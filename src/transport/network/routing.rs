@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use hashbrown::HashSet;
 
 use crate::bulk::{Ends, Opened, RailRoute};
+use crate::transport::datagram::survey_pace::Rest;
 use crate::transport::datagram::{Health, MILLISECOND, Time};
 use crate::transport::directory::Directory;
 use crate::transport::frame::Peer;
@@ -23,12 +24,6 @@ use super::{Address, Network};
 const TROUBLING_SILENCE: Duration = Duration::from_millis(400);
 /// A move is repeated at so many ticks.
 const MOVE_TICKS: u8 = 5;
-/// A session that is not on its best routes looks for them after a second, and then at doubling intervals. They stay
-/// shorter for a few minutes after a fault, since those routes have worked before.
-const FIRST_REST_TICKS: u16 = 10;
-const LONGEST_REST_TICKS: u16 = 640;
-const LONGEST_REST_AFTER_FAULT_TICKS: u16 = 40;
-const RESTS_AFTER_FAULT: u8 = 64;
 /// At most so many surveys that nothing waits for begin at one tick.
 const REVIEWS_PER_TICK: usize = 64;
 /// An RDMA connection waits so long for all the routes to answer, and so long for any.
@@ -58,10 +53,7 @@ pub(super) struct Routes {
     /// The last survey found these to work.
     working: Pairings,
     fresh_until: Time,
-    rest_ticks: u16,
-    next_rest_ticks: u16,
-    /// So many more rests are short, because of a fault.
-    short_rests: u8,
+    rest: Rest,
     /// The session's rail has changed, so that the peer may be sending to an address that is gone.
     must_move: bool,
 }
@@ -78,19 +70,12 @@ impl Routes {
         Some(Via::Verbs(Pairing { own: route.rail, theirs: theirs.number() }))
     }
 
-    fn rest(&mut self) {
-        let longest = if self.short_rests > 0 { LONGEST_REST_AFTER_FAULT_TICKS } else { LONGEST_REST_TICKS };
-        self.rest_ticks = self.next_rest_ticks.clamp(FIRST_REST_TICKS, longest);
-        self.short_rests = self.short_rests.saturating_sub(1);
-        self.next_rest_ticks = 2 * self.rest_ticks;
-    }
-
     /// Call this when the session has changed its route, whichever side has decided that.
     fn settle(&mut self) {
         self.stage = Stage::Settled;
         self.must_move = false;
-        self.next_rest_ticks = 0;
-        self.rest();
+        self.rest.start_over();
+        self.rest.begin();
     }
 }
 
@@ -155,11 +140,10 @@ impl Network {
             let Some(routes) = routes else { continue };
             let address = self.engine.address(peer);
             routes.must_move |= matches!(address, Some(Address::Ud(route)) if changed.contains(&route.rail));
-            routes.short_rests = RESTS_AFTER_FAULT;
+            routes.rest.note_fault();
             routes.stage = Stage::Settled;
             routes.fresh_until = 0;
-            routes.rest_ticks = 0;
-            routes.next_rest_ticks = 0;
+            routes.rest.start_over();
         }
     }
 
@@ -173,7 +157,7 @@ impl Network {
                 verbs.note_use(route.rail);
             }
             self.with_routes(peer, |network, routes| {
-                routes.rest_ticks = routes.rest_ticks.saturating_sub(1);
+                routes.rest.tick();
                 if !matches!(routes.stage, Stage::Settled) {
                     return network.continue_search(peer, health, routes, directory);
                 }
@@ -200,7 +184,7 @@ impl Network {
     fn deserves_review(&self, health: Health<Address>, routes: &Routes, has_rdma: bool) -> bool {
         let is_ideal = routes.via(health.address) == Some(Via::Verbs(Pairing::FIRST))
             && (!has_rdma || routes.working.includes(self.ideal(routes)));
-        routes.rest_ticks == 0 && (routes.must_move || !is_ideal && health.idleness < TROUBLING_SILENCE)
+        routes.rest.is_over() && (routes.must_move || !is_ideal && health.idleness < TROUBLING_SILENCE)
     }
 
     fn begin_survey(&mut self, peer: Peer, cause: Cause, routes: &mut Routes, directory: &Directory) {
@@ -216,7 +200,7 @@ impl Network {
         let pairings: Vec<Pairing> = verbs.numbers().flat_map(with_each).collect();
         // Most likely all is well, and then the other routes need no address handles.
         let is_hopeful = survey.cause == Cause::Connection
-            && survey.ticks == 0
+            && survey.rounds.ticks == 0
             && self.engine.address(peer).and_then(|address| routes.via(address))
                 == Some(Via::Verbs(Pairing::FIRST));
         let ideal = self.ideal(routes);
@@ -245,7 +229,7 @@ impl Network {
         let is_silent = health.silence >= TROUBLING_SILENCE;
         match std::mem::take(&mut routes.stage) {
             Stage::Surveying(survey) if survey.cause == Cause::Silence && !is_silent => {}
-            Stage::Surveying(survey) if survey.is_in_vain() && !is_silent => routes.rest(),
+            Stage::Surveying(survey) if survey.is_in_vain() && !is_silent => routes.rest.begin(),
             Stage::Surveying(mut survey) => {
                 let is_due = survey.tick();
                 if survey.is_complete(self.ideal(routes)) {
@@ -301,7 +285,7 @@ impl Network {
         }
         routes.working = survey.answered;
         routes.fresh_until = self.now() + FRESH;
-        routes.rest();
+        routes.rest.begin();
         self.renew_rdma(peer, routes, directory);
 
         let on_verbs = self.rdma_pairings(routes.working, peer, directory).first().copied().map(Via::Verbs);
@@ -329,7 +313,7 @@ impl Network {
         directory: &Directory,
     ) -> bool {
         // Otherwise a peer that verbs never reaches would keep all the spares open.
-        let is_first_try = routes.next_rest_ticks == 0 || survey.cause == Cause::Silence;
+        let is_first_try = routes.rest.has_started_over() || survey.cause == Cause::Silence;
         let Some(verbs) = self.wires.verbs.as_mut().filter(|_| is_first_try) else { return false };
         if std::mem::replace(&mut survey.has_opened_spares, true) {
             return false;
@@ -338,7 +322,7 @@ impl Network {
             verbs.open_spares(theirs, Search::Everywhere);
         }
         let asked_before = survey.asked;
-        survey.rounds_since_answer = 0;
+        survey.rounds.since_answer = 0;
         self.send_round(peer, survey, routes, directory);
         survey.asked != asked_before
     }
@@ -359,7 +343,7 @@ impl Network {
                 network.warn_of_move(peer, former, address, directory);
             }
             if is_forced {
-                routes.short_rests = RESTS_AFTER_FAULT;
+                routes.rest.note_fault();
             }
             let now = network.now();
             network.engine.move_to(&mut network.wires, now, peer, address, their_mtu, directory);
@@ -370,7 +354,7 @@ impl Network {
     pub(super) fn on_moved(&mut self, peer: Peer, former: Address, directory: &Directory) {
         self.with_routes(peer, |network, routes| {
             let own_move = std::mem::take(&mut routes.stage);
-            routes.short_rests = RESTS_AFTER_FAULT;
+            routes.rest.note_fault();
             routes.fresh_until = 0;
             network.after_move(peer, former, routes, directory);
             // Of two moves that cross, the leader's stands.
@@ -382,6 +366,7 @@ impl Network {
 
     fn after_move(&mut self, peer: Peer, former: Address, routes: &mut Routes, directory: &Directory) {
         routes.settle();
+        self.engine.address(peer).inspect(|&address| self.watch_interfaces(address));
         let (Some(address), Some(verbs)) = (self.engine.address(peer), &mut self.wires.verbs) else { return };
         log::info!("{} is now reached at {address}", directory[peer]);
         if let Address::Ud(route) = former

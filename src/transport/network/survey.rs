@@ -3,12 +3,8 @@
 use arrayvec::ArrayVec;
 
 use crate::transport::datagram::Time;
+use crate::transport::datagram::survey_pace::Rounds;
 use crate::transport::verbs::{MOST_RAILS, RailNumber};
-
-/// A route counts as dead once it has let so many hellos go unanswered while the peer was answering by another.
-const PATIENT_ROUNDS: u8 = 3;
-/// A peer that answers nothing for so many ticks is stopped or gone, and is then asked only at every tenth.
-const EAGER_TICKS: u32 = 20;
 
 /// One of our rails and one of the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,9 +131,7 @@ pub(super) struct Survey {
     pub answered: Pairings,
     /// The best socket address that has answered.
     pub answered_socket: Option<u8>,
-    pub ticks: u32,
-    /// So many rounds have left since the first answer.
-    pub rounds_since_answer: u8,
+    pub rounds: Rounds,
     pub has_opened_spares: bool,
 }
 
@@ -149,8 +143,7 @@ impl Survey {
             asked: Pairings::default(),
             answered: Pairings::default(),
             answered_socket: None,
-            ticks: 0,
-            rounds_since_answer: 0,
+            rounds: Rounds::default(),
             has_opened_spares: false,
         }
     }
@@ -170,21 +163,19 @@ impl Survey {
 
     /// Counts a tick, and returns whether a round is due.
     pub(super) fn tick(&mut self) -> bool {
-        self.ticks += 1;
-        self.rounds_since_answer += u8::from(self.has_answer());
-        self.has_answer() || !self.is_in_vain() || self.ticks.is_multiple_of(10)
+        self.rounds.tick(self.has_answer())
     }
 
     /// Whether the peer has answered nothing for a long time.
     pub(super) fn is_in_vain(&self) -> bool {
-        !self.has_answer() && self.ticks >= EAGER_TICKS
+        self.rounds.are_in_vain(self.has_answer())
     }
 
     /// Whether further rounds would tell no more. The `ideal` pairings are all that could be wished for.
     pub(super) fn is_complete(&self, ideal: Pairings) -> bool {
         self.answered.includes(ideal)
             || self.has_answer() && self.answered.includes(self.asked)
-            || self.rounds_since_answer > PATIENT_ROUNDS
+            || self.rounds.are_enough()
     }
 }
 
@@ -212,7 +203,7 @@ mod tests {
         let rounds = (0..100).filter(|_| survey.tick()).count();
         assert!(rounds < 30 && !survey.is_complete(ideal));
         survey.note_answer(Via::of_token(Via::Udp(1).token()).unwrap());
-        for _ in 0..PATIENT_ROUNDS {
+        for _ in 0..3 {
             assert!(survey.tick() && !survey.is_complete(ideal));
         }
         survey.tick();

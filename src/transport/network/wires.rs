@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::progress::HelperHandle;
-use crate::settings::Paths;
+use crate::settings::{Paths, Shortcut};
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 use crate::transport::datagram::{Carrier, Event, Route, Sent, SourcePort, Time, Wire};
 use crate::transport::name::Name;
@@ -39,6 +39,7 @@ pub(crate) struct Wires {
     pub udp: Option<UdpWire>,
     pub verbs: Option<Verbs>,
     pub outlets: Outlets,
+    pub tcp: Shortcut,
     pub interfaces: Interfaces,
     /// The transport's name, which lacks an id.
     pub name: Name,
@@ -87,8 +88,8 @@ impl Wire for Wires {
         }
     }
 
-    fn has_circuits(&self) -> bool {
-        self.outlets.are_allowed()
+    fn circuit_use(&self) -> Shortcut {
+        self.tcp
     }
 
     fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {

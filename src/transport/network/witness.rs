@@ -74,15 +74,14 @@ impl Network {
             let Some(port) = record.witness_port().filter(|_| is_due || health.idleness < SILENCE) else {
                 continue;
             };
+            // Behind NAT the port would be another host's.
             let socket = match health.address {
-                Address::Udp(socket) => Some(socket),
-                Address::Ud(_) => self.probe_address(peer, directory),
+                Address::Udp(socket) => Some(socket).filter(|_| !health.is_translated),
+                Address::Ud(_) => self
+                    .probe_address(peer, directory)
+                    .filter(|&socket| !self.wires.is_translated(&record.name, Address::Udp(socket))),
             };
             let Some(socket) = socket.filter(|socket| !socket.ip().is_loopback()) else { continue };
-            // Behind NAT the port would be another host's.
-            if self.wires.is_translated(&record.name, Address::Udp(socket)) {
-                continue;
-            }
             let Witnesses { hosts, inquiries, next_peer, .. } = &mut self.witnesses;
             let is_wanted = match *hosts.entry(socket.ip()).or_insert(Trust::Failed(0)) {
                 Trust::Earned => is_due,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::bulk::single_copy::SingleCopy;
 use crate::bulk::single_copy::ledger::SizeClass;
 use crate::progress::HelperHandle;
-use crate::settings::SingleCopyUse;
+use crate::settings::Shortcut;
 use crate::transport::frame::Peer;
 use crate::transport::{LongTransfer, Means};
 
@@ -49,7 +49,7 @@ pub(crate) struct PollStart {
 
 impl Shm {
     pub(crate) fn choose_means(&mut self, peer: Peer, transfer: LongTransfer, poll: PollNumber) -> Means {
-        let is_forced = self.single_copy == SingleCopyUse::Always;
+        let is_forced = self.single_copy == Shortcut::Always;
         let Some(pair) = pair_of(&mut self.pairs, peer).filter(|pair| !pair.is_own()) else {
             return Means::Frames;
         };

@@ -32,7 +32,7 @@ use super::directory::Directory;
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Origin, Payload, Peer, SequenceNumber, Sink};
 use super::name::Name;
 use super::stats::{Carried, SingleCopied};
-use crate::settings::{Paths, SingleCopyUse};
+use crate::settings::{Paths, Shortcut};
 pub(crate) use contact::Abandoned;
 use contact::Contact;
 use courier::Courier;
@@ -97,7 +97,7 @@ pub(crate) struct Shm {
     pool: Pool,
     /// This session got the last payload over [`RUN_PAYLOAD`].
     last_in_run: Option<Peer>,
-    single_copy: SingleCopyUse,
+    single_copy: Shortcut,
     habits: Habits,
     crowding: Crowding,
     timed_receive: Option<TimedReceive>,
@@ -129,7 +129,7 @@ pub(crate) struct Shm {
 impl Shm {
     /// Opens the path for the transport with this name. Where the host refuses something that sharing needs, the name
     /// stops offering shared memory, and each endpoint can still send to itself.
-    pub(crate) fn open(name: &mut Name, single_copy: SingleCopyUse, helper: &HelperHandle) -> Result<Self> {
+    pub(crate) fn open(name: &mut Name, single_copy: Shortcut, helper: &HelperHandle) -> Result<Self> {
         // The socket is wanted in any case, since it also wakes an endpoint that has sent to itself.
         let (socket, socket_error) = match LocalSocket::named(&greeting::socket_name(name.transport_digest()))
         {
@@ -191,7 +191,7 @@ impl Shm {
 
     fn add_pair(&mut self, peer: Peer, pair: RingPair, directory: &mut Directory) {
         directory.establish(peer, Paths::SHM);
-        pair.rule_out_single_copy(self.single_copy != SingleCopyUse::Off);
+        pair.rule_out_single_copy(self.single_copy != Shortcut::Off);
         if self.pairs.len() <= peer {
             self.pairs.resize_with(peer + 1, || None);
         }

@@ -17,12 +17,11 @@ use crate::transport::datagram::Source;
 use crate::transport::datagram::packet::{HEADER_LEN, Header, Position};
 use crate::transport::frame::Peer;
 
-use super::{Greeting, outlets};
+use super::{Greeting, MOST_CIRCUITS, outlets};
 
 /// The sender closes an idle circuit, unless its host has gone.
 const IDLE_TICKS: u8 = 2 * outlets::IDLE_TICKS;
-/// One poll reads from so many circuits, and takes about so much from each.
-const MOST_READ: usize = 16;
+/// One poll takes about so much from each circuit.
 const BYTES_PER_POLL: usize = 512 << 10;
 /// What is read ahead must be copied once more. This much holds all that comes before a long payload.
 const SHORT_READ_AHEAD: usize = 1280;
@@ -145,19 +144,14 @@ impl Source for Reader<'_> {
 }
 
 /// The circuits by which a transport receives.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Inlets {
-    limit: usize,
     inlets: Slab<Inlet>,
     /// This epoll set finds those that have data in one system call. It is there only while they are.
     readiness: Option<OwnedFd>,
 }
 
 impl Inlets {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, inlets: Slab::new(), readiness: None }
-    }
-
     /// Returns a descriptor that is readable while any circuit is, if there are circuits.
     #[inline]
     pub(crate) fn readiness(&self) -> Option<&OwnedFd> {
@@ -174,7 +168,7 @@ impl Inlets {
         let len = connection.receive([greeting.as_mut_bytes().into(), SpanMut::EMPTY])?;
         let Some(peer) = session(greeting).filter(|_| len == size_of::<Greeting>()) else { return Ok(()) };
         self.retain(|inlet| inlet.peer != peer);
-        if self.inlets.len() >= self.limit {
+        if self.inlets.len() >= MOST_CIRCUITS {
             return Ok(());
         }
         connection.send(&[IoSlice::new(&[0])])?;
@@ -208,7 +202,7 @@ impl Inlets {
         mut take: impl FnMut(Peer, &Header, &mut Reader<'_>) -> bool,
     ) -> bool {
         let Some(readiness) = &self.readiness else { return false };
-        let mut space = [MaybeUninit::uninit(); MOST_READ];
+        let mut space = [MaybeUninit::uninit(); MOST_CIRCUITS];
         let Ok((events, _)) = epoll::wait(readiness, &mut space, Some(&Timespec::default())) else {
             return false;
         };

@@ -21,6 +21,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(super) use inlets::Inlets;
 pub(super) use outlets::Outlets;
 
+/// A transport sends by at most so many circuits, and receives by as many. Each takes a descriptor and the kernel's
+/// buffers, and a few keep a process busy.
+const MOST_CIRCUITS: usize = 16;
+
 /// The first bytes on a connection. As in a datagram, the ids are what a stranger lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -12,7 +12,7 @@ use crate::transport::datagram::packet::Packet;
 use crate::transport::datagram::{CIRCUIT_BATCH, CircuitNews};
 use crate::transport::frame::Peer;
 
-use super::Greeting;
+use super::{Greeting, MOST_CIRCUITS};
 
 /// A circuit is closed after so many ticks in which it has carried nothing, whether or not it has become ready.
 pub(super) const IDLE_TICKS: u8 = 30;
@@ -105,9 +105,8 @@ impl Outlet {
 }
 
 /// The circuits by which a transport sends. Its owner passes [`Self::news`] on to the engine after each call.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Outlets {
-    limit: usize,
     outlets: Vec<Outlet>,
     /// Some outlet may have a tail, which [`Self::send_tails`] must see to.
     pub has_tails: bool,
@@ -115,14 +114,6 @@ pub(crate) struct Outlets {
 }
 
 impl Outlets {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, outlets: Vec::new(), has_tails: false, news: Vec::new() }
-    }
-
-    pub(crate) fn are_allowed(&self) -> bool {
-        self.limit > 0
-    }
-
     /// Whether there are tails or news.
     #[inline]
     pub(crate) fn has_errands(&self) -> bool {
@@ -138,7 +129,7 @@ impl Outlets {
     ) -> bool {
         let index = self.outlets.iter().position(|outlet| outlet.peer == peer).unwrap_or(self.outlets.len());
         if index == self.outlets.len() {
-            let Some(connection) = (index < self.limit).then(connect).flatten() else {
+            let Some(connection) = (index < MOST_CIRCUITS).then(connect).flatten() else {
                 self.news.push((peer, CircuitNews::Ended));
                 return false;
             };

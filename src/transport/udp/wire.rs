@@ -57,6 +57,7 @@ pub(crate) struct UdpWire {
     joined: Vec<u8>,
     /// The error queues need reading.
     pub has_errors: bool,
+    pub has_stamps: bool,
 }
 
 impl UdpWire {
@@ -73,6 +74,7 @@ impl UdpWire {
             unsegmented: HashMap::new(),
             joined: Vec::new(),
             has_errors: false,
+            has_stamps: false,
         }
     }
 
@@ -93,6 +95,12 @@ impl UdpWire {
         for listener in self.listeners.iter_mut().filter(|listener| !listener.is_in_use) {
             listener.is_in_use = listener.socket.may_have_datagram();
         }
+    }
+
+    #[cold]
+    pub(crate) fn turn_stamps_on(&mut self) {
+        self.has_stamps = true;
+        self.sockets().for_each(UdpSocket::turn_stamps_on);
     }
 
     pub(crate) fn tick(&mut self) {

@@ -74,8 +74,8 @@ impl Sender {
         let mut news = News::default();
         let progress = acknowledged - std::mem::replace(&mut self.backlog.start, acknowledged);
         let has_advanced = progress > 0;
-        if has_advanced && let Some((circuit, first)) = self.circuit.as_mut().zip(self.segments.front()) {
-            circuit.note_progress(now, first.sent_at, progress as u32);
+        if has_advanced {
+            self.time_circuit(now, progress);
         }
         while self.segments.front().is_some_and(|first| first.end() <= acknowledged) {
             self.arrive(0, echo, &mut news);
@@ -169,15 +169,14 @@ impl Sender {
         in_use: [u32; MOST_LINKS],
         around: &mut Surroundings<'_>,
     ) {
-        let bounds = Bounds { segment: self.segment_len(), most: self.window_limit() };
+        let (segment, most) = (self.segment_len(), self.window_limit());
         // The counts only rise. A header with a lower one and no news has been overtaken.
-        let is_marked = header.marks.get().wrapping_sub(self.marks) as i16 > 0;
-        let rise = header.duplicates.wrapping_sub(self.duplicates);
-        let duplicates = if news.has_any || rise as i8 > 0 { rise } else { 0 };
-        if is_marked {
-            self.marks = header.marks.get();
-        }
-        self.duplicates = self.duplicates.wrapping_add(duplicates);
+        let take_rise = |known: &mut u8, stated: u8| {
+            let rise = Some(stated.wrapping_sub(*known)).filter(|&rise| news.has_any || rise as i8 > 0);
+            rise.inspect(|_| *known = stated).unwrap_or(0)
+        };
+        let is_marked = take_rise(&mut self.marks, header.marks) > 0;
+        let duplicates = take_rise(&mut self.duplicates, header.duplicates);
         let false_losses = news.false_losses + u16::from(duplicates);
         if false_losses > 0
             && self.reordering.note_false_losses(false_losses, self.links.first.round_trip.smoothed())
@@ -186,7 +185,7 @@ impl Sender {
         }
         // Where others queue too, a sender that was excused its bursts would crowd them out. Switches still store each
         // datagram whole.
-        let excused = if around.target.is_alert(around.now) { 2 * bounds.segment as u32 } else { OWN_QUEUE };
+        let excused = if around.target.is_alert(around.now) { 2 * segment as u32 } else { OWN_QUEUE };
         for (number, link) in self.links.iter_mut().enumerate() {
             let echoed = news.echoed.filter(|segment| usize::from(segment.link) == number);
             let mut delay = None;
@@ -209,9 +208,13 @@ impl Sender {
                 delay,
                 is_marked: is_marked && (echoed.is_some() || news.echoed.is_none()),
             };
+            let assured = self.megabits.map_or(0, |megabits| {
+                around.target.assured_window(megabits, link.round_trip.base(), self.grant.senders.into())
+            });
+            let bounds = Bounds { segment, assured, most };
             if link.congestion.on_ack(around.now, feedback, &link.round_trip, bounds, around.target) {
                 link.note_cut();
-                self.circuit.iter_mut().for_each(|circuit| circuit.leave());
+                self.circuit.iter_mut().for_each(|circuit| circuit.note_congestion(self.circuit_use));
             }
         }
     }
@@ -251,7 +254,7 @@ impl Sender {
                 link.congestion.on_loss(now, segment_len, target);
                 link.note_loss(now, segment.sent_at);
                 self.reordering.begin_round();
-                self.circuit.iter_mut().for_each(|circuit| circuit.leave());
+                self.circuit.iter_mut().for_each(|circuit| circuit.note_congestion(self.circuit_use));
             }
             // Only the first counts, so that one burst of loss is one round.
             if index == 0 {

@@ -3,6 +3,8 @@
 
 use arrayvec::ArrayVec;
 
+use crate::settings::Shortcut;
+
 use super::super::circuit::{CircuitNews, CircuitWish};
 use super::super::packet::{Header, Packet, Position, URGENT};
 use super::super::{CIRCUIT_BATCH, MILLISECOND, Time};
@@ -29,7 +31,7 @@ impl Sender {
     #[inline]
     pub(super) fn takes_circuit(&mut self) -> bool {
         let is_long = (self.backlog.end - self.next) as usize >= LEAST_CARRIED;
-        if is_long && self.circuit.is_none() && self.may_have_circuit && self.stretch() == 1 {
+        if is_long && self.circuit.is_none() && self.circuit_use != Shortcut::Off {
             self.circuit = Some(Box::default());
         }
         // Datagrams would overtake what the circuit still has.
@@ -103,11 +105,24 @@ impl Sender {
         taken == packets.len()
     }
 
+    /// Takes the acknowledgement of so many further `bytes`, before their segments are removed.
+    #[inline]
+    pub(super) fn time_circuit(&mut self, now: Time, bytes: u64) {
+        if self.circuit.is_none() {
+            return;
+        }
+        // A long link needs a larger window than a circuit has.
+        let usage = if self.stretch() == 1 { self.circuit_use } else { Shortcut::Off };
+        if let Some((circuit, first)) = self.circuit.as_mut().zip(self.segments.front()) {
+            circuit.note_progress(now, first.sent_at, bytes as u32, usage);
+        }
+    }
+
     pub(in crate::transport::datagram) fn note_circuit(&mut self, news: CircuitNews) {
         let Some(circuit) = &mut self.circuit else { return };
         match news {
-            CircuitNews::Ready if self.may_have_circuit => return circuit.note_ready(),
-            CircuitNews::Ready | CircuitNews::Congested => return circuit.leave(),
+            CircuitNews::Ready => return circuit.note_ready(),
+            CircuitNews::Congested => return circuit.note_congestion(self.circuit_use),
             CircuitNews::Ended => circuit.leave(),
         }
         for segment in self.segments.iter_mut().filter(|segment| segment.fate == Fate::InCircuit) {

@@ -10,6 +10,8 @@ mod transmit;
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
+use crate::settings::Shortcut;
+
 use super::backlog::Backlog;
 use super::circuit::Circuit;
 use super::grants::Grant;
@@ -100,7 +102,7 @@ pub(super) struct Sender {
     /// How many segments wait to be resent.
     lost: u16,
     /// The peer's counts, as it has last reported them.
-    marks: u16,
+    marks: u8,
     duplicates: u8,
     /// How many probes in a row have had no answer.
     unanswered: u8,
@@ -109,7 +111,7 @@ pub(super) struct Sender {
     pub is_corked: bool,
     /// No datagram leaves by a side port.
     pub keeps_to_main_port: bool,
-    pub may_have_circuit: bool,
+    pub circuit_use: Shortcut,
 }
 
 impl Sender {
@@ -139,7 +141,7 @@ impl Sender {
             checked,
             is_corked: false,
             keeps_to_main_port: false,
-            may_have_circuit: false,
+            circuit_use: Shortcut::Off,
         }
     }
 
