@@ -38,6 +38,9 @@ def _bulk_suites(rsfab: Rsfab) -> Iterator[Suite]:
         columns = _bulk_columns(f"segmented-{cutter}", Network(option), touched=False)
         title = f"Bulk under Open MPI, cut into packets by the {cutter}"
         yield Suite(f"ethernet/segmented/{cutter}", title, lineup, columns, rounds=3, together=True)
+    columns = _bulk_columns("segmented-udp", Network("--tcp-offload"), touched=False)
+    title = "Bulk under Open MPI, with cards that segment only TCP"
+    yield Suite("ethernet/segmented/udp", title, lineup, columns, rounds=3, together=True)
 
 
 def _stream(name: str, title: str, options: str, target: Ratio | Gain | None = None) -> Column:

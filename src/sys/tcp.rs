@@ -62,7 +62,8 @@ pub(crate) struct Conditions {
     pub queueing: Duration,
 }
 
-/// A connection, or an attempt at one. Dropping it resets it, which leaves no state on either host.
+/// A connection, or an attempt at one. Dropping it resets it, which leaves no state on either host, unless a forked child
+/// has it too.
 #[derive(Debug)]
 pub(crate) struct Connection(OwnedFd);
 

@@ -17,7 +17,7 @@ struct Setting {
     bad: &'static [&'static str],
 }
 
-const SETTINGS: [Setting; 20] = [
+const SETTINGS: [Setting; 21] = [
     Setting { name: "FI_RSFAB_CONGESTION", good: &["delay", " Loss "], bad: &["cubic", "1"] },
     Setting { name: "FI_RSFAB_CACHE_LIMIT", good: &["0", "512M", " Auto"], bad: &["all of it", "-1"] },
     Setting { name: "FI_RSFAB_CUDA", good: &["1", "Off", " Always"], bad: &["cuda", "2"] },

@@ -86,6 +86,8 @@ impl<W: Wire> DatagramEngine<W> {
             return false;
         }
         session.note_heard();
+        // A peer with a circuit may go back to datagrams at any moment.
+        self.grants[Carrier::Basic].note(now, &mut session.counted_period, true);
         let received = &mut self.counts[session.endpoint_number()][Carrier::Basic].carried.received;
         let to = &mut Recipient { sink, origin: directory.origin(peer), received };
         let timing = Timing { now, arrival, ack_delay: self.ack_delay.get() };

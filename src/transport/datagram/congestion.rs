@@ -34,8 +34,10 @@ const CALM_LOAD: f32 = 0.25;
 /// After so many round trips with empty queues a window grows in proportion to its size, and faster with each.
 const CALM_ROUNDS: f32 = 4.0;
 const CALM_GAIN: f32 = 1.0 / 64.0;
-/// Under its assured size a window may gain this share of that in each round trip.
+/// Under its assured size a window may gain this share of that in each round trip, unless it has ever met loss. One that
+/// has become a pause gains the second share of a datagram with each answer.
 const ASSURED_GAIN: f32 = 1.0 / 64.0;
+const ASSURED_LEAST_STEP: f32 = 1.0 / 8.0;
 
 /// Delay that outlasts this time and so many round trips is put to the test, for so many more at the least window.
 const PATIENCE: Time = 10 * MILLISECOND;
@@ -58,7 +60,7 @@ pub(super) struct Feedback {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
     pub segment: usize,
-    /// Only delay over the loose target cuts a window below this.
+    /// A window of up to this size has the loose target.
     pub assured: usize,
     pub most: usize,
 }
@@ -292,7 +294,7 @@ impl Congestion {
         let step = if target.is_shared(now) {
             self.step_beside_tcp(now, segment)
         } else if self.window() < bounds.assured && bounds.assured >= 2 * bounds.segment {
-            (1.0 - self.queue.load) * (bounds.assured as f32 * ASSURED_GAIN / segment).max(1.0)
+            (1.0 - self.queue.load) * self.assured_step(bounds)
         } else if self.window < 2.0 * segment || target.is_alert(now) && !is_calm {
             GENTLE_STEP * (1.0 - self.queue.load)
         } else {
@@ -306,6 +308,17 @@ impl Congestion {
             step
         };
         self.window = (self.window + growth * rounds).min(bounds.most as f32);
+    }
+
+    /// Returns how many datagrams a window under its assured size gains in a round trip, if the queues are empty.
+    fn assured_step(&self, Bounds { segment, assured, .. }: Bounds) -> f32 {
+        if self.window() < 2 * segment {
+            ASSURED_LEAST_STEP
+        } else if self.before_loss == 0.0 {
+            (assured as f32 * ASSURED_GAIN / segment as f32).max(1.0)
+        } else {
+            1.0
+        }
     }
 
     /// Returns how many datagrams the window gains in a round trip beside TCP. As with Cubic, that is Reno's rate on a

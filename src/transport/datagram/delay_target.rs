@@ -103,7 +103,8 @@ impl DelayTarget {
     pub(super) fn assured_window(&self, megabits: NonZeroU32, least: Time, senders: usize) -> usize {
         let crowd = senders.max(self.busy_sessions).max(1);
         let of_link = Time::from(megabits.get()) * (self.base(least) + ASSURED_TIME) / 8000;
-        if crowd <= FEW_SESSIONS { of_link as usize / crowd } else { 0 }
+        // On a long link the target is no tighter than any noise, and the way may be far slower than its ends.
+        if crowd <= FEW_SESSIONS && least < MILLISECOND { of_link as usize / crowd } else { 0 }
     }
 
     /// Judges a sample of a link that has this window. Up to the `assured` one, its target is loose.

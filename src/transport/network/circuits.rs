@@ -86,9 +86,6 @@ impl Network {
     #[cold]
     pub(super) fn follow_outlets(&mut self) {
         self.wires.outlets.send_tails();
-        if self.wires.outlets.has_tails {
-            self.note_transfer();
-        }
         for (peer, news) in self.wires.outlets.news.drain(..) {
             self.engine.note_circuit(peer, news);
         }

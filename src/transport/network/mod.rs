@@ -331,6 +331,9 @@ impl Network {
         if !self.wires.events.is_empty() {
             self.handle_events(directory);
         }
+        if self.wires.outlets.has_errands() {
+            self.note_transfer_at(now);
+        }
         let deadline = if self.queries.is_empty() {
             self.engine.deadline()
         } else {

@@ -32,3 +32,6 @@ pub(super) struct Greeting {
     pub to: U64,
     pub from: U64,
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

@@ -104,12 +104,13 @@ impl Outlet {
     }
 }
 
-/// The circuits by which a transport sends. Its owner passes [`Self::news`] on to the engine after each call.
+/// The circuits by which a transport sends. While it [`Self::has_errands`], its owner calls [`Self::send_tails`] and passes
+/// [`Self::news`] on to the engine.
 #[derive(Debug, Default)]
 pub(crate) struct Outlets {
     outlets: Vec<Outlet>,
-    /// Some outlet may have a tail, which [`Self::send_tails`] must see to.
-    pub has_tails: bool,
+    /// Some outlet may have a tail.
+    has_tails: bool,
     pub news: Vec<(Peer, CircuitNews)>,
 }
 

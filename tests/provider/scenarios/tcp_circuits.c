@@ -13,9 +13,9 @@ static const size_t long_size = 3 * MIB + 17;
 // For a stream's events: returns once nine tenths of what leaves goes by TCP, or next to nothing does.
 static void await_tcp(bool is_wanted) {
     for (double started = now();;) {
-        size_t before = departures_of("tcp").bytes;
+        size_t before = departures_of("by_tcp").bytes;
         await_streamed(16 * MIB);
-        size_t bytes = departures_of("tcp").bytes - before;
+        size_t bytes = departures_of("by_tcp").bytes - before;
         if (is_wanted ? bytes > 14 * MIB : bytes < MIB)
             return;
         if (now() - started > SECONDS_TO_SHIFT)
@@ -24,7 +24,9 @@ static void await_tcp(bool is_wanted) {
 }
 
 static void stream_with(enum direction direction, void (*events)(void)) {
-    count_departures("tcp", TCP);
+    // Without its offloads TCP is far slower than UDP.
+    configure_host("ip link set eth0 gso_max_segs 1024");
+    count_departures("by_tcp", TCP);
     STREAM(direction, .events = events, .longest_gap = SECONDS_TO_MOVE);
 }
 

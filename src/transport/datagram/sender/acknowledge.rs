@@ -138,6 +138,11 @@ impl Sender {
                 self.lost -= 1;
                 news.false_losses += 1;
             }
+            Fate::LostWithCircuit => {
+                self.lost -= 1;
+                news.has_any = true;
+                return;
+            }
             Fate::InCircuit => {
                 (news.has_any, news.last_sent_at) = (true, Some(segment.sent_at));
                 return;

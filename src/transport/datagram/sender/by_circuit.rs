@@ -119,15 +119,23 @@ impl Sender {
     }
 
     pub(in crate::transport::datagram) fn note_circuit(&mut self, news: CircuitNews) {
+        let segment_len = self.segment_len();
         let Some(circuit) = &mut self.circuit else { return };
+        let was_in_use = circuit.is_in_use();
         match news {
-            CircuitNews::Ready => return circuit.note_ready(),
-            CircuitNews::Congested => return circuit.note_congestion(self.circuit_use),
-            CircuitNews::Ended => circuit.leave(),
+            CircuitNews::Ready => circuit.note_ready(),
+            CircuitNews::Congested => circuit.note_congestion(self.circuit_use),
+            CircuitNews::Ended => {
+                circuit.leave();
+                for segment in self.segments.iter_mut().filter(|segment| segment.fate == Fate::InCircuit) {
+                    segment.fate = Fate::LostWithCircuit;
+                    self.lost += 1;
+                }
+            }
         }
-        for segment in self.segments.iter_mut().filter(|segment| segment.fate == Fate::InCircuit) {
-            segment.fate = Fate::Lost;
-            self.lost += 1;
+        // The window was learnt while the network was clear.
+        if was_in_use && !circuit.is_in_use() {
+            self.links.first.congestion.restart(segment_len);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The sending half of a session: cuts the stream into datagrams, and resends what acknowledgements show to be lost.
 //!
-//! Nothing is resent on a timer. A timeout sends an empty probe, whose acknowledgement says what is missing; so a peer
+//! No datagram is resent on a timer. A timeout sends an empty probe, whose acknowledgement says what is missing; so a peer
 //! that is merely busy gets no duplicates, and its sender's window does not collapse.
 
 mod acknowledge;
@@ -44,6 +44,8 @@ enum Fate {
     /// A circuit has taken it, so it is in no link's window.
     InCircuit,
     Lost,
+    /// Its circuit has ended, though that may yet deliver it.
+    LostWithCircuit,
     Arrived,
 }
 
@@ -61,6 +63,10 @@ struct Segment {
 impl Segment {
     fn end(&self) -> u64 {
         self.position + u64::from(self.len)
+    }
+
+    fn is_lost(&self) -> bool {
+        matches!(self.fate, Fate::Lost | Fate::LostWithCircuit)
     }
 
     fn is_in_flight(&self) -> bool {

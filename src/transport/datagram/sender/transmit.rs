@@ -196,7 +196,7 @@ impl Sender {
         output: &mut Output,
     ) -> bool {
         let now = outlet.now();
-        *index += self.segments.range(*index..).take_while(|segment| segment.fate != Fate::Lost).count();
+        *index += self.segments.range(*index..).take_while(|segment| !segment.is_lost()).count();
         let segment = self.segments[*index];
         let len = self.backlog.run(segment.position, self.segment_len().min(segment.len.into())).len();
         let link = self.choose_link(now, len);
