@@ -312,7 +312,7 @@ def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
         ("udp", "two hosts", who.NETWORK_RIVALS),
     ):
         for kind, title, unit, arguments in kinds:
-            plain = _sweep_columns(f"sweep-{kind}", unit, arguments, _EQUAL if path == "shm" else Ratio(0.9))
+            plain = _sweep_columns(f"sweep-{kind}", unit, arguments, _EQUAL)
             for variant, remark, columns in (
                 ("plain", "", plain),
                 ("touched", ", every byte written and read", _touched(plain)),

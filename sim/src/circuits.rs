@@ -73,11 +73,11 @@ impl Wire for Card {
         self.usage
     }
 
-    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
-        let Some(circuit) = &mut self.circuit else { return packets.len() };
-        let taken = packets.len().min(12 - circuit.len());
-        circuit.extend(packets[..taken].iter().map(|packet| (*packet.header(), packet.body.to_vec())));
-        taken
+    fn send_by_circuit(&mut self, header: &Header, body: &[u8]) -> bool {
+        let Some(circuit) = &mut self.circuit else { return true };
+        let has_room = circuit.len() < 3;
+        circuit.extend(has_room.then(|| (*header, body.to_vec())));
+        has_room
     }
 
     fn notify(&mut self, event: Event<Rank>) {

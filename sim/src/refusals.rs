@@ -53,3 +53,37 @@ fn a_dead_peer_is_asked_for_a_second_error() {
     run(&mut nodes);
     assert!(nodes[0].take_ended().is_some());
 }
+
+#[test]
+fn a_host_full_of_deaths_is_noticed_by_its_witness_ports() {
+    const DEAD: usize = 32;
+    let mut survivor = Node::new(0, Setup::USUAL, 0);
+    for rank in 1..=DEAD {
+        let mut other = Node::new(rank, Setup::USUAL, rank as u64);
+        for _ in 0..3 {
+            survivor.send(rank, 1, &[], b"hello");
+            for Datagram { bytes, .. } in survivor.socket.sent.drain(..) {
+                other.receive(0, Arrival::UNKNOWN, &bytes, |_, _| {});
+            }
+            for Datagram { bytes, .. } in other.socket.sent.drain(..) {
+                survivor.receive(rank, Arrival::UNKNOWN, &bytes, |_, _| {});
+            }
+        }
+    }
+    // The first peer is only stopped, so its port takes each knock. ICMP's one error a second is for the second.
+    let mut ended = Vec::new();
+    for tick in 0..100 {
+        survivor.now += 100 * MILLISECOND;
+        survivor.tick(Duration::from_millis(100));
+        survivor.advance();
+        if tick % 10 == 0 {
+            survivor.port_unreachable(2);
+        }
+        for peer in (0..DEAD).filter(|_| tick >= 10 && tick % 5 == 0) {
+            survivor.engine.note_witness(peer, peer + 1, peer == 0);
+        }
+        ended.extend(std::iter::from_fn(|| survivor.take_ended()).map(|session| session.peer));
+    }
+    ended.sort_unstable();
+    assert_eq!(ended, Vec::from_iter(2..=DEAD));
+}

@@ -289,3 +289,24 @@ fn a_hop_that_passes_no_data_shows_as_a_stall() {
     let health = pair.hosts[0].engine.health(PEER).unwrap();
     assert!(health.stall > Duration::from_secs(2) && health.silence < Duration::from_secs(1), "{health:?}");
 }
+
+#[test]
+fn a_hop_that_says_its_mtu_costs_one_round() {
+    const MTU: usize = 1172;
+    let mut pair = Pair::new(&[1000]);
+    pair.run(SECOND / 10, Some(0), passing(|_| true));
+    let mut refused = None;
+    pair.run(MILLISECOND, Some(0), |datagram| {
+        if datagram.bytes.len() <= MTU {
+            return vec![datagram];
+        }
+        refused = Some(packet::decode(&datagram.bytes).unwrap().header.position);
+        Vec::new()
+    });
+    pair.hosts[0].engine.too_long(pair.now, PEER, refused.unwrap(), MTU);
+    let gap = pair.run(SECOND / 10, Some(0), |datagram| {
+        assert!(datagram.bytes.len() <= MTU);
+        vec![datagram]
+    });
+    assert!(gap < 20 * MILLISECOND, "{gap}");
+}

@@ -57,7 +57,7 @@ pub(crate) use refusal::Refusal;
 use session::{Goodbye, Session};
 pub use source::Source;
 pub use wire::{Arrival, ByCarrier, Carrier, Event, MAIN_PORT, Route, Sent, SourcePort, Wire};
-pub(crate) use wire::{CIRCUIT_BATCH, MAX_BURST, MAX_BURST_BYTES, SIDE_PORTS};
+pub(crate) use wire::{MAX_BURST, MAX_BURST_BYTES, SIDE_PORTS};
 
 /// Nanoseconds since some start.
 pub type Time = u64;

@@ -92,8 +92,8 @@ impl<W: Wire> Outlet for SessionOutlet<'_, W> {
         sent
     }
 
-    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
-        let sent = self.wire.send_by_circuit(packets);
+    fn send_by_circuit(&mut self, header: &Header, body: &[u8]) -> bool {
+        let sent = self.wire.send_by_circuit(header, body);
         *self.now = self.wire.time_after_send(*self.now);
         sent
     }
@@ -163,14 +163,14 @@ impl<A: Copy + PartialEq> Session<A> {
         (self.sender.backlog.end - self.sender.next) as usize
     }
 
-    /// Returns how much of a long payload the next record is to take. If there is room, that completes a burst.
+    /// Returns how much of a long payload the next record is to take. If there is room, that completes a batch.
     pub(super) fn next_part_len(&self) -> usize {
-        let (burst, prefix) = (self.sender.burst_len(), Delivery::InPieces.prefix_len());
-        let rest_of_burst = burst - (self.unsent() + prefix) % burst;
-        if prefix + rest_of_burst <= self.sender.room() {
-            rest_of_burst
+        let (batch, prefix) = (self.sender.batch_len(), Delivery::InPieces.prefix_len());
+        let rest_of_batch = batch - (self.unsent() + prefix) % batch;
+        if prefix + rest_of_batch <= self.sender.room() {
+            rest_of_batch
         } else {
-            rest_of_burst.min(ASSURED_PART)
+            rest_of_batch.min(ASSURED_PART)
         }
     }
 

@@ -9,15 +9,12 @@ use crate::transport::name::Name;
 
 use super::Time;
 use super::circuit::CircuitWish;
-use super::packet::Packet;
+use super::packet::{Header, Packet};
 
 /// One call of [`Wire::send`] takes at most so many packets, and so many bytes. These are the limits of UDP segmentation
 /// offload.
 pub(crate) const MAX_BURST: usize = 64;
 pub(crate) const MAX_BURST_BYTES: usize = 65_000;
-/// One call of [`Wire::send_by_circuit`] takes at most so many packets, which hold the longest eager message. With one
-/// packet for each call, TCP is no faster than UDP.
-pub(crate) const CIRCUIT_BATCH: usize = 5;
 
 /// Which of a wire's ports a datagram leaves by. Only the main one receives.
 pub type SourcePort = u8;
@@ -87,10 +84,10 @@ pub trait Wire {
     fn circuit_use(&self) -> Shortcut {
         Shortcut::Off
     }
-    /// Sends packets of up to [`MAX_BURST_BYTES`] each by their session's circuit, and returns how many it has had room
-    /// for. If the circuit has broken, they count as sent.
-    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
-        packets.len()
+    /// Sends a packet of any length by its session's circuit, or returns false if there is no room. If the circuit has
+    /// broken, the packet counts as sent.
+    fn send_by_circuit(&mut self, _header: &Header, _body: &[u8]) -> bool {
+        true
     }
     /// Returns the time, if sending has moved it on from `before`.
     fn time_after_send(&self, before: Time) -> Time {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Shortcut};
-use crate::transport::datagram::packet::{Packet, SAFE_MTU};
+use crate::transport::datagram::packet::{Header, Packet, SAFE_MTU};
 use crate::transport::datagram::{Carrier, Event, Route, Sent, SourcePort, Time, Wire};
 use crate::transport::name::Name;
 use crate::transport::tcp::Outlets;
@@ -92,8 +92,8 @@ impl Wire for Wires {
         self.tcp
     }
 
-    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
-        self.outlets.send(packets)
+    fn send_by_circuit(&mut self, header: &Header, body: &[u8]) -> bool {
+        self.outlets.send(header, body)
     }
 
     #[inline]

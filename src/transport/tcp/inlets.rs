@@ -14,10 +14,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::sys::span::SpanMut;
 use crate::sys::tcp::Connection;
 use crate::transport::datagram::Source;
-use crate::transport::datagram::packet::{HEADER_LEN, Header, Position};
+use crate::transport::datagram::packet::{Header, Position};
 use crate::transport::frame::Peer;
 
-use super::{Greeting, MOST_CIRCUITS, outlets};
+use super::{Greeting, Head, MOST_CIRCUITS, outlets};
 
 /// The sender closes an idle circuit, unless its host has gone.
 const IDLE_TICKS: u8 = 2 * outlets::IDLE_TICKS;
@@ -33,7 +33,7 @@ struct Inlet {
     peer: Peer,
     connection: Connection,
     /// This much of the next header has come.
-    head: ArrayVec<u8, HEADER_LEN>,
+    head: ArrayVec<u8, { size_of::<Head>() }>,
     /// This is the header of the packet that is under way, with the position and the length of what is left.
     header: Header,
     left: usize,
@@ -84,9 +84,8 @@ impl Reader<'_> {
             self.inlet.head.extend(self.buffer[self.ahead.start..][..len].iter().copied());
             self.ahead.start += len;
         }
-        self.inlet.header =
-            Header::read_from_bytes(&self.inlet.head.take()).expect("it has a header's length");
-        self.inlet.left = usize::from(self.inlet.header.len.get()).saturating_sub(HEADER_LEN);
+        let Head { header, body_len } = Head::read_from_bytes(&self.inlet.head.take()).expect("it is full");
+        (self.inlet.header, self.inlet.left) = (header, body_len.get() as usize);
         self.placed = 0;
         true
     }

@@ -15,9 +15,10 @@
 mod inlets;
 mod outlets;
 
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::datagram::packet::Header;
 pub(super) use inlets::Inlets;
 pub(super) use outlets::Outlets;
 
@@ -31,6 +32,14 @@ const MOST_CIRCUITS: usize = 16;
 pub(super) struct Greeting {
     pub to: U64,
     pub from: U64,
+}
+
+/// What comes before a packet's body, which is too long for the header's own length.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Head {
+    header: Header,
+    body_len: U32,
 }
 
 #[cfg(all(test, not(loom)))]

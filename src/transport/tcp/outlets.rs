@@ -3,16 +3,15 @@
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use crate::sys::span::SpanMut;
 use crate::sys::tcp::Connection;
-use crate::transport::datagram::packet::Packet;
-use crate::transport::datagram::{CIRCUIT_BATCH, CircuitNews};
+use crate::transport::datagram::CircuitNews;
+use crate::transport::datagram::packet::Header;
 use crate::transport::frame::Peer;
 
-use super::{Greeting, MOST_CIRCUITS};
+use super::{Greeting, Head, MOST_CIRCUITS};
 
 /// A circuit is closed after so many ticks in which it has carried nothing, whether or not it has become ready.
 pub(super) const IDLE_TICKS: u8 = 30;
@@ -69,25 +68,21 @@ impl Outlet {
         Ok(self.tail.is_empty())
     }
 
-    /// Returns how many of the packets TCP has begun to take.
-    fn send(&mut self, packets: &[Packet<'_>]) -> io::Result<usize> {
+    /// Returns whether TCP has begun to take the packet.
+    fn send(&mut self, header: &Header, body: &[u8]) -> io::Result<bool> {
         if !self.send_tail()? {
-            return Ok(0);
+            return Ok(false);
         }
-        let parts = packets.iter().flat_map(|packet| [packet.head(), packet.body]).map(IoSlice::new);
-        let mut len =
-            self.connection.send(&parts.collect::<ArrayVec<IoSlice<'_>, { 2 * CIRCUIT_BATCH }>>())?;
-        self.unchecked += len;
-        let mut begun = 0;
-        while len > 0 {
-            for part in [packets[begun].head(), packets[begun].body] {
-                self.tail.extend_from_slice(&part[len.min(part.len())..]);
-                len = len.saturating_sub(part.len());
-            }
+        let head = Head { header: *header, body_len: (body.len() as u32).into() };
+        let head = head.as_bytes();
+        let len = self.connection.send(&[head, body].map(IoSlice::new))?;
+        if len > 0 {
+            self.tail.extend_from_slice(&head[len.min(head.len())..]);
+            self.tail.extend_from_slice(&body[len.saturating_sub(head.len())..]);
+            self.unchecked += body.len();
             self.idle_ticks = 0;
-            begun += 1;
         }
-        Ok(begun)
+        Ok(len > 0)
     }
 
     /// Whether a check is due, and finds loss or a queue.
@@ -157,18 +152,18 @@ impl Outlets {
     }
 
     /// Sends as [`Wire::send_by_circuit`](crate::transport::datagram::Wire::send_by_circuit) does.
-    pub(crate) fn send(&mut self, packets: &[Packet<'_>]) -> usize {
-        let greeting = Greeting { to: packets[0].header().to, from: packets[0].header().from };
+    pub(crate) fn send(&mut self, header: &Header, body: &[u8]) -> bool {
+        let greeting = Greeting { to: header.to, from: header.from };
         let Some(index) = self.outlets.iter().position(|outlet| outlet.greeting == greeting) else {
-            return packets.len();
+            return true;
         };
         let outlet = &mut self.outlets[index];
-        let sent = outlet.send(packets);
+        let sent = outlet.send(header, body);
         self.has_tails |= !outlet.tail.is_empty();
         if outlet.is_congested() {
             self.news.push((outlet.peer, CircuitNews::Congested));
         }
-        sent.inspect_err(|error| self.end(index, error)).unwrap_or(packets.len())
+        sent.inspect_err(|error| self.end(index, error)).unwrap_or(true)
     }
 
     pub(crate) fn send_tails(&mut self) {

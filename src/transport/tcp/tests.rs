@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::sys::tcp::{Connection, TcpPort};
-use crate::transport::datagram::packet::{Header, Kind, Packet, Position};
-use crate::transport::datagram::{CIRCUIT_BATCH, CircuitNews, Source};
+use crate::transport::datagram::packet::{Header, Kind, Position};
+use crate::transport::datagram::{CircuitNews, Source};
 use crate::transport::frame::Peer;
 
 use super::{Greeting, Inlets, Outlets};
@@ -49,21 +49,15 @@ fn packets_arrive_whole_however_they_are_cut_and_taken() {
         assert!(started.elapsed() < WATCHDOG);
         // Sending until the socket is full makes it take part of a packet.
         while sent < stream.len() && (!has_had_tail || random.u8(..8) > 0) {
-            let longest = random.choice([60, 3000, 62_000]).unwrap();
-            let len = random.usize(1..longest);
-            let packet = |(index, body)| {
-                let position = Position::of((sent + index * len) as u64);
-                Packet::new(Header { position, ..Header::new(Kind::Data, 1, 2) }, body, false)
-            };
-            let packets: Vec<_> =
-                stream[sent..].chunks(len).take(CIRCUIT_BATCH).enumerate().map(packet).collect();
-            let taken = outlets.send(&packets);
-            sent += packets[..taken].iter().map(|packet| packet.body.len()).sum::<usize>();
-            outlets.news.clear();
-            has_had_tail |= outlets.has_errands();
-            if taken < packets.len() {
+            let longest = random.choice([60, 3000, 300_000]).unwrap();
+            let len = random.usize(1..longest).min(stream.len() - sent);
+            let header = Header { position: Position::of(sent as u64), ..Header::new(Kind::Data, 1, 2) };
+            if !outlets.send(&header, &stream[sent..][..len]) {
                 break;
             }
+            sent += len;
+            outlets.news.clear();
+            has_had_tail |= outlets.has_errands();
         }
         outlets.send_tails();
         inlets.read(&mut buffer, |peer, header, body| {

@@ -32,6 +32,21 @@ SCENARIO(under_a_stream_both_ways, ON_TWO_HOSTS, .may_warn = LINK_LOST) {
     stream_while_moving(1, TWO_WAY);
 }
 
+static void change_under_a_circuit(void) {
+    await_streamed(8 * MIB);
+    change_address();
+    count_departures("by_tcp", "meta l4proto tcp ip daddr 198.18.7.7");
+    for (double changed = now(); departures_of("by_tcp").bytes < MIB; await_streamed(8 * MIB))
+        CHECK(now() - changed < 20);
+}
+
+// The new address is not in the peer's name, but must not pass for one that NAT has made up.
+SCENARIO(of_a_receiver_with_a_circuit, ON_TWO_HOSTS, .setting = "FI_RSFAB_TCP=always",
+         .may_warn = LINK_LOST) {
+    moving = 1;
+    STREAM(ONE_WAY, .events = change_under_a_circuit, .longest_gap = SECONDS_TO_MOVE);
+}
+
 SCENARIO(in_quiet_before_it_sends, ON_TWO_HOSTS, .may_warn = LINK_LOST) {
     struct node *node = join_and_greet((struct options){.auth_key = "open sesame"});
     progress_for(node, 0.5);

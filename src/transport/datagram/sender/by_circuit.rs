@@ -1,21 +1,19 @@
 //! Sending by a [circuit](super::super::circuit). Its packets are numbered and acknowledged as datagrams are, so it can
 //! end at any moment. It has a window and resends of its own, so they take no part in congestion control.
 
-use arrayvec::ArrayVec;
-
 use crate::settings::Shortcut;
 
 use super::super::circuit::{CircuitNews, CircuitWish};
-use super::super::packet::{Header, Packet, Position, URGENT};
-use super::super::{CIRCUIT_BATCH, MILLISECOND, Time};
+use super::super::packet::{Header, Position, URGENT};
+use super::super::{MILLISECOND, Time};
 use super::transmit::Output;
-use super::{Fate, MAX_SEGMENTS, NEAR_WINDOW, Outlet, Segment, Sender};
+use super::{Fate, MAX_SEGMENTS, Outlet, Segment, Sender};
 
 /// Less than this arrives sooner in datagrams.
 const LEAST_CARRIED: usize = 48 << 10;
-/// An acknowledgement is asked for after so many bytes. That is more than the longest eager message, whose reply is
-/// likely to acknowledge it.
-const UNPROMPTED: usize = NEAR_WINDOW * 9 / 32;
+/// Each packet costs both sides a system call. With packets of 64 KiB, TCP is no faster than UDP. This holds the longest
+/// eager message, and an acknowledgement is asked for after as much.
+const LONGEST_PACKET: usize = 320 << 10;
 /// A circuit has stalled once a probe has overtaken it by this time and so many round trips. TCP would take 200 ms or
 /// for ever.
 const PATIENCE: Time = 10 * MILLISECOND;
@@ -44,10 +42,10 @@ impl Sender {
     /// Returns how much is worth waiting for while more is being pushed.
     #[inline]
     pub(in crate::transport::datagram) fn batch_len(&self) -> usize {
-        self.burst_len() * if self.uses_circuit() { CIRCUIT_BATCH } else { 1 }
+        if self.uses_circuit() { LONGEST_PACKET } else { self.burst_len() }
     }
 
-    /// Sends one batch, in packets that each hold as much as a burst of datagrams. Returns false if nothing could be sent.
+    /// Sends one packet. Returns false if nothing could be sent.
     pub(super) fn send_by_circuit(
         &mut self,
         header: Header,
@@ -55,54 +53,37 @@ impl Sender {
         output: &mut Output,
     ) -> bool {
         let now = outlet.now();
-        let is_short = ((self.backlog.end - self.next) as usize) < self.batch_len();
-        if self.is_corked && is_short || self.segments.len() + CIRCUIT_BATCH > MAX_SEGMENTS {
+        let is_short = ((self.backlog.end - self.next) as usize) < LONGEST_PACKET;
+        if self.is_corked && is_short || self.segments.len() >= MAX_SEGMENTS {
             return false;
         }
-        let mut packets = ArrayVec::<Packet<'_>, CIRCUIT_BATCH>::new();
-        let (mut position, mut serial, mut unprompted) = (self.next, self.serial, self.unprompted as usize);
-        while position < self.backlog.end && !packets.is_full() {
-            let bytes = self.backlog.run(position, self.burst_len());
-            let end = position + bytes.len() as u64;
-            serial = serial.wrapping_add(1);
-            unprompted += bytes.len();
-            let mut header =
-                Header { position: Position::of(position), serial: (serial as u16).into(), ..header };
-            if (position < self.awaited && self.awaited <= end)
-                || unprompted.min(self.backlog.len()) >= UNPROMPTED
-            {
-                header.flags |= URGENT;
-                unprompted = 0;
-            }
-            packets.push(Packet::new(header, bytes, false));
-            position = end;
-        }
-        let taken = outlet.send_by_circuit(&packets);
-        for packet in &packets[..taken] {
-            let len = packet.body.len();
-            self.serial = self.serial.wrapping_add(1);
-            self.segments.push_back(Segment {
-                position: self.next,
-                sent_at: now,
-                serial: self.serial,
-                len: len as u16,
-                fate: Fate::InCircuit,
-                link: 0,
-            });
-            self.next += len as u64;
-            let is_urgent = packet.header().flags & URGENT != 0;
-            self.unprompted = if is_urgent { 0 } else { self.unprompted.saturating_add(len as u32) };
-            self.last_sent = now;
-            output.bytes_by_circuit += len;
-        }
-        if let Some(circuit) = &mut self.circuit {
-            circuit.carried_until = self.next;
-        }
-        output.packets += taken;
-        if taken < packets.len() {
+        let bytes = self.backlog.run(self.next, LONGEST_PACKET);
+        let (len, serial) = (bytes.len(), self.serial.wrapping_add(1));
+        let (first, end) = (self.next, self.next + len as u64);
+        let is_urgent = (first < self.awaited && self.awaited <= end)
+            || (self.unprompted as usize + len).min(self.backlog.len()) >= LONGEST_PACKET;
+        let mut header = Header { position: Position::of(first), serial: (serial as u16).into(), ..header };
+        header.flags |= if is_urgent { URGENT } else { 0 };
+        if !outlet.send_by_circuit(&header, bytes) {
             output.due = now;
+            return false;
         }
-        taken == packets.len()
+        self.segments.extend((first..end).step_by(u16::MAX.into()).map(|position| Segment {
+            position,
+            sent_at: now,
+            serial,
+            len: (end - position).try_into().unwrap_or(u16::MAX),
+            fate: Fate::InCircuit,
+            link: 0,
+        }));
+        if let Some(circuit) = &mut self.circuit {
+            circuit.carried_until = end;
+        }
+        (self.next, self.serial, self.last_sent) = (end, serial, now);
+        self.unprompted = if is_urgent { 0 } else { self.unprompted.saturating_add(len as u32) };
+        output.packets += 1;
+        output.bytes_by_circuit += len;
+        true
     }
 
     /// Takes the acknowledgement of so many further `bytes`, before their segments are removed.

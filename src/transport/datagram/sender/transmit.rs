@@ -34,8 +34,8 @@ impl Way {
 pub(in crate::transport::datagram) trait Outlet {
     /// Sends packets that are equally long but for the last.
     fn send(&mut self, way: Way, packets: &[Packet<'_>]) -> Sent;
-    /// Returns how many of the packets there was room for.
-    fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize;
+    /// Returns false if there is no room.
+    fn send_by_circuit(&mut self, header: &Header, body: &[u8]) -> bool;
     /// Returns the time, which sending moves on.
     fn now(&self) -> Time;
 }
@@ -310,8 +310,8 @@ mod tests {
             Sent::Taken
         }
 
-        fn send_by_circuit(&mut self, packets: &[Packet<'_>]) -> usize {
-            packets.len()
+        fn send_by_circuit(&mut self, _: &Header, _: &[u8]) -> bool {
+            true
         }
 
         fn now(&self) -> Time {
