@@ -10,7 +10,7 @@ use super::{MICROSECOND, MILLISECOND, Time};
 
 /// A host seldom adds this much twice in a row, so it shows a queue.
 const LOOSE: Time = 200 * MICROSECOND;
-const TIGHT: Time = 28 * MICROSECOND;
+const TIGHT: Time = 24 * MICROSECOND;
 /// So many times the mean noise is not taken for a queue.
 const PER_NOISE: Time = 3;
 /// The tight target is for a window of the first size. It falls for larger ones, up to the second, so that those yield
