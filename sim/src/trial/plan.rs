@@ -113,10 +113,11 @@ impl Plan {
     /// The longest that a flow may stand still once the network is whole. Probes come every half second at worst,
     /// and where chance loses datagrams it can lose several of them in a row.
     pub(super) fn stall_limit(&self) -> Time {
-        let Faults { loss, corruption, bursts, reordering, lateness, .. } = self.conditions.faults;
+        let Faults { loss, corruption, bursts, reordering, lateness, silent_mtu, .. } =
+            self.conditions.faults;
         let is_lossy = loss + corruption + bursts > 0.0;
         // Only whole frames show progress, and short datagrams make those take several times as many turns.
-        let turns = (SAFE_MTU / self.conditions.setup.mtu).max(1) as Time;
+        let turns = (SAFE_MTU / self.conditions.setup.mtu.min(silent_mtu.unwrap_or(SAFE_MTU))).max(1) as Time;
         (if is_lossy { 8 * SECOND * turns } else { SECOND })
             + if reordering > 0.0 { 10 * lateness } else { 0 }
     }
