@@ -26,10 +26,10 @@ impl<W: Wire> DatagramEngine<W> {
         sink: &mut impl Sink,
     ) -> &'a [u8] {
         // Marks are counted datagram by datagram.
-        let Some((mut successors, others)) = Successors::of(first, rest).filter(|_| !arrival.is_marked)
-        else {
+        if arrival.is_marked {
             return rest;
-        };
+        }
+        let Some((mut successors, others)) = Successors::of(first, rest) else { return rest };
         let header = successors.header;
         let local = directory.endpoint_with_id(header.to.get());
         let peer = local.and_then(|local| directory.find_id(local.index, header.from.get()));
