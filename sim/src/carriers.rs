@@ -6,12 +6,12 @@ use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::settings::Paths;
 use rsfab::simulation::datagram::{
-    Arrival, ByCarrier, Capacity, Carrier, Config, DatagramEngine, MILLISECOND, Sent, SourcePort, Time, Wire,
+    Arrival, Capacity, Carrier, DatagramEngine, MILLISECOND, Sent, SourcePort, Time, Wire,
 };
 use rsfab::simulation::packet::Packet;
-use rsfab::simulation::{Directory, Process, RawFrame};
+use rsfab::simulation::{Directory, RawFrame};
 
-use crate::node::{Deliver, id_of};
+use crate::node::{Deliver, config, id_of};
 use crate::{Rank, SECOND};
 
 /// There is only one peer, so its address is just the carrier.
@@ -65,13 +65,7 @@ fn name_of(rank: Rank) -> Name {
 }
 
 fn side(rank: Rank, seed: u64) -> Side {
-    let config = Config {
-        process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
-        receive_capacity: ByCarrier::from_fn(|_| Capacity::Bytes(1 << 20)),
-        arena: None,
-        checked: false,
-        first_position: |random| random.u64(..),
-    };
+    let config = config(rank, Capacity::Bytes(1 << 20));
     let mut engine = DatagramEngine::new(config, seed + rank as u64);
     let mut directory = Directory::default();
     engine.add_endpoint(directory.add_endpoint(0, name_of(rank), Secret::default()));

@@ -7,15 +7,13 @@ use fastrand::Rng;
 use rsfab::api::{Name, Secret};
 use rsfab::settings::{Paths, Shortcut};
 use rsfab::simulation::datagram::{
-    Arrival, ByCarrier, Capacity, Carrier, CircuitNews, CircuitWish, Config, DatagramEngine, Event,
-    MICROSECOND, MILLISECOND, Sent, Source, SourcePort, Time, Wire,
+    Arrival, Capacity, Carrier, CircuitNews, CircuitWish, DatagramEngine, Event, MICROSECOND, MILLISECOND,
+    Sent, Source, SourcePort, Time, Wire,
 };
 use rsfab::simulation::packet::{self, Header, Packet, Position};
-use rsfab::simulation::{
-    Directory, Fill, Origin, Peer, Process, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
-};
+use rsfab::simulation::{Directory, Fill, Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
 
-use crate::node::id_of;
+use crate::node::{config, id_of};
 use crate::{Rank, noise};
 
 const PEER: Peer = 0;
@@ -157,13 +155,7 @@ struct Host {
 
 impl Host {
     fn new(rank: Rank, usage: Shortcut, seed: u64) -> Self {
-        let config = Config {
-            process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
-            receive_capacity: ByCarrier::from_fn(|_| Capacity::Bytes(1 << 20)),
-            arena: None,
-            checked: false,
-            first_position: |random| random.u64(..),
-        };
+        let config = config(rank, Capacity::Bytes(1 << 20));
         let (mut engine, mut directory) = (DatagramEngine::new(config, seed), Directory::default());
         engine.add_endpoint(directory.add_endpoint(0, Name::new(id_of(rank), Paths::UDP), Secret::default()));
         let card = Card { usage, bursts: VecDeque::new(), circuit: None, wishes: Vec::new() };

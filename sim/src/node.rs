@@ -32,6 +32,17 @@ fn rank_of(id: EndpointId) -> Rank {
     id.wrapping_sub(FIRST_ID) as Rank
 }
 
+/// Returns the plainest set-up of a rank's engine.
+pub(crate) fn config(rank: Rank, capacity: Capacity) -> Config {
+    Config {
+        process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
+        receive_capacity: ByCarrier::from_fn(|_| capacity),
+        arena: None,
+        checked: false,
+        first_position: |random| random.u64(..),
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Setup {
     pub mtu: usize,
@@ -172,13 +183,7 @@ impl Node {
         };
         let capacity =
             setup.slots.map_or(Capacity::Bytes(setup.buffer / 2), |slots| Capacity::Slots(slots / 2));
-        let config = Config {
-            process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
-            receive_capacity: ByCarrier::from_fn(|_| capacity),
-            arena: None,
-            checked: setup.checked,
-            first_position,
-        };
+        let config = Config { checked: setup.checked, first_position, ..config(rank, capacity) };
         let socket = Socket {
             rank,
             mtu: setup.mtu,

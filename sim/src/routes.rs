@@ -7,13 +7,12 @@ use std::time::Duration;
 use rsfab::api::{Name, Secret};
 use rsfab::settings::Paths;
 use rsfab::simulation::datagram::{
-    Arrival, ByCarrier, Capacity, Carrier, Config, DatagramEngine, MAIN_PORT, MILLISECOND, Route, Sent,
-    SourcePort, Time, Wire,
+    Arrival, Capacity, Carrier, DatagramEngine, MAIN_PORT, MILLISECOND, Route, Sent, SourcePort, Time, Wire,
 };
 use rsfab::simulation::packet::{self, Kind, Packet};
-use rsfab::simulation::{Directory, Peer, Process, RawFrame};
+use rsfab::simulation::{Directory, Peer, RawFrame};
 
-use crate::node::{Deliver, id_of};
+use crate::node::{Deliver, config, id_of};
 use crate::{Rank, SECOND, noise};
 
 const PEER: Peer = 0;
@@ -111,13 +110,7 @@ impl Pair {
             Name::new(id_of(rank), Paths::UDP).listening(1, addresses)
         };
         let mut hosts = [0, 1].map(|rank| {
-            let config = Config {
-                process: Process { pid: rank as u32, host: "simulated".into(), witness_port: 0 },
-                receive_capacity: ByCarrier::from_fn(|_| Capacity::Bytes(128 << 10)),
-                arena: None,
-                checked: false,
-                first_position: |random| random.u64(..),
-            };
+            let config = config(rank, Capacity::Bytes(128 << 10));
             let (mut engine, mut directory) =
                 (DatagramEngine::new(config, rank as u64), Directory::default());
             engine.add_endpoint(directory.add_endpoint(0, name(rank), Secret::new(b"key")));
