@@ -10,7 +10,7 @@
 enum { ROUNDS = 6, MOST_CIRCUITS = 16, SECONDS_TO_SHIFT = 20 };
 static const size_t long_size = 3 * MIB + 17;
 
-// For a stream's events: returns once nine tenths of what leaves goes by TCP, or next to nothing does.
+// For a stream's events: returns once nearly all that leaves goes by TCP, or next to nothing does.
 static void await_tcp(bool is_wanted) {
     for (double started = now();;) {
         size_t before = departures_of("by_tcp").bytes;
