@@ -277,7 +277,8 @@ def _application_suites(rsfab: Rsfab) -> Iterator[Suite]:
 def _ucx_suites(rsfab: Rsfab) -> Iterator[Suite]:
     local = (rsfab.under_ucx("shm"), who.UCX_SM)
     networked = (rsfab.under_ucx("udp"), who.UCX_TCP)
-    yield Suite("ucx", "Open MPI through UCX, one host", local, _usual("ucx-", Ratio(0.9)), together=True)
+    columns = _usual("ucx-", _EQUAL, {"64k": Ratio(2), "1m": Ratio(1.8)})
+    yield Suite("ucx", "Open MPI through UCX, one host", local, columns, together=True)
     columns = _between_hosts(_usual("ucx-", _EQUAL))
     yield Suite("ucx-network", "Open MPI through UCX, two hosts", networked, columns, together=True)
 
@@ -301,17 +302,38 @@ def _sweep_columns(kind: str, unit: Unit, arguments: str, target: Ratio) -> Colu
     )
 
 
+_SWEEPS = (
+    ("latency", "Latency", MICROSECONDS, "latency"),
+    ("one-way", "Bandwidth one way", BANDWIDTH, "bandwidth"),
+    ("both-ways", "Bandwidth both ways", BANDWIDTH, "bandwidth --both-ways"),
+)
+
+
+def _ucx_sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    by_libfabric = replace(rsfab.under_open_mpi("shm"), role=Role.RIVAL)
+    for path, hosts, rivals, target in (
+        ("shm", "one host", (by_libfabric, replace(who.UCX_SM, role=Role.BYSTANDER)), Ratio(0.9)),
+        ("udp", "two hosts", (who.UCX_TCP,), _EQUAL),
+    ):
+        for kind, title, unit, arguments in _SWEEPS:
+            columns = _sweep_columns(f"ucx-sweep-{kind}", unit, arguments, target)
+            yield Suite(
+                f"ucx-sweep/{path}/{kind}",
+                f"{title} under Open MPI through UCX, {hosts}",
+                (rsfab.under_ucx(path), *rivals),
+                _between_hosts(columns) if path == "udp" else columns,
+                rounds=5,
+                time_factor=0.2,
+                together=True,
+            )
+
+
 def _sweep_suites(rsfab: Rsfab) -> Iterator[Suite]:
-    kinds = (
-        ("latency", "Latency", MICROSECONDS, "latency"),
-        ("one-way", "Bandwidth one way", BANDWIDTH, "bandwidth"),
-        ("both-ways", "Bandwidth both ways", BANDWIDTH, "bandwidth --both-ways"),
-    )
     for path, hosts, rivals in (
         ("shm", "one host", who.LOCAL_RIVALS),
         ("udp", "two hosts", who.NETWORK_RIVALS),
     ):
-        for kind, title, unit, arguments in kinds:
+        for kind, title, unit, arguments in _SWEEPS:
             plain = _sweep_columns(f"sweep-{kind}", unit, arguments, _EQUAL)
             for variant, remark, columns in (
                 ("plain", "", plain),
@@ -399,6 +421,7 @@ def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
         _ucx_suites,
         ethernet_suites,
         _sweep_suites,
+        _ucx_sweep_suites,
         _scale_suites,
     )
     return tuple(suite for make in makers for suite in make(Rsfab(plugin_folder)))

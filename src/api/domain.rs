@@ -18,6 +18,7 @@ use crate::sys::lock::{Lock, LockError, Serialized};
 use crate::sys::signal::Signal;
 use crate::transport::{CloseMode, CloseRequest, Identity, SystemTransport};
 
+use super::registry::Visitable;
 use super::state::State;
 use super::triggers::{CounterUpdate, Trigger, TriggerKind, Work};
 
@@ -277,6 +278,14 @@ impl Domain {
                 step
             })
         })
+    }
+}
+
+impl Visitable for Domain {
+    fn try_deregister_closed(&self) -> bool {
+        // A forked child has no peers to keep out, and may have inherited the lock held.
+        !self.is_in_own_process()
+            || !matches!(self.state.try_visit(State::deregister_closed), Err(LockError::Busy))
     }
 }
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use crate::sys::interfaces::{self, InterfaceFlags};
+
 pub use crate::sys::cuda::{Gpu, check_for_gpu, gpus, is_loaded as is_cuda_loaded};
 pub use crate::sys::interfaces::socket_address;
 pub use crate::sys::verbs::{Gid, VerbsPort, device_names as verbs_device_names, query_ports as verbs_ports};
@@ -12,4 +14,17 @@ pub use crate::transport::has_verbs_device;
 pub fn source_address_for(destination: SocketAddr) -> io::Result<IpAddr> {
     let (source, _largest_payload) = crate::sys::udp::route(None, destination)?;
     Ok(source)
+}
+
+/// Names the interfaces that are up, and have an address that leads further than their link. Loopback is among them.
+pub fn interface_names() -> io::Result<Vec<String>> {
+    let mut all = interfaces::list()?;
+    all.retain(|interface| {
+        interface.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING)
+            && !matches!(interface.network.addr(), IpAddr::V6(address) if address.is_unicast_link_local())
+    });
+    let mut names: Vec<String> = all.into_iter().map(|interface| interface.name).collect();
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
 }

@@ -12,6 +12,7 @@ mod domain;
 mod endpoint;
 pub mod host;
 mod port;
+mod registry;
 mod shared_receives;
 mod state;
 mod triggers;
@@ -20,6 +21,7 @@ pub use address_vector::AddressVector;
 pub use domain::{Domain, SleepEnd};
 pub use endpoint::{Endpoint, EndpointOptions};
 pub use port::{Description, Port};
+pub use registry::Registry;
 pub use shared_receives::SharedReceives;
 pub use triggers::{CounterChange, CounterUpdate, Transfer, Trigger, TriggerKind};
 
@@ -32,8 +34,8 @@ pub use crate::memory::Descriptor;
 pub use crate::protocol::{
     ATOMIC_LIMIT, AddressChange, AddressChanges, Atomic, AtomicInputs, CONTEXTS, Collective,
     CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, Destination, Event, Filter, Flush,
-    GroupHandle, HANDLERS, INJECT_LIMIT, OnJoined, PeekMode, Polled, ProgressModel, Receive, RegionOptions,
-    RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
+    GroupHandle, HANDLERS, INJECT_LIMIT, Lifetime, OnJoined, PeekMode, Polled, ProgressModel, Receive,
+    RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources, Update,
 };
 pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
 pub use crate::sys::lock::Serialized;
@@ -43,6 +45,6 @@ pub use crate::sys::signal::Signal;
 pub use crate::sys::span::{Span, SpanMut};
 pub use crate::transport::Identity;
 pub use crate::transport::fingerprint::Fingerprint;
-pub use crate::transport::frame::{MAX_PAYLOAD, Packed, Payload};
+pub use crate::transport::frame::{Gathered, MAX_PAYLOAD, Packed, Payload};
 pub use crate::transport::name::{Name, PeerKey, WIRE_VERSION};
 pub use crate::transport::secret::{Secret, SecretTag};

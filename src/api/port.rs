@@ -1,12 +1,17 @@
-//! The handle of an endpoint that carries active messages.
+//! The handle of an endpoint that carries active messages, and RMA beside them.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
+use crate::bulk::Access;
+use crate::completion::{CompletionQueue, Readers};
 use crate::error::Result;
 use crate::progress::Progress;
 use crate::protocol::{
-    Destination, EndpointConfig, EndpointHandle, EndpointMut, Event, Flush, Polled, ProgressModel,
+    CompletionInfo, Destination, EndpointConfig, EndpointHandle, EndpointMut, Event, Flush, Polled,
+    ProgressModel, RemoteAddress, Request, Side, Update,
 };
 use crate::settings::Settings;
 use crate::sys::lock::Serialized;
@@ -17,6 +22,7 @@ use crate::transport::name::Name;
 use crate::transport::{Identity, SystemTransport};
 
 use super::domain::Domain;
+use super::registry::{Holder, Member, Registry};
 use super::state::{CLOSED, State};
 
 /// A port's domain has no other endpoint. As a constant, its handle costs a send no load to wait for.
@@ -35,20 +41,51 @@ pub struct Description {
 /// caller's handler on the messages that have come. When it says that there are events, those are older, and the caller
 /// takes them with [`Self::next_event`] before it gets more. To sleep, it calls [`Self::arm`] and waits for
 /// [`Self::descriptor`].
+///
+/// Reads, writes and atomics are refused in the same way. They and flushes report to [`Self::completions`].
 pub struct Port {
     domain: Arc<Domain>,
+    holder: Arc<Holder>,
+    completions: Arc<CompletionQueue>,
     signal: Arc<Signal>,
 }
 
+/// Keeps [`Holder::is_calling_back`] set for as long as it lives.
+struct CallingBack<'a>(&'a AtomicBool);
+
+impl Drop for CallingBack<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(false, Relaxed);
+    }
+}
+
 impl Port {
-    /// `serialized` covers every call, so a handler or a payload must not call the port.
-    pub fn open(settings: Settings, serialized: Serialized) -> Result<(Self, Description)> {
+    /// Peers may use the regions of `registry`. `serialized` covers every call, so a handler or a payload must not call
+    /// the port.
+    pub fn open(
+        settings: Settings,
+        registry: &Registry,
+        serialized: Serialized,
+    ) -> Result<(Self, Description)> {
         let domain = Domain::open(Arc::new(settings), Some(serialized), ProgressModel::Manual)?;
         let signal = Arc::new(Signal::with_descriptor()?);
-        let config = EndpointConfig { active_signal: Some(signal.clone()), ..Default::default() };
+        let holder = Arc::<Holder>::default();
+        let member = Member { holder: holder.clone(), domain: Arc::downgrade(&domain) as Weak<Domain> };
+        domain.control(|state| {
+            state.holder = Some(holder.clone());
+            state.engine.share_regions(registry.source_for(member));
+        })?;
+        let config = EndpointConfig {
+            active_signal: Some(signal.clone()),
+            remote_access: Access::all(),
+            ..Default::default()
+        };
         let handle = domain.open_endpoint(Identity::default(), config)?;
         assert_eq!(handle, ENDPOINT, "the domain is new");
-        let port = Self { domain, signal };
+        let completions = Arc::new(CompletionQueue::new(Readers::One, signal.clone()));
+        let port = Self { domain, holder, completions, signal };
+        port.enter(|endpoint| endpoint.bind_queue(0, Side::Transmit, port.completions.clone()))??;
         let description = port.enter(|endpoint| Description {
             name: endpoint.name(),
             verbs_gigabits: endpoint.transport().verbs_gigabits(),
@@ -61,9 +98,22 @@ impl Port {
         self.domain.enter(|state| Ok(work(&mut state.endpoint(ENDPOINT)?)))
     }
 
+    #[inline(always)]
+    fn begin_calling_back(&self) -> CallingBack<'_> {
+        self.holder.is_calling_back.store(true, Relaxed);
+        CallingBack(&self.holder.is_calling_back)
+    }
+
+    /// Whether the caller is inside a handler or a payload, from where it must make no other call.
+    #[inline(always)]
+    pub fn is_calling_back(&self) -> bool {
+        self.holder.is_calling_back.load(Relaxed)
+    }
+
     /// The fast path of [`Self::send`]. Returns `None` if nothing was done.
     #[inline(always)]
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
+        let _calling_back = self.begin_calling_back();
         self.domain.enter_at_once(
             #[inline(always)]
             |state| state.engine.endpoint(ENDPOINT)?.try_send_active(to, handler, payload),
@@ -72,6 +122,7 @@ impl Port {
 
     /// Takes up to [`MAX_PAYLOAD`](super::MAX_PAYLOAD) bytes and returns how many, or `None` until [`Self::is_clear`].
     pub fn send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Result<Option<usize>> {
+        let _calling_back = self.begin_calling_back();
         self.enter(|endpoint| endpoint.send_active(to, handler, payload))
     }
 
@@ -79,10 +130,54 @@ impl Port {
         self.enter(|endpoint| endpoint.is_clear(to))
     }
 
-    /// Asks whether all that was sent to a peer would outlive this process. With a token, [`Flush::Begun`] is followed
-    /// by an [`Event::Flushed`].
-    pub fn flush(&self, to: &Destination, token: Option<usize>) -> Result<Flush> {
-        self.enter(|endpoint| endpoint.flush(to, token))
+    /// Starts a [read or a write](Request::rma). Like the next two, it returns `None` until [`Self::is_clear`].
+    pub fn transfer(&self, to: &Destination, request: Request) -> Result<Option<()>> {
+        self.enter(|endpoint| endpoint.transfer(to, request))
+    }
+
+    /// Writes up to [`MAX_PAYLOAD`](super::MAX_PAYLOAD) bytes, and returns how many.
+    #[inline(always)]
+    pub fn write_copy(
+        &self,
+        to: &Destination,
+        completion: CompletionInfo,
+        remote: RemoteAddress,
+        payload: &mut impl Payload,
+    ) -> Result<Option<usize>> {
+        let _calling_back = self.begin_calling_back();
+        self.enter(|endpoint| endpoint.write_copy(to, completion, remote, payload))
+    }
+
+    #[inline(always)]
+    pub fn update(
+        &self,
+        to: &Destination,
+        completion: CompletionInfo,
+        update: Update<'_>,
+    ) -> Result<Option<()>> {
+        self.enter(|endpoint| endpoint.update(to, completion, update))
+    }
+
+    /// Lets go of the memory of those operations with a peer whose contexts are chosen. Returns the contexts that will
+    /// now get no completion.
+    pub fn withdraw(&self, to: &Destination, is_chosen: impl Fn(u64) -> bool) -> Result<Vec<u64>> {
+        self.enter(|endpoint| endpoint.withdraw(to, is_chosen))
+    }
+
+    /// Lets nothing that is sent from now on take effect before what has been. Without a destination, that goes for all.
+    pub fn fence(&self, to: Option<&Destination>) -> Result<()> {
+        self.enter(|endpoint| endpoint.fence(to))
+    }
+
+    /// Asks whether all that was sent to a peer would outlive this process, and all the operations on its memory have
+    /// ended. With a context, [`Flush::Begun`] is followed by a completion.
+    pub fn flush(&self, to: &Destination, context: Option<u64>) -> Result<Flush> {
+        self.enter(|endpoint| endpoint.flush(to, context))
+    }
+
+    #[inline(always)]
+    pub fn completions(&self) -> &CompletionQueue {
+        &self.completions
     }
 
     /// Asks the same for all peers.
@@ -93,6 +188,7 @@ impl Port {
     /// Gives `handle` the messages that have come, in place, unless events are waiting.
     #[inline(always)]
     pub fn poll(&self, mut handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
+        let _calling_back = self.begin_calling_back();
         let polled = self.domain.enter_at_once(
             #[inline(always)]
             |state| self.poll_in(state, &mut handle),
@@ -115,14 +211,17 @@ impl Port {
         // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
         self.signal.notify();
         state.begin_poll();
-        Some(state.engine.endpoint(ENDPOINT)?.poll_active(handle))
+        let polled = state.engine.endpoint(ENDPOINT)?.poll_active(handle);
+        self.holder.deregister_closed(&mut state.engine);
+        Some(polled)
     }
 
     pub fn next_event(&self) -> Result<Option<Event>> {
         self.enter(|endpoint| endpoint.next_event())
     }
 
-    /// After [`Self::arm`], it becomes readable once there is an event or a peer has become clear.
+    /// After [`Self::arm`], it becomes readable once there is an event or a completion, a peer has become clear, or one
+    /// has written to a region.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.signal.descriptor()
     }
@@ -131,8 +230,16 @@ impl Port {
     pub fn arm(&self) -> Result<bool> {
         self.domain.enter(|state| {
             self.signal.arm_descriptor();
-            Ok(state.prepare_sleep(&self.signal) && !state.endpoint(ENDPOINT)?.has_events())
+            let may_sleep = state.prepare_sleep(&self.signal) && self.completions.waiting() == 0;
+            let mut endpoint = state.endpoint(ENDPOINT)?;
+            // The helper thread may have made the write just after the caller looked at its memory.
+            Ok(!endpoint.take_news_of_writes() && may_sleep && !endpoint.has_events())
         })
+    }
+
+    /// Whether a peer has ever asked to read, write or update a region. The first such request wakes a sleeper.
+    pub fn is_target_of_rma(&self) -> Result<bool> {
+        self.enter(|endpoint| endpoint.is_target_of_rma())
     }
 
     /// Wakes a sleeper, for work that the caller has found for itself.

@@ -1,10 +1,13 @@
 //! All that a domain's lock covers.
 
+use std::sync::Arc;
+
 use crate::error::{Error, Result};
 use crate::progress::{CloseStep, Due, Handoff, Progress};
 use crate::protocol::{EndpointHandle, EndpointMut, Engine, ProgressModel};
 use crate::transport::{CloseRequest, SystemTransport};
 
+use super::registry::Holder;
 use super::triggers::Triggers;
 
 pub(super) const CLOSED: Error = Error::BadState("the endpoint is closed");
@@ -13,12 +16,14 @@ pub(super) const CLOSED: Error = Error::BadState("the endpoint is closed");
 pub(super) struct State {
     pub(super) engine: Engine<SystemTransport>,
     pub(super) triggers: Triggers,
+    /// Only the domain of a port has one.
+    pub(super) holder: Option<Arc<Holder>>,
     handoff: Handoff,
 }
 
 impl State {
     pub(super) fn new(handoff: Handoff) -> Self {
-        Self { engine: Engine::default(), triggers: Triggers::default(), handoff }
+        Self { engine: Engine::default(), triggers: Triggers::default(), holder: None, handoff }
     }
 
     #[inline(always)]
@@ -31,6 +36,12 @@ impl State {
     pub(super) fn poll(&mut self) -> bool {
         self.begin_poll();
         self.progress()
+    }
+
+    pub(super) fn deregister_closed(&mut self) {
+        if let Some(holder) = &self.holder {
+            holder.deregister_closed(&mut self.engine);
+        }
     }
 
     /// Lets go of the application's memory in one endpoint.
@@ -77,6 +88,7 @@ impl Progress for State {
     }
 
     fn service_due(&mut self, due: Due) {
+        self.deregister_closed();
         self.engine.service(due.elapsed);
         if due.check_liveness {
             let model = if self.handoff.has_automatic_progress() {

@@ -6,7 +6,6 @@
 
 use std::cell::Cell;
 
-use crate::completion::Flags;
 use crate::error::Failure;
 use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
@@ -52,19 +51,11 @@ impl Destination {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flush {
-    Done,
-    Begun,
-    /// The caller must try again once the peer is clear.
-    Refused,
-}
-
-fn state(endpoint: &mut Endpoint) -> &mut ActiveState {
+pub(super) fn state(endpoint: &mut Endpoint) -> &mut ActiveState {
     endpoint.active.as_mut().expect("the endpoint was opened for active messages")
 }
 
-fn hints(len: usize) -> Hints {
+pub(super) fn hints(len: usize) -> Hints {
     if len > NEARLY_FULL { Hints::FOLLOWED } else { Hints::NONE }
 }
 
@@ -158,48 +149,6 @@ pub(super) fn on_channel_changed(endpoint: &Endpoint) {
     }
 }
 
-/// Asks whether all that was sent to a peer would outlive this process. With a token, [`Flush::Begun`] is followed by
-/// an [`Event::Flushed`].
-pub(super) fn flush<T: Transport>(
-    scope: &mut Scope<'_>,
-    transport: &mut T,
-    to: &Destination,
-    token: Option<usize>,
-) -> Flush {
-    if state(scope.endpoint).unseen_downs > 0 {
-        return Flush::Refused;
-    }
-    let Some(peer) = transport.directory().find(scope.endpoint.index(), to.key) else { return Flush::Done };
-    if scope
-        .channels
-        .get(peer)
-        .in_flight
-        .as_ref()
-        .is_some_and(|in_flight| !in_flight.requests.items.is_empty())
-    {
-        return Flush::Refused;
-    }
-    if !transport.is_resending_to(peer) {
-        return Flush::Done;
-    }
-    transport.flush(peer);
-    if let Some(token) = token {
-        let completion = CompletionInfo { context: token as u64, flags: Flags::TRANSMIT_COMPLETE };
-        let request = Request::new(completion, RequestKind::Flush, Buffer::EMPTY);
-        scope.channels.schedule(peer).await_delivery_of(request, transport.sent(peer));
-    }
-    Flush::Begun
-}
-
-/// Whether all that was sent to any peer would outlive this process.
-pub(super) fn is_flushed<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) -> bool {
-    let peers: Vec<Peer> = transport.directory().peers(scope.endpoint.index()).collect();
-    peers.into_iter().all(|peer| {
-        let in_flight = scope.channels.get(peer).in_flight.as_ref();
-        in_flight.is_none_or(|in_flight| !in_flight.operations.has_live()) && !transport.is_resending_to(peer)
-    })
-}
-
 /// Whether the peer's death would hold something up. Until a peer's first message, UCP sends it no keepalives that
 /// would show its death.
 pub(super) fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, peer: Peer) -> bool {
@@ -247,7 +196,6 @@ pub(super) fn on_message(
 pub(super) fn next_event(scope: &mut Scope<'_>) -> Option<Event> {
     let active = state(scope.endpoint);
     let queued = active.pop()?;
-    active.was_in_use = true;
     if let Event::Message { bytes, .. } = &queued.event {
         scope.endpoint.budget.release(
             Charge::bytes(MESSAGE_OVERHEAD + bytes.len()),
@@ -270,14 +218,6 @@ pub(super) fn on_session_ended(
     for queued in active.events.iter_mut().filter(|queued| queued.sender == Some(peer)) {
         queued.sender = None;
     }
+    active.unfenced.remove(&peer);
     active.push(Event::Down { key, failure: failure.clone(), has_spoken: channel.has_heard_active }, None);
-}
-
-/// Call this about once a second.
-pub(super) fn on_second(endpoint: &mut Endpoint) {
-    let Some(active) = &mut endpoint.active else { return };
-    // `ucx_perftest` 1.22 goes to sleep after its last message, and would hang on any transport but for this.
-    if std::mem::take(&mut active.was_in_use) {
-        active.signal.notify();
-    }
 }

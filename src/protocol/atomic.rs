@@ -14,13 +14,14 @@ use crate::sys::span::{Span, SpanMut};
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
 
+use super::channel::Channel;
 use super::endpoint::Scope;
 use super::frame::{AtomicHeader, Frame, Hints, RmaHeader};
 use super::in_flight::{Expected, Fetched, Response};
 use super::limits::ATOMIC_LIMIT;
 use super::operations::Stage;
 use super::regions::{self, RegionRange};
-use super::request::{Atomic, Request, ShortAtomic};
+use super::request::{Atomic, CompletionInfo, Request, ShortAtomic};
 use super::writer::{Blocked, FrameWriter, send_frame};
 use super::{report, response};
 
@@ -57,24 +58,36 @@ pub(super) fn try_send<T: Transport>(
         context_index: 0,
     };
     let header = AtomicHeader { rma, arithmetic, fetches: completion.flags.contains(Flags::READ) };
-    let channel = scope.channels.get(peer);
-    channel.may_be_owed_answer = true;
-    if channel.holds_back_atomic(remote, operands.len()) {
-        return None;
-    }
-    let in_flight = scope.channels.in_flight(peer);
-    if operands.len() > ATOMIC_LIMIT
-        || !in_flight.may_request_response(header.fetched_len())
-        || !completion.allows_fast_path(operands.len())
-        || !send_frame(transport, peer, Frame::Atomic(header), Hints::of_answered(completion.flags), operands)
+    try_send_to(scope.channels.get(peer), transport, peer, completion, header, operands, results)
+        .then_some(peer)
+}
+
+/// Does the same for a session that is clear. `inputs` are the operands, and then any values to compare.
+#[inline(always)]
+pub(super) fn try_send_to<T: Transport>(
+    channel: &mut Channel,
+    transport: &mut T,
+    peer: Peer,
+    completion: CompletionInfo,
+    header: AtomicHeader,
+    inputs: Span<'_>,
+    results: impl FnOnce() -> Buffer,
+) -> bool {
+    let AtomicHeader { rma: RmaHeader { remote, len, .. }, arithmetic, fetches } = header;
+    let Some(in_flight) = channel.admit_update(remote, len as usize, header.fetched_len()) else {
+        return false;
+    };
+    if len as usize > ATOMIC_LIMIT
+        || !completion.allows_fast_path(len as usize)
+        || !send_frame(transport, peer, Frame::Atomic(header), Hints::of_answered(completion.flags), inputs)
     {
-        return None;
+        return false;
     }
-    let buffer = if header.fetches { results() } else { Buffer::EMPTY };
+    let buffer = if fetches { results() } else { Buffer::EMPTY };
     let request = Request::atomic(completion, Atomic { remote, arithmetic, inputs: None }, buffer);
     let id = in_flight.operations.insert_outgoing(request, Stage::AwaitingResponse);
     in_flight.await_response(id, header.expected());
-    Some(peer)
+    true
 }
 
 pub(super) fn header(request: &Request, atomic: &Atomic) -> AtomicHeader {
@@ -173,7 +186,7 @@ fn apply_on_device(
     let len = header.rma.len as usize;
     let mut fetched = Fetched::with_capacity(len);
     range.memory.update_through_host(range.offset..range.offset + len, |memory| {
-        apply(RegionRange { memory, offset: 0, is_counted: false }, &header, payload, |old| {
+        apply(RegionRange { memory, offset: 0, is_counted: false, _held: None }, &header, payload, |old| {
             fetched.push(old)
         });
     })?;

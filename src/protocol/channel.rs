@@ -40,6 +40,8 @@ pub(crate) struct Channel {
     pub may_be_owed_answer: bool,
     /// An active message has come from the peer.
     pub has_heard_active: bool,
+    /// The channel is among those that the next fence must order.
+    pub is_unfenced: bool,
     /// The peer's key, once an active message has been sent to it. It tells whether a cached index is still that peer's.
     pub active_key: PeerKey,
     pub account: Account,
@@ -59,10 +61,21 @@ impl Channel {
         self.is_listed
     }
 
-    /// Whether an atomic must not skip the queue, because a bulk write to its bytes may yet be repeated.
+    /// Returns the queues for an atomic or a short write that is to skip them. It may not while too many responses are
+    /// due, or while a bulk write to its bytes may yet be repeated.
     #[inline(always)]
-    pub(crate) fn holds_back_atomic(&self, start: RemoteAddress, len: usize) -> bool {
-        self.bulk.as_ref().is_some_and(|bulk| bulk.holds_back(start, len, self.in_flight.as_deref()))
+    pub(crate) fn admit_update(
+        &mut self,
+        start: RemoteAddress,
+        len: usize,
+        fetched: usize,
+    ) -> Option<&mut InFlight> {
+        self.may_be_owed_answer = true;
+        if self.bulk.as_ref().is_some_and(|bulk| bulk.holds_back(start, len, self.in_flight.as_deref())) {
+            return None;
+        }
+        Some(&mut **self.in_flight.get_or_insert_default())
+            .filter(|in_flight| in_flight.may_request_response(fetched))
     }
 
     /// Whether the peer may still be copying memory that has been withdrawn from it. It stops, and waits for its copies,

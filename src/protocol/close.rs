@@ -12,7 +12,7 @@ use super::frame::Refusal;
 use super::in_flight::{Arriving, ArrivingKind, Control, Expected, InFlight};
 use super::matching::message::MatchedReceive;
 use super::matching::multi_receive::MultiReceives;
-use super::operations::{Operation, OperationId, Stage};
+use super::operations::{Operation, OperationId, Outgoing, Stage};
 use super::request::{Request, RequestKind};
 
 /// How far the closing of an endpoint has come.
@@ -26,17 +26,25 @@ pub struct CloseProgress {
 
 /// What is being closed.
 #[derive(Clone, Copy)]
-enum Closed {
+enum Closed<'a> {
     Endpoint,
-    Context { index: u8, side: Side },
+    Context {
+        index: u8,
+        side: Side,
+    },
+    /// Only the requests with these contexts are, which are sorted.
+    Requests(&'a [u64]),
 }
 
-impl Closed {
+impl Closed<'_> {
     fn owns_request(self, request: &Request, completions: &Completions) -> bool {
         match self {
             Self::Endpoint => true,
             Self::Context { index, side } => {
                 side == Side::Transmit && completions.is_from_context(request.completion, index)
+            }
+            Self::Requests(contexts) => {
+                is_awaited(request) && contexts.binary_search(&request.completion.context).is_ok()
             }
         }
     }
@@ -45,6 +53,7 @@ impl Closed {
         match self {
             Self::Endpoint => true,
             Self::Context { index, side } => side == Side::Receive && index == context_index,
+            Self::Requests(_) => false,
         }
     }
 
@@ -73,7 +82,35 @@ pub(super) fn close_context<T: Transport>(scope: &mut Scope<'_>, transport: &T, 
     withdraw(scope, transport, Closed::Context { index, side });
 }
 
-fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed) {
+fn is_awaited(request: &Request) -> bool {
+    request.flags().contains(Flags::REPORT) && !request.flags().contains(Flags::SILENT)
+}
+
+/// Does the same for those requests to one peer that would be reported, and whose contexts are chosen. Returns the
+/// contexts.
+pub(super) fn cancel(scope: &mut Scope<'_>, peer: Peer, is_chosen: impl Fn(u64) -> bool) -> Vec<u64> {
+    let channel = scope.channels.get(peer);
+    let operations = channel.in_flight.iter().flat_map(|in_flight| in_flight.operations.iter());
+    let awaited = operations.filter_map(|(_, operation)| match operation {
+        Operation::Outgoing(Outgoing { request, .. }) if is_awaited(request) => {
+            Some(request.completion.context)
+        }
+        _ => None,
+    });
+    let mut contexts: Vec<u64> = awaited.filter(|&context| is_chosen(context)).collect();
+    contexts.sort_unstable();
+    let Scope { endpoint, resources, .. } = scope;
+    withdraw_from_channel(
+        channel,
+        &mut endpoint.completions,
+        &mut resources.multi_receives,
+        Closed::Requests(&contexts),
+    );
+    scope.channels.schedule(peer);
+    contexts
+}
+
+fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed<'_>) {
     for (context_index, posted) in scope.endpoint.matcher.all_posted() {
         if closed.owns_receives_of(context_index) {
             for (_, receive) in posted.extract(|_| true) {
@@ -103,7 +140,7 @@ fn withdraw_from_channel(
     channel: &mut Channel,
     completions: &mut Completions,
     multi_receives: &mut MultiReceives,
-    closed: Closed,
+    closed: Closed<'_>,
 ) {
     let Some(in_flight) = channel.in_flight.as_deref_mut() else { return };
     if let Some(bulk) = &mut channel.bulk {

@@ -203,6 +203,10 @@ impl Completions {
         std::iter::once(&self.first_context).chain(&self.other_contexts)
     }
 
+    pub(crate) fn has_untaken_transmits(&self) -> bool {
+        self.first_context.transmit_queue.as_ref().is_some_and(|queue| queue.waiting() > 0)
+    }
+
     pub(crate) fn most_unread(&self) -> usize {
         self.all_bindings().map(Bindings::unread).fold(0, usize::max)
     }

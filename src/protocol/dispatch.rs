@@ -13,7 +13,7 @@ use crate::transport::frame::{
 use super::channel::Channels;
 use super::collective::message::CollectiveMessage;
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
-use super::frame::Frame;
+use super::frame::{AtomicHeader, BulkFrame, Frame};
 use super::in_flight::ArrivingKind;
 use super::limits::LONGEST_EAGER;
 use super::{active, atomic, bulk, collective, eager, reassembly, rendezvous, response, rma, sessions};
@@ -163,15 +163,23 @@ fn on_frame_for_active_endpoint(
     words: Span<'_>,
     payload: Span<'_>,
 ) -> Result<(), Violation> {
-    match Frame::decode(kind, words)? {
-        Frame::Active { handler } => active::on_message(scope, from, handler, payload),
-        Frame::Throttle(throttle) => {
-            scope.channels.get(from.peer).throttle = throttle;
-            active::on_channel_changed(scope.endpoint);
-            Ok(())
+    let frame = Frame::decode(kind, words)?;
+    match frame {
+        Frame::Active { handler } => return active::on_message(scope, from, handler, payload),
+        Frame::Eager(_) | Frame::EagerFirst { .. } | Frame::Rts { .. } | Frame::Collective { .. } => {
+            return Err(Violation(&"a message to match, for an endpoint that carries active messages"));
         }
-        _ => Err(Violation(&"a frame of another kind than active messages use")),
+        Frame::Throttle(_) => active::on_channel_changed(scope.endpoint),
+        Frame::Write(header)
+        | Frame::Read(header)
+        | Frame::Atomic(AtomicHeader { rma: header, .. })
+        | Frame::Bulk(BulkFrame::Rma { header, .. }) => {
+            active::state(scope.endpoint).note_request();
+            scope.resources.regions.adopt(header.remote.key);
+        }
+        _ => {}
     }
+    on_frame(scope, from, frame, payload)
 }
 
 /// The [`Sink`] for the application's own poll of an endpoint that carries active messages. It gives them to `handle`
@@ -191,6 +199,10 @@ impl<T: Transport, H: FnMut(u8, Span<'_>)> Sink for HandlerDispatcher<'_, T, H> 
         active::accept(self.others.channels, from, payload)?;
         (self.handle)(handler, payload);
         Ok(())
+    }
+
+    fn place(&mut self, from: Origin<'_>, kind: u16, fill: Fill<'_>) -> Result<Option<usize>, Violation> {
+        self.others.place(from, kind, fill)
     }
 
     fn session_ended(&mut self, end: SessionEnd) {

@@ -11,7 +11,7 @@ use crate::transport::frame::{EndpointIndex, Payload, Peer};
 use crate::transport::name::Name;
 use crate::transport::{CloseRequest, Transport};
 
-use super::active::{self, Destination, Flush};
+use super::active::{self, Destination};
 use super::address_vector::{AddressChanges, Replica};
 use super::close::{self, CloseProgress};
 use super::collective::exchange::{self as collective, Collective, CollectiveBuffers, CollectiveLengths};
@@ -19,8 +19,10 @@ use super::collective::groups::{GroupHandle, OnJoined};
 use super::completions::{Redirect, Side, bind_once};
 use super::endpoint::{AddressVectorHandle, Endpoint, Scope, SharedReceivesHandle};
 use super::events::Event;
+use super::frame::RemoteAddress;
 use super::limits::{MESSAGE_OVERHEAD, THROTTLED_EAGER_LIMIT};
 use super::multiplexer::{Multiplexer, Shared};
+use super::one_sided::{self, Flush, Update};
 use super::pressure::{self, Presence};
 use super::request::{
     CompletionInfo, Filter, PeekMode, Receive, Request, RequestKind, ShortAtomic, ShortMessage,
@@ -260,7 +262,7 @@ impl<T: Transport> EndpointMut<'_, T> {
         self.with_scope(|scope, transport| collective::start(scope, transport, group, operation, lend))
     }
 
-    // Active messages. These are only for an endpoint that was opened for them.
+    // Active messages, and RMA beside them. These are only for an endpoint that was opened for them.
 
     /// Returns the payload's length, or `None` if nothing was done.
     #[inline(always)]
@@ -298,14 +300,76 @@ impl<T: Transport> EndpointMut<'_, T> {
         self.with_scope(|scope, transport| active::is_clear(scope, transport, to))
     }
 
-    /// Asks whether all that was sent to a peer would outlive this process. With a token, [`Flush::Begun`] is followed
-    /// by an [`Event::Flushed`].
-    pub fn flush(&mut self, to: &Destination, token: Option<usize>) -> Flush {
-        self.with_scope(|scope, transport| active::flush(scope, transport, to, token))
+    /// Runs `post` on the session with a peer. Returns `None` until [`Self::is_clear`].
+    #[inline(always)]
+    fn if_clear<R>(
+        &mut self,
+        to: &Destination,
+        post: impl FnOnce(&mut Scope<'_>, &mut T, Peer) -> R,
+    ) -> Option<R> {
+        self.with_scope(|scope, transport| {
+            active::clear_session(scope, transport, to).map(|peer| post(scope, transport, peer))
+        })
+    }
+
+    /// Starts a [read or a write](Request::rma). Like the next two, it returns `None` until [`Self::is_clear`].
+    pub fn transfer(&mut self, to: &Destination, request: Request) -> Option<()> {
+        self.if_clear(to, |scope, transport, peer| one_sided::transfer(scope, transport, peer, request))
+    }
+
+    /// Writes a payload that fits a frame, and returns its length.
+    #[inline(always)]
+    pub fn write_copy(
+        &mut self,
+        to: &Destination,
+        completion: CompletionInfo,
+        remote: RemoteAddress,
+        payload: &mut impl Payload,
+    ) -> Option<usize> {
+        self.if_clear(to, |scope, transport, peer| {
+            one_sided::write_copy(scope, transport, peer, completion, remote, payload)
+        })
+    }
+
+    #[inline(always)]
+    pub fn update(&mut self, to: &Destination, completion: CompletionInfo, update: Update<'_>) -> Option<()> {
+        self.if_clear(to, |scope, transport, peer| {
+            one_sided::update(scope, transport, peer, completion, update)
+        })
+    }
+
+    /// Lets nothing that is sent from now on take effect before what has been. Without a destination, that goes for all.
+    pub fn fence(&mut self, to: Option<&Destination>) {
+        self.with_scope(|scope, transport| one_sided::fence(scope, transport, to));
+    }
+
+    /// Asks whether all that was sent to a peer would outlive this process, and all the operations on its memory have
+    /// ended. With a context, [`Flush::Begun`] is followed by a completion.
+    pub fn flush(&mut self, to: &Destination, context: Option<u64>) -> Flush {
+        self.with_scope(|scope, transport| one_sided::flush(scope, transport, to, context))
     }
 
     pub fn is_flushed(&mut self) -> bool {
-        self.with_scope(active::is_flushed)
+        self.with_scope(one_sided::is_flushed)
+    }
+
+    /// Lets go of the memory of those operations with a peer whose contexts are chosen. Returns the contexts that will
+    /// now get no completion.
+    pub fn withdraw(&mut self, to: &Destination, is_chosen: impl Fn(u64) -> bool) -> Vec<u64> {
+        let peer = self.multiplexer.transport.directory().find(self.index, to.key());
+        let contexts = peer.map(|peer| self.with_scope(|scope, _| close::cancel(scope, peer, is_chosen)));
+        self.send_queued();
+        contexts.unwrap_or_default()
+    }
+
+    /// Whether a peer has ever asked to read, write or update a region.
+    pub fn is_target_of_rma(&mut self) -> bool {
+        active::state(self.state()).is_target_of_rma
+    }
+
+    /// Returns true if a peer has changed some region since the last call.
+    pub fn take_news_of_writes(&mut self) -> bool {
+        std::mem::take(&mut active::state(self.state()).was_written)
     }
 
     /// Gives `handle` the messages that have come, in place, unless events are waiting, which come first.
@@ -324,9 +388,7 @@ impl<T: Transport> EndpointMut<'_, T> {
         if !(has_news | self.multiplexer.run_scheduled(self.shared, Occasion::Poll)) {
             return Polled { messages: 0, has_events: false };
         }
-        let Some(active) = &mut self.state().active else { return Polled { messages, has_events: false } };
-        active.was_in_use |= messages > 0;
-        Polled { messages, has_events: !active.events.is_empty() }
+        Polled { messages, has_events: self.has_events() }
     }
 
     #[inline(always)]

@@ -15,6 +15,7 @@ use crate::transport::name::Name;
 use super::address_vector::AddressTable;
 use super::endpoint::{AddressVectorHandle, Endpoint, EndpointConfig, EndpointHandle, SharedReceivesHandle};
 use super::endpoint_mut::EndpointMut;
+use super::lease::RegionSource;
 use super::multiplexer::{Multiplexer, Shared};
 use super::pressure::{self, Presence, ProgressModel};
 use super::regions::RegionOptions;
@@ -221,6 +222,11 @@ impl<T: Transport> Engine<T> {
         self.shared.resources.regions.insert(key, options)
     }
 
+    /// Lets peers reach the regions of `source` too.
+    pub(crate) fn share_regions(&mut self, source: Box<dyn RegionSource>) {
+        self.shared.resources.regions.source = Some(source);
+    }
+
     /// No peer touches the region any more, once [`Self::is_revoking`] is false.
     pub fn deregister(&mut self, key: u64) {
         self.withdraw_from_bulk(key);
@@ -243,10 +249,11 @@ impl<T: Transport> Engine<T> {
     }
 
     fn withdraw_from_bulk(&mut self, key: u64) {
+        let is_message = self.shared.resources.regions.is_message(key);
         for (_, multiplexer) in &mut self.multiplexers {
             for peer in multiplexer.channels.peers_with_bulk() {
                 let (bulk, in_flight) = multiplexer.channels.schedule_bulk(peer);
-                bulk.withdraw_region(key, in_flight);
+                bulk.withdraw_region(key, is_message, in_flight);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What waits for the application of an endpoint that carries active messages.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use crate::error::Failure;
@@ -11,20 +11,9 @@ use crate::transport::name::PeerKey;
 #[derive(Debug)]
 pub enum Event {
     /// A message came while the application was not polling.
-    Message {
-        handler: u8,
-        bytes: Vec<u8>,
-    },
-    Flushed {
-        token: usize,
-        failure: Option<Failure>,
-    },
+    Message { handler: u8, bytes: Vec<u8> },
     /// Nothing more may be sent to the peer, since a new session would hide what this one has lost.
-    Down {
-        key: PeerKey,
-        failure: Failure,
-        has_spoken: bool,
-    },
+    Down { key: PeerKey, failure: Failure, has_spoken: bool },
 }
 
 #[derive(Debug)]
@@ -42,8 +31,12 @@ pub(super) struct ActiveState {
     pub unseen_downs: usize,
     /// It fires when there is an event, or a peer has become clear.
     pub signal: Arc<Signal>,
-    /// The application has taken a message or an event in the last second.
-    pub was_in_use: bool,
+    /// A peer has asked to read, write or update some memory.
+    pub is_target_of_rma: bool,
+    /// A peer has written or updated memory since the application last asked.
+    pub was_written: bool,
+    /// These sessions have had reads or writes since the last fence that later ones might overtake.
+    pub unfenced: BTreeSet<Peer>,
     /// A payload that cannot be written into the path's memory is written here first.
     pub scratch: Box<[u8]>,
 }
@@ -54,7 +47,9 @@ impl ActiveState {
             events: VecDeque::new(),
             unseen_downs: 0,
             signal,
-            was_in_use: false,
+            is_target_of_rma: false,
+            was_written: false,
+            unfenced: BTreeSet::new(),
             scratch: vec![0; MAX_PAYLOAD].into(),
         }
     }
@@ -62,6 +57,21 @@ impl ActiveState {
     pub(super) fn push(&mut self, event: Event, sender: Option<Peer>) {
         self.unseen_downs += usize::from(matches!(event, Event::Down { .. }));
         self.events.push_back(QueuedEvent { event, sender });
+        self.signal.notify();
+    }
+
+    /// The first request wakes the application, which may then prefer to poll.
+    #[inline]
+    pub(super) fn note_request(&mut self) {
+        if !self.is_target_of_rma {
+            self.is_target_of_rma = true;
+            self.signal.notify();
+        }
+    }
+
+    /// The application may be asleep until the memory changes.
+    pub(super) fn note_write(&mut self) {
+        self.was_written = true;
         self.signal.notify();
     }
 

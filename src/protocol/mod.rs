@@ -8,14 +8,14 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | Terms | `limits`, `frame`, `request` |
+//! | Terms | `limits`, `frame`, `request`, `lease` |
 //! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events` |
 //! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange` and `offload`, `channel` |
 //! | One endpoint's state | `budget`, `endpoint` |
 //! | Common steps | `writer`, `unexpected`, `report`, `response` |
 //! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}` |
 //! | Sending what is queued, and joining what comes in parts | `scheduler`, `reassembly` |
-//! | Posting | `transmit`, `receive`, `collective/exchange` |
+//! | Posting | `transmit`, `receive`, `one_sided`, `collective/exchange` |
 //! | Work on a whole endpoint | `sessions`, `pressure`, `liveness`, `close`, `snapshot` |
 //! | The way in | `dispatch`, `multiplexer`, `endpoint_mut`, `shared_receives`, `engine` |
 
@@ -38,10 +38,12 @@ mod engine;
 mod events;
 mod frame;
 mod in_flight;
+mod lease;
 mod limits;
 mod liveness;
 mod matching;
 mod multiplexer;
+mod one_sided;
 mod operations;
 mod peers;
 mod pressure;
@@ -61,7 +63,7 @@ mod transmit;
 mod unexpected;
 mod writer;
 
-pub use active::{Destination, Flush};
+pub use active::Destination;
 pub use address_vector::{AddressChange, AddressChanges};
 pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths};
 pub use collective::groups::{GroupHandle, OnJoined};
@@ -73,7 +75,10 @@ pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;
 pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
+pub use lease::Lifetime;
+pub(crate) use lease::{Lease, RegionSource, SharedRegion};
 pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT, Throttle};
+pub use one_sided::{Flush, Update};
 pub use pressure::ProgressModel;
 pub use regions::RegionOptions;
 pub use request::{

@@ -13,7 +13,7 @@ use super::dispatch::{Dispatcher, HandlerDispatcher};
 use super::endpoint::{Endpoint, Resources, Scope};
 use super::pressure::ProgressModel;
 use super::scheduler::{self, Occasion};
-use super::{active, collective, liveness, pressure};
+use super::{collective, liveness, pressure};
 
 /// A sender that never polls would never hear a throttle, so it is made to after this many bytes.
 const BYTES_BETWEEN_POLLS: usize = 256 << 10;
@@ -82,11 +82,16 @@ impl<T: Transport> Multiplexer<T> {
         let mut dispatcher =
             Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         let has_worked = self.transport.poll(&mut dispatcher) | self.run_scheduled(shared, Occasion::Poll);
+        self.count_poll();
+        has_worked
+    }
+
+    #[inline(always)]
+    fn count_poll(&mut self) {
         self.polls = self.polls.wrapping_add(1);
         if self.polls.is_multiple_of(POLLS_PER_REMINDER) {
             self.remind_peers();
         }
-        has_worked
     }
 
     /// Has the transport call on the peers that owe an answer, in case their applications are not polling. Returns true if
@@ -100,6 +105,7 @@ impl<T: Transport> Multiplexer<T> {
     #[inline(always)]
     pub(super) fn poll_into(&mut self, shared: &mut Shared, handle: impl FnMut(u8, Span<'_>)) -> bool {
         self.bytes_since_poll = 0;
+        self.count_poll();
         let others = Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
         self.transport.poll(&mut HandlerDispatcher { others, handle })
     }
@@ -186,7 +192,6 @@ impl<T: Transport> Multiplexer<T> {
         self.for_each_endpoint(shared, |scope, transport| {
             liveness::collect_awaited(scope, transport, &mut awaited);
             pressure::on_second(scope, transport.directory(), model);
-            active::on_second(scope.endpoint);
         });
         self.transport.check_liveness(awaited);
     }

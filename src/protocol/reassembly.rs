@@ -52,18 +52,20 @@ pub(super) fn place_continuation(
     let InFlight { arriving: slot, operations, .. } = scope.channels.in_flight(from.peer);
     let arriving = slot.as_mut().ok_or(NEVER_BEGUN)?;
     let offset = arriving.received as usize;
+    let mut range = None;
     let room = match &arriving.kind {
         ArrivingKind::Matched(id) => operations.incoming(*id).receive.buffer.room_at(offset),
-        ArrivingKind::Write { header, refusal: None } => scope
-            .endpoint
-            .open_region(&mut scope.resources.regions, header, Access::WRITE)
-            .map_or(SpanMut::EMPTY, |range| range.memory.room_at(range.offset + offset)),
+        ArrivingKind::Write { header, refusal: None } => {
+            range = scope.endpoint.open_region(&mut scope.resources.regions, header, Access::WRITE).ok();
+            range.as_mut().map_or(SpanMut::EMPTY, |range| range.memory.room_at(range.offset + offset))
+        }
         _ => SpanMut::EMPTY,
     };
     if room.is_empty() {
         return Ok(None);
     }
     let len = fill(room.take((arriving.len - arriving.received) as usize));
+    drop(range);
     arriving.received += len as u64;
     if let Some(whole) = slot.take_if(|arriving| arriving.received == arriving.len) {
         complete(scope, from, whole.kind)?;

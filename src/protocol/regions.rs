@@ -4,13 +4,14 @@ use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
-use crate::bulk::{Access, Bulk, MOST_ROUTES, RegionScope, Registration};
+use crate::bulk::{Access, Bulk, MOST_ROUTES, RegionScope, Registration, Usage};
 use crate::completion::{Counter, Outcome};
 use crate::error::{Error, Result};
 use crate::sys::buffer::{Buffer, CudaError};
 use crate::transport::secret::SecretTag;
 
 use super::frame::{Refusal, RmaHeader};
+use super::lease::{Held, Lease, Lifetime, RegionSource, SharedRegion};
 
 /// What an application registers.
 #[derive(Debug)]
@@ -35,6 +36,8 @@ pub(crate) struct Region {
     /// Peers may get a key to all of it, and so reach it without this side's help.
     pub may_have_key: bool,
     pub keeps_its_pages: bool,
+    /// Only a [`SharedRegion`] has one.
+    lease: Option<Arc<Lease>>,
     /// It is made when the bulk layer first registers any of the region.
     scope: Option<Box<dyn RegionScope>>,
     registrations: Vec<WholeRegistration>,
@@ -57,13 +60,46 @@ impl std::fmt::Debug for Region {
 }
 
 impl Region {
+    fn new(options: RegionOptions, lease: Option<Arc<Lease>>) -> Self {
+        let RegionOptions { memory, base, access, auth_key, keeps_its_pages } = options;
+        Self {
+            may_have_key: memory.whole().is_some_and(|whole| !whole.is_empty()),
+            keeps_its_pages,
+            memory,
+            base,
+            access,
+            auth_key,
+            counter: None,
+            lease,
+            scope: None,
+            registrations: Vec::new(),
+        }
+    }
+
     fn admits(&self, auth_key: SecretTag) -> bool {
         self.auth_key.is_none_or(|own| own == auth_key)
     }
 
-    /// Returns the id of its [`RegionScope`].
-    pub(crate) fn scope(&mut self, bulk: &dyn Bulk) -> u64 {
-        self.scope.get_or_insert_with(|| bulk.new_region_scope()).id()
+    /// Whether its lifetime is [`Lifetime::OneMessage`].
+    pub(crate) fn is_message(&self) -> bool {
+        self.lease.is_some() && !self.keeps_its_pages
+    }
+
+    /// Returns the id of its [`RegionScope`], unless the region has just been closed.
+    fn scope(&mut self, bulk: &dyn Bulk) -> Option<u64> {
+        self.may_lend().then(|| self.scope.get_or_insert_with(|| bulk.new_region_scope()).id())
+    }
+
+    fn may_lend(&self) -> bool {
+        self.lease.as_deref().is_none_or(Lease::lend)
+    }
+
+    /// Says how the bulk layer is to register a part of it, unless the region has just been closed.
+    pub(crate) fn usage(&mut self, bulk: &dyn Bulk, access: Access) -> Option<Usage> {
+        if self.is_message() && access == Access::READ {
+            return self.may_lend().then_some(Usage::Send);
+        }
+        Some(Usage::Region { scope: self.scope(bulk)?, access })
     }
 
     /// Registers the whole region. The peers that the same adapters serve with the same access share the registration.
@@ -73,7 +109,7 @@ impl Region {
         let existing =
             self.registrations.iter().find(|whole| whole.access == access && whole.domains == domains);
         existing.and_then(|whole| whole.registration.upgrade()).or_else(|| {
-            let scope = self.scope(bulk);
+            let scope = self.scope(bulk)?;
             let registration = Arc::new(bulk.register_region(&self.memory, scope, access)?);
             self.registrations.push(WholeRegistration {
                 access,
@@ -91,6 +127,7 @@ pub(crate) struct RegionRange<'a> {
     pub offset: usize,
     /// A write to it must be followed by [`Regions::count_write`].
     pub is_counted: bool,
+    pub _held: Option<Held<'a>>,
 }
 
 /// The regions of a domain, by their keys. A transfer under way looks its region up for every frame, so none touches
@@ -98,23 +135,30 @@ pub(crate) struct RegionRange<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
     by_key: HashMap<u64, Region>,
+    pub source: Option<Box<dyn RegionSource>>,
 }
 
 impl Regions {
     pub(crate) fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
-        let RegionOptions { memory, base, access, auth_key, keeps_its_pages } = options;
-        let region = Region {
-            may_have_key: memory.whole().is_some_and(|whole| !whole.is_empty()),
-            keeps_its_pages,
-            memory,
-            base,
-            access,
-            auth_key,
-            counter: None,
-            scope: None,
-            registrations: Vec::new(),
-        };
-        self.by_key.try_insert(key, region).map(drop).map_err(|_| Error::KeyInUse(key))
+        self.by_key.try_insert(key, Region::new(options, None)).map(drop).map_err(|_| Error::KeyInUse(key))
+    }
+
+    /// Takes a region from the source, unless it is here already. Call this for each request that names one.
+    #[inline]
+    pub(crate) fn adopt(&mut self, key: u64) {
+        if let Some(source) = &self.source
+            && !self.by_key.contains_key(&key)
+            && let Some(SharedRegion { memory, lifetime, lease }) = source.adopt(key)
+        {
+            let (base, keeps_its_pages) = (memory.address(), lifetime == Lifetime::Lasting);
+            let options =
+                RegionOptions { memory, base, access: Access::all(), auth_key: None, keeps_its_pages };
+            self.by_key.insert(key, Region::new(options, Some(lease)));
+        }
+    }
+
+    pub(crate) fn is_message(&self, key: u64) -> bool {
+        self.by_key.get(&key).is_some_and(Region::is_message)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -164,12 +208,14 @@ impl Regions {
         if !region.access.contains(access) || !region.admits(auth_key) {
             return Err(Refusal::Forbidden);
         }
+        let _held =
+            region.lease.as_deref().map(|lease| lease.hold().ok_or(Refusal::UnknownKey)).transpose()?;
         let offset = header.remote.address.checked_sub(region.base).ok_or(Refusal::OutOfBounds)?;
         match offset.checked_add(header.len) {
             Some(end) if end <= region.memory.len() as u64 => {
                 region.memory.relocate().map_err(|error| region_failed(&error))?;
                 let is_counted = region.counter.is_some();
-                Ok(RegionRange { memory: &mut region.memory, offset: offset as usize, is_counted })
+                Ok(RegionRange { memory: &mut region.memory, offset: offset as usize, is_counted, _held })
             }
             _ => Err(Refusal::OutOfBounds),
         }

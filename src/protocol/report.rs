@@ -9,11 +9,10 @@ use crate::transport::name::PeerKey;
 
 use super::completions::{Redirect, Resolved, Side};
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
-use super::events::Event;
 use super::frame::RmaHeader;
 use super::matching::message::{Envelope, MatchedReceive};
 use super::operations::Operation;
-use super::request::{Receive, Request, RequestKind};
+use super::request::{Receive, Request};
 
 /// Reports an operation that has been taken from its table.
 #[inline(always)]
@@ -48,31 +47,18 @@ pub(super) fn request_succeeded(endpoint: &mut Endpoint, mut request: Request) {
     if let Err(error) = request.buffer.settle() {
         return endpoint.completions.transmit_failed(request.completion, &device_failure(&error));
     }
-    match request.kind {
-        RequestKind::Flush => flush_ended(endpoint, request.completion.context, None),
-        _ => endpoint.completions.transmit_succeeded(request.completion),
-    }
+    endpoint.completions.transmit_succeeded(request.completion);
 }
 
 pub(super) fn request_failed(endpoint: &mut Endpoint, request: Request, failure: &Failure) {
     // A device may still be copying it.
     drop(request.buffer);
-    match request.kind {
-        RequestKind::Flush => flush_ended(endpoint, request.completion.context, Some(failure.clone())),
-        _ => endpoint.completions.transmit_failed(request.completion, failure),
-    }
+    endpoint.completions.transmit_failed(request.completion, failure);
 }
 
 #[cold]
 pub(super) fn device_failure(error: &CudaError) -> Failure {
     Failure::new(Fault::Device, format!("cannot copy device memory: {error}"))
-}
-
-#[cold]
-fn flush_ended(endpoint: &mut Endpoint, token: u64, failure: Option<Failure>) {
-    if let Some(active) = &mut endpoint.active {
-        active.push(Event::Flushed { token: token as usize, failure }, None);
-    }
 }
 
 /// Returns the address that a completion shows for its sender.
@@ -201,6 +187,11 @@ pub(super) fn remote_access(
     event: Flags,
     header: &RmaHeader,
 ) -> Result<(), Violation> {
+    if let Some(active) = &mut scope.endpoint.active
+        && event != Flags::RMA | Flags::REMOTE_READ
+    {
+        active.note_write();
+    }
     if let Some(data) = header.data {
         let source = source(scope.endpoint, scope.resources, from.key);
         let completion =

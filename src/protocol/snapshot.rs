@@ -147,7 +147,7 @@ fn list_unexpected(scope: &Scope<'_>, limit: usize) -> OperationList {
             bytes: Some(bytes.len() as u64),
             ..stat::Operation::new(Kind::Active, Wait::Poll)
         }),
-        Event::Flushed { .. } | Event::Down { .. } => None,
+        Event::Down { .. } => None,
     });
     Listing::merge(queued.chain([Listing::of(claimed, limit), Listing::of(active, limit)]), limit)
 }

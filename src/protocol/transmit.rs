@@ -72,6 +72,13 @@ pub(super) fn enqueue<T: Transport>(
             request.completion.flags -= Flags::MATCH_COMPLETE;
         }
     }
+    queue(scope, transport, peer, request);
+    Ok(Some(peer))
+}
+
+/// Puts a request into the queue of a session, and gives that a turn.
+#[inline(always)]
+pub(super) fn queue<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, peer: Peer, request: Request) {
     let is_copy = request.buffer.is_owned();
     scope.channels.push_request(peer, request);
     let channel = scope.channels.get(peer);
@@ -80,7 +87,6 @@ pub(super) fn enqueue<T: Transport>(
         // The application owes no poll to an operation that has its own copy.
         transport.wake_helper_soon();
     }
-    Ok(Some(peer))
 }
 
 /// Finds the session with the peer at an address, and starts one if there has been none.

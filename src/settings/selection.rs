@@ -34,6 +34,11 @@ pub struct NamePattern {
 }
 
 impl NamePattern {
+    /// Returns the pattern that only this name matches.
+    pub fn exactly(name: &str) -> Self {
+        Self { text: name.to_lowercase(), reach: Reach::Whole }
+    }
+
     pub(super) fn parse(text: &str, reach: Reach) -> Option<Self> {
         let start = text.trim_end_matches('*');
         // A list such as `!docker0,lo` was meant to exclude, and must not select `lo`.
@@ -62,9 +67,9 @@ pub enum InterfaceChoice {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceChoice {
-    pub(super) pattern: NamePattern,
+    pub pattern: NamePattern,
     /// This is `None` for all of the device's ports.
-    pub(super) port: Option<u8>,
+    pub port: Option<u8>,
 }
 
 /// Takes `mark` from the front of the first item, or of every item, and returns whether it was there. It returns `None`

@@ -77,6 +77,11 @@ impl Buffer {
         unsafe { Self::lent_pieces(pieces.map(|cells| (cells.as_ptr().cast_mut().cast(), cells.len()))) }
     }
 
+    /// Returns another buffer for the same lent piece. It must be out of use by the time that this one is dropped.
+    pub(crate) fn lend_again(&self) -> Option<Self> {
+        if let Memory::Plain(piece) = self.0 { Some(Self(Memory::Plain(piece))) } else { None }
+    }
+
     pub fn owned(bytes: Vec<u8>) -> Self {
         Self(Memory::Owned(bytes.into()))
     }

@@ -88,7 +88,15 @@ pub trait Payload {
         let len = self.write((&mut *scratch).into());
         scratch[..len].into()
     }
+
+    /// May be called in place of [`Self::write`], to have `copy` write each of its pieces.
+    fn write_by(&mut self, room: SpanMut<'_>, scratch: &mut [u8], copy: CopyInto) -> usize {
+        copy(room, self.staged(scratch))
+    }
 }
+
+/// Copies as many of the bytes as fit, and returns how many.
+type CopyInto = fn(SpanMut<'_>, Span<'_>) -> usize;
 
 impl Payload for Span<'_> {
     #[inline(always)]
@@ -130,6 +138,36 @@ impl<F: FnMut(SpanMut<'_>) -> usize> Payload for Packed<F> {
     #[inline(always)]
     fn write(&mut self, room: SpanMut<'_>) -> usize {
         (self.pack)(room).min(self.max_len)
+    }
+}
+
+/// A payload that lies in several pieces.
+pub struct Gathered<I> {
+    len: usize,
+    pieces: I,
+}
+
+impl<'a, I: Iterator<Item = Span<'a>> + Clone> Gathered<I> {
+    #[inline(always)]
+    pub fn new(pieces: I) -> Self {
+        Self { len: pieces.clone().fold(0, |len: usize, piece| len.saturating_add(piece.len())), pieces }
+    }
+}
+
+impl<'a, I: Iterator<Item = Span<'a>> + Clone> Payload for Gathered<I> {
+    #[inline(always)]
+    fn most(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn write(&mut self, room: SpanMut<'_>) -> usize {
+        self.write_by(room, &mut [], |mut room, piece| room.fill(piece))
+    }
+
+    #[inline(always)]
+    fn write_by(&mut self, mut room: SpanMut<'_>, _: &mut [u8], copy: CopyInto) -> usize {
+        self.pieces.clone().fold(0, |done, piece| done + copy(room.reborrow().skip(done), piece))
     }
 }
 

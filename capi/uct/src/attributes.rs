@@ -1,74 +1,133 @@
 //! What an interface tells UCX about itself, and about which peers it reaches.
 
-use std::ffi::{CString, c_int};
+use std::ffi::c_int;
 use std::ptr::from_ref;
 
-use rsfab::api::MAX_PAYLOAD;
+use rsfab::api::{INJECT_LIMIT, MAX_PAYLOAD};
 use rsfab::error::catch_panic;
 
 use crate::abi::*;
-use crate::device::{Address, DEVICE_ADDRESS_LEN, Device, INCOMPLETE_ADDRESS, INTERFACE_ADDRESS_LEN};
+use crate::address::{Address, DEVICE_ADDRESS_LEN, INCOMPLETE_ADDRESS, INTERFACE_ADDRESS_LEN};
+use crate::device::Device;
 use crate::endpoint::Endpoint;
-use crate::interface::{Interface, guard};
-use crate::ucx::{Version, ucx};
+use crate::estimate::Estimate;
+use crate::interface::{Iface, guard};
+use crate::ucx::ucx;
 
-pub(crate) unsafe extern "C" fn query(interface: &Interface, attributes: *mut IfaceAttr) -> Status {
+/// UCP never passes more.
+const MOST_PIECES: usize = 16;
+const LONGEST_HEADER: usize = 256;
+
+/// An interface as UCX sees it.
+#[derive(Clone, Debug)]
+pub(crate) struct Profile {
+    pub device: Device,
+    pub address: Address,
+    pub estimate: Estimate,
+}
+
+fn offer_rma(caps: &mut IfaceCaps) {
+    let both = || RmaCaps {
+        max_bcopy: MAX_PAYLOAD,
+        max_zcopy: usize::MAX,
+        opt_zcopy_align: 1,
+        align_mtu: 1,
+        max_iov: MOST_PIECES,
+        ..RmaCaps::default()
+    };
+    (caps.put, caps.get) = (RmaCaps { max_short: INJECT_LIMIT, ..both() }, both());
+    let op_flags = 1 << ATOMIC_OP_ADD | 1 << ATOMIC_OP_AND | 1 << ATOMIC_OP_OR | 1 << ATOMIC_OP_XOR;
+    let atomics = AtomicCaps { op_flags, fop_flags: op_flags | 1 << ATOMIC_OP_SWAP | 1 << ATOMIC_OP_CSWAP };
+    (caps.atomic32, caps.atomic64) = (atomics, atomics);
+    caps.flags |= IFACE_FLAG_PUT_SHORT
+        | IFACE_FLAG_PUT_BCOPY
+        | IFACE_FLAG_PUT_ZCOPY
+        | IFACE_FLAG_GET_BCOPY
+        | IFACE_FLAG_GET_ZCOPY
+        | IFACE_FLAG_ATOMIC_CPU;
+}
+
+pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut IfaceAttr) -> Status {
     guard(|| {
         // SAFETY: the base function fills all of the structure.
         let attributes = unsafe {
             (ucx().base_iface_query)(from_ref(interface).cast(), attributes);
             &mut *attributes
         };
-        let is_network = interface.device == Device::Network;
-        attributes.cap.am.max_short = MAX_PAYLOAD;
-        attributes.cap.am.max_bcopy = MAX_PAYLOAD;
-        attributes.cap.am.max_iov = usize::MAX;
-        attributes.cap.am.opt_zcopy_align = 1;
-        attributes.cap.am.align_mtu = 1;
+        let Profile { device, estimate, .. } = interface.profile();
+        let is_network = *device != Device::Memory;
+        attributes.cap.am = AmCaps {
+            max_short: MAX_PAYLOAD,
+            max_bcopy: MAX_PAYLOAD,
+            min_zcopy: 0,
+            max_zcopy: MAX_PAYLOAD,
+            opt_zcopy_align: 1,
+            align_mtu: 1,
+            max_hdr: LONGEST_HEADER,
+            max_iov: MOST_PIECES,
+        };
         attributes.cap.flags = IFACE_FLAG_AM_SHORT
             | IFACE_FLAG_AM_BCOPY
+            | IFACE_FLAG_AM_ZCOPY
             | IFACE_FLAG_PENDING
             | IFACE_FLAG_ERRHANDLE_PEER_FAILURE
             | IFACE_FLAG_CONNECT_TO_IFACE
             | IFACE_FLAG_CB_SYNC;
-        if is_network && matches!(ucx().version, Version::V1_22(_)) {
+        if I::HAS_RMA {
+            offer_rma(&mut attributes.cap);
+        }
+        if is_network && ucx().version >= since::INTER_NODE {
             attributes.cap.flags |= IFACE_FLAG_INTER_NODE;
         }
         attributes.cap.event_flags = IFACE_FLAG_EVENT_SEND_COMP | IFACE_FLAG_EVENT_RECV | IFACE_FLAG_EVENT_FD;
         attributes.device_addr_len = DEVICE_ADDRESS_LEN;
         attributes.iface_addr_len = INTERFACE_ADDRESS_LEN;
-        attributes.overhead = interface.estimate.overhead;
-        attributes.latency = LinearFunc { c: interface.estimate.latency, m: 0. };
+        attributes.overhead = estimate.overhead;
+        attributes.latency = LinearFunc { c: estimate.latency, m: 0. };
         // A host's ranks share its link, whereas each copies with its own core.
         if is_network {
-            attributes.bandwidth.shared = interface.estimate.bandwidth;
+            attributes.bandwidth.shared = estimate.bandwidth;
         } else {
-            attributes.bandwidth.dedicated = interface.estimate.bandwidth;
+            attributes.bandwidth.dedicated = estimate.bandwidth;
         }
         Ok(OK)
     })
 }
 
-pub(crate) unsafe extern "C" fn device_address(interface: &Interface, room: *mut u8) -> Status {
+pub(crate) unsafe extern "C" fn estimate<I: Iface>(interface: &I, attributes: *mut PerfAttr) -> Status {
+    const FIELDS: u64 = PERF_ATTR_FIELD_OPERATION | PERF_ATTR_FIELD_SEND_PRE_OVERHEAD;
+    // SAFETY: UCX passes its `uct_perf_attr_t`, whose mask says which fields are in use.
+    guard(|| unsafe {
+        let status = (ucx().estimate_perf)(from_ref(interface).cast(), attributes);
+        if (*attributes).field_mask & FIELDS == FIELDS {
+            (*attributes).send_pre_overhead =
+                interface.profile().estimate.overhead_of((*attributes).operation);
+        }
+        Ok(status)
+    })
+}
+
+pub(crate) unsafe extern "C" fn device_address<I: Iface>(interface: &I, room: *mut u8) -> Status {
     // SAFETY: UCX gives the room that `query` asked for.
-    unsafe { room.copy_from(interface.address.device_part().as_ptr(), DEVICE_ADDRESS_LEN) };
+    unsafe { room.copy_from(interface.profile().address.device_part().as_ptr(), DEVICE_ADDRESS_LEN) };
     OK
 }
 
-pub(crate) unsafe extern "C" fn interface_address(interface: &Interface, room: *mut u8) -> Status {
+pub(crate) unsafe extern "C" fn interface_address<I: Iface>(interface: &I, room: *mut u8) -> Status {
     // SAFETY: UCX gives the room that `query` asked for.
-    unsafe { room.copy_from(interface.address.interface_part().as_ptr(), INTERFACE_ADDRESS_LEN) };
+    unsafe { room.copy_from(interface.profile().address.interface_part().as_ptr(), INTERFACE_ADDRESS_LEN) };
     OK
 }
 
-pub(crate) unsafe extern "C" fn is_reachable(
-    interface: &Interface,
+pub(crate) unsafe extern "C" fn is_reachable<I: Iface>(
+    interface: &I,
     device: *const u8,
     own: *const u8,
 ) -> c_int {
+    let profile = interface.profile();
     // SAFETY: UCP passes only the addresses of transports of the same name.
     let peer = || unsafe { Address::read(device, own) };
-    catch_panic(false, || peer().and_then(|peer| interface.address.reaches(interface.device, &peer)).is_ok())
+    catch_panic(false, || peer().and_then(|peer| profile.address.reaches(&profile.device, &peer)).is_ok())
         .into()
 }
 
@@ -82,25 +141,31 @@ unsafe fn address_in(peer: &PeerAddresses) -> Result<Address, String> {
     unsafe { Address::read(peer.device_addr, peer.iface_addr) }
 }
 
-/// As [`is_reachable`], for UCX 1.22, which also takes the reason for a refusal.
-pub(crate) unsafe extern "C" fn is_reachable_v2(
-    interface: &Interface,
+/// As [`is_reachable`], for the versions that also take the reason for a refusal.
+pub(crate) unsafe extern "C" fn is_reachable_v2<I: Iface>(
+    interface: &I,
     params: *const ReachableParams,
 ) -> c_int {
-    // SAFETY: the mask says which fields are set, and the format takes one string.
+    let Profile { device, address, .. } = interface.profile();
+    // SAFETY: the mask says which fields are set, and the reason is cut to fit its room.
     catch_panic(0, || unsafe {
-        let wants_same_host = (*params).peer.field_mask & REACHABLE_FIELD_SCOPE != 0
-            && (*params).scope == REACHABILITY_SCOPE_DEVICE;
+        let mask = (*params).peer.field_mask;
+        let wants_same_host =
+            mask & IFACE_IS_REACHABLE_FIELD_SCOPE != 0 && (*params).scope == IFACE_REACHABILITY_SCOPE_DEVICE;
         let verdict = address_in(&(*params).peer).and_then(|peer| {
-            if wants_same_host && !peer.name.shares_host_with(&interface.address.name) {
+            if wants_same_host && !peer.name.shares_host_with(&address.name) {
                 return Err("on another host".into());
             }
-            interface.address.reaches(interface.device, &peer)
+            address.reaches(device, &peer)
         });
         let Err(reason) = verdict else { return 1 };
-        if let Version::V1_22(exports) = &ucx().version {
-            let reason = CString::new(reason).unwrap_or_default();
-            (exports.fill_info_string)(params, c"%s".as_ptr(), reason.as_ptr());
+        if mask & REACHABLE_FIELD_INFO == REACHABLE_FIELD_INFO
+            && !(*params).info_string.is_null()
+            && let Some(room) = (*params).info_string_length.checked_sub(1)
+        {
+            let len = reason.len().min(room);
+            (*params).info_string.copy_from(reason.as_ptr(), len);
+            (*params).info_string.add(len).write(0);
         }
         0
     })

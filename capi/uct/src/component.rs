@@ -1,6 +1,6 @@
-//! Registers the transport with UCX, in either of two ways, and gives it a memory domain that registers nothing.
+//! Registers the transport with UCX, in either of two ways, and lists its devices.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ffi::{CStr, c_uint, c_void};
 use std::ptr::null;
 use std::sync::{Once, OnceLock};
 
@@ -9,9 +9,9 @@ use rsfab::logging::{self, Logger};
 use rsfab::settings::{Request, Settings, in_environment};
 
 use crate::abi::*;
-use crate::device::Device;
-use crate::interface;
-use crate::ucx::{Library, Ucx, Version, ucx};
+use crate::memory::MemoryDomain;
+use crate::ucx::{Library, Ucx, ucx};
+use crate::{memory, opening};
 
 const NAME: &str = "rsfab";
 
@@ -23,14 +23,14 @@ static LOGGER: Logger = Logger {
     },
 };
 
-/// UCX 1.22 calls this in each plugin that it finds in `UCX_PLUGIN_PATH`.
+/// From 1.22, UCX calls this in each plugin that it finds in `UCX_PLUGIN_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_module_global_init() -> Status {
     register_if_asked();
     OK
 }
 
-/// Under `LD_PRELOAD` this takes the place of libuct's function, which is the way into UCX 1.13. A constructor would
+/// Under `LD_PRELOAD` this takes the place of libuct's function, which is the way into older versions. A constructor would
 /// not do, since it would run before Open MPI 4 has loaded UCX.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn uct_query_components(components: *mut c_void, count: *mut c_uint) -> Status {
@@ -55,10 +55,7 @@ fn register_if_asked() {
         catch_panic((), || {
             LOGGER.install();
             match Ucx::accept() {
-                Ok(ucx) => match ucx.version {
-                    Version::V1_13 => register::<V1_13>(ucx),
-                    Version::V1_22(_) => register::<V1_22>(ucx),
-                },
+                Ok(ucx) => with_layout!(ucx.version, L => register::<L>(ucx)),
                 Err(reason) => log::warn!("{reason}. UCX goes on without the rsfab transport"),
             }
         })
@@ -88,12 +85,12 @@ fn register<L: Layout>(ucx: &Ucx) {
     let component = Box::into_raw(Box::new(Component {
         name: padded(NAME),
         query_md_resources,
-        md_open: open_md,
+        md_open: memory::open,
         cm_open: unsupported,
-        rkey_unpack: unsupported,
+        rkey_unpack: memory::key_unpacker(ucx.version),
         rkey_ptr: unsupported,
-        rkey_release: unsupported,
-        rkey_compare: L::rkey_compare(unsupported),
+        rkey_release: ucx.return_success,
+        rkey_compare: L::rkey_compare(memory::compare_keys),
         md_config: entry(c"rsfab memory domain", c"RSFAB_", ucx.md_config_table, 1),
         cm_config: entry(c"", c"", null(), 0),
         tl_list: ListLink::UNLINKED,
@@ -101,10 +98,10 @@ fn register<L: Layout>(ucx: &Ucx) {
         flags: 0,
         md_vfs_init: ucx.return_success,
     }));
-    let transport = Box::into_raw(Box::new(Tl {
+    let transport = Box::into_raw(Box::new(Tl::<L> {
         name: padded(NAME),
         query_devices,
-        iface_open: interface::open,
+        iface_open: opening::open,
         config: entry(c"rsfab transport", c"RSFAB_", ucx.iface_config_table, size_of::<IfaceConfig>()),
         list: ListLink::UNLINKED,
     }));
@@ -133,79 +130,18 @@ unsafe extern "C" fn query_md_resources(
     })
 }
 
-/// rsfab's `uct_md_t`, together with the table that it points to.
-#[repr(C)]
-struct MemoryDomain {
-    base: Md,
-    ops: MdOps,
-}
-
-unsafe extern "C" fn open_md(
-    component: *mut c_void,
-    _: *const c_char,
-    _: *const c_void,
-    opened: *mut *mut Md,
-) -> Status {
-    catch_panic(IO_ERROR, || {
-        let unsupported = ucx().return_unsupported;
-        let ops = MdOps {
-            close: close_md,
-            query: query_md,
-            mem_alloc: unsupported,
-            mem_free: unsupported,
-            mem_advise: unsupported,
-            mem_reg: unsupported,
-            mem_dereg: unsupported,
-            mem_query: unsupported,
-            mkey_pack: unsupported,
-            mem_attach: unsupported,
-            detect_memory_type: unsupported,
-            mem_elem_pack: unsupported,
-        };
-        let md = Box::into_raw(Box::new(MemoryDomain { base: Md { ops: null(), component }, ops }));
-        // SAFETY: the domain was just made, and UCX gives room for the handle.
-        unsafe {
-            (*md).base.ops = &raw const (*md).ops;
-            opened.write(md.cast());
-        }
-        OK
-    })
-}
-
-unsafe extern "C" fn close_md(md: *mut Md) {
-    // SAFETY: it came from `open_md`.
-    drop(unsafe { Box::from_raw(md.cast::<MemoryDomain>()) });
-}
-
-unsafe extern "C" fn query_md(_: *mut Md, attributes: *mut c_void) -> Status {
-    // SAFETY: UCX passes its own version's structure, which is what 1.22's base function takes.
-    catch_panic(IO_ERROR, || unsafe {
-        match &ucx().version {
-            Version::V1_13 => attributes.cast::<MdAttr>().write(MdAttr {
-                cap: MdCaps { access_mem_types: HOST_MEMORY, ..MdCaps::default() },
-                local_cpus: [u64::MAX; _],
-                ..MdAttr::default()
-            }),
-            Version::V1_22(exports) => {
-                let attributes = attributes.cast::<MdAttrV2>();
-                (exports.base_md_query)(attributes);
-                (*attributes).access_mem_types = HOST_MEMORY;
-            }
-        }
-        OK
-    })
-}
-
 unsafe extern "C" fn query_devices(
-    _: *mut Md,
+    md: *mut Md,
     found: *mut *mut DeviceResource,
     count: *mut c_uint,
 ) -> Status {
     catch_panic(IO_ERROR, || {
-        let Some(settings) = settings() else { return INVALID_PARAM };
-        let devices: Vec<DeviceResource> = Device::all_of(settings)
+        // SAFETY: UCX passes a domain of this component.
+        let devices: Vec<DeviceResource> = unsafe { MemoryDomain::of(md) }
+            .devices
+            .iter()
             .map(|device| DeviceResource {
-                name: padded(device.name()),
+                name: padded(&device.to_string()),
                 r#type: device.kind(),
                 sys_device: SYS_DEVICE_ID_UNKNOWN,
             })

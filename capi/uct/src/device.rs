@@ -1,133 +1,110 @@
-//! The two devices, and their addresses. UCP takes one estimate of speed for each, so shared memory and the network
-//! are kept apart; and on one host the network is then never polled.
+//! The transport's devices, and the settings that each stands for.
+//!
+//! UCP takes one estimate of speed for each device, so shared memory and the network are kept apart; and on one host the
+//! network is then never polled. The network cards are devices too, since programs and UCP itself ask for them by name.
 
 use std::ffi::c_uint;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
-use rsfab::api::{Description, Name};
-use rsfab::settings::{InterfaceChoice, Paths, Selection, Settings};
+use rsfab::api::host;
+use rsfab::settings::{DeviceChoice, InterfaceChoice, NamePattern, Paths, Selection, Settings};
 
 use crate::abi::{DEVICE_TYPE_NET, DEVICE_TYPE_SHM};
 
-/// A name's magic and version go in the device address, whose length is the same in every wire version. So a peer of
-/// another version is refused as such, whatever the length of its names.
-const NAME_IN_DEVICE: usize = 4;
-pub(crate) const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
-pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
+/// UCP has room for 64 devices of all its transports.
+const MOST_CARDS: usize = 32;
+/// `UCT_DEVICE_NAME_MAX` counts the final zero too.
+const LONGEST_NAME: usize = 31;
 
-pub(crate) const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
-
-/// What UCX lists as a device of the transport. Each has an interface of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What UCX lists as a device of the transport.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Device {
     Memory,
+    /// It stands for all the cards, among which rsfab chooses.
     Network,
+    /// An IP interface, such as `eth0`.
+    Ip(String),
+    /// A port of an RDMA adapter, such as `mlx5_0:1`.
+    Rdma {
+        adapter: String,
+        port: u8,
+    },
 }
 
-/// The speed by which UCP chooses among devices. Times are in seconds, and the bandwidth in bytes a second.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Estimate {
-    pub overhead: f64,
-    pub latency: f64,
-    pub bandwidth: f64,
+fn rdma_ports(settings: &Settings) -> impl Iterator<Item = Device> {
+    let adapters = if settings.paths.contains(Paths::VERBS) { host::verbs_device_names().ok() } else { None };
+    let allowed = adapters.into_iter().flatten().filter(|adapter| settings.verbs.allows(adapter, None));
+    allowed
+        .flat_map(|adapter| host::verbs_ports(&adapter).unwrap_or_default())
+        .filter(|port| port.is_active && settings.verbs.allows(&port.device, Some(port.number)))
+        .map(|port| Device::Rdma { adapter: port.device, port: port.number })
 }
 
 impl Device {
-    pub(crate) fn all_of(settings: &Settings) -> impl Iterator<Item = Self> {
-        [Self::Memory, Self::Network].into_iter().filter(|device| settings.paths.intersects(device.paths()))
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        if self == Self::Memory { "memory" } else { "network" }
-    }
-
-    pub(crate) fn kind(self) -> c_uint {
-        if self == Self::Memory { DEVICE_TYPE_SHM } else { DEVICE_TYPE_NET }
-    }
-
-    pub(crate) fn paths(self) -> Paths {
-        if self == Self::Memory { Paths::SHM } else { Paths::NETWORK }
-    }
-
-    /// Returns the settings for the device's port. UCP chooses a device from the addresses alone and never changes its
-    /// mind, so the memory device keeps UDP for the peers that turn out to share no memory.
-    pub(crate) fn settings(self, all: &Settings) -> Settings {
-        let fallback = if self == Self::Memory { Paths::UDP } else { Paths::empty() };
-        let own = Settings { paths: all.paths & (self.paths() | fallback), ..all.clone() };
-        if self == Self::Network || all.ports.is_none() {
-            return own;
+    /// [`Self::Network`] comes before the cards, so that UCP opens it first.
+    pub(crate) fn all_of(settings: &Settings) -> Vec<Self> {
+        let mut devices = Vec::from_iter(settings.paths.contains(Paths::SHM).then_some(Self::Memory));
+        if settings.paths.intersects(Paths::NETWORK) {
+            devices.push(Self::Network);
+            let interfaces = host::interface_names().unwrap_or_default().into_iter().map(Self::Ip);
+            let has_own_name = |card: &Self| {
+                let name = card.to_string();
+                name.len() <= LONGEST_NAME
+                    && [Self::Memory, Self::Network].iter().all(|own| own.to_string() != name)
+            };
+            devices.extend(rdma_ports(settings).chain(interfaces).filter(has_own_name).take(MOST_CARDS));
         }
-        // A firewall lets only a few ports through, so they are all left to the network device.
-        let loopback = InterfaceChoice::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
-        Settings { ports: None, interfaces: Selection::Only(vec![loopback]), ..own }
+        devices
     }
 
-    /// Shared memory and UDP are as `make bench` finds them, where a message costs two overheads and the latency.
-    /// Verbs has not been timed: it gets a usual latency for UD, and the port's rate up to what the copies allow.
-    pub(crate) fn estimate(self, description: &Description) -> Estimate {
-        match (self, description.verbs_gigabits) {
-            (Self::Memory, _) => Estimate { overhead: 10e-9, latency: 75e-9, bandwidth: 16e9 },
-            (Self::Network, None) => Estimate { overhead: 1.5e-6, latency: 3e-6, bandwidth: 2e9 },
-            (Self::Network, Some(gigabits)) => Estimate {
-                overhead: 150e-9,
-                latency: 1e-6,
-                bandwidth: (f64::from(gigabits.max(1)) * 1e9 / 8.).min(8e9),
-            },
+    pub(crate) fn kind(&self) -> c_uint {
+        if *self == Self::Memory { DEVICE_TYPE_SHM } else { DEVICE_TYPE_NET }
+    }
+
+    pub(crate) fn is_card(&self) -> bool {
+        matches!(self, Self::Ip(_) | Self::Rdma { .. })
+    }
+
+    /// Returns the settings for the device's port. A card narrows only what rsfab's own settings have left open.
+    pub(crate) fn settings(&self, all: &Settings) -> Settings {
+        let mut own = Settings { paths: all.paths & Paths::NETWORK, ..all.clone() };
+        match self {
+            Self::Memory => {
+                // UCP chooses a device from the addresses alone and never changes its mind. So UDP stays, for the peers
+                // that turn out to share no memory.
+                own.paths = all.paths - Paths::VERBS;
+                // A firewall lets only a few ports through, so they are all left to the other devices.
+                if own.ports.take().is_some() {
+                    let loopback = InterfaceChoice::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+                    own.interfaces = Selection::Only(vec![loopback]);
+                }
+            }
+            Self::Network => {}
+            Self::Ip(name) => {
+                if own.paths.contains(Paths::UDP) && own.verbs.devices.is_empty() {
+                    own.paths = Paths::UDP;
+                }
+                if !matches!(own.interfaces, Selection::Only(_)) {
+                    own.interfaces = Selection::Only(vec![InterfaceChoice::Name(NamePattern::exactly(name))]);
+                }
+            }
+            Self::Rdma { adapter, port } => {
+                own.verbs.devices =
+                    vec![DeviceChoice { pattern: NamePattern::exactly(adapter), port: Some(*port) }];
+            }
         }
+        own
     }
 }
 
-/// How peers reach an interface. UCX carries it in two parts, the device's address and the interface's.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Address {
-    pub name: Name,
-    /// This says that the interface's process has the memory device too.
-    pub has_memory: bool,
-}
-
-impl Address {
-    pub(crate) fn device_part(&self) -> Vec<u8> {
-        [&self.name.bytes()[..NAME_IN_DEVICE], &[self.has_memory.into()]].concat()
-    }
-
-    pub(crate) fn interface_part(&self) -> &[u8] {
-        &self.name.bytes()[NAME_IN_DEVICE..]
-    }
-
-    /// # Safety
-    /// Each pointer is null, or is to an address that an interface of this transport gave out.
-    pub(crate) unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
-        if device.is_null() || interface.is_null() {
-            return Err(INCOMPLETE_ADDRESS.into());
-        }
-        // SAFETY: both lengths are part of the wire format.
-        let (device, interface) = unsafe {
-            (
-                device.cast::<[u8; DEVICE_ADDRESS_LEN]>().read(),
-                interface.cast::<[u8; INTERFACE_ADDRESS_LEN]>().read(),
-            )
-        };
-        let name = Name::parse(&[&device[..NAME_IN_DEVICE], &interface].concat());
-        let name =
-            name.inspect_err(|error| rsfab::warn_once!("{error}")).map_err(|error| error.to_string())?;
-        Ok(Self { name, has_memory: device[NAME_IN_DEVICE] != 0 })
-    }
-
-    /// Checks that this interface, which is on `device`, should be used for `peer`. The error is the reason why not.
-    pub(crate) fn reaches(&self, device: Device, peer: &Self) -> Result<(), String> {
-        if device == Device::Network
-            && self.has_memory
-            && peer.has_memory
-            && self.name.is_neighbour_of(&peer.name)
-        {
-            // If both devices reached the peer, UCP would spread long messages over the two.
-            Err("the memory device reaches this peer".into())
-        } else if device == Device::Memory && !self.name.is_neighbour_of(&peer.name) {
-            Err("on another host, or another user's".into())
-        } else if self.name.paths_to(&peer.name).is_empty() {
-            Err("no path in common".into())
-        } else {
-            Ok(())
+impl fmt::Display for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Memory => formatter.write_str("memory"),
+            Self::Network => formatter.write_str("network"),
+            Self::Ip(name) => formatter.write_str(name),
+            Self::Rdma { adapter, port } => write!(formatter, "{adapter}:{port}"),
         }
     }
 }

@@ -4,14 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
 use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
 use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{Destination, Flush, HANDLERS, MAX_PAYLOAD, Packed, Payload, Span, SpanMut};
-use rsfab::error::{Failure, Result, catch_panic};
+use rsfab::api::{Destination, Flags, Flush, Port};
+use rsfab::error::{Failure, Fault, Result, catch_panic};
 
 use crate::abi::*;
-use crate::device::Address;
-use crate::interface::{Interface, PendingFlush, guard};
+use crate::address::Address;
+use crate::interface::{Deferred, Iface, Interface, guard};
+use crate::operations::{Kind, status_of};
 
 /// Whether an endpoint may send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +50,15 @@ pub(crate) struct Endpoint {
     pub is_waiting: Cell<bool>,
     /// This is the cause to print when the failure is reported.
     pub failure: Cell<Option<Box<Failure>>>,
+    /// No other endpoint of the process has had it.
+    pub number: u64,
+    /// So many of the interface's operations are this endpoint's.
+    pub outstanding: Cell<usize>,
 }
 
 impl Endpoint {
     #[inline(always)]
-    fn interface(&self) -> &Interface {
+    pub(crate) fn interface(&self) -> &Interface {
         // SAFETY: an interface outlives its endpoints.
         unsafe { &*self.interface }
     }
@@ -70,7 +78,7 @@ impl Endpoint {
     /// Returns the status with which a send or a flush must be refused just now, if any.
     fn refusal(self: &Rc<Self>) -> Option<Status> {
         match self.state.get() {
-            State::Open | State::OneSend if !self.interface().is_in_port.get() => None,
+            State::Open | State::OneSend if !self.interface().port.is_calling_back() => None,
             State::Failed(status) => Some(status),
             State::PeerClosed => {
                 self.state.set(State::Failing(CONNECTION_RESET));
@@ -89,36 +97,41 @@ impl Endpoint {
         }
     }
 
-    /// Completes the flushes under way as cancelled.
-    fn cancel_flushes(self: &Rc<Self>) {
-        let mut completions = Vec::new();
-        for (_, flush) in self.interface().flushes.borrow_mut().iter_mut() {
-            if Rc::ptr_eq(&flush.endpoint, self) {
-                completions.push(std::mem::take(&mut flush.completion));
-            }
+    /// Has `post` start an operation, which returns `None` if there is no room. The error is the status for UCX.
+    #[inline(always)]
+    pub(crate) fn start<R>(
+        self: &Rc<Self>,
+        post: impl FnOnce(&Port) -> Result<Option<R>>,
+    ) -> std::result::Result<R, Status> {
+        if let Some(status) = self.refusal() {
+            return Err(status);
         }
-        // The callbacks may call back in, so they run only once the table is no longer borrowed.
-        for completion in completions {
-            // SAFETY: it was given to `flush`, and has just been taken from the table.
-            unsafe { complete(completion, CANCELED) };
+        let started =
+            post(&self.interface().port).map_err(|error| guard(|| Err(error)))?.ok_or(NO_RESOURCE)?;
+        self.note_send();
+        Ok(started)
+    }
+
+    /// Has the next poll tell UCX's error handler, unless the endpoint has failed before.
+    pub(crate) fn fail(self: &Rc<Self>, failure: &Failure) {
+        if !matches!(self.state.get(), State::Failing(_) | State::Failed(_)) {
+            self.state.set(State::Failing(status_of(failure)));
+            // A last message often crosses a goodbye as a job ends, so a peer that has closed is worth no warning.
+            self.failure.set((failure.fault != Fault::PeerClosed).then(|| failure.clone().into()));
+            self.schedule();
         }
     }
-}
 
-/// Counts one operation of `completion` as done, and calls its function after the last. The first error is kept.
-///
-/// # Safety
-/// `completion` is null, or counts an operation that has not been completed before.
-pub(crate) unsafe fn complete(completion: *mut Completion, status: Status) {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        let Some(Completion { func, count, status: first_error }) = completion.as_mut() else { return };
-        if *first_error == OK {
-            *first_error = status;
-        }
-        *count -= 1;
-        if *count == 0 {
-            func(completion);
+    /// Cancels the operations under way. If that has to wait, `completion` says when it is done.
+    fn cancel(self: &Rc<Self>, completion: *mut Completion) -> Result<Status> {
+        let interface = self.interface();
+        if self.outstanding.get() == 0 {
+            Ok(OK)
+        } else if interface.port.is_calling_back() {
+            interface.deferred.borrow_mut().push(Deferred::Cancel(self.clone(), completion));
+            Ok(INPROGRESS)
+        } else {
+            interface.cancel_operations(self).map(|()| OK)
         }
     }
 }
@@ -128,12 +141,16 @@ pub(crate) unsafe fn complete(completion: *mut Completion, status: Status) {
 /// # Safety
 /// `handle` came from [`create`], and has not been destroyed.
 #[inline(always)]
-unsafe fn shared(handle: *const Endpoint) -> ManuallyDrop<Rc<Endpoint>> {
+pub(crate) unsafe fn shared(handle: *const Endpoint) -> ManuallyDrop<Rc<Endpoint>> {
     // SAFETY: the handle holds a count, which this leaves as it is.
     ManuallyDrop::new(unsafe { Rc::from_raw(handle) })
 }
 
-pub(crate) unsafe extern "C" fn create(params: *const EpParams, created: *mut *const Endpoint) -> Status {
+pub(crate) unsafe extern "C" fn create<I: Iface>(
+    params: *const EpParams,
+    created: *mut *const Endpoint,
+) -> Status {
+    static MADE: AtomicU64 = AtomicU64::new(0);
     // SAFETY: the mask says which fields are set, and UCX found this function through the interface.
     guard(|| unsafe {
         if (*params).field_mask & EP_PARAM_ADDRESSES != EP_PARAM_ADDRESSES {
@@ -143,13 +160,15 @@ pub(crate) unsafe extern "C" fn create(params: *const EpParams, created: *mut *c
             return Ok(INVALID_PARAM);
         };
         let endpoint = Rc::new(Endpoint {
-            interface: (*params).iface.cast(),
+            interface: (*(*params).iface.cast::<I>()).carrier(),
             state: Cell::new(State::Open),
             last_handler: Cell::new(0),
             to: Destination::new(peer.name),
             pending: RefCell::default(),
             is_waiting: Cell::new(false),
             failure: Cell::new(None),
+            number: MADE.fetch_add(1, Relaxed),
+            outstanding: Cell::new(0),
         });
         endpoint.interface().endpoints().entry(endpoint.to.key()).or_default().push(endpoint.clone());
         created.write(Rc::into_raw(endpoint));
@@ -159,7 +178,7 @@ pub(crate) unsafe extern "C" fn create(params: *const EpParams, created: *mut *c
 
 /// Destroys an endpoint. What it has sent is still delivered, since the session belongs to the interface.
 pub(crate) unsafe extern "C" fn destroy(handle: *const Endpoint) {
-    catch_panic((), || {
+    guard(|| {
         // SAFETY: this takes back the handle's count.
         let endpoint = unsafe { Rc::from_raw(handle) };
         endpoint.state.set(State::Failed(CANCELED));
@@ -170,131 +189,8 @@ pub(crate) unsafe extern "C" fn destroy(handle: *const Endpoint) {
             (!others.is_empty()).then_some(others)
         });
         drop(endpoints);
-        endpoint.cancel_flushes();
+        endpoint.cancel(null_mut())
     });
-}
-
-/// Sends an active message, and returns its length or else a negative status. The general path makes its own `payload`,
-/// so that the fast path never has to store one.
-///
-/// # Safety
-/// `handle` is as [`shared`] requires.
-#[inline(always)]
-unsafe fn send<P: Payload>(handle: *const Endpoint, handler: u8, payload: impl Fn() -> P) -> isize {
-    // SAFETY: passed on from the caller.
-    let endpoint = unsafe { &*handle };
-    let interface = endpoint.interface();
-    endpoint.last_handler.set(handler);
-    let is_usual = endpoint.state.get() == State::Open && !interface.is_in_port.get();
-    let sent = catch_panic(
-        None,
-        #[inline(always)]
-        || {
-            if is_usual
-                && handler < HANDLERS
-                && payload().most() <= MAX_PAYLOAD
-                && let Some(len) = interface.in_port(
-                    #[inline(always)]
-                    |port| port.try_send(&endpoint.to, handler, &mut payload()),
-                )
-            {
-                return Some(len as isize);
-            }
-            // SAFETY: as above.
-            let endpoint = unsafe { shared(handle) };
-            Some(send_general(&endpoint, handler, payload()))
-        },
-    );
-    sent.unwrap_or_else(|| {
-        interface.is_in_port.set(false);
-        IO_ERROR.into()
-    })
-}
-
-/// Handles every send that the fast path in [`send`] has not taken.
-#[inline(never)]
-fn send_general(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payload) -> isize {
-    if handler >= HANDLERS || payload.most() > MAX_PAYLOAD {
-        let most = payload.most();
-        log::warn!(
-            "an active message of {most} bytes for handler {handler} is over the limits of {MAX_PAYLOAD} and {}",
-            HANDLERS - 1
-        );
-        return INVALID_PARAM.into();
-    }
-    if let Some(status) = endpoint.refusal() {
-        return status.into();
-    }
-    match endpoint.interface().in_port(|port| port.send(&endpoint.to, handler, &mut payload)) {
-        Ok(Some(len)) => {
-            endpoint.note_send();
-            len as isize
-        }
-        Ok(None) => NO_RESOURCE.into(),
-        Err(error) => guard(|| Err(error)).into(),
-    }
-}
-
-pub(crate) unsafe extern "C" fn am_short(
-    handle: *const Endpoint,
-    handler: u8,
-    header: u64,
-    start: *const u8,
-    len: c_uint,
-) -> Status {
-    // SAFETY: the caller's bytes are readable during the call.
-    let bytes = unsafe { Span::new(start, len as usize) };
-    let payload = move || {
-        Packed::new(
-            8 + bytes.len(),
-            #[inline(always)]
-            move |mut room: SpanMut<'_>| {
-                let len = room.reborrow().skip(8).fill(bytes);
-                // The header goes last, since the copy spills registers. A store between two of a slot's lets the
-                // polling peer take the cache line back.
-                room.set_word(0, u64::from_le(header));
-                8 + len
-            },
-        )
-    };
-    // SAFETY: the handle is open.
-    unsafe { send(handle, handler, payload) }.min(0) as Status
-}
-
-pub(crate) unsafe extern "C" fn am_short_iov(
-    handle: *const Endpoint,
-    handler: u8,
-    first: *const Iov,
-    count: usize,
-) -> Status {
-    // SAFETY: the array and its buffers are readable during the call. Like UCX's own transports, it takes no stride.
-    let pieces = (0..count).map(|index| unsafe {
-        let Iov { buffer, length, count, .. } = *first.add(index);
-        Span::new(buffer, length.saturating_mul(count as usize))
-    });
-    let len = pieces.clone().fold(0, |len: usize, piece| len.saturating_add(piece.len()));
-    let gather = |mut room: SpanMut<'_>| {
-        pieces.clone().fold(0, |done, piece| done + room.reborrow().skip(done).fill(piece))
-    };
-    // SAFETY: the handle is open.
-    unsafe { send(handle, handler, || Packed::new(len, gather)) }.min(0) as Status
-}
-
-pub(crate) unsafe extern "C" fn am_bcopy(
-    handle: *const Endpoint,
-    handler: u8,
-    pack: PackCallback,
-    argument: *mut c_void,
-    _: c_uint,
-) -> isize {
-    // SAFETY: the handle is open, and the callback writes no more than `max_bcopy`, which is the room.
-    unsafe {
-        send(handle, handler, move || {
-            Packed::new(MAX_PAYLOAD, move |room: SpanMut<'_>| {
-                pack(room.into_span().start().cast_mut(), argument)
-            })
-        })
-    }
 }
 
 /// Queues a request. It is taken even if there is room again, since the next poll then runs it.
@@ -350,16 +246,16 @@ pub(crate) unsafe extern "C" fn flush(
         // SAFETY: the handle is open.
         let endpoint = unsafe { shared(handle) };
         if flags & FLUSH_FLAG_CANCEL != 0 {
-            Rc::clone(&endpoint).cancel_flushes();
-            return Ok(OK);
+            // A completion may destroy the endpoint.
+            return Rc::clone(&endpoint).cancel(completion);
         } else if endpoint.state.get() == State::PeerClosed {
             return Ok(OK);
         } else if let Some(status) = endpoint.refusal() {
             return Ok(status);
         }
-        let mut flushes = endpoint.interface().flushes.borrow_mut();
-        let token = (!completion.is_null()).then(|| flushes.vacant_key());
-        let flush = endpoint.interface().port.flush(&endpoint.to, token)?;
+        let Interface { port, operations, .. } = endpoint.interface();
+        let context = (!completion.is_null()).then(|| operations.next(Flags::empty()).context);
+        let flush = port.flush(&endpoint.to, context)?;
         if flush != Flush::Refused {
             endpoint.note_send();
         }
@@ -367,11 +263,17 @@ pub(crate) unsafe extern "C" fn flush(
             Flush::Done => OK,
             Flush::Refused => NO_RESOURCE,
             Flush::Begun => {
-                if token.is_some() {
-                    flushes.insert(PendingFlush { endpoint: Rc::clone(&endpoint), completion });
+                if context.is_some() {
+                    operations.insert(&endpoint, completion, Kind::Flush);
                 }
                 INPROGRESS
             }
         })
     })
+}
+
+pub(crate) unsafe extern "C" fn fence(handle: *const Endpoint, _: c_uint) -> Status {
+    // SAFETY: the handle is open.
+    let endpoint = unsafe { &*handle };
+    guard(|| endpoint.interface().fence(Some(endpoint)))
 }

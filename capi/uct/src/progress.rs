@@ -8,8 +8,9 @@ use rsfab::api::{Event, HANDLERS, PeerKey, Span, SpanMut};
 use rsfab::error::{Error, Failure, Fault, Result, catch_panic};
 
 use crate::abi::*;
-use crate::endpoint::{Endpoint, State, complete};
-use crate::interface::Interface;
+use crate::endpoint::{Endpoint, State};
+use crate::interface::{Deferred, Interface};
+use crate::operations::complete;
 use crate::ucx::ucx;
 
 /// UCP copies each message that has no receive into a pool that never shrinks. Handed a few at a time, an application
@@ -17,8 +18,9 @@ use crate::ucx::ucx;
 const EVENTS_PER_POLL: c_uint = 64;
 
 /// Polls the port, runs the pending requests that have room, and returns how many callbacks ran.
-pub(crate) extern "C" fn progress(interface: &Interface) -> c_uint {
-    if interface.is_in_port.get() || interface.is_progressing.replace(true) {
+#[inline(always)]
+pub(crate) fn progress(interface: &Interface) -> c_uint {
+    if interface.port.is_calling_back() || interface.is_progressing.replace(true) {
         return 0;
     }
     let count = catch_panic(
@@ -27,39 +29,46 @@ pub(crate) extern "C" fn progress(interface: &Interface) -> c_uint {
         || interface.poll(),
     );
     interface.is_progressing.set(false);
-    interface.is_in_port.set(false);
     count.unwrap_or_else(|error| {
         rsfab::warn_once!("{error}");
         catch_panic(0, || interface.fail_all())
     })
 }
 
-fn status_of(failure: &Failure) -> Status {
-    match failure.fault {
-        Fault::PeerDied | Fault::PeerClosed => CONNECTION_RESET,
-        Fault::PeerSilent => ENDPOINT_TIMEOUT,
-        Fault::Unreachable => UNREACHABLE,
-        _ => IO_ERROR,
-    }
-}
-
 impl Interface {
     #[inline(always)]
     fn poll(&self) -> Result<c_uint> {
-        let polled = self.in_port(
+        let polled = self.port.poll(
             #[inline(always)]
-            |port| {
-                port.poll(
-                    #[inline(always)]
-                    |handler, bytes| self.deliver(handler, bytes),
-                )
-            },
+            |handler, bytes| self.deliver(handler, bytes),
         )?;
-        if !polled.has_events && self.waiting.borrow().is_empty() {
+        let has_completions = self.port.completions().waiting() > 0;
+        if !polled.has_events
+            && !has_completions
+            && self.waiting.borrow().is_empty()
+            && self.deferred.borrow().is_empty()
+        {
             return Ok(polled.messages);
         }
+        self.run_deferred()?;
+        // Failed operations come before the event that says that their peer is down.
+        let completions = if has_completions { self.take_completions() as c_uint } else { 0 };
         let events = if polled.has_events { self.handle_events()? } else { 0 };
-        Ok(polled.messages + events + self.run_waiting()?)
+        Ok(polled.messages + completions + events + self.run_waiting()?)
+    }
+
+    fn run_deferred(&self) -> Result<()> {
+        for call in self.deferred.take() {
+            match call {
+                Deferred::Fence => self.port.fence(None)?,
+                Deferred::Cancel(endpoint, completion) => {
+                    self.cancel_operations(&endpoint)?;
+                    // SAFETY: it was given to a flush, and has just been taken from the list.
+                    unsafe { complete(completion, OK) };
+                }
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -74,7 +83,7 @@ impl Interface {
         }
     }
 
-    /// Hands UCX what the port has queued: messages that the helper thread took in, ended flushes, and lost peers.
+    /// Hands UCX what the port has queued: messages that the helper thread took in, and lost peers.
     #[inline(never)]
     fn handle_events(&self) -> Result<c_uint> {
         let mut count = 0;
@@ -84,11 +93,6 @@ impl Interface {
             match event {
                 Event::Message { handler, mut bytes } => {
                     self.deliver(handler, SpanMut::from(&mut bytes[..]).into_span())
-                }
-                Event::Flushed { token, failure } => {
-                    let completion = self.flushes.borrow_mut().remove(token).completion;
-                    // SAFETY: it was given to a flush, and has just been taken from the table.
-                    unsafe { complete(completion, failure.as_ref().map_or(OK, status_of)) };
                 }
                 Event::Down { key, failure, has_spoken } => {
                     self.handle_peer_down(key, &failure, has_spoken);
@@ -119,25 +123,17 @@ impl Interface {
             // UCP holds every send back until its wireup request is answered, so no later send would find the failure.
             let is_stuck = !has_spoken && endpoint.last_handler.get() == UCP_AM_ID_WIREUP;
             match endpoint.state.get() {
-                State::Failing(_) | State::Failed(_) | State::PeerClosed => continue,
+                State::Failing(_) | State::Failed(_) | State::PeerClosed => {}
                 _ if failure.fault == Fault::PeerClosed && !is_stuck => endpoint.state.set(State::PeerClosed),
-                _ => {
-                    endpoint.state.set(State::Failing(status_of(failure)));
-                    endpoint.schedule();
-                }
+                _ => endpoint.fail(failure),
             }
-            // A last message often crosses a goodbye as a job ends, so a peer that has closed is worth no warning.
-            endpoint.failure.set((failure.fault != Fault::PeerClosed).then(|| failure.clone().into()));
         }
     }
 
-    /// Fails every flush and endpoint. Once the port is broken, nothing else would end their waits.
+    /// Fails every operation and endpoint. Once the port is broken, nothing else would end their waits.
     #[cold]
     fn fail_all(&self) -> c_uint {
-        for (_, flush) in self.flushes.take() {
-            // SAFETY: it was given to a flush, and has just been taken from the table.
-            unsafe { complete(flush.completion, IO_ERROR) };
-        }
+        self.operations.fail_all(IO_ERROR);
         let all: Vec<_> = self.endpoints().values().flatten().cloned().collect();
         let mut count = 0;
         for endpoint in &all {

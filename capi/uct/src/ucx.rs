@@ -10,12 +10,6 @@ use libloading::os::unix::{self, RTLD_NOW};
 
 use crate::abi::*;
 
-/// The versions that are accepted. Each minor version of UCX changes its private interface.
-pub(crate) enum Version {
-    V1_13,
-    V1_22(Exports1_22),
-}
-
 /// What the plugin uses of UCX's libraries. [`Ucx::accept`] looks it all up once, and [`ucx`] returns it after that.
 pub(crate) struct Ucx {
     pub version: Version,
@@ -31,9 +25,11 @@ pub(crate) struct Ucx {
         config: *const IfaceConfig,
     ) -> Status,
     pub base_iface_query: unsafe extern "C" fn(iface: *const c_void, *mut IfaceAttr),
-    pub estimate_perf: IfaceQuery,
-    pub progress_enable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
-    pub progress_disable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub estimate_perf: unsafe extern "C" fn(iface: *const c_void, *mut PerfAttr) -> Status,
+    /// It is there if the version has a slot for it.
+    pub base_iface_query_v2: Option<AnyFunction>,
+    pub progress_enable: unsafe extern "C" fn(iface: *const c_void, flags: c_uint),
+    pub progress_disable: unsafe extern "C" fn(iface: *const c_void, flags: c_uint),
     pub handle_ep_err: unsafe extern "C" fn(iface: *const c_void, ep: *const c_void, Status) -> Status,
     pub calloc: unsafe extern "C" fn(count: usize, size: usize, name: *const c_char) -> *mut c_void,
     pub component_register: unsafe extern "C" fn(component: *mut c_void),
@@ -47,13 +43,6 @@ pub(crate) struct Ucx {
     pub iface_config_table: *const c_void,
     /// This is the first field of `ucs_global_opts`.
     log_level: *const c_uint,
-}
-
-/// The functions that UCX 1.13 lacks.
-pub(crate) struct Exports1_22 {
-    pub base_iface_query_v2: IfaceQuery,
-    pub base_md_query: unsafe extern "C" fn(*mut MdAttrV2),
-    pub fill_info_string: unsafe extern "C" fn(*const ReachableParams, format: *const c_char, ...),
 }
 
 // SAFETY: the pointers are to statics of a library that stays loaded, and the plugin only reads through them.
@@ -80,6 +69,9 @@ impl Ucx {
                 base_iface_init: library.get("uct_base_iface_t_init")?,
                 base_iface_query: library.get("uct_base_iface_query")?,
                 estimate_perf: library.get("uct_base_iface_estimate_perf")?,
+                base_iface_query_v2: (version.internal_ops().contains(&InternalOp::Query))
+                    .then(|| library.get("uct_iface_base_query_v2"))
+                    .transpose()?,
                 progress_enable: library.get("uct_base_iface_progress_enable")?,
                 progress_disable: library.get("uct_base_iface_progress_disable")?,
                 handle_ep_err: library.get("uct_iface_handle_ep_err")?,
@@ -108,12 +100,54 @@ impl Ucx {
     /// `worker` is a `uct_priv_worker_t`.
     pub(crate) unsafe fn thread_mode(&self, worker: *const c_void) -> c_uint {
         // SAFETY: the worker has the layout of the running version.
+        unsafe { with_layout!(self.version, L => (*worker.cast::<PrivWorker<L>>()).thread_mode) }
+    }
+}
+
+/// Returns the file of the library that holds `address`. UCX's libraries are never unloaded.
+fn file_of(address: *const c_void) -> Option<&'static Path> {
+    let mut found = MaybeUninit::uninit();
+    // SAFETY: if the call finds the address, it fills in the path of its library.
+    unsafe {
+        (libc::dladdr(address, found.as_mut_ptr()) != 0)
+            .then(|| Path::new(OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes())))
+    }
+}
+
+/// UCP's record of an interface that it has opened.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UcpInterface {
+    record: *mut c_void,
+    activate: unsafe extern "C" fn(record: *mut c_void),
+}
+
+impl UcpInterface {
+    /// Returns `None` for a program that calls UCT itself. UCP passes its record along with a callback of its own.
+    ///
+    /// # Safety
+    /// `params` are those of an interface that is being opened.
+    pub(crate) unsafe fn of(params: *const IfaceParams) -> Option<Self> {
+        // SAFETY: the mask says which fields are set, and the type is that of every supported version's source.
         unsafe {
-            match self.version {
-                Version::V1_13 => (*worker.cast::<PrivWorker<V1_13>>()).thread_mode,
-                Version::V1_22(_) => (*worker.cast::<PrivWorker<V1_22>>()).thread_mode,
-            }
+            let has_callback = (*params).field_mask & IFACE_PARAM_ASYNC_EVENT == IFACE_PARAM_ASYNC_EVENT;
+            let file = has_callback.then(|| file_of((*params).async_event_cb))??;
+            let library = Library::open(file, libc::RTLD_NOLOAD)?;
+            let ucp = Self {
+                record: (*params).async_event_arg,
+                activate: library.get("ucp_worker_iface_progress_ep").ok()?,
+            };
+            // A library that only links UCP finds the function too.
+            (file_of(ucp.activate as AnyFunction) == Some(file)).then_some(ucp)
         }
+    }
+
+    /// Has UCP poll the interface from now on, as it does once that has received an active message.
+    ///
+    /// # Safety
+    /// The interface is open.
+    pub(crate) unsafe fn activate(self) {
+        // SAFETY: the record lasts as long as the interface.
+        unsafe { (self.activate)(self.record) }
     }
 }
 
@@ -147,33 +181,27 @@ impl Library {
     fn supported_version(&self) -> Result<Version, String> {
         let [major, minor, release] = self.version_number()?;
         let name = format!("UCX {major}.{minor}.{release}");
-        match (major, minor) {
-            (1, 13) if self.has_layout::<V1_13>()? => Ok(Version::V1_13),
-            // SAFETY: each field has the type that the source of 1.22 gives its function.
-            (1, 22) if self.has_layout::<V1_22>()? => unsafe {
-                Ok(Version::V1_22(Exports1_22 {
-                    base_iface_query_v2: self.get("uct_iface_base_query_v2")?,
-                    base_md_query: self.get("uct_md_base_md_query")?,
-                    fill_info_string: self.get("uct_iface_fill_info_str_buf")?,
-                }))
-            },
-            (1, 13 | 22) => Err(format!(
-                "this build of {name} has other layouts than a release's; was it configured with --enable-stats?"
-            )),
-            _ => Err(format!("{name} is not supported, only 1.13 and 1.22 are")),
+        if major != 1 || !Version::SUPPORTED.contains(&minor) {
+            let (first, last) = Version::SUPPORTED.into_inner();
+            return Err(format!("{name} is not supported, only 1.{first} to 1.{last} are"));
         }
+        let version = Version(minor);
+        if !with_layout!(version, L => self.has_layout::<L>())? {
+            return Err(format!(
+                "this build of {name} has other layouts than a release's; was it configured with --enable-stats?"
+            ));
+        }
+        Ok(version)
     }
 
     /// Asks the libucp beside this libuct for the version, since libuct has no call for it.
     fn version_number(&self) -> Result<[c_uint; 3], String> {
         type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
-        let mut found = MaybeUninit::uninit();
-        // SAFETY: the address lies in a loaded library, so the call fills in that library's path.
-        let path = unsafe {
-            libc::dladdr(self.get("uct_components_list")?, found.as_mut_ptr());
-            Path::new(OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()))
-        };
-        let beside = path.with_file_name("libucp.so.0");
+        // SAFETY: the symbol is a static.
+        let path = file_of(unsafe { self.get("uct_components_list")? }).ok_or("cannot find libuct's file")?;
+        // Python's wheels have a copy under each name, so another name would load a second libucp.
+        let name = path.file_name().unwrap_or_default().to_string_lossy().replace("libuct", "libucp");
+        let beside = path.with_file_name(name);
         let ucp = Self::open(&beside, 0)
             .ok_or_else(|| format!("cannot load {} to learn UCX's version", beside.display()))?;
         let [mut major, mut minor, mut release] = [0; 3];

@@ -91,7 +91,7 @@ impl Loan {
                 let access = direction.access();
                 let start = regions.open(&header, access, auth_key).ok()?.offset;
                 let region = regions.get_mut(header.remote.key, auth_key)?;
-                let usage = Usage::Region { scope: region.scope(bulk), access };
+                let usage = region.usage(bulk, access)?;
                 (&region.memory, start, usage)
             }
         };

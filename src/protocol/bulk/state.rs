@@ -193,11 +193,12 @@ impl BulkState {
         self.mover.give_up(self.mover.list(|transfer| is_among(transfer.operation, in_flight)), in_flight);
     }
 
-    /// Drops the registrations of a region that are in use for this peer.
-    pub(crate) fn withdraw_region(&mut self, key: u64, in_flight: &mut InFlight) {
+    /// Drops the registrations of a region that are in use for this peer. Those of one that `is_message` are kept
+    /// beyond its scope.
+    pub(crate) fn withdraw_region(&mut self, key: u64, is_message: bool, in_flight: &mut InFlight) {
         let has_keys_out = |&number: &u64| self.lender.has_keys_out(number);
         let outlasts_region = |is_on_device| self.access_end(is_on_device) != Some(AccessEnd::Scope);
-        if (outlasts_region(false) || outlasts_region(true))
+        if (is_message || outlasts_region(false) || outlasts_region(true))
             && (self.region_keys.is_exported(key) || self.lender.list_in_region(key).iter().any(has_keys_out))
         {
             self.disconnect(in_flight);

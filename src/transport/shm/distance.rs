@@ -71,8 +71,9 @@ impl<P: Payload> Payload for Uncached<'_, P> {
         self.payload.most()
     }
 
-    fn write(&mut self, mut room: SpanMut<'_>) -> usize {
-        let bytes = self.payload.staged(self.scratch);
-        if bytes.len() < LEAST_UNCACHED { room.fill(bytes) } else { room.fill_past_cache(bytes) }
+    fn write(&mut self, room: SpanMut<'_>) -> usize {
+        self.payload.write_by(room, self.scratch, |mut room, bytes| {
+            if bytes.len() < LEAST_UNCACHED { room.fill(bytes) } else { room.fill_past_cache(bytes) }
+        })
     }
 }

@@ -21,11 +21,17 @@ pub(crate) const ENDPOINT_TIMEOUT: Status = -80;
 
 pub(crate) const IFACE_FLAG_AM_SHORT: u64 = 1 << 0;
 pub(crate) const IFACE_FLAG_AM_BCOPY: u64 = 1 << 1;
+pub(crate) const IFACE_FLAG_AM_ZCOPY: u64 = 1 << 2;
 pub(crate) const IFACE_FLAG_PENDING: u64 = 1 << 3;
+pub(crate) const IFACE_FLAG_PUT_SHORT: u64 = 1 << 4;
+pub(crate) const IFACE_FLAG_PUT_BCOPY: u64 = 1 << 5;
+pub(crate) const IFACE_FLAG_PUT_ZCOPY: u64 = 1 << 6;
+pub(crate) const IFACE_FLAG_GET_BCOPY: u64 = 1 << 9;
+pub(crate) const IFACE_FLAG_GET_ZCOPY: u64 = 1 << 10;
+pub(crate) const IFACE_FLAG_ATOMIC_CPU: u64 = 1 << 30;
 pub(crate) const IFACE_FLAG_ERRHANDLE_PEER_FAILURE: u64 = 1 << 38;
 pub(crate) const IFACE_FLAG_CONNECT_TO_IFACE: u64 = 1 << 40;
 pub(crate) const IFACE_FLAG_CB_SYNC: u64 = 1 << 44;
-/// UCX 1.13 lacks this flag.
 pub(crate) const IFACE_FLAG_INTER_NODE: u64 = 1 << 54;
 pub(crate) const IFACE_FLAG_EVENT_SEND_COMP: u64 = 1 << 0;
 pub(crate) const IFACE_FLAG_EVENT_RECV: u64 = 1 << 1;
@@ -36,41 +42,98 @@ pub(crate) const DEVICE_TYPE_NET: c_uint = 0;
 pub(crate) const DEVICE_TYPE_SHM: c_uint = 1;
 pub(crate) const SYS_DEVICE_ID_UNKNOWN: u8 = u8::MAX;
 pub(crate) const EP_PARAM_ADDRESSES: u64 = 1 << 2 | 1 << 3;
+pub(crate) const IFACE_PARAM_ASYNC_EVENT: u64 = 1 << 13 | 1 << 14;
 pub(crate) const THREAD_MODE_MULTI: c_uint = 2;
 pub(crate) const LOG_LEVEL_INFO: c_uint = 4;
 pub(crate) const HOST_MEMORY: u64 = 1;
+pub(crate) const MD_FLAG_REG: u64 = 1 << 1;
+pub(crate) const MD_FLAG_NEED_RKEY: u64 = 1 << 3;
+pub(crate) const MD_FLAG_INVALIDATE: u64 = 1 << 8;
+pub(crate) const MD_MEM_ACCESS_REMOTE_ATOMIC: u64 = 1 << 7;
+pub(crate) const ATOMIC_OP_ADD: c_uint = 0;
+pub(crate) const ATOMIC_OP_AND: c_uint = 1;
+pub(crate) const ATOMIC_OP_OR: c_uint = 2;
+pub(crate) const ATOMIC_OP_XOR: c_uint = 3;
+pub(crate) const ATOMIC_OP_SWAP: c_uint = 4;
+pub(crate) const ATOMIC_OP_CSWAP: c_uint = 5;
 
 /// A function for a slot that rsfab does not implement. It ignores its arguments and returns a fixed status, so UCX
 /// can call it with any signature.
 pub(crate) type Stub = unsafe extern "C" fn() -> Status;
 /// `uct_pack_callback_t`, which writes a message at `room` and returns its length.
 pub(crate) type PackCallback = unsafe extern "C" fn(room: *mut u8, arg: *mut c_void) -> usize;
+/// `uct_unpack_callback_t`, which takes the bytes that a get has fetched.
+pub(crate) type UnpackCallback = unsafe extern "C" fn(arg: *mut c_void, bytes: *const u8, len: usize);
 /// `uct_pending_purge_callback_t`, which takes back a request that will never run.
 pub(crate) type PurgeCallback = unsafe extern "C" fn(request: *mut PendingRequest, arg: *mut c_void);
 /// `ucs_cpu_set_t`, with a bit for each processor.
 pub(crate) type CpuSet = [u64; 16];
 
+/// `uct_rkey_t`, which for rsfab is a region's key.
+pub(crate) type Rkey = u64;
+
+type Zcopy<E> =
+    unsafe extern "C" fn(*const E, *const Iov, count: usize, address: u64, Rkey, *mut Completion) -> Status;
+type Cswap<E, T> = unsafe extern "C" fn(
+    *const E,
+    compare: T,
+    swap: T,
+    address: u64,
+    Rkey,
+    result: *mut T,
+    *mut Completion,
+) -> Status;
+type Post<E, T> = unsafe extern "C" fn(*const E, op: c_uint, value: T, address: u64, Rkey) -> Status;
+type Fetch<E, T> = unsafe extern "C" fn(
+    *const E,
+    op: c_uint,
+    value: T,
+    result: *mut T,
+    address: u64,
+    Rkey,
+    *mut Completion,
+) -> Status;
+
 /// `uct_iface_ops_t`, for a transport whose interfaces are `I` and whose endpoints are `E`.
 #[repr(C)]
 pub(crate) struct IfaceOps<I, E> {
-    pub ep_put_short: Stub,
-    pub ep_put_bcopy: Stub,
-    pub ep_put_zcopy: Stub,
+    pub ep_put_short:
+        unsafe extern "C" fn(*const E, bytes: *const u8, len: c_uint, address: u64, Rkey) -> Status,
+    pub ep_put_bcopy:
+        unsafe extern "C" fn(*const E, PackCallback, arg: *mut c_void, address: u64, Rkey) -> isize,
+    pub ep_put_zcopy: Zcopy<E>,
     pub ep_get_short: Stub,
-    pub ep_get_bcopy: Stub,
-    pub ep_get_zcopy: Stub,
+    pub ep_get_bcopy: unsafe extern "C" fn(
+        *const E,
+        UnpackCallback,
+        arg: *mut c_void,
+        len: usize,
+        address: u64,
+        Rkey,
+        *mut Completion,
+    ) -> Status,
+    pub ep_get_zcopy: Zcopy<E>,
     pub ep_am_short:
         unsafe extern "C" fn(*const E, id: u8, header: u64, payload: *const u8, len: c_uint) -> Status,
     pub ep_am_short_iov: unsafe extern "C" fn(*const E, id: u8, *const Iov, count: usize) -> Status,
     pub ep_am_bcopy:
         unsafe extern "C" fn(*const E, id: u8, PackCallback, arg: *mut c_void, flags: c_uint) -> isize,
-    pub ep_am_zcopy: Stub,
-    pub ep_atomic_cswap64: Stub,
-    pub ep_atomic_cswap32: Stub,
-    pub ep_atomic32_post: Stub,
-    pub ep_atomic64_post: Stub,
-    pub ep_atomic32_fetch: Stub,
-    pub ep_atomic64_fetch: Stub,
+    pub ep_am_zcopy: unsafe extern "C" fn(
+        *const E,
+        id: u8,
+        header: *const u8,
+        header_len: c_uint,
+        *const Iov,
+        count: usize,
+        flags: c_uint,
+        *mut Completion,
+    ) -> Status,
+    pub ep_atomic_cswap64: Cswap<E, u64>,
+    pub ep_atomic_cswap32: Cswap<E, u32>,
+    pub ep_atomic32_post: Post<E, u32>,
+    pub ep_atomic64_post: Post<E, u64>,
+    pub ep_atomic32_fetch: Fetch<E, u32>,
+    pub ep_atomic64_fetch: Fetch<E, u64>,
     pub ep_tag_eager_short: Stub,
     pub ep_tag_eager_bcopy: Stub,
     pub ep_tag_eager_zcopy: Stub,
@@ -82,7 +145,7 @@ pub(crate) struct IfaceOps<I, E> {
     pub ep_pending_add: unsafe extern "C" fn(*const E, *mut PendingRequest, flags: c_uint) -> Status,
     pub ep_pending_purge: unsafe extern "C" fn(*const E, Option<PurgeCallback>, arg: *mut c_void),
     pub ep_flush: unsafe extern "C" fn(*const E, flags: c_uint, *mut Completion) -> Status,
-    pub ep_fence: Stub,
+    pub ep_fence: unsafe extern "C" fn(*const E, flags: c_uint) -> Status,
     pub ep_check: Stub,
     pub ep_create: unsafe extern "C" fn(*const EpParams, created: *mut *const E) -> Status,
     pub ep_connect: Stub,
@@ -94,13 +157,13 @@ pub(crate) struct IfaceOps<I, E> {
     pub iface_accept: Stub,
     pub iface_reject: Stub,
     pub iface_flush: unsafe extern "C" fn(&I, flags: c_uint, *mut Completion) -> Status,
-    pub iface_fence: Stub,
-    pub iface_progress_enable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
-    pub iface_progress_disable: unsafe extern "C" fn(iface: *mut c_void, flags: c_uint),
+    pub iface_fence: unsafe extern "C" fn(&I, flags: c_uint) -> Status,
+    pub iface_progress_enable: unsafe extern "C" fn(&I, flags: c_uint),
+    pub iface_progress_disable: unsafe extern "C" fn(&I, flags: c_uint),
     pub iface_progress: unsafe extern "C" fn(&I) -> c_uint,
     pub iface_event_fd_get: unsafe extern "C" fn(&I, &mut MaybeUninit<c_int>) -> Status,
     pub iface_event_arm: unsafe extern "C" fn(&I, events: c_uint) -> Status,
-    pub iface_close: unsafe extern "C" fn(*mut I),
+    pub iface_close: unsafe extern "C" fn(*const I),
     pub iface_query: unsafe extern "C" fn(&I, *mut IfaceAttr) -> Status,
     pub iface_get_device_address: unsafe extern "C" fn(&I, room: *mut u8) -> Status,
     pub iface_get_address: unsafe extern "C" fn(&I, room: *mut u8) -> Status,
@@ -138,6 +201,7 @@ pub(crate) struct IfaceCaps {
     pub event_flags: u64,
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub(crate) struct RmaCaps {
     pub max_short: usize,
@@ -191,6 +255,7 @@ pub(crate) struct TagRndvCaps {
     pub max_iov: usize,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct AtomicCaps {
     pub op_flags: u64,
@@ -246,6 +311,10 @@ pub(crate) struct IfaceParams {
     pub open_mode: u64,
     pub tl_name: *const c_char,
     pub dev_name: *const c_char,
+    /// rsfab reads none of the fields that lie here.
+    pub others: [u64; 12],
+    pub async_event_arg: *mut c_void,
+    pub async_event_cb: *const c_void,
 }
 
 /// The start of `uct_ep_params_t`.
@@ -266,6 +335,13 @@ pub(crate) struct Iov {
     pub memh: *mut c_void,
     pub stride: usize,
     pub count: c_uint,
+}
+
+impl Iov {
+    /// Like UCX's own transports, rsfab takes no stride.
+    pub(crate) fn len(&self) -> usize {
+        self.length.saturating_mul(self.count as usize)
+    }
 }
 
 /// `uct_completion_t`. Its function is called once `count` operations have completed.

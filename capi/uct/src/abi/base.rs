@@ -1,14 +1,35 @@
-//! The private types that every supported version shares, from `src/uct/base` in UCX's source.
+//! The private types that every supported version shares, from `src/uct/base` and `src/uct/api/v2` in UCX's source.
 //!
 //! No installed header has them, so the plugin compares what it can with UCX's own records when it loads.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::api::*;
-use super::versions::{Layout, V1_13, V1_22};
+use super::versions::Layout;
 
 /// `UCP_AM_ID_WIREUP`, the handler of the message with which UCP opens a connection.
 pub(crate) const UCP_AM_ID_WIREUP: u8 = 1;
+
+pub(crate) const MD_FLAG_INVALIDATE_RMA: u64 = 1 << 11;
+pub(crate) const MD_MEM_REG_FIELD_FLAGS: u64 = 1 << 0;
+pub(crate) const MD_MEM_DEREG_FIELD_FLAGS: u64 = 1 << 1;
+pub(crate) const MD_MEM_DEREG_FLAG_INVALIDATE: c_uint = 1 << 0;
+pub(crate) const PERF_ATTR_FIELD_OPERATION: u64 = 1 << 0;
+pub(crate) const PERF_ATTR_FIELD_SEND_PRE_OVERHEAD: u64 = 1 << 5;
+pub(crate) const EP_OP_AM_ZCOPY: c_uint = 2;
+pub(crate) const EP_OP_PUT_BCOPY: c_uint = 4;
+pub(crate) const EP_OP_PUT_ZCOPY: c_uint = 5;
+pub(crate) const EP_OP_GET_BCOPY: c_uint = 7;
+pub(crate) const EP_OP_GET_ZCOPY: c_uint = 8;
+/// These bits of [`PeerAddresses::field_mask`] say that both addresses are set.
+pub(crate) const PEER_FIELD_ADDRESSES: u64 = 1 << 0 | 1 << 1;
+/// These say that there is room for a reason.
+pub(crate) const REACHABLE_FIELD_INFO: u64 = 1 << 2 | 1 << 3;
+pub(crate) const IFACE_IS_REACHABLE_FIELD_SCOPE: u64 = 1 << 4;
+pub(crate) const IFACE_REACHABILITY_SCOPE_DEVICE: c_uint = 0;
+
+/// A function whose type depends on the version.
+pub(crate) type AnyFunction = *const c_void;
 
 /// The start of `ucs_class_t`.
 #[repr(C)]
@@ -41,7 +62,7 @@ pub(crate) struct Component<L: Layout> {
         opened: *mut *mut Md,
     ) -> Status,
     pub cm_open: Stub,
-    pub rkey_unpack: Stub,
+    pub rkey_unpack: AnyFunction,
     pub rkey_ptr: Stub,
     pub rkey_release: Stub,
     pub rkey_compare: L::RkeyCompare,
@@ -57,9 +78,9 @@ pub(crate) struct Component<L: Layout> {
 pub(crate) type QueryMdResources =
     unsafe extern "C" fn(component: *mut c_void, found: *mut *mut c_void, count: *mut c_uint) -> Status;
 
-/// `uct_tl_t`, for a transport whose interfaces are `I`.
+/// `uct_tl_t`.
 #[repr(C)]
-pub(crate) struct Tl<L: Layout, I> {
+pub(crate) struct Tl<L: Layout> {
     pub name: [u8; 10],
     pub query_devices:
         unsafe extern "C" fn(*mut Md, found: *mut *mut DeviceResource, count: *mut c_uint) -> Status,
@@ -68,29 +89,95 @@ pub(crate) struct Tl<L: Layout, I> {
         worker: *mut c_void,
         params: *const IfaceParams,
         config: *const IfaceConfig,
-        opened: *mut *mut I,
+        opened: *mut *const c_void,
     ) -> Status,
     pub config: ConfigEntry<L>,
     pub list: ListLink,
 }
 
-/// `uct_md_ops_t` as UCX 1.22 has it. In 1.13 the slot of `mem_attach` is `is_sockaddr_accessible`, and the last one is
-/// missing.
+/// `uct_md_ops_t`.
 #[repr(C)]
 pub(crate) struct MdOps {
     pub close: unsafe extern "C" fn(*mut Md),
-    /// The attributes are an [`MdAttr`] in 1.13, and an [`MdAttrV2`](super::MdAttrV2) in 1.22.
+    /// The attributes are an [`MdAttr`] in 1.13, and after that begin with an [`MdAttrStart`].
     pub query: unsafe extern "C" fn(*mut Md, attributes: *mut c_void) -> Status,
     pub mem_alloc: Stub,
     pub mem_free: Stub,
     pub mem_advise: Stub,
-    pub mem_reg: Stub,
-    pub mem_dereg: Stub,
+    pub mem_reg: AnyFunction,
+    pub mem_dereg: unsafe extern "C" fn(*mut Md, &DeregParams) -> Status,
     pub mem_query: Stub,
-    pub mkey_pack: Stub,
-    pub mem_attach: Stub,
-    pub detect_memory_type: Stub,
-    pub mem_elem_pack: Stub,
+    pub mkey_pack: AnyFunction,
+    /// The versions differ in these, and some have fewer. rsfab implements none.
+    pub others: [Stub; 3],
+}
+
+/// The start of `uct_md_attr_v2_t`. The version's [masks](super::Version::memory_types) follow, and then an
+/// [`MdAttrEnd`].
+#[repr(C)]
+pub(crate) struct MdAttrStart {
+    pub field_mask: u64,
+    pub max_alloc: u64,
+    pub max_reg: usize,
+    pub flags: u64,
+}
+
+#[repr(C)]
+pub(crate) struct MdAttrEnd {
+    pub reg_cost: LinearFunc,
+    pub component_name: [u8; 16],
+    pub rkey_packed_size: usize,
+    pub local_cpus: CpuSet,
+    pub exported_mkey_packed_size: usize,
+    pub global_id: [u8; 256],
+    /// Older versions lack these two.
+    pub reg_alignment: usize,
+    pub required_mem_flags: u8,
+}
+
+/// The start of `uct_md_mem_reg_params_t`.
+#[repr(C)]
+pub(crate) struct RegParams {
+    pub field_mask: u64,
+    pub flags: u64,
+}
+
+/// `uct_md_mem_dereg_params_t`. rsfab's handle for memory is its key.
+#[repr(C)]
+pub(crate) struct DeregParams {
+    pub field_mask: u64,
+    pub flags: c_uint,
+    pub memh: Rkey,
+    pub comp: *mut Completion,
+}
+
+/// The start of `uct_perf_attr_t`.
+#[repr(C)]
+pub(crate) struct PerfAttr {
+    pub field_mask: u64,
+    pub operation: c_uint,
+    pub local_memory_type: c_uint,
+    pub remote_memory_type: c_uint,
+    pub local_sys_device: u8,
+    pub remote_sys_device: u8,
+    pub send_pre_overhead: f64,
+}
+
+/// The start of both `uct_ep_is_connected_params_t` and `uct_iface_is_reachable_params_t`.
+#[repr(C)]
+pub(crate) struct PeerAddresses {
+    pub field_mask: u64,
+    pub device_addr: *const u8,
+    pub iface_addr: *const u8,
+}
+
+/// The start of `uct_iface_is_reachable_params_t`.
+#[repr(C)]
+pub(crate) struct ReachableParams {
+    pub peer: PeerAddresses,
+    pub info_string: *mut u8,
+    pub info_string_length: usize,
+    pub scope: c_uint,
 }
 
 /// `uct_md_t`.
@@ -151,11 +238,3 @@ pub(crate) struct BaseIface {
     /// Only UCX touches the rest: the tracer, the error handler, the state of progress, and the configuration.
     pub opaque: [u64; 11],
 }
-
-// These are the sizes that the C compiler gives each version's source.
-const _: () = {
-    assert!(size_of::<Component<V1_13>>() == 208 && size_of::<Component<V1_22>>() == 232);
-    assert!(size_of::<Tl<V1_13, c_void>>() == 96 && size_of::<Tl<V1_22, c_void>>() == 104);
-    assert!(size_of::<IfaceConfig>() == 32);
-    assert!(size_of::<BaseIface>() == 1280);
-};

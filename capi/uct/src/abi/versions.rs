@@ -1,10 +1,93 @@
-//! What differs between the supported versions of UCX.
+//! What differs between the supported versions of UCX. `tests/ucx/layouts.rs` holds it to their headers.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
+use std::ops::RangeInclusive;
 
-use super::api::{Status, Stub};
+use super::api::{Rkey, Status};
 
-/// The fields of UCX's private structures that depend on its version. A field that a version lacks is `()`.
+/// A release of UCX 1, by its minor number. Nearly every one changes the private interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Version(pub c_uint);
+
+/// The first version that has each change.
+pub(crate) mod since {
+    use super::Version;
+
+    /// A memory domain fills in `uct_md_attr_v2_t`, and takes a registration's flags in a structure.
+    pub(crate) const MD_V2: Version = Version(14);
+    pub(crate) const CONFIG_FLAGS: Version = Version(15);
+    pub(crate) const INVALIDATE_RMA: Version = Version(15);
+    /// The component compares keys, and the worker's queue of callbacks is shorter.
+    pub(crate) const RKEY_COMPARE: Version = Version(16);
+    pub(crate) const MKEY_PACK_RANGE: Version = Version(16);
+    pub(crate) const REG_ALIGNMENT: Version = Version(16);
+    pub(crate) const INTER_NODE: Version = Version(18);
+    pub(crate) const RKEY_UNPACK_PARAMS: Version = Version(19);
+    pub(crate) const REQUIRED_MEM_FLAGS: Version = Version(22);
+}
+
+/// A slot of `uct_iface_internal_ops_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum InternalOp {
+    Query,
+    Estimate,
+    Refresh,
+    Reachable,
+    Connected,
+    /// rsfab does not implement it.
+    Other,
+}
+
+/// A mask of memory types in `uct_md_attr_v2_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryTypes {
+    Reg,
+    RegNonblock,
+    Cache,
+    Gva,
+    Detect,
+    Alloc,
+    Access,
+    Dmabuf,
+}
+
+impl Version {
+    pub(crate) const SUPPORTED: RangeInclusive<c_uint> = 13..=22;
+
+    pub(crate) fn internal_ops(self) -> &'static [InternalOp] {
+        use InternalOp::*;
+        match self.0 {
+            ..=13 => &[Estimate, Refresh, Other, Other],
+            14 => &[Estimate, Refresh, Other, Other, Other],
+            15 => &[Estimate, Refresh, Other, Other, Other, Reachable],
+            16..=19 => &[Estimate, Refresh, Other, Other, Other, Reachable, Connected],
+            20 => &[Query, Estimate, Refresh, Other, Other, Other, Other, Reachable, Connected, Other],
+            21 => &[Estimate, Refresh, Other, Other, Other, Reachable, Connected, Other],
+            22.. => &[Query, Estimate, Refresh, Other, Other, Other, Reachable, Connected, Other, Other],
+        }
+    }
+
+    pub(crate) fn memory_types(self) -> &'static [MemoryTypes] {
+        use MemoryTypes::*;
+        match self.0 {
+            ..=13 => &[],
+            14 => &[Reg, Cache, Detect, Alloc, Access, Dmabuf],
+            15..=17 => &[Reg, RegNonblock, Cache, Detect, Alloc, Access, Dmabuf],
+            18.. => &[Reg, RegNonblock, Cache, Gva, Detect, Alloc, Access, Dmabuf],
+        }
+    }
+}
+
+/// `uct_component_rkey_compare_func_t`.
+pub(crate) type RkeyCompare = unsafe extern "C" fn(
+    component: *mut c_void,
+    Rkey,
+    Rkey,
+    params: *const c_void,
+    result: *mut c_int,
+) -> Status;
+
+/// The fields of UCX's structures that move others. A field that a version lacks is `()`.
 pub(crate) trait Layout {
     /// The type of `ucs_config_global_list_entry_t::flags`.
     type ConfigFlags: Default;
@@ -13,93 +96,45 @@ pub(crate) trait Layout {
     /// A stand-in for `uct_worker_t`, of which only the size matters.
     type Worker;
 
-    /// Returns the value of `rkey_compare` for a component without remote keys.
-    fn rkey_compare(unsupported: Stub) -> Self::RkeyCompare;
+    fn rkey_compare(function: RkeyCompare) -> Self::RkeyCompare;
 }
 
-pub(crate) enum V1_13 {}
+/// The layout before [`since::RKEY_COMPARE`]. `F` is `u8` from [`since::CONFIG_FLAGS`], and `()` before.
+pub(crate) struct Early<F>(F);
 
-impl Layout for V1_13 {
-    type ConfigFlags = ();
+impl<F: Default> Layout for Early<F> {
+    type ConfigFlags = F;
     type RkeyCompare = ();
     type Worker = [u64; 33];
 
-    fn rkey_compare(_: Stub) {}
+    fn rkey_compare(_: RkeyCompare) {}
 }
 
-pub(crate) enum V1_22 {}
+pub(crate) enum Late {}
 
-impl Layout for V1_22 {
+impl Layout for Late {
     type ConfigFlags = u8;
-    type RkeyCompare = Stub;
+    type RkeyCompare = RkeyCompare;
     type Worker = [u64; 17];
 
-    fn rkey_compare(unsupported: Stub) -> Stub {
-        unsupported
+    fn rkey_compare(function: RkeyCompare) -> RkeyCompare {
+        function
     }
 }
 
-/// A function that fills in a structure of attributes, which the plugin only passes on from UCX to UCX.
-pub(crate) type IfaceQuery = unsafe extern "C" fn(iface: *mut c_void, attributes: *mut c_void) -> Status;
-
-/// `uct_iface_internal_ops_t` in UCX 1.13.
-#[repr(C)]
-pub(crate) struct InternalOps1_13 {
-    pub iface_estimate_perf: IfaceQuery,
-    pub iface_vfs_refresh: Stub,
-    pub ep_query: Stub,
-    pub ep_invalidate: Stub,
+/// Evaluates an expression in which `$layout` is the [`Layout`] of a version.
+macro_rules! with_layout {
+    ($version:expr, $layout:ident => $body:expr) => {
+        if $version >= since::RKEY_COMPARE {
+            type $layout = Late;
+            $body
+        } else if $version >= since::CONFIG_FLAGS {
+            type $layout = Early<u8>;
+            $body
+        } else {
+            type $layout = Early<()>;
+            $body
+        }
+    };
 }
-
-/// `uct_iface_internal_ops_t` in UCX 1.22, for a transport whose interfaces are `I` and whose endpoints are `E`.
-#[repr(C)]
-pub(crate) struct InternalOps1_22<I, E> {
-    pub iface_query_v2: IfaceQuery,
-    pub iface_estimate_perf: IfaceQuery,
-    pub iface_vfs_refresh: Stub,
-    pub ep_query: Stub,
-    pub ep_invalidate: Stub,
-    pub ep_connect_to_ep_v2: Stub,
-    pub iface_is_reachable_v2: unsafe extern "C" fn(&I, *const ReachableParams) -> c_int,
-    pub ep_is_connected: unsafe extern "C" fn(&E, *const PeerAddresses) -> c_int,
-    pub ep_get_device_ep: Stub,
-    pub ep_put_sgl_zcopy: Stub,
-}
-
-/// The start of `uct_md_attr_v2_t`, which a memory domain fills in under UCX 1.22.
-#[repr(C)]
-pub(crate) struct MdAttrV2 {
-    pub field_mask: u64,
-    pub max_alloc: u64,
-    pub max_reg: usize,
-    pub flags: u64,
-    pub reg_mem_types: u64,
-    pub reg_nonblock_mem_types: u64,
-    pub cache_mem_types: u64,
-    pub gva_mem_types: u64,
-    pub detect_mem_types: u64,
-    pub alloc_mem_types: u64,
-    pub access_mem_types: u64,
-}
-
-/// The start of both `uct_ep_is_connected_params_t` and `uct_iface_is_reachable_params_t` in UCX 1.22.
-#[repr(C)]
-pub(crate) struct PeerAddresses {
-    pub field_mask: u64,
-    pub device_addr: *const u8,
-    pub iface_addr: *const u8,
-}
-
-/// The start of `uct_iface_is_reachable_params_t` in UCX 1.22.
-#[repr(C)]
-pub(crate) struct ReachableParams {
-    pub peer: PeerAddresses,
-    pub info_string: *mut c_char,
-    pub info_string_length: usize,
-    pub scope: c_uint,
-}
-
-/// These bits of [`PeerAddresses::field_mask`] say that both addresses are set.
-pub(crate) const PEER_FIELD_ADDRESSES: u64 = 1 << 0 | 1 << 1;
-pub(crate) const REACHABLE_FIELD_SCOPE: u64 = 1 << 4;
-pub(crate) const REACHABILITY_SCOPE_DEVICE: c_uint = 0;
+pub(crate) use with_layout;
