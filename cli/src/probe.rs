@@ -267,7 +267,7 @@ pub(crate) fn try_loading<'a>(
     last.context("there is no way to try")
 }
 
-/// Returns the ways to load the UCX transport. UCX 1.13 has no plugin path, so the plugin is preloaded there.
+/// Returns the ways to load the UCX transport. Before 1.22 UCX has no plugin path, so the plugin is preloaded there.
 pub(crate) fn ucx_methods(plugin: &Path) -> [Option<LoadMethod<'_>>; 2] {
     [
         Some(LoadMethod { variable: "UCX_PLUGIN_PATH", path: plugins::folder_of(plugin) }),

@@ -34,8 +34,8 @@ pub use crate::memory::Descriptor;
 pub use crate::protocol::{
     ATOMIC_LIMIT, AddressChange, AddressChanges, Atomic, AtomicInputs, CONTEXTS, Collective,
     CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, Destination, Event, Filter, Flush,
-    GroupHandle, HANDLERS, INJECT_LIMIT, Lifetime, OnJoined, PeekMode, Polled, ProgressModel, Receive,
-    RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources, Update,
+    GroupHandle, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, Lifetime, OnJoined, PeekMode, Polled, ProgressModel,
+    Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources, Update,
 };
 pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
 pub use crate::sys::lock::Serialized;

@@ -14,6 +14,7 @@ use crate::protocol::{
     ProgressModel, RemoteAddress, Request, Side, Update,
 };
 use crate::settings::Settings;
+use crate::sys::buffer::Buffer;
 use crate::sys::lock::Serialized;
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
@@ -37,7 +38,7 @@ pub struct Description {
 
 /// An endpoint for a caller that does its own matching, in a domain of its own.
 ///
-/// [`Self::send`] takes a message of one frame, or refuses it until [`Self::is_clear`]. [`Self::poll`] runs the
+/// [`Self::send`] takes a message, or refuses it until [`Self::is_clear`]. [`Self::poll`] runs the
 /// caller's handler on the messages that have come. When it says that there are events, those are older, and the caller
 /// takes them with [`Self::next_event`] before it gets more. To sleep, it calls [`Self::arm`] and waits for
 /// [`Self::descriptor`].
@@ -110,7 +111,7 @@ impl Port {
         self.holder.is_calling_back.load(Relaxed)
     }
 
-    /// The fast path of [`Self::send`]. Returns `None` if nothing was done.
+    /// The fast path of [`Self::send`] and [`Self::send_long`]. Returns `None` if nothing was done.
     #[inline(always)]
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
         let _calling_back = self.begin_calling_back();
@@ -124,6 +125,11 @@ impl Port {
     pub fn send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Result<Option<usize>> {
         let _calling_back = self.begin_calling_back();
         self.enter(|endpoint| endpoint.send_active(to, handler, payload))
+    }
+
+    /// Takes a longer message, of up to [`LONGEST_ACTIVE`](super::LONGEST_ACTIVE), whose buffer is lent only for the call.
+    pub fn send_long(&self, to: &Destination, handler: u8, buffer: Buffer) -> Result<Option<()>> {
+        self.enter(|endpoint| endpoint.send_long_active(to, handler, buffer))
     }
 
     pub fn is_clear(&self, to: &Destination) -> Result<bool> {

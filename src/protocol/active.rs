@@ -1,4 +1,7 @@
-//! Active messages: one frame with the number of its handler, for a caller that does its own matching.
+//! Active messages: a payload with the number of its handler, for a caller that does its own matching.
+//!
+//! One of up to [`MAX_PAYLOAD`] is a single frame, and so is a longer one that goes into a lane. The handler reads such a
+//! frame where it lies. Other long ones come in parts, which are joined first.
 //!
 //! They share the channel's queue, throttle and delivery marks with everything else. At most one waits in that queue:
 //! the caller is refused until it has left. Only the application's own poll runs a handler, so what the helper thread
@@ -16,14 +19,18 @@ use crate::transport::{Purpose, Transport};
 use super::budget::Charge;
 use super::channel::{Channel, Channels};
 use super::endpoint::{Endpoint, Scope};
-use super::events::{ActiveState, Event};
+use super::events::{ActiveState, Event, Taker};
 use super::frame::{Frame, Hints};
-use super::limits::{MESSAGE_OVERHEAD, Throttle};
+use super::in_flight::ArrivingKind;
+use super::limits::{LONGEST_ACTIVE, MESSAGE_OVERHEAD, Throttle};
 use super::request::{CompletionInfo, Request, RequestKind};
-use super::writer::{Blocked, FrameWriter, send_frame};
+use super::writer::{FrameWriter, Halt, RequestProgress, send_frame};
 
-/// A payload this long is most likely a piece of a longer message, so the network may wait for the next.
-const NEARLY_FULL: usize = MAX_PAYLOAD - 128;
+/// A payload that is this close to its limit is most likely a piece of a longer message, so the network may wait for the
+/// next.
+const SLACK: usize = 128;
+
+const TOO_LONG: Violation = Violation(&"a message over the longest");
 
 /// A peer, and where its session was last found.
 #[derive(Debug)]
@@ -56,7 +63,7 @@ pub(super) fn state(endpoint: &mut Endpoint) -> &mut ActiveState {
 }
 
 pub(super) fn hints(len: usize) -> Hints {
-    if len > NEARLY_FULL { Hints::FOLLOWED } else { Hints::NONE }
+    if len > MAX_PAYLOAD - SLACK { Hints::FOLLOWED } else { Hints::NONE }
 }
 
 // Sending.
@@ -132,13 +139,19 @@ pub(super) fn post<T: Transport>(
     len
 }
 
-/// Sends the message that was queued.
+/// Sends the rest of the message that was queued.
 pub(super) fn send<T: Transport>(
     writer: &mut FrameWriter<'_, T>,
     request: &Request,
     handler: u8,
-) -> Result<(), Blocked> {
-    writer.send(Frame::Active { handler }, hints(request.buffer.len()), request.buffer.run_at(0))
+    progress: RequestProgress<'_>,
+) -> Result<(), Halt> {
+    let len = request.buffer.len();
+    if len <= MAX_PAYLOAD {
+        return Ok(writer.send(Frame::Active { handler }, hints(len), request.buffer.run_at(0))?);
+    }
+    let hints = if len > LONGEST_ACTIVE - SLACK { Hints::FOLLOWED } else { Hints::NONE };
+    writer.stream_request(Frame::ActiveFirst { handler, len: len as u64 }, hints, &request.buffer, progress)
 }
 
 /// Call this when a backlog has left or a throttle has changed, since a sleeper may be waiting to send.
@@ -163,8 +176,8 @@ pub(super) fn is_awaited<T: Transport>(channel: &Channel, transport: &mut T, pee
 #[inline(always)]
 pub(super) fn accept(channels: &mut Channels, from: Origin<'_>, payload: Span<'_>) -> Result<(), Violation> {
     // Handlers copy into buffers of the size that was advertised.
-    if payload.len() > MAX_PAYLOAD {
-        return Err(Violation(&"a message over the longest"));
+    if payload.len() > LONGEST_ACTIVE {
+        return Err(TOO_LONG);
     }
     let channel = channels.get(from.peer);
     // A store would wait behind the ring's, so only the first message makes one.
@@ -191,6 +204,32 @@ pub(super) fn on_message(
     }
     active.push(Event::Message { handler, bytes: payload.to_vec() }, Some(from.peer));
     endpoint.budget.hold(Charge::bytes(MESSAGE_OVERHEAD + payload.len()), from.peer, scope.channels)
+}
+
+/// Finds room for a message that comes in parts.
+pub(super) fn on_first(endpoint: &mut Endpoint, handler: u8, len: u64) -> Result<ArrivingKind, Violation> {
+    if len > LONGEST_ACTIVE as u64 {
+        return Err(TOO_LONG);
+    }
+    let mut bytes = std::mem::take(&mut state(endpoint).joined);
+    bytes.resize(len as usize, 0);
+    Ok(ArrivingKind::Active { handler, bytes })
+}
+
+pub(super) fn on_joined(
+    scope: &mut Scope<'_>,
+    from: Origin<'_>,
+    handler: u8,
+    bytes: Vec<u8>,
+) -> Result<(), Violation> {
+    if state(scope.endpoint).taker == Taker::Queue {
+        on_message(scope, from, handler, bytes[..].into())?;
+    } else {
+        accept(scope.channels, from, bytes[..].into())?;
+        state(scope.endpoint).taker = Taker::Handler(handler);
+    }
+    state(scope.endpoint).joined = bytes;
+    Ok(())
 }
 
 pub(super) fn next_event(scope: &mut Scope<'_>) -> Option<Event> {

@@ -13,6 +13,7 @@ use crate::transport::frame::{
 use super::channel::Channels;
 use super::collective::message::CollectiveMessage;
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
+use super::events::Taker;
 use super::frame::{AtomicHeader, BulkFrame, Frame};
 use super::in_flight::ArrivingKind;
 use super::limits::LONGEST_EAGER;
@@ -151,7 +152,9 @@ fn on_frame(
         Frame::Data => response::on_data(scope, from, payload),
         Frame::Ack { count } => response::on_ack(scope, from, count),
         Frame::Nak(refusal) => response::on_nak(scope, from, refusal),
-        Frame::Active { .. } => Err(Violation(&"an active message for an endpoint that matches tags")),
+        Frame::Active { .. } | Frame::ActiveFirst { .. } => {
+            Err(Violation(&"an active message for an endpoint that matches tags"))
+        }
     }
 }
 
@@ -166,6 +169,11 @@ fn on_frame_for_active_endpoint(
     let frame = Frame::decode(kind, words)?;
     match frame {
         Frame::Active { handler } => return active::on_message(scope, from, handler, payload),
+        Frame::ActiveFirst { handler, len } => {
+            reassembly::check_turn(scope, from)?;
+            let kind = active::on_first(scope.endpoint, handler, len)?;
+            return reassembly::on_first(scope, from, kind, len, payload);
+        }
         Frame::Eager(_) | Frame::EagerFirst { .. } | Frame::Rts { .. } | Frame::Collective { .. } => {
             return Err(Violation(&"a message to match, for an endpoint that carries active messages"));
         }
@@ -189,12 +197,30 @@ pub(super) struct HandlerDispatcher<'a, T, H> {
     pub handle: H,
 }
 
+impl<'a, T, H: FnMut(u8, Span<'_>)> HandlerDispatcher<'a, T, H> {
+    /// Has `dispatch` handle a frame, and hands over the message that this may complete.
+    #[inline(always)]
+    fn taking_joined<R>(
+        &mut self,
+        from: Origin<'_>,
+        dispatch: impl FnOnce(&mut Dispatcher<'a, T>) -> R,
+    ) -> R {
+        active::state(&mut self.others.endpoints[from.endpoint]).taker = Taker::Poll;
+        let outcome = dispatch(&mut self.others);
+        let state = active::state(&mut self.others.endpoints[from.endpoint]);
+        if let Taker::Handler(handler) = std::mem::replace(&mut state.taker, Taker::Queue) {
+            (self.handle)(handler, state.joined[..].into());
+        }
+        outcome
+    }
+}
+
 impl<T: Transport, H: FnMut(u8, Span<'_>)> Sink for HandlerDispatcher<'_, T, H> {
     #[inline(always)]
     fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
         let RawFrame { kind, payload, .. } = frame;
         let Some(handler) = Frame::decode_active(kind) else {
-            return self.others.any_frame(from, frame);
+            return self.taking_joined(from, |others| others.any_frame(from, frame));
         };
         active::accept(self.others.channels, from, payload)?;
         (self.handle)(handler, payload);
@@ -202,7 +228,7 @@ impl<T: Transport, H: FnMut(u8, Span<'_>)> Sink for HandlerDispatcher<'_, T, H> 
     }
 
     fn place(&mut self, from: Origin<'_>, kind: u16, fill: Fill<'_>) -> Result<Option<usize>, Violation> {
-        self.others.place(from, kind, fill)
+        self.taking_joined(from, |others| others.place(from, kind, fill))
     }
 
     fn session_ended(&mut self, end: SessionEnd) {

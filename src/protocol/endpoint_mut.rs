@@ -291,6 +291,22 @@ impl<T: Transport> EndpointMut<'_, T> {
         Some(len)
     }
 
+    /// Sends a message of over [`MAX_PAYLOAD`](crate::transport::frame::MAX_PAYLOAD) straight from its buffer, and copies
+    /// it only if the path is full. Returns `None` until [`Self::is_clear`].
+    pub fn send_long_active(&mut self, to: &Destination, handler: u8, buffer: Buffer) -> Option<()> {
+        let len = buffer.len();
+        let request = Request::new(CompletionInfo::SILENT, RequestKind::Active { handler }, buffer);
+        let peer = self.if_clear(to, |scope, transport, peer| {
+            transmit::queue(scope, transport, peer, request);
+            if scope.channels.in_flight(peer).copy_active_message() {
+                transport.wake_helper_soon();
+            }
+            peer
+        })?;
+        self.count_active(peer, len);
+        Some(())
+    }
+
     #[inline(always)]
     fn count_active(&mut self, peer: Peer, len: usize) {
         self.multiplexer.count_sent(self.shared, peer, (len + MESSAGE_OVERHEAD) / ACTIVE_DISCOUNT);

@@ -39,6 +39,19 @@ pub(super) struct ActiveState {
     pub unfenced: BTreeSet<Peer>,
     /// A payload that cannot be written into the path's memory is written here first.
     pub scratch: Box<[u8]>,
+    /// The parts of the last long message were joined in this, which the next may reuse.
+    pub joined: Vec<u8>,
+    pub taker: Taker,
+}
+
+/// Who gets a long message once its parts have been joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Taker {
+    Queue,
+    /// The application's poll does, as soon as the frame has been handled.
+    Poll,
+    /// The same, and there is one for this handler.
+    Handler(u8),
 }
 
 impl ActiveState {
@@ -51,6 +64,8 @@ impl ActiveState {
             was_written: false,
             unfenced: BTreeSet::new(),
             scratch: vec![0; MAX_PAYLOAD].into(),
+            joined: Vec::new(),
+            taker: Taker::Queue,
         }
     }
 

@@ -26,6 +26,8 @@ use super::limits::{CONTEXTS, HANDLERS, Throttle};
 const OPCODE: u16 = 0xf;
 const TAGGED: u16 = 1 << 4;
 const DATA: u16 = 1 << 5;
+/// An active message has no tag, and this bit says that it comes in several frames.
+const IN_PARTS: u16 = TAGGED;
 /// A region's key has its access in the place of those two bits.
 const ACCESS_SHIFT: u32 = 4;
 const SELECTOR_SHIFT: u32 = 10;
@@ -71,6 +73,11 @@ pub enum Frame {
     /// A request that holds a whole active message.
     Active {
         handler: u8,
+    },
+    /// A request that holds the start of an active message of `len` bytes.
+    ActiveFirst {
+        handler: u8,
+        len: u64,
     },
     /// The next part of the request under way.
     Continuation,
@@ -302,6 +309,9 @@ impl Frame {
             Self::Atomic(header) => send(request(Opcode::Atomic) | header.rma.bits(), &header.words()),
             Self::Collective { header, len } => send(request(Opcode::Collective), &header.words(len)),
             Self::Active { handler } => send(request(Opcode::Active) | selecting(handler), &[]),
+            Self::ActiveFirst { handler, len } => {
+                send(request(Opcode::Active) | IN_PARTS | selecting(handler), &[len])
+            }
             Self::Continuation => send(plain(Opcode::Continuation), &[]),
             Self::Abort(refusal) => send(plain(Opcode::Abort), &[refusal as u64]),
             Self::Cts { id, len } => send(plain(Opcode::Cts), &[id, len]),
@@ -330,6 +340,9 @@ impl Frame {
             Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words)),
             Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words)?),
             Opcode::Collective => Self::Collective { header: CollectiveHeader::decode(words), len: word(4) },
+            Opcode::Active if kind & IN_PARTS != 0 => {
+                Self::ActiveFirst { handler: selector_of(kind), len: word(0) }
+            }
             Opcode::Active => Self::Active { handler: selector_of(kind) },
             Opcode::Continuation => Self::Continuation,
             Opcode::Abort => Self::Abort(Refusal::try_from(word(0)).map_err(|_| MALFORMED)?),
@@ -354,7 +367,7 @@ impl Frame {
     /// Decodes a [`Self::Active`] with one test, and returns its handler.
     #[inline(always)]
     pub fn decode_active(kind: u16) -> Option<u8> {
-        (kind & OPCODE == Opcode::Active as u16).then(|| selector_of(kind))
+        (kind & (OPCODE | IN_PARTS) == Opcode::Active as u16).then(|| selector_of(kind))
     }
 }
 

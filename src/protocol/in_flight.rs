@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use arrayvec::ArrayVec;
 
 use crate::bulk::Bulk;
-use crate::sys::buffer::WIDEST_ELEMENT;
+use crate::sys::buffer::{Buffer, WIDEST_ELEMENT};
 use crate::sys::span::Span;
 use crate::sys::staging::Reader;
 use crate::transport::frame::SequenceNumber;
@@ -171,6 +171,11 @@ pub(crate) enum ArrivingKind {
         refusal: Option<Refusal>,
     },
     Collective(CollectiveMessage),
+    /// The vector is as long as the whole message.
+    Active {
+        handler: u8,
+        bytes: Vec<u8>,
+    },
 }
 
 /// How far we have come in ending a peer's access to our memory, where only the peer can do that.
@@ -223,6 +228,20 @@ impl InFlight {
         self.copied_bytes += copied_bytes(&request);
         let id = self.operations.insert_outgoing(request, Stage::Queued);
         self.requests.items.push_back(id);
+    }
+
+    /// Gives the active message that has just been queued a copy of its payload, unless it has left. Returns true if it
+    /// has not.
+    pub(crate) fn copy_active_message(&mut self) -> bool {
+        let Some(&id) = self.requests.items.back() else { return false };
+        let request = &mut self.operations.outgoing(id).request;
+        // The bulk layer may have put an older request back meanwhile.
+        if !matches!(request.kind, RequestKind::Active { .. }) {
+            return false;
+        }
+        request.buffer = Buffer::owned(request.buffer.to_vec());
+        self.copied_bytes += copied_bytes(request);
+        true
     }
 
     /// Takes the first request out of its queue, and moves it on to `stage`.

@@ -8,6 +8,8 @@ use crate::transport::frame::MAX_PAYLOAD;
 pub const INJECT_LIMIT: usize = 4 << 10;
 /// The most bytes that one atomic changes. A comparing one sends twice that, in one frame.
 pub const ATOMIC_LIMIT: usize = MAX_PAYLOAD / 2;
+/// The longest active message. It has room for a header beside a payload whose length is a power of two.
+pub const LONGEST_ACTIVE: usize = (32 << 10) + 256;
 /// A scalable endpoint has at most this many contexts each way.
 pub const CONTEXTS: usize = 32;
 /// The handlers of active messages are numbered below this.

@@ -77,7 +77,7 @@ pub use events::Event;
 pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
 pub use lease::Lifetime;
 pub(crate) use lease::{Lease, RegionSource, SharedRegion};
-pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT, Throttle};
+pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, Throttle};
 pub use one_sided::{Flush, Update};
 pub use pressure::ProgressModel;
 pub use regions::RegionOptions;

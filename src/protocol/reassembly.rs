@@ -7,7 +7,7 @@ use crate::transport::frame::{Fill, Origin, Violation};
 use super::endpoint::Scope;
 use super::frame::Refusal;
 use super::in_flight::{Arriving, ArrivingKind, InFlight, Response};
-use super::{collective, eager, report, response, rma};
+use super::{active, collective, eager, report, response, rma};
 
 const NEVER_BEGUN: Violation = Violation(&"the rest of a request that never began");
 
@@ -53,12 +53,13 @@ pub(super) fn place_continuation(
     let arriving = slot.as_mut().ok_or(NEVER_BEGUN)?;
     let offset = arriving.received as usize;
     let mut range = None;
-    let room = match &arriving.kind {
+    let room = match &mut arriving.kind {
         ArrivingKind::Matched(id) => operations.incoming(*id).receive.buffer.room_at(offset),
         ArrivingKind::Write { header, refusal: None } => {
             range = scope.endpoint.open_region(&mut scope.resources.regions, header, Access::WRITE).ok();
             range.as_mut().map_or(SpanMut::EMPTY, |range| range.memory.room_at(range.offset + offset))
         }
+        ArrivingKind::Active { bytes, .. } => SpanMut::from(&mut bytes[offset..]),
         _ => SpanMut::EMPTY,
     };
     if room.is_empty() {
@@ -98,6 +99,7 @@ fn add(
                 .write(offset, payload);
         }
         ArrivingKind::Unexpected { bytes, .. } => payload.append_to(bytes),
+        ArrivingKind::Active { bytes, .. } => _ = SpanMut::from(&mut bytes[offset..]).fill(payload),
         ArrivingKind::Write { refusal: Some(_), .. } => {}
         ArrivingKind::Write { header, refusal } => {
             *refusal = rma::write_part(scope, header, offset, payload).err()
@@ -126,6 +128,7 @@ fn complete(scope: &mut Scope<'_>, from: Origin<'_>, kind: ArrivingKind) -> Resu
         }
         ArrivingKind::Write { header, refusal } => rma::on_write_complete(scope, from, &header, refusal)?,
         ArrivingKind::Collective(message) => collective::frames::on_complete(scope, from, message),
+        ArrivingKind::Active { handler, bytes } => active::on_joined(scope, from, handler, bytes)?,
     }
     Ok(())
 }
@@ -133,7 +136,7 @@ fn complete(scope: &mut Scope<'_>, from: Origin<'_>, kind: ArrivingKind) -> Resu
 pub(super) fn on_abort(scope: &mut Scope<'_>, from: Origin<'_>, refusal: Refusal) -> Result<(), Violation> {
     match scope.channels.in_flight(from.peer).arriving.take().ok_or(NEVER_BEGUN)?.kind {
         ArrivingKind::Matched(id) => response::fail_refused(scope, from, id, refusal),
-        ArrivingKind::Unexpected { .. } => {}
+        ArrivingKind::Unexpected { .. } | ArrivingKind::Active { .. } => {}
         ArrivingKind::Write { header, .. } => {
             scope.resources.regions.settle(header.remote.key);
             scope.channels.schedule(from.peer).push_response(Response::Nak(refusal))

@@ -398,7 +398,7 @@ impl<T: Transport> Turn<'_, T> {
                 return Ok(Sent::AwaitsResponse(atomic::send(writer, request, atomic)?));
             }
             RequestKind::Collective(header) => collective::frames::send(writer, request, header, progress)?,
-            RequestKind::Active { handler } => active::send(writer, request, handler)?,
+            RequestKind::Active { handler } => active::send(writer, request, handler, progress)?,
             RequestKind::Flush => {}
         }
         Ok(Sent::Finished)

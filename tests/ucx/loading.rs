@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use rsfab_tests::{Finished, Job, tool};
+use rsfab_tests::{Finished, Hosts, Job, tool};
 
 use crate::versions::Ucx;
 
@@ -11,18 +11,19 @@ fn devices(job: Job) -> Result<Finished> {
     job.arg("-d").without_env("FI_RSFAB_STATS").run()?.success()
 }
 
-fn listings(job: &Finished) -> usize {
-    job.stdout.matches("Transport: rsfab").count()
+/// Returns the names of rsfab's devices.
+fn listings(job: &Finished) -> Vec<&str> {
+    let entries = job.stdout.split("Transport: rsfab").skip(1);
+    entries.filter_map(|entry| entry.split("Device: ").nth(1)?.lines().next()).collect()
 }
 
 pub(crate) fn is_listed(ucx: Ucx) -> Result<()> {
     let info = ucx.load(Job::new(ucx.program("ucx_info")?))?;
-    for (paths, count) in [("all", 2), ("shm", 1), ("udp", 1)] {
-        let job = devices(info.clone().env("FI_RSFAB_PATHS", paths))?;
-        ensure!(
-            listings(&job) == count && job.stderr.is_empty(),
-            "expected {count} devices and no message: {job}"
-        );
+    let all = ["memory", "network", "eth0", "lo"];
+    for (paths, names) in [("all", &all[..]), ("shm", &all[..1]), ("udp", &all[1..])] {
+        let on_host = info.clone().env("FI_RSFAB_PATHS", paths).behind(["ip", "netns", "exec", "host-a"]);
+        let job = devices(Hosts::pair().around(on_host)?)?;
+        ensure!(listings(&job) == names && job.stderr.is_empty(), "expected {names:?} and no message: {job}");
     }
     // This walks the configuration tables that the plugin has added to.
     let job = info.arg("-c").run()?.success()?;
@@ -72,6 +73,15 @@ pub(crate) fn the_opt_in_brings_it(ucx: Ucx) -> Result<()> {
     Ok(())
 }
 
+/// The cards only lend their names to `network`, so that a firewall's few ports are enough.
+pub(crate) fn a_worker_has_one_port_for_all_cards(ucx: Ucx) -> Result<()> {
+    let info = ucx.load(Job::new(ucx.program("ucx_info")?))?.env("FI_RSFAB_PORTS", "20000");
+    let job = worker(Hosts::pair().around(info.behind(["ip", "netns", "exec", "host-a"]))?)?.success()?;
+    let ports = job.stderr.matches("path=udp").count();
+    ensure!(job.stdout.contains("UCP worker") && ports == 2, "expected `memory` and `network` alone: {job}");
+    Ok(())
+}
+
 /// Although other transports are allowed.
 pub(crate) fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
     let info = ucx.load(Job::new(ucx.program("ucx_info")?))?.env("UCX_TLS", "rsfab,sm,tcp,self");
@@ -88,9 +98,9 @@ pub(crate) fn a_bad_setting_fails_ucp(ucx: Ucx) -> Result<()> {
 }
 
 pub(crate) fn another_version_is_refused() -> Result<()> {
-    let info = tool("unsupported-ucx/bin/ucx_info")?;
-    let job = devices(Ucx::Debian.load(Job::new(&info))?)?;
-    let has_said_why = job.stderr.lines().count() == 1 && job.stderr.starts_with("rsfab: UCX 1.20.");
-    ensure!(has_said_why && listings(&job) == 0 && job.stdout.contains("Transport: self"), "{job}");
-    expect_no_trace(unasked(Ucx::Debian, info)?)
+    let info = tool("ucx-1.12/bin/ucx_info")?;
+    let job = devices(Ucx::DEBIAN.load(Job::new(&info))?)?;
+    let has_said_why = job.stderr.lines().count() == 1 && job.stderr.starts_with("rsfab: UCX 1.12.");
+    ensure!(has_said_why && listings(&job).is_empty() && job.stdout.contains("Transport: self"), "{job}");
+    expect_no_trace(unasked(Ucx::DEBIAN, info)?)
 }

@@ -21,49 +21,57 @@ const TESTS: [(&str, &str); 9] = [
     ("ucp_fadd", "8"),
     ("ucp_cswap", "8"),
 ];
+const ATOMICS: [&str; 2] = ["ucp_fadd", "ucp_cswap"];
+/// These call UCT itself, with each of its ways to pass the data.
+const BARE_TESTS: [(&str, &str, &[&str]); 5] = [
+    ("am_bw", "100", &["short", "shortiov", "bcopy", "zcopy"]),
+    ("put_bw", "100", &["short", "bcopy", "zcopy"]),
+    ("get", "100", &["bcopy"]),
+    ("get", "100000", &["zcopy"]),
+    ("fadd", "8", &["short"]),
+];
 const MODES: [(&str, &[&str]); 3] =
     [("polling", &[]), ("sleeping", &["-E", "sleep"]), ("handling_errors", &["-e"])];
-
-/// 1.22 has atomics with error handling only on hardware that does them, and so not on its own `tcp` either.
-fn is_possible(ucx: Ucx, mode: &str, test: &str) -> bool {
-    !(ucx == Ucx::Conda && mode == "handling_errors" && matches!(test, "ucp_fadd" | "ucp_cswap"))
-}
 
 fn run(ucx: Ucx, path: &str, arguments: &[&str]) -> Result<()> {
     // The server takes a fixed port.
     namespaces()?;
     let job = Job::new(repo().join("tests/ucx/both-ends")).arg(ucx.program("ucx_perftest")?).args(arguments);
     let job = ucx.load(job)?.args(["-w", "1", "-n", &ITERATIONS.to_string()]).env("FI_RSFAB_PATHS", path);
-    // UCX 1.22 takes longer to install its memory hooks than a test takes to run. rsfab registers no memory with UCX,
-    // and the other programs keep the hooks.
-    let job = job.env("UCX_MEM_EVENTS", "no");
+    // UCX takes longer to install its memory hooks than a test takes to run. Without them UCP registers each message
+    // anew, and the other programs keep them.
+    let mut job = job.env("UCX_MEM_EVENTS", "no");
+    // UCP's later protocols have no atomics with error handling, on any transport.
+    if ucx >= Ucx::FIRST_MODERN
+        && arguments.contains(&"-e")
+        && arguments.iter().any(|word| ATOMICS.contains(word))
+    {
+        job = job.env("UCX_PROTO_ENABLE", "n");
+    }
     let job = job.timeout(Duration::from_secs(30)).run()?.success()?;
     let is_quiet = expect_traffic(&job, path, ITERATIONS)?.is_empty() && !job.stdout.contains("UCX  ");
     ensure!(is_quiet, "rsfab or UCX gave a warning: {job}");
     Ok(())
 }
 
-pub(crate) fn trials(ucx: Ucx) -> impl Iterator<Item = Trial> {
-    [("shm", "memory"), ("udp", "network")].into_iter().flat_map(move |(path, device)| {
-        let through_ucp = MODES.map(|(mode, flags)| {
+pub(crate) fn trials(ucx: Ucx) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (path, device) in [("shm", "memory"), ("udp", "network")] {
+        trials.extend(MODES.map(|(mode, flags)| {
             trial(format!("{ucx}::perftest::{mode}::{path}"), move || {
                 TESTS
                     .iter()
-                    .filter(|(test, _)| is_possible(ucx, mode, test))
                     .try_for_each(|(test, size)| run(ucx, path, &[&["-t", test, "-s", size], flags].concat()))
             })
-        });
-        let bare = trial(format!("{ucx}::perftest::without_ucp::{path}"), move || {
-            let layouts = ["short", "shortiov", "bcopy"];
-            layouts.iter().try_for_each(|layout| {
-                run(ucx, path, &["-t", "am_bw", "-x", "rsfab", "-d", device, "-s", "100", "-D", layout])
-            })
-        });
-        let mut trials = Vec::from(through_ucp);
-        // Without UCP, 1.13 insists on memory registration.
-        if ucx == Ucx::Conda {
-            trials.push(bare);
-        }
-        trials
-    })
+        }));
+        trials.push(trial(format!("{ucx}::perftest::without_ucp::{path}"), move || {
+            for (test, size, layouts) in BARE_TESTS {
+                for layout in layouts {
+                    run(ucx, path, &["-t", test, "-x", "rsfab", "-d", device, "-s", size, "-D", layout])?;
+                }
+            }
+            Ok(())
+        }));
+    }
+    trials
 }

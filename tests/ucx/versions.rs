@@ -1,17 +1,17 @@
 //! The supported builds of UCX, and how each loads the plugin.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::{Finished, Job, Missing, Stderr, plugin_dir, program, tool};
+use rsfab_tests::{Finished, Job, Missing, Stderr, is_exhaustive, plugin_dir, tool};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ucx {
-    Debian,
-    Conda,
-}
+use crate::abi::Version;
+
+/// A build of UCX 1, by its minor version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ucx(pub u32);
 
 pub(crate) fn plugin() -> Result<PathBuf> {
     let plugin = plugin_dir().join("libuct_rsfab.so.0");
@@ -20,49 +20,77 @@ pub(crate) fn plugin() -> Result<PathBuf> {
 }
 
 impl Ucx {
-    pub(crate) const ALL: [Self; 2] = [Self::Debian, Self::Conda];
+    pub(crate) const DEBIAN: Self = Self(13);
+    /// It is the first whose UCP chooses protocols as the newest does.
+    pub(crate) const FIRST_MODERN: Self = Self(16);
+    const FROM_PYPI: Self = Self(21);
+    pub(crate) const NEWEST: Self = Self(*Version::SUPPORTED.end());
 
-    pub(crate) fn open_mpi(self) -> Mpi {
-        if self == Self::Debian { Mpi::Open4OnUcx } else { Mpi::Open5OnUcx }
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Version::SUPPORTED.map(Self)
+    }
+
+    /// The others run only the tests that reach what differs between versions.
+    pub(crate) fn runs_everything(self) -> bool {
+        [Self::DEBIAN, Self::NEWEST].contains(&self) || is_exhaustive()
+    }
+
+    pub(crate) fn open_mpi(self) -> Option<Mpi> {
+        match self {
+            Self::DEBIAN => Some(Mpi::Open4OnUcx),
+            Self::NEWEST => Some(Mpi::Open5OnUcx),
+            _ => None,
+        }
+    }
+
+    fn prefix(self) -> Result<PathBuf, Missing> {
+        match self {
+            Self::DEBIAN => Ok("/usr".into()),
+            Self::FROM_PYPI => tool("ucxx/libucx"),
+            Self::NEWEST => tool("openmpi5"),
+            Self(minor) => tool(format!("ucx-1.{minor}")),
+        }
+    }
+
+    fn file(self, relative: &str) -> Result<PathBuf, Missing> {
+        let file = self.prefix()?.join(relative);
+        if file.exists() { Ok(file) } else { Err(Missing(file.display().to_string())) }
     }
 
     pub(crate) fn program(self, name: &str) -> Result<PathBuf, Missing> {
-        if self == Self::Debian { program(name) } else { tool(format!("openmpi5/bin/{name}")) }
+        self.file(&format!("bin/{name}"))
     }
 
     /// What a compiler needs to build against it.
     pub(crate) fn compiler_flags(self) -> Result<Vec<String>, Missing> {
-        let prefix = if self == Self::Debian { Path::new("/usr").into() } else { tool("openmpi5")? };
-        let header = prefix.join("include/uct/api/uct.h");
-        if !header.exists() {
-            return Err(Missing(header.display().to_string()));
+        self.file("include/uct/api/uct.h")?;
+        if self == Self::DEBIAN {
+            return Ok(Vec::new());
         }
+        let prefix = self.prefix()?;
         let prefix = prefix.display();
-        Ok(match self {
-            Self::Debian => Vec::new(),
-            Self::Conda => {
-                vec![
-                    format!("-isystem{prefix}/include"),
-                    format!("-L{prefix}/lib"),
-                    format!("-Wl,-rpath,{prefix}/lib"),
-                ]
-            }
-        })
+        Ok(vec![
+            format!("-isystem{prefix}/include"),
+            format!("-L{prefix}/lib"),
+            format!("-Wl,-rpath,{prefix}/lib"),
+        ])
     }
 
     /// Makes rsfab the job's only transport.
     pub(crate) fn load(self, job: Job) -> Result<Job> {
-        let (name, value) = match self {
-            Self::Debian => ("LD_PRELOAD", plugin()?),
-            Self::Conda => ("UCX_PLUGIN_PATH", plugin().map(|_| plugin_dir())?),
+        let job = match self {
+            Self::NEWEST => job.env("UCX_PLUGIN_PATH", plugin().map(|_| plugin_dir())?),
+            // The wheel's programs do not record where its libraries are.
+            Self::FROM_PYPI => job.env("LD_PRELOAD", plugin()?).with_libraries_from(self.file("lib")?),
+            _ => job.env("LD_PRELOAD", plugin()?),
         };
-        Ok(job.env(name, value).env("UCX_TLS", "rsfab").env("FI_RSFAB_STATS", "1"))
+        Ok(job.env("UCX_TLS", "rsfab").env("FI_RSFAB_STATS", "1"))
     }
 }
 
 impl fmt::Display for Ucx {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Debian { "ucx_1_13" } else { "ucx_1_22" })
+        write!(formatter, "ucx_1_{}", self.0)
     }
 }
 

@@ -4,15 +4,15 @@ use rsfab::api::Name;
 
 use crate::device::Device;
 
-/// A name's magic and version go in the device address, whose length is the same in every wire version. So a peer of
-/// another version is refused as such, whatever the length of its names.
-const NAME_IN_DEVICE: usize = 4;
-pub(crate) const DEVICE_ADDRESS_LEN: usize = NAME_IN_DEVICE + 1;
-pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN - NAME_IN_DEVICE;
+/// A name starts with its magic and its wire version. The device address is just those, in every wire version. So a peer of
+/// another version is refused as such, whatever its interface address is like.
+pub(crate) const DEVICE_ADDRESS_LEN: usize = 4;
+pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN + 1;
 
 pub(crate) const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
 
-/// How peers reach an interface. UCX carries it in two parts, the device's address and the interface's.
+/// How peers reach an interface. All of it is in UCX's interface address, because for a connection to a socket address UCP
+/// puts that of another transport in place of the device's.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Address {
     pub name: Name,
@@ -21,31 +21,35 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    pub(crate) fn device_part(&self) -> Vec<u8> {
-        [&self.name.bytes()[..NAME_IN_DEVICE], &[self.has_memory.into()]].concat()
+    pub(crate) fn device_part(&self) -> &[u8] {
+        &self.name.bytes()[..DEVICE_ADDRESS_LEN]
     }
 
-    pub(crate) fn interface_part(&self) -> &[u8] {
-        &self.name.bytes()[NAME_IN_DEVICE..]
+    pub(crate) fn interface_part(&self) -> Vec<u8> {
+        [self.name.bytes(), &[self.has_memory.into()]].concat()
     }
 
+    /// Reads a peer's address.
+    ///
     /// # Safety
-    /// Each pointer is null, or is to an address that an interface of this transport gave out.
-    pub(crate) unsafe fn read(device: *const u8, interface: *const u8) -> Result<Self, String> {
+    /// Each pointer is null, or is to an address that UCP has for an interface of this transport.
+    pub(crate) unsafe fn read_peer(&self, device: *const u8, interface: *const u8) -> Result<Self, String> {
         if device.is_null() || interface.is_null() {
             return Err(INCOMPLETE_ADDRESS.into());
         }
-        // SAFETY: both lengths are part of the wire format.
-        let (device, interface) = unsafe {
-            (
-                device.cast::<[u8; DEVICE_ADDRESS_LEN]>().read(),
-                interface.cast::<[u8; INTERFACE_ADDRESS_LEN]>().read(),
-            )
-        };
-        let name = Name::parse(&[&device[..NAME_IN_DEVICE], &interface].concat());
+        let mut bytes = [0; INTERFACE_ADDRESS_LEN];
+        // SAFETY: an interface address that starts as ours does is as long, and none is shorter than a device's.
+        unsafe {
+            if interface.cast::<[u8; DEVICE_ADDRESS_LEN]>().read() == self.device_part() {
+                bytes = interface.cast::<[u8; INTERFACE_ADDRESS_LEN]>().read();
+            } else {
+                bytes.as_mut_ptr().copy_from(device, DEVICE_ADDRESS_LEN);
+            }
+        }
+        let name = Name::parse(&bytes[..Name::LEN]);
         let name =
             name.inspect_err(|error| rsfab::warn_once!("{error}")).map_err(|error| error.to_string())?;
-        Ok(Self { name, has_memory: device[NAME_IN_DEVICE] != 0 })
+        Ok(Self { name, has_memory: bytes[Name::LEN] != 0 })
     }
 
     /// Checks that this interface, which is on `device`, should be used for `peer`. The error is the reason why not.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::from_ref;
 
-use rsfab::api::{INJECT_LIMIT, MAX_PAYLOAD};
+use rsfab::api::{INJECT_LIMIT, LONGEST_ACTIVE, MAX_PAYLOAD};
 use rsfab::error::catch_panic;
 
 use crate::abi::*;
@@ -26,7 +26,7 @@ pub(crate) struct Profile {
     pub estimate: Estimate,
 }
 
-fn offer_rma(caps: &mut IfaceCaps) {
+fn offer_rma(caps: &mut IfaceCaps, estimate: &Estimate) {
     let both = || RmaCaps {
         max_bcopy: MAX_PAYLOAD,
         max_zcopy: usize::MAX,
@@ -36,6 +36,9 @@ fn offer_rma(caps: &mut IfaceCaps) {
         ..RmaCaps::default()
     };
     (caps.put, caps.get) = (RmaCaps { max_short: INJECT_LIMIT, ..both() }, both());
+    if ucx().version < since::PROTOCOLS_V2 {
+        caps.get.min_zcopy = estimate.least_get;
+    }
     let op_flags = 1 << ATOMIC_OP_ADD | 1 << ATOMIC_OP_AND | 1 << ATOMIC_OP_OR | 1 << ATOMIC_OP_XOR;
     let atomics = AtomicCaps { op_flags, fop_flags: op_flags | 1 << ATOMIC_OP_SWAP | 1 << ATOMIC_OP_CSWAP };
     (caps.atomic32, caps.atomic64) = (atomics, atomics);
@@ -60,7 +63,7 @@ pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut 
             max_short: MAX_PAYLOAD,
             max_bcopy: MAX_PAYLOAD,
             min_zcopy: 0,
-            max_zcopy: MAX_PAYLOAD,
+            max_zcopy: LONGEST_ACTIVE,
             opt_zcopy_align: 1,
             align_mtu: 1,
             max_hdr: LONGEST_HEADER,
@@ -74,7 +77,7 @@ pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut 
             | IFACE_FLAG_CONNECT_TO_IFACE
             | IFACE_FLAG_CB_SYNC;
         if I::HAS_RMA {
-            offer_rma(&mut attributes.cap);
+            offer_rma(&mut attributes.cap, estimate);
         }
         if is_network && ucx().version >= since::INTER_NODE {
             attributes.cap.flags |= IFACE_FLAG_INTER_NODE;
@@ -95,13 +98,24 @@ pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut 
 }
 
 pub(crate) unsafe extern "C" fn estimate<I: Iface>(interface: &I, attributes: *mut PerfAttr) -> Status {
-    const FIELDS: u64 = PERF_ATTR_FIELD_OPERATION | PERF_ATTR_FIELD_SEND_PRE_OVERHEAD;
     // SAFETY: UCX passes its `uct_perf_attr_t`, whose mask says which fields are in use.
     guard(|| unsafe {
         let status = (ucx().estimate_perf)(from_ref(interface).cast(), attributes);
-        if (*attributes).field_mask & FIELDS == FIELDS {
-            (*attributes).send_pre_overhead =
-                interface.profile().estimate.overhead_of((*attributes).operation);
+        let mask = (*attributes).field_mask;
+        if mask & PERF_ATTR_FIELD_OPERATION == 0 {
+            return Ok(status);
+        }
+        let cost = interface.profile().estimate.cost_of((*attributes).operation);
+        // If it were shared, rendezvous would begin at ever shorter messages as a host's ranks grew in number.
+        let bandwidth = Bandwidth { dedicated: cost.bandwidth, shared: 0. };
+        if mask & PERF_ATTR_FIELD_SEND_PRE_OVERHEAD != 0 {
+            (*attributes).send_pre_overhead = cost.overhead;
+        }
+        if mask & PERF_ATTR_FIELD_BANDWIDTH != 0 {
+            (*attributes).bandwidth = bandwidth;
+        }
+        if ucx().version >= since::PATH_BANDWIDTH && mask & PERF_ATTR_FIELD_PATH_BANDWIDTH != 0 {
+            (*attributes).path_bandwidth = bandwidth;
         }
         Ok(status)
     })
@@ -126,19 +140,19 @@ pub(crate) unsafe extern "C" fn is_reachable<I: Iface>(
 ) -> c_int {
     let profile = interface.profile();
     // SAFETY: UCP passes only the addresses of transports of the same name.
-    let peer = || unsafe { Address::read(device, own) };
+    let peer = || unsafe { profile.address.read_peer(device, own) };
     catch_panic(false, || peer().and_then(|peer| profile.address.reaches(&profile.device, &peer)).is_ok())
         .into()
 }
 
 /// # Safety
 /// Each address that the mask says is set came from an interface of this transport.
-unsafe fn address_in(peer: &PeerAddresses) -> Result<Address, String> {
+unsafe fn address_in(own: &Address, peer: &PeerAddresses) -> Result<Address, String> {
     if peer.field_mask & PEER_FIELD_ADDRESSES != PEER_FIELD_ADDRESSES {
         return Err(INCOMPLETE_ADDRESS.into());
     }
     // SAFETY: the mask says that both are set.
-    unsafe { Address::read(peer.device_addr, peer.iface_addr) }
+    unsafe { own.read_peer(peer.device_addr, peer.iface_addr) }
 }
 
 /// As [`is_reachable`], for the versions that also take the reason for a refusal.
@@ -152,7 +166,7 @@ pub(crate) unsafe extern "C" fn is_reachable_v2<I: Iface>(
         let mask = (*params).peer.field_mask;
         let wants_same_host =
             mask & IFACE_IS_REACHABLE_FIELD_SCOPE != 0 && (*params).scope == IFACE_REACHABILITY_SCOPE_DEVICE;
-        let verdict = address_in(&(*params).peer).and_then(|peer| {
+        let verdict = address_in(address, &(*params).peer).and_then(|peer| {
             if wants_same_host && !peer.name.shares_host_with(&address.name) {
                 return Err("on another host".into());
             }
@@ -174,7 +188,7 @@ pub(crate) unsafe extern "C" fn is_reachable_v2<I: Iface>(
 pub(crate) unsafe extern "C" fn is_connected(endpoint: &Endpoint, params: *const PeerAddresses) -> c_int {
     catch_panic(0, || {
         // SAFETY: UCX passes its `uct_ep_is_connected_params_t`.
-        let peer = unsafe { address_in(&*params) };
+        let peer = unsafe { address_in(&endpoint.interface().profile().address, &*params) };
         peer.is_ok_and(|peer| peer.name.key() == endpoint.to.key()).into()
     })
 }

@@ -13,7 +13,6 @@ use rsfab::api::{Destination, Flags, Flush, Port};
 use rsfab::error::{Failure, Fault, Result, catch_panic};
 
 use crate::abi::*;
-use crate::address::Address;
 use crate::interface::{Deferred, Iface, Interface, guard};
 use crate::operations::{Kind, status_of};
 
@@ -33,6 +32,14 @@ pub(crate) enum State {
     Failed(Status),
 }
 
+/// What waits for an endpoint to have room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pending {
+    Request(*mut PendingRequest),
+    /// UCP fences without regard to its pending requests, and expects those to be ordered too.
+    Fence,
+}
+
 /// rsfab's `uct_ep_t`.
 ///
 /// UCX's handle holds one count of an `Rc`, from [`create`] to [`destroy`]. A send without room fails with
@@ -45,7 +52,7 @@ pub(crate) struct Endpoint {
     /// This is the handler of the latest send, which shows whether UCP is still opening its connection.
     pub last_handler: Cell<u8>,
     pub to: Destination,
-    pub pending: RefCell<VecDeque<*mut PendingRequest>>,
+    pub pending: RefCell<VecDeque<Pending>>,
     /// This says whether the endpoint is in [`Interface::waiting`].
     pub is_waiting: Cell<bool>,
     /// This is the cause to print when the failure is reported.
@@ -112,6 +119,14 @@ impl Endpoint {
         Ok(started)
     }
 
+    /// Puts a fence behind the pending requests, if there are any.
+    pub(crate) fn fence_pending(&self) {
+        let mut pending = self.pending.borrow_mut();
+        if pending.back().is_some_and(|last| *last != Pending::Fence) {
+            pending.push_back(Pending::Fence);
+        }
+    }
+
     /// Has the next poll tell UCX's error handler, unless the endpoint has failed before.
     pub(crate) fn fail(self: &Rc<Self>, failure: &Failure) {
         if !matches!(self.state.get(), State::Failing(_) | State::Failed(_)) {
@@ -156,11 +171,12 @@ pub(crate) unsafe extern "C" fn create<I: Iface>(
         if (*params).field_mask & EP_PARAM_ADDRESSES != EP_PARAM_ADDRESSES {
             return Ok(INVALID_PARAM);
         }
-        let Ok(peer) = Address::read((*params).dev_addr, (*params).iface_addr) else {
+        let interface = (*(*params).iface.cast::<I>()).carrier();
+        let Ok(peer) = interface.profile().address.read_peer((*params).dev_addr, (*params).iface_addr) else {
             return Ok(INVALID_PARAM);
         };
         let endpoint = Rc::new(Endpoint {
-            interface: (*(*params).iface.cast::<I>()).carrier(),
+            interface,
             state: Cell::new(State::Open),
             last_handler: Cell::new(0),
             to: Destination::new(peer.name),
@@ -208,7 +224,7 @@ pub(crate) unsafe extern "C" fn pending_add(
             State::Open => endpoint.state.set(State::Queued),
             _ => {}
         }
-        endpoint.pending.borrow_mut().push_back(request);
+        endpoint.pending.borrow_mut().push_back(Pending::Request(request));
         endpoint.schedule();
         // The room may have come, and its wake-up gone, before an application armed the interface.
         if !endpoint.interface().is_progressing.get() {
@@ -229,8 +245,8 @@ pub(crate) unsafe extern "C" fn pending_purge(
         if endpoint.state.get() == State::Queued {
             endpoint.state.set(State::Open);
         }
-        for request in endpoint.pending.take() {
-            if let Some(callback) = callback {
+        for pending in endpoint.pending.take() {
+            if let (Pending::Request(request), Some(callback)) = (pending, callback) {
                 callback(request, argument);
             }
         }

@@ -1,60 +1,81 @@
 //! The speeds by which UCP chooses among devices, and between its eager and rendezvous protocols.
+//!
+//! A transport cannot name the length at which rendezvous begins. UCP derives it from these figures, so they are set to
+//! give the lengths that measure best. `UCX_PROTO_INFO=y` shows the outcome.
 
 use std::ffi::c_uint;
 
-use rsfab::api::Description;
+use rsfab::api::{Description, LONGEST_ACTIVE};
 
 use crate::abi::*;
 use crate::device::Device;
 
-/// Times are in seconds, and the bandwidth in bytes a second.
+/// Active messages reach about this share of the bandwidth, since their receiver copies them once more.
+const MESSAGE_SHARE: f64 = 0.7;
+/// With this share, UCP packs a long payload into a buffer only if it has no other way.
+const BUFFERED_SHARE: f64 = 0.2;
+/// UCP has a faster way to send a short message than a gathered one.
+const GATHERING_OVERHEAD: f64 = 100e-9;
+
+/// The speed of one device. Times are in seconds, and the bandwidth in bytes a second.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
     pub overhead: f64,
     pub latency: f64,
     pub bandwidth: f64,
-    /// A get costs this much more than a message.
-    pub get_overhead: f64,
+    /// It stands for all that a rendezvous costs beyond its messages.
+    get_overhead: f64,
+    /// Before [`since::PROTOCOLS_V2`], only a lower limit on gets can keep a message eager.
+    pub least_get: usize,
 }
 
-fn tune(name: &str, default: f64) -> f64 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+/// The cost of one operation.
+pub(crate) struct Cost {
+    pub overhead: f64,
+    pub bandwidth: f64,
 }
 
 impl Estimate {
     /// With this, UCP takes any other device if it can.
     pub(crate) const LAST_RESORT: Self =
-        Self { overhead: 1e-3, latency: 1e-3, bandwidth: 1e6, get_overhead: 0. };
+        Self { overhead: 1e-3, latency: 1e-3, bandwidth: 1e6, get_overhead: 0., least_get: 0 };
 
     /// Shared memory and UDP are as `make bench` finds them, where a message costs two overheads and the latency.
     /// Verbs has not been timed: it gets a usual latency for UD, and the port's rate.
     pub(crate) fn of(device: &Device, description: &Description) -> Self {
         match (device, description.verbs_gigabits) {
-            (Device::Memory, _) => {
-                Self { overhead: 10e-9, latency: 75e-9, bandwidth: 16e9, get_overhead: tune("TG", 0.) }
-            }
-            (_, None) => Self {
-                overhead: tune("TO", 1.5e-6),
-                latency: 3e-6,
-                bandwidth: 2e9,
-                get_overhead: tune("TN", 0.),
+            (Device::Memory, _) => Self {
+                overhead: 10e-9,
+                latency: 75e-9,
+                bandwidth: 16e9,
+                get_overhead: 5e-6,
+                least_get: LONGEST_ACTIVE,
             },
+            (_, None) => {
+                Self { overhead: 1.5e-6, latency: 3e-6, bandwidth: 2e9, get_overhead: 10e-6, least_get: 0 }
+            }
             (_, Some(gigabits)) => Self {
                 overhead: 150e-9,
                 latency: 1e-6,
                 bandwidth: f64::from(gigabits.max(1)) * 1e9 / 8.,
                 get_overhead: 0.,
+                least_get: (16 << 10) + 1,
             },
         }
     }
 
-    /// Returns what it costs to start one of UCT's operations.
-    pub(crate) fn overhead_of(&self, operation: c_uint) -> f64 {
-        match operation {
-            EP_OP_GET_ZCOPY | EP_OP_GET_BCOPY => self.overhead + self.get_overhead,
-            EP_OP_PUT_ZCOPY | EP_OP_PUT_BCOPY => self.overhead + self.get_overhead * tune("TP", 1.5),
-            EP_OP_AM_ZCOPY => self.overhead + tune("TZ", 100e-9),
-            _ => self.overhead,
-        }
+    /// `operation` is a `uct_ep_operation_t`.
+    pub(crate) fn cost_of(&self, operation: c_uint) -> Cost {
+        let (extra, share) = match operation {
+            EP_OP_AM_SHORT => (0., MESSAGE_SHARE),
+            EP_OP_AM_ZCOPY => (GATHERING_OVERHEAD, MESSAGE_SHARE),
+            EP_OP_AM_BCOPY => (0., BUFFERED_SHARE),
+            EP_OP_GET_ZCOPY => (self.get_overhead, 1.),
+            // A rendezvous by a get has a message fewer, and on verbs it lets no peer write.
+            EP_OP_PUT_ZCOPY => (1.5 * self.get_overhead, 1.),
+            EP_OP_GET_BCOPY | EP_OP_PUT_BCOPY => (2. * self.get_overhead, BUFFERED_SHARE),
+            _ => (0., 1.),
+        };
+        Cost { overhead: self.overhead + extra, bandwidth: self.bandwidth * share }
     }
 }

@@ -67,6 +67,8 @@ pub(crate) struct Interface {
     pub is_progressing: Cell<bool>,
     /// These endpoints have pending requests or an unreported failure. Each poll gives every one of them a turn.
     pub waiting: RefCell<VecDeque<Rc<Endpoint>>>,
+    /// This one is having its turn.
+    pub running: RefCell<Option<Rc<Endpoint>>>,
     pub deferred: RefCell<Vec<Deferred>>,
     pub operations: Operations,
     pub sleep: Sleep,
@@ -97,6 +99,7 @@ impl Interface {
             port,
             is_progressing: Cell::new(false),
             waiting: RefCell::default(),
+            running: RefCell::default(),
             deferred: RefCell::default(),
             operations: Operations::default(),
             sleep: Sleep::new(ucp),
@@ -115,6 +118,13 @@ impl Interface {
 
     /// Orders the operations of one endpoint, or of all.
     pub(crate) fn fence(&self, endpoint: Option<&Endpoint>) -> Result<Status> {
+        match endpoint {
+            Some(endpoint) => endpoint.fence_pending(),
+            None => {
+                let (waiting, running) = (self.waiting.borrow(), self.running.borrow());
+                waiting.iter().chain(&*running).for_each(|endpoint| endpoint.fence_pending());
+            }
+        }
         if self.port.is_calling_back() {
             self.deferred.borrow_mut().push(Deferred::Fence);
         } else {

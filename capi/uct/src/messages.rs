@@ -5,56 +5,77 @@ use std::iter::once;
 use std::ptr::{null, null_mut};
 use std::rc::Rc;
 
-use rsfab::api::{Gathered, HANDLERS, MAX_PAYLOAD, Packed, Payload, Span, SpanMut};
-use rsfab::error::catch_panic;
+use rsfab::api::{
+    Buffer, Destination, Gathered, HANDLERS, LONGEST_ACTIVE, MAX_PAYLOAD, Packed, Payload, Port, Span,
+    SpanMut,
+};
+use rsfab::error::{Result, catch_panic};
 
 use crate::abi::*;
 use crate::endpoint::{Endpoint, State, shared};
 
-/// Sends an active message, and returns its length or else a negative status. The general path makes its own `payload`,
-/// so that the fast path never has to store one.
+/// Sends an active message of up to `limit`, and returns its length or else a negative status. `general` posts one that the
+/// fast path has not taken. It makes its own payload, so that the fast path never has to store one.
 ///
 /// # Safety
 /// `handle` is as [`shared`] requires.
 #[inline(always)]
-unsafe fn send<P: Payload>(handle: *const Endpoint, handler: u8, payload: impl Fn() -> P) -> isize {
+unsafe fn send_or<P: Payload>(
+    handle: *const Endpoint,
+    handler: u8,
+    limit: usize,
+    payload: impl Fn() -> P,
+    general: impl FnOnce(&Port, &Destination) -> Result<Option<usize>>,
+) -> isize {
     // SAFETY: passed on from the caller.
     let endpoint = unsafe { &*handle };
-    let interface = endpoint.interface();
+    let port = &endpoint.interface().port;
     endpoint.last_handler.set(handler);
-    let is_usual = endpoint.state.get() == State::Open && !interface.port.is_calling_back();
+    let is_usual = endpoint.state.get() == State::Open && !port.is_calling_back();
     catch_panic(
         IO_ERROR.into(),
         #[inline(always)]
         || {
-            if is_usual
-                && handler < HANDLERS
-                && payload().most() <= MAX_PAYLOAD
-                && let Some(len) = interface.port.try_send(&endpoint.to, handler, &mut payload())
-            {
+            if handler >= HANDLERS || payload().most() > limit {
+                return refuse(handler, payload().most(), limit);
+            }
+            if is_usual && let Some(len) = port.try_send(&endpoint.to, handler, &mut payload()) {
                 return len as isize;
             }
             // SAFETY: as above.
             let endpoint = unsafe { shared(handle) };
-            send_general(&endpoint, handler, payload())
+            send_general(&endpoint, general)
         },
     )
 }
 
-/// Handles every send that the fast path in [`send`] has not taken.
-#[inline(never)]
-fn send_general(endpoint: &Rc<Endpoint>, handler: u8, mut payload: impl Payload) -> isize {
-    if handler >= HANDLERS || payload.most() > MAX_PAYLOAD {
-        let most = payload.most();
-        log::warn!(
-            "an active message of {most} bytes for handler {handler} is over the limits of {MAX_PAYLOAD} and {}",
-            HANDLERS - 1
-        );
-        return INVALID_PARAM.into();
+/// Does the same for a message that fits a frame.
+///
+/// # Safety
+/// `handle` is as [`shared`] requires.
+#[inline(always)]
+unsafe fn send<P: Payload>(handle: *const Endpoint, handler: u8, payload: impl Fn() -> P + Copy) -> isize {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        send_or(handle, handler, MAX_PAYLOAD, payload, move |port, to| port.send(to, handler, &mut payload()))
     }
-    endpoint
-        .start(|port| port.send(&endpoint.to, handler, &mut payload))
-        .map_or_else(isize::from, |len| len as isize)
+}
+
+#[cold]
+fn refuse(handler: u8, len: usize, limit: usize) -> isize {
+    log::warn!(
+        "an active message of {len} bytes for handler {handler} is over the limits of {limit} and {}",
+        HANDLERS - 1
+    );
+    INVALID_PARAM.into()
+}
+
+#[inline(never)]
+fn send_general(
+    endpoint: &Rc<Endpoint>,
+    post: impl FnOnce(&Port, &Destination) -> Result<Option<usize>>,
+) -> isize {
+    endpoint.start(|port| post(port, &endpoint.to)).map_or_else(isize::from, |len| len as isize)
 }
 
 pub(crate) unsafe extern "C" fn am_short(
@@ -108,7 +129,16 @@ pub(crate) unsafe extern "C" fn am_zcopy(
     unsafe {
         let buffers = (0..count).map(|index| &*first.add(index)).map(|iov| Span::new(iov.buffer, iov.len()));
         let pieces = once(Span::new(header, header_len as usize)).chain(buffers);
-        send(handle, handler, || Gathered::new(pieces.clone())).min(0) as Status
+        let payload = || Gathered::new(pieces.clone());
+        let general = |port: &Port, to: &Destination| match payload().most() {
+            ..=MAX_PAYLOAD => port.send(to, handler, &mut payload()),
+            len => {
+                let lent: Vec<_> =
+                    pieces.clone().map(|piece| (piece.start().cast_mut(), piece.len())).collect();
+                Ok(port.send_long(to, handler, Buffer::lent_pieces(lent.into_iter()))?.map(|()| len))
+            }
+        };
+        send_or(handle, handler, LONGEST_ACTIVE, payload, general).min(0) as Status
     }
 }
 

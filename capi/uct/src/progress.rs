@@ -8,7 +8,7 @@ use rsfab::api::{Event, HANDLERS, PeerKey, Span, SpanMut};
 use rsfab::error::{Error, Failure, Fault, Result, catch_panic};
 
 use crate::abi::*;
-use crate::endpoint::{Endpoint, State};
+use crate::endpoint::{Endpoint, Pending, State};
 use crate::interface::{Deferred, Interface};
 use crate::operations::complete;
 use crate::ucx::ucx;
@@ -112,7 +112,10 @@ impl Interface {
         for _ in 0..turns {
             let Some(endpoint) = self.waiting.borrow_mut().pop_front() else { break };
             endpoint.is_waiting.set(false);
-            count += self.run_pending(&endpoint)?;
+            self.running.replace(Some(endpoint.clone()));
+            let ran = self.run_pending(&endpoint);
+            self.running.take();
+            count += ran?;
         }
         Ok(count)
     }
@@ -164,7 +167,7 @@ impl Interface {
         }
         let mut count = 0;
         while matches!(endpoint.state.get(), State::Queued | State::PeerClosed) && endpoint.is_ready()? {
-            let Some(request) = endpoint.pending.borrow_mut().pop_front() else { break };
+            let Some(next) = endpoint.pending.borrow_mut().pop_front() else { break };
             if endpoint.state.get() == State::Queued {
                 endpoint.state.set(if endpoint.pending.borrow().is_empty() {
                     State::Open
@@ -173,11 +176,14 @@ impl Interface {
                 });
             }
             let was_limited = endpoint.state.get() == State::OneSend;
-            // SAFETY: a pending request stays valid until its function returns OK, or it is purged.
-            let status = unsafe { ((*request).func)(request) };
+            let status = match next {
+                // SAFETY: a pending request stays valid until its function returns OK, or it is purged.
+                Pending::Request(request) => unsafe { ((*request).func)(request) },
+                Pending::Fence => self.port.fence(Some(&endpoint.to)).map(|()| OK)?,
+            };
             let has_sent = was_limited && endpoint.state.get() == State::Queued;
             if status != OK {
-                endpoint.pending.borrow_mut().push_front(request);
+                endpoint.pending.borrow_mut().push_front(next);
             }
             if matches!(endpoint.state.get(), State::Open | State::OneSend | State::Queued) {
                 endpoint.state.set(if endpoint.pending.borrow().is_empty() {

@@ -1,5 +1,6 @@
 //! Arming an interface: for a program that goes to sleep, or for UCP, which polls only the interfaces that it sees in use.
 
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,10 +23,19 @@ impl Sleep {
     }
 }
 
+/// In its tests of gets and atomics `ucx_perftest` goes to sleep for events that never come, on UCX's own transports too.
+/// So it is kept awake.
+fn is_perftest() -> bool {
+    static IS_PERFTEST: LazyLock<bool> =
+        LazyLock::new(|| std::env::current_exe().is_ok_and(|program| program.ends_with("ucx_perftest")));
+    *IS_PERFTEST
+}
+
 impl Interface {
     /// Has the next event make the descriptor readable, or returns `UCS_ERR_BUSY` if there is something to do now.
     pub(crate) fn arm(&self) -> Result<Status> {
         let may_sleep = !self.is_progressing.get() && self.port.arm()? && !self.has_ready_endpoint()?;
+        let may_sleep = may_sleep && !(is_perftest() && self.port.is_target_of_rma()?);
         let Some(ucp) = self.sleep.ucp.filter(|_| !self.sleep.is_polled.load(Relaxed)) else {
             return Ok(if may_sleep { OK } else { BUSY });
         };

@@ -159,7 +159,7 @@ impl Inventory<'_> {
                             library.file.display(),
                             probe::explanation(output)
                         ),
-                        "use UCX 1.13 or 1.22; with another, `rsfab env` goes through libfabric",
+                        "use UCX 1.13 to 1.22; with another, `rsfab env` goes through libfabric",
                     );
                 }
             }

@@ -263,6 +263,7 @@ pub(crate) struct AtomicCaps {
 }
 
 /// `uct_ppn_bandwidth_t`, in bytes a second.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Bandwidth {
     /// Each process gets this much.

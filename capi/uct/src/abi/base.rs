@@ -16,6 +16,10 @@ pub(crate) const MD_MEM_DEREG_FIELD_FLAGS: u64 = 1 << 1;
 pub(crate) const MD_MEM_DEREG_FLAG_INVALIDATE: c_uint = 1 << 0;
 pub(crate) const PERF_ATTR_FIELD_OPERATION: u64 = 1 << 0;
 pub(crate) const PERF_ATTR_FIELD_SEND_PRE_OVERHEAD: u64 = 1 << 5;
+pub(crate) const PERF_ATTR_FIELD_BANDWIDTH: u64 = 1 << 8;
+pub(crate) const PERF_ATTR_FIELD_PATH_BANDWIDTH: u64 = 1 << 9;
+pub(crate) const EP_OP_AM_SHORT: c_uint = 0;
+pub(crate) const EP_OP_AM_BCOPY: c_uint = 1;
 pub(crate) const EP_OP_AM_ZCOPY: c_uint = 2;
 pub(crate) const EP_OP_PUT_BCOPY: c_uint = 4;
 pub(crate) const EP_OP_PUT_ZCOPY: c_uint = 5;
@@ -161,6 +165,11 @@ pub(crate) struct PerfAttr {
     pub local_sys_device: u8,
     pub remote_sys_device: u8,
     pub send_pre_overhead: f64,
+    pub send_post_overhead: f64,
+    pub recv_overhead: f64,
+    pub bandwidth: Bandwidth,
+    /// Older versions lack this one.
+    pub path_bandwidth: Bandwidth,
 }
 
 /// The start of both `uct_ep_is_connected_params_t` and `uct_iface_is_reachable_params_t`.

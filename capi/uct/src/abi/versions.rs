@@ -21,7 +21,10 @@ pub(crate) mod since {
     pub(crate) const RKEY_COMPARE: Version = Version(16);
     pub(crate) const MKEY_PACK_RANGE: Version = Version(16);
     pub(crate) const REG_ALIGNMENT: Version = Version(16);
+    /// By default, UCP chooses protocols by the estimate for each operation.
+    pub(crate) const PROTOCOLS_V2: Version = Version(16);
     pub(crate) const INTER_NODE: Version = Version(18);
+    pub(crate) const PATH_BANDWIDTH: Version = Version(19);
     pub(crate) const RKEY_UNPACK_PARAMS: Version = Version(19);
     pub(crate) const REQUIRED_MEM_FLAGS: Version = Version(22);
 }
