@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use rsfab_tests::mpi::{judged, number_in};
-use rsfab_tests::{Finished, Hosts, Job, Stderr, compile_c, namespaces, repo, standin, trial, wrapped};
+use rsfab_tests::{
+    Finished, Hosts, Job, PathStats, Stderr, compile_c, namespaces, repo, standin, trial, wrapped,
+};
 
 use crate::versions::{Ucx, expect_traffic, plugin};
 
@@ -159,6 +161,13 @@ fn listener(ucx: Ucx, devices: &str, path: &str) -> Result<()> {
         let carried: u64 =
             stderr.stats.iter().filter(|line| line.path == path).map(|line| line.received_bytes).sum();
         ensure!(moved > 0 && carried >= moved, "{path} carried {carried} of {moved} bytes");
+        // UCP must not pair one side's card with the other's `memory` device, which has UDP too.
+        let is_one_way = |line: &PathStats| (line.sent_messages == 0) != (line.received_messages == 0);
+        let busy = stderr.stats.iter().filter(|line| line.sent_bytes + line.received_bytes > moved / 4);
+        ensure!(
+            busy.count() == 2 && !stderr.stats.iter().any(is_one_way),
+            "the two directions took different devices"
+        );
         ensure!(stderr.warnings().count() == 0, "rsfab gave a warning");
         Ok(())
     })

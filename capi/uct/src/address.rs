@@ -7,7 +7,7 @@ use crate::device::Device;
 /// A name starts with its magic and its wire version. The device address is just those, in every wire version. So a peer of
 /// another version is refused as such, whatever its interface address is like.
 pub(crate) const DEVICE_ADDRESS_LEN: usize = 4;
-pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN + 1;
+pub(crate) const INTERFACE_ADDRESS_LEN: usize = Name::LEN + 2;
 
 pub(crate) const INCOMPLETE_ADDRESS: &str = "an rsfab address needs both its parts";
 
@@ -18,6 +18,7 @@ pub(crate) struct Address {
     pub name: Name,
     /// This says that the interface's process has the memory device too.
     pub has_memory: bool,
+    pub is_memory: bool,
 }
 
 impl Address {
@@ -26,7 +27,7 @@ impl Address {
     }
 
     pub(crate) fn interface_part(&self) -> Vec<u8> {
-        [self.name.bytes(), &[self.has_memory.into()]].concat()
+        [self.name.bytes(), &[self.has_memory.into(), self.is_memory.into()]].concat()
     }
 
     /// Reads a peer's address.
@@ -49,19 +50,22 @@ impl Address {
         let name = Name::parse(&bytes[..Name::LEN]);
         let name =
             name.inspect_err(|error| rsfab::warn_once!("{error}")).map_err(|error| error.to_string())?;
-        Ok(Self { name, has_memory: bytes[Name::LEN] != 0 })
+        Ok(Self { name, has_memory: bytes[Name::LEN] != 0, is_memory: bytes[Name::LEN + 1] != 0 })
     }
 
     /// Checks that this interface, which is on `device`, should be used for `peer`. The error is the reason why not.
     pub(crate) fn reaches(&self, device: &Device, peer: &Self) -> Result<(), String> {
-        if *device == Device::Network
+        if self.is_memory != peer.is_memory {
+            // The memory device has UDP too, and UCP would prefer it for its speed.
+            Err("the peer's device is of the other kind".into())
+        } else if *device == Device::Network
             && self.has_memory
             && peer.has_memory
             && self.name.is_neighbour_of(&peer.name)
         {
             // If both devices reached the peer, UCP would spread long messages over the two.
             Err("the memory device reaches this peer".into())
-        } else if *device == Device::Memory && !self.name.is_neighbour_of(&peer.name) {
+        } else if self.is_memory && !self.name.is_neighbour_of(&peer.name) {
             Err("on another host, or another user's".into())
         } else if self.name.paths_to(&peer.name).is_empty() {
             Err("no path in common".into())

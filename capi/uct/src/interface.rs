@@ -92,8 +92,11 @@ impl Interface {
         // SAFETY: a worker whose calls may overlap is refused, and every entry point keeps callbacks out of the port.
         let serialized = unsafe { Serialized::promise() };
         let (port, description) = Port::open(device.settings(domain.settings), &domain.registry, serialized)?;
-        let address =
-            Address { name: description.name, has_memory: domain.settings.paths.contains(Paths::SHM) };
+        let address = Address {
+            name: description.name,
+            has_memory: domain.settings.paths.contains(Paths::SHM),
+            is_memory: *device == Device::Memory,
+        };
         Ok(Self {
             base: MaybeUninit::zeroed().into(),
             port,
