@@ -19,7 +19,7 @@ const FRAMES: &[&str] = &[
     "Abort", "Ack", "Nak", "Throttle::Off", "Throttle::Long", "Throttle::All", "Throttle::Stop", "Bulk::Connect",
     "Bulk::Unavailable", "Bulk::Disconnect", "Bulk::Cts", "Bulk::Rma", "Bulk::Chunk", "Bulk::Decline",
     "Bulk::ChunkDone", "Bulk::GiveUp", "Bulk::RegionKey", "Bulk::RevokeKey", "Bulk::Done", "Bulk::Cts for the rest",
-    "Bulk::Drained", "Rts with keys", "Rts whose keys follow",
+    "Bulk::Drained", "Rts with keys", "Rts whose keys follow", "ActiveFirst",
 ];
 
 #[rustfmt::skip]
@@ -32,6 +32,7 @@ const CALLS: &[&str] = &[
     "delivery complete", "a fence that has to wait", "remote CQ data", "an inject that must be tried again",
     "a collective that succeeds", "an active message in place", "an active message that has waited",
     "an active message that is refused", "a flush that has waited", "a sleeper that may send again",
+    "a message behind a fence", "a transfer that is withdrawn",
 ];
 
 #[rustfmt::skip]

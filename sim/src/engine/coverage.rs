@@ -30,6 +30,7 @@ pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
         Frame::Atomic(_) => "Atomic",
         Frame::Collective { .. } => "Collective",
         Frame::Active { .. } => "Active",
+        Frame::ActiveFirst { .. } => "ActiveFirst",
         Frame::Continuation => "Continuation",
         Frame::Abort(_) => "Abort",
         Frame::Cts { .. } => "Cts",

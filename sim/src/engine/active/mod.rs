@@ -1,9 +1,14 @@
 //! Applications that exchange active messages, each in a process of its own. A sender uses its rank as the handler.
 
+mod rma;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rsfab::api::{Completion, Destination, Event, Flags, Flush, MAX_PAYLOAD, Signal, Span};
+use rsfab::api::{
+    Access, Completion, CompletionQueue, Destination, Event, Failed, Flags, Flush, LONGEST_ACTIVE,
+    MAX_PAYLOAD, Read, Readers, Side, Signal, Span,
+};
 use rsfab::error::Fault;
 use rsfab::simulation::EndpointConfig;
 
@@ -11,11 +16,12 @@ use crate::Rank;
 
 use super::cluster::{Application, Cluster, Report};
 use super::coverage::reach;
-use super::memory::{assert_same, content};
+use super::memory::{Arena, assert_same, content};
 use super::model::Route;
 use super::network::Status;
 use super::plan::{Pace, Plan, one_in, pick};
 use super::transport::{name_of, rank_with_key};
+use rma::Transfer;
 
 /// The messages from one rank to another.
 struct Flow {
@@ -40,8 +46,12 @@ pub(super) struct ActiveTrial<const FAST: bool> {
     flows: BTreeMap<Route, Flow>,
     /// The sender of each of these has been told that the receiver is down.
     down: BTreeSet<Route>,
-    flushes: BTreeMap<usize, PendingFlush>,
-    last_token: usize,
+    /// Both of these go by context. A transfer stays after its end, since its region is still there.
+    flushes: BTreeMap<u64, PendingFlush>,
+    transfers: BTreeMap<u64, Transfer>,
+    last_context: u64,
+    arena: Arena,
+    queues: Vec<Arc<CompletionQueue>>,
     /// A rank that has been refused a send sleeps on its signal.
     signals: Vec<Arc<Signal>>,
 }
@@ -55,10 +65,20 @@ impl<const FAST: bool> ActiveTrial<FAST> {
         let mut cluster = Cluster::new(plan);
         let mut flows = BTreeMap::new();
         let signals: Vec<Arc<Signal>> = (0..cluster.plan.ranks).map(|_| Arc::default()).collect();
+        let mut queues = Vec::new();
         for (from, signal) in signals.iter().enumerate() {
             cluster.start_process();
+            cluster.open_endpoint(EndpointConfig {
+                active_signal: Some(signal.clone()),
+                remote_access: Access::all(),
+                ..Default::default()
+            });
+            let queue = Arc::new(CompletionQueue::new(Readers::One, signal.clone()));
             cluster
-                .open_endpoint(EndpointConfig { active_signal: Some(signal.clone()), ..Default::default() });
+                .endpoint(from)
+                .bind_queue(0, Side::Transmit, queue.clone())
+                .expect("nothing is bound yet");
+            queues.push(queue);
             for to in 0..cluster.plan.ranks {
                 let destination = Destination::new(name_of(to));
                 flows.insert(
@@ -67,7 +87,17 @@ impl<const FAST: bool> ActiveTrial<FAST> {
                 );
             }
         }
-        Self { cluster, flows, down: BTreeSet::new(), flushes: BTreeMap::new(), last_token: 0, signals }
+        Self {
+            cluster,
+            flows,
+            down: BTreeSet::new(),
+            flushes: BTreeMap::new(),
+            transfers: BTreeMap::new(),
+            last_context: 0,
+            arena: Arena::default(),
+            queues,
+            signals,
+        }
     }
 
     fn trusts_peers(&self) -> bool {
@@ -103,19 +133,65 @@ impl<const FAST: bool> ActiveTrial<FAST> {
         self.cluster.keep_step(route.from);
     }
 
-    fn flush(&mut self, route: Route) {
-        self.last_token += 1;
+    /// The buffer is lent only for the call, so it is poisoned at once.
+    fn send_long(&mut self, route: Route, len: usize) {
         let flow = self.flows.get_mut(&route).expect("every route has a flow");
-        let count = flow.sent.len();
-        match self.cluster.endpoint(route.from).flush(&flow.destination, Some(self.last_token)) {
-            Flush::Done => flow.flushed = count,
-            Flush::Begun => _ = self.flushes.insert(self.last_token, PendingFlush { route, count }),
+        let block = self.arena.any(len, &mut self.cluster.rng);
+        block.write(&payload(route, flow.sent.len(), len));
+        let mut endpoint = self.cluster.endpoint(route.from);
+        if endpoint.send_long_active(&flow.destination, route.from as u8, block.lend()).is_some() {
+            flow.sent.push(len);
+        }
+        block.poison();
+        self.cluster.keep_step(route.from);
+    }
+
+    fn next_context(&mut self) -> u64 {
+        self.last_context += 1;
+        self.last_context
+    }
+
+    fn flush(&mut self, route: Route) {
+        let context = self.next_context();
+        let flow = self.flows.get_mut(&route).expect("every route has a flow");
+        let flush = PendingFlush { route, count: flow.sent.len() };
+        match self.cluster.endpoint(route.from).flush(&flow.destination, Some(context)) {
+            Flush::Done => self.on_flushed(context, flush),
+            Flush::Begun => _ = self.flushes.insert(context, flush),
             Flush::Refused => {}
         }
     }
 
+    fn on_flushed(&mut self, context: u64, PendingFlush { route, count }: PendingFlush) {
+        self.flow(route).flushed = count.max(self.flow(route).flushed);
+        self.check_flushed_transfers(route, context);
+    }
+
+    fn on_completion(&mut self, context: u64, fault: Option<Fault>) {
+        let Some(flush) = self.flushes.remove(&context) else {
+            return self.on_transfer_ended(context, fault);
+        };
+        reach("a flush that has waited");
+        match fault {
+            Some(fault) => self.on_failure(flush.route, fault),
+            None => self.on_flushed(context, flush),
+        }
+    }
+
+    fn take_completions(&mut self, rank: Rank) {
+        let queue = self.queues[rank].clone();
+        while queue.waiting() > 0 {
+            let mut context = 0;
+            if queue.read(1, |_, completion| context = completion.context) != Read::FailureNext {
+                self.on_completion(context, None);
+            } else if let Some(Failed { completion, failure, .. }) = queue.read_failure() {
+                self.on_completion(completion.context, Some(failure.fault));
+            }
+        }
+    }
+
     fn on_message(&mut self, rank: Rank, handler: u8, bytes: &[u8]) {
-        assert!(bytes.len() <= MAX_PAYLOAD, "a handler gets more than it has room for");
+        assert!(bytes.len() <= LONGEST_ACTIVE, "a handler gets more than it has room for");
         self.record(rank, handler.into(), bytes.len(), None);
         if self.trusts_peers() {
             let route = Route { from: handler.into(), to: rank };
@@ -127,6 +203,7 @@ impl<const FAST: bool> ActiveTrial<FAST> {
                 format_args!("message {index} on {route:?}"),
             );
             flow.received += 1;
+            self.pass_fences(route, index);
         }
     }
 
@@ -141,14 +218,6 @@ impl<const FAST: bool> ActiveTrial<FAST> {
             Event::Message { handler, bytes } => {
                 reach("an active message that has waited");
                 self.on_message(rank, handler, &bytes);
-            }
-            Event::Flushed { token, failure } => {
-                reach("a flush that has waited");
-                let PendingFlush { route, count } = self.flushes.remove(&token).expect("a flush ends once");
-                match failure {
-                    Some(failure) => self.on_failure(route, failure.fault),
-                    None => self.flow(route).flushed = count.max(self.flow(route).flushed),
-                }
             }
             Event::Down { key, failure, .. } => {
                 reach("a peer that is down");
@@ -167,6 +236,7 @@ impl<const FAST: bool> ActiveTrial<FAST> {
             reach("an active message in place");
             self.on_message(rank, handler, &bytes);
         }
+        self.take_completions(rank);
         for _ in 0..most_events {
             let Some(event) = self.cluster.endpoint(rank).next_event() else { break };
             self.on_event(rank, event);
@@ -195,8 +265,10 @@ impl<const FAST: bool> ActiveTrial<FAST> {
         }
     }
 
-    fn forget_flushes(&mut self, rank: Rank) {
+    /// Call this once a rank has closed or died.
+    fn forget_operations(&mut self, rank: Rank) {
         self.flushes.retain(|_, flush| flush.route.from != rank);
+        self.abandon_transfers_of(rank);
     }
 }
 
@@ -217,11 +289,18 @@ impl<const FAST: bool> Application<FAST> for ActiveTrial<FAST> {
             21 if has_losses => self.cluster.corrupt_a_session(rank),
             22 if has_losses => {
                 self.cluster.kill(rank);
-                self.forget_flushes(rank);
+                self.forget_operations(rank);
             }
             _ if self.down.contains(&route) => {}
             23..50 => self.flush(route),
             50..70 => (0..20).for_each(|_| self.send(route, len)),
+            _ if self.arena.is_running_low() => self.send(route, len),
+            70..90 => {
+                let len = pick(rng, &[MAX_PAYLOAD + 1, 3 * MAX_PAYLOAD, LONGEST_ACTIVE]);
+                self.send_long(route, len);
+            }
+            90..130 => self.transfer(route),
+            130 => self.withdraw(route),
             _ => self.send(route, len),
         }
         self.cluster.keep_step(rank);
@@ -244,13 +323,14 @@ impl<const FAST: bool> Application<FAST> for ActiveTrial<FAST> {
             self.take_messages(rank, usize::MAX);
         }
         self.flushes.is_empty()
+            && self.transfers_under_way().is_empty()
             && open.into_iter().all(|rank| self.cluster.endpoint(rank).is_flushed())
             && self.cluster.is_quiet()
     }
 
     fn close(&mut self, rank: Rank) {
         self.cluster.endpoint(rank).begin_close();
-        self.forget_flushes(rank);
+        self.forget_operations(rank);
     }
 
     fn check_delivery(&mut self) {
@@ -269,7 +349,12 @@ impl<const FAST: bool> Application<FAST> for ActiveTrial<FAST> {
         }
     }
 
+    fn check_memory(&mut self) {
+        self.close_regions();
+        self.arena.assert_untouched();
+    }
+
     fn describe_waits(&self) -> String {
-        format!("the flushes {:?}", self.flushes)
+        format!("the flushes {:?} and the transfers {:?}", self.flushes, self.transfers_under_way())
     }
 }
