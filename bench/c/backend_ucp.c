@@ -135,3 +135,9 @@ void backend_wait(struct backend *backend) {
         ucp_request_free(request);
     }
 }
+
+void backend_close(struct backend *backend) {
+    if (backend->remote_key)
+        ucp_rkey_destroy(backend->remote_key);
+    ucp_worker_destroy(backend->worker);
+}

@@ -48,9 +48,16 @@ class Column:
 
 def _stacks(plugin_folder: Path) -> list[Stack]:
     core = {"LD_LIBRARY_PATH": TOOLS / "libfabric" / "lib"}
+    ucx = {"LD_LIBRARY_PATH": TOOLS / "openmpi5" / "lib"}
     rsfab = {"FI_PROVIDER": "rsfab", "FI_PROVIDER_PATH": str(plugin_folder), "FI_RSFAB_PATHS": "verbs"}
     return [
         Stack("rsfab", COUNT_FABRIC, {**core, **rsfab}, ("FI_RSFAB_DEVICE=rxe0", "FI_RSFAB_DEVICE=rxe1")),
+        Stack(
+            "rsfab under UCX",
+            COUNT_UCP,
+            {**ucx, "UCX_TLS": "rsfab", "UCX_PLUGIN_PATH": plugin_folder, "FI_RSFAB_PATHS": "verbs"},
+            ("UCX_NET_DEVICES=rxe0:1", "UCX_NET_DEVICES=rxe1:1"),
+        ),
         Stack(
             "verbs;ofi_rxm",
             COUNT_FABRIC,
@@ -61,7 +68,7 @@ def _stacks(plugin_folder: Path) -> list[Stack]:
         Stack(
             "UCX rc_verbs",
             COUNT_UCP,
-            {"LD_LIBRARY_PATH": TOOLS / "openmpi5" / "lib", "UCX_TLS": "rc_v"},
+            {**ucx, "UCX_TLS": "rc_v"},
             ("UCX_NET_DEVICES=rxe0:1", "UCX_NET_DEVICES=rxe1:1"),
         ),
     ]
@@ -131,8 +138,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="bench/count",
         description="Counts what one message asks of the RDMA adapters at both ends, with its buffers reused, "
-        "for rsfab, verbs;ofi_rxm and UCX's rc_verbs. It runs on soft-RoCE in scripts/rdma-guest, and needs "
-        "`make` and `scripts/setup test`.",
+        "for both of rsfab's faces, verbs;ofi_rxm and UCX's rc_verbs. It runs on soft-RoCE in "
+        "scripts/rdma-guest, and needs `make` and `scripts/setup test`.",
     )
     parser.add_argument("--huge", action="store_true", help="add messages of 64 MiB, which take minutes")
     parser.add_argument(

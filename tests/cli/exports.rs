@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Result, ensure};
 use rsfab_tests::mpi::Mpi;
-use rsfab_tests::{Job, plugin, program};
+use rsfab_tests::{Hosts, Job, plugin, program, standin};
 
 use crate::rig;
 
@@ -49,6 +49,19 @@ pub(crate) fn repeat_and_undo(shell: &str) -> Result<()> {
     {
         ensure!(got == *expected, "expected:\n{expected}\n\ngot:\n{got}");
     }
+    Ok(())
+}
+
+pub(crate) fn ucx_sends_by_rdma_where_there_is_some() -> Result<()> {
+    const NAME: &str = "UCX_RNDV_SEND_NBR_THRESH=";
+    let recipe =
+        |first: &str| format!(r#"eval "$("$RSFAB" env --undo)"; export {first}; eval "$("$RSFAB" env)""#);
+    let steps = ["FI_RSFAB_PATHS=shm,udp", "FI_RSFAB_PATHS=shm,verbs", &format!("{NAME}1m")].map(recipe);
+    let shell = rig::with_module(Job::new("sh").behind(["ip", "netns", "exec", "host-a"]), Mpi::Open4)?;
+    let shell = Hosts::pair().around(standin::around(shell, &[]))?;
+    let found = environments(shell, steps.each_ref().map(String::as_str))?;
+    let limits = found.each_ref().map(|all| all.lines().find_map(|line| line.strip_prefix(NAME)));
+    ensure!(limits == [None, Some("32769"), Some("1m")], "{limits:?}");
     Ok(())
 }
 

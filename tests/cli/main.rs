@@ -46,6 +46,7 @@ fn main() -> ExitCode {
         trial("compare::fails_if_rsfab_does", compare::fails_if_rsfab_does),
         trial("compare::names_hosts_with_different_libraries", compare::names_hosts_with_different_libraries),
         trial("compare::refuses_bad_usage", compare::refuses_bad_usage),
+        trial("env::ucx_sends_by_rdma_where_there_is_some", exports::ucx_sends_by_rdma_where_there_is_some),
         trial("env::undo_keeps_later_changes", exports::undo_keeps_later_changes),
         trial("env::joins_the_users_own_list", jobs::join_the_users_own_list),
         trial("env::joins_the_sites_list", jobs::join_the_sites_list),

@@ -146,6 +146,18 @@ fn verbs_costs(ucx: Ucx, has_hooks: bool) -> Result<()> {
     })
 }
 
+/// Once a peer has the key of mapped memory, its puts and gets need no frames.
+fn verbs_rma_is_one_sided(ucx: Ucx) -> Result<()> {
+    judged(Way::Verbs.arrange(job(ucx, "a_window_is_used_again_and_again")?)?.run()?, |job| {
+        let (rounds, frames) = (number_in(job.stdout.trim(), "rounds=")?, total(job, "rdma_frames="));
+        ensure!(
+            total(job, "rdma_sent_bytes=") > 0 && frames < rounds,
+            "{rounds} rounds took {frames} frames"
+        );
+        Ok(())
+    })
+}
+
 /// `devices` is the value of `UCX_NET_DEVICES`. The listener is on the other host unless `path` is `shm`.
 fn listener(ucx: Ucx, devices: &str, path: &str) -> Result<()> {
     namespaces()?;
@@ -189,6 +201,7 @@ pub(crate) fn trials(ucx: Ucx) -> Vec<Trial> {
     trials.push(trial(format!("{ucx}::verbs_costs"), move || {
         [true, false].into_iter().try_for_each(|has_hooks| verbs_costs(ucx, has_hooks))
     }));
+    trials.push(trial(format!("{ucx}::verbs_rma_is_one_sided"), move || verbs_rma_is_one_sided(ucx)));
     for (devices, path) in [("all", "shm"), ("all", "udp"), ("eth0", "shm"), ("eth0", "udp")] {
         trials
             .push(trial(format!("{ucx}::listener::{devices}::{path}"), move || listener(ucx, devices, path)));

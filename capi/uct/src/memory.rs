@@ -152,6 +152,14 @@ unsafe extern "C" fn register(
     unsafe { register_with_flags(md, start, len, flags as c_uint, key) }
 }
 
+/// Tells `ucp_mem_map` from the registration of a message's buffer.
+fn lifetime_for(flags: u64) -> Lifetime {
+    // Only the former asks for atomics, if the program uses any. A rendezvous asks for errors to be hidden.
+    let is_mapped = flags & MD_MEM_ACCESS_REMOTE_ATOMIC != 0
+        || flags & (MD_MEM_ACCESS_REMOTE_GET | MD_MEM_FLAG_HIDE_ERRORS) == MD_MEM_ACCESS_REMOTE_GET;
+    if is_mapped { Lifetime::Lasting } else { Lifetime::OneMessage }
+}
+
 /// Peers may read and write whatever the flags say. UCX's own transports ignore them too, so older versions of UCP
 /// reuse a registration without looking at them.
 unsafe extern "C" fn register_with_flags(
@@ -161,9 +169,7 @@ unsafe extern "C" fn register_with_flags(
     flags: c_uint,
     key: *mut Rkey,
 ) -> Status {
-    // UCP asks for atomics only in `ucp_mem_map`, and not for a rendezvous.
-    let is_mapped = u64::from(flags) & MD_MEM_ACCESS_REMOTE_ATOMIC != 0;
-    let lifetime = if is_mapped { Lifetime::Lasting } else { Lifetime::OneMessage };
+    let lifetime = lifetime_for(flags.into());
     // SAFETY: the domain is open, there is room for the handle, and the memory is lent until it is deregistered.
     guard(|| unsafe {
         key.write(MemoryDomain::of(md).registry.register(Buffer::lent(start, len), lifetime));

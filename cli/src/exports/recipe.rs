@@ -5,6 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use rsfab::api::host::has_verbs_device;
+use rsfab::settings::Settings;
 
 use super::forwarding;
 use super::open_mpi::{self, Build};
@@ -20,6 +22,7 @@ const BTL: &str = "OMPI_MCA_btl";
 const OSC: &str = "OMPI_MCA_osc";
 const OFI_MTL: (&str, &str) = ("OMPI_MCA_mtl", "ofi");
 const OFI_NETMOD: (&str, &str) = ("MPIR_CVAR_CH4_NETMOD", "ofi");
+const EAGER_SEND_LIMIT: (&str, &str) = ("UCX_RNDV_SEND_NBR_THRESH", "32769");
 
 const UCX_MESSAGES: Lines = &[
     (PML, "ucx"),
@@ -165,7 +168,13 @@ impl Recipe<'_> {
         if has_cuda {
             self.set(&[("UCX_TLS", "rsfab,self,cuda")]);
         }
-        // A list of other transports' devices would leave rsfab's out.
+        // UCP sends up to 256 KiB of an `MPI_Send` eagerly. That is fastest within a host and by UDP, but forgoes RDMA.
+        if self.shell.get(EAGER_SEND_LIMIT.0)?.is_none()
+            && Settings::from_environment().is_ok_and(|settings| has_verbs_device(&settings))
+        {
+            self.set(&[EAGER_SEND_LIMIT]);
+        }
+        // A list that was made for other transports could leave out rsfab's shared memory, or all but one of its links.
         self.overrule("UCX_NET_DEVICES", "all")?;
         self.overrule("UCX_SHM_DEVICES", "all")?;
         // Whatever else in the job uses libfabric then takes rsfab too.

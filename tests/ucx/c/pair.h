@@ -34,6 +34,8 @@ struct side {
     pid_t child;
     int socket;
     bool sleeps;
+    /* It must be set before the context is made. */
+    bool lacks_atomics;
     ucp_context_h context;
     ucp_worker_h worker;
     char theirs[8192];

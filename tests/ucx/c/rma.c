@@ -110,3 +110,22 @@ SCENARIO(a_put_wakes_a_sleeper) {
     window_close(&side, &window);
     pair_finish(&side);
 }
+
+/* UCP registers with other flags for a program that has not asked for atomics. */
+SCENARIO(a_window_is_used_again_and_again) {
+    enum { ROUNDS = 200, SIZE = 64 << 10 };
+    struct side side;
+    pair_fork(&side, false);
+    side.lacks_atomics = true;
+    pair_make_context(&side);
+    pair_make_worker(&side);
+    pair_connect(&side);
+    struct window window = window_open(&side, SIZE + 4);
+    for (unsigned round = 0; side.child != 0 && round < ROUNDS; round++)
+        put_and_get(&side, &window, SIZE, round);
+    if (side.child != 0)
+        printf("rounds=%d\n", ROUNDS);
+    pair_meet(&side);
+    window_close(&side, &window);
+    pair_finish(&side);
+}
