@@ -62,7 +62,8 @@ pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut 
         attributes.cap.am = AmCaps {
             max_short: MAX_PAYLOAD,
             max_bcopy: MAX_PAYLOAD,
-            min_zcopy: 0,
+            // Within a host, UCP takes 70 ns less for a buffered message, so it gets no choice for those that fit one.
+            min_zcopy: if is_network || ucx().version < since::PROTOCOLS_V2 { 0 } else { MAX_PAYLOAD + 1 },
             max_zcopy: LONGEST_ACTIVE,
             opt_zcopy_align: 1,
             align_mtu: 1,

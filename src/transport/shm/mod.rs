@@ -347,6 +347,7 @@ impl Shm {
                 if let Err(violation) = drained {
                     directory.fail(peer, Fault::Corrupt, violation);
                 }
+                pair.expect_reply();
                 pair.notify(Interest::FramesAndRoom, &self.socket);
                 true
             },

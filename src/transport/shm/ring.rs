@@ -266,6 +266,11 @@ impl Producer {
         Some(len)
     }
 
+    #[inline(always)]
+    pub(crate) fn prepare_next_slot(&self, ring: &Ring) {
+        prefetch_for_write(ring.slot(self.sent));
+    }
+
     /// Takes the cache line of a slot that a run of frames will soon need.
     #[inline(always)]
     pub(crate) fn prepare_slot(&self, ring: &Ring) {

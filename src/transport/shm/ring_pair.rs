@@ -210,6 +210,15 @@ impl RingPair {
         }
     }
 
+    /// Prepares for a reply if just one frame has come since the last short send, which makes it a dialogue. The slot's
+    /// line then travels while the application looks at the message.
+    #[inline(always)]
+    pub(super) fn expect_reply(&self) {
+        if self.consumer.consumed().0 == self.consumed_at_send.0.wrapping_add(1) {
+            self.producer.prepare_next_slot(&self.outbound);
+        }
+    }
+
     /// Rings the peer's bell if it wants to hear of `change`.
     #[inline(always)]
     pub(super) fn notify(&self, change: Interest, socket: &Option<LocalSocket>) {
