@@ -23,8 +23,9 @@ const TESTS: [(&str, &str); 9] = [
 ];
 const ATOMICS: [&str; 2] = ["ucp_fadd", "ucp_cswap"];
 /// These call UCT itself, with each of its ways to pass the data.
-const BARE_TESTS: [(&str, &str, &[&str]); 5] = [
-    ("am_bw", "100", &["short", "shortiov", "bcopy", "zcopy"]),
+const BARE_TESTS: [(&str, &str, &[&str]); 6] = [
+    ("am_bw", "100", &["short", "shortiov", "bcopy"]),
+    ("am_bw", "33024", &["zcopy"]),
     ("put_bw", "100", &["short", "bcopy", "zcopy"]),
     ("get", "100", &["bcopy"]),
     ("get", "100000", &["zcopy"]),

@@ -13,12 +13,13 @@ use rsfab_tests::{
 use crate::versions::{Ucx, expect_traffic, plugin};
 
 /// With the words that each of rsfab's warnings must contain, if there is to be any. Every version runs these.
-const BASICS: [(&str, Option<&str>); 5] = [
+const BASICS: [(&str, Option<&str>); 6] = [
     ("messages_of_every_length_arrive", None),
     ("puts_and_gets_move_every_byte", None),
     ("atomics_lose_no_update", None),
     ("a_killed_peer_reaches_the_error_handler", Some("died")),
     ("a_closed_region_is_out_of_reach", Some("no memory region")),
+    ("messages_of_16_kib_are_eager", None),
 ];
 const OTHERS: [(&str, Option<&str>); 15] = [
     ("a_peer_dies_before_it_answers", Some("died")),

@@ -37,7 +37,7 @@ fn offer_rma(caps: &mut IfaceCaps, estimate: &Estimate) {
     };
     (caps.put, caps.get) = (RmaCaps { max_short: INJECT_LIMIT, ..both() }, both());
     if ucx().version < since::PROTOCOLS_V2 {
-        caps.get.min_zcopy = estimate.least_get;
+        (caps.get.min_zcopy, caps.am.min_zcopy) = (estimate.least_zero_copy, estimate.least_zero_copy);
     }
     let op_flags = 1 << ATOMIC_OP_ADD | 1 << ATOMIC_OP_AND | 1 << ATOMIC_OP_OR | 1 << ATOMIC_OP_XOR;
     let atomics = AtomicCaps { op_flags, fop_flags: op_flags | 1 << ATOMIC_OP_SWAP | 1 << ATOMIC_OP_CSWAP };
@@ -62,8 +62,7 @@ pub(crate) unsafe extern "C" fn query<I: Iface>(interface: &I, attributes: *mut 
         attributes.cap.am = AmCaps {
             max_short: MAX_PAYLOAD,
             max_bcopy: MAX_PAYLOAD,
-            // Within a host, UCP takes 70 ns less for a buffered message, so it gets no choice for those that fit one.
-            min_zcopy: if is_network || ucx().version < since::PROTOCOLS_V2 { 0 } else { MAX_PAYLOAD + 1 },
+            min_zcopy: 0,
             max_zcopy: LONGEST_ACTIVE,
             opt_zcopy_align: 1,
             align_mtu: 1,

@@ -69,6 +69,24 @@ SCENARIO(a_buffer_is_sent_again_and_again) {
     free(expected);
 }
 
+/* UCP chooses its protocol anew for each of these flags. A rendezvous would wait for the receive, and so for ever. */
+SCENARIO(messages_of_16_kib_are_eager) {
+    enum { SIZE = 16 << 10, KINDS = 3 };
+    const uint32_t flags[KINDS] = {0, UCP_OP_ATTR_FLAG_FAST_CMPL, UCP_OP_ATTR_FLAG_MULTI_SEND};
+    struct side side;
+    pair_start(&side, false);
+    for (unsigned kind = 0; side.child == 0 && kind < KINDS; kind++) {
+        unsigned char *bytes = pattern(SIZE, kind);
+        const ucp_request_param_t params = {.op_attr_mask = flags[kind]};
+        CHECK(pair_wait(&side, ucp_tag_send_nbx(side.ep, bytes, SIZE, TAG, &params)) == UCS_OK);
+        free(bytes);
+    }
+    pair_meet(&side);
+    for (unsigned kind = 0; side.child != 0 && kind < KINDS; kind++)
+        pair_receive_pattern(&side, SIZE, kind);
+    pair_finish(&side);
+}
+
 static long peak_kilobytes(void) {
     struct rusage usage;
     CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
