@@ -69,7 +69,8 @@ SCENARIO(a_buffer_is_sent_again_and_again) {
     free(expected);
 }
 
-/* UCP chooses its protocol anew for each of these flags. A rendezvous would wait for the receive, and so for ever. */
+/* UCP chooses its protocol anew for each of these flags. A rendezvous would wait for the receive, and so for
+ * ever. */
 SCENARIO(messages_of_16_kib_are_eager) {
     enum { SIZE = 16 << 10, KINDS = 3 };
     const uint32_t flags[KINDS] = {0, UCP_OP_ATTR_FLAG_FAST_CMPL, UCP_OP_ATTR_FLAG_MULTI_SEND};

@@ -63,7 +63,8 @@ bool pair_fork(struct side *side, bool sleeps) {
 }
 
 void pair_make_context(struct side *side) {
-    const uint64_t features = UCP_FEATURE_TAG | UCP_FEATURE_RMA | (side->lacks_atomics ? 0 : UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64);
+    const uint64_t features =
+        UCP_FEATURE_TAG | UCP_FEATURE_RMA | (side->lacks_atomics ? 0 : UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64);
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                            .features = features | (side->sleeps ? UCP_FEATURE_WAKEUP : 0),
                            .mt_workers_shared = 1};
