@@ -1,8 +1,6 @@
 //! The handle of an endpoint that carries active messages, and RMA beside them.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use crate::bulk::Access;
@@ -23,7 +21,7 @@ use crate::transport::name::Name;
 use crate::transport::{Identity, SystemTransport};
 
 use super::domain::Domain;
-use super::registry::{Holder, Member, Registry};
+use super::registry::{Activity, Holder, Member, Registry};
 use super::state::{CLOSED, State};
 
 /// A port's domain has no other endpoint. As a constant, its handle costs a send no load to wait for.
@@ -51,13 +49,13 @@ pub struct Port {
     signal: Arc<Signal>,
 }
 
-/// Keeps [`Holder::is_calling_back`] set for as long as it lives.
-struct CallingBack<'a>(&'a AtomicBool);
+/// Ends the holder's [`Activity`] when it is dropped.
+struct Busy<'a>(&'a Holder);
 
-impl Drop for CallingBack<'_> {
+impl Drop for Busy<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.store(false, Relaxed);
+        self.0.set(Activity::Plain);
     }
 }
 
@@ -100,31 +98,48 @@ impl Port {
     }
 
     #[inline(always)]
-    fn begin_calling_back(&self) -> CallingBack<'_> {
-        self.holder.is_calling_back.store(true, Relaxed);
-        CallingBack(&self.holder.is_calling_back)
+    fn begin(&self, activity: Activity) -> Busy<'_> {
+        self.holder.set(activity);
+        Busy(&self.holder)
+    }
+
+    /// Enters for a call that runs a payload's code.
+    #[inline(always)]
+    fn enter_calling_back<R>(
+        &self,
+        work: impl FnOnce(&mut EndpointMut<'_, SystemTransport>) -> R,
+    ) -> Result<R> {
+        let _busy = self.begin(Activity::CallingBack);
+        self.domain.enter(|state| {
+            let outcome = work(&mut state.endpoint(ENDPOINT)?);
+            self.holder.deregister_closed(&mut state.engine);
+            Ok(outcome)
+        })
     }
 
     /// Whether the caller is inside a handler or a payload, from where it must make no other call.
     #[inline(always)]
     pub fn is_calling_back(&self) -> bool {
-        self.holder.is_calling_back.load(Relaxed)
+        !self.holder.is(Activity::Plain)
     }
 
     /// The fast path of [`Self::send`] and [`Self::send_long`]. Returns `None` if nothing was done.
     #[inline(always)]
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
-        let _calling_back = self.begin_calling_back();
+        let _busy = self.begin(Activity::CallingBack);
         self.domain.enter_at_once(
             #[inline(always)]
-            |state| state.engine.endpoint(ENDPOINT)?.try_send_active(to, handler, payload),
+            |state| {
+                let len = state.engine.endpoint(ENDPOINT)?.try_send_active(to, handler, payload);
+                self.holder.deregister_closed(&mut state.engine);
+                len
+            },
         )?
     }
 
     /// Takes up to [`MAX_PAYLOAD`](super::MAX_PAYLOAD) bytes and returns how many, or `None` until [`Self::is_clear`].
     pub fn send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Result<Option<usize>> {
-        let _calling_back = self.begin_calling_back();
-        self.enter(|endpoint| endpoint.send_active(to, handler, payload))
+        self.enter_calling_back(|endpoint| endpoint.send_active(to, handler, payload))
     }
 
     /// Takes a longer message, of up to [`LONGEST_ACTIVE`](super::LONGEST_ACTIVE), whose buffer is lent only for the call.
@@ -150,8 +165,7 @@ impl Port {
         remote: RemoteAddress,
         payload: &mut impl Payload,
     ) -> Result<Option<usize>> {
-        let _calling_back = self.begin_calling_back();
-        self.enter(|endpoint| endpoint.write_copy(to, completion, remote, payload))
+        self.enter_calling_back(|endpoint| endpoint.write_copy(to, completion, remote, payload))
     }
 
     #[inline(always)]
@@ -194,7 +208,7 @@ impl Port {
     /// Gives `handle` the messages that have come, in place, unless events are waiting.
     #[inline(always)]
     pub fn poll(&self, mut handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
-        let _calling_back = self.begin_calling_back();
+        let _busy = self.begin(Activity::Polling);
         let polled = self.domain.enter_at_once(
             #[inline(always)]
             |state| self.poll_in(state, &mut handle),
@@ -213,11 +227,17 @@ impl Port {
 
     /// Returns `None` if the port has been closed.
     #[inline(always)]
-    fn poll_in(&self, state: &mut State, handle: impl FnMut(u8, Span<'_>)) -> Option<Polled> {
+    fn poll_in(&self, state: &mut State, mut handle: impl FnMut(u8, Span<'_>)) -> Option<Polled> {
         // Whoever armed it is polling now, or is another thread that would miss what this poll takes.
         self.signal.notify();
         state.begin_poll();
-        let polled = state.engine.endpoint(ENDPOINT)?.poll_active(handle);
+        let polled = state.engine.endpoint(ENDPOINT)?.poll_active(
+            #[inline(always)]
+            |handler, payload| {
+                self.holder.set(Activity::CallingBack);
+                handle(handler, payload);
+            },
+        );
         self.holder.deregister_closed(&mut state.engine);
         Some(polled)
     }

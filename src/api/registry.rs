@@ -3,8 +3,8 @@
 //! A port's handlers register and deregister memory while its lock is held, and other threads do so while they hold
 //! locks that those handlers need. So neither call may wait for a port whose application is inside it.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Mutex, Weak};
 
 use hashbrown::HashMap;
@@ -16,17 +16,38 @@ use crate::sys::locked;
 use crate::sys::process::random_word;
 use crate::transport::SystemTransport;
 
+/// What the application is doing in a port.
+#[derive(Clone, Copy)]
+pub(super) enum Activity {
+    /// It is not in the port, or is in a call that runs none of its code.
+    Plain,
+    /// It is in a poll that has yet to run a handler.
+    Polling,
+    /// It is in a call that may be running its code, which may be waiting for any lock.
+    CallingBack,
+}
+
 /// What a port shares with the threads that deregister memory.
 #[derive(Debug, Default)]
 pub(super) struct Holder {
-    /// The application is in a call of the port that runs its own code.
-    pub is_calling_back: AtomicBool,
+    /// It holds an [`Activity`].
+    activity: AtomicU8,
     has_closed_keys: AtomicBool,
     /// These regions have been closed, and the port's engine has yet to deregister them.
     closed_keys: Mutex<Vec<u64>>,
 }
 
 impl Holder {
+    #[inline(always)]
+    pub(super) fn set(&self, activity: Activity) {
+        self.activity.store(activity as u8, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn is(&self, activity: Activity) -> bool {
+        self.activity.load(Relaxed) == activity as u8
+    }
+
     #[inline(always)]
     pub(super) fn deregister_closed(&self, engine: &mut Engine<SystemTransport>) {
         if self.has_closed_keys.load(Relaxed) {
@@ -58,12 +79,13 @@ pub(super) struct Member {
 }
 
 impl Member {
-    /// Has the port deregister a region. With `is_urgent` that happens now, or else as the call that it is in ends.
+    /// Has the port deregister a region. With `is_urgent` that happens now, unless the port is calling back. It then
+    /// happens as that call ends or, if this was just too late for that, in the port's next call or service.
     fn close(&self, key: u64, is_urgent: bool) {
         let Some(domain) = self.domain.upgrade() else { return };
         locked(&self.holder.closed_keys).push(key);
         self.holder.has_closed_keys.store(true, Relaxed);
-        while is_urgent && !self.holder.is_calling_back.load(Relaxed) && !domain.try_deregister_closed() {
+        while is_urgent && !self.holder.is(Activity::CallingBack) && !domain.try_deregister_closed() {
             std::thread::yield_now();
         }
     }
@@ -102,8 +124,8 @@ impl Registry {
         *last_key
     }
 
-    /// When this returns, no port copies to or from the region any more. Nor does any peer, by the time that the ports
-    /// have left the handlers that they are in.
+    /// When this returns, no port copies to or from the region any more. Nor does any peer, but for one
+    /// whose port is calling back on some thread: that keeps its access a moment longer.
     pub fn deregister(&self, key: u64) {
         let Some(entry) = locked(&self.0).by_key.remove(&key) else { return };
         let have_peers_keys = entry.region.lease.end();

@@ -1,7 +1,7 @@
 //! Active messages: a payload with the number of its handler, for a caller that does its own matching.
 //!
-//! One of up to [`MAX_PAYLOAD`] is a single frame, and so is a longer one that goes into a lane. The handler reads such a
-//! frame where it lies. Other long ones come in parts, which are joined first.
+//! One of up to [`MAX_PAYLOAD`] is a single frame, and so is a longer one that finds room in shared memory. The handler
+//! reads such a frame where it lies. Other long ones come in parts, which are joined first.
 //!
 //! They share the channel's queue, throttle and delivery marks with everything else. At most one waits in that queue:
 //! the caller is refused until it has left. Only the application's own poll runs a handler, so what the helper thread

@@ -233,12 +233,12 @@ impl InFlight {
     /// Gives the active message that has just been queued a copy of its payload, unless it has left. Returns true if it
     /// has not.
     pub(crate) fn copy_active_message(&mut self) -> bool {
-        let Some(&id) = self.requests.items.back() else { return false };
+        // The bulk layer may have put older requests back meanwhile, on either side of it.
+        let is_active = |id: &&OperationId| {
+            matches!(self.operations.outgoing(**id).request.kind, RequestKind::Active { .. })
+        };
+        let Some(&id) = self.requests.items.iter().find(is_active) else { return false };
         let request = &mut self.operations.outgoing(id).request;
-        // The bulk layer may have put an older request back meanwhile.
-        if !matches!(request.kind, RequestKind::Active { .. }) {
-            return false;
-        }
         request.buffer = Buffer::owned(request.buffer.to_vec());
         self.copied_bytes += copied_bytes(request);
         true

@@ -1,6 +1,6 @@
 //! Reads, writes and atomics for an endpoint that carries active messages, and the flushes and fences that order them.
 //!
-//! As with its messages, at most one waits in the channel's queue: the caller is refused until that has left.
+//! As with its messages, the caller is refused while anything waits in the channel's queue.
 
 use crate::arithmetic::Arithmetic;
 use crate::bulk::Direction;
@@ -45,7 +45,8 @@ pub enum Flush {
 pub(super) fn transfer<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, peer: Peer, request: Request) {
     let is_read = matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. });
     transmit::queue(scope, transport, peer, request);
-    // Frames are handled in order. But a read is served later, and the bulk layer goes its own way.
+    // Frames are handled in order, and the bulk layer passes none. But a read is served later, and frames can pass the
+    // bulk layer.
     let channel = scope.channels.get(peer);
     let may_be_overtaken =
         is_read || channel.is_backlogged || channel.bulk.as_ref().is_some_and(|bulk| !bulk.mover.is_empty());
@@ -161,11 +162,14 @@ pub(super) fn flush<T: Transport>(
     to: &Destination,
     context: Option<u64>,
 ) -> Flush {
-    // The caller has yet to hear of what has just ended, and that may have failed.
-    if active::state(scope.endpoint).unseen_downs > 0 || scope.endpoint.completions.has_untaken_transmits() {
+    if active::state(scope.endpoint).unseen_downs > 0 {
         return Flush::Refused;
     }
-    let Some(peer) = transport.directory().find(scope.endpoint.index(), to.key()) else { return Flush::Done };
+    // The caller has yet to hear of what has just ended, and that may have failed. So the flush must complete behind it.
+    let has_untaken = scope.endpoint.completions.has_untaken_transmits();
+    let Some(peer) = transport.directory().find(scope.endpoint.index(), to.key()) else {
+        return if has_untaken { Flush::Refused } else { Flush::Done };
+    };
     let channel = scope.channels.get(peer);
     let in_flight = channel.in_flight.as_deref();
     if in_flight.is_some_and(|in_flight| !in_flight.requests.items.is_empty()) {
@@ -175,14 +179,14 @@ pub(super) fn flush<T: Transport>(
     let is_under_way = in_flight
         .is_some_and(|in_flight| in_flight.operations.outgoing_count() > in_flight.awaiting_delivery.len());
     let awaits_delivery = transport.is_resending_to(peer) || !is_under_way && has_operations(channel);
-    if !is_under_way && !awaits_delivery {
+    if !is_under_way && !awaits_delivery && !has_untaken {
         return Flush::Done;
     }
     transport.flush(peer);
     let Some(context) = context else { return Flush::Begun };
     let mut completion = CompletionInfo { context, flags: Flags::REPORT };
     completion.flags.set(Flags::TRANSMIT_COMPLETE, awaits_delivery);
-    if is_under_way {
+    if is_under_way || !awaits_delivery {
         queue_barrier(scope, transport, peer, completion);
     } else {
         let request = Request::new(completion, RequestKind::Flush, Buffer::EMPTY);

@@ -36,6 +36,8 @@ pub(crate) struct Region {
     /// Peers may get a key to all of it, and so reach it without this side's help.
     pub may_have_key: bool,
     pub keeps_its_pages: bool,
+    /// A peer has asked for some of it before.
+    was_requested: bool,
     /// Only a [`SharedRegion`] has one.
     lease: Option<Arc<Lease>>,
     /// It is made when the bulk layer first registers any of the region.
@@ -70,6 +72,7 @@ impl Region {
             access,
             auth_key,
             counter: None,
+            was_requested: false,
             lease,
             scope: None,
             registrations: Vec::new(),
@@ -83,6 +86,14 @@ impl Region {
     /// Whether its lifetime is [`Lifetime::OneMessage`].
     pub(crate) fn is_message(&self) -> bool {
         self.lease.is_some() && !self.keeps_its_pages
+    }
+
+    /// Notes a peer's request, and returns whether that peer should get a key. A message's buffer may be closed after one
+    /// request, and taking a key to it back costs the connection.
+    pub(crate) fn earns_key(&mut self, is_on_host: bool) -> bool {
+        let is_reused = std::mem::replace(&mut self.was_requested, true) || !self.is_message();
+        // An adapter holds on to pages, whereas the single copy goes by addresses.
+        self.may_have_key && is_reused && (self.keeps_its_pages || is_on_host)
     }
 
     /// Returns the id of its [`RegionScope`], unless the region has just been closed.

@@ -169,12 +169,10 @@ pub(super) fn send_read_data<T: Transport>(
 /// Gives a peer that has begun to use a region its remote key, unless something here must count each access.
 pub(super) fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u64) {
     let endpoint = &*scope.endpoint;
-    // An adapter holds on to pages, whereas the single copy goes by addresses.
-    let may_have_key =
-        |region: &mut Region| region.may_have_key && (region.keeps_its_pages || from.is_on_host());
+    let earns_key = |region: &mut Region| region.earns_key(from.is_on_host());
     if !endpoint.is_closing
         && !endpoint.completions.counts_remote_access()
-        && scope.resources.regions.get_mut(key, endpoint.auth_key).is_some_and(may_have_key)
+        && scope.resources.regions.get_mut(key, endpoint.auth_key).is_some_and(earns_key)
     {
         let (bulk, _) = scope.channels.schedule_bulk(from.peer);
         bulk.region_keys.request_export(key, endpoint.remote_access);

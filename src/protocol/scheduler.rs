@@ -119,7 +119,7 @@ struct Turn<'a, T> {
     awaits_answer: bool,
 }
 
-impl<T: Transport> Turn<'_, T> {
+impl<'a, T: Transport> Turn<'a, T> {
     #[inline(always)]
     fn take(&mut self) -> bool {
         let mut has_worked = self.complete_delivered();
@@ -218,11 +218,15 @@ impl<T: Transport> Turn<'_, T> {
                     .is_some_and(|thresholds| len >= thresholds.kept)
     }
 
+    fn offload(&mut self) -> Offload<'_, 'a, T> {
+        let keeps_behind_frames = self.endpoint.active.is_some();
+        Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight, keeps_behind_frames }
+    }
+
     #[inline(never)]
     fn offload_request(&mut self, id: OperationId) -> Result<Verdict, Blocked> {
         let is_last = !self.in_flight.operations.outgoing(id).request.flags().contains(Flags::MORE);
-        let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
-        let verdict = offload.take_request(id)?;
+        let verdict = self.offload().take_request(id)?;
         self.must_flush |= verdict == Verdict::Offered && is_last;
         self.awaits_answer |= verdict == Verdict::Offered;
         // In frames, a read or a write would have left at once too.
@@ -279,8 +283,7 @@ impl<T: Transport> Turn<'_, T> {
 
     #[inline(never)]
     fn offload_cts(&mut self, receive: OperationId, rts_id: u64) -> bool {
-        let offload = Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight };
-        let is_taken = offload.take_cts(receive, rts_id);
+        let is_taken = self.offload().take_cts(receive, rts_id);
         self.has_offloaded |= is_taken;
         if is_taken {
             self.writer.transport.note_receive(self.writer.peer, None);

@@ -21,7 +21,7 @@ const BASICS: [(&str, Option<&str>); 6] = [
     ("a_closed_region_is_out_of_reach", Some("no memory region")),
     ("messages_of_16_kib_are_eager", None),
 ];
-const OTHERS: [(&str, Option<&str>); 15] = [
+const OTHERS: [(&str, Option<&str>); 16] = [
     ("a_peer_dies_before_it_answers", Some("died")),
     ("a_peer_closes_before_it_answers", None),
     ("a_goodbye_taken_while_away_fails_no_close", None),
@@ -37,9 +37,11 @@ const OTHERS: [(&str, Option<&str>); 15] = [
     ("a_cancelled_get_leaves_its_buffer_alone", None),
     ("an_abandoned_send_is_not_received", Some("no memory region")),
     ("threads_share_registrations", None),
+    ("a_fence_orders_a_short_put_and_a_get", None),
 ];
 /// These run with the bulk layer too.
-const BULK: [(&str, Option<&str>); 6] = [BASICS[0], BASICS[1], BASICS[4], OTHERS[9], OTHERS[13], OTHERS[14]];
+const BULK: [(&str, Option<&str>); 7] =
+    [BASICS[0], BASICS[1], BASICS[4], OTHERS[9], OTHERS[13], OTHERS[14], OTHERS[15]];
 
 /// What carries a scenario's traffic.
 #[derive(Clone, Copy, PartialEq, Eq)]

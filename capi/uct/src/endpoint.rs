@@ -193,6 +193,8 @@ pub(crate) unsafe extern "C" fn create<I: Iface>(
 }
 
 /// Destroys an endpoint. What it has sent is still delivered, since the session belongs to the interface.
+///
+/// From inside a message's handler, where UCP never calls it, its operations are cancelled only as that poll ends.
 pub(crate) unsafe extern "C" fn destroy(handle: *const Endpoint) {
     guard(|| {
         // SAFETY: this takes back the handle's count.

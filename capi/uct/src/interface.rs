@@ -195,12 +195,14 @@ pub(crate) fn give_descriptor(descriptor: Option<BorrowedFd<'_>>, result: &mut M
 
 /// Reports whether all that was started has ended. Like UCX's own transports, it takes no completion.
 pub(crate) extern "C" fn flush<I: Iface>(interface: &I, _: c_uint, completion: *mut Completion) -> Status {
-    let Interface { port, waiting, operations, .. } = interface.carrier();
+    let Interface { port, waiting, running, operations, .. } = interface.carrier();
     guard(|| {
         if !completion.is_null() {
             return Ok(UNSUPPORTED);
         }
-        let is_busy = port.is_calling_back() || !waiting.borrow().is_empty() || !operations.is_empty();
+        let has_pending = !waiting.borrow().is_empty()
+            || running.borrow().as_ref().is_some_and(|endpoint| !endpoint.pending.borrow().is_empty());
+        let is_busy = port.is_calling_back() || has_pending || !operations.is_empty();
         Ok(if is_busy || !port.is_flushed()? || port.completions().waiting() > 0 { INPROGRESS } else { OK })
     })
 }

@@ -114,7 +114,7 @@ pub(crate) unsafe extern "C" fn am_short_iov(
     unsafe { am_zcopy(handle, handler, null(), 0, first, count, 0, null_mut()) }
 }
 
-/// The pieces go straight into the path's memory. So the message is complete at once, and needs no completion.
+/// The pieces go straight into the path's memory, or are copied if that is full. So the message needs no completion.
 pub(crate) unsafe extern "C" fn am_zcopy(
     handle: *const Endpoint,
     handler: u8,

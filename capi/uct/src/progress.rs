@@ -51,7 +51,6 @@ impl Interface {
             return Ok(polled.messages);
         }
         self.run_deferred()?;
-        // Failed operations come before the event that says that their peer is down.
         let completions = if has_completions { self.take_completions() as c_uint } else { 0 };
         let events = if polled.has_events { self.handle_events()? } else { 0 };
         Ok(polled.messages + completions + events + self.run_waiting()?)
@@ -95,6 +94,8 @@ impl Interface {
                     self.deliver(handler, SpanMut::from(&mut bytes[..]).into_span())
                 }
                 Event::Down { key, failure, has_spoken } => {
+                    // A put that has failed must fail its endpoint, or a flush would take the peer to have closed well.
+                    count += self.take_completions() as c_uint;
                     self.handle_peer_down(key, &failure, has_spoken);
                     continue;
                 }

@@ -40,6 +40,8 @@ pub(crate) struct Offload<'a, 'b, T> {
     pub writer: &'a mut FrameWriter<'b, T>,
     pub bulk: &'a mut Option<Box<BulkState>>,
     pub in_flight: &'a mut InFlight,
+    /// The endpoint's fences do not wait for what has left in frames, so nothing may pass that by a region's key.
+    pub keeps_behind_frames: bool,
 }
 
 impl<T: Transport> Offload<'_, '_, T> {
@@ -145,9 +147,10 @@ impl<T: Transport> Offload<'_, '_, T> {
             && !request.buffer.is_owned()
             && !request.flags().contains(Flags::INJECT);
         let state = self.bulk.as_deref();
+        let is_behind_frames = self.keeps_behind_frames && !self.in_flight.awaiting_response.items.is_empty();
         // What goes by a region's key must be able to bounce, which device memory cannot.
         let memory = state
-            .filter(|_| is_allowed && !request.buffer.is_on_device())
+            .filter(|_| is_allowed && !is_behind_frames && !request.buffer.is_on_device())
             .and_then(|state| state.region_keys.find(&header, direction));
         let is_worthwhile = |thresholds: BulkThresholds| {
             len >= thresholds.single_use

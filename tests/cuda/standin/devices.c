@@ -3,7 +3,8 @@
 
 #include "standin.h"
 
-enum { ATTRIBUTE_PCI_BUS = 33, ATTRIBUTE_DMABUF_SUPPORTED = 124, FIRST_BUS = 0xa0 };
+enum { ATTRIBUTE_PCI_BUS = 33, ATTRIBUTE_GENERATION = 75, ATTRIBUTE_DMABUF_SUPPORTED = 124 };
+enum { FIRST_BUS = 0xa0, HOPPER = 9 };
 
 EXPORTED int cuDriverGetVersion(int *version) {
     *version = is_set_to("old") ? 11080 : 12010;
@@ -44,6 +45,11 @@ EXPORTED int cuDeviceGetPCIBusId(char *address, int room, int device) {
 
 EXPORTED int cuDeviceGetAttribute(int *value, int attribute, int device) {
     BEGIN_CALL();
+    // UCX rates IPC by the generation, and would stage long messages through the host for one that it does not know.
+    if (attribute == ATTRIBUTE_GENERATION) {
+        *value = HOPPER;
+        return SUCCESS;
+    }
     // A GPU has no other feature, but for a place on the bus.
     *value = attribute == ATTRIBUTE_PCI_BUS
                  ? FIRST_BUS + device

@@ -91,6 +91,33 @@ SCENARIO(a_fence_orders_puts_and_gets) {
     pair_finish(&side);
 }
 
+/* The short put is a frame, which lies unread while its target is away. The get may go by the region's key. */
+SCENARIO(a_fence_orders_a_short_put_and_a_get) {
+    enum { ROUNDS = 40, SIZE = 256 << 10, AWAY_MICROSECONDS = 20000 };
+    setenv("UCX_FENCE_MODE", "weak", 1);
+    struct side side;
+    pair_start(&side, false);
+    struct window window = window_open(&side, SIZE);
+    unsigned char *fetched = pattern(SIZE, 0);
+    for (unsigned char round = 1; round <= ROUNDS && side.child == 0; round++) {
+        usleep(AWAY_MICROSECONDS / 4);
+        /* This one deals with the last round's get, which would make the next fence wait for everything. */
+        CHECK(ucp_worker_fence(side.worker) == UCS_OK);
+        CHECK(pair_wait(&side, window_put(&side, &window, 0, &round, 1)) == UCS_OK);
+        CHECK(ucp_worker_fence(side.worker) == UCS_OK);
+        CHECK(pair_wait(&side, window_get(&side, &window, 0, fetched, SIZE)) == UCS_OK);
+        CHECK(fetched[0] == round && pair_flush(&side) == UCS_OK);
+    }
+    while (side.child != 0 && __atomic_load_n(window.bytes, __ATOMIC_ACQUIRE) != ROUNDS) {
+        ucp_worker_progress(side.worker);
+        usleep(AWAY_MICROSECONDS);
+    }
+    pair_meet(&side);
+    free(fetched);
+    window_close(&side, &window);
+    pair_finish(&side);
+}
+
 SCENARIO(a_put_wakes_a_sleeper) {
     enum { ROUNDS = 200, LONGEST_PAUSE_MICROSECONDS = 300 };
     struct side side;
