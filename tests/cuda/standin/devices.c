@@ -45,7 +45,8 @@ EXPORTED int cuDeviceGetPCIBusId(char *address, int room, int device) {
 
 EXPORTED int cuDeviceGetAttribute(int *value, int attribute, int device) {
     BEGIN_CALL();
-    // UCX rates IPC by the generation, and would stage long messages through the host for one that it does not know.
+    // UCX rates IPC by the generation, and would stage long messages through the host for one that it does
+    // not know.
     if (attribute == ATTRIBUTE_GENERATION) {
         *value = HOPPER;
         return SUCCESS;

@@ -91,7 +91,8 @@ SCENARIO(a_fence_orders_puts_and_gets) {
     pair_finish(&side);
 }
 
-/* The short put is a frame, which lies unread while its target is away. The get may go by the region's key. */
+/* The short put is a frame, which lies unread while its target is away. The get may go by the region's key.
+ */
 SCENARIO(a_fence_orders_a_short_put_and_a_get) {
     enum { ROUNDS = 40, SIZE = 256 << 10, AWAY_MICROSECONDS = 20000 };
     setenv("UCX_FENCE_MODE", "weak", 1);
