@@ -22,6 +22,11 @@ fn already_bound() -> Errno {
     INVALID.because("the endpoint is already bound to such an object")
 }
 
+/// `fi_endpoint(3)` allows no binding after `fi_enable`, but Sandia OpenSHMEM binds these, and other providers let it.
+fn may_bind_late(other: AnyHandle) -> bool {
+    other.get::<Counter>().is_some() || other.get::<SharedTransmit>().is_some()
+}
+
 impl Endpoint {
     pub(super) fn bind_to(&self, other: AnyHandle, flags: u64) -> Status {
         match &self.role {
@@ -31,8 +36,10 @@ impl Endpoint {
                     INVALID.because("a shared receive context reports through its endpoints; bind those")
                 );
             }
-            _ if self.is_enabled.load(Relaxed) => {
-                return Err(BAD_STATE.because("an endpoint must be bound before it is enabled"));
+            _ if self.is_enabled.load(Relaxed) && !may_bind_late(other) => {
+                return Err(
+                    BAD_STATE.because("an endpoint must be bound to this object before it is enabled")
+                );
             }
             _ => {}
         }

@@ -7,6 +7,7 @@ pub(crate) mod deferred;
 pub(crate) mod descriptor;
 pub(crate) mod extension;
 mod group;
+pub(crate) mod identity;
 pub(crate) mod local_memory;
 mod message;
 pub(crate) mod open;

@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use rsfab::api::{self, CONTEXTS, EndpointOptions, Identity, Secret, Side, Sources};
+use rsfab::api::{self, CONTEXTS, EndpointOptions, Side, Sources};
 
+use super::identity::identity;
 use super::{
     Backing, Endpoint, Role, SideFlags, atomic, collective, group, message, options, rma, side_named_by,
     tagged,
@@ -15,7 +16,6 @@ use crate::domain::Domain;
 use crate::info::attributes::Attributes;
 use crate::info::negotiate::capabilities;
 use crate::info::supported::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
-use crate::naming;
 use crate::object::*;
 use crate::status::*;
 
@@ -140,7 +140,7 @@ pub(crate) unsafe extern "C" fn open_scalable(
 unsafe fn read_attributes(info: *const fi_info) -> Status<Attributes> {
     // SAFETY: passed on from the caller.
     let asked = unsafe { Attributes::read(required(info, "info")?) };
-    if !matches!(asked.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM) {
+    if !matches!(asked.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM | FI_EP_DGRAM) {
         return Err(INVALID.because("rsfab offers only FI_EP_RDM endpoints"));
     }
     Ok(asked)
@@ -153,11 +153,6 @@ impl Endpoint {
         if caps & FI_HMEM != 0 && !domain.device_memory.is_carried() {
             return Err(INVALID.because("an endpoint with FI_HMEM needs a domain that was opened with it"));
         }
-        let is_by_socket = naming::SOCKET_FORMATS.contains(&domain.address_format);
-        let address =
-            is_by_socket.then(|| asked.source.unwrap_or(naming::wildcard(domain.address_format, 0)));
-        let secret =
-            Secret::new(if asked.endpoint_key.is_empty() { &domain.auth_key } else { &asked.endpoint_key });
         let sources = if caps & FI_SOURCE == 0 {
             Sources::Hidden
         } else if caps & FI_SOURCE_ERR == 0 {
@@ -166,7 +161,7 @@ impl Endpoint {
             Sources::Required
         };
         let options = EndpointOptions {
-            identity: Identity { address, secret },
+            identity: identity(asked, domain.address_format, &domain.auth_key),
             sources,
             remote_access: remote_access(caps),
         };
