@@ -14,7 +14,7 @@ use super::{explore, explore_reaching, spawn};
 const CONTEXT: u64 = 7;
 
 struct Domain {
-    lock: Lock<()>,
+    lock: Arc<Lock<()>>,
     queue: CompletionQueue,
     /// This stands in for the queue's own flag, which loom does not see.
     interrupted: AtomicBool,
@@ -57,12 +57,14 @@ impl Domain {
 }
 
 /// Compares the futex word once all threads are done, so that a lost wake-up is an assertion and not an endless wait.
+/// The first waiter is the thread that made the lock.
 fn assert_no_wake_up_is_lost(mode: Mode, waiters: usize, event: fn(&Domain)) {
     explore_reaching("a sleeper", move || {
         let domain = Domain::new(mode);
         let waker = spawn(&domain, event);
-        let waiters: Vec<_> = (0..waiters).map(|_| spawn(&domain, Domain::prepare_sleep)).collect();
-        let sleepers: Vec<_> = waiters.into_iter().filter_map(|waiter| waiter.join().unwrap()).collect();
+        let others: Vec<_> = (1..waiters).map(|_| spawn(&domain, Domain::prepare_sleep)).collect();
+        let mut sleepers = Vec::from_iter(domain.prepare_sleep());
+        sleepers.extend(others.into_iter().filter_map(|waiter| waiter.join().unwrap()));
         waker.join().unwrap();
         assert!(!sleepers.contains(&domain.queue.signal.arm()), "a wake-up was lost");
         !sleepers.is_empty()

@@ -70,6 +70,8 @@ weakenings! {
     LockEnter breaks lock::an_unfenced_owner_and_a_visitor_take_turns => RACE;
     LockBarrier breaks lock::an_unfenced_owner_and_a_visitor_take_turns => RACE;
     LockFence breaks lock::a_fenced_owner_and_a_visitor_take_turns => RACE;
+    LockOfferSeat breaks lock::a_new_seat_is_seen_whole => RACE;
+    LockFindSeat breaks lock::a_new_seat_is_seen_whole => RACE;
     SignalWake breaks signal::an_interruption_is_found_or_wakes => "a wake-up was lost";
     SignalArm breaks signal::an_interruption_is_found_or_wakes => "a wake-up was lost";
 }

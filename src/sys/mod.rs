@@ -24,6 +24,7 @@ pub(crate) mod span;
 pub(crate) mod staging;
 pub(crate) mod sync;
 pub(crate) mod tcp;
+mod thread_id;
 pub(crate) mod udp;
 pub(crate) mod userfaultfd;
 pub(crate) mod users;

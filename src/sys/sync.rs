@@ -35,6 +35,8 @@ pub(crate) enum Site {
     LockEnter,
     LockBarrier,
     LockFence,
+    LockOfferSeat,
+    LockFindSeat,
     SignalWake,
     SignalArm,
 }
@@ -108,8 +110,8 @@ pub(crate) struct Isolated<T>(pub T);
 
 #[cfg(not(loom))]
 mod real {
-    pub(crate) use std::sync::Mutex;
-    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use std::sync::{Mutex, MutexGuard};
     pub(crate) use std::thread::yield_now;
     use std::time::Duration;
 
@@ -184,8 +186,8 @@ mod model {
     use std::time::Duration;
 
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::sync::Mutex;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::{Mutex, MutexGuard};
     pub(crate) use loom::thread::yield_now;
 
     use super::{Ordering, Site};
