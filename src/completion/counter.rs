@@ -1,8 +1,8 @@
 //! A count of completions.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::sys::signal::Signal;
 
@@ -13,19 +13,26 @@ pub enum Outcome {
     Failure,
 }
 
-/// Counts successes and failures apart. Only the holder of the domain's lock changes it; anyone may read it.
+/// Counts successes and failures apart. Only the holder of an engine's lock changes it; anyone may read it.
 #[derive(Debug)]
 pub struct Counter {
     /// They are indexed by [`Outcome`].
     counts: [AtomicU64; 2],
     rewinds: AtomicU64,
+    has_many_producers: AtomicBool,
     signal: Arc<Signal>,
 }
 
 impl Counter {
     /// Each change fires `signal`.
     pub fn new(signal: Arc<Signal>) -> Self {
-        Self { counts: Default::default(), rewinds: 0.into(), signal }
+        Self { counts: Default::default(), rewinds: 0.into(), has_many_producers: false.into(), signal }
+    }
+
+    /// Lets several threads change it at once from now on. The caller holds the lock of the only engine that has
+    /// changed it, and no other has the counter yet.
+    pub(crate) fn allow_many_producers(&self) {
+        self.has_many_producers.store(true, Relaxed);
     }
 
     pub fn count(&self, outcome: Outcome) -> u64 {
@@ -40,7 +47,8 @@ impl Counter {
         self.count(Outcome::Failure)
     }
 
-    /// Returns how often the application has lowered a count. After that, one that equals an earlier one may be news.
+    /// Returns a number that rises whenever the application lowers a count. After that, a count that equals an earlier
+    /// one may be news.
     pub fn rewinds(&self) -> u64 {
         self.rewinds.load(Relaxed)
     }
@@ -48,18 +56,50 @@ impl Counter {
     #[inline]
     pub(crate) fn add_one(&self, outcome: Outcome) {
         let count = &self.counts[outcome as usize];
-        count.store(count.load(Relaxed).wrapping_add(1), Release);
+        if self.has_many_producers.load(Relaxed) {
+            add_one_atomically(count);
+        } else {
+            count.store(count.load(Relaxed).wrapping_add(1), Release);
+        }
         self.signal.notify();
     }
 
-    pub(crate) fn update(&self, outcome: Outcome, change: impl FnOnce(u64) -> u64) {
-        let count = &self.counts[outcome as usize];
-        let old = count.load(Relaxed);
-        let new = change(old);
-        if new < old {
-            self.rewinds.fetch_add(1, Relaxed);
-        }
-        count.store(new, Release);
+    /// It calls `change` again if another producer gets in between.
+    pub(crate) fn update(&self, outcome: Outcome, change: impl Fn(u64) -> u64) {
+        _ = self.counts[outcome as usize].fetch_update(Release, Relaxed, |old| {
+            let new = change(old);
+            // Whoever sees the lower count must also see the rewind.
+            if new < old {
+                self.rewinds.fetch_add(1, Relaxed);
+            }
+            Some(new)
+        });
         self.signal.notify();
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn add_one_atomically(count: &AtomicU64) {
+    count.fetch_add(1, Release);
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_producers_lose_no_count() {
+        const ROUNDS: u64 = 1_000_000;
+        let counter = Counter::new(Arc::default());
+        counter.allow_many_producers();
+        let produce = || {
+            for _ in 0..ROUNDS {
+                counter.add_one(Outcome::Success);
+                counter.update(Outcome::Success, |count| count + 2);
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(produce)));
+        assert_eq!((counter.successes(), counter.rewinds()), (4 * 3 * ROUNDS, 0));
     }
 }

@@ -1,13 +1,13 @@
-//! A completion queue. The holder of the domain's lock produces; readers need no lock.
+//! A completion queue. The holder of an engine's lock produces; readers need no lock.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, PoisonError};
 
 use crate::error::Failure;
-use crate::sys::locked;
 use crate::sys::signal::Signal;
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::transport::name::Name;
 
 use super::ring::GrowingRing;
@@ -51,8 +51,10 @@ pub enum Readers {
 /// [`Self::read_failure`] takes it.
 pub struct CompletionQueue {
     ring: GrowingRing<7>,
-    /// These are the details of the entries marked [`Flags::FAILED`], in their order.
+    /// These are the details of the entries marked [`Flags::FAILED`], in their order. Where there are many
+    /// producers, its mutex also gives them their turns at the ring.
     failures: Mutex<VecDeque<Failed>>,
+    has_many_producers: AtomicBool,
     /// It is twice the number of interruptions, plus one while the last has ended no read.
     interruptions: AtomicU64,
     pub signal: Arc<Signal>,
@@ -63,23 +65,55 @@ fn is_failure(entry: &[u64; 7]) -> bool {
     entry[1] & u64::from(Flags::FAILED.bits()) != 0
 }
 
+#[inline(always)]
+fn entry_of(completion: &Completion) -> [u64; 7] {
+    let &Completion { context, flags, len, buffer, data, tag, source } = completion;
+    [context, flags.bits().into(), len, buffer, data, tag, source]
+}
+
 impl CompletionQueue {
     /// Each entry fires `signal`.
     pub fn new(readers: Readers, signal: Arc<Signal>) -> Self {
         let ring = GrowingRing::new(readers == Readers::Many);
-        Self { ring, failures: Mutex::default(), interruptions: 0.into(), signal }
+        Self {
+            ring,
+            failures: Mutex::default(),
+            has_many_producers: false.into(),
+            interruptions: 0.into(),
+            signal,
+        }
+    }
+
+    /// Lets several threads push at once from now on. The caller holds the lock of the only engine that has pushed, and
+    /// no other has the queue yet.
+    pub(crate) fn allow_many_producers(&self) {
+        self.has_many_producers.store(true, Relaxed);
     }
 
     #[inline(always)]
     pub(crate) fn push(&self, completion: Completion) {
-        let Completion { context, flags, len, buffer, data, tag, source } = completion;
-        self.ring.push([context, flags.bits().into(), len, buffer, data, tag, source]);
+        // Each branch makes its own entry, so that only the call's goes by way of the stack.
+        if self.has_many_producers.load(Relaxed) {
+            self.push_in_turn(entry_of(&completion));
+        } else {
+            self.ring.push(entry_of(&completion));
+        }
         self.signal.notify();
     }
 
+    #[cold]
+    #[inline(never)]
+    fn push_in_turn(&self, entry: [u64; 7]) {
+        let _turn = self.failures();
+        self.ring.push(entry);
+    }
+
     pub(crate) fn push_failure(&self, failed: Failed) {
-        self.failures().push_back(failed);
-        self.push(Completion::bare(0, Flags::FAILED));
+        let mut failures = self.failures();
+        failures.push_back(failed);
+        self.ring.push(entry_of(&Completion::bare(0, Flags::FAILED)));
+        drop(failures);
+        self.signal.notify();
     }
 
     #[inline(always)]
@@ -136,6 +170,6 @@ impl CompletionQueue {
     }
 
     fn failures(&self) -> MutexGuard<'_, VecDeque<Failed>> {
-        locked(&self.failures)
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -16,7 +16,7 @@ type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
 
 /// The entries of a completion queue, each of `WORDS` words.
 ///
-/// The holder of the domain's lock calls [`Self::push`], and readers call [`Self::pop`] without that lock.
+/// Producers call [`Self::push`] under a lock, and readers call [`Self::pop`] without it.
 pub(crate) struct GrowingRing<const WORDS: usize> {
     head: AtomicUsize,
     tail: AtomicUsize,

@@ -1,5 +1,6 @@
 //! Loom models of the code that ships. [`weakened`] shows that they notice each missing ordering.
 
+mod completion_queue;
 mod completion_ring;
 mod doorbell;
 mod gate;
