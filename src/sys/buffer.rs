@@ -1,17 +1,19 @@
 //! The memory of one operation: lent by the application, in one piece or several, or a private copy.
 
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 pub use super::cuda::CudaError;
 use super::cuda::{Allocation, DeviceSpan};
 pub use super::device_buffer::Run;
 use super::device_buffer::{DeviceBuffer, PlacedPiece};
 use super::locked;
+use super::process::PerProcess;
 use super::span::{Span, SpanMut};
 use super::staging::Reader;
+use super::sync::Isolated;
 
 /// The widest datatype of an atomic is a complex long double.
 pub(crate) const WIDEST_ELEMENT: usize = 32;
@@ -33,6 +35,30 @@ enum Memory {
     Vector(Box<[Piece]>),
     Owned(Box<[u8]>),
     Device(Box<DeviceBuffer>),
+}
+
+/// The locks of the updates that take more than one instruction. Engines share them, since they share regions.
+#[derive(Default)]
+struct UpdateLocks {
+    /// An element's address chooses among these.
+    host: [Isolated<Mutex<()>>; 16],
+    /// An update of device memory covers a range, which may overlap any other.
+    device: Mutex<()>,
+}
+
+impl UpdateLocks {
+    /// A forked child gets new locks, since it may inherit one that is held by a thread which it lacks.
+    fn of_process() -> &'static Self {
+        static OWN: PerProcess<UpdateLocks> = PerProcess::empty();
+        static IF_OUT_OF_MEMORY: LazyLock<UpdateLocks> = LazyLock::new(UpdateLocks::default);
+        OWN.get().map_or_else(|_| &*IF_OUT_OF_MEMORY, |own| own.value)
+    }
+
+    #[inline(never)]
+    fn lock_element(address: usize) -> MutexGuard<'static, ()> {
+        let stripes = &Self::of_process().host;
+        locked(&stripes[address / 64 % stripes.len()].0)
+    }
 }
 
 /// The bytes that an operation sends or fills, or that a region offers.
@@ -80,6 +106,19 @@ impl Buffer {
     /// Returns another buffer for the same lent piece. It must be out of use by the time that this one is dropped.
     pub(crate) fn lend_again(&self) -> Option<Self> {
         if let Memory::Plain(piece) = self.0 { Some(Self(Memory::Plain(piece))) } else { None }
+    }
+
+    /// As [`Self::lend_again`], for lent memory of any shape and in any place. A private copy yields nothing.
+    pub(crate) fn lend_all_again(&self) -> Self {
+        Self(match &self.0 {
+            &Memory::Plain(piece) => Memory::Plain(piece),
+            &Memory::Described(id, piece) => Memory::Described(id, piece),
+            Memory::Vector(pieces) => Memory::Vector(pieces.clone()),
+            Memory::Device(buffer) => {
+                Memory::Device(Box::new(DeviceBuffer::new(buffer.pieces.clone(), buffer.is_shareable())))
+            }
+            Memory::Owned(_) => return Self::EMPTY,
+        })
     }
 
     pub fn owned(bytes: Vec<u8>) -> Self {
@@ -322,7 +361,6 @@ impl Buffer {
     /// be in host memory.
     #[inline(always)]
     pub fn update(&mut self, offset: usize, size: usize, change: impl Fn(&mut [u8])) -> [u8; WIDEST_ELEMENT] {
-        static WIDE: Mutex<()> = Mutex::new(());
         let run = self.run_at(offset).take(size);
         let mut old = [0; WIDEST_ELEMENT];
         macro_rules! exchange {
@@ -347,7 +385,7 @@ impl Buffer {
             4 if is_plain && is_aligned(4) => exchange!(AtomicU32, u32),
             8 if is_plain && is_aligned(8) => exchange!(AtomicU64, u64),
             _ => {
-                let _alone = locked(&WIDE);
+                let _alone = (!self.is_owned()).then(|| UpdateLocks::lock_element(run.start().addr()));
                 let mut done = 0;
                 while let count @ 1.. = SpanMut::from(&mut old[done..size]).fill(self.run_at(offset + done)) {
                     done += count;
@@ -369,8 +407,7 @@ impl Buffer {
         bytes: Range<usize>,
         change: impl FnOnce(&mut Self),
     ) -> Result<(), CudaError> {
-        static UPDATING: Mutex<()> = Mutex::new(());
-        let _alone = locked(&UPDATING);
+        let _alone = locked(&UpdateLocks::of_process().device);
         let old = self.fetch(bytes.clone())?;
         let mut copy = Self::owned(old.clone());
         change(&mut copy);
@@ -394,5 +431,60 @@ impl Buffer {
         let front = Piece { start: piece.start, len: piece.len.min(count) };
         *piece = Piece { start: piece.start.wrapping_add(front.len), len: piece.len - front.len };
         Self(id.map_or(Memory::Plain(front), |id| Memory::Described(id, front)))
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn cells(len: usize) -> &'static [AtomicU8] {
+        Vec::leak((0..len).map(|_| AtomicU8::new(0)).collect())
+    }
+
+    /// Adds one to a little-endian number of at least four bytes.
+    fn increment(element: &mut [u8]) {
+        let count = u32::from_le_bytes(element[..4].try_into().unwrap());
+        // This lets threads overlap even on one core.
+        if count.is_multiple_of(1000) {
+            std::thread::yield_now();
+        }
+        element[..4].copy_from_slice(&(count + 1).to_le_bytes());
+    }
+
+    #[test]
+    fn threads_update_wide_unaligned_and_split_elements_in_one_step() {
+        const ROUNDS: u32 = 10_000;
+        let elements = [(0, 16), (17, 8), (30, 4)];
+        let region = Buffer::of_cells([cells(32), cells(32)].into_iter());
+        std::thread::scope(|scope| {
+            for mut memory in [(); 4].map(|()| region.lend_all_again()) {
+                scope.spawn(move || {
+                    for (offset, size) in (0..ROUNDS).flat_map(|_| elements) {
+                        memory.update(offset, size, increment);
+                    }
+                });
+            }
+        });
+        let bytes = region.to_vec();
+        assert_eq!(elements.map(|(offset, _)| &bytes[offset..offset + 4]), [(4 * ROUNDS).to_le_bytes(); 3]);
+    }
+
+    #[test]
+    fn a_child_forked_during_an_update_can_update() {
+        let mut memory = Buffer::of_cells([cells(16)].into_iter());
+        let _held = UpdateLocks::lock_element(memory.address() as usize);
+        let mut status = -1;
+        // SAFETY: the child only updates its own memory, which the C library lets it allocate, and never returns.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(5);
+                memory.update(0, 16, increment);
+                libc::_exit(0);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
     }
 }
