@@ -1,10 +1,11 @@
 //! A count of completions.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::sys::signal::Signal;
+use crate::sys::sync::AtomicU64;
 
 /// How an operation has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,24 +83,4 @@ impl Counter {
 #[inline(never)]
 fn add_one_atomically(count: &AtomicU64) {
     count.fetch_add(1, Release);
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn many_producers_lose_no_count() {
-        const ROUNDS: u64 = 1_000_000;
-        let counter = Counter::new(Arc::default());
-        counter.allow_many_producers();
-        let produce = || {
-            for _ in 0..ROUNDS {
-                counter.add_one(Outcome::Success);
-                counter.update(Outcome::Success, |count| count + 2);
-            }
-        };
-        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(produce)));
-        assert_eq!((counter.successes(), counter.rewinds()), (4 * 3 * ROUNDS, 0));
-    }
 }

@@ -1,10 +1,10 @@
 //! Loom models of the code that ships. [`weakened`] shows that they notice each missing ordering.
 
-mod completion_queue;
 mod completion_ring;
 mod doorbell;
 mod gate;
 mod lock;
+mod producers;
 mod shm_ring;
 mod signal;
 mod weakened;
