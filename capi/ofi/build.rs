@@ -24,6 +24,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .header("wrapper.h")
         .allowlist_type("fid?_.*")
         .allowlist_var("(FI|RSFAB)_.*")
+        // Only some releases have these, so `abi.rs` defines them.
+        .blocklist_item("FI_(TAGGED_DIRECTED_RECV|TAGGED_MULTI_RECV|EXACT_DIRECTED_RECV|AV_USER_ID)")
         .prepend_enum_name(false)
         .derive_default(true)
         .parse_callbacks(Box::new(MacroTypes))

@@ -23,6 +23,13 @@ pub(crate) const MR_SCALABLE: c_int = 2;
 /// As a count of contexts, this is `FI_SHARED_CONTEXT`.
 pub(crate) const SHARED_CONTEXT: usize = usize::MAX;
 
+/// These three capabilities came with API 2.0. Earlier headers give their bits other meanings.
+pub(crate) const FI_TAGGED_DIRECTED_RECV: u64 = 1 << 45;
+pub(crate) const FI_TAGGED_MULTI_RECV: u64 = 1 << 46;
+pub(crate) const FI_EXACT_DIRECTED_RECV: u64 = 1 << 48;
+/// This is a flag of `fi_av_insert` in every release, and from API 1.20 on a capability too.
+pub(crate) const FI_AV_USER_ID: u64 = 1 << 41;
+
 /// `fi_cq_err_entry` as of API 1.20.
 #[repr(C)]
 pub(crate) struct ErrorEntryWithSource {

@@ -95,8 +95,7 @@ SCENARIO(unmet_hints_are_logged, .ranks = 1, .path = "none", .setting = "FI_LOG_
     REFUSED(tx_attr->rma_iov_limit, 2, "tx_attr.rma_iov_limit: asked 2, offered 1");
     REFUSED(domain_attr->cq_data_size, 9, "domain_attr.cq_data_size: asked 9, offered 8");
     REFUSED(domain_attr->mr_key_size, 9, "domain_attr.mr_key_size: asked 9, offered 8");
-    REFUSED(ep_attr->type, FI_EP_MSG, "ep_attr.type: asked ");
-    REFUSED(ep_attr->type, FI_EP_DGRAM, "ep_attr.type: asked ");
+    REFUSED(ep_attr->type, FI_EP_RDM + 1, "ep_attr.type: asked ");
     REFUSED(caps, FI_TAGGED | FI_HMEM, "caps: asked ");
     REFUSED(caps, FI_MSG | FI_MULTICAST, "caps: asked ");
     REFUSED(caps, FI_MSG | FI_SOURCE_ERR, "caps: asked FI_SOURCE_ERR alone");
@@ -134,6 +133,100 @@ SCENARIO(some_caps_come_only_on_request, .ranks = 1, .path = "none") {
         info = offer_for(hints, API_VERSION);
         CHECK_EQ(info->caps & (all | FI_ATOMIC), each[i]);
         CHECK_EQ((info->tx_attr->caps | info->rx_attr->caps | info->domain_attr->caps) & all, each[i]);
+        fi_freeinfo(info);
+    }
+}
+
+static int status_of(struct fi_info *hints, uint32_t version) {
+    struct fi_info *info = NULL;
+    int status = fi_getinfo(version, NULL, NULL, 0, hints, &info);
+    fi_freeinfo(info);
+    fi_freeinfo(hints);
+    return status;
+}
+
+static struct fi_info *hints_of_type(enum fi_ep_type type, uint64_t caps) {
+    struct fi_info *hints = usual_hints();
+    hints->ep_attr->type = type;
+    hints->caps = caps;
+    return hints;
+}
+
+SCENARIO(other_endpoint_types_come_only_by_name, .ranks = 1, .path = "none") {
+    const enum fi_ep_type types[] = {FI_EP_UNSPEC, FI_EP_RDM, FI_EP_DGRAM, FI_EP_MSG};
+    for (size_t i = 0; i < COUNT(types); i++) {
+        struct fi_info *info = offer_for(hints_of_type(types[i], FI_MSG), API_VERSION);
+        CHECK(!info->next);
+        CHECK_EQ(info->ep_attr->type, types[i] == FI_EP_UNSPEC ? FI_EP_RDM : types[i]);
+        CHECK_EQ(info->addr_format, types[i] == FI_EP_MSG ? FI_SOCKADDR_IN : FI_FORMAT_UNSPEC);
+        fi_freeinfo(info);
+    }
+}
+
+SCENARIO(connected_endpoints_lack_what_needs_an_address_vector, .ranks = 1, .path = "none") {
+    const uint64_t lacking[] = {FI_COLLECTIVE, FI_NAMED_RX_CTX, FI_SOURCE | FI_SOURCE_ERR, FI_AV_USER_ID};
+    for (size_t i = 0; i < COUNT(lacking); i++)
+        CHECK_EQ(status_of(hints_of_type(FI_EP_MSG, FI_MSG | lacking[i]), fi_version()), -FI_ENODATA);
+    struct fi_info *hints = hints_of_type(FI_EP_MSG, FI_MSG);
+    hints->ep_attr->tx_ctx_cnt = 2;
+    CHECK_EQ(status_of(hints, API_VERSION), -FI_ENODATA);
+
+    struct fid listener = {.fclass = FI_CLASS_PEP};
+    hints = hints_of_type(FI_EP_MSG, FI_MSG);
+    hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+    hints->handle = &listener;
+    struct fi_info *info = offer_for(hints, API_VERSION);
+    CHECK(info->handle == &listener);
+    fi_freeinfo(info);
+}
+
+// The headers of 1.17 give three of these bits other meanings.
+SCENARIO(newer_caps_need_a_newer_api, .ranks = 1, .path = "none") {
+    const struct {
+        uint64_t bit;
+        uint32_t since;
+    } caps[] = {{1ull << 45, FI_VERSION(2, 0)},
+                {1ull << 46, FI_VERSION(2, 0)},
+                {1ull << 48, FI_VERSION(2, 0)},
+                {FI_AV_USER_ID, FI_VERSION(1, 20)}};
+    for (size_t i = 0; i < COUNT(caps); i++) {
+        note("capability %#llx", (unsigned long long)caps[i].bit);
+        CHECK_EQ(status_of(hints_of_type(FI_EP_RDM, FI_TAGGED | caps[i].bit), FI_VERSION(1, 17)),
+                 -FI_ENODATA);
+        struct fi_info *info = offer_for(NULL, fi_version());
+        CHECK_EQ((info->caps | info->rx_attr->caps | info->domain_attr->caps) & caps[i].bit, 0);
+        fi_freeinfo(info);
+        if (fi_version() < caps[i].since)
+            continue;
+        info = offer_for(hints_of_type(FI_EP_RDM, FI_TAGGED | caps[i].bit), caps[i].since);
+        CHECK(info->caps & (info->rx_attr->caps | info->domain_attr->caps) & caps[i].bit);
+        CHECK_EQ(info->caps & FI_DIRECTED_RECV, 0);
+        fi_freeinfo(info);
+    }
+}
+
+SCENARIO(orders_of_rma_come_only_on_request, .ranks = 1, .path = "none") {
+    const uint64_t usual =
+        FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+    const uint64_t each[] = {0,
+                             FI_ORDER_RAR,
+                             FI_ORDER_RAW,
+                             FI_ORDER_RAS,
+                             FI_ORDER_WAR,
+                             FI_ORDER_WAW,
+                             FI_ORDER_WAS,
+                             FI_ORDER_SAR,
+                             FI_ORDER_SAW,
+                             FI_ORDER_RMA_RAR,
+                             FI_ORDER_RMA_RAW,
+                             FI_ORDER_RMA_WAR,
+                             FI_ORDER_RMA_WAW};
+    for (size_t i = 0; i < 2 * COUNT(each); i++) {
+        struct fi_info *hints = usual_hints();
+        *(i % 2 ? &hints->rx_attr->msg_order : &hints->tx_attr->msg_order) = each[i / 2];
+        struct fi_info *info = offer_for(hints, API_VERSION);
+        CHECK_EQ(info->tx_attr->msg_order, usual | each[i / 2]);
+        CHECK_EQ(info->rx_attr->msg_order, usual | each[i / 2]);
         fi_freeinfo(info);
     }
 }

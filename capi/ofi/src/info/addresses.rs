@@ -29,7 +29,9 @@ pub(super) fn fill(
     // The local address of the route to the destination is one that the destination can reach in turn.
     let routed = destination
         .map(|to| host::source_address_for(to).map_or(wildcard(format_of(to), 0), |ip| (ip, 0).into()));
-    let any_interface = SOCKET_FORMATS.contains(&format).then(|| wildcard(format, 0));
+    // A listener is found by host and port.
+    let is_by_socket = SOCKET_FORMATS.contains(&format) || granted.endpoint.type_ == FI_EP_MSG;
+    let any_interface = is_by_socket.then(|| wildcard(format, 0));
     granted.source = source.or(routed).or(any_interface);
     granted.destination = destination;
     granted.info.addr_format =

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::net::SocketAddr;
+use std::ptr::null_mut;
 
 use rsfab::api::Name;
 use rsfab::settings::Paths;
@@ -76,8 +77,15 @@ impl Attributes {
 }
 
 /// Returns an `fi_info` whose every part is in memory from `malloc`, since `fi_freeinfo` frees each.
-pub(super) fn export(attributes: Attributes) -> *mut fi_info {
+///
+/// Of the pointers in the C structures only `info.handle` is kept. An answer to `fi_getinfo` must have no
+/// `provider_name`: the core adds that, and would take one for a layer beneath.
+pub(crate) fn export(attributes: Attributes) -> *mut fi_info {
     let Attributes { mut info, transmit, receive, mut endpoint, mut domain, mut fabric, .. } = attributes;
+    info.next = null_mut();
+    info.nic = null_mut();
+    domain.domain = null_mut();
+    fabric.fabric = null_mut();
     // An endpoint's own name is drawn when it opens, so until then one without an id stands for it.
     let source =
         attributes.source.map_or_else(|| Name::new(0, Paths::empty()).bytes().to_vec(), naming::socket_bytes);
@@ -92,6 +100,7 @@ pub(super) fn export(attributes: Attributes) -> *mut fi_info {
     domain.auth_key_size = attributes.domain_key.len();
     domain.name = export_bytes(provider::NAME.as_bytes()).cast();
     fabric.name = export_bytes(provider::NAME.as_bytes()).cast();
+    fabric.prov_name = export_unless_empty(attributes.provider_name.unwrap_or_default().as_bytes()).cast();
     info.tx_attr = export_value(transmit);
     info.rx_attr = export_value(receive);
     info.ep_attr = export_value(endpoint);
@@ -116,7 +125,7 @@ fn export_value<T>(value: T) -> *mut T {
 }
 
 fn export_unless_empty(bytes: &[u8]) -> *mut c_void {
-    if bytes.is_empty() { std::ptr::null_mut() } else { export_bytes(bytes) }
+    if bytes.is_empty() { null_mut() } else { export_bytes(bytes) }
 }
 
 /// Returns a copy of `bytes` with a closing NUL.

@@ -49,10 +49,10 @@ macro_rules! check_limits {
 pub(super) fn check(hints: &Attributes, supported: &Attributes) -> Checked {
     let Attributes { info, transmit, receive, endpoint, domain, .. } = hints;
     unset_or("ep_attr.type", FI_TYPE_EP_TYPE, endpoint.type_, supported.endpoint.type_)?;
-    subset("caps", FI_TYPE_CAPS, info.caps, ALL_CAPS)?;
-    subset("tx_attr.caps", FI_TYPE_CAPS, transmit.caps, ALL_CAPS)?;
-    subset("rx_attr.caps", FI_TYPE_CAPS, receive.caps, ALL_CAPS)?;
-    subset("domain_attr.caps", FI_TYPE_CAPS, domain.caps, DOMAIN_CAPS)?;
+    subset("caps", FI_TYPE_CAPS, info.caps, supported.info.caps)?;
+    subset("tx_attr.caps", FI_TYPE_CAPS, transmit.caps, supported.info.caps)?;
+    subset("rx_attr.caps", FI_TYPE_CAPS, receive.caps, supported.info.caps)?;
+    subset("domain_attr.caps", FI_TYPE_CAPS, domain.caps, supported.domain.caps)?;
     if info.addr_format != FI_FORMAT_UNSPEC && !SOCKET_FORMATS.contains(&info.addr_format) {
         let asked = describe(info.addr_format.into(), FI_TYPE_ADDR_FORMAT);
         return unmet(

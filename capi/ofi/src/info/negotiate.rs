@@ -10,7 +10,7 @@ use crate::{device_memory, provider};
 
 /// Returns the attributes that `fi_getinfo` grants for `hints`, or else which hint cannot be met.
 pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, String> {
-    let mut granted = supported_attributes();
+    let mut granted = supported_attributes(api, hints.endpoint.type_);
     check(hints, &granted)?;
 
     let caps = capabilities(hints.info.caps | hints.transmit.caps | hints.receive.caps | hints.domain.caps);
@@ -22,12 +22,17 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     let narrowed = |asked: u64| if asked == 0 { caps } else { capabilities(asked) & caps };
     granted.endpoint_key = hints.endpoint_key.clone();
     granted.domain_key = hints.domain_key.clone();
+    granted.info.handle = hints.info.handle;
     granted.info.caps = caps;
     granted.transmit.caps &= narrowed(hints.transmit.caps);
     granted.receive.caps &= narrowed(hints.receive.caps);
     granted.domain.caps &= caps;
     granted.transmit.op_flags = hints.transmit.op_flags;
     granted.receive.op_flags = hints.receive.op_flags & RECEIVE_DEFAULTS;
+    // The sender keeps an order, so one that is asked of the receiving side is granted to both.
+    let unasked_orders = ORDERS_ON_REQUEST & !(hints.transmit.msg_order | hints.receive.msg_order);
+    granted.transmit.msg_order &= !unasked_orders;
+    granted.receive.msg_order &= !unasked_orders;
     granted.domain.mr_mode = registration_mode(api, hints.domain.mr_mode);
     // With descriptors to tell device memory by, host memory keeps its fast path.
     if caps & FI_HMEM != 0 && !matches!(granted.domain.mr_mode, MR_BASIC | MR_SCALABLE) {
