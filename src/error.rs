@@ -15,6 +15,8 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     BadState(&'static str),
+    #[error("the endpoint is not connected")]
+    NotConnected,
     #[error("{0}")]
     Unsupported(String),
     #[error("memory key {0:#x} is already in use")]
@@ -43,6 +45,8 @@ pub enum Fault {
     UnknownKey,
     AccessDenied,
     Unreachable,
+    /// Nothing listens at the address, or what does will not connect.
+    Refused,
     PeerDied,
     PeerClosed,
     PeerSilent,

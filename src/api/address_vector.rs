@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::completion::Address;
 use crate::error::Result;
-use crate::protocol::{AddressChange, AddressVectorHandle};
+use crate::protocol::{AddressChange, AddressOptions, AddressVectorHandle};
 use crate::transport::name::Name;
 
 use super::domain::Domain;
@@ -16,24 +16,23 @@ pub struct AddressVector {
 }
 
 impl AddressVector {
-    /// So many high bits of its addresses name a receive context of a scalable endpoint.
-    pub fn open(domain: &Arc<Domain>, context_bits: u32) -> Result<Self> {
-        let handle = domain.control(|state| state.engine.open_address_vector(context_bits))?;
+    pub fn open(domain: &Arc<Domain>, options: AddressOptions) -> Result<Self> {
+        let handle = domain.change_all(|state| state.engine.open_address_vector(options))?;
         Ok(Self { domain: domain.clone(), handle })
     }
 
     /// The endpoints that were bound to it must be closed first. The handle must not be used afterwards.
     pub fn close(&self) -> Result<()> {
-        self.domain.control(|state| state.engine.close_address_vector(self.handle))
+        self.domain.change_all(|state| state.engine.close_address_vector(self.handle))
     }
 
     pub fn insert(&self, name: Name) -> Result<Address> {
-        self.domain.control(|state| state.engine.insert_address(self.handle, name))
+        self.domain.change_all(|state| state.engine.insert_address(self.handle, name))
     }
 
     /// Makes many changes under one lock. Each gives the address that it has inserted or removed.
     pub fn apply(&self, changes: &[AddressChange]) -> Result<Vec<Result<Address>>> {
-        self.domain.control(|state| {
+        self.domain.change_all(|state| {
             let apply = |&change| match change {
                 AddressChange::Insert(name) => Ok(state.engine.insert_address(self.handle, name)),
                 AddressChange::Remove(address) => {
@@ -44,13 +43,22 @@ impl AddressVector {
         })
     }
 
+    /// Has completions show each id for the sender at its address.
+    pub fn set_user_ids(&self, ids: &[(Address, Address)]) -> Result<()> {
+        self.domain.change_all(|state| {
+            ids.iter().try_for_each(|&(address, id)| state.engine.set_user_id(self.handle, address, id))
+        })?
+    }
+
     /// The address may name any receive context.
     pub fn lookup(&self, address: Address) -> Result<Option<Name>> {
-        self.domain.control(|state| state.engine.address_table(self.handle).get_any_context(address).copied())
+        self.domain
+            .first()
+            .control(|state| state.engine.address_table(self.handle).get_any_context(address).copied())
     }
 
     /// Lists the addresses that are in use, lowest first.
     pub fn addresses(&self) -> Result<Vec<Address>> {
-        self.domain.control(|state| state.engine.address_table(self.handle).addresses().collect())
+        self.domain.first().control(|state| state.engine.address_table(self.handle).addresses().collect())
     }
 }

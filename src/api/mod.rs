@@ -1,25 +1,32 @@
 //! All that the libfabric face, the UCX face and the command know of the engine.
 //!
-//! A [`Domain`] owns an engine and its lock. Each other object is a handle into one: [`Endpoint`], [`AddressVector`],
-//! [`SharedReceives`], and for active messages a [`Port`]. Their calls take the lock, so none can reach the engine's
-//! state. A handle is closed by a call and not by dropping it, because closing can wait or fail, and a forked child
-//! must not do it at all.
+//! A [`Domain`] owns engines and their locks. Most other objects are handles into one: [`Endpoint`], [`AddressVector`] and
+//! [`SharedReceives`]. A [`Listener`], and for active messages a [`Port`], have an engine to themselves. Their calls take
+//! the lock, so none can reach an engine's state. A handle is closed by a call and not by dropping it, because closing
+//! can wait or fail, and a forked child must not do it at all.
 //!
-//! Operations report to a [`CompletionQueue`] or a [`Counter`], which are read without the lock.
+//! Operations report to a [`CompletionQueue`] or a [`Counter`], which are read without the lock. Each has a [`Poller`].
 
 mod address_vector;
+mod connection;
 mod domain;
 mod endpoint;
 pub mod host;
+mod options;
+mod poller;
 mod port;
 mod registry;
+mod shard;
 mod shared_receives;
 mod state;
 mod triggers;
 
 pub use address_vector::AddressVector;
-pub use domain::{Domain, SleepEnd};
-pub use endpoint::{Endpoint, EndpointOptions};
+pub use connection::Listener;
+pub use domain::{Domain, DomainOptions};
+pub use endpoint::Endpoint;
+pub use options::EndpointOptions;
+pub use poller::{EventPoller, Poller, SleepEnd};
 pub use port::{Description, Port};
 pub use registry::Registry;
 pub use shared_receives::SharedReceives;
@@ -32,13 +39,14 @@ pub use crate::completion::{
 };
 pub use crate::memory::Descriptor;
 pub use crate::protocol::{
-    ATOMIC_LIMIT, AddressChange, AddressChanges, Atomic, AtomicInputs, CONTEXTS, Collective,
-    CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, Destination, Event, Filter, Flush,
-    GroupHandle, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, Lifetime, OnJoined, PeekMode, Polled, ProgressModel,
-    Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources, Update,
+    ATOMIC_LIMIT, AddressChange, AddressChanges, AddressOptions, Atomic, AtomicInputs, CONTEXTS, Client,
+    Collective, CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, ConnectionEvent,
+    ConnectionRequest, ContextIndex, Destination, Event, Filter, Flush, GroupHandle, HANDLERS, INJECT_LIMIT,
+    LONGEST_ACTIVE, Lifetime, OnEvent, OnJoined, OnRequest, PRIVATE_DATA_LIMIT, PeekMode, Polled,
+    ProgressModel, Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
+    Update, check_private_data,
 };
 pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
-pub use crate::sys::lock::Serialized;
 pub use crate::sys::locked;
 pub use crate::sys::pages::read_if_mapped;
 pub use crate::sys::signal::Signal;

@@ -6,25 +6,25 @@ use std::sync::{Arc, Weak};
 use crate::bulk::Access;
 use crate::completion::{CompletionQueue, Readers};
 use crate::error::Result;
+use crate::memory;
 use crate::progress::Progress;
 use crate::protocol::{
-    CompletionInfo, Destination, EndpointConfig, EndpointHandle, EndpointMut, Event, Flush, Polled,
+    CompletionInfo, Destination, EndpointConfig, EndpointHandle, EndpointMut, Engine, Event, Flush, Polled,
     ProgressModel, RemoteAddress, Request, Side, Update,
 };
 use crate::settings::Settings;
 use crate::sys::buffer::Buffer;
-use crate::sys::lock::Serialized;
 use crate::sys::signal::Signal;
 use crate::sys::span::Span;
 use crate::transport::frame::Payload;
 use crate::transport::name::Name;
 use crate::transport::{Identity, SystemTransport};
 
-use super::domain::Domain;
 use super::registry::{Activity, Holder, Member, Registry};
+use super::shard::Shard;
 use super::state::{CLOSED, State};
 
-/// A port's domain has no other endpoint. As a constant, its handle costs a send no load to wait for.
+/// A port's shard has no other endpoint. As a constant, its handle costs a send no load to wait for.
 const ENDPOINT: EndpointHandle = EndpointHandle::FIRST;
 
 /// What peers and the caller need to know of a port.
@@ -34,7 +34,7 @@ pub struct Description {
     pub verbs_gigabits: Option<u32>,
 }
 
-/// An endpoint for a caller that does its own matching, in a domain of its own.
+/// An endpoint for a caller that does its own matching, in a shard of its own.
 ///
 /// [`Self::send`] takes a message, or refuses it until [`Self::is_clear`]. [`Self::poll`] runs the
 /// caller's handler on the messages that have come. When it says that there are events, those are older, and the caller
@@ -43,7 +43,7 @@ pub struct Description {
 ///
 /// Reads, writes and atomics are refused in the same way. They and flushes report to [`Self::completions`].
 pub struct Port {
-    domain: Arc<Domain>,
+    shard: Arc<Shard>,
     holder: Arc<Holder>,
     completions: Arc<CompletionQueue>,
     signal: Arc<Signal>,
@@ -60,18 +60,15 @@ impl Drop for Busy<'_> {
 }
 
 impl Port {
-    /// Peers may use the regions of `registry`. `serialized` covers every call, so a handler or a payload must not call
-    /// the port.
-    pub fn open(
-        settings: Settings,
-        registry: &Registry,
-        serialized: Serialized,
-    ) -> Result<(Self, Description)> {
-        let domain = Domain::open(Arc::new(settings), Some(serialized), ProgressModel::Manual)?;
+    /// Peers may use the regions of `registry`. Its calls must not overlap, and a handler or a payload must
+    /// not call the port.
+    pub fn open(settings: Settings, registry: &Registry) -> Result<(Self, Description)> {
+        memory::set_cache_limit(settings.verbs.cache_limit);
+        let shard = Shard::open(Arc::new(settings), ProgressModel::Manual, 0, Engine::default())?;
         let signal = Arc::new(Signal::with_descriptor()?);
         let holder = Arc::<Holder>::default();
-        let member = Member { holder: holder.clone(), domain: Arc::downgrade(&domain) as Weak<Domain> };
-        domain.control(|state| {
+        let member = Member { holder: holder.clone(), domain: Arc::downgrade(&shard) as Weak<Shard> };
+        shard.control(|state| {
             state.holder = Some(holder.clone());
             state.engine.share_regions(registry.source_for(member));
         })?;
@@ -80,10 +77,10 @@ impl Port {
             remote_access: Access::all(),
             ..Default::default()
         };
-        let handle = domain.open_endpoint(Identity::default(), config)?;
-        assert_eq!(handle, ENDPOINT, "the domain is new");
+        let handle = shard.open_endpoint(Identity::default(), config)?;
+        assert_eq!(handle, ENDPOINT, "the shard is new");
         let completions = Arc::new(CompletionQueue::new(Readers::One, signal.clone()));
-        let port = Self { domain, holder, completions, signal };
+        let port = Self { shard, holder, completions, signal };
         port.enter(|endpoint| endpoint.bind_queue(0, Side::Transmit, port.completions.clone()))??;
         let description = port.enter(|endpoint| Description {
             name: endpoint.name(),
@@ -94,7 +91,7 @@ impl Port {
 
     #[inline(always)]
     fn enter<R>(&self, work: impl FnOnce(&mut EndpointMut<'_, SystemTransport>) -> R) -> Result<R> {
-        self.domain.enter(|state| Ok(work(&mut state.endpoint(ENDPOINT)?)))
+        self.shard.enter(|state| Ok(work(&mut state.endpoint(ENDPOINT)?)))
     }
 
     #[inline(always)]
@@ -110,7 +107,7 @@ impl Port {
         work: impl FnOnce(&mut EndpointMut<'_, SystemTransport>) -> R,
     ) -> Result<R> {
         let _busy = self.begin(Activity::CallingBack);
-        self.domain.enter(|state| {
+        self.shard.enter(|state| {
             let outcome = work(&mut state.endpoint(ENDPOINT)?);
             self.holder.deregister_closed(&mut state.engine);
             Ok(outcome)
@@ -127,7 +124,7 @@ impl Port {
     #[inline(always)]
     pub fn try_send(&self, to: &Destination, handler: u8, payload: &mut impl Payload) -> Option<usize> {
         let _busy = self.begin(Activity::CallingBack);
-        self.domain.enter_at_once(
+        self.shard.enter_at_once(
             #[inline(always)]
             |state| {
                 let len = state.engine.endpoint(ENDPOINT)?.try_send_active(to, handler, payload);
@@ -209,7 +206,7 @@ impl Port {
     #[inline(always)]
     pub fn poll(&self, mut handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
         let _busy = self.begin(Activity::Polling);
-        let polled = self.domain.enter_at_once(
+        let polled = self.shard.enter_at_once(
             #[inline(always)]
             |state| self.poll_in(state, &mut handle),
         );
@@ -222,7 +219,7 @@ impl Port {
     #[cold]
     #[inline(never)]
     fn poll_with_lock(&self, handle: impl FnMut(u8, Span<'_>)) -> Result<Polled> {
-        self.domain.enter(|state| self.poll_in(state, handle).ok_or(CLOSED))
+        self.shard.enter(|state| self.poll_in(state, handle).ok_or(CLOSED))
     }
 
     /// Returns `None` if the port has been closed.
@@ -254,7 +251,7 @@ impl Port {
 
     /// Returns false if the caller should poll again instead of sleeping.
     pub fn arm(&self) -> Result<bool> {
-        self.domain.enter(|state| {
+        self.shard.enter(|state| {
             self.signal.arm_descriptor();
             let may_sleep = state.prepare_sleep(&self.signal) && self.completions.waiting() == 0;
             let mut endpoint = state.endpoint(ENDPOINT)?;
@@ -275,6 +272,6 @@ impl Port {
 
     /// Waits until what was sent has been delivered.
     pub fn close(&self) -> Result<()> {
-        self.domain.close_endpoint(ENDPOINT)
+        self.shard.close_endpoint(ENDPOINT)
     }
 }

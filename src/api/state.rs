@@ -1,4 +1,4 @@
-//! All that a domain's lock covers.
+//! All that a shard's lock covers.
 
 use std::sync::Arc;
 
@@ -7,23 +7,33 @@ use crate::progress::{CloseStep, Due, Handoff, Progress};
 use crate::protocol::{EndpointHandle, EndpointMut, Engine, ProgressModel};
 use crate::transport::{CloseRequest, SystemTransport};
 
+use super::options::EndpointOptions;
 use super::registry::Holder;
 use super::triggers::Triggers;
 
 pub(super) const CLOSED: Error = Error::BadState("the endpoint is closed");
 
+/// The endpoint that carries all the connections with the same options.
+pub(super) struct Hub {
+    pub options: EndpointOptions,
+    pub handle: EndpointHandle,
+    /// The application has so many of them open.
+    pub connections: usize,
+}
+
 /// The engine, the work that waits for counters, and the turns that the application and the helper thread take at them.
 pub(super) struct State {
     pub(super) engine: Engine<SystemTransport>,
     pub(super) triggers: Triggers,
-    /// Only the domain of a port has one.
+    pub(super) hubs: Vec<Hub>,
+    /// Only the shard of a port has one.
     pub(super) holder: Option<Arc<Holder>>,
     handoff: Handoff,
 }
 
 impl State {
-    pub(super) fn new(handoff: Handoff) -> Self {
-        Self { engine: Engine::default(), triggers: Triggers::default(), holder: None, handoff }
+    pub(super) fn new(engine: Engine<SystemTransport>, handoff: Handoff) -> Self {
+        Self { engine, triggers: Triggers::default(), hubs: Vec::new(), holder: None, handoff }
     }
 
     #[inline(always)]
@@ -54,9 +64,11 @@ impl State {
 
     /// Makes progress if some peer has yet to stop copying memory that has been withdrawn.
     pub(super) fn continue_revoking(&mut self) -> CloseStep {
-        if !self.engine.is_revoking() {
-            return CloseStep::DONE;
-        }
+        if self.engine.is_revoking() { self.close_step() } else { CloseStep::DONE }
+    }
+
+    /// Makes progress for a close that is not done.
+    pub(super) fn close_step(&mut self) -> CloseStep {
         self.service();
         CloseStep { is_done: false, has_worked: self.progress(), delivered: 0 }
     }

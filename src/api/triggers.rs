@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::completion::{Address, Counter, Flags, Outcome};
 use crate::error::{Failure, Fault};
-use crate::protocol::{CompletionInfo, EndpointHandle, Engine, Filter, Receive, Redirect, Request, Side};
+use crate::protocol::{
+    CompletionInfo, ContextIndex, EndpointHandle, Engine, Filter, Receive, Redirect, Request, Side,
+};
 use crate::transport::SystemTransport;
 
 /// When some work is due.
@@ -101,6 +103,25 @@ impl Work {
         matches!(self, Self::Transfer { endpoint, .. } if *endpoint == handle)
     }
 
+    fn is_for_context(
+        &self,
+        handle: EndpointHandle,
+        context_index: ContextIndex,
+        side: Option<Side>,
+    ) -> bool {
+        matches!(self, Self::Transfer { endpoint, transfer, redirect } if *endpoint == handle
+            && redirect.context_index == context_index
+            && side.is_none_or(|side| transfer.side() == side))
+    }
+
+    fn cancel(self, engine: &mut Engine<SystemTransport>) {
+        if let Self::Transfer { endpoint, transfer, redirect } = self
+            && let Some(mut endpoint) = engine.endpoint(endpoint)
+        {
+            endpoint.report_failure(transfer.completion(), &redirect, &Failure::cancelled());
+        }
+    }
+
     /// Nobody waits for a return value any more, so an operation that is refused gets an error completion.
     fn start(self, engine: &mut Engine<SystemTransport>) {
         match self {
@@ -109,7 +130,9 @@ impl Work {
                 let Some(mut endpoint) = engine.endpoint(endpoint) else { return };
                 let completion = transfer.completion();
                 let posted = match transfer {
-                    Transfer::Transmit { to, request } => endpoint.transmit(to, request, redirect.clone()),
+                    Transfer::Transmit { to, request } => {
+                        endpoint.transmit(to, Request { was_triggered: true, ..request }, redirect.clone())
+                    }
                     Transfer::Receive { filter, receive } => {
                         endpoint.receive(filter, receive, redirect.clone())
                     }
@@ -140,7 +163,7 @@ struct Rank {
 
 type Queue = BTreeMap<Rank, Waiting>;
 
-/// All the work of a domain that waits. Each poll calls [`Self::run_due`].
+/// All the work of a shard that waits. Each poll calls [`Self::run_due`].
 #[derive(Default)]
 pub(super) struct Triggers {
     /// There is one for each counter and [`TriggerKind`] in use, so that a poll looks only at their fronts.
@@ -214,23 +237,32 @@ impl Triggers {
         self.withdraw(|_, work| work.is_for(handle));
     }
 
-    pub(super) fn forget_context(&mut self, handle: EndpointHandle, context_index: u8, side: Side) {
-        self.withdraw(|_, work| match work {
-            Work::Transfer { endpoint, transfer, redirect } => {
-                *endpoint == handle && redirect.context_index == context_index && transfer.side() == side
-            }
-            Work::Count(_) => false,
-        });
+    /// Drops the operations of one side of a context, or with `None` of both.
+    pub(super) fn forget_context(
+        &mut self,
+        handle: EndpointHandle,
+        context_index: ContextIndex,
+        side: Option<Side>,
+    ) {
+        self.withdraw(|_, work| work.is_for_context(handle, context_index, side));
     }
 
     /// Ends an endpoint's operations that have this id, each with an error completion.
     pub(super) fn cancel(&mut self, handle: EndpointHandle, id: u64, engine: &mut Engine<SystemTransport>) {
         for work in self.withdraw(|trigger, work| trigger.id == id && work.is_for(handle)) {
-            if let (Work::Transfer { transfer, redirect, .. }, Some(mut endpoint)) =
-                (work, engine.endpoint(handle))
-            {
-                endpoint.report_failure(transfer.completion(), &redirect, &Failure::cancelled());
-            }
+            work.cancel(engine);
+        }
+    }
+
+    /// Does the same for all the operations of a context.
+    pub(super) fn cancel_context(
+        &mut self,
+        handle: EndpointHandle,
+        context_index: ContextIndex,
+        engine: &mut Engine<SystemTransport>,
+    ) {
+        for work in self.withdraw(|_, work| work.is_for_context(handle, context_index, None)) {
+            work.cancel(engine);
         }
     }
 }

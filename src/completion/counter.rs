@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sys::signal::Signal;
-use crate::sys::sync::AtomicU64;
+use crate::sys::sync::{AtomicU64, fence};
 
 /// How an operation has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,10 @@ impl Counter {
     /// changed it, and no other has the counter yet.
     pub(crate) fn allow_many_producers(&self) {
         self.has_many_producers.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_many_producers(&self) -> bool {
+        self.has_many_producers.load(Relaxed)
     }
 
     pub fn count(&self, outcome: Outcome) -> u64 {
@@ -83,4 +87,6 @@ impl Counter {
 #[inline(never)]
 fn add_one_atomically(count: &AtomicU64) {
     count.fetch_add(1, Release);
+    // A waiter need not take this producer's lock, so the count must be there before the signal is looked at.
+    fence(SeqCst);
 }

@@ -19,7 +19,7 @@ impl Mode {
     pub(super) fn lock<T: 'static>(self, value: T) -> Arc<Lock<T>> {
         // The first barrier creates the state that they share, which would order the threads if one of them did it.
         light_barrier();
-        let lock = Arc::new(Lock::new(value, None));
+        let lock = Arc::new(Lock::new(value));
         if self != Self::Fenced {
             lock.drop_fence();
         }
@@ -134,7 +134,7 @@ fn a_second_thread_that_only_tries_gives_way_to_the_owner() {
 fn two_threads_race_for_a_new_lock() {
     explore(|| {
         light_barrier();
-        let lock = Arc::new(Lock::new(0, None));
+        let lock = Arc::new(Lock::new(0));
         lock.drop_fence();
         let other = spawn(&lock, ENTER_TWICE);
         assert_eq!(ENTER_TWICE(&lock) + other.join().unwrap(), lock.visit(|entries| *entries).unwrap());

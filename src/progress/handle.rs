@@ -89,7 +89,7 @@ impl HelperHandle {
     }
 
     #[inline(always)]
-    pub(super) fn is_service_requested(&self) -> bool {
+    pub(crate) fn is_service_requested(&self) -> bool {
         self.flags.service_requested.load(Relaxed)
     }
 

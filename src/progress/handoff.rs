@@ -164,6 +164,12 @@ pub(crate) trait Progress {
         self.hand_over()
     }
 
+    /// Leaves progress to the helper thread until the next poll. It returns false if the hand-over may be incomplete.
+    fn step_aside(&mut self) -> bool {
+        self.handoff().helper.request_service();
+        self.hand_over()
+    }
+
     /// Takes the helper thread's turn. If the application is away or asleep, it goes on until the work runs out or its
     /// slice of time does.
     fn background_progress(&mut self, application: Application) -> BackgroundOutcome {

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
-use crate::completion::Address;
+use crate::completion::{Address, NO_ADDRESS};
 use crate::error::{Error, Result};
 use crate::transport::name::{Name, PeerKey};
 
-use super::limits::CONTEXTS;
+use super::limits::{CONTEXTS, ContextIndex};
 
 #[derive(Clone, Copy, Debug)]
 pub enum AddressChange {
@@ -25,23 +25,45 @@ pub(crate) struct SplitAddress {
     /// This part is the index in the table.
     pub address: Address,
     /// The high bits name a receive context of a scalable endpoint.
-    pub context_index: u8,
+    pub context_index: ContextIndex,
+}
+
+/// What is fixed when an address vector is opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AddressOptions {
+    /// So many high bits of an address name a receive context of a scalable endpoint.
+    pub context_bits: u32,
+    /// A completion shows no address for a sender until that has a user id.
+    pub shows_only_user_ids: bool,
 }
 
 /// Inserting a name only records it: nothing is sent, and a session outlives the entry.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct AddressTable {
     names: Vec<Option<Name>>,
     vacant: BinaryHeap<Reverse<usize>>,
     by_key: HashTable<u32>,
     hasher: DefaultHashBuilder,
-    /// So many high bits of an address name a receive context.
-    context_bits: u32,
+    /// Completions show these in place of the addresses.
+    user_ids: HashMap<Address, Address>,
+    options: AddressOptions,
 }
 
 impl AddressTable {
-    pub(crate) fn new(context_bits: u32) -> Self {
-        Self { context_bits, ..Self::default() }
+    pub(crate) fn new(options: AddressOptions) -> Self {
+        Self { options, ..Self::default() }
+    }
+
+    pub(crate) fn set_user_id(&mut self, address: Address, id: Address) -> Result<()> {
+        self.get(address).ok_or_else(|| unknown_address(address))?;
+        self.user_ids.insert(address, id);
+        Ok(())
+    }
+
+    /// Returns what a completion shows for a sender at `address`.
+    pub(crate) fn shown(&self, address: Address) -> Address {
+        let without_id = if self.options.shows_only_user_ids { NO_ADDRESS } else { address };
+        self.user_ids.get(&address).copied().unwrap_or(without_id)
     }
 
     pub(crate) fn insert(&mut self, name: Name) -> Address {
@@ -64,6 +86,7 @@ impl AddressTable {
             entry.remove();
         }
         self.names[address as usize] = None;
+        self.user_ids.remove(&address);
         self.vacant.push(Reverse(address as usize));
         Ok(name)
     }
@@ -75,15 +98,15 @@ impl AddressTable {
 
     /// Looks an address up whatever context it names.
     pub(crate) fn get_any_context(&self, address: Address) -> Option<&Name> {
-        self.get(address & Address::MAX >> self.context_bits)
+        self.get(address & Address::MAX >> self.options.context_bits)
     }
 
     /// An address whose context cannot exist is left whole, and so is in no table.
     pub(crate) fn split(&self, address: Address) -> SplitAddress {
-        match address.checked_shr(Address::BITS - self.context_bits) {
+        match address.checked_shr(Address::BITS - self.options.context_bits) {
             Some(context_index) if context_index < CONTEXTS as u64 => SplitAddress {
-                address: address & Address::MAX >> self.context_bits,
-                context_index: context_index as u8,
+                address: address & Address::MAX >> self.options.context_bits,
+                context_index: context_index as ContextIndex,
             },
             _ => SplitAddress { address, context_index: 0 },
         }

@@ -14,7 +14,7 @@ use super::in_flight::Control;
 use super::limits::{MESSAGE_OVERHEAD, THROTTLED_EAGER_LIMIT, Throttle};
 
 /// A sender that has less than this held is not stopped, so that one flood does not hold up everybody.
-const ALLOWANCE: usize = 64 << 10;
+pub(super) const ALLOWANCE: usize = 64 << 10;
 /// The ceiling rises by this much at a time.
 const STEP: usize = 1 << 20;
 const FIRST_RAISE_WARNED_OF: usize = 64 << 20;
@@ -36,6 +36,10 @@ pub(super) struct Charge {
 impl Charge {
     pub(super) fn message(payload: usize) -> Self {
         Self { payload, total: payload + MESSAGE_OVERHEAD }
+    }
+
+    pub(super) fn total(self) -> usize {
+        self.total
     }
 
     /// Returns the charge for bytes that cannot go by rendezvous.
@@ -129,6 +133,10 @@ impl Budget {
     /// Returns the throttle that may stay. Each is lifted once half as much is held as brought it on.
     fn throttle_to_keep(&self) -> Throttle {
         self.throttle_at(2 * self.held.payload)
+    }
+
+    pub(super) fn is_half_spent(&self) -> bool {
+        self.held.total > self.limit / 2
     }
 
     pub(super) fn has_stopped_senders(&self) -> bool {

@@ -5,8 +5,9 @@ use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::name::PeerKey;
 
 use super::bulk::state::BulkState;
+use super::connection::frame::ConnectionFrame;
 use super::frame::RemoteAddress;
-use super::in_flight::{InFlight, Revocation};
+use super::in_flight::{Control, InFlight, Revocation};
 use super::limits::Throttle;
 use super::request::Request;
 
@@ -162,6 +163,12 @@ impl Channels {
     #[inline]
     pub(crate) fn push_request(&mut self, peer: Peer, request: Request) {
         self.schedule(peer).push_request(request);
+        self.all[peer].is_backlogged = true;
+    }
+
+    /// Queues a connection's frame, which no message of that connection may overtake.
+    pub(crate) fn push_connection_frame(&mut self, peer: Peer, frame: ConnectionFrame, payload: &[u8]) {
+        self.schedule(peer).control.push_back(Control::Connection { frame, payload: payload.into() });
         self.all[peer].is_backlogged = true;
     }
 

@@ -1,19 +1,22 @@
 //! Closing: first let go of the application's memory, then deliver what it was told is as good as sent.
 
 use crate::completion::Flags;
+use crate::error::Failure;
 use crate::sys::buffer::Buffer;
 use crate::transport::frame::Peer;
 use crate::transport::{CloseMode, CloseRequest, Transport};
 
 use super::channel::Channel;
-use super::completions::{Completions, NO_CONTEXT_INDEX, Side};
+use super::completions::{Bindings, Completions, NO_CONTEXT_INDEX, Resolved, Side};
 use super::endpoint::Scope;
 use super::frame::Refusal;
 use super::in_flight::{Arriving, ArrivingKind, Control, Expected, InFlight};
+use super::limits::ContextIndex;
 use super::matching::message::MatchedReceive;
 use super::matching::multi_receive::MultiReceives;
 use super::operations::{Operation, OperationId, Outgoing, Stage};
-use super::request::{Request, RequestKind};
+use super::report;
+use super::request::{CompletionInfo, Receive, Request, RequestKind};
 
 /// How far the closing of an endpoint has come.
 #[derive(Clone, Copy, Debug)]
@@ -24,22 +27,47 @@ pub struct CloseProgress {
     pub delivered: u32,
 }
 
+/// Whose doing it is that a connection ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Departure {
+    /// The application closes it, and so hears of nothing any more.
+    Close,
+    /// The application shuts it down.
+    Own,
+    Peers,
+}
+
 /// What is being closed.
 #[derive(Clone, Copy)]
 enum Closed<'a> {
     Endpoint,
     Context {
-        index: u8,
+        index: ContextIndex,
         side: Side,
+    },
+    /// A connection whose peer has shut down keeps what that peer will still answer or send.
+    Connection {
+        index: ContextIndex,
+        departure: Departure,
     },
     /// Only the requests with these contexts are, which are sorted.
     Requests(&'a [u64]),
 }
 
 impl Closed<'_> {
-    fn owns_request(self, request: &Request, completions: &Completions) -> bool {
+    fn owns_request(self, outgoing: &Outgoing, completions: &Completions) -> bool {
+        let request = &outgoing.request;
         match self {
             Self::Endpoint => true,
+            Self::Connection { index, departure } => {
+                let has_left = matches!(outgoing.stage, Stage::AwaitingResponse | Stage::Finishing);
+                let goes_on = match departure {
+                    Departure::Close => false,
+                    Departure::Own => is_own_copy_on_its_way(outgoing),
+                    Departure::Peers => has_left || outgoing.stage == Stage::SendingData,
+                };
+                !goes_on && completions.is_from_context(request.completion, index)
+            }
             Self::Context { index, side } => {
                 side == Side::Transmit && completions.is_from_context(request.completion, index)
             }
@@ -49,17 +77,18 @@ impl Closed<'_> {
         }
     }
 
-    fn owns_receives_of(self, context_index: u8) -> bool {
+    fn owns_receives_of(self, context_index: ContextIndex) -> bool {
         match self {
             Self::Endpoint => true,
             Self::Context { index, side } => side == Side::Receive && index == context_index,
+            Self::Connection { index, departure } => index == context_index && departure != Departure::Peers,
             Self::Requests(_) => false,
         }
     }
 
     fn owns(self, operation: &Operation, completions: &Completions) -> bool {
         match operation {
-            Operation::Outgoing(outgoing) => self.owns_request(&outgoing.request, completions),
+            Operation::Outgoing(outgoing) => self.owns_request(outgoing, completions),
             Operation::Incoming(matched) => self.owns_receives_of(matched.envelope.context_index),
             Operation::WithdrawnRts => false,
         }
@@ -70,16 +99,97 @@ impl Closed<'_> {
 pub(super) fn begin<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     scope.endpoint.is_closing = true;
     scope.endpoint.completions = Completions::default();
-    scope.endpoint.shared_receives = None;
+    scope.endpoint.receiving.shared = None;
+    scope.endpoint.connections.listener = None;
+    scope.endpoint.connections.to_dial.clear();
+    for connection in scope.endpoint.connections.iter_mut() {
+        connection.receiving.shared = None;
+        connection.on_event = None;
+    }
     scope.endpoint.groups = Default::default();
     withdraw(scope, transport, Closed::Endpoint);
     transport.begin_close(scope.endpoint.index());
 }
 
 /// Does the same for one context of a scalable endpoint.
-pub(super) fn close_context<T: Transport>(scope: &mut Scope<'_>, transport: &T, index: u8, side: Side) {
+pub(super) fn close_context<T: Transport>(
+    scope: &mut Scope<'_>,
+    transport: &T,
+    index: ContextIndex,
+    side: Side,
+) {
     scope.endpoint.completions.bindings_mut(index).unbind(side);
     withdraw(scope, transport, Closed::Context { index, side });
+}
+
+/// Does the same for a connection. Its operations are all with `peer`.
+pub(super) fn close_connection(scope: &mut Scope<'_>, peer: Option<Peer>, index: ContextIndex) {
+    *scope.endpoint.completions.bindings_mut(index) = Bindings::default();
+    for class in [Flags::MESSAGE, Flags::TAGGED] {
+        for (_, receive) in scope.endpoint.matcher.queues(index, class).posted.extract(|_| true) {
+            scope.endpoint.completions.release(receive.completion_info());
+            scope.resources.multi_receives.release(&receive);
+        }
+    }
+    if let Some(peer) = peer {
+        withdraw_from_peer(scope, peer, Closed::Connection { index, departure: Departure::Close });
+    }
+}
+
+/// Lets go of the memory of a connection's operations, and then fails them. Returns whether some request for the
+/// connection is still queued.
+pub(super) fn fail_connection(
+    scope: &mut Scope<'_>,
+    peer: Peer,
+    index: ContextIndex,
+    departure: Departure,
+    failure: &Failure,
+) -> bool {
+    let closed = Closed::Connection { index, departure };
+    let completions = &scope.endpoint.completions;
+    let operations = &scope.channels.in_flight(peer).operations;
+    let (mut transmits, mut receives) = (Vec::new(), Vec::new());
+    for id in operations.ids_oldest_first() {
+        match operations.get(id).filter(|operation| closed.owns(operation, completions)) {
+            Some(Operation::Outgoing(Outgoing { request, .. })) => {
+                transmits.push((request.flags(), completions.resolve(request.completion)));
+            }
+            Some(Operation::Incoming(MatchedReceive { receive, envelope })) => {
+                // This copy keeps a multi-receive buffer in use, so that its completion can be the one to release that.
+                scope.resources.multi_receives.share(receive);
+                receives.push((Receive { buffer: Buffer::EMPTY, ..*receive }, *envelope));
+            }
+            _ => {}
+        }
+    }
+    withdraw_from_peer(scope, peer, closed);
+    for (flags, Resolved { context, redirect }) in transmits {
+        scope.endpoint.completions.report_failure(CompletionInfo { context, flags }, &redirect, failure);
+    }
+    for (receive, envelope) in receives {
+        report::matched_receive_failed(scope, receive, &envelope, failure.clone());
+    }
+    let remote = scope.endpoint.connections.at(index).remote.context_index();
+    let InFlight { requests, operations, .. } = scope.channels.in_flight(peer);
+    requests.items.iter().any(|&id| operations.outgoing(id).request.context_index == remote)
+}
+
+/// An inject has its own copy and counts as complete, so it goes on.
+fn is_own_copy_on_its_way(outgoing: &Outgoing) -> bool {
+    matches!(outgoing.stage, Stage::Queued | Stage::SendingData)
+        && outgoing.request.buffer.is_owned()
+        && !outgoing.request.flags().contains(Flags::MATCH_COMPLETE)
+}
+
+fn withdraw_from_peer(scope: &mut Scope<'_>, peer: Peer, closed: Closed<'_>) {
+    let Scope { endpoint, channels, resources } = scope;
+    withdraw_from_channel(
+        channels.get(peer),
+        &mut endpoint.completions,
+        &mut resources.multi_receives,
+        closed,
+    );
+    channels.schedule(peer);
 }
 
 fn is_awaited(request: &Request) -> bool {
@@ -99,14 +209,7 @@ pub(super) fn cancel(scope: &mut Scope<'_>, peer: Peer, is_chosen: impl Fn(u64) 
     });
     let mut contexts: Vec<u64> = awaited.filter(|&context| is_chosen(context)).collect();
     contexts.sort_unstable();
-    let Scope { endpoint, resources, .. } = scope;
-    withdraw_from_channel(
-        channel,
-        &mut endpoint.completions,
-        &mut resources.multi_receives,
-        Closed::Requests(&contexts),
-    );
-    scope.channels.schedule(peer);
+    withdraw_from_peer(scope, peer, Closed::Requests(&contexts));
     contexts
 }
 
@@ -129,9 +232,7 @@ fn withdraw<T: Transport>(scope: &mut Scope<'_>, transport: &T, closed: Closed<'
             if let Some(Arriving { kind: ArrivingKind::Write { header, .. }, .. }) = &in_flight.arriving {
                 scope.resources.regions.settle(header.remote.key);
             }
-            let completions = &mut scope.endpoint.completions;
-            withdraw_from_channel(channel, completions, &mut scope.resources.multi_receives, closed);
-            scope.channels.schedule(peer);
+            withdraw_from_peer(scope, peer, closed);
         }
     }
 }
@@ -148,7 +249,7 @@ fn withdraw_from_channel(
     }
     for id in in_flight.operations.ids_oldest_first() {
         match in_flight.operations.get_mut(id) {
-            Some(Operation::Outgoing(outgoing)) if closed.owns_request(&outgoing.request, completions) => {
+            Some(Operation::Outgoing(outgoing)) if closed.owns_request(outgoing, completions) => {
                 // A context that is opened with the same index must not hear of it either.
                 completions.silence(&mut outgoing.request.completion);
                 withdraw_request(in_flight, id);

@@ -7,6 +7,7 @@ use slab::Slab;
 use crate::completion::{Completion, CompletionQueue, Counter, Failed, Flags, Outcome};
 use crate::error::{Error, Failure, Result};
 
+use super::limits::ContextIndex;
 use super::request::CompletionInfo;
 
 /// An endpoint has a counter for each of these. Their bits are adjacent, so an event's bit gives its index.
@@ -14,7 +15,7 @@ const COUNTED_EVENTS: [Flags; 6] =
     [Flags::READ, Flags::WRITE, Flags::RECEIVE, Flags::SEND, Flags::REMOTE_READ, Flags::REMOTE_WRITE];
 
 /// Nothing is bound to this context, so what is reported to it is dropped.
-pub(super) const NO_CONTEXT_INDEX: u8 = u8::MAX;
+pub(super) const NO_CONTEXT_INDEX: ContextIndex = ContextIndex::MAX;
 
 /// The two halves of an endpoint, each of which has its own queue and contexts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +38,8 @@ impl Side {
 /// Where a completion goes, if not to the first context. Only the few operations that have one pay for it.
 #[derive(Clone, Debug, Default)]
 pub struct Redirect {
-    /// The context of a scalable endpoint that posted the operation.
-    pub context_index: u8,
+    /// The connection, or the context of a scalable endpoint, that posted the operation.
+    pub context_index: ContextIndex,
     /// Deferred work counts on the endpoint only if it asked for a completion.
     pub is_deferred: bool,
     /// Deferred work can have a counter of its own.
@@ -136,6 +137,13 @@ impl Bindings {
         }
     }
 
+    /// Reports and counts a transmit operation that has succeeded.
+    #[inline(always)]
+    pub(crate) fn transmitted(&self, completion: CompletionInfo) {
+        self.push_transmitted(completion);
+        self.count(completion.flags, Outcome::Success);
+    }
+
     #[inline(always)]
     pub(crate) fn push_received(&self, completion: Completion) {
         if let Some(queue) = &self.receive_queue {
@@ -177,22 +185,24 @@ fn bare_entry(completion: CompletionInfo) -> Completion {
 #[derive(Default)]
 pub(crate) struct Completions {
     pub first_context: Bindings,
-    /// Only a scalable endpoint has these.
+    /// Only a scalable endpoint and a hub of connections have these.
     other_contexts: Vec<Bindings>,
     redirects: Slab<Resolved>,
+    /// Some context has been bound to a counter of peers' reads or writes, so the endpoint must hear of each.
+    pub counts_remote_access: bool,
 }
 
 impl Completions {
     #[inline(always)]
-    pub(crate) fn bindings(&self, context_index: u8) -> &Bindings {
+    pub(crate) fn bindings(&self, context_index: ContextIndex) -> &Bindings {
         match context_index.checked_sub(1) {
             None => &self.first_context,
-            Some(other) => self.other_contexts.get(usize::from(other)).unwrap_or(Bindings::NONE),
+            Some(other) => self.other_contexts.get(other as usize).unwrap_or(Bindings::NONE),
         }
     }
 
-    pub(crate) fn bindings_mut(&mut self, context_index: u8) -> &mut Bindings {
-        let Some(other) = usize::from(context_index).checked_sub(1) else { return &mut self.first_context };
+    pub(crate) fn bindings_mut(&mut self, context_index: ContextIndex) -> &mut Bindings {
+        let Some(other) = (context_index as usize).checked_sub(1) else { return &mut self.first_context };
         if self.other_contexts.len() <= other {
             self.other_contexts.resize_with(other + 1, Bindings::default);
         }
@@ -213,14 +223,20 @@ impl Completions {
 
     /// Whether the application will be able to tell when a send has completed.
     pub(crate) fn is_observed(&self, completion: CompletionInfo) -> bool {
-        completion.flags.intersects(Flags::REPORT | Flags::REDIRECTED)
-            || self.first_context.counter(Flags::SEND).is_some()
+        let Redirect { context_index, counter, .. } = self.resolve(completion).redirect;
+        completion.flags.contains(Flags::REPORT)
+            || counter.is_some()
+            || self.bindings(context_index).counter(Flags::SEND).is_some()
     }
 
-    pub(crate) fn counts_remote_access(&self) -> bool {
-        self.all_bindings().any(|bindings| {
-            bindings.counter(Flags::REMOTE_READ).is_some() || bindings.counter(Flags::REMOTE_WRITE).is_some()
-        })
+    /// Does what [`Self::redirect`] does, for an operation that only belongs to another context.
+    #[inline(never)]
+    pub(crate) fn redirect_to(
+        &mut self,
+        completion: CompletionInfo,
+        context_index: ContextIndex,
+    ) -> CompletionInfo {
+        self.redirect(completion, Redirect { context_index, ..Redirect::default() })
     }
 
     /// Records a redirect. Returns what the operation carries in place of `completion` until it ends.
@@ -253,7 +269,7 @@ impl Completions {
     }
 
     /// Whether the application posted the operation on this context.
-    pub(crate) fn is_from_context(&self, completion: CompletionInfo, context_index: u8) -> bool {
+    pub(crate) fn is_from_context(&self, completion: CompletionInfo, context_index: ContextIndex) -> bool {
         !completion.flags.contains(Flags::SILENT)
             && self.resolve(completion).redirect.context_index == context_index
     }
@@ -278,11 +294,10 @@ impl Completions {
         if completion.flags.intersects(Flags::REDIRECTED | Flags::SILENT) {
             return self.unusual_transmit_succeeded(completion);
         }
-        self.first_context.push_transmitted(completion);
-        self.first_context.count(completion.flags, Outcome::Success);
+        self.first_context.transmitted(completion);
     }
 
-    #[cold]
+    #[inline(never)]
     fn unusual_transmit_succeeded(&mut self, completion: CompletionInfo) {
         if !completion.flags.contains(Flags::SILENT) {
             let Resolved { context, redirect } = self.release(completion);

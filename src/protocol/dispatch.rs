@@ -12,6 +12,7 @@ use crate::transport::frame::{
 
 use super::channel::Channels;
 use super::collective::message::CollectiveMessage;
+use super::connection::{handshake, traffic};
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
 use super::events::Taker;
 use super::frame::{AtomicHeader, BulkFrame, Frame};
@@ -77,6 +78,15 @@ impl<T: Transport> Sink for Dispatcher<'_, T> {
             self.should_pause = receives_left == 0;
             return Ok(());
         }
+        if T::HAS_FAST_PATH
+            && let Some(header) = Frame::decode_far_eager(kind, words)
+            && let Some(endpoint) = self.endpoints.get_mut(from.endpoint)
+            && let Some(receives_left) =
+                traffic::try_deliver(endpoint, (from.peer, from.key), header, payload)
+        {
+            self.should_pause = receives_left == 0;
+            return Ok(());
+        }
         self.should_pause = false;
         self.any_frame(from, frame)
     }
@@ -111,6 +121,9 @@ fn on_frame(
     frame: Frame,
     payload: Span<'_>,
 ) -> Result<(), Violation> {
+    if let Some(context_index) = frame.context_index() {
+        scope.endpoint.check_context(from.peer, context_index)?;
+    }
     match frame {
         Frame::Eager(header) => eager::on_eager(scope, from, header, payload),
         Frame::EagerFirst { header, len } => {
@@ -148,6 +161,7 @@ fn on_frame(
             scope.channels.get(from.peer).throttle = throttle;
             Ok(())
         }
+        Frame::Connection(frame) => handshake::on_frame(scope, from, frame, payload),
         Frame::Bulk(frame) => bulk::exchange::on_frame(scope, from, frame, payload),
         Frame::Data => response::on_data(scope, from, payload),
         Frame::Ack { count } => response::on_ack(scope, from, count),

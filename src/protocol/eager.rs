@@ -15,11 +15,13 @@ use crate::transport::frame::{MAX_PAYLOAD, Origin, Peer, Violation};
 use crate::transport::name::PeerKey;
 
 use super::channel::Channels;
+use super::completions::Bindings;
 use super::endpoint::{Endpoint, Scope, Sources};
 use super::frame::{Frame, Hints, MessageHeader};
 use super::in_flight::ArrivingKind;
 use super::limits::LONGEST_EAGER;
 use super::matching::message::{Body, Envelope, MatchedReceive};
+use super::matching::posted::Posted;
 use super::request::{CompletionInfo, Receive, Request, ShortMessage};
 use super::writer::{FrameWriter, Halt, RequestProgress, send_frame};
 use super::{report, unexpected};
@@ -51,7 +53,7 @@ pub(super) fn try_send<T: Transport>(
 }
 
 #[inline(never)]
-fn await_delivery<T: Transport>(
+pub(super) fn await_delivery<T: Transport>(
     channels: &mut Channels,
     transport: &mut T,
     peer: Peer,
@@ -99,13 +101,23 @@ pub(super) fn try_deliver(
     }
     let envelope = Envelope::new(source, header, payload.len() as u64);
     let posted = &mut endpoint.matcher.queues(0, envelope.flags).posted;
+    try_fill_front(posted, &endpoint.completions.first_context, &envelope, payload)
+}
+
+/// Does that for the queue of any context.
+#[inline(always)]
+pub(super) fn try_fill_front(
+    posted: &mut Posted<Receive>,
+    bindings: &Bindings,
+    envelope: &Envelope,
+    payload: Span<'_>,
+) -> Option<usize> {
     let receive = posted.front_for(envelope.label)?;
     if receive.flags.intersects(Flags::MULTI_RECEIVE | Flags::REDIRECTED)
         || !receive.buffer.write_if_plain(payload)
     {
         return None;
     }
-    let bindings = &endpoint.completions.first_context;
     if receive.flags.contains(Flags::REPORT) {
         bindings.push_received(envelope.completion(receive));
     }

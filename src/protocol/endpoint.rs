@@ -6,10 +6,10 @@ use hashbrown::HashSet;
 use slab::Slab;
 
 use crate::bulk::Access;
-use crate::completion::{Address, Flags};
+use crate::completion::Address;
 use crate::error::Result;
 use crate::sys::signal::Signal;
-use crate::transport::frame::{EndpointIndex, Peer};
+use crate::transport::frame::{EndpointIndex, Peer, Violation};
 use crate::transport::name::{Name, PeerKey};
 use crate::transport::secret::SecretTag;
 
@@ -18,9 +18,13 @@ use super::budget::Budget;
 use super::channel::Channels;
 use super::collective::groups::Groups;
 use super::completions::Completions;
+use super::connection::frame::Ticket;
+use super::connection::table::{Connection, Connections, Phase};
 use super::events::ActiveState;
 use super::frame::{Refusal, RmaHeader};
-use super::matching::matcher::{Matcher, SharedQueues};
+use super::handles::{AddressVectorHandle, EndpointHandle};
+use super::limits::{ContextIndex, FIRST_CONNECTION};
+use super::matching::matcher::{Matcher, ReceiveOptions, SharedQueues};
 use super::matching::multi_receive::MultiReceives;
 use super::matching::posted::Posted;
 use super::peers::Peers;
@@ -44,60 +48,17 @@ pub struct EndpointConfig {
     /// Peers may do this with the domain's regions, as far as each region allows it too.
     pub remote_access: Access,
     pub auth_key: SecretTag,
+    /// Its reads and writes take effect in the order of posting, among themselves and with its sends.
+    pub keeps_order: bool,
+    /// It carries connections and nothing else.
+    pub is_hub: bool,
     /// The value of `FI_RSFAB_UNEXPECTED_LIMIT`.
     pub unexpected_limit: usize,
     /// With this the endpoint carries active messages and nothing else. It fires when the application should poll.
     pub active_signal: Option<Arc<Signal>>,
 }
 
-/// Names an endpoint of an engine, until that endpoint is closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct EndpointHandle {
-    endpoint: u32,
-    /// The handle holds both indices, so that the fast path's two lookups do not wait for each other.
-    multiplexer: u32,
-}
-
-impl EndpointHandle {
-    /// No engine has this endpoint.
-    pub(crate) const NONE: Self = Self { endpoint: u32::MAX, multiplexer: u32::MAX };
-    /// A new engine gives this to the first endpoint that it opens.
-    pub(crate) const FIRST: Self = Self { endpoint: 0, multiplexer: 0 };
-
-    pub(crate) fn new(endpoint: EndpointIndex, multiplexer: usize) -> Self {
-        Self { endpoint: endpoint as u32, multiplexer: multiplexer as u32 }
-    }
-
-    /// Returns the index that its transport knows it by.
-    #[inline(always)]
-    pub fn index(self) -> EndpointIndex {
-        self.endpoint as EndpointIndex
-    }
-
-    #[inline(always)]
-    pub(crate) fn multiplexer(self) -> usize {
-        self.multiplexer as usize
-    }
-
-    pub(crate) fn to_bits(self) -> u64 {
-        u64::from(self.endpoint) | u64::from(self.multiplexer) << 32
-    }
-
-    #[inline(always)]
-    pub(crate) fn from_bits(bits: u64) -> Self {
-        Self { endpoint: bits as u32, multiplexer: (bits >> 32) as u32 }
-    }
-}
-
-/// Names an address vector of an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AddressVectorHandle(pub(crate) usize);
-
-/// Names a shared receive context of an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SharedReceivesHandle(pub(crate) usize);
-
-/// A reliable-datagram endpoint: all of its state that does not belong to one session. The protocols change it through
+/// A reliable-datagram endpoint or a hub of connections: all of its state that does not belong to one session. The protocols change it through
 /// a [`Scope`].
 pub(super) struct Endpoint {
     pub handle: EndpointHandle,
@@ -106,17 +67,17 @@ pub(super) struct Endpoint {
     pub completions: Completions,
     pub budget: Budget,
     pub groups: Groups,
+    pub connections: Connections,
     pub active: Option<ActiveState>,
 
     pub address_vector: Option<AddressVectorHandle>,
     pub address_replica: Option<Box<Replica>>,
-    pub shared_receives: Option<SharedReceivesHandle>,
-    /// These are added to the flags of every receive, for the sake of the shared ones. Whether those are reported
-    /// depends on the endpoint that fills them.
-    pub forced_receive_flags: Flags,
+    /// Each connection has its own.
+    pub receiving: ReceiveOptions,
     pub sources: Sources,
     pub remote_access: Access,
     pub auth_key: SecretTag,
+    pub keeps_order: bool,
 
     /// At the last check of liveness, receives were waiting for these peers, which had no session.
     pub awaited_without_session: HashSet<PeerKey>,
@@ -136,11 +97,12 @@ impl Endpoint {
             completions: Completions::default(),
             budget,
             groups: Groups::default(),
+            connections: Connections::new(config.is_hub),
             active: config.active_signal.map(ActiveState::new),
             address_vector: None,
             address_replica: None,
-            shared_receives: None,
-            forced_receive_flags: Flags::empty(),
+            receiving: ReceiveOptions::default(),
+            keeps_order: config.keeps_order,
             sources: config.sources,
             remote_access: config.remote_access,
             auth_key: config.auth_key,
@@ -154,10 +116,37 @@ impl Endpoint {
         self.handle.index()
     }
 
+    #[inline(always)]
+    pub(super) fn receiving(&mut self, context_index: ContextIndex) -> &mut ReceiveOptions {
+        self.connections.get_mut(context_index).map_or(&mut self.receiving, |known| &mut known.receiving)
+    }
+
+    /// Checks that `peer` may send requests for a context.
+    #[inline(always)]
+    pub(super) fn check_context(
+        &self,
+        peer: Peer,
+        context_index: ContextIndex,
+    ) -> std::result::Result<(), Violation> {
+        let is_known = if self.connections.is_hub {
+            self.connections.get(context_index).is_some_and(|connection| connection.hears(peer))
+        } else {
+            context_index < FIRST_CONNECTION
+        };
+        if is_known { Ok(()) } else { Err(Violation(&"a request for a connection that it does not have")) }
+    }
+
     /// Checks that the endpoint serves this kind of remote access. The region is checked apart.
     #[inline(always)]
-    pub(super) fn admit(&self, access: Access) -> std::result::Result<(), Refusal> {
-        if self.is_closing {
+    pub(super) fn admit(
+        &self,
+        access: Access,
+        context_index: ContextIndex,
+    ) -> std::result::Result<(), Refusal> {
+        let is_open = |connection: &Connection| connection.phase == Phase::Open;
+        if self.is_closing
+            || self.connections.is_hub && !self.connections.get(context_index).is_some_and(is_open)
+        {
             Err(Refusal::Closing)
         } else if !self.remote_access.contains(access) {
             Err(Refusal::Forbidden)
@@ -174,7 +163,7 @@ impl Endpoint {
         header: &RmaHeader,
         access: Access,
     ) -> std::result::Result<RegionRange<'a>, Refusal> {
-        self.admit(access)?;
+        self.admit(access, header.context_index)?;
         regions.open(header, access, self.auth_key)
     }
 }
@@ -241,14 +230,24 @@ impl Scope<'_> {
         self.channels.find(peer)?.is_clear().then_some(peer)
     }
 
-    pub(super) fn shared_queues(&mut self) -> Option<&mut SharedQueues> {
-        self.resources.shared_receives.get_mut(self.endpoint.shared_receives?.0)
+    /// Has the next poll start the session that a connection needs.
+    pub(super) fn dial_later(&mut self, ticket: Ticket) {
+        self.endpoint.connections.to_dial.push(ticket);
+        self.channels.schedule_endpoint(self.endpoint.index());
     }
 
-    /// Lists the queues of posted receives, the shared ones too, each with the index of its context.
-    pub(super) fn all_posted(&mut self) -> impl Iterator<Item = (u8, &mut Posted<Receive>)> {
-        let shared =
-            self.endpoint.shared_receives.and_then(|handle| self.resources.shared_receives.get_mut(handle.0));
+    pub(super) fn shared_queues(&mut self, context_index: ContextIndex) -> Option<&mut SharedQueues> {
+        self.resources.shared_receives.get_mut(self.endpoint.receiving(context_index).shared?.0)
+    }
+
+    /// Lists the queues of posted receives, each with the index of its context. The shared ones are among them, unless
+    /// it is a connection that is bound to those.
+    pub(super) fn all_posted(&mut self) -> impl Iterator<Item = (ContextIndex, &mut Posted<Receive>)> {
+        let shared = self
+            .endpoint
+            .receiving
+            .shared
+            .and_then(|handle| self.resources.shared_receives.get_mut(handle.0));
         let shared = shared.into_iter().flat_map(|shared| &mut shared.classes).map(|posted| (0, posted));
         self.endpoint.matcher.all_posted().chain(shared)
     }

@@ -17,10 +17,12 @@ use super::close::{self, CloseProgress};
 use super::collective::exchange::{self as collective, Collective, CollectiveBuffers, CollectiveLengths};
 use super::collective::groups::{GroupHandle, OnJoined};
 use super::completions::{Redirect, Side, bind_once};
-use super::endpoint::{AddressVectorHandle, Endpoint, Scope, SharedReceivesHandle};
+use super::connection::traffic;
+use super::endpoint::{Endpoint, Scope};
 use super::events::Event;
 use super::frame::RemoteAddress;
-use super::limits::{MESSAGE_OVERHEAD, THROTTLED_EAGER_LIMIT};
+use super::handles::{AddressVectorHandle, SharedReceivesHandle};
+use super::limits::{ContextIndex, MESSAGE_OVERHEAD, THROTTLED_EAGER_LIMIT};
 use super::multiplexer::{Multiplexer, Shared};
 use super::one_sided::{self, Flush, Update};
 use super::pressure::{self, Presence};
@@ -28,7 +30,7 @@ use super::request::{
     CompletionInfo, Filter, PeekMode, Receive, Request, RequestKind, ShortAtomic, ShortMessage,
 };
 use super::scheduler::Occasion;
-use super::{atomic, eager, receive, snapshot, transmit};
+use super::{atomic, eager, receive, rma, snapshot, transmit};
 
 /// A shorter message counts for this much towards a sender's next poll, since its receiver must hold the envelope.
 const LEAST_COUNTED: usize = 32;
@@ -56,7 +58,7 @@ pub struct EndpointMut<'a, T> {
 
 impl<T: Transport> EndpointMut<'_, T> {
     #[inline(always)]
-    fn state(&mut self) -> &mut Endpoint {
+    pub(super) fn state(&mut self) -> &mut Endpoint {
         &mut self.shared.endpoints[self.index]
     }
 
@@ -96,34 +98,55 @@ impl<T: Transport> EndpointMut<'_, T> {
         Ok(())
     }
 
-    pub fn bind_queue(&mut self, context_index: u8, side: Side, queue: Arc<CompletionQueue>) -> Result<()> {
+    pub fn bind_queue(
+        &mut self,
+        context_index: ContextIndex,
+        side: Side,
+        queue: Arc<CompletionQueue>,
+    ) -> Result<()> {
         self.state().completions.bindings_mut(context_index).bind_queue(side, queue)
     }
 
     /// `events` holds any of the flags `SEND`, `RECEIVE`, `READ`, `WRITE`, `REMOTE_READ` and `REMOTE_WRITE`.
-    pub fn bind_counter(&mut self, context_index: u8, events: Flags, counter: &Arc<Counter>) -> Result<()> {
-        self.state().completions.bindings_mut(context_index).bind_counter(events, counter)
+    pub fn bind_counter(
+        &mut self,
+        context_index: ContextIndex,
+        events: Flags,
+        counter: &Arc<Counter>,
+    ) -> Result<()> {
+        let completions = &mut self.state().completions;
+        completions.bindings_mut(context_index).bind_counter(events, counter)?;
+        if events.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE)
+            && !std::mem::replace(&mut completions.counts_remote_access, true)
+        {
+            self.with_scope(|scope, transport| rma::withdraw_region_keys(scope, transport.directory()));
+        }
+        Ok(())
     }
 
-    pub fn has_bindings(&mut self, context_index: u8) -> bool {
+    pub fn has_bindings(&mut self, context_index: ContextIndex) -> bool {
         !self.state().completions.bindings(context_index).is_empty()
     }
 
-    pub fn bind_shared_receives(&mut self, handle: SharedReceivesHandle) -> Result<()> {
-        bind_once(&mut self.state().shared_receives, handle)
+    pub fn bind_shared_receives(
+        &mut self,
+        context_index: ContextIndex,
+        handle: SharedReceivesHandle,
+    ) -> Result<()> {
+        bind_once(&mut self.state().receiving(context_index).shared, handle)
     }
 
-    /// Has the shared receives that this endpoint fills reported, whether or not they ask for that.
-    pub fn report_all_shared_receives(&mut self) {
-        let endpoint = self.state();
-        if endpoint.shared_receives.is_some() {
-            endpoint.forced_receive_flags = Flags::REPORT;
+    /// Has the shared receives that this context fills reported, whether or not they ask for that.
+    pub fn report_all_shared_receives(&mut self, context_index: ContextIndex) {
+        let receiving = self.state().receiving(context_index);
+        if receiving.shared.is_some() {
+            receiving.forced_flags = Flags::REPORT;
         }
     }
 
     /// A multi-receive buffer is released once it has less room than this.
-    pub fn min_multi_receive(&mut self) -> &mut usize {
-        &mut self.state().matcher.min_multi_receive
+    pub fn min_multi_receive(&mut self, context_index: ContextIndex) -> &mut usize {
+        &mut self.state().receiving(context_index).min_multi_receive
     }
 
     // Sends, RMA and atomics.
@@ -134,8 +157,23 @@ impl<T: Transport> EndpointMut<'_, T> {
             #[inline(always)]
             |scope, transport| eager::try_send(scope, transport, message),
         );
+        self.count_message(sent, message.payload.len())
+    }
+
+    /// Does the same on a connection, which needs no address.
+    #[inline(always)]
+    pub fn try_send_connected(&mut self, context_index: ContextIndex, message: ShortMessage<'_>) -> bool {
+        let sent = self.with_scope(
+            #[inline(always)]
+            |scope, transport| traffic::try_send(scope, transport, context_index, message),
+        );
+        self.count_message(sent, message.payload.len())
+    }
+
+    #[inline(always)]
+    fn count_message(&mut self, sent: Option<Peer>, len: usize) -> bool {
         let Some(peer) = sent else { return false };
-        self.multiplexer.count_sent(self.shared, peer, message.payload.len().max(LEAST_COUNTED));
+        self.multiplexer.count_sent(self.shared, peer, len.max(LEAST_COUNTED));
         true
     }
 
@@ -154,14 +192,19 @@ impl<T: Transport> EndpointMut<'_, T> {
         true
     }
 
-    /// Posts a send, write, read or atomic. They queue without limit, but for injects, which get [`Error::Again`].
+    /// Posts a send, write, read or atomic. They queue without limit, but for injects and the sends of a paused
+    /// connection, which get [`Error::Again`].
     pub fn transmit(&mut self, to: Address, request: Request, redirect: Redirect) -> Result<()> {
         let Request { completion, data, .. } = request;
         if T::HAS_FAST_PATH
-            && !redirect.is_needed()
+            && !redirect.is_deferred
             && let RequestKind::Message { tag } = request.kind
             && let Some(payload) = request.buffer.whole()
-            && self.try_send(ShortMessage { to, completion, tag, data, payload })
+            && let message = (ShortMessage { to, completion, tag, data, payload })
+            && match redirect.context_index {
+                0 => self.try_send(message),
+                context_index => self.try_send_connected(context_index, message),
+            }
         {
             return Ok(());
         }
@@ -194,6 +237,9 @@ impl<T: Transport> EndpointMut<'_, T> {
     }
 
     pub fn check_address(&mut self, to: Address) -> Result<()> {
+        if self.state().connections.is_hub {
+            return Ok(());
+        }
         self.with_scope(|scope, _| scope.name_at(scope.addresses().split(to).address).map(drop))
     }
 
@@ -218,9 +264,7 @@ impl<T: Transport> EndpointMut<'_, T> {
         self.with_scope(|scope, transport| {
             receive::peek(scope, transport.directory(), filter, receive, mode)
         })?;
-        if mode == PeekMode::Discard {
-            self.send_queued();
-        }
+        self.send_queued();
         Ok(())
     }
 
@@ -232,8 +276,8 @@ impl<T: Transport> EndpointMut<'_, T> {
     }
 
     /// Cancels one receive with this context that no message has matched, if there is one.
-    pub fn cancel(&mut self, context: u64) {
-        self.with_scope(|scope, _| receive::cancel(scope, context));
+    pub fn cancel(&mut self, context_index: ContextIndex, context: u64) {
+        self.with_scope(|scope, _| receive::cancel(scope, context_index, context));
     }
 
     // Collectives.
@@ -451,7 +495,7 @@ impl<T: Transport> EndpointMut<'_, T> {
     // Closing.
 
     /// After this, one context of a scalable endpoint touches no application memory and reports nothing.
-    pub fn close_context(&mut self, context_index: u8, side: Side) {
+    pub fn close_context(&mut self, context_index: ContextIndex, side: Side) {
         self.with_scope(|scope, transport| close::close_context(scope, transport, context_index, side));
     }
 

@@ -12,9 +12,11 @@ use crate::transport::Transport;
 use crate::transport::frame::EndpointIndex;
 use crate::transport::name::Name;
 
-use super::address_vector::AddressTable;
-use super::endpoint::{AddressVectorHandle, Endpoint, EndpointConfig, EndpointHandle, SharedReceivesHandle};
+use super::address_vector::{AddressOptions, AddressTable};
+use super::connection::traffic;
+use super::endpoint::{Endpoint, EndpointConfig};
 use super::endpoint_mut::EndpointMut;
+use super::handles::{AddressVectorHandle, EndpointHandle, SharedReceivesHandle};
 use super::lease::RegionSource;
 use super::multiplexer::{Multiplexer, Shared};
 use super::pressure::{self, Presence, ProgressModel};
@@ -46,6 +48,15 @@ impl<T> Default for Engine<T> {
 }
 
 impl<T: Transport> Engine<T> {
+    /// Returns an engine without endpoints that has copies of this one's address vectors and regions. The same calls to
+    /// both then give the same handles and addresses.
+    pub(crate) fn with_same_resources(&self) -> Self {
+        let mut engine = Self::default();
+        engine.shared.resources.address_vectors = self.shared.resources.address_vectors.clone();
+        engine.shared.resources.regions = self.shared.resources.regions.lend_again();
+        engine
+    }
+
     /// Puts a new endpoint on the first transport for which `try_share` returns true, or else on the one that `open`
     /// returns. Both are told the endpoint's index.
     pub fn open_endpoint(
@@ -96,6 +107,19 @@ impl<T: Transport> Engine<T> {
     ) -> bool {
         let Some(endpoint) = self.shared.endpoints.get_mut(handle.index()) else { return false };
         receive::try_post(endpoint, &self.shared.resources, filter, flags, receive)
+    }
+
+    /// Does the same for the connection that `filter` names.
+    #[inline(always)]
+    pub fn try_receive_connected(
+        &mut self,
+        handle: EndpointHandle,
+        filter: Filter,
+        flags: Flags,
+        receive: impl FnOnce() -> Receive,
+    ) -> bool {
+        let Some(endpoint) = self.shared.endpoints.get_mut(handle.index()) else { return false };
+        traffic::try_post(endpoint, filter, flags, receive)
     }
 
     pub fn transports(&self) -> impl Iterator<Item = &T> {
@@ -188,9 +212,8 @@ impl<T: Transport> Engine<T> {
         snapshots
     }
 
-    /// So many high bits of its addresses name a receive context.
-    pub fn open_address_vector(&mut self, context_bits: u32) -> AddressVectorHandle {
-        AddressVectorHandle(self.shared.resources.address_vectors.insert(AddressTable::new(context_bits)))
+    pub fn open_address_vector(&mut self, options: AddressOptions) -> AddressVectorHandle {
+        AddressVectorHandle(self.shared.resources.address_vectors.insert(AddressTable::new(options)))
     }
 
     /// No endpoint may be bound to it any more.
@@ -211,6 +234,11 @@ impl<T: Transport> Engine<T> {
             }
         }
         Ok(())
+    }
+
+    /// Has completions show `id` for the sender at `address`.
+    pub fn set_user_id(&mut self, handle: AddressVectorHandle, address: Address, id: Address) -> Result<()> {
+        self.shared.resources.address_vectors[handle.0].set_user_id(address, id)
     }
 
     pub(crate) fn address_table(&self, handle: AddressVectorHandle) -> &AddressTable {

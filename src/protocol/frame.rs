@@ -9,8 +9,8 @@
 //! +-----------+---------+------+--------+--------+
 //! ```
 //!
-//! The hints are for the transport. The selector is the receive context of a scalable endpoint, the step of a bulk
-//! transfer, or the handler of an active message.
+//! The hints are for the transport. The selector is the receive context, the step of a bulk transfer or of a connection,
+//! or the handler of an active message. A context that does not fit, such as a connection, follows in a last word.
 
 use num_enum::TryFromPrimitive;
 
@@ -21,7 +21,8 @@ use crate::error::Fault;
 use crate::sys::span::Span;
 use crate::transport::frame::{AWAITED, COUNTED, FOLLOWED, Violation};
 
-use super::limits::{CONTEXTS, HANDLERS, Throttle};
+use super::connection::frame::{ConnectionFrame, Step, Ticket};
+use super::limits::{CONTEXT_INDEX_BITS, ContextIndex, HANDLERS, Throttle};
 
 const OPCODE: u16 = 0xf;
 const TAGGED: u16 = 1 << 4;
@@ -32,7 +33,9 @@ const IN_PARTS: u16 = TAGGED;
 const ACCESS_SHIFT: u32 = 4;
 const SELECTOR_SHIFT: u32 = 10;
 const SELECTOR: u16 = 0x1f << SELECTOR_SHIFT;
-const _: () = assert!(CONTEXTS <= 32 && HANDLERS <= 32, "both must fit the selector");
+const _: () = assert!(HANDLERS <= 32, "a handler must fit the selector");
+/// This selector says that the context is in the last word.
+const FAR_CONTEXT: u8 = 31;
 
 /// An RTS has this bit in its length if it is an offer. A word of its own would push the first key out of a ring's slot.
 const OFFER: u64 = 1 << 63;
@@ -90,6 +93,8 @@ pub enum Frame {
     },
     /// A control frame that replaces the last throttle.
     Throttle(Throttle),
+    /// A control frame of a connection. A Shutdown may also leave in order with the requests.
+    Connection(ConnectionFrame),
     /// A control frame of a bulk transfer.
     Bulk(BulkFrame),
     /// The next part of the response to a CTS, a read or a fetching atomic. It is empty if that asked for nothing.
@@ -108,7 +113,7 @@ pub struct MessageHeader {
     pub data: u64,
     /// Only [`Flags::TAGGED`] and [`Flags::DATA`] travel. A decoded header has the flags of the receive's completion.
     pub flags: Flags,
-    pub context_index: u8,
+    pub context_index: ContextIndex,
 }
 
 /// A place in a peer's registered memory, as the application names it.
@@ -124,7 +129,7 @@ pub struct RmaHeader {
     pub len: u64,
     /// With this, the target's application gets a completion.
     pub data: Option<u64>,
-    pub context_index: u8,
+    pub context_index: ContextIndex,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -288,6 +293,26 @@ fn selector_of(kind: u16) -> u8 {
     ((kind & SELECTOR) >> SELECTOR_SHIFT) as u8
 }
 
+/// Calls `send` for a request. Its last word is its context, which is left out if the selector can hold that.
+#[inline(always)]
+fn send_for_context<const WORDS: usize, R>(
+    kind: u16,
+    words: [u64; WORDS],
+    send: impl FnOnce(u16, &[u64]) -> R,
+) -> R {
+    let selector = words[WORDS - 1].min(FAR_CONTEXT.into()) as u8;
+    send(kind | selecting(selector), &words[..WORDS - usize::from(selector != FAR_CONTEXT)])
+}
+
+/// Returns the context of a request, which is in its word number `last` if the selector cannot hold it.
+#[inline(always)]
+fn context_of(kind: u16, words: Span<'_>, last: usize) -> ContextIndex {
+    match selector_of(kind) {
+        FAR_CONTEXT => words.word(last) as ContextIndex,
+        selector => selector.into(),
+    }
+}
+
 impl Frame {
     /// Calls `send` with the kind and the words. Where the variant is known, this compiles to that one call.
     #[inline(always)]
@@ -296,17 +321,29 @@ impl Frame {
         // The statistics count one message for each request.
         let request = |opcode: Opcode| plain(opcode) | COUNTED;
         match self {
-            Self::Eager(header) => send(request(Opcode::Eager) | header.bits(), &[header.tag, header.data]),
+            Self::Eager(header) => {
+                let words = [header.tag, header.data, header.context_index.into()];
+                send_for_context(request(Opcode::Eager) | header.bits(), words, send)
+            }
             Self::EagerFirst { header, len } => {
-                send(request(Opcode::EagerFirst) | header.bits(), &[header.tag, header.data, len])
+                let words = [header.tag, header.data, len, header.context_index.into()];
+                send_for_context(request(Opcode::EagerFirst) | header.bits(), words, send)
             }
             Self::Rts { header, len, id, is_offer } => {
                 let len = if is_offer { len | OFFER } else { len };
-                send(request(Opcode::Rts) | header.bits(), &[header.tag, header.data, len, id])
+                let words = [header.tag, header.data, len, id, header.context_index.into()];
+                send_for_context(request(Opcode::Rts) | header.bits(), words, send)
             }
-            Self::Write(header) => send(request(Opcode::Write) | header.bits(), &header.words()),
-            Self::Read(header) => send(request(Opcode::Read) | header.bits(), &header.words()[..3]),
-            Self::Atomic(header) => send(request(Opcode::Atomic) | header.rma.bits(), &header.words()),
+            Self::Write(header) => {
+                send_for_context(request(Opcode::Write) | header.bits(), header.words(), send)
+            }
+            Self::Read(header) => {
+                let [key, address, len, _, context] = header.words();
+                send_for_context(request(Opcode::Read), [key, address, len, context], send)
+            }
+            Self::Atomic(header) => {
+                send_for_context(request(Opcode::Atomic) | header.rma.bits(), header.words(), send)
+            }
             Self::Collective { header, len } => send(request(Opcode::Collective), &header.words(len)),
             Self::Active { handler } => send(request(Opcode::Active) | selecting(handler), &[]),
             Self::ActiveFirst { handler, len } => {
@@ -316,6 +353,9 @@ impl Frame {
             Self::Abort(refusal) => send(plain(Opcode::Abort), &[refusal as u64]),
             Self::Cts { id, len } => send(plain(Opcode::Cts), &[id, len]),
             Self::Throttle(throttle) => send(plain(Opcode::Throttle), &[throttle as u64]),
+            Self::Connection(ConnectionFrame { step, to, from }) => {
+                send(plain(Opcode::Throttle) | selecting(step as u8), &[to.0, from.0])
+            }
             Self::Bulk(frame) => frame.encode(plain(Opcode::Bulk), send),
             Self::Data => send(plain(Opcode::Data), &[]),
             Self::Ack { count } => send(plain(Opcode::Ack), &[count]),
@@ -327,18 +367,19 @@ impl Frame {
     #[inline(always)]
     pub fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
         let word = |index| words.word(index);
+        let context = |last| context_of(kind, words, last);
         Ok(match Opcode::try_from(kind & OPCODE).map_err(|_| MALFORMED)? {
-            Opcode::Eager => Self::Eager(MessageHeader::decode(kind, words)),
+            Opcode::Eager => Self::Eager(MessageHeader::decode(kind, words, context(2))),
             Opcode::EagerFirst => {
-                Self::EagerFirst { header: MessageHeader::decode(kind, words), len: word(2) }
+                Self::EagerFirst { header: MessageHeader::decode(kind, words, context(3)), len: word(2) }
             }
             Opcode::Rts => {
-                let (header, len) = (MessageHeader::decode(kind, words), word(2));
+                let (header, len) = (MessageHeader::decode(kind, words, context(4)), word(2));
                 Self::Rts { header, len: len & !OFFER, id: word(3), is_offer: len & OFFER != 0 }
             }
-            Opcode::Write => Self::Write(RmaHeader::decode(kind, words)),
-            Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words)),
-            Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words)?),
+            Opcode::Write => Self::Write(RmaHeader::decode(kind, words, context(4))),
+            Opcode::Read => Self::Read(RmaHeader::decode(kind & !DATA, words, context(3))),
+            Opcode::Atomic => Self::Atomic(AtomicHeader::decode(kind, words, context(4))?),
             Opcode::Collective => Self::Collective { header: CollectiveHeader::decode(words), len: word(4) },
             Opcode::Active if kind & IN_PARTS != 0 => {
                 Self::ActiveFirst { handler: selector_of(kind), len: word(0) }
@@ -347,6 +388,10 @@ impl Frame {
             Opcode::Continuation => Self::Continuation,
             Opcode::Abort => Self::Abort(Refusal::try_from(word(0)).map_err(|_| MALFORMED)?),
             Opcode::Cts => Self::Cts { id: word(0), len: word(1) },
+            Opcode::Throttle if kind & SELECTOR != 0 => {
+                let step = Step::try_from(selector_of(kind)).map_err(|_| MALFORMED)?;
+                Self::Connection(ConnectionFrame { step, to: Ticket(word(0)), from: Ticket(word(1)) })
+            }
             Opcode::Throttle => {
                 let level = u8::try_from(word(0)).ok().and_then(|level| Throttle::try_from(level).ok());
                 Self::Throttle(level.ok_or(MALFORMED)?)
@@ -361,7 +406,30 @@ impl Frame {
     /// Decodes the fast path's frame with one test: a [`Self::Eager`] for the first receive context.
     #[inline(always)]
     pub fn decode_plain_eager(kind: u16, words: Span<'_>) -> Option<MessageHeader> {
-        (kind & (OPCODE | SELECTOR) == Opcode::Eager as u16).then(|| MessageHeader::decode(kind, words))
+        (kind & (OPCODE | SELECTOR) == Opcode::Eager as u16).then(|| MessageHeader::decode(kind, words, 0))
+    }
+
+    /// Does the same for a context that is in the last word, as a connection is.
+    #[inline(always)]
+    pub fn decode_far_eager(kind: u16, words: Span<'_>) -> Option<MessageHeader> {
+        (kind & (OPCODE | SELECTOR) == Opcode::Eager as u16 | selecting(FAR_CONTEXT))
+            .then(|| MessageHeader::decode(kind, words, words.word(2) as ContextIndex))
+    }
+
+    /// Returns the context that a request is for. Collectives and active messages are all for the first.
+    #[inline(always)]
+    pub fn context_index(&self) -> Option<ContextIndex> {
+        match self {
+            Self::Eager(header) | Self::EagerFirst { header, .. } | Self::Rts { header, .. } => {
+                Some(header.context_index)
+            }
+            Self::Write(header)
+            | Self::Read(header)
+            | Self::Atomic(AtomicHeader { rma: header, .. })
+            | Self::Bulk(BulkFrame::Rma { header, .. }) => Some(header.context_index),
+            Self::Collective { .. } | Self::Active { .. } | Self::ActiveFirst { .. } => Some(0),
+            _ => None,
+        }
     }
 
     /// Decodes a [`Self::Active`] with one test, and returns its handler.
@@ -374,20 +442,18 @@ impl Frame {
 impl MessageHeader {
     #[inline(always)]
     fn bits(self) -> u16 {
-        bit_if(self.flags.contains(Flags::TAGGED), TAGGED)
-            | bit_if(self.flags.contains(Flags::DATA), DATA)
-            | selecting(self.context_index)
+        bit_if(self.flags.contains(Flags::TAGGED), TAGGED) | bit_if(self.flags.contains(Flags::DATA), DATA)
     }
 
     #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>) -> Self {
+    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Self {
         let class = if kind & TAGGED != 0 { Flags::TAGGED } else { Flags::MESSAGE };
         let data_flag = if kind & DATA != 0 { Flags::DATA } else { Flags::empty() };
         Self {
             tag: words.word(0),
             data: words.word(1),
             flags: class | Flags::RECEIVE | data_flag,
-            context_index: selector_of(kind),
+            context_index,
         }
     }
 }
@@ -395,21 +461,21 @@ impl MessageHeader {
 impl RmaHeader {
     #[inline(always)]
     fn bits(self) -> u16 {
-        bit_if(self.data.is_some(), DATA) | selecting(self.context_index)
+        bit_if(self.data.is_some(), DATA)
     }
 
     #[inline(always)]
-    fn words(self) -> [u64; 4] {
-        [self.remote.key, self.remote.address, self.len, self.data.unwrap_or(0)]
+    fn words(self) -> [u64; 5] {
+        [self.remote.key, self.remote.address, self.len, self.data.unwrap_or(0), self.context_index.into()]
     }
 
     #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>) -> Self {
+    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Self {
         Self {
             remote: RemoteAddress { key: words.word(0), address: words.word(1) },
             len: words.word(2),
             data: (kind & DATA != 0).then(|| words.word(3)),
-            context_index: selector_of(kind),
+            context_index,
         }
     }
 }
@@ -417,15 +483,15 @@ impl RmaHeader {
 impl AtomicHeader {
     /// The length shares its word with the datatype, the operation and whether it fetches, a byte for each.
     #[inline(always)]
-    fn words(self) -> [u64; 4] {
+    fn words(self) -> [u64; 5] {
         let Arithmetic { datatype, op } = self.arithmetic;
         let terms = datatype as u64 | (op as u64) << 8 | u64::from(self.fetches) << 16;
         RmaHeader { len: terms | self.rma.len << 32, ..self.rma }.words()
     }
 
     #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
-        let packed = RmaHeader::decode(kind, words);
+    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Result<Self, Violation> {
+        let packed = RmaHeader::decode(kind, words, context_index);
         let [datatype, op, fetches, ..] = packed.len.to_le_bytes();
         let arithmetic =
             Arithmetic::new(datatype.into(), op.into()).ok_or(Violation(&"a malformed atomic"))?;
@@ -464,10 +530,10 @@ impl BulkFrame {
             Self::Cts { transfer, from, len } => (kind(BulkStep::Cts), &[transfer, from, len]),
             Self::Rma { transfer, direction, header } => {
                 let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
-                let [key, address, len, data] = header.words();
+                let [key, address, len, data, context] = header.words();
                 (
                     kind(step) | COUNTED | bit_if(header.data.is_some(), DATA),
-                    &[key, address, len, data, transfer],
+                    &[key, address, len << CONTEXT_INDEX_BITS | context, data, transfer],
                 )
             }
             Self::Chunk { transfer, len, memory } => {
@@ -488,11 +554,12 @@ impl BulkFrame {
 
     fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
         let word = |index| words.word(index);
-        // The selector holds the step, so these are for the first receive context.
-        let rma = |direction, kind: u16| Self::Rma {
-            transfer: word(4),
-            direction,
-            header: RmaHeader::decode(kind & !SELECTOR, words),
+        // The selector holds the step and no word is left, so the context shares a word with the length.
+        let rma = |direction, kind: u16| {
+            let packed = RmaHeader::decode(kind, words, 0);
+            let len = packed.len >> CONTEXT_INDEX_BITS;
+            let context_index = (packed.len - (len << CONTEXT_INDEX_BITS)) as ContextIndex;
+            Self::Rma { transfer: word(4), direction, header: RmaHeader { len, context_index, ..packed } }
         };
         Ok(match BulkStep::try_from(selector_of(kind)).map_err(|_| MALFORMED)? {
             BulkStep::Connect => Self::Connect { number: word(0) },
@@ -565,17 +632,20 @@ mod tests {
                 frame.encode(Hints::NONE, |kind, words| {
                     let words: Span<'_> = words.as_bytes().into();
                     assert_eq!(Frame::decode(kind, words), Ok(frame));
-                    let plain_eager = match frame {
-                        Frame::Eager(header) if header.context_index == 0 => Some(header),
+                    let eager = match frame {
+                        Frame::Eager(header) => Some(header),
                         _ => None,
                     };
-                    assert_eq!(Frame::decode_plain_eager(kind, words), plain_eager);
+                    let is_plain = |header: &MessageHeader| header.context_index == 0;
+                    let is_far = |header: &MessageHeader| header.context_index >= FAR_CONTEXT.into();
+                    assert_eq!(Frame::decode_plain_eager(kind, words), eager.filter(is_plain));
+                    assert_eq!(Frame::decode_far_eager(kind, words), eager.filter(is_far));
                     assert_eq!(Frame::decode_active(kind).is_some(), matches!(frame, Frame::Active { .. }));
-                    variants
-                        .insert((kind & OPCODE, matches!(frame, Frame::Bulk(_)).then(|| selector_of(kind))));
+                    let has_step = matches!(frame, Frame::Bulk(_) | Frame::Connection(_));
+                    variants.insert((kind & OPCODE, has_step.then(|| selector_of(kind))));
                 });
             }
         }
-        assert_eq!(variants.len(), 15 + 15);
+        assert_eq!(variants.len(), 15 + 15 + 7);
     }
 }

@@ -11,6 +11,7 @@ use crate::sys::staging::Reader;
 use crate::transport::frame::SequenceNumber;
 
 use super::collective::message::CollectiveMessage;
+use super::connection::frame::ConnectionFrame;
 use super::frame::{BulkFrame, Refusal, RmaHeader};
 use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_response_window};
 use super::matching::message::Envelope;
@@ -53,6 +54,10 @@ pub(crate) enum Control {
     },
     Throttle(Throttle),
     Abort(Refusal),
+    Connection {
+        frame: ConnectionFrame,
+        payload: Box<[u8]>,
+    },
     Bulk(BulkFrame),
     Notice(Box<[u8]>),
     Connect {
@@ -187,6 +192,16 @@ pub(crate) enum Revocation {
     Sent(SequenceNumber),
 }
 
+/// A read or a write that does not take effect as its frame arrives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Barrier {
+    operation: OperationId,
+    /// It tells the operation from a later one with the same id.
+    serial: u64,
+    /// It is a read in frames, and further reads are served behind it.
+    pub admits_reads: bool,
+}
+
 /// The part of a channel that is allocated only for a peer that has had more than short messages lately.
 ///
 /// Every id in a queue is in the table. Whoever removes an operation that is still queued must call
@@ -202,6 +217,10 @@ pub(crate) struct InFlight {
     pub responses_go_first: bool,
     /// The memory that the private copies among the requests take, which are mostly injects.
     pub copied_bytes: usize,
+    /// So many of the requests are Shutdowns.
+    pub queued_shutdowns: usize,
+    /// On an endpoint that keeps order, later requests could take effect before this one has.
+    pub barrier: Option<Barrier>,
     /// These stage the first request and the first response, if those come from device memory.
     pub request_reader: Option<Box<Reader>>,
     pub response_reader: Option<Box<Reader>>,
@@ -318,10 +337,24 @@ impl InFlight {
         }
     }
 
+    /// Has later requests wait for an operation that has just left the queue.
+    pub(crate) fn raise_barrier(&mut self, operation: OperationId, admits_reads: bool) {
+        self.barrier = Some(Barrier { operation, serial: self.operations.serial(operation), admits_reads });
+    }
+
+    /// Drops the barrier if its operation has ended, or is back in the queue.
+    pub(crate) fn check_barrier(&mut self) {
+        self.barrier.take_if(|barrier| {
+            let operation = self.operations.get(barrier.operation);
+            !(matches!(operation, Some(Operation::Outgoing(outgoing)) if outgoing.stage != Stage::Queued)
+                && self.operations.serial(barrier.operation) == barrier.serial)
+        });
+    }
+
     /// Whether something is queued that a new request must not overtake.
     #[inline(always)]
     pub(crate) fn is_backlogged(&self) -> bool {
-        !(self.control.is_empty() && self.requests.items.is_empty())
+        !(self.control.is_empty() && self.requests.items.is_empty() && self.barrier.is_none())
     }
 
     #[inline(always)]

@@ -12,8 +12,20 @@ pub const ATOMIC_LIMIT: usize = MAX_PAYLOAD / 2;
 pub const LONGEST_ACTIVE: usize = (32 << 10) + 256;
 /// A scalable endpoint has at most this many contexts each way.
 pub const CONTEXTS: usize = 32;
+/// The most private data that goes with a request for a connection, or with its answer.
+pub const PRIVATE_DATA_LIMIT: usize = 256;
 /// The handlers of active messages are numbered below this.
 pub const HANDLERS: u8 = 32;
+
+/// Names one of an endpoint's pairs of queues: its only one, a context of a scalable endpoint, or a connection.
+pub type ContextIndex = u32;
+/// The contexts from here on are connections.
+pub(super) const FIRST_CONNECTION: ContextIndex = CONTEXTS as ContextIndex;
+/// A context's index has so many bits on the wire.
+pub(super) const CONTEXT_INDEX_BITS: u32 = 24;
+pub(super) const MOST_CONNECTIONS: usize = (1 << CONTEXT_INDEX_BITS) - CONTEXTS;
+/// The frame that begins a bulk read or write has the context's index in the word of its length.
+pub(super) const LONGEST_BULK_RMA: u64 = u64::MAX >> CONTEXT_INDEX_BITS;
 
 /// An unexpected message keeps a payload of up to this size beside its envelope, so a rendezvous would save nothing.
 pub(super) const INLINE_PAYLOAD: usize = 30;

@@ -1,4 +1,4 @@
-//! The protocol: matched messages, RMA, atomics, collectives and active messages between endpoints.
+//! The protocol: matched messages, RMA, atomics, collectives, connections and active messages between endpoints.
 //!
 //! Beyond writing to the log and copying its buffers, it makes no system call and reads no clock. All that it knows of the
 //! world is a [`Transport`](crate::transport::Transport) for frames and a [`Bulk`](crate::bulk::Bulk) for long payloads, so
@@ -8,16 +8,16 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | Terms | `limits`, `frame`, `request`, `lease` |
-//! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events` |
+//! | Terms | `limits`, `handles`, `connection/frame`, `frame`, `request`, `lease` |
+//! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events`, `connection/table` |
 //! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange` and `offload`, `channel` |
 //! | One endpoint's state | `budget`, `endpoint` |
-//! | Common steps | `writer`, `unexpected`, `report`, `response` |
-//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}` |
+//! | Common steps | `writer`, `connection/pause`, `unexpected`, `report`, `response` |
+//! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}`, `connection/traffic` |
 //! | Sending what is queued, and joining what comes in parts | `scheduler`, `reassembly` |
 //! | Posting | `transmit`, `receive`, `one_sided`, `collective/exchange` |
-//! | Work on a whole endpoint | `sessions`, `pressure`, `liveness`, `close`, `snapshot` |
-//! | The way in | `dispatch`, `multiplexer`, `endpoint_mut`, `shared_receives`, `engine` |
+//! | Work on a whole endpoint | `close`, `connection/{ending, handshake}`, `sessions`, `pressure`, `liveness`, `snapshot` |
+//! | The way in | `dispatch`, `multiplexer`, `endpoint_mut`, `connection_calls`, `shared_receives`, `engine` |
 
 #![forbid(unsafe_code)]
 
@@ -30,6 +30,8 @@ mod channel;
 mod close;
 mod collective;
 mod completions;
+mod connection;
+mod connection_calls;
 mod dispatch;
 mod eager;
 mod endpoint;
@@ -37,6 +39,7 @@ mod endpoint_mut;
 mod engine;
 mod events;
 mod frame;
+mod handles;
 mod in_flight;
 mod lease;
 mod limits;
@@ -64,20 +67,27 @@ mod unexpected;
 mod writer;
 
 pub use active::Destination;
-pub use address_vector::{AddressChange, AddressChanges};
+pub use address_vector::{AddressChange, AddressChanges, AddressOptions};
 pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths};
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
 pub use completions::{Redirect, Side};
-pub(crate) use endpoint::{AddressVectorHandle, SharedReceivesHandle};
-pub use endpoint::{EndpointConfig, EndpointHandle, Sources};
+pub(crate) use connection::handshake::Answer;
+pub use connection::handshake::check_private_data;
+pub use connection::table::{Client, ConnectionEvent, ConnectionRequest, OnEvent, OnRequest};
+pub use endpoint::{EndpointConfig, Sources};
 pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;
 pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
+pub use handles::EndpointHandle;
+pub(crate) use handles::{AddressVectorHandle, SharedReceivesHandle};
 pub use lease::Lifetime;
 pub(crate) use lease::{Lease, RegionSource, SharedRegion};
-pub use limits::{ATOMIC_LIMIT, CONTEXTS, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, Throttle};
+pub use limits::{
+    ATOMIC_LIMIT, CONTEXTS, ContextIndex, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, PRIVATE_DATA_LIMIT,
+    Throttle,
+};
 pub use one_sided::{Flush, Update};
 pub use pressure::ProgressModel;
 pub use regions::RegionOptions;

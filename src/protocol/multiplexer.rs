@@ -9,6 +9,7 @@ use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::{Awaited, Transport};
 
 use super::channel::Channels;
+use super::connection::{handshake, pause};
 use super::dispatch::{Dispatcher, HandlerDispatcher};
 use super::endpoint::{Endpoint, Resources, Scope};
 use super::pressure::ProgressModel;
@@ -134,21 +135,25 @@ impl<T: Transport> Multiplexer<T> {
             },
         );
         while let Some(index) = self.channels.next_scheduled_endpoint() {
-            self.run_endpoint(shared, index);
+            has_worked |= self.run_endpoint(shared, index);
         }
         has_worked
     }
 
+    /// Returns true if it has queued frames, which the next poll must send.
     #[inline(never)]
-    fn run_endpoint(&mut self, shared: &mut Shared, index: EndpointIndex) {
-        let Some((mut scope, transport)) = self.borrow(shared, index) else { return };
+    fn run_endpoint(&mut self, shared: &mut Shared, index: EndpointIndex) -> bool {
+        let Some((mut scope, transport)) = self.borrow(shared, index) else { return false };
+        let has_dialled = !scope.endpoint.connections.to_dial.is_empty();
         collective::exchange::progress(&mut scope, transport);
+        handshake::dial(&mut scope, transport);
         if scope.endpoint.budget.take_trim_request() {
             if let Some(active) = &mut scope.endpoint.active {
                 active.events.shrink_to(2 * active.events.len());
             }
             transport.return_free_memory();
         }
+        has_dialled
     }
 
     /// Call this after each send that its receiver may have to keep, with what that costs the receiver.
@@ -191,6 +196,8 @@ impl<T: Transport> Multiplexer<T> {
         let mut awaited = Awaited::default();
         self.for_each_endpoint(shared, |scope, transport| {
             liveness::collect_awaited(scope, transport, &mut awaited);
+            handshake::repeat_slow_accepts(scope);
+            pause::resume_awaited(scope);
             pressure::on_second(scope, transport.directory(), model);
         });
         self.transport.check_liveness(awaited);

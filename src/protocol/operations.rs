@@ -151,7 +151,7 @@ impl Operations {
     }
 
     /// Returns a number that no other operation of this table has had, and that is higher for later ones.
-    fn serial(&self, id: OperationId) -> u64 {
+    pub(crate) fn serial(&self, id: OperationId) -> u64 {
         self.entries[id.0 as usize].serial
     }
 

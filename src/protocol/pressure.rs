@@ -6,6 +6,7 @@ use crate::completion::Flags;
 use crate::transport::Transport;
 use crate::transport::directory::Directory;
 
+use super::connection::pause;
 use super::endpoint::Scope;
 use super::matching::pattern::ANY_SOURCE;
 
@@ -76,6 +77,11 @@ fn may_need_stopped_sender(scope: &mut Scope<'_>, directory: &Directory) -> bool
 }
 
 fn may_want_later_message(scope: &mut Scope<'_>, directory: &Directory) -> bool {
+    if scope.endpoint.connections.is_hub {
+        let is_stopped = |peer| scope.channels.is_stopped(peer);
+        let held_up = scope.endpoint.connections.list(|connection| connection.peer.is_some_and(is_stopped));
+        return held_up.into_iter().any(|context_index| pause::awaits_later_message(scope, context_index));
+    }
     let stopped = scope.endpoint.budget.throttled_senders().filter(|&peer| scope.channels.is_stopped(peer));
     let stopped: hashbrown::HashSet<_> = stopped.map(|peer| directory[peer].key).collect();
     let mut receives = scope.all_posted().flat_map(|(_, posted)| posted.iter());

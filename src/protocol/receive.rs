@@ -2,12 +2,15 @@
 
 use crate::completion::{Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Error, Failure, Fault, Result};
+use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::transport::directory::Directory;
 
-use super::completions::{Redirect, Side};
+use super::completions::{NO_CONTEXT_INDEX, Redirect, Side};
+use super::connection::pause;
 use super::endpoint::{Endpoint, Resources, Scope};
-use super::matching::message::{Body, MatchedReceive, UnexpectedMessage};
+use super::limits::ContextIndex;
+use super::matching::message::{Body, Envelope, MatchedReceive, UnexpectedMessage};
 use super::matching::pattern::{ANY_SOURCE, Pattern};
 use super::matching::posted::{CancelKey, Posted};
 use super::request::{Filter, PeekMode, Receive};
@@ -29,10 +32,8 @@ pub(super) fn try_post(
         from => resources.bound_addresses(endpoint).and_then(|table| table.get(from)?.plain_key()),
     };
     let Some(source) = source else { return false };
-    let queues = endpoint.matcher.queues(0, flags);
-    queues.unexpected.is_empty()
-        && !flags.intersects(Flags::MULTI_RECEIVE | Flags::TRIGGER)
-        && queues.posted.push_if_room(Pattern { source, tag: filter.tag, ignore: filter.ignore }, receive)
+    let pattern = Pattern { source, tag: filter.tag, ignore: filter.ignore };
+    endpoint.matcher.queues(0, flags).try_post(pattern, flags, receive)
 }
 
 #[inline]
@@ -65,18 +66,29 @@ pub(super) fn post(
 
 /// Gives a receive the oldest message that matches, or else adds it to the posted ones.
 #[inline]
-pub(super) fn match_or_post(scope: &mut Scope<'_>, context_index: u8, pattern: Pattern, receive: Receive) {
-    let min_multi_receive = scope.endpoint.matcher.min_multi_receive;
-    if let Some(receive) = fill_from_unexpected(scope, context_index, pattern, receive, min_multi_receive) {
-        scope.endpoint.matcher.queues(context_index, receive.flags).posted.push(pattern, receive);
+pub(super) fn match_or_post(
+    scope: &mut Scope<'_>,
+    context_index: ContextIndex,
+    pattern: Pattern,
+    receive: Receive,
+) {
+    let min_multi_receive = scope.endpoint.receiving(context_index).min_multi_receive;
+    let Some(receive) = fill_from_unexpected(scope, context_index, pattern, receive, min_multi_receive)
+    else {
+        return;
+    };
+    if let Some(failure) = scope.endpoint.connections.ending_of(context_index) {
+        return report::posted_receive_failed(scope, receive, context_index, failure);
     }
+    pause::resume(scope, context_index);
+    scope.endpoint.matcher.queues(context_index, receive.flags).posted.push(pattern, receive);
 }
 
 /// Returns the receive, unless the messages that were waiting have used it up.
 #[inline(always)]
 pub(super) fn fill_from_unexpected(
     scope: &mut Scope<'_>,
-    context_index: u8,
+    context_index: ContextIndex,
     pattern: Pattern,
     mut receive: Receive,
     min_multi_receive: usize,
@@ -112,6 +124,18 @@ fn deliver_unexpected(scope: &mut Scope<'_>, receive: Receive, message: Unexpect
     }
 }
 
+/// Drops a message whose context has gone. The sender of an RTS keeps its id taken until that is answered.
+pub(super) fn discard(scope: &mut Scope<'_>, message: UnexpectedMessage) {
+    unexpected::release(scope, &message);
+    if let (Body::Rts(rts_id), Some(sender)) = (&message.body, message.sender()) {
+        let matched = MatchedReceive {
+            receive: Receive::new(Buffer::EMPTY, 0, Flags::DISCARD),
+            envelope: Envelope { context_index: NO_CONTEXT_INDEX, ..message.envelope },
+        };
+        rendezvous::queue_cts(scope.channels, sender, matched, *rts_id);
+    }
+}
+
 /// Checks a peek before the poll that goes with it.
 pub(super) fn check_peek(scope: &Scope<'_>, filter: Filter, receive: &Receive, mode: PeekMode) -> Result<()> {
     if mode == PeekMode::Claim && scope.endpoint.matcher.claimed.contains_key(&receive.context) {
@@ -131,6 +155,7 @@ pub(super) fn peek(
     let pattern = pattern_of(scope, filter)?;
     let waiting = &mut scope.endpoint.matcher.queues(filter.context_index, receive.flags).unexpected;
     let Some(position) = waiting.find(&pattern) else {
+        pause::resume(scope, filter.context_index);
         report_no_message(scope.endpoint, directory, filter, pattern, receive.context);
         return Ok(());
     };
@@ -166,7 +191,10 @@ fn report_no_message(
         Some(ended) if ended.has_failed() && directory.find(index, pattern.source).is_none() => {
             ended.blame().clone()
         }
-        _ => Failure::new(Fault::NoMessage, "no message matches"),
+        // Shared receives outlast the connection that reports for them.
+        _ => (endpoint.connections.ending_of(filter.context_index))
+            .filter(|_| endpoint.receiving(filter.context_index).shared.is_none())
+            .unwrap_or(Failure::new(Fault::NoMessage, "no message matches")),
     };
     let completion =
         Completion { tag: filter.tag, ..Completion::bare(context, Flags::TAGGED | Flags::RECEIVE) };
@@ -190,26 +218,32 @@ pub(super) fn receive_claimed(scope: &mut Scope<'_>, receive: Receive) -> Result
     Ok(())
 }
 
-/// Cancels one of the endpoint's own receives with this context that no message has matched, if there is one.
-pub(super) fn cancel(scope: &mut Scope<'_>, context: u64) {
+/// Cancels one receive with this context that no message has matched, if there is one. A connection looks among its own,
+/// and any other context among those of its whole endpoint.
+pub(super) fn cancel(scope: &mut Scope<'_>, caller: ContextIndex, context: u64) {
     let redirects = scope.endpoint.completions.redirects_of(context);
     let mut keys: Vec<CancelKey> =
         redirects.map(|index| CancelKey { context: index, is_redirected: true }).collect();
     keys.push(CancelKey { context, is_redirected: false });
-    let found = scope.endpoint.matcher.all_posted().find_map(|(context_index, posted)| {
-        Some((context_index, keys.iter().find_map(|&key| take_cancelled(posted, key))?))
-    });
+    let take = |posted: &mut Posted<Receive>| keys.iter().find_map(|&key| take_cancelled(posted, key));
+    let matcher = &mut scope.endpoint.matcher;
+    let found = if scope.endpoint.connections.is_hub {
+        let mut classes = [Flags::MESSAGE, Flags::TAGGED].into_iter();
+        classes.find_map(|class| Some((caller, take(&mut matcher.queues(caller, class).posted)?)))
+    } else {
+        matcher.all_posted().find_map(|(context_index, posted)| Some((context_index, take(posted)?)))
+    };
     if let Some((context_index, receive)) = found {
         report::posted_receive_failed(scope, receive, context_index, Failure::cancelled());
     }
 }
 
-/// Does the same among the shared receives that the endpoint is bound to.
-pub(super) fn cancel_shared(scope: &mut Scope<'_>, context: u64) {
+/// Does the same among the shared receives that a context is bound to.
+pub(super) fn cancel_shared(scope: &mut Scope<'_>, context_index: ContextIndex, context: u64) {
     let key = CancelKey { context, is_redirected: false };
-    let mut queues = scope.shared_queues().into_iter().flat_map(|shared| &mut shared.classes);
+    let mut queues = scope.shared_queues(context_index).into_iter().flat_map(|shared| &mut shared.classes);
     if let Some(receive) = queues.find_map(|posted| take_cancelled(posted, key)) {
-        report::posted_receive_failed(scope, receive, 0, Failure::cancelled());
+        report::posted_receive_failed(scope, receive, context_index, Failure::cancelled());
     }
 }
 

@@ -26,6 +26,13 @@ pub struct RegionOptions {
     pub keeps_its_pages: bool,
 }
 
+impl RegionOptions {
+    /// Returns the options by which a further engine serves the same region.
+    pub(crate) fn lend_again(&self) -> Self {
+        Self { memory: self.memory.lend_all_again(), ..*self }
+    }
+}
+
 /// Memory that the application has registered, and who may do what with it.
 pub(crate) struct Region {
     pub memory: Buffer,
@@ -152,6 +159,23 @@ pub(crate) struct Regions {
 impl Regions {
     pub(crate) fn insert(&mut self, key: u64, options: RegionOptions) -> Result<()> {
         self.by_key.try_insert(key, Region::new(options, None)).map(drop).map_err(|_| Error::KeyInUse(key))
+    }
+
+    /// Returns a table of the same regions for a further engine.
+    pub(crate) fn lend_again(&self) -> Self {
+        let mut copy = Self::default();
+        for (&key, region) in &self.by_key {
+            let Region { base, access, auth_key, keeps_its_pages, .. } = *region;
+            let memory = region.memory.lend_all_again();
+            copy.by_key.insert(
+                key,
+                Region::new(RegionOptions { memory, base, access, auth_key, keeps_its_pages }, None),
+            );
+            if let Some(counter) = &region.counter {
+                copy.bind_counter(key, counter.clone());
+            }
+        }
+        copy
     }
 
     /// Takes a region from the source, unless it is here already. Call this for each request that names one.

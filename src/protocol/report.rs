@@ -10,6 +10,7 @@ use crate::transport::name::PeerKey;
 use super::completions::{Redirect, Resolved, Side};
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
 use super::frame::RmaHeader;
+use super::limits::ContextIndex;
 use super::matching::message::{Envelope, MatchedReceive};
 use super::operations::Operation;
 use super::request::{Receive, Request};
@@ -66,12 +67,17 @@ fn source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Addre
     if endpoint.sources == Sources::Hidden {
         return NO_ADDRESS;
     }
-    if let Some(address) = endpoint.peers.address_of(key, resources.addresses(endpoint)) {
-        return address;
-    }
-    // Another process may have inserted the sender into a shared address vector.
+    find_source(endpoint, resources, key).unwrap_or(NO_ADDRESS)
+}
+
+/// Does the lookup. Even a sender that is found shows as [`NO_ADDRESS`] while it lacks its user id.
+fn find_source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Option<Address> {
+    let table = resources.addresses(endpoint);
     let Endpoint { peers, address_replica, .. } = endpoint;
-    address_replica.as_mut().and_then(|replica| peers.address_of(key, replica.latest())).unwrap_or(NO_ADDRESS)
+    // Another process may have inserted the sender into a shared address vector.
+    let address =
+        peers.address_of(key, table).or_else(|| peers.address_of(key, address_replica.as_mut()?.latest()));
+    address.map(|address| table.shown(address))
 }
 
 /// Returns the completion of a receive or a peek that has found a message.
@@ -90,7 +96,7 @@ fn release(
     endpoint: &mut Endpoint,
     resources: &mut Resources,
     receive: &Receive,
-    context_index: u8,
+    context_index: ContextIndex,
     completion: &mut Completion,
 ) -> Redirect {
     let completions = &mut endpoint.completions;
@@ -114,8 +120,11 @@ pub(super) fn receive_filled(
     let settled = receive.buffer.settle();
     let mut completion = receive_completion(endpoint, resources, &receive, envelope);
     let redirect = release(endpoint, resources, &receive, envelope.context_index, &mut completion);
+    let is_from_stranger = endpoint.sources == Sources::Required
+        && completion.source == NO_ADDRESS
+        && find_source(endpoint, resources, envelope.label.source).is_none();
+    let flags = receive.flags | endpoint.receiving(envelope.context_index).forced_flags;
     let bindings = endpoint.completions.bindings(envelope.context_index);
-    let flags = receive.flags | endpoint.forced_receive_flags;
     let room = if flags.contains(Flags::DISCARD) { envelope.len } else { receive.buffer.len() as u64 };
     let mut outcome = Outcome::Success;
     if let Err(error) = settled {
@@ -127,7 +136,7 @@ pub(super) fn receive_filled(
     } else if envelope.len > room {
         outcome = Outcome::Failure;
         bindings.push_failure(Side::Receive, truncation(completion, envelope, room));
-    } else if endpoint.sources == Sources::Required && completion.source == NO_ADDRESS {
+    } else if is_from_stranger {
         let failure = Failure::new(Fault::UnknownSender, "the sender is not in the address vector");
         let sender = endpoint.peers.sender_names.get(&envelope.label.source).copied().map(Box::new);
         bindings.push_failure(Side::Receive, Failed { sender, ..Failed::new(completion, failure) });
@@ -162,7 +171,7 @@ pub(super) fn matched_receive_failed(
 pub(super) fn posted_receive_failed(
     scope: &mut Scope<'_>,
     receive: Receive,
-    context_index: u8,
+    context_index: ContextIndex,
     failure: Failure,
 ) {
     let flags = receive.flags & (Flags::MESSAGE | Flags::TAGGED) | Flags::RECEIVE;
@@ -170,7 +179,12 @@ pub(super) fn posted_receive_failed(
     receive_failed(scope, receive, context_index, Failed::new(completion, failure));
 }
 
-fn receive_failed(scope: &mut Scope<'_>, mut receive: Receive, context_index: u8, mut failed: Failed) {
+fn receive_failed(
+    scope: &mut Scope<'_>,
+    mut receive: Receive,
+    context_index: ContextIndex,
+    mut failed: Failed,
+) {
     // A device may still be filling it.
     receive.buffer = Buffer::EMPTY;
     let redirect = release(scope.endpoint, scope.resources, &receive, context_index, &mut failed.completion);
@@ -209,7 +223,7 @@ pub(super) fn remote_access(
 pub(super) fn charge_completion(
     scope: &mut Scope<'_>,
     from: Origin<'_>,
-    context_index: u8,
+    context_index: ContextIndex,
 ) -> Result<(), Violation> {
     let unread = scope.endpoint.completions.bindings(context_index).unread();
     scope.endpoint.budget.note_completion(unread, from.peer, scope.channels)

@@ -7,8 +7,9 @@ use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::transport::frame::MAX_PAYLOAD;
 
+use super::connection::frame::ConnectionFrame;
 use super::frame::{CollectiveHeader, MessageHeader, RemoteAddress, RmaHeader};
-use super::limits::INJECT_LIMIT;
+use super::limits::{ContextIndex, INJECT_LIMIT};
 
 /// What it takes to report an operation's end.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +49,9 @@ pub struct Request {
     pub buffer: Buffer,
     pub(crate) kind: RequestKind,
     /// The peer's receive context.
-    pub(crate) context_index: u8,
+    pub(crate) context_index: ContextIndex,
+    /// The call that posted it has returned already.
+    pub(crate) was_triggered: bool,
 }
 
 #[derive(Debug)]
@@ -67,6 +70,8 @@ pub(crate) enum RequestKind {
     },
     /// It sends nothing, and completes once all before it has been delivered.
     Flush,
+    /// The last frame of a connection, which waits behind the injects of that.
+    Shutdown(ConnectionFrame),
 }
 
 /// An atomic operation. It fetches if its flags have [`Flags::READ`].
@@ -104,7 +109,7 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn new(completion: CompletionInfo, kind: RequestKind, buffer: Buffer) -> Self {
-        Self { completion, data: 0, buffer, kind, context_index: 0 }
+        Self { completion, data: 0, buffer, kind, context_index: 0, was_triggered: false }
     }
 
     #[inline(always)]
@@ -184,8 +189,8 @@ pub struct Filter {
     pub tag: u64,
     /// These bits of the tag are not compared.
     pub ignore: u64,
-    /// The receive context of a scalable endpoint.
-    pub context_index: u8,
+    /// The receive context of a scalable endpoint, or the connection.
+    pub context_index: ContextIndex,
 }
 
 /// What a peek does with the message that it finds.

@@ -15,6 +15,7 @@ use crate::completion::{Flags, Outcome};
 use crate::sys::span::Span;
 use crate::sys::staging::Reader;
 use crate::transport::Transport;
+use crate::transport::directory::Directory;
 use crate::transport::frame::{Origin, Violation};
 
 use super::endpoint::{Endpoint, Scope};
@@ -171,10 +172,21 @@ pub(super) fn export_region_key(scope: &mut Scope<'_>, from: Origin<'_>, key: u6
     let endpoint = &*scope.endpoint;
     let earns_key = |region: &mut Region| region.earns_key(from.is_on_host());
     if !endpoint.is_closing
-        && !endpoint.completions.counts_remote_access()
+        && !endpoint.completions.counts_remote_access
         && scope.resources.regions.get_mut(key, endpoint.auth_key).is_some_and(earns_key)
     {
         let (bulk, _) = scope.channels.schedule_bulk(from.peer);
         bulk.region_keys.request_export(key, endpoint.remote_access);
+    }
+}
+
+/// Takes back all the keys that the endpoint has given out, so that it hears of each access from now on.
+pub(super) fn withdraw_region_keys(scope: &mut Scope<'_>, directory: &Directory) {
+    for peer in directory.peers(scope.endpoint.index()) {
+        if scope.channels.get(peer).bulk.as_ref().is_some_and(|bulk| bulk.region_keys.has_exports()) {
+            let (bulk, in_flight) = scope.channels.schedule_bulk(peer);
+            bulk.disconnect(in_flight);
+            bulk.region_keys.forget_keys();
+        }
     }
 }

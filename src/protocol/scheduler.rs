@@ -1,6 +1,7 @@
 //! Sends what is queued on one channel, as far as the path has room. It decides the order; each protocol makes its own
 //! frames.
 
+use crate::bulk::Direction;
 use crate::completion::Flags;
 use crate::sys::buffer::{Buffer, CudaError};
 use crate::sys::span::Span;
@@ -58,8 +59,12 @@ pub(super) fn run<T: Transport>(
         transport.note_answer(peer);
     }
     let mut turn = Turn {
-        // What is left to send at close is bounded, and the peer's application may not be back for hours.
-        throttle: if endpoint.is_closing { Throttle::Off } else { channel.throttle },
+        // What is left to send at close or ahead of a Shutdown is bounded, and the peer's application may not be back for hours.
+        throttle: match channel.throttle {
+            _ if endpoint.is_closing => Throttle::Off,
+            Throttle::Stop if in_flight.queued_shutdowns > 0 => Throttle::All,
+            throttle => throttle,
+        },
         writer: FrameWriter::new(transport, peer),
         in_flight,
         bulk: &mut channel.bulk,
@@ -128,6 +133,9 @@ impl<'a, T: Transport> Turn<'a, T> {
                 has_worked |= self.progress_bulk();
             }
             if self.in_flight.has_frames_to_send() {
+                if self.in_flight.barrier.is_some() {
+                    self.in_flight.check_barrier();
+                }
                 self.send_queues();
             }
             if !(std::mem::take(&mut self.has_offloaded) || self.has_bulk_work() && self.register()) {
@@ -219,8 +227,15 @@ impl<'a, T: Transport> Turn<'a, T> {
     }
 
     fn offload(&mut self) -> Offload<'_, 'a, T> {
+        let keeps_order = self.endpoint.keeps_order;
         let keeps_behind_frames = self.endpoint.active.is_some();
-        Offload { writer: &mut self.writer, bulk: self.bulk, in_flight: self.in_flight, keeps_behind_frames }
+        Offload {
+            writer: &mut self.writer,
+            bulk: self.bulk,
+            in_flight: self.in_flight,
+            keeps_behind_frames,
+            keeps_order,
+        }
     }
 
     #[inline(never)]
@@ -229,6 +244,9 @@ impl<'a, T: Transport> Turn<'a, T> {
         let verdict = self.offload().take_request(id)?;
         self.must_flush |= verdict == Verdict::Offered && is_last;
         self.awaits_answer |= verdict == Verdict::Offered;
+        if verdict == Verdict::Taken && self.endpoint.keeps_order {
+            self.in_flight.raise_barrier(id, false);
+        }
         // In frames, a read or a write would have left at once too.
         self.may_copy |= verdict == Verdict::Taken;
         // An offer may have begun a connection.
@@ -266,6 +284,10 @@ impl<'a, T: Transport> Turn<'a, T> {
                 }
             }
             Control::Abort(refusal) => self.writer.send(Frame::Abort(refusal), Hints::NONE, Span::EMPTY)?,
+            Control::Connection { frame, ref payload } => {
+                self.writer.send(Frame::Connection(frame), Hints::NONE, payload[..].into())?;
+                self.must_flush = true;
+            }
             Control::Bulk(frame) => self.send_bulk(frame, Flags::empty(), Span::EMPTY)?,
             Control::Notice(ref notice) => {
                 self.send_bulk(BulkFrame::Notice, Flags::empty(), notice[..].into())?
@@ -314,7 +336,10 @@ impl<'a, T: Transport> Turn<'a, T> {
                 let is_fenced = request.flags().contains(Flags::FENCE);
                 let fetched_len = fetched_len(request);
                 let (is_on_device, len) = (request.buffer.is_on_device(), request.buffer.len());
-                if is_fenced && self.in_flight.holds_fence() {
+                let is_read = matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. });
+                if is_fenced && self.in_flight.holds_fence()
+                    || self.in_flight.barrier.is_some_and(|barrier| !(barrier.admits_reads && is_read))
+                {
                     break;
                 }
                 if is_on_device || self.may_offload(len) {
@@ -348,10 +373,22 @@ impl<'a, T: Transport> Turn<'a, T> {
                     self.awaits_answer |= expected.data_len().is_some_and(|len| len > MAX_PAYLOAD);
                     self.in_flight.pop_request(Stage::AwaitingResponse);
                     self.in_flight.await_response(id, expected);
+                    if self.endpoint.keeps_order {
+                        self.order_behind_read(id);
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// A target copies what is read only as it has room to send it, by which time a later request could have changed it.
+    #[inline(never)]
+    fn order_behind_read(&mut self, id: OperationId) {
+        let request = &self.in_flight.operations.outgoing(id).request;
+        if matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. }) {
+            self.in_flight.raise_barrier(id, true);
+        }
     }
 
     /// Ends the first request, whose device memory cannot be read.
@@ -403,6 +440,10 @@ impl<'a, T: Transport> Turn<'a, T> {
             RequestKind::Collective(header) => collective::frames::send(writer, request, header, progress)?,
             RequestKind::Active { handler } => active::send(writer, request, handler, progress)?,
             RequestKind::Flush => {}
+            RequestKind::Shutdown(frame) => {
+                writer.send(Frame::Connection(frame), Hints::NONE, Span::EMPTY)?;
+                self.in_flight.queued_shutdowns -= 1;
+            }
         }
         Ok(Sent::Finished)
     }
@@ -489,7 +530,7 @@ fn is_kept_by_receiver(request: &Request, is_started: bool) -> bool {
             !is_started && request.flags().contains(Flags::DATA)
         }
         // At most one active message is queued, and a flush would have to wait behind it.
-        RequestKind::Active { .. } | RequestKind::Flush => false,
+        RequestKind::Active { .. } | RequestKind::Flush | RequestKind::Shutdown(_) => false,
     }
 }
 

@@ -4,6 +4,7 @@ use crate::error::Fault;
 use crate::transport::frame::{SessionEnd, SessionMerge};
 use crate::transport::name::PeerKey;
 
+use super::connection::handshake;
 use super::endpoint::{Endpoint, Scope};
 use super::in_flight::ArrivingKind;
 use super::matching::pattern::Pattern;
@@ -46,6 +47,9 @@ pub(super) fn on_ended(scope: &mut Scope<'_>, end: SessionEnd) {
             }
         }
     }
+    if scope.endpoint.connections.is_hub {
+        return handshake::on_session_ended(scope, peer, &ended.failure);
+    }
     fail_receives_from(scope, key, &mut ended);
     active::on_session_ended(scope.endpoint, peer, key, &channel, &ended.failure);
     if scope.address_of(key).is_some() {
@@ -55,12 +59,12 @@ pub(super) fn on_ended(scope: &mut Scope<'_>, end: SessionEnd) {
 
 /// Whether the operations that a session's end fails would otherwise go unnoticed.
 fn is_worth_a_warning(endpoint: &Endpoint, fault: Fault) -> bool {
-    match &endpoint.active {
-        // The caller gets an event and prints it, unless it is closing. Then only a silent peer still wants the data.
-        Some(_) => endpoint.is_closing && fault == Fault::PeerSilent,
-        // Nobody waits for the operations of two endpoints that both close.
-        None => !(endpoint.is_closing && fault == Fault::PeerClosed),
+    if endpoint.active.is_some() || endpoint.connections.is_hub {
+        // The caller gets an event, unless it is closing. Then only a silent peer still wants the data.
+        return endpoint.is_closing && fault == Fault::PeerSilent;
     }
+    // Nobody waits for the operations of two endpoints that both close.
+    !(endpoint.is_closing && fault == Fault::PeerClosed)
 }
 
 /// Fails the posted receives that name a peer, unless that has only said goodbye.
@@ -86,8 +90,12 @@ pub(super) fn on_merged(scope: &mut Scope<'_>, merge: SessionMerge) {
         scope.endpoint.peers.forget_session(from);
         // Nothing was sent, so all its operations are still queued.
         let mut waiting = scope.channels.remove(from).in_flight.unwrap_or_default();
-        for id in waiting.requests.items {
+        for id in std::mem::take(&mut waiting.requests.items) {
             scope.channels.push_request(into, waiting.operations.remove_outgoing(id));
+        }
+        scope.channels.schedule(into).control.append(&mut waiting.control);
+        for connection in scope.endpoint.connections.iter_mut().filter(|known| known.peer == Some(from)) {
+            connection.peer = Some(into);
         }
     }
     if alias != key && scope.addresses().find(alias).is_some() {
@@ -109,7 +117,7 @@ fn rename_source(scope: &mut Scope<'_>, alias: PeerKey, key: PeerKey) {
             receive::match_or_post(scope, context_index, renamed(pattern), receive);
         }
     }
-    for posted in scope.shared_queues().into_iter().flat_map(|shared| &mut shared.classes) {
+    for posted in scope.shared_queues(0).into_iter().flat_map(|shared| &mut shared.classes) {
         for (pattern, receive) in posted.extract(|_| true) {
             posted.push(renamed(pattern), receive);
         }

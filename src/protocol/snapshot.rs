@@ -9,7 +9,7 @@ use crate::transport::name::PeerKey;
 use super::channel::Channel;
 use super::endpoint::Scope;
 use super::events::Event;
-use super::limits::Throttle;
+use super::limits::{ContextIndex, Throttle};
 use super::matching::message::Envelope;
 use super::matching::pattern::ANY_SOURCE;
 use super::matching::posted::Posted;
@@ -36,7 +36,19 @@ pub(super) fn fill(
             sends.push(listed.sends);
         }
     }
-    receives.extend(scope.all_posted().map(|(_, posted)| list_posted(posted, limit)));
+    let posted: Vec<(ContextIndex, OperationList)> = scope
+        .all_posted()
+        .map(|(context_index, posted)| (context_index, list_posted(posted, limit)))
+        .collect();
+    for (context_index, mut list) in posted {
+        // The receives of a connection name no source, but have only one.
+        if let Some(peer) =
+            scope.endpoint.connections.get(context_index).and_then(|connection| connection.peer)
+        {
+            list.oldest.iter_mut().for_each(|receive| receive.peer = party(directory[peer].key));
+        }
+        receives.push(list);
+    }
     let rounds = scope.endpoint.groups.awaited().map(|address| stat::Operation {
         peer: scope.key_at(address).ok().and_then(party),
         ..stat::Operation::new(Kind::Collective, Wait::Message)
@@ -107,7 +119,7 @@ fn describe_outgoing(outgoing: &Outgoing, when_queued: Wait) -> stat::Operation 
     let kind = match request.kind {
         RequestKind::Collective(_) => Kind::Collective,
         RequestKind::Active { .. } => Kind::Active,
-        RequestKind::Flush => Kind::Flush,
+        RequestKind::Flush | RequestKind::Shutdown(_) => Kind::Flush,
         RequestKind::Message { .. } | RequestKind::Rma { .. } | RequestKind::Atomic(_) => {
             kind_of(request.flags())
         }

@@ -3,7 +3,9 @@
 use crate::transport::frame::{Peer, Violation};
 
 use super::budget::Charge;
+use super::connection::pause;
 use super::endpoint::Scope;
+use super::matching::matcher::ReceiveOptions;
 use super::matching::message::{Body, Envelope, UnexpectedMessage};
 use super::request::Receive;
 
@@ -11,10 +13,14 @@ use super::request::Receive;
 #[inline(always)]
 pub(super) fn take_receive(scope: &mut Scope<'_>, envelope: &Envelope) -> Option<Receive> {
     let resources = &mut *scope.resources;
-    scope.endpoint.matcher.take_receive(envelope, &mut resources.multi_receives).or_else(|| {
-        let shared = resources.shared_receives.get_mut(scope.endpoint.shared_receives?.0)?;
-        shared.take_receive(envelope, &mut resources.multi_receives)
-    })
+    let &mut ReceiveOptions { shared, min_multi_receive, .. } =
+        scope.endpoint.receiving(envelope.context_index);
+    scope.endpoint.matcher.take_receive(envelope, &mut resources.multi_receives, min_multi_receive).or_else(
+        || {
+            let shared = resources.shared_receives.get_mut(shared?.0)?;
+            shared.take_receive(envelope, &mut resources.multi_receives)
+        },
+    )
 }
 
 /// Keeps a message that no receive matches, at the cost of its sender's account.
@@ -32,10 +38,13 @@ pub(super) fn keep(
         .queues(envelope.context_index, envelope.flags)
         .unexpected
         .push(envelope.label, message);
+    pause::hold(scope, envelope.context_index, charge.total());
     scope.endpoint.budget.hold(charge, sender, scope.channels)
 }
 
 /// Call this for each message that was kept, once a receive takes it.
 pub(super) fn release(scope: &mut Scope<'_>, message: &UnexpectedMessage) {
-    scope.endpoint.budget.release(Charge::message(message.heap_bytes()), message.sender(), scope.channels);
+    let charge = Charge::message(message.heap_bytes());
+    pause::release(scope, message.envelope.context_index, charge.total());
+    scope.endpoint.budget.release(charge, message.sender(), scope.channels);
 }

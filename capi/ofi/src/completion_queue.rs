@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use rsfab::api::{self, Completion, Failed, Read, SleepEnd};
+use rsfab::api::{self, Completion, Failed, Poller, Read, SleepEnd};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -18,8 +18,7 @@ use crate::wait::{self, Wait, WaitSource, Waitable};
 /// The engine pushes completions to `entries`, and the calls here copy them out in the queue's format. Each format is a
 /// prefix of `fi_cq_tagged_entry`, so the calls are compiled once for each length, which is `WORDS` words of 8 bytes.
 pub(crate) struct CompletionQueue {
-    /// This is the engine of `domain`, kept here to save a load in every read.
-    engine: Arc<rsfab::api::Domain>,
+    pub(crate) poller: Arc<Poller>,
     pub(crate) entries: Arc<api::CompletionQueue>,
     pub(crate) domain: Handle<Domain>,
     pub(crate) wait: Wait,
@@ -30,8 +29,8 @@ impl FidClass for CompletionQueue {
     type Fid = fid_cq;
     const CLASS: u32 = FI_CLASS_CQ;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -53,7 +52,7 @@ impl CompletionQueue {
         sources: *mut fi_addr_t,
     ) -> Status<usize> {
         if self.entries.waiting() < count || count == 0 {
-            self.engine.poll()?;
+            self.poller.poll()?;
         }
         // SAFETY: passed on from the caller.
         unsafe { self.take::<WORDS>(out, count, sources) }
@@ -128,13 +127,13 @@ pub(crate) unsafe extern "C" fn open(
         }
         // SAFETY: a wait set that is named is open.
         let wait = unsafe { Wait::new(attr.wait_obj, attr.wait_set) }?;
-        let engine = domain.engine.clone();
-        let entries = Arc::new(api::CompletionQueue::new(engine.readers(), wait.signal.clone()));
+        let poller = Arc::new(Poller::new(&domain.engine));
+        let entries = Arc::new(api::CompletionQueue::new(domain.readers, wait.signal.clone()));
         wait.attach(Waitable {
-            engine: Some(engine.clone()),
+            poller: Some(poller.clone()),
             source: WaitSource::Completions(entries.clone()),
         });
-        let queue = CompletionQueue { engine, entries, domain, wait, error_data: ErrorData::default() };
+        let queue = CompletionQueue { poller, entries, domain, wait, error_data: ErrorData::default() };
         // SAFETY: `out` is writable.
         unsafe {
             publish(queue, fid_cq { fid: new_fid::<CompletionQueue>(context), ops: table_pointer(ops) }, out)
@@ -186,7 +185,7 @@ unsafe extern "C" fn read_from_blocking<const WORDS: usize>(
         let queue = body::<CompletionQueue>(cq);
         let is_interrupted = queue.entries.interruption();
         // A threshold is a hint by which a provider may wait longer, so it is not read.
-        let outcome = queue.engine.wait(&queue.wait.signal, wait::timeout(timeout), |sleep_end| {
+        let outcome = queue.poller.wait(&queue.wait.signal, wait::timeout(timeout), |sleep_end| {
             let taken = queue.take::<WORDS>(out, count, sources);
             (taken != Err(AGAIN) || sleep_end == SleepEnd::Interrupted || is_interrupted()).then_some(taken)
         })?;
@@ -208,7 +207,7 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
             (*out).err = code;
             (*out).prov_errno = code;
             let detail = match sender {
-                Some(name) => ErrorDetail::SenderName(naming::bytes_of(&name)),
+                Some(name) => ErrorDetail::Bytes(naming::bytes_of(&name)),
                 None => ErrorDetail::Text(&failure.text),
             };
             let fields =

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use rsfab::api::{CounterChange, CounterUpdate, Outcome};
+use rsfab::api::{CounterChange, CounterUpdate, Outcome, Poller};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -18,6 +18,7 @@ use crate::wait::{self, SeenCounts, Wait, WaitSource, Waitable};
 pub(crate) struct Counter {
     pub(crate) domain: Handle<Domain>,
     pub(crate) counts: Arc<rsfab::api::Counter>,
+    pub(crate) poller: Arc<Poller>,
     pub(crate) wait: Wait,
     /// These are the values that the application last read, for which `wait` need not wake it.
     seen: Arc<SeenCounts>,
@@ -33,7 +34,7 @@ impl Counter {
     #[inline(always)]
     fn read(&self, outcome: Outcome) -> u64 {
         // `fi_cntr_read` cannot return an error. The next call that can will meet it again.
-        _ = self.domain.engine.poll();
+        _ = self.poller.poll();
         let count = match outcome {
             Outcome::Success => self.counts.successes(),
             Outcome::Failure => self.counts.failures(),
@@ -47,8 +48,8 @@ impl FidClass for Counter {
     type Fid = fid_cntr;
     const CLASS: u32 = FI_CLASS_CNTR;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     fn close(&self) -> Status {
@@ -80,9 +81,11 @@ pub(crate) unsafe extern "C" fn open(
         }
         let wait = Wait::new(attr.wait_obj, attr.wait_set)?;
         let counts = Arc::new(rsfab::api::Counter::new(wait.signal.clone()));
-        let counter = Counter { domain: clone_handle(domain), counts, wait, seen: Arc::default() };
+        let domain = clone_handle::<Domain>(domain);
+        let poller = Arc::new(Poller::new(&domain.engine));
+        let counter = Counter { domain, counts, poller, wait, seen: Arc::default() };
         let source = counter.wait_source(counter.seen.clone());
-        counter.wait.attach(Waitable { engine: Some(counter.domain.engine.clone()), source });
+        counter.wait.attach(Waitable { poller: Some(counter.poller.clone()), source });
         publish(counter, fid_cntr { fid: new_fid::<Counter>(context), ops: table_pointer(&OPS) }, out)
     })
 }
@@ -124,7 +127,7 @@ unsafe fn update(counter: *mut fid_cntr, outcome: Outcome, change: CounterChange
         // SAFETY: passed on from the caller.
         let counter = unsafe { body::<Counter>(counter) };
         // It is a control call, because a counter is how one thread wakes another at any threading level.
-        Ok(counter.domain.engine.update_counter(CounterUpdate {
+        Ok(counter.poller.update_counter(CounterUpdate {
             counter: counter.counts.clone(),
             outcome,
             change,
@@ -135,9 +138,9 @@ unsafe fn update(counter: *mut fid_cntr, outcome: Outcome, change: CounterChange
 unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     guard(|| {
         // SAFETY: the handle is open.
-        let Counter { domain, counts, wait, .. } = unsafe { body::<Counter>(counter) };
+        let Counter { poller, counts, wait, .. } = unsafe { body::<Counter>(counter) };
         let failures = counts.failures();
-        let outcome = domain.engine.wait(&wait.signal, wait::timeout(timeout), |_| {
+        let outcome = poller.wait(&wait.signal, wait::timeout(timeout), |_| {
             if counts.successes() >= threshold {
                 Some(Ok(()))
             } else if counts.failures() != failures {

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-use rsfab::api::{ProgressModel, Serialized};
+use rsfab::api::{DomainOptions, ProgressModel, Readers};
 
 use crate::abi::*;
 use crate::device_memory::DeviceMemory;
@@ -15,10 +15,12 @@ use crate::object::*;
 use crate::status::*;
 use crate::{address_vector, completion_queue, counter, poll_set, provider, region};
 
-/// The object behind a `fid_domain`: one engine, and the attributes that the objects opened from it inherit.
+/// The object behind a `fid_domain`: the engine's domain, and the attributes that the objects opened from it inherit.
 pub(crate) struct Domain {
     pub(crate) engine: Arc<rsfab::api::Domain>,
     pub(crate) fabric: Handle<Fabric>,
+    /// So many threads may read one of its completion queues at once.
+    pub(crate) readers: Readers,
     pub(crate) mr_mode: c_int,
     pub(crate) device_memory: DeviceMemory,
     pub(crate) address_format: u32,
@@ -45,8 +47,12 @@ impl FidClass for Domain {
     type Fid = fid_domain;
     const CLASS: u32 = FI_CLASS_DOMAIN;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.engine.is_in_own_process()
+    }
+
+    fn close(&self) -> Status {
+        Ok(self.engine.close()?)
     }
 
     fn bind(&self, other: AnyHandle, flags: u64) -> Status {
@@ -91,9 +97,7 @@ pub(crate) unsafe extern "C" fn open(
         // SAFETY: the info is null or valid.
         let Attributes { info, domain: attr, domain_key, .. } =
             unsafe { Attributes::read(required(info, "info")?) };
-        // SAFETY: `FI_THREAD_DOMAIN` obliges the application to serialise its calls. The engine does not rely on that
-        // for control calls.
-        let serialized = (attr.threading == FI_THREAD_DOMAIN).then(|| unsafe { Serialized::promise() });
+        let readers = if attr.threading == FI_THREAD_DOMAIN { Readers::One } else { Readers::Many };
         let model = if attr.data_progress() == FI_PROGRESS_AUTO {
             ProgressModel::Automatic
         } else {
@@ -101,7 +105,9 @@ pub(crate) unsafe extern "C" fn open(
         };
         let settings = provider::settings()?;
         let device_memory = DeviceMemory::new(&settings, info.caps, attr.mr_mode)?;
-        let engine = rsfab::api::Domain::open(settings, serialized, model)?;
+        // A trigger fires at once only in the shard whose operation has reached its threshold.
+        let may_spread = info.caps & FI_TRIGGER == 0;
+        let engine = rsfab::api::Domain::open(settings, DomainOptions { model, may_spread })?;
         let fid = fid_domain {
             fid: new_fid::<Domain>(context),
             ops: table_pointer(&OPS),
@@ -110,6 +116,7 @@ pub(crate) unsafe extern "C" fn open(
         let domain = Domain {
             engine,
             fabric,
+            readers,
             mr_mode: attr.mr_mode,
             device_memory,
             address_format: info.addr_format,

@@ -27,8 +27,9 @@ impl Default for ErrorData {
 pub(crate) enum ErrorDetail<'a> {
     /// The cause is given with a closing NUL, for `fi_cq_strerror` or `fi_eq_strerror` to return.
     Text(&'a str),
-    /// Under `FI_SOURCE_ERR` this is the name of a sender that is not in the address vector.
-    SenderName(Vec<u8>),
+    /// Under `FI_SOURCE_ERR` this is the name of a sender that is not in the address vector, and with
+    /// `FI_ECONNREFUSED` the private data of a rejection.
+    Bytes(Vec<u8>),
 }
 
 /// Where `err_data` and `err_data_size` are in the application's error entry.
@@ -66,7 +67,7 @@ impl ErrorData {
             let target = if is_callers { *data } else { own };
             let room = if is_callers { *size } else { ERROR_TEXT_LIMIT };
             let len = match detail {
-                ErrorDetail::SenderName(name) => copy_out(&name, target, room),
+                ErrorDetail::Bytes(bytes) => copy_out(&bytes, target, room),
                 ErrorDetail::Text(_) if has_no_error_data(code) => 0,
                 ErrorDetail::Text(text) => copy_text_out(text.as_bytes(), target.cast(), room),
             };
@@ -88,7 +89,9 @@ pub(crate) unsafe extern "C" fn explain<Fid>(
 ) -> *const c_char {
     // SAFETY: the data is null or ours, and `out` is null or has that room.
     catch_panic(c"internal error".as_ptr(), || unsafe {
-        let is_text = !data.is_null() && code != FI_EADDRNOTAVAIL && !has_no_error_data(code);
+        let is_text = !data.is_null()
+            && !matches!(code, FI_EADDRNOTAVAIL | FI_ECONNREFUSED)
+            && !has_no_error_data(code);
         let text = if is_text { data.cast() } else { libc::strerror(code).cast_const() };
         let copied = copy_text_out(std::ffi::CStr::from_ptr(text).to_bytes(), out, room);
         if copied > 0 { out.cast_const() } else { text }

@@ -3,11 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use crate::abi::*;
+use crate::connection::passive;
 use crate::object::*;
 use crate::status::*;
 use crate::{domain, event_queue, provider, wait, wait_set};
 
-/// The object behind a `fid_fabric`, from which domains, event queues and wait sets are opened.
+/// The object behind a `fid_fabric`, from which domains, passive endpoints, event queues and wait sets are opened.
 pub(crate) struct Fabric {
     /// The application was written for this API version, which decides what fields its structures have.
     pub(crate) api: u32,
@@ -17,13 +18,13 @@ impl FidClass for Fabric {
     type Fid = fid_fabric;
     const CLASS: u32 = FI_CLASS_FABRIC;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        None
+    fn is_in_own_process(&self) -> bool {
+        true
     }
 }
 
 static OPS: fi_ops_fabric = table!(fi_ops_fabric {
-    domain: domain::open, passive_ep: unsupported4, eq_open: event_queue::open, wait_open: wait_set::open,
+    domain: domain::open, passive_ep: passive::open, eq_open: event_queue::open, wait_open: wait_set::open,
     trywait: wait::try_wait
 } up to trywait);
 

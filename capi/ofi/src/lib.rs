@@ -12,6 +12,7 @@
 mod abi;
 mod address_vector;
 mod completion_queue;
+mod connection;
 mod counter;
 mod device_memory;
 mod domain;

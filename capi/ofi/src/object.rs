@@ -26,8 +26,8 @@ pub(crate) trait FidClass: Sized + Send + Sync + 'static {
         close: close::<Self>, bind: bind::<Self>, control: control::<Self>, ops_open: open_ops
     } up to ops_open);
 
-    /// Returns the engine's domain, if this object belongs to one.
-    fn engine(&self) -> Option<&rsfab::api::Domain>;
+    /// Returns false in a forked child, if the object has peers that the child must not reach.
+    fn is_in_own_process(&self) -> bool;
 
     /// Releases what the engine holds for the object. It is called once nothing else depends on the object.
     fn close(&self) -> Status {
@@ -155,7 +155,7 @@ unsafe extern "C" fn close<T: FidClass>(fid: *mut fid) -> c_int {
         // SAFETY: this table belongs to objects of this class.
         let object = ManuallyDrop::new(unsafe { Arc::from_raw(fid.cast::<Object<T>>()) });
         // A forked child's exit handlers may close what it inherited, which must not reach the parent's peers.
-        if object.engine().is_some_and(|engine| !engine.is_in_own_process()) {
+        if !object.is_in_own_process() {
             return Ok(());
         }
         if Arc::strong_count(&object) > 1 {

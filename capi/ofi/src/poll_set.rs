@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use rsfab::api::locked;
+use rsfab::api::{Poller, locked};
 
 use crate::abi::*;
 use crate::completion_queue::CompletionQueue;
@@ -24,6 +24,7 @@ struct Member {
 /// The object behind a `fid_poll`. `fi_poll` polls the domain once, and lists the members that have something to read.
 pub(crate) struct PollSet {
     domain: Handle<Domain>,
+    poller: Poller,
     members: Mutex<Vec<Member>>,
 }
 
@@ -31,8 +32,8 @@ impl FidClass for PollSet {
     type Fid = fid_poll;
     const CLASS: u32 = FI_CLASS_POLL;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     fn close(&self) -> Status {
@@ -56,7 +57,8 @@ pub(crate) unsafe extern "C" fn open(
     let fid = fid_poll { fid: new_fid::<PollSet>(std::ptr::null_mut()), ops: table_pointer(&OPS) };
     // SAFETY: the domain is open and `out` writable.
     guard(|| unsafe {
-        publish(PollSet { domain: clone_handle(domain), members: Mutex::default() }, fid, out)
+        let domain = clone_handle::<Domain>(domain);
+        publish(PollSet { poller: Poller::new(&domain.engine), domain, members: Mutex::default() }, fid, out)
     })
 }
 
@@ -66,15 +68,23 @@ unsafe extern "C" fn add(set: *mut fid_poll, fid: *mut fid, _flags: u64) -> c_in
         let set = unsafe { body::<PollSet>(set) };
         // SAFETY: so is the new member.
         let other = unsafe { AnyHandle::new(fid) };
-        let member = |domain: &Handle<Domain>, source, handle: Arc<dyn Any + Send + Sync>| {
-            let waitable = Waitable { engine: None, source };
+        let member = |domain: &Handle<Domain>,
+                      poller: &Arc<Poller>,
+                      source,
+                      handle: Arc<dyn Any + Send + Sync>| {
+            let waitable = Waitable { poller: Some(poller.clone()), source };
             Arc::ptr_eq(domain, &set.domain).then_some(Member { fid: fid.addr(), _handle: handle, waitable })
         };
         let queue = other.get::<CompletionQueue>().and_then(|queue| {
-            member(&queue.domain, WaitSource::Completions(queue.entries.clone()), queue.clone())
+            member(
+                &queue.domain,
+                &queue.poller,
+                WaitSource::Completions(queue.entries.clone()),
+                queue.clone(),
+            )
         });
         let counter = other.get::<Counter>().and_then(|counter| {
-            member(&counter.domain, counter.wait_source(Arc::default()), counter.clone())
+            member(&counter.domain, &counter.poller, counter.wait_source(Arc::default()), counter.clone())
         });
         let member = queue
             .or(counter)
@@ -96,8 +106,15 @@ unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, room: 
     // SAFETY: the handle is open, each member is, and there is that room.
     guard_count(|| unsafe {
         let set = body::<PollSet>(set);
-        set.domain.engine.poll()?;
         let members = set.members();
+        if set.domain.engine.has_one_shard() {
+            set.poller.poll()?;
+        } else {
+            members
+                .iter()
+                .flat_map(|member| &member.waitable.poller)
+                .try_for_each(|poller| poller.poll().map(drop))?;
+        }
         let ready = members.iter().filter(|member| member.waitable.check_ready()).take(room.max(0) as usize);
         let mut count = 0;
         for member in ready {

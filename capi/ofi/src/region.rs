@@ -54,8 +54,8 @@ impl FidClass for Region {
     type Fid = fid_mr;
     const CLASS: u32 = FI_CLASS_MR;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     fn close(&self) -> Status {
@@ -78,7 +78,8 @@ impl FidClass for Region {
         }
         self.counter.set(counter.clone()).map_err(|_| INVALID.because("the region has a counter already"))?;
         let Some(key) = self.key else { return Ok(()) };
-        Ok(self.domain.engine.bind_region_counter(key, counter.counts.clone())?)
+        counter.poller.admit_all(&counter.counts)?;
+        Ok(self.domain.engine.bind_region_counter(key, &counter.counts)?)
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {

@@ -39,6 +39,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         match &error {
             Error::Again => AGAIN,
+            Error::NotConnected => Self(FI_ENOTCONN).because(error),
             Error::KeyInUse(_) => Self(FI_ENOKEY as c_int),
             Error::Invalid(_) => INVALID.because(error),
             Error::Unsupported(_) => Self(FI_EOPNOTSUPP).because(error),
@@ -56,7 +57,7 @@ impl From<Fault> for Errno {
             Fault::NoMessage => FI_ENOMSG,
             Fault::UnknownKey => FI_ENOKEY as c_int,
             Fault::AccessDenied => FI_EACCES,
-            Fault::Unreachable => FI_EHOSTUNREACH,
+            Fault::Unreachable | Fault::Refused => FI_EHOSTUNREACH,
             Fault::PeerDied => FI_ECONNRESET,
             Fault::PeerClosed => FI_ESHUTDOWN,
             Fault::PeerSilent => FI_ETIMEDOUT,
@@ -119,6 +120,7 @@ unsupported! {
     unsupported3(A, B, C) -> c_int;
     unsupported4(A, B, C, D) -> c_int;
     unsupported5(A, B, C, D, E) -> c_int;
+    unsupported_transfer1(A) -> isize;
     unsupported_transfer2(A, B) -> isize;
     unsupported_transfer10(A, B, C, D, E, F, G, H, I, J) -> isize;
     unsupported_transfer11(A, B, C, D, E, F, G, H, I, J, K) -> isize;

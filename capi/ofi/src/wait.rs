@@ -59,12 +59,24 @@ pub(crate) enum WaitSource {
 /// A queue or a counter as a wait object, a wait set or a poll set sees it.
 #[derive(Clone)]
 pub(crate) struct Waitable {
-    /// This domain must be told before the application sleeps, so that its helper thread takes over progress.
-    pub(crate) engine: Option<Arc<rsfab::api::Domain>>,
+    /// This must be told before the application sleeps, so that the helper thread takes over progress. An event queue
+    /// has several of another kind.
+    pub(crate) poller: Option<Arc<api::Poller>>,
     pub(crate) source: WaitSource,
 }
 
 impl Waitable {
+    /// Hands progress to the helper thread, by `prepare` if there is a poller. Returns whether the caller may sleep.
+    pub(crate) fn prepare_sleep(
+        &self,
+        prepare: impl FnOnce(&api::Poller) -> rsfab::error::Result<bool>,
+    ) -> Status<bool> {
+        if let WaitSource::Events(events) = &self.source {
+            events.step_aside();
+        }
+        Ok(self.poller.as_deref().map_or(Ok(true), prepare)?)
+    }
+
     /// Returns whether there is something to read. Each change of a counter is reported only once.
     pub(crate) fn check_ready(&self) -> bool {
         match &self.source {
@@ -126,8 +138,7 @@ impl Wait {
             return Ok(set.prepare_sleep()? == Readiness::Idle);
         }
         let Some(waitable) = self.waitable.get() else { return Ok(true) };
-        let is_idle =
-            waitable.engine.as_ref().map_or(Ok(true), |engine| engine.prepare_sleep(&self.signal))?;
+        let is_idle = waitable.prepare_sleep(|poller| poller.prepare_sleep(&self.signal))?;
         Ok(!waitable.check_ready() && is_idle)
     }
 

@@ -26,8 +26,8 @@ impl FidClass for WaitSet {
     type Fid = fid_wait;
     const CLASS: u32 = FI_CLASS_WAIT;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        None
+    fn is_in_own_process(&self) -> bool {
+        true
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Status {
@@ -55,8 +55,9 @@ impl WaitSet {
     pub(crate) fn prepare_sleep(&self) -> Status<Readiness> {
         let members = self.open_members();
         let mut is_idle = true;
-        for engine in members.iter().filter_map(|waitable| waitable.engine.as_ref()) {
-            is_idle &= engine.prepare_sleep_from_any_thread(&self.wait.signal)?;
+        for member in &members {
+            is_idle &=
+                member.prepare_sleep(|poller| poller.prepare_sleep_from_any_thread(&self.wait.signal))?;
         }
         // Every member is checked, so that this one call reports the changes of all counters.
         let ready_members = members.iter().filter(|waitable| waitable.check_ready()).count();

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 use hashbrown::HashMap;
-use rsfab::api::{PeerKey, Port, Serialized, locked};
+use rsfab::api::{PeerKey, Port, locked};
 use rsfab::error::{Result, catch_panic};
 use rsfab::settings::Paths;
 
@@ -89,9 +89,8 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<Status>) -> Status {
 
 impl Interface {
     pub(crate) fn new(device: &Device, domain: &MemoryDomain, ucp: Option<UcpInterface>) -> Result<Self> {
-        // SAFETY: a worker whose calls may overlap is refused, and every entry point keeps callbacks out of the port.
-        let serialized = unsafe { Serialized::promise() };
-        let (port, description) = Port::open(device.settings(domain.settings), &domain.registry, serialized)?;
+        // A worker whose calls may overlap is refused, and every entry point keeps callbacks out of the port.
+        let (port, description) = Port::open(device.settings(domain.settings), &domain.registry)?;
         let address = Address {
             name: description.name,
             has_memory: domain.settings.paths.contains(Paths::SHM),

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use rsfab::api::{
-    self, Address, AddressVector, Buffer, Completion, CompletionInfo, CompletionQueue, Domain,
-    EndpointOptions, Filter, Flags, Name, ProgressModel, Read, Readers, Receive, Request, Side,
+    self, Address, AddressOptions, AddressVector, Buffer, Completion, CompletionInfo, CompletionQueue,
+    Domain, DomainOptions, EndpointOptions, Filter, Flags, Name, Poller, ProgressModel, Read, Readers,
+    Receive, Request, Side,
 };
 use rsfab::settings::{Paths, Settings};
 
@@ -15,7 +16,7 @@ use rsfab::settings::{Paths, Settings};
 ///
 /// It stays open until the process ends, because closing would wait for peers that cannot be reached.
 pub(crate) struct Endpoint {
-    domain: ManuallyDrop<Arc<Domain>>,
+    poller: ManuallyDrop<Poller>,
     engine: api::Endpoint,
     addresses: AddressVector,
     pub name: Name,
@@ -57,15 +58,16 @@ impl Endpoint {
     }
 
     pub(crate) fn open(settings: Settings) -> Result<Self> {
-        let domain = ManuallyDrop::new(Domain::open(Arc::new(settings), None, ProgressModel::Manual)?);
-        let engine = api::Endpoint::open(&domain, EndpointOptions::default())?;
-        let receive_context_bits = 0;
-        let addresses = AddressVector::open(&domain, receive_context_bits)?;
+        let options = DomainOptions { model: ProgressModel::Manual, may_spread: false };
+        let domain = Domain::open(Arc::new(settings), options)?;
+        let poller = ManuallyDrop::new(Poller::new(&domain));
+        let engine = api::Endpoint::open(&domain, EndpointOptions::default(), None)?;
+        let addresses = AddressVector::open(&domain, AddressOptions::default())?;
         let queue = Arc::new(CompletionQueue::new(Readers::One, Arc::default()));
         engine.bind_address_vector(&addresses, None)?;
-        engine.bind_queue(Side::Transmit, &queue)?;
-        engine.bind_queue(Side::Receive, &queue)?;
-        Ok(Self { name: engine.name()?, domain, engine, addresses, queue, connections: 0 })
+        engine.bind_queue(Side::Transmit, &queue, &poller)?;
+        engine.bind_queue(Side::Receive, &queue, &poller)?;
+        Ok(Self { name: engine.name()?, poller, engine, addresses, queue, connections: 0 })
     }
 
     /// Starts an exchange with `peer`, in which a wait fails once nothing has completed for `timeout`.
@@ -148,9 +150,9 @@ impl PeerConnection<'_> {
 
     /// Blocks until one operation of this connection completes, and records it.
     fn wait_for_completion(&mut self) -> Result<()> {
-        let Endpoint { domain, queue, connections, .. } = &*self.endpoint;
+        let Endpoint { poller, queue, connections, .. } = &*self.endpoint;
         let is_own = |completion: &Completion| completion.context >> 32 == *connections;
-        let outcome = domain.wait(&queue.signal, Some(self.timeout), |_| {
+        let outcome = poller.wait(&queue.signal, Some(self.timeout), |_| {
             let mut read = None;
             match queue.read(1, |_, completion| read = Some(completion)) {
                 Read::FailureNext => {

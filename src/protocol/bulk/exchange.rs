@@ -200,7 +200,7 @@ pub(crate) fn on_frame(
 
         (BulkFrame::Rma { transfer, direction, header }, _) => {
             state.lender.on_rma(transfer, direction, header)?;
-            if scope.endpoint.admit(direction.access()).is_err() {
+            if scope.endpoint.admit(direction.access(), header.context_index).is_err() {
                 // The initiator gets the reason by asking again in frames.
                 state.lender.decline(transfer, in_flight);
             }

@@ -7,7 +7,7 @@ use crate::bulk::{Direction, Part, Registration, Usage};
 use crate::completion::Flags;
 use crate::protocol::frame::{Frame, Hints, RemoteAddress};
 use crate::protocol::in_flight::InFlight;
-use crate::protocol::limits::INJECT_LIMIT;
+use crate::protocol::limits::{INJECT_LIMIT, LONGEST_BULK_RMA};
 use crate::protocol::operations::{OperationId, Stage};
 use crate::protocol::request::RequestKind;
 use crate::protocol::rma;
@@ -42,6 +42,9 @@ pub(crate) struct Offload<'a, 'b, T> {
     pub in_flight: &'a mut InFlight,
     /// The endpoint's fences do not wait for what has left in frames, so nothing may pass that by a region's key.
     pub keeps_behind_frames: bool,
+    /// All later requests wait for a read or a write that the bulk layer takes, so that pays only for a long one. None may
+    /// pass earlier frames by a region's key.
+    pub keeps_order: bool,
 }
 
 impl<T: Transport> Offload<'_, '_, T> {
@@ -74,7 +77,10 @@ impl<T: Transport> Offload<'_, '_, T> {
                 let waits = self.bulk.as_ref().is_some_and(|state| state.mover.writes.holds_back(range));
                 if waits { Verdict::Waits } else { Verdict::InFrames }
             }
-            RequestKind::Collective(_) | RequestKind::Active { .. } | RequestKind::Flush => Verdict::InFrames,
+            RequestKind::Collective(_)
+            | RequestKind::Active { .. }
+            | RequestKind::Flush
+            | RequestKind::Shutdown(_) => Verdict::InFrames,
         })
     }
 
@@ -143,11 +149,12 @@ impl<T: Transport> Offload<'_, '_, T> {
         let len = header.len as usize;
         // An inject must outlast a close, which the bulk layer does not.
         let is_allowed = outgoing.restarts < MOST_RESTARTS
-            && request.context_index == 0
+            && header.len <= LONGEST_BULK_RMA
             && !request.buffer.is_owned()
             && !request.flags().contains(Flags::INJECT);
         let state = self.bulk.as_deref();
-        let is_behind_frames = self.keeps_behind_frames && !self.in_flight.awaiting_response.items.is_empty();
+        let is_behind_frames = self.keeps_order
+            || self.keeps_behind_frames && !self.in_flight.awaiting_response.items.is_empty();
         // What goes by a region's key must be able to bounce, which device memory cannot.
         let memory = state
             .filter(|_| is_allowed && !is_behind_frames && !request.buffer.is_on_device())
@@ -155,6 +162,7 @@ impl<T: Transport> Offload<'_, '_, T> {
         let is_worthwhile = |thresholds: BulkThresholds| {
             len >= thresholds.single_use
                 || len >= thresholds.kept
+                    && !self.keeps_order
                     && state.is_none_or(|state| !state.was_rma_declined)
                     && self.writer.transport.may_keep_registered(&request.buffer)
         };

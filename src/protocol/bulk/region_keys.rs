@@ -60,6 +60,11 @@ impl RegionKeys {
         matches!(self.exported.get(&key), Some(Some(_)))
     }
 
+    /// Whether the peer has been given any key, or is about to be.
+    pub(crate) fn has_exports(&self) -> bool {
+        !self.exported.is_empty()
+    }
+
     pub(crate) fn has_pending_exports(&self) -> bool {
         !self.pending.is_empty()
     }

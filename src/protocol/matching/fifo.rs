@@ -39,7 +39,7 @@ impl<T> Fifo<T> {
     pub(super) fn push(&mut self, item: T) {
         let len = self.len();
         if len == self.items.len() {
-            let items = (0..(2 * len).max(8)).map(|_| self.pop()).collect();
+            let items = (0..(2 * len).max(2)).map(|_| self.pop()).collect();
             *self = Self { items, first: 0, end: len };
         }
         self.push_if_room(|| item);

@@ -3,7 +3,7 @@
 use crate::completion::{Completion, Flags, NO_ADDRESS};
 use crate::error::Failure;
 use crate::protocol::frame::MessageHeader;
-use crate::protocol::limits::INLINE_PAYLOAD;
+use crate::protocol::limits::{ContextIndex, INLINE_PAYLOAD};
 use crate::protocol::request::Receive;
 use crate::sys::span::{Span, SpanMut};
 use crate::transport::frame::Peer;
@@ -20,7 +20,7 @@ pub(crate) struct Envelope {
     /// These are the flags that its completion shows.
     pub flags: Flags,
     /// The receive context that it is for.
-    pub context_index: u8,
+    pub context_index: ContextIndex,
 }
 
 impl Envelope {

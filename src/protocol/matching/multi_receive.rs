@@ -23,6 +23,13 @@ impl MultiReceives {
         }
     }
 
+    /// Counts one more user of a receive's buffer.
+    pub(crate) fn share(&mut self, receive: &Receive) {
+        if receive.is_multi_receive() {
+            self.users[receive.multi_receive_index as usize] += 1;
+        }
+    }
+
     /// Cuts room for a message off a multi-receive buffer, which then stays posted. Returns `None` if the message uses
     /// the receive up, as it does any other kind, or a buffer that it leaves with less than `min_room`.
     pub(crate) fn split_off(
@@ -38,7 +45,7 @@ impl MultiReceives {
         if room_left < min_room.max(1) as u64 {
             return None;
         }
-        self.users[receive.multi_receive_index as usize] += 1;
+        self.share(receive);
         Some(Receive { buffer: receive.buffer.split_front(envelope.len as usize), ..*receive })
     }
 

@@ -122,6 +122,11 @@ impl<T> Unexpected<T> {
         }
     }
 
+    /// Returns the messages in no particular order.
+    pub(crate) fn into_messages(self) -> impl Iterator<Item = T> {
+        self.nodes.into_iter().map(|(_, node)| node.message)
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.nodes.len()
     }

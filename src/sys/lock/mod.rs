@@ -32,18 +32,6 @@ impl From<LockError> for Error {
     }
 }
 
-/// The promise that the application's calls never overlap. The lock does not rely on it.
-#[derive(Debug)]
-pub struct Serialized(());
-
-impl Serialized {
-    /// # Safety
-    /// The caller keeps that promise for the lock that this is given to.
-    pub unsafe fn promise() -> Self {
-        Self(())
-    }
-}
-
 /// A mutex that is biased to the thread which uses it, while only one does.
 ///
 /// Any thread may call any method. Each runs a closure on the value, and a panic in one poisons the lock for good. It
@@ -53,7 +41,6 @@ impl Serialized {
 /// ends the bias, for one `membarrier`. All then take the mutex, until one has made [`bias::CALLS_TO_EARN_BIAS`] data
 /// calls in a row.
 pub(crate) struct Lock<T> {
-    is_serialized: bool,
     bias: Bias,
     value: UnsafeCell<T>,
 }
@@ -79,14 +66,8 @@ impl Drop for Unwinding<'_> {
 }
 
 impl<T> Lock<T> {
-    pub(crate) fn new(value: T, serialized: Option<Serialized>) -> Self {
-        Self { is_serialized: serialized.is_some(), bias: Bias::to_caller(), value: UnsafeCell::new(value) }
-    }
-
-    /// Returns whether the lock was given a [`Serialized`].
-    #[inline(always)]
-    pub(crate) fn is_biased(&self) -> bool {
-        self.is_serialized
+    pub(crate) fn new(value: T) -> Self {
+        Self { bias: Bias::to_caller(), value: UnsafeCell::new(value) }
     }
 
     /// Whether the lock is biased to this thread, even if it needs a fence or has a visitor. That can end at any time.

@@ -9,7 +9,7 @@ use super::*;
 
 /// Makes a lock that this thread has entered. It keeps its fence only where `membarrier` is refused.
 fn owned<T>(value: T) -> Lock<T> {
-    let lock = Lock::new(value, None);
+    let lock = Lock::new(value);
     if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() {
         lock.drop_fence();
     }
@@ -49,7 +49,7 @@ fn a_panic_poisons_every_way_in() {
 
 #[test]
 fn the_first_data_call_takes_the_bias_from_the_maker() {
-    let lock = Lock::new((), None);
+    let lock = Lock::new(());
     lock.visit(|()| ()).unwrap();
     assert!(lock.is_owned_by_caller());
     assert!(elsewhere(|| !lock.is_owned_by_caller() && owns_after(&lock, 1)));
@@ -82,7 +82,7 @@ fn a_nested_call_is_refused() {
         assert_eq!(lock.enter_at_once(|()| ()), None);
         assert_eq!([lock.try_adopt(|()| ()), lock.try_visit(|()| ())], [Err(LockError::Busy); 2]);
     };
-    for lock in [Lock::new((), None), owned(()), unbiased()] {
+    for lock in [Lock::new(()), owned(()), unbiased()] {
         lock.visit(|()| assert_refuses(&lock)).unwrap();
         lock.enter(|()| assert_refuses(&lock)).unwrap();
     }

@@ -13,6 +13,14 @@ use crate::naming::{self, NameEntry, SOCKET_FORMATS};
 use crate::object::*;
 use crate::status::*;
 
+type Text = *const c_char;
+pub(super) type Names =
+    unsafe extern "C" fn(*mut fid_av, *const c_void, usize, *mut fi_addr_t, u64, *mut c_void) -> c_int;
+pub(super) type Service =
+    unsafe extern "C" fn(*mut fid_av, Text, Text, *mut fi_addr_t, u64, *mut c_void) -> c_int;
+pub(super) type Symmetric =
+    unsafe extern "C" fn(*mut fid_av, Text, usize, Text, usize, *mut fi_addr_t, u64, *mut c_void) -> c_int;
+
 pub(super) unsafe extern "C" fn names(
     av: *mut fid_av,
     names: *const c_void,
@@ -115,9 +123,16 @@ unsafe fn insert(
 ) -> Status<usize> {
     // SAFETY: passed on from the caller.
     let av = unsafe { body::<AddressVector>(fid) };
-    if flags & !(FI_MORE | FI_SYNC_ERR) != 0 {
+    if flags & !(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID) != 0 {
         return Err(BAD_FLAGS);
     }
+    let has_user_ids = flags & FI_AV_USER_ID != 0;
+    if has_user_ids && (av.shows_only_user_ids || addresses.is_null()) {
+        return Err(INVALID.because(
+            "an insertion with FI_AV_USER_ID needs the ids, and an address vector that was opened without that flag",
+        ));
+    }
+    let mut user_ids = Vec::new();
     let events = av.events.get().map(|queue| &queue.events).filter(|_| av.is_asynchronous);
     if av.is_asynchronous && events.is_none() {
         return Err(
@@ -132,6 +147,9 @@ unsafe fn insert(
         // SAFETY: each array that is given has a place for each name.
         unsafe {
             let address = name.as_ref().ok().and_then(|_| new_addresses.next());
+            if let Some(address) = address.filter(|_| has_user_ids) {
+                user_ids.push((address, addresses.add(position).read_unaligned()));
+            }
             if !addresses.is_null() {
                 addresses.add(position).write_unaligned(address.unwrap_or(NO_ADDRESS));
             }
@@ -139,6 +157,9 @@ unsafe fn insert(
                 context.cast::<c_int>().add(position).write(if name.is_ok() { 0 } else { FI_EINVAL });
             }
         }
+    }
+    if has_user_ids {
+        av.table.set_user_ids(&user_ids)?;
     }
     let mut refused =
         names.iter().enumerate().filter_map(|(position, name)| Some((position, name.as_ref().err()?)));

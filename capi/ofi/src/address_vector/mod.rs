@@ -5,9 +5,10 @@ mod journal;
 mod set;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::offset_of;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use rsfab::api::{Address, AddressChange, AddressChanges, locked};
+use rsfab::api::{Address, AddressChange, AddressChanges, AddressOptions, locked};
 use rsfab::error::Error;
 
 use crate::abi::*;
@@ -34,6 +35,8 @@ pub(crate) struct AddressVector {
     /// `map_addr` points here. It holds the address of each entry, in the order of insertion.
     _mapped: Box<[Address]>,
     is_read_only: bool,
+    /// The vector was opened with `FI_AV_USER_ID`, so ids are set by a call of their own and not by insertions.
+    shows_only_user_ids: bool,
     /// The vector was opened with `FI_EVENT`, so insertions report to `events`.
     is_asynchronous: bool,
     events: OnceLock<Handle<EventQueue>>,
@@ -43,8 +46,8 @@ impl FidClass for AddressVector {
     type Fid = fid_av;
     const CLASS: u32 = FI_CLASS_AV;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     fn close(&self) -> Status {
@@ -114,10 +117,38 @@ impl AddressVector {
     }
 }
 
-static OPS: fi_ops_av = table!(fi_ops_av {
-    insert: insert::names, insertsvc: insert::service, insertsym: insert::symmetric, remove: remove, lookup: lookup,
-    straddr: describe, av_set: set::open
-} up to av_set);
+/// `fi_ops_av` as of API 1.20, which the installed headers may be older than.
+#[repr(C)]
+struct Ops {
+    size: usize,
+    insert: insert::Names,
+    insertsvc: insert::Service,
+    insertsym: insert::Symmetric,
+    remove: unsafe extern "C" fn(*mut fid_av, *mut fi_addr_t, usize, u64) -> c_int,
+    lookup: unsafe extern "C" fn(*mut fid_av, fi_addr_t, *mut c_void, *mut usize) -> c_int,
+    straddr: unsafe extern "C" fn(*mut fid_av, *const c_void, *mut c_char, *mut usize) -> *const c_char,
+    av_set:
+        unsafe extern "C" fn(*mut fid_av, *mut fi_av_set_attr, *mut *mut fid_av_set, *mut c_void) -> c_int,
+    insert_auth_key: extern "C" fn(*mut fid_av, *const c_void, usize, *mut fi_addr_t, u64) -> c_int,
+    lookup_auth_key: extern "C" fn(*mut fid_av, fi_addr_t, *mut c_void, *mut usize) -> c_int,
+    set_user_id: unsafe extern "C" fn(*mut fid_av, fi_addr_t, fi_addr_t, u64) -> c_int,
+}
+
+const _: () = assert!(offset_of!(Ops, av_set) == offset_of!(fi_ops_av, av_set));
+
+static OPS: Ops = Ops {
+    size: size_of::<Ops>(),
+    insert: insert::names,
+    insertsvc: insert::service,
+    insertsym: insert::symmetric,
+    remove,
+    lookup,
+    straddr: describe,
+    av_set: set::open,
+    insert_auth_key: unsupported5,
+    lookup_auth_key: unsupported4,
+    set_user_id,
+};
 
 pub(crate) unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -131,7 +162,7 @@ pub(crate) unsafe extern "C" fn open(
         let asked = *required(attr, "attr")?;
         let is_read_only = asked.flags & FI_READ != 0;
         let name = asked.name.as_ref().map(|name| CStr::from_ptr(name));
-        if asked.flags & !(FI_SYMMETRIC | FI_EVENT | FI_READ) != 0 {
+        if asked.flags & !(FI_SYMMETRIC | FI_EVENT | FI_READ | FI_AV_USER_ID) != 0 {
             return Err(UNSUPPORTED);
         } else if is_read_only && name.is_none() || !(0..32).contains(&asked.rx_ctx_bits) {
             return Err(
@@ -149,7 +180,9 @@ pub(crate) unsafe extern "C" fn open(
         let needs_map = journal.is_some() && asked.map_addr.is_null();
         let mapped_len = if needs_map { asked.count.clamp(MIN_MAPPED, MAX_MAPPED) } else { 0 };
         let mut mapped: Box<[Address]> = (0..mapped_len as Address).collect();
-        let table = rsfab::api::AddressVector::open(&domain.engine, asked.rx_ctx_bits as u32)?;
+        let shows_only_user_ids = asked.flags & FI_AV_USER_ID != 0;
+        let options = AddressOptions { context_bits: asked.rx_ctx_bits as u32, shows_only_user_ids };
+        let table = rsfab::api::AddressVector::open(&domain.engine, options)?;
         if needs_map {
             (*attr).map_addr = mapped.as_mut_ptr().cast();
         }
@@ -162,10 +195,15 @@ pub(crate) unsafe extern "C" fn open(
             journal: journal.map(Mutex::new),
             _mapped: mapped,
             is_read_only,
+            shows_only_user_ids,
             is_asynchronous: asked.flags & FI_EVENT != 0,
             events: OnceLock::new(),
         };
-        publish(vector, fid_av { fid: new_fid::<AddressVector>(context), ops: table_pointer(&OPS) }, out)
+        publish(
+            vector,
+            fid_av { fid: new_fid::<AddressVector>(context), ops: table_pointer(&OPS).cast() },
+            out,
+        )
     })
 }
 
@@ -180,6 +218,21 @@ unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: u
         let changes: Vec<AddressChange> =
             addresses.iter().map(|&address| AddressChange::Remove(address.min(Address::MAX - 1))).collect();
         Ok(av.apply_everywhere(&changes)?.into_iter().try_for_each(|outcome| outcome.map(drop))?)
+    })
+}
+
+unsafe extern "C" fn set_user_id(av: *mut fid_av, address: fi_addr_t, id: fi_addr_t, flags: u64) -> c_int {
+    guard(|| {
+        // SAFETY: the handle is open.
+        let av = unsafe { body::<AddressVector>(av) };
+        if flags != 0 {
+            return Err(BAD_FLAGS.because("fi_av_set_user_id takes no flags"));
+        } else if !av.shows_only_user_ids {
+            return Err(
+                INVALID.because("fi_av_set_user_id needs an address vector opened with FI_AV_USER_ID")
+            );
+        }
+        Ok(av.refreshed_table()?.set_user_ids(&[(address, id)])?)
     })
 }
 

@@ -21,8 +21,8 @@ impl FidClass for AddressSet {
     type Fid = fid_av_set;
     const CLASS: u32 = FI_CLASS_AV_SET;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        self.vector.engine()
+    fn is_in_own_process(&self) -> bool {
+        self.vector.is_in_own_process()
     }
 }
 

@@ -7,12 +7,14 @@ use rsfab::api::{
     Span, Transfer,
 };
 
+use super::Endpoint;
 use super::descriptor::DescriptorArg::{ForEachPiece, One};
 use super::local_memory::LocalMemory::{Contiguous, Vector};
 use super::local_memory::{Elements, Extent};
 use super::transfer::FlagSource::{Defaults, Explicit, Inject};
-use super::transfer::{CompletionArgs, Context, Descriptor, FlagSource, NO_CONTEXT, RmaTarget};
-use super::{Backing, Endpoint};
+use super::transfer::{
+    CompletionArgs, Context, Descriptor, FlagSource, NO_CONTEXT, RmaTarget, UNMET_TRANSMIT_FLAGS, check_flags,
+};
 use crate::abi::*;
 use crate::object::body;
 use crate::status::*;
@@ -183,7 +185,11 @@ impl AtomicArgs {
             data,
             operands,
         };
-        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        let Some(engine) =
+            endpoint.backing.get().filter(|_| self.flag_source.unmet(UNMET_TRANSMIT_FLAGS | FI_TAGGED) == 0)
+        else {
+            return false;
+        };
         engine.try_atomic(atomic, lend_results)
     }
 
@@ -198,6 +204,7 @@ impl AtomicArgs {
     /// # Safety
     /// The local memory is lent until the operation completes.
     pub(super) unsafe fn into_transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
+        check_flags(self.flag_source.unmet(UNMET_TRANSMIT_FLAGS | FI_TAGGED))?;
         let Self { datatype, op, target: RmaTarget { peer: to, address, key }, .. } = self;
         let fetches = self.results.is_some();
         let family = if self.compared.is_some() {

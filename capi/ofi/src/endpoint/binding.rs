@@ -5,10 +5,10 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{self, Side, locked};
+use rsfab::api::{Side, locked};
 
 use super::shared_contexts::SharedTransmit;
-use super::{Backing, Endpoint, Role};
+use super::{Endpoint, Role};
 use crate::abi::*;
 use crate::address_vector::AddressVector;
 use crate::completion_queue::CompletionQueue;
@@ -44,9 +44,12 @@ impl Endpoint {
             _ => {}
         }
         let bound: Arc<dyn Any + Send + Sync> = if let Some(addresses) = other.get::<AddressVector>() {
-            self.in_domain(&addresses.domain)?
-                .bind_address_vector(&addresses.table, addresses.change_reader())?;
-            return self.owner().addresses.set(addresses).map_err(|_| already_bound());
+            self.check_domain(&addresses.domain)?;
+            if self.is_connected_type() {
+                return Err(INVALID.because("a connected endpoint has no address vector"));
+            }
+            self.owner().addresses.set(addresses).map_err(|_| already_bound())?;
+            return self.pass_on_address_vector();
         } else if let Some(events) = other.get::<EventQueue>() {
             return self.events.set(events).map_err(|_| already_bound());
         } else if let Some(queue) = other.get::<CompletionQueue>() {
@@ -57,32 +60,34 @@ impl Endpoint {
                 flags,
                 FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
             );
-            self.in_domain(&counter.domain)?.bind_counter(events, &counter.counts)?;
+            self.check_domain(&counter.domain)?;
+            self.place(Some(&counter.poller))?.bind_counter(events, &counter.counts, &counter.poller)?;
             counter
         } else if let Some(shared) = other.get::<Self>()
-            && let Backing::SharedReceives(receives) = &shared.backing
+            && let Some(receives) = &shared.shared_receives
         {
-            self.in_domain(&shared.domain)?.bind_shared_receives(receives)?;
+            self.check_domain(&shared.domain)?;
+            self.backing_endpoint()?.bind_shared_receives(receives)?;
             shared.clone()
         } else {
             let shared = other.get::<SharedTransmit>();
             let shared =
                 shared.ok_or_else(|| INVALID.because("an endpoint cannot be bound to this object"))?;
-            self.in_domain(&shared.domain)?;
+            self.check_domain(&shared.domain)?;
             shared
         };
         locked(&self.bound).push(bound);
         Ok(())
     }
 
-    /// Returns the engine's endpoint, having checked that the object to bind, which is of `domain`, may be bound to it.
-    fn in_domain(&self, domain: &Handle<Domain>) -> Status<&api::Endpoint> {
+    /// Checks that an object of `domain` may be bound to the endpoint.
+    fn check_domain(&self, domain: &Handle<Domain>) -> Status {
         if !Arc::ptr_eq(domain, &self.domain) {
             return Err(
                 Errno(FI_EDOMAIN as c_int).because("an endpoint binds only to objects of its own domain")
             );
         }
-        self.backing_endpoint()
+        Ok(())
     }
 
     fn bind_queue(&self, queue: &CompletionQueue, flags: u64) -> Status {
@@ -95,14 +100,15 @@ impl Endpoint {
         if flags & !(FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION) != 0 || sides == 0 {
             return Err(BAD_FLAGS.because("a completion queue is bound with FI_TRANSMIT, FI_RECV or both"));
         }
-        let endpoint = self.in_domain(&queue.domain)?;
+        self.check_domain(&queue.domain)?;
+        let endpoint = self.place(Some(&queue.poller))?;
         let forced = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
         if sides & FI_SEND != 0 {
-            endpoint.bind_queue(Side::Transmit, &queue.entries)?;
+            endpoint.bind_queue(Side::Transmit, &queue.entries, &queue.poller)?;
             self.transmit.forced_flags.store(forced, Relaxed);
         }
         if sides & FI_RECV != 0 {
-            endpoint.bind_queue(Side::Receive, &queue.entries)?;
+            endpoint.bind_queue(Side::Receive, &queue.entries, &queue.poller)?;
             self.receive.forced_flags.store(forced, Relaxed);
         }
         Ok(())
@@ -115,8 +121,11 @@ impl Endpoint {
             _ => {}
         }
         let addresses = self.owner().addresses.get();
-        let addresses = addresses
-            .ok_or_else(|| Errno(FI_ENOAV as c_int).because("an endpoint needs an address vector"))?;
+        if self.is_connected_type() {
+            self.connection_events()?;
+        } else if addresses.is_none() {
+            return Err(Errno(FI_ENOAV as c_int).because("an endpoint needs an address vector"));
+        }
         let endpoint = self.backing_endpoint()?;
         if !endpoint.has_bindings()? && !matches!(self.role, Role::Scalable { .. }) {
             return Err(Errno(FI_ENOCQ as c_int).because("an endpoint needs a completion queue or a counter"));
@@ -125,9 +134,10 @@ impl Endpoint {
             endpoint.report_all_shared_receives()?;
         }
         // Another process may change a named address vector, which the fast path would miss.
-        if !addresses.is_named() {
+        if addresses.is_some_and(|addresses| !addresses.is_named()) {
             endpoint.enable_fast_path();
         }
+        *locked(&self.options) = None;
         self.is_enabled.store(true, Relaxed);
         Ok(())
     }

@@ -29,8 +29,8 @@ impl FidClass for Group {
     type Fid = fid_mc;
     const CLASS: u32 = FI_CLASS_MC;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        self.endpoint.engine()
+    fn is_in_own_process(&self) -> bool {
+        self.endpoint.is_in_own_process()
     }
 
     fn close(&self) -> Status {

@@ -7,7 +7,8 @@ use crate::naming;
 
 /// Returns the identity of an endpoint whose names have `address_format`. Without a key of its own it takes `domain_key`.
 pub(crate) fn identity(asked: &Attributes, address_format: u32, domain_key: &[u8]) -> Identity {
-    let is_by_socket = naming::SOCKET_FORMATS.contains(&address_format);
+    let is_by_socket =
+        naming::SOCKET_FORMATS.contains(&address_format) || asked.endpoint.type_ == crate::abi::FI_EP_MSG;
     Identity {
         address: is_by_socket.then(|| asked.source.unwrap_or(naming::wildcard(address_format, 0))),
         secret: Secret::new(if asked.endpoint_key.is_empty() { domain_key } else { &asked.endpoint_key }),

@@ -3,6 +3,7 @@
 pub(crate) mod atomic;
 mod binding;
 pub(crate) mod collective;
+mod connected;
 pub(crate) mod deferred;
 pub(crate) mod descriptor;
 pub(crate) mod extension;
@@ -12,6 +13,7 @@ pub(crate) mod local_memory;
 mod message;
 pub(crate) mod open;
 mod options;
+mod placement;
 mod receive;
 mod rma;
 pub(crate) mod shared_contexts;
@@ -26,7 +28,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rsfab::api::{self, Side};
+use rsfab::api::{self, ContextIndex, EndpointOptions, Side};
 
 use crate::abi::*;
 use crate::address_vector::AddressVector;
@@ -35,6 +37,9 @@ use crate::event_queue::{EventQueue, Events};
 use crate::info::supported::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::object::*;
 use crate::status::*;
+use connected::Ends;
+use options::SizeLimits;
+use transfer::check_flags;
 
 /// The operation flags of an endpoint's transmit side, or of its receive side.
 struct SideFlags {
@@ -58,19 +63,22 @@ enum Role {
     SharedReceive,
 }
 
-/// The engine's object that a `fid_ep` posts to.
-enum Backing {
-    Endpoint(api::Endpoint),
-    SharedReceives(api::SharedReceives),
-}
-
 /// The object behind a `fid_ep`, in any [`Role`].
 ///
 /// The application opens it (`open`), binds and enables it (`binding`), and then posts operations through the tables in
 /// `message`, `tagged`, `rma`, `atomic` and `collective`. It holds only what is libfabric's own, such as flags and
 /// bound handles. The operations' state is in the engine.
 pub(crate) struct Endpoint {
-    backing: Backing,
+    /// It is set once the endpoint has been opened in the engine, which `placement` decides.
+    backing: OnceLock<api::Endpoint>,
+    /// It is opened with these. They are dropped when it is enabled.
+    options: Mutex<Option<Box<EndpointOptions>>>,
+    /// A shared receive context posts to these instead.
+    shared_receives: Option<api::SharedReceives>,
+    /// Only the owner of an `FI_EP_MSG` endpoint has these.
+    ends: Option<Box<Mutex<Ends>>>,
+    /// It is set once `fi_setopt` has lowered one.
+    size_limits: OnceLock<Box<SizeLimits>>,
     transmit: SideFlags,
     receive: SideFlags,
     caps: u64,
@@ -89,18 +97,19 @@ impl FidClass for Endpoint {
     const CLASS: u32 = FI_CLASS_EP;
     const OTHER_CLASSES: &[u32] = &[FI_CLASS_SEP, FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_SRX_CTX];
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 
     fn close(&self) -> Status {
-        let closed = match (&self.role, &self.backing) {
-            (Role::Alias { .. }, _) => Ok(()),
-            (Role::Context { side, .. }, Backing::Endpoint(context)) => context.close_context(*side),
-            (_, Backing::Endpoint(endpoint)) => endpoint.close(),
-            (_, Backing::SharedReceives(shared)) => shared.close(),
-        };
-        Ok(closed?)
+        match (&self.role, self.backing.get(), &self.shared_receives) {
+            (Role::Alias { .. }, ..) | (_, None, None) => {}
+            (Role::Context { side, .. }, Some(context), _) => context.close_context(*side)?,
+            (_, Some(endpoint), _) => endpoint.close()?,
+            (_, None, Some(shared)) => shared.close()?,
+        }
+        self.forget_connection();
+        Ok(())
     }
 
     fn bind(&self, other: AnyHandle, flags: u64) -> Status {
@@ -114,6 +123,7 @@ impl FidClass for Endpoint {
                 // SAFETY: both commands take a pointer to the flags.
                 let flags = unsafe { argument.cast::<u64>().as_mut() }.ok_or(INVALID)?;
                 if command == FI_SETOPSFLAG {
+                    check_flags(*flags & FI_COMMIT_COMPLETE)?;
                     self.set_default_flags(side_named_by(*flags)?, *flags);
                     return Ok(());
                 }
@@ -128,19 +138,14 @@ impl FidClass for Endpoint {
 }
 
 impl Endpoint {
-    /// Returns the engine's endpoint, which a shared receive context does not have.
+    /// Returns which context of a scalable endpoint or of a hub this is, or 0 for any other endpoint.
     #[inline(always)]
-    fn backing_endpoint(&self) -> Status<&api::Endpoint> {
-        match &self.backing {
-            Backing::Endpoint(endpoint) => Ok(endpoint),
-            Backing::SharedReceives(_) => Err(UNSUPPORTED),
-        }
+    fn context_index(&self) -> ContextIndex {
+        self.backing.get().map_or(0, api::Endpoint::context_index)
     }
 
-    /// Returns which context of a scalable endpoint this is, or 0 for any other endpoint.
-    #[inline(always)]
-    fn context_index(&self) -> u8 {
-        self.backing_endpoint().map_or(0, api::Endpoint::context_index)
+    fn is_connected_type(&self) -> bool {
+        self.owner().ends.is_some()
     }
 
     /// Returns the endpoint that has the name and the address vector: for an alias or a context, its ancestor.
@@ -161,7 +166,7 @@ impl Endpoint {
     }
 
     fn is_shared_receive(&self) -> bool {
-        matches!(self.backing, Backing::SharedReceives(_))
+        self.shared_receives.is_some()
     }
 
     fn side_flags(&self, side: Side) -> &SideFlags {
@@ -191,7 +196,7 @@ impl Endpoint {
             parent.prepare_to_post()?;
             self.transmit.forced_flags.store(parent.transmit.forced_flags.load(Relaxed), Relaxed);
             self.receive.forced_flags.store(parent.receive.forced_flags.load(Relaxed), Relaxed);
-            if parent.backing_endpoint().is_ok_and(api::Endpoint::has_fast_path) {
+            if parent.backing.get().is_some_and(api::Endpoint::has_fast_path) {
                 self.backing_endpoint()?.enable_fast_path();
             }
             self.is_enabled.store(true, Relaxed);

@@ -4,18 +4,18 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use rsfab::api::{self, CONTEXTS, EndpointOptions, Side, Sources};
+use rsfab::api::{CONTEXTS, ContextIndex, EndpointOptions, Side, Sources};
 
+use super::connected::Ends;
 use super::identity::identity;
 use super::{
-    Backing, Endpoint, Role, SideFlags, atomic, collective, group, message, options, rma, side_named_by,
-    tagged,
+    Endpoint, Role, SideFlags, atomic, collective, connected, message, options, rma, side_named_by, tagged,
 };
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::info::attributes::Attributes;
 use crate::info::negotiate::capabilities;
-use crate::info::supported::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
+use crate::info::supported::{ORDERS_ON_REQUEST, RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::object::*;
 use crate::status::*;
 
@@ -24,11 +24,6 @@ static OPS: fi_ops_ep = table!(fi_ops_ep {
     rx_ctx: open_receive_context, rx_size_left: options::room_left, tx_size_left: options::room_left
 } up to tx_size_left);
 
-static CONNECTION_OPS: fi_ops_cm = table!(fi_ops_cm {
-    setname: unsupported3, getname: options::get_name, getpeer: unsupported3, connect: unsupported4,
-    listen: unsupported1, accept: unsupported3, reject: unsupported4, shutdown: unsupported2, join: group::join
-} up to join);
-
 /// The `op_flags` that a new endpoint starts with.
 pub(super) struct DefaultFlags {
     pub(super) transmit: u64,
@@ -36,16 +31,14 @@ pub(super) struct DefaultFlags {
 }
 
 impl Endpoint {
-    pub(super) fn new(
-        domain: Handle<Domain>,
-        role: Role,
-        backing: Backing,
-        caps: u64,
-        defaults: DefaultFlags,
-    ) -> Self {
+    pub(super) fn new(domain: Handle<Domain>, role: Role, caps: u64, defaults: DefaultFlags) -> Self {
         let side_flags = |defaults: u64| SideFlags { default_flags: defaults.into(), forced_flags: 0.into() };
         Self {
-            backing,
+            backing: OnceLock::new(),
+            options: Mutex::default(),
+            shared_receives: None,
+            ends: None,
+            size_limits: OnceLock::new(),
             transmit: side_flags(defaults.transmit & TRANSMIT_DEFAULTS),
             receive: side_flags(defaults.receive & RECEIVE_DEFAULTS),
             caps,
@@ -58,17 +51,20 @@ impl Endpoint {
         }
     }
 
-    /// Makes an alias or a context, which posts to the same object of the engine as this endpoint.
-    fn new_child(&self, role: Role, context_index: u8) -> Self {
+    /// Makes an alias or a context, which posts to the same object of the engine as this endpoint. An alias has its
+    /// parent's context.
+    fn new_child(&self, role: Role, context_index: Option<ContextIndex>) -> Status<Self> {
         let defaults = DefaultFlags {
             transmit: self.transmit.default_flags.load(Relaxed),
             receive: self.receive.default_flags.load(Relaxed),
         };
-        let backing = match &self.backing {
-            Backing::Endpoint(endpoint) => Backing::Endpoint(endpoint.context(context_index)),
-            Backing::SharedReceives(shared) => Backing::SharedReceives(shared.clone()),
-        };
-        Self::new(self.domain.clone(), role, backing, self.caps, defaults)
+        let mut child = Self::new(self.domain.clone(), role, self.caps, defaults);
+        child.shared_receives = self.shared_receives.clone();
+        if !self.is_shared_receive() {
+            let endpoint = self.backing_endpoint()?;
+            child.backing = endpoint.context(context_index.unwrap_or(endpoint.context_index())).into();
+        }
+        Ok(child)
     }
 
     /// Hands the endpoint to the application, as an object of the class `fclass`.
@@ -78,6 +74,8 @@ impl Endpoint {
     pub(super) unsafe fn publish(self, fclass: u32, out: *mut *mut fid_ep, context: *mut c_void) -> Status {
         let (msg, tagged) = if !self.domain.device_memory.is_absent() {
             (&message::OPS_WITH_GPUS, &tagged::OPS_WITH_GPUS)
+        } else if self.is_connected_type() {
+            (&message::CONNECTED_OPS, &tagged::CONNECTED_OPS)
         } else if self.domain.keeps_its_pages() {
             (&message::DESCRIBED_OPS, &tagged::DESCRIBED_OPS)
         } else {
@@ -86,7 +84,7 @@ impl Endpoint {
         let fid = fid_ep {
             fid: fid { fclass: fclass as usize, ..new_fid::<Self>(context) },
             ops: table_pointer(&OPS),
-            cm: table_pointer(&CONNECTION_OPS),
+            cm: table_pointer(&connected::OPS),
             msg: table_pointer(msg),
             rma: table_pointer(&rma::OPS),
             tagged: table_pointer(tagged),
@@ -107,7 +105,7 @@ pub(crate) unsafe extern "C" fn open_plain(
     // SAFETY: the domain is open, the info valid, and `out` writable.
     guard(|| unsafe {
         let asked = read_attributes(info)?;
-        Endpoint::open(clone_handle(domain), &asked, Role::Plain)?.publish(FI_CLASS_EP, out, context)
+        Endpoint::open(clone_handle(domain), asked, Role::Plain)?.publish(FI_CLASS_EP, out, context)
     })
 }
 
@@ -120,6 +118,9 @@ pub(crate) unsafe extern "C" fn open_scalable(
     // SAFETY: the domain is open, the info valid, and `out` writable.
     guard(|| unsafe {
         let asked = read_attributes(info)?;
+        if asked.endpoint.type_ == FI_EP_MSG {
+            return Err(INVALID.because("a connected endpoint cannot be scalable"));
+        }
         let own_contexts = |count: usize| if count == SHARED_CONTEXT { 0 } else { count.max(1) };
         let transmit_contexts = own_contexts(asked.endpoint.tx_ctx_cnt);
         let receive_contexts = own_contexts(asked.endpoint.rx_ctx_cnt);
@@ -129,7 +130,7 @@ pub(crate) unsafe extern "C" fn open_scalable(
             );
         }
         let role = Role::Scalable { transmit_contexts, receive_contexts };
-        Endpoint::open(clone_handle(domain), &asked, role)?.publish(FI_CLASS_SEP, out, context)
+        Endpoint::open(clone_handle(domain), asked, role)?.publish(FI_CLASS_SEP, out, context)
     })
 }
 
@@ -140,16 +141,18 @@ pub(crate) unsafe extern "C" fn open_scalable(
 unsafe fn read_attributes(info: *const fi_info) -> Status<Attributes> {
     // SAFETY: passed on from the caller.
     let asked = unsafe { Attributes::read(required(info, "info")?) };
-    if !matches!(asked.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM | FI_EP_DGRAM) {
-        return Err(INVALID.because("rsfab offers only FI_EP_RDM endpoints"));
+    if !matches!(asked.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM | FI_EP_DGRAM | FI_EP_MSG) {
+        return Err(INVALID.because("rsfab offers only FI_EP_RDM, FI_EP_MSG and FI_EP_DGRAM endpoints"));
     }
     Ok(asked)
 }
 
 impl Endpoint {
-    /// Opens a new endpoint in the engine.
-    fn open(domain: Handle<Domain>, asked: &Attributes, role: Role) -> Status<Self> {
-        let caps = capabilities(asked.info.caps);
+    /// # Safety
+    /// The `handle` among the attributes is null or open.
+    unsafe fn open(domain: Handle<Domain>, mut asked: Attributes, role: Role) -> Status<Self> {
+        let is_connection = asked.endpoint.type_ == FI_EP_MSG;
+        let caps = effective_caps(capabilities(asked.info.caps), is_connection);
         if caps & FI_HMEM != 0 && !domain.device_memory.is_carried() {
             return Err(INVALID.because("an endpoint with FI_HMEM needs a domain that was opened with it"));
         }
@@ -160,14 +163,45 @@ impl Endpoint {
         } else {
             Sources::Required
         };
+        // SAFETY: passed on from the caller.
+        let ends = is_connection.then(|| unsafe { Ends::new(&mut asked) }).transpose()?;
         let options = EndpointOptions {
-            identity: identity(asked, domain.address_format, &domain.auth_key),
+            identity: identity(&asked, domain.address_format, &domain.auth_key),
             sources,
             remote_access: remote_access(caps),
+            keeps_order: (asked.transmit.msg_order | asked.receive.msg_order) & ORDERS_ON_REQUEST != 0,
+            is_connection,
         };
-        let backing = Backing::Endpoint(api::Endpoint::open(&domain.engine, options)?);
+        if asked.endpoint.rx_ctx_cnt == SHARED_CONTEXT {
+            domain.engine.expect_shared_receives()?;
+        }
+        // A port that cannot be had is best reported here.
+        let may_wait = matches!(role, Role::Plain)
+            && !options.has_chosen_port()
+            && (is_connection || domain.engine.places_by_queues()?);
         let defaults = DefaultFlags { transmit: asked.transmit.op_flags, receive: asked.receive.op_flags };
-        Ok(Self::new(domain, role, backing, caps, defaults))
+        let endpoint = Self {
+            options: Mutex::new(Some(options.into())),
+            ends: ends.map(|ends| Box::new(ends.into())),
+            ..Self::new(domain, role, caps, defaults)
+        };
+        if !may_wait {
+            endpoint.place(None)?;
+        }
+        Ok(endpoint)
+    }
+}
+
+/// Returns the capabilities as the endpoint acts on them.
+fn effective_caps(caps: u64, is_connection: bool) -> u64 {
+    const DIRECTED: u64 = FI_DIRECTED_RECV | FI_TAGGED_DIRECTED_RECV | FI_EXACT_DIRECTED_RECV;
+    if is_connection {
+        // It has one peer, and that has no address.
+        caps & !(DIRECTED | FI_SOURCE | FI_SOURCE_ERR)
+    } else if caps & DIRECTED == FI_EXACT_DIRECTED_RECV {
+        caps | FI_DIRECTED_RECV
+    } else {
+        caps
     }
 }
 
@@ -190,10 +224,13 @@ unsafe fn open_context(
             return Err(UNSUPPORTED);
         };
         let count = if side == Side::Transmit { transmit_contexts } else { receive_contexts };
-        let Some(context_index) = u8::try_from(index).ok().filter(|&index| usize::from(index) < count) else {
+        let Some(context_index) =
+            ContextIndex::try_from(index).ok().filter(|&index| (index as usize) < count)
+        else {
             return Err(INVALID.because(format_args!("context {index} is not among the endpoint's {count}")));
         };
-        let endpoint = parent.new_child(Role::Context { parent: parent.clone(), side }, context_index);
+        let endpoint =
+            parent.new_child(Role::Context { parent: parent.clone(), side }, Some(context_index))?;
         if let Some(flags) = default_flags {
             endpoint.set_default_flags(side, flags);
         }
@@ -230,7 +267,7 @@ pub(super) unsafe fn open_alias(parent: &Endpoint, alias: &fi_alias) -> Status {
     // SAFETY: passed on from the caller.
     unsafe {
         let fid = fid_of(parent);
-        let endpoint = parent.new_child(Role::Alias { parent: clone_handle(fid) }, parent.context_index());
+        let endpoint = parent.new_child(Role::Alias { parent: clone_handle(fid) }, None)?;
         endpoint.set_default_flags(side_named_by(alias.flags)?, alias.flags);
         endpoint.publish((*fid).fid.fclass as u32, alias.fid.cast(), (*fid).fid.context)
     }

@@ -1,13 +1,14 @@
-//! An endpoint's name and options, and cancelling.
+//! An endpoint's options, and cancelling.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rsfab::api::{ATOMIC_LIMIT, INJECT_LIMIT};
+use rsfab::api::{ATOMIC_LIMIT, INJECT_LIMIT, PRIVATE_DATA_LIMIT};
 
-use super::{Backing, Endpoint};
+use super::Endpoint;
 use crate::abi::*;
 use crate::info::supported::{MAX_MESSAGE_SIZE, NOMINAL_LIMIT};
-use crate::naming;
 use crate::object::*;
 use crate::status::*;
 
@@ -24,27 +25,20 @@ const LIMITS: [usize; 8] = [
     INJECT_LIMIT,
     ATOMIC_LIMIT,
 ];
+/// The [`LIMITS`] as the application has lowered them. They are its promise, which rsfab has no use for and does not check.
+pub(super) type SizeLimits = [AtomicUsize; LIMITS.len()];
 /// These are `FI_OPT_FI_HMEM_P2P` and `FI_OPT_CUDA_API_PERMITTED`, of which headers before API 1.18 lack the second.
 const HMEM_P2P: c_int = 8;
 const CUDA_API_PERMITTED: c_int = 10;
-
-pub(super) unsafe extern "C" fn get_name(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the handle is open, and `out` has room for `*len` bytes.
-    guard(|| unsafe {
-        let name = naming::bytes_of(&body::<Endpoint>(ep.cast()).backing_endpoint()?.name()?);
-        let copied = copy_out(&name, out, len.replace(name.len()));
-        if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
-    })
-}
 
 pub(super) unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
     guard_transfer(|| {
         // SAFETY: the handle is open.
         let endpoint = unsafe { body::<Endpoint>(ep.cast()) };
         let context = context as u64;
-        match &endpoint.backing {
-            Backing::Endpoint(endpoint) => Ok(endpoint.cancel(context)?),
-            Backing::SharedReceives(shared) => Ok(shared.cancel(context)?),
+        match &endpoint.shared_receives {
+            None => Ok(endpoint.backing_endpoint()?.cancel(context)?),
+            Some(shared) => Ok(shared.cancel(context)?),
         }
     })
 }
@@ -54,13 +48,26 @@ pub(super) extern "C" fn room_left(_: *mut fid_ep) -> isize {
     NOMINAL_LIMIT as isize
 }
 
-/// Returns the fixed limit that an option names, or `None` for `FI_OPT_MIN_MULTI_RECV`, which can be set.
-fn limit(level: c_int, name: c_int, len: usize) -> Status<Option<usize>> {
-    let limit = (name as usize).checked_sub(FIRST_LIMIT).and_then(|index| LIMITS.get(index));
-    if level as u32 != FI_OPT_ENDPOINT || limit.is_none() && name as u32 != FI_OPT_MIN_MULTI_RECV {
-        return Err(Errno(FI_ENOPROTOOPT));
+/// An option whose value is a `size_t`.
+#[derive(Clone, Copy)]
+enum SizeOption {
+    MinMultiReceive,
+    PrivateData,
+    /// It is the one with this index among the [`LIMITS`].
+    Limit(usize),
+}
+
+impl SizeOption {
+    fn named(endpoint: &Endpoint, level: c_int, name: c_int, len: usize) -> Status<Self> {
+        let index = (name as usize).wrapping_sub(FIRST_LIMIT);
+        let option = match (level as u32, name as u32) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => Self::MinMultiReceive,
+            (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE) if endpoint.is_connected_type() => Self::PrivateData,
+            (FI_OPT_ENDPOINT, _) if index < LIMITS.len() => Self::Limit(index),
+            _ => return Err(Errno(FI_ENOPROTOOPT)),
+        };
+        if len < size_of::<usize>() { Err(TOO_SMALL) } else { Ok(option) }
     }
-    if len < size_of::<usize>() { Err(TOO_SMALL) } else { Ok(limit.copied()) }
 }
 
 /// Short transfers are always staged, and only `FI_HMEM_DISABLE_P2P` reaches a domain's regions.
@@ -74,16 +81,16 @@ fn check_peer_to_peer(mode: u32, allows_direct: bool) -> Status {
 
 impl Endpoint {
     fn min_multi_receive(&self) -> Status<usize> {
-        match &self.backing {
-            Backing::Endpoint(endpoint) => Ok(endpoint.min_multi_receive()?),
-            Backing::SharedReceives(shared) => Ok(shared.min_multi_receive()?),
+        match &self.shared_receives {
+            None => Ok(self.backing_endpoint()?.min_multi_receive()?),
+            Some(shared) => Ok(shared.min_multi_receive()?),
         }
     }
 
     fn set_min_multi_receive(&self, room: usize) -> Status {
-        match &self.backing {
-            Backing::Endpoint(endpoint) => Ok(endpoint.set_min_multi_receive(room)?),
-            Backing::SharedReceives(shared) => Ok(shared.set_min_multi_receive(room)?),
+        match &self.shared_receives {
+            None => Ok(self.backing_endpoint()?.set_min_multi_receive(room)?),
+            Some(shared) => Ok(shared.set_min_multi_receive(room)?),
         }
     }
 }
@@ -97,9 +104,13 @@ pub(super) unsafe extern "C" fn get(
 ) -> c_int {
     // SAFETY: the handle is open, and `value` has room for `*len` bytes.
     guard(|| unsafe {
-        *value.cast() = match limit(level, name, *len)? {
-            Some(limit) => limit,
-            None => body::<Endpoint>(ep.cast()).min_multi_receive()?,
+        let endpoint = body::<Endpoint>(ep.cast());
+        *value.cast() = match SizeOption::named(endpoint, level, name, *len)? {
+            SizeOption::MinMultiReceive => endpoint.min_multi_receive()?,
+            SizeOption::PrivateData => PRIVATE_DATA_LIMIT,
+            SizeOption::Limit(index) => {
+                endpoint.owner().size_limits.get().map_or(LIMITS[index], |limits| limits[index].load(Relaxed))
+            }
         };
         *len = size_of::<usize>();
         Ok(())
@@ -115,7 +126,8 @@ pub(super) unsafe extern "C" fn set(
 ) -> c_int {
     // SAFETY: the handle is open, and `value` holds `len` bytes.
     guard(|| unsafe {
-        let device_memory = &body::<Endpoint>(ep.cast()).domain.device_memory;
+        let endpoint = body::<Endpoint>(ep.cast());
+        let device_memory = &endpoint.domain.device_memory;
         match (level as u32, name) {
             (FI_OPT_ENDPOINT, CUDA_API_PERMITTED) if len == size_of::<bool>() => {
                 return device_memory.permit_driver_calls(*value.cast::<u8>() != 0);
@@ -125,10 +137,16 @@ pub(super) unsafe extern "C" fn set(
             }
             _ => {}
         }
-        match (limit(level, name, len)?, *value.cast::<usize>()) {
-            (None, room) => body::<Endpoint>(ep.cast()).set_min_multi_receive(room),
-            (Some(limit), asked) if asked <= limit => Ok(()),
-            (Some(limit), asked) => {
+        match (SizeOption::named(endpoint, level, name, len)?, *value.cast::<usize>()) {
+            (SizeOption::MinMultiReceive, room) => endpoint.set_min_multi_receive(room),
+            (SizeOption::PrivateData, _) => Err(Errno(FI_ENOPROTOOPT)),
+            (SizeOption::Limit(index), asked) if asked <= LIMITS[index] => {
+                let limits = endpoint.owner().size_limits.get_or_init(|| LIMITS.map(AtomicUsize::new).into());
+                limits[index].store(asked, Relaxed);
+                Ok(())
+            }
+            (SizeOption::Limit(index), asked) => {
+                let limit = LIMITS[index];
                 Err(INVALID.because(format_args!("option {name} can be {limit} at most, not {asked}")))
             }
         }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use rsfab::api;
 
 use super::open::DefaultFlags;
-use super::{Backing, Endpoint, Role, options};
+use super::{Endpoint, Role, options};
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::object::*;
@@ -22,8 +22,8 @@ pub(crate) unsafe extern "C" fn open_shared_receive(
         let domain = clone_handle::<Domain>(domain);
         let caps = attr.as_ref().map_or(0, |attr| attr.caps);
         let defaults = DefaultFlags { transmit: 0, receive: attr.as_ref().map_or(0, |attr| attr.op_flags) };
-        let backing = Backing::SharedReceives(api::SharedReceives::open(&domain.engine)?);
-        Endpoint::new(domain, Role::SharedReceive, backing, caps, defaults).publish(
+        let shared_receives = Some(api::SharedReceives::open(&domain.engine)?);
+        Endpoint { shared_receives, ..Endpoint::new(domain, Role::SharedReceive, caps, defaults) }.publish(
             FI_CLASS_SRX_CTX,
             out,
             context,
@@ -42,8 +42,8 @@ impl FidClass for SharedTransmit {
     type Fid = fid_stx;
     const CLASS: u32 = FI_CLASS_STX_CTX;
 
-    fn engine(&self) -> Option<&rsfab::api::Domain> {
-        Some(&self.domain.engine)
+    fn is_in_own_process(&self) -> bool {
+        self.domain.engine.is_in_own_process()
     }
 }
 

@@ -21,6 +21,31 @@ const TRANSMIT_FLAGS: u64 = FI_COMPLETION
     | FI_TRIGGER
     | COMPLETION_LEVELS & !FI_INJECT_COMPLETE;
 
+/// These ask for what rsfab cannot do, so dropping them would break a promise. Flags that mean nothing to a call are ignored,
+/// as other providers ignore them.
+pub(super) const UNMET_TRANSMIT_FLAGS: u64 = FI_COMMIT_COMPLETE | FI_MULTICAST;
+
+/// Refuses a call that has any `unmet` flags.
+#[inline(always)]
+pub(super) fn check_flags(unmet: u64) -> Status {
+    if unmet == 0 { Ok(()) } else { Err(unmet_flags(unmet)) }
+}
+
+#[cold]
+fn unmet_flags(unmet: u64) -> Errno {
+    const NAMES: [(u64, &str); 7] = [
+        (FI_COMMIT_COMPLETE, "FI_COMMIT_COMPLETE: it has no persistent memory"),
+        (FI_MULTICAST, "FI_MULTICAST"),
+        (FI_TAGGED, "tagged atomics"),
+        (FI_MULTI_RECV, "FI_MULTI_RECV on a tagged receive without the capability FI_TAGGED_MULTI_RECV"),
+        (FI_PEEK, "FI_PEEK on an untagged receive"),
+        (FI_CLAIM, "FI_CLAIM on an untagged receive"),
+        (FI_DISCARD, "FI_DISCARD on an untagged receive"),
+    ];
+    let name = NAMES.iter().find(|(flag, _)| unmet & flag != 0).map_or("these flags", |(_, name)| name);
+    BAD_FLAGS.because(format_args!("rsfab does not support {name}"))
+}
+
 /// Where a call's flags come from.
 #[derive(Clone, Copy)]
 pub(super) enum FlagSource {
@@ -30,6 +55,14 @@ pub(super) enum FlagSource {
     Explicit(u64),
     /// The call is an inject, which never reports success.
     Inject,
+}
+
+impl FlagSource {
+    /// Returns those of `flags` that the call has as an argument.
+    #[inline(always)]
+    pub(super) fn unmet(self, flags: u64) -> u64 {
+        if let Self::Explicit(given) = self { given & flags } else { 0 }
+    }
 }
 
 impl SideFlags {
@@ -146,7 +179,7 @@ impl Endpoint {
 ///
 /// Receives have a second set of entry points, in the module `described`, for a domain that gives descriptors. So the
 /// first set need neither look at the descriptor nor keep a register for it. In the same way, sends and receives have a
-/// set for a process with GPUs.
+/// set for a process with GPUs, and one for connected endpoints.
 macro_rules! entry_points {
     (receives; $($functions:tt)*) => {
         entry_points! { fast_path: try_receive, slow_path: post_without_descriptor; $($functions)* }
@@ -162,6 +195,12 @@ macro_rules! entry_points {
 
             entry_points! { fast_path: try_receive_to_host, slow_path: post; $($functions)* }
         }
+
+        mod connected_receives {
+            use super::*;
+
+            entry_points! { fast_path: try_receive_connected, slow_path: post; $($functions)* }
+        }
     };
     (sends; $($functions:tt)*) => {
         entry_points! { fast_path: try_send, slow_path: post; $($functions)* }
@@ -170,6 +209,12 @@ macro_rules! entry_points {
             use super::*;
 
             entry_points! { fast_path: try_send_from_host, slow_path: post; $($functions)* }
+        }
+
+        mod connected_sends {
+            use super::*;
+
+            entry_points! { fast_path: try_send_connected, slow_path: post; $($functions)* }
         }
     };
     (fast_path: $try_post:ident, slow_path: $post:ident;
@@ -210,18 +255,24 @@ macro_rules! tables {
         };
 
         /// The table for a process with GPUs.
-        pub(super) static OPS_WITH_GPUS: $type = $type {
-            recv: Some(receives_with_gpus::recv),
-            recvv: Some(receives_with_gpus::recvv),
-            recvmsg: Some(receives_with_gpus::recvmsg),
-            send: Some(sends_with_gpus::send),
-            sendv: Some(sends_with_gpus::sendv),
-            sendmsg: Some(sends_with_gpus::sendmsg),
-            inject: Some(sends_with_gpus::inject),
-            senddata: Some(sends_with_gpus::senddata),
-            injectdata: Some(sends_with_gpus::injectdata),
+        pub(super) static OPS_WITH_GPUS: $type = tables!($type, receives_with_gpus, sends_with_gpus);
+
+        /// The table for a connected endpoint in any other process.
+        pub(super) static CONNECTED_OPS: $type = tables!($type, connected_receives, connected_sends);
+    };
+    ($type:ident, $receives:ident, $sends:ident) => {
+        $type {
+            recv: Some($receives::recv),
+            recvv: Some($receives::recvv),
+            recvmsg: Some($receives::recvmsg),
+            send: Some($sends::send),
+            sendv: Some($sends::sendv),
+            sendmsg: Some($sends::sendmsg),
+            inject: Some($sends::inject),
+            senddata: Some($sends::senddata),
+            injectdata: Some($sends::injectdata),
             ..OPS
-        };
+        }
     };
 }
 pub(super) use tables;

@@ -1,11 +1,15 @@
 //! Posting a send, an RMA write or an RMA read.
 
-use rsfab::api::{Direction, Flags, INJECT_LIMIT, RemoteAddress, Request, ShortMessage, Span, Transfer};
+use std::sync::atomic::Ordering::Relaxed;
 
+use rsfab::api::{
+    self, Direction, Flags, INJECT_LIMIT, RemoteAddress, Request, ShortMessage, Span, Transfer,
+};
+
+use super::Endpoint;
 use super::descriptor::DescriptorArg;
 use super::local_memory::{Bytes, Extent};
-use super::transfer::{CompletionArgs, Context, FlagSource};
-use super::{Backing, Endpoint};
+use super::transfer::{CompletionArgs, Context, FlagSource, UNMET_TRANSMIT_FLAGS, check_flags};
 use crate::abi::*;
 use crate::device_memory;
 use crate::status::*;
@@ -46,6 +50,41 @@ impl TransmitArgs {
     #[inline(always)]
     pub(super) unsafe fn try_send(self, endpoint: &Endpoint) -> bool {
         // SAFETY: passed on from the caller.
+        unsafe {
+            self.try_send_by(
+                endpoint,
+                #[inline(always)]
+                |engine, message| engine.try_send(message),
+            )
+        }
+    }
+
+    /// As [`Self::try_send`], on a connected endpoint.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn try_send_connected(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: passed on from the caller.
+        endpoint.is_enabled.load(Relaxed)
+            && unsafe {
+                self.try_send_by(
+                    endpoint,
+                    #[inline(always)]
+                    |engine, message| engine.try_send_connected(message),
+                )
+            }
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    unsafe fn try_send_by(
+        self,
+        endpoint: &Endpoint,
+        send: impl FnOnce(&api::Endpoint, ShortMessage<'_>) -> bool,
+    ) -> bool {
+        // SAFETY: passed on from the caller.
         let piece = unsafe { self.local.single_piece() };
         let Target::Tag(tag) = self.target else { return false };
         let Some(Extent { start, count: len }) = piece else { return false };
@@ -53,9 +92,10 @@ impl TransmitArgs {
             endpoint.completion_args(self.op_type, self.flag_source, self.data, self.context);
         // SAFETY: as above.
         let payload = unsafe { Span::new(start, len) };
-        let Backing::Endpoint(engine) = &endpoint.backing else { return false };
+        let Some(engine) = endpoint.backing.get() else { return false };
         completion.allows_fast_path(len)
-            && engine.try_send(ShortMessage { to: self.to, completion, tag, data, payload })
+            && self.flag_source.unmet(UNMET_TRANSMIT_FLAGS) == 0
+            && send(engine, ShortMessage { to: self.to, completion, tag, data, payload })
     }
 
     /// As [`Self::try_send`], but declines memory that may be on a GPU.
@@ -84,6 +124,7 @@ impl TransmitArgs {
     /// As for [`Self::post`].
     #[inline(always)]
     pub(super) unsafe fn into_transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
+        check_flags(self.flag_source.unmet(UNMET_TRANSMIT_FLAGS))?;
         let CompletionArgs { completion, data } =
             endpoint.completion_args(self.op_type, self.flag_source, self.data, self.context);
         // SAFETY: passed on from the caller.

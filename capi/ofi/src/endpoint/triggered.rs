@@ -18,7 +18,10 @@ use crate::status::*;
 pub(super) unsafe fn counts_of(domain: &Domain, fid: *mut fid_cntr) -> Status<Arc<rsfab::api::Counter>> {
     // SAFETY: passed on from the caller.
     match unsafe { AnyHandle::new(fid.cast()) }.get::<Counter>() {
-        Some(counter) if std::ptr::eq(&**counter.domain, domain) => Ok(counter.counts.clone()),
+        Some(counter) if std::ptr::eq(&**counter.domain, domain) => {
+            counter.poller.admit_all(&counter.counts)?;
+            Ok(counter.counts.clone())
+        }
         _ => Err(INVALID.because("a trigger needs counters of its own domain")),
     }
 }

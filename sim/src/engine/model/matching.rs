@@ -19,7 +19,7 @@ const MIN_MULTI_RECEIVE: usize = 64;
 /// What a message is matched by, beside its sender.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Label {
-    pub context_index: u8,
+    pub context_index: ContextIndex,
     /// It is [`Flags::TAGGED`] or [`Flags::MESSAGE`].
     pub class: Flags,
     pub tag: u64,
@@ -282,7 +282,7 @@ impl Model {
         }
     }
 
-    pub(super) fn withdraw_receives(&mut self, rank: Rank, context_index: u8) {
+    pub(super) fn withdraw_receives(&mut self, rank: Rank, context_index: ContextIndex) {
         let is_withdrawn = |_: &Id, receive: &mut PostedReceive| {
             receive.rank == rank && receive.wanted.label.context_index == context_index
         };

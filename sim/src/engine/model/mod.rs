@@ -129,7 +129,7 @@ impl Model {
     }
 
     /// Is due when one side of a context has been closed.
-    pub(super) fn withdraw(&mut self, rank: Rank, context_index: u8, side: Side) {
+    pub(super) fn withdraw(&mut self, rank: Rank, context_index: ContextIndex, side: Side) {
         match side {
             Side::Transmit => self.withdraw_transmits(rank, context_index),
             Side::Receive => self.withdraw_receives(rank, context_index),

@@ -18,7 +18,7 @@ pub(crate) struct Transmit {
     /// A collective goes from its rank to itself.
     pub route: Route,
     /// The initiator's context.
-    pub context_index: u8,
+    pub context_index: ContextIndex,
     pub flags: Flags,
     /// The engine may read these until the operation completes.
     pub inputs: Vec<Block>,
@@ -91,7 +91,7 @@ impl Model {
         }
     }
 
-    pub(super) fn withdraw_transmits(&mut self, rank: Rank, context_index: u8) {
+    pub(super) fn withdraw_transmits(&mut self, rank: Rank, context_index: ContextIndex) {
         let is_withdrawn =
             |transmit: &Transmit| transmit.route.from == rank && transmit.context_index == context_index;
         let withdrawn = self.transmits.iter().filter(|(_, transmit)| is_withdrawn(transmit));

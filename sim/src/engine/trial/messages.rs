@@ -29,7 +29,7 @@ fn filter(wanted: Wanted) -> Filter {
 }
 
 impl<const FAST: bool> Trial<FAST> {
-    fn draw_label(&mut self, context_index: u8) -> Label {
+    fn draw_label(&mut self, context_index: ContextIndex) -> Label {
         if one_in(&mut self.cluster.rng, 4) {
             return Label { context_index, class: Flags::MESSAGE, tag: 0 };
         }

@@ -105,7 +105,7 @@ impl<const FAST: bool> Trial<FAST> {
         }
     }
 
-    fn bind_queue(&mut self, rank: Rank, context_index: u8, side: Side) {
+    fn bind_queue(&mut self, rank: Rank, context_index: ContextIndex, side: Side) {
         let queue = self.queues[rank].clone();
         self.cluster.endpoint(rank).bind_queue(context_index, side, queue).expect("nothing is bound yet");
     }
