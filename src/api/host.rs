@@ -6,9 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use crate::sys::interfaces::{self, is_link_local};
 
 pub use crate::sys::cuda::{Gpu, check_for_gpu, gpus, is_loaded as is_cuda_loaded};
-pub use crate::sys::interfaces::socket_address;
+pub use crate::sys::interfaces::{Card, PciAddress, socket_address};
+pub use crate::sys::udp::Dscp;
 pub use crate::sys::verbs::{Gid, VerbsPort, device_names as verbs_device_names, query_ports as verbs_ports};
-pub use crate::transport::has_verbs_device;
+pub use crate::transport::{has_verbs_device, ip_card, rdma_card};
 
 /// Returns the local address that the kernel's route to `destination` starts from. It sends nothing.
 pub fn source_address_for(destination: SocketAddr) -> io::Result<IpAddr> {

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::span::SpanMut;
-use super::udp::{local_address, open_socket, set_option};
+use super::udp::{Dscp, local_address, open_socket, set_option, set_traffic_class};
 
 /// Any number of peers may knock at once. A knock leaves the queue when it is withdrawn.
 const BACKLOG: i32 = 1024;
@@ -25,8 +25,8 @@ pub(crate) struct TcpPort(OwnedFd);
 
 impl TcpPort {
     /// The IPv6 wildcard takes IPv4 too.
-    pub(crate) fn listen(address: SocketAddr) -> io::Result<Self> {
-        let socket = open_socket(address, SocketType::STREAM, SocketFlags::NONBLOCK)?;
+    pub(crate) fn listen(address: SocketAddr, dscp: Option<Dscp>) -> io::Result<Self> {
+        let socket = open_stream(address, dscp)?;
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
@@ -47,6 +47,13 @@ impl TcpPort {
     pub(crate) fn number(&self) -> io::Result<u16> {
         Ok(local_address(&self.0)?.port())
     }
+}
+
+/// TCP sets the ECN bits itself. The connections that a port accepts inherit its code point.
+fn open_stream(address: SocketAddr, dscp: Option<Dscp>) -> io::Result<OwnedFd> {
+    let socket = open_socket(address, SocketType::STREAM, SocketFlags::NONBLOCK)?;
+    dscp.map_or(Ok(()), |dscp| set_traffic_class(&socket, address.is_ipv6(), dscp.with_ecn_of(0)))?;
+    Ok(socket)
 }
 
 fn reset_on_close(socket: &OwnedFd) -> io::Result<()> {
@@ -73,8 +80,9 @@ impl Connection {
         from: Option<SocketAddr>,
         interface: Option<u32>,
         to: SocketAddr,
+        dscp: Option<Dscp>,
     ) -> io::Result<Self> {
-        let socket = open_socket(to, SocketType::STREAM, SocketFlags::NONBLOCK)?;
+        let socket = open_stream(to, dscp)?;
         if let Some(index) = interface {
             set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, index as i32)?;
         }

@@ -21,6 +21,22 @@ const BUFFER_BY_DEFAULT: usize = 208 << 10;
 const ECN_CAPABLE: c_int = 0b10;
 const ECN_MARKED: u8 = 0b11;
 
+/// A differentiated services code point, which is the upper six bits of an IP packet's traffic class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dscp(u8);
+
+impl Dscp {
+    /// Returns `None` for a value of more than six bits.
+    pub fn new(value: u8) -> Option<Self> {
+        (value < 64).then_some(Self(value))
+    }
+
+    /// Returns the traffic class with this code point and the ECN bits of `class`.
+    pub(crate) fn with_ecn_of(self, class: u8) -> u8 {
+        self.0 << 2 | class & ECN_MARKED
+    }
+}
+
 /// A datagram that has been read, or several that the kernel has joined.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Datagram {
@@ -114,6 +130,12 @@ pub(super) fn set_option(socket: &OwnedFd, level: c_int, name: c_int, value: c_i
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Sets the traffic class of all that a socket sends. An IPv6 socket has one for each family.
+pub(super) fn set_traffic_class(socket: &OwnedFd, is_v6: bool, class: u8) -> io::Result<()> {
+    set_option(socket, libc::IPPROTO_IP, libc::IP_TOS, class.into())?;
+    if is_v6 { set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class.into()) } else { Ok(()) }
+}
+
 /// Returns whether a call failed because a sandbox, a security module or the kernel does not allow it at all.
 pub(crate) fn is_refusal(error: &io::Error) -> bool {
     use libc::{EACCES, EAFNOSUPPORT, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
@@ -162,6 +184,10 @@ impl UdpSocket {
         if self.is_v6 {
             self.set(libc::IPPROTO_IPV6, v6, value);
         }
+    }
+
+    pub(crate) fn set_dscp(&self, dscp: Dscp) -> io::Result<()> {
+        set_traffic_class(&self.socket, self.is_v6, dscp.with_ecn_of(ECN_CAPABLE as u8))
     }
 
     /// Has the kernel note when each datagram arrives. It begins a moment later. Until then `SO_TIMESTAMPNS` would pass

@@ -30,7 +30,8 @@ pub use interface::{
 };
 pub use system::Identity;
 pub(crate) use system::SystemTransport;
-pub use verbs::has_device as has_verbs_device;
+pub use udp::first_card as ip_card;
+pub use verbs::{first_card as rdma_card, has_device as has_verbs_device};
 
 // Each of these causes continues a sentence that starts with the peer.
 const CLOSED: &str = "closed its endpoint";

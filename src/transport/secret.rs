@@ -29,7 +29,7 @@ pub enum Medium {
 }
 
 /// The digest of an endpoint's `auth_key`, with which it proves its greetings and checks those of peers.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Secret(Option<[u8; 32]>);
 
 /// A tag tells keys apart within this process, and is never sent.

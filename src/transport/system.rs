@@ -13,6 +13,7 @@ use crate::settings::{Paths, Settings};
 use crate::sys::buffer::Buffer;
 use crate::sys::process::random_word;
 use crate::sys::span::Span;
+use crate::sys::udp::Dscp;
 
 use super::datagram::Goodbyes;
 use super::directory::{Directory, EndpointState, FailedSession};
@@ -46,11 +47,13 @@ const TURN_IN_RUSH: Duration = Duration::from_secs(1);
 const POLLS_PER_CHECK: PollNumber = 256;
 
 /// What the application has asked of an endpoint's paths.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     /// The socket address to be known by. Its IP address and its port may be left unspecified.
     pub address: Option<SocketAddr>,
     pub secret: Secret,
+    /// Packets between hosts carry this, in place of their path's usual code point.
+    pub dscp: Option<Dscp>,
 }
 
 /// The transport that ships. It takes each session by shared memory, UDP or verbs, and is driven through [`Transport`].
@@ -69,6 +72,8 @@ pub(crate) struct SystemTransport {
     pub(super) directory: Directory,
     /// What the names of all its endpoints have in common, which is everything but the id.
     pub(super) name: Name,
+    /// Its sockets and queue pairs send with this code point, so all its endpoints have asked for the same.
+    dscp: Option<Dscp>,
     pub(super) settings: Arc<Settings>,
     pub(super) helper: Arc<HelperHandle>,
     pub(super) silence_warnings: usize,
@@ -90,7 +95,7 @@ impl SystemTransport {
         let mut name = Name::of_new_transport(settings.paths - Paths::VERBS)?;
         let mut network = None;
         if settings.paths.intersects(Paths::NETWORK) || identity.address.is_some() {
-            network = Some(Network::open(&mut name, identity.address, &settings, helper.clone())?);
+            network = Some(Network::open(&mut name, identity, &settings, helper.clone())?);
         }
         // The Unix socket is named after the network's addresses, so it comes second.
         let shm = Shm::open(&mut name, settings.single_copy, &helper)?;
@@ -100,6 +105,7 @@ impl SystemTransport {
             network,
             directory: Directory::default(),
             name,
+            dscp: identity.dscp,
             settings,
             helper,
             silence_warnings: 0,
@@ -112,9 +118,9 @@ impl SystemTransport {
     }
 
     /// Adds a further endpoint. Returns false if that needs a transport of its own, as one that is known by a socket
-    /// address does: the address could not say which of several endpoints is meant.
+    /// address does: the address could not say which of several endpoints is meant. So does one with another code point.
     pub(crate) fn try_add_endpoint(&mut self, endpoint: EndpointIndex, identity: Identity) -> Result<bool> {
-        if identity.address.is_some() || self.name.socket().is_some() {
+        if identity.address.is_some() || self.name.socket().is_some() || identity.dscp != self.dscp {
             return Ok(false);
         }
         self.add_endpoint(endpoint, identity.secret)?;

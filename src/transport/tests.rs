@@ -77,7 +77,8 @@ fn pattern(from: Member, to: Member, len: usize) -> Vec<u8> {
 impl Pair {
     /// `keys` has the `auth_key` of each sibling.
     fn new(path: Path, keys: [&str; 3]) -> Self {
-        let identities = keys.map(|key| Identity { address: None, secret: Secret::new(key.as_bytes()) });
+        let identities =
+            keys.map(|key| Identity { secret: Secret::new(key.as_bytes()), ..Identity::default() });
         let mut members = Vec::new();
         let transports = [0, 1].map(|side| {
             let mut transport =

@@ -37,6 +37,14 @@ pub(crate) struct ErrorEntryWithSource {
     pub(crate) src_addr: fi_addr_t,
 }
 
+/// `fi_domain_attr` as of API 2.0.
+#[repr(C)]
+pub(crate) struct DomainAttrWithGroups {
+    before: [u8; offset_of!(fi_domain_attr, tclass) + size_of::<u32>()],
+    max_ep_auth_key: usize,
+    pub(crate) max_group_id: u32,
+}
+
 // Older and newer cores must agree with the installed headers on these sizes and offsets.
 const _: () = {
     assert!(size_of::<usize>() == 8);
@@ -48,6 +56,7 @@ const _: () = {
     assert!(offset_of!(fi_domain_attr, tclass) == 184);
     assert!(offset_of!(fi_mr_attr, auth_key) == 56);
     assert!(offset_of!(ErrorEntryWithSource, src_addr) == 80);
+    assert!(offset_of!(DomainAttrWithGroups, max_group_id) == 200);
 };
 
 /// Asserts that the engine's flags have libfabric's values, so that [`engine_flags`] translates them with a mask.

@@ -1,7 +1,7 @@
 //! Names as the application sees them: rsfab's own, or plain socket addresses.
 
 use std::ffi::c_void;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use rsfab::api::Name;
 use rsfab::error::{Error, Result};
@@ -97,8 +97,60 @@ pub(crate) fn name_of_socket(address: SocketAddr) -> Result<Name> {
     Ok(Name::of_socket(address))
 }
 
-/// Looks a host and a port number up, preferring IPv4 where `format` leaves the choice. No host means any.
+/// Whether a host may be given by a name, which can take a query to DNS.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lookup {
+    Names,
+    NumbersOnly,
+}
+
+/// Looks a host and a port number up, preferring IPv4 where `format` leaves the choice. No host means any. `node` may
+/// hold both, in the form that `fi_av_straddr` prints.
 pub(crate) fn resolve(
+    node: Option<&str>,
+    service: Option<&str>,
+    format: u32,
+) -> std::result::Result<SocketAddr, String> {
+    resolve_by(Lookup::Names, node, service, format)
+}
+
+/// As [`resolve`], with a say in how the host may be given.
+pub(crate) fn resolve_by(
+    lookup: Lookup,
+    node: Option<&str>,
+    service: Option<&str>,
+    format: u32,
+) -> std::result::Result<SocketAddr, String> {
+    let node = node.map(str::trim);
+    let Some((whole, (scheme, rest))) = node.zip(node.and_then(|node| node.split_once("://"))) else {
+        return find_socket(lookup, node, service, format);
+    };
+    let format = match (scheme, format) {
+        _ if service.is_some() => {
+            return Err(format!("{whole:?} is a whole address, which takes no service"));
+        }
+        ("fi_sockaddr" | "fi_sockaddr_ip", _) => format,
+        ("fi_sockaddr_in", FI_SOCKADDR_IN6) | ("fi_sockaddr_in6", FI_SOCKADDR_IN) => {
+            return Err(format!("{whole:?} is not of the format asked for"));
+        }
+        ("fi_sockaddr_in", _) => FI_SOCKADDR_IN,
+        ("fi_sockaddr_in6", _) => FI_SOCKADDR_IN6,
+        _ => {
+            return Err(format!("{whole:?} is not a socket address, such as fi_sockaddr_in://192.0.2.1:7471"));
+        }
+    };
+    // Further fields and options are for other providers.
+    let place = rest.split(['/', '?']).next().unwrap_or(rest);
+    let (host, port) = match place.strip_prefix('[').and_then(|place| place.split_once(']')) {
+        Some((host, after)) => (host, after.strip_prefix(':').unwrap_or(after)),
+        None => place.split_once(':').unwrap_or((place, "")),
+    };
+    let [host, port] = [host, port].map(|part| Some(part).filter(|part| !part.is_empty()));
+    find_socket(lookup, host, port, format)
+}
+
+fn find_socket(
+    lookup: Lookup,
     node: Option<&str>,
     service: Option<&str>,
     format: u32,
@@ -106,8 +158,15 @@ pub(crate) fn resolve(
     let port = service
         .map_or(Ok(0), |port| port.trim().parse().map_err(|_| format!("{port:?} is not a port number")))?;
     let Some(node) = node else { return Ok(wildcard(format, port)) };
+    let is_numeric = match node.split_once('%') {
+        Some((address, _interface)) => address.parse::<Ipv6Addr>().is_ok(),
+        None => node.parse::<IpAddr>().is_ok(),
+    };
+    if lookup == Lookup::NumbersOnly && !is_numeric {
+        return Err(format!("{node:?} is not a numeric address, as FI_NUMERICHOST says it is"));
+    }
     let found =
-        (node.trim(), port).to_socket_addrs().map_err(|error| format!("cannot resolve {node:?}: {error}"))?;
+        (node, port).to_socket_addrs().map_err(|error| format!("cannot resolve {node:?}: {error}"))?;
     let fitting = found.filter(|&address| {
         !matches!(format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6) || format_of(address) == format
     });

@@ -33,6 +33,8 @@ pub struct VerbsPort {
     /// The administrator has set this for all RoCE traffic on the port.
     pub traffic_class: Option<u8>,
     pub gids: Vec<Gid>,
+    /// This is the device's folder in sysfs.
+    pub folder: PathBuf,
 }
 
 impl std::fmt::Display for VerbsPort {
@@ -180,6 +182,7 @@ fn describe_ports(context: &Context, device: &str) -> io::Result<Vec<VerbsPort>>
         numa_node: sysfs_number(&folder.join("device/numa_node"), ""),
         traffic_class: sysfs_number(&folder.join(format!("tc/{number}/traffic_class")), "Global tclass="),
         gids: gids.iter().filter(|entry| entry.port_num == u32::from(number)).filter_map(describe).collect(),
+        folder: folder.clone(),
     });
     Ok(described.collect())
 }

@@ -32,7 +32,7 @@ impl Network {
         let connect = || {
             let mut to = socket;
             to.set_port(directory[peer].witness_port()?);
-            Connection::begin(udp.bound_source(socket), udp.contested_interface(socket), to).ok()
+            Connection::begin(udp.bound_source(socket), udp.contested_interface(socket), to, udp.dscp()).ok()
         };
         if self.wires.outlets.open(peer, Greeting { to: theirs.into(), from: own.into() }, connect) {
             let note = Header::new(Kind::Note, own, theirs);

@@ -12,7 +12,6 @@ mod survey;
 mod wires;
 mod witness;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +27,7 @@ use crate::sys::span::Span;
 use crate::sys::tcp::TcpPort;
 use crate::sys::verbs::Costs;
 
+use super::Identity;
 use super::datagram::packet::Position;
 use super::datagram::{
     ByCarrier, Capacity, Carrier, Config, DatagramEngine, Goodbyes, MICROSECOND, MILLISECOND, Time,
@@ -106,14 +106,15 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Opens what the settings allow and the host has, and completes `name` with it. The socket is at `address` if
-    /// the application has chosen one.
+    /// Opens what the settings allow and the host has, and completes `name` with it. The socket is at the address
+    /// in `identity`, if there is one.
     pub(super) fn open(
         name: &mut Name,
-        address: Option<SocketAddr>,
+        identity: Identity,
         settings: &Settings,
         helper: Arc<HelperHandle>,
     ) -> Result<Self> {
+        let Identity { address, dscp, .. } = identity;
         let interfaces = Interfaces::list(&settings.interfaces)?;
         let mut receive_capacity = ByCarrier::from_fn(|_| Capacity::Bytes(0));
         let mut wires = Wires {
@@ -128,7 +129,7 @@ impl Network {
             events: Vec::new(),
         };
         if settings.paths.contains(Paths::VERBS)
-            && let Some(verbs) = Verbs::open(settings, wires.interfaces.networks(), &helper)
+            && let Some(verbs) = Verbs::open(settings, wires.interfaces.networks(), dscp, &helper)
             && let Some(first) = verbs.rail(0)
         {
             *name = name.with_queue(first.address());
@@ -151,6 +152,9 @@ impl Network {
                 }
                 Err(error) => return Err(error),
             }
+        }
+        if let (Some(udp), Some(dscp)) = (&mut wires.udp, dscp) {
+            udp.set_dscp(dscp).doing("give a UDP socket the traffic class that was asked for")?;
         }
         for socket in wires.udp.iter().flat_map(|udp| udp.sockets()) {
             // The kernel charges a full datagram of 1,500 bytes as 2,304, and acknowledgements need room too.

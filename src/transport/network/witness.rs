@@ -96,7 +96,7 @@ impl Network {
             if is_wanted && let Some(udp) = &mut self.wires.udp {
                 let mut to = socket;
                 to.set_port(port);
-                match Connection::begin(udp.bound_source(socket), None, to) {
+                match Connection::begin(udp.bound_source(socket), None, to, udp.dscp()) {
                     Ok(knock) => inquiries.push(Inquiry { peer, socket, knock, began_at_tick: self.ticks }),
                     Err(_) => note_failed_trial(hosts, socket),
                 }

@@ -15,13 +15,13 @@ const WATCHDOG: Duration = Duration::from_secs(60);
 
 /// Returns both ends once the sender has had news. The receiver finds the session if it is `known`.
 fn open(is_known: bool) -> (Outlets, Inlets) {
-    let port = TcpPort::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let port = TcpPort::listen((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.number().unwrap()));
     let greeting = Greeting { to: 2.into(), from: 1.into() };
     let (mut outlets, mut inlets, started) = (Outlets::default(), Inlets::default(), Instant::now());
     while outlets.news.is_empty() {
         assert!(started.elapsed() < WATCHDOG);
-        if outlets.open(PEER, greeting, || Connection::begin(None, None, address).ok()) {
+        if outlets.open(PEER, greeting, || Connection::begin(None, None, address, None).ok()) {
             for connection in port.accept() {
                 inlets.admit(connection, |theirs| (theirs == greeting && is_known).then_some(PEER)).unwrap();
             }

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use ipnet::IpNet;
 
 use crate::error::{Doing, Error, Result};
-use crate::settings::{InterfaceChoice, Selection};
-use crate::sys::interfaces::{self, Interface, InterfaceFlags, Link, is_link_local, scope_of};
+use crate::settings::{InterfaceChoice, Paths, Selection, Settings};
+use crate::sys::interfaces::{self, Card, Interface, InterfaceFlags, Link, is_link_local, scope_of};
 use crate::sys::udp;
 use crate::transport::name::Name;
 
@@ -280,6 +280,19 @@ impl Interfaces {
         });
         candidates
     }
+}
+
+/// Describes the interface that UDP would use first, which for an endpoint at a chosen `source` is the one that has it.
+pub fn first_card(settings: &Settings, source: Option<IpAddr>) -> Option<Card> {
+    if !settings.paths.contains(Paths::UDP) {
+        return None;
+    }
+    let all = interfaces::list().ok()?;
+    let best =
+        || Interfaces::choose(all.clone(), &settings.interfaces, interfaces::link).ok()?.addresses().next();
+    let address = source.filter(|ip| !ip.is_unspecified()).or_else(best)?;
+    let found = all.iter().find(|interface| interface.is_up() && interface.network.addr() == address)?;
+    Some(Card::of_interface(&found.name))
 }
 
 #[cfg(test)]

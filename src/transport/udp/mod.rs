@@ -20,6 +20,7 @@ use crate::sys::udp::is_refusal;
 
 use super::name::Name;
 pub(super) use interfaces::Interfaces;
+pub use interfaces::first_card;
 pub(super) use listing::octets;
 use wire::Listener;
 pub(super) use wire::UdpWire;
@@ -94,7 +95,7 @@ pub(super) fn open_witness_port(udp: &UdpWire, settings: &Settings) -> io::Resul
     let mut ports = Vec::new();
     for mut address in udp.addresses() {
         address.set_port(number);
-        let port = TcpPort::listen(address)?;
+        let port = TcpPort::listen(address, udp.dscp())?;
         number = port.number()?;
         ports.push(port);
     }

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use ipnet::IpNet;
 
 use crate::sys::interfaces::scope_of;
-use crate::sys::udp::{self, Datagram, Detail, Exit, IcmpError, UdpSocket, is_refusal};
+use crate::sys::udp::{self, Datagram, Detail, Dscp, Exit, IcmpError, UdpSocket, is_refusal};
 use crate::transport::datagram::packet::{Packet, SAFE_MTU};
 use crate::transport::datagram::{MAIN_PORT, MAX_BURST_BYTES, Sent, SourcePort};
 
@@ -55,6 +55,7 @@ pub(crate) struct UdpWire {
     /// The routes to these hosts take no segmentation offload, for so many more ticks.
     unsegmented: HashMap<IpAddr, u8>,
     joined: Vec<u8>,
+    dscp: Option<Dscp>,
     /// The error queues need reading.
     pub has_errors: bool,
     pub has_stamps: bool,
@@ -73,9 +74,20 @@ impl UdpWire {
             last_read: 0,
             unsegmented: HashMap::new(),
             joined: Vec::new(),
+            dscp: None,
             has_errors: false,
             has_stamps: false,
         }
+    }
+
+    /// Has every packet carry `dscp`. Call it before the first send.
+    pub(crate) fn set_dscp(&mut self, dscp: Dscp) -> io::Result<()> {
+        self.dscp = Some(dscp);
+        self.sockets().try_for_each(|socket| socket.set_dscp(dscp))
+    }
+
+    pub(crate) fn dscp(&self) -> Option<Dscp> {
+        self.dscp
     }
 
     pub(crate) fn sockets(&self) -> impl Iterator<Item = &UdpSocket> {
@@ -188,6 +200,7 @@ impl UdpWire {
             return Ok(index);
         }
         let socket = UdpSocket::bind_to_send(self.listeners[listener].at_any_port())?;
+        self.dscp.map_or(Ok(()), |dscp| socket.set_dscp(dscp))?;
         self.sides.push(Side { listener, port, socket, ticks_left: SIDE_TICKS });
         Ok(self.sides.len() - 1)
     }

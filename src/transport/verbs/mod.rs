@@ -21,7 +21,7 @@ pub(super) use circuits::SessionIds;
 pub(super) use listing::ListedRail;
 pub(super) use native::native_provider_notice;
 use opening::Setup;
-pub use opening::has_device;
+pub use opening::{first_card, has_device};
 use rail::Checkup;
 pub(super) use rail::Rail;
 

@@ -7,6 +7,8 @@ use ipnet::IpNet;
 
 use crate::progress::HelperHandle;
 use crate::settings::{Paths, Settings, VerbsSettings};
+use crate::sys::interfaces::{self, Card};
+use crate::sys::udp::Dscp;
 use crate::sys::verbs::{self, Adapter, Arena, Circuit, Costs, DatagramConfig, GRH_LEN, Gid, VerbsPort};
 use crate::warn_once;
 
@@ -33,6 +35,23 @@ pub fn has_device(settings: &Settings) -> bool {
         && verbs::device_names().is_ok_and(|names| names.iter().any(|name| settings.verbs.allows(name, None)))
 }
 
+/// Describes the port that a transport would try first, if this thread opened one now. It opens each allowed device.
+pub fn first_card(settings: &Settings) -> Option<Card> {
+    if !settings.paths.contains(Paths::VERBS) {
+        return None;
+    }
+    let names = verbs::device_names().ok()?;
+    let allowed = names.iter().filter(|name| settings.verbs.allows(name, None));
+    let ports: Vec<VerbsPort> =
+        allowed.flat_map(|name| verbs::query_ports(name).unwrap_or_default()).collect();
+    if ports.is_empty() {
+        return None;
+    }
+    let networks: Vec<IpNet> = interfaces::list().unwrap_or_default().iter().map(|own| own.network).collect();
+    let Choice { port, gid } = rank_ports(&ports, &networks, &settings.verbs, placement()).ok()?.choices[0];
+    Some(Card::of_port(port, gid))
+}
+
 /// Returns half of what may be pinned, to leave some for transfers and for other libraries.
 fn pool_budget() -> usize {
     verbs::pinning_limit().map_or(usize::MAX, |limit| limit / 2)
@@ -52,6 +71,7 @@ enum OpenError {
 /// What each rail of a transport is opened with.
 pub(super) struct Setup {
     pub settings: VerbsSettings,
+    pub dscp: Option<Dscp>,
     pub helper: Arc<HelperHandle>,
     pub arena: Option<Arc<Arena>>,
     /// So many bytes may be pinned for a rail's UD queue pair.
@@ -61,7 +81,7 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    fn new(settings: &Settings, helper: Arc<HelperHandle>) -> Self {
+    fn new(settings: &Settings, dscp: Option<Dscp>, helper: Arc<HelperHandle>) -> Self {
         let budget = pool_budget();
         let datagram_budget = (budget / 2).max(budget.min(LEAST_POOL));
         let extra_budget = ((budget - datagram_budget) / 2).min(EXTRA_POOL);
@@ -69,7 +89,7 @@ impl Setup {
         // and ignores them, but they would fail its checksum.
         let extra_budget = if extra_budget < LEAST_POOL || settings.verify { 0 } else { extra_budget };
         let arena = (extra_budget > 0).then(|| Arena::new(extra_budget).ok()).flatten();
-        Self { settings: settings.verbs.clone(), helper, arena, datagram_budget, extra_budget }
+        Self { settings: settings.verbs.clone(), dscp, helper, arena, datagram_budget, extra_budget }
     }
 
     pub(super) fn datagram_config(
@@ -102,8 +122,13 @@ impl Setup {
 
 impl Verbs {
     /// `networks` are the host's IP networks. If it returns the path, its first rail is open.
-    pub(crate) fn open(settings: &Settings, networks: &[IpNet], helper: &Arc<HelperHandle>) -> Option<Self> {
-        match Self::open_best(settings, networks, helper) {
+    pub(crate) fn open(
+        settings: &Settings,
+        networks: &[IpNet],
+        dscp: Option<Dscp>,
+        helper: &Arc<HelperHandle>,
+    ) -> Option<Self> {
+        match Self::open_best(settings, networks, dscp, helper) {
             Ok(opened) => return Some(opened),
             Err(OpenError::Absent(reason)) if settings.verbs.devices.is_empty() => {
                 log::info!("no verbs path: {reason}")
@@ -118,6 +143,7 @@ impl Verbs {
     fn open_best(
         settings: &Settings,
         networks: &[IpNet],
+        dscp: Option<Dscp>,
         helper: &Arc<HelperHandle>,
     ) -> Result<Self, OpenError> {
         let absent = |error| {
@@ -141,7 +167,7 @@ impl Verbs {
                 }
             }
         }
-        let setup = Setup::new(settings, helper.clone());
+        let setup = Setup::new(settings, dscp, helper.clone());
         loop {
             // An adapter without a cable is no fault: many hosts have one.
             let ranking = rank_ports(&ports, networks, &settings.verbs, placement()).map_err(|reason| {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 use crate::bulk::{Ends, RailRoute, RdmaPool};
-use crate::settings::VerbsSettings;
 use crate::sys::verbs::{
     self, Adapter, Arena, Circuit, DatagramReceiver, DatagramSender, Event, Gid, Membership, PinnedArena,
     Route, Source, VerbsPort,
@@ -82,9 +81,9 @@ pub(crate) struct Rail {
     pub receives: usize,
 }
 
-fn traffic_class(port: &VerbsPort, gid: Gid, settings: &VerbsSettings) -> u8 {
+fn traffic_class(port: &VerbsPort, gid: Gid, setup: &Setup) -> u8 {
     let usual = if gid.is_roce_v2 { port.traffic_class.unwrap_or(ROCE_TRAFFIC_CLASS) } else { 0 };
-    settings.traffic_class.unwrap_or(usual)
+    setup.settings.traffic_class.unwrap_or(setup.dscp.map_or(usual, |dscp| dscp.with_ecn_of(usual)))
 }
 
 /// Returns a port and the GID that was in use on it, as they are among `ports`. It fails if they cannot be used.
@@ -136,7 +135,7 @@ impl Rail {
             gid,
             partition,
             service_level: settings.service_level,
-            traffic_class: traffic_class(port, gid, settings),
+            traffic_class: traffic_class(port, gid, setup),
             is_down: false,
             needs_checkup: false,
             receives: config.receives,

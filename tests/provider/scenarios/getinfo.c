@@ -1,4 +1,7 @@
 // What fi_getinfo offers, echoes and refuses.
+#include <arpa/inet.h>
+#include <dlfcn.h>
+
 #include "../harness/scenario.h"
 
 static struct fi_info *offer_for(struct fi_info *hints, uint32_t version) {
@@ -242,6 +245,103 @@ SCENARIO(open_choices_stay_open, .ranks = 1, .path = "none") {
     CHECK_EQ(info->tx_attr->mode & info->rx_attr->mode, FI_MSG_PREFIX);
     CHECK_EQ(info->ep_attr->msg_prefix_size, 0);
     fi_freeinfo(info);
+}
+
+// The headers of 1.17 lack the field, and a core copies from their callers only what those have. So this
+// calls the core as a newer program would.
+SCENARIO(peer_groups_are_refused, .ranks = 1, .path = "none") {
+    enum { MAX_GROUP_ID_AT = 200 };
+    if (fi_version() < FI_VERSION(2, 0))
+        return;
+    typeof(fi_getinfo) *getinfo = dlsym(RTLD_DEFAULT, "fi_getinfo");
+    struct fi_info *hints = usual_hints(), *info;
+    for (uint32_t asked = 0; asked <= 1; asked++) {
+        memcpy((char *)hints->domain_attr + MAX_GROUP_ID_AT, &asked, sizeof asked);
+        CHECK_EQ(getinfo(fi_version(), NULL, NULL, 0, hints, &info), asked ? -FI_ENODATA : 0);
+        fi_freeinfo(info);
+    }
+    fi_freeinfo(hints);
+}
+
+// Returns the destination that a node and a service give, as in "[::1]:7", or "refused".
+static const char *destination_for(const char *node, const char *service, uint64_t flags, uint32_t format) {
+    static char text[80];
+    note("%s", node ? node : "no node");
+    struct fi_info *hints = hints_for((struct options){.addr_format = format}), *info;
+    int status = fi_getinfo(API_VERSION, node, service, flags, hints, &info);
+    fi_freeinfo(hints);
+    if (status == -FI_ENODATA)
+        return "refused";
+    OK(status);
+    char host[INET6_ADDRSTRLEN];
+    const struct sockaddr_in *v4 = info->dest_addr;
+    const struct sockaddr_in6 *v6 = info->dest_addr;
+    const void *address = v4->sin_family == AF_INET ? (const void *)&v4->sin_addr : &v6->sin6_addr;
+    CHECK(inet_ntop(v4->sin_family, address, host, sizeof host));
+    snprintf(text, sizeof text, "[%s]:%d", host, ntohs(v4->sin_port));
+    fi_freeinfo(info);
+    return text;
+}
+
+SCENARIO(a_numeric_host_is_not_looked_up, .ranks = 1, .path = "none") {
+    check_contains(destination_for("localhost", "7", 0, 0), "[127.0.0.1]:7");
+    check_contains(destination_for("localhost", "7", FI_NUMERICHOST, 0), "refused");
+    check_contains(destination_for("fi_sockaddr://localhost:7", NULL, FI_NUMERICHOST, 0), "refused");
+    check_contains(destination_for("127.0.0.2", "7", FI_NUMERICHOST, 0), "[127.0.0.2]:7");
+    check_contains(destination_for("::1", "7", FI_NUMERICHOST, 0), "[::1]:7");
+    check_contains(destination_for(NULL, "7", FI_NUMERICHOST, 0), "[127.0.0.1]:7");
+}
+
+SCENARIO(a_node_may_be_a_whole_address, .ranks = 1, .path = "none") {
+    struct node *node = OPEN_BARE(.addr_format = FI_SOCKADDR_IN);
+    struct sockaddr_in name = {
+        .sin_family = AF_INET, .sin_port = htons(7471), .sin_addr = {htonl(0x7f000002)}};
+    char printed[100];
+    fi_av_straddr(node->av, &name, printed, &(size_t){sizeof printed});
+    node_close(node);
+    check_contains(destination_for(printed, NULL, 0, 0), "[127.0.0.2]:7471");
+    check_contains(destination_for("fi_sockaddr_in6://[::1]:7", NULL, FI_NUMERICHOST, 0), "[::1]:7");
+    check_contains(destination_for("fi_sockaddr://127.0.0.1:7?qos=3", NULL, 0, 0), "[127.0.0.1]:7");
+    check_contains(destination_for(printed, "7", 0, 0), "refused");
+    check_contains(destination_for(printed, NULL, 0, FI_SOCKADDR_IN6), "refused");
+    check_contains(destination_for("fi_sockaddr_in://[::1]:7", NULL, 0, 0), "refused");
+    check_contains(destination_for("fi_sockaddr_in://127.0.0.1:70000", NULL, 0, 0), "refused");
+    check_contains(destination_for("fi_addr_psmx2://1:2", NULL, 0, 0), "refused");
+}
+
+static int status_between_hosts(void) {
+    return status_of(hints_for((struct options){.with_caps = FI_REMOTE_COMM}), API_VERSION);
+}
+
+// Open MPI asks for FI_REMOTE_COMM in every job.
+SCENARIO(shared_memory_alone_serves_only_a_job_on_one_host, .ranks = 1, .path = "none",
+         .setting = "FI_RSFAB_PATHS=shm", .warns = "^rsfab: .*this job spans hosts, and FI_RSFAB_PATHS") {
+    struct fi_info *info = offer_for(NULL, API_VERSION);
+    CHECK_EQ((info->caps | info->domain_attr->caps) & (FI_LOCAL_COMM | FI_REMOTE_COMM), FI_LOCAL_COMM);
+    fi_freeinfo(info);
+    OK(setenv("SLURM_STEP_NUM_NODES", "1", true));
+    OK(status_between_hosts());
+    OK(setenv("SLURM_STEP_NUM_NODES", "2", true));
+    CHECK_EQ(status_between_hosts(), -FI_ENODATA);
+    OK(setenv("OMPI_COMM_WORLD_SIZE", "4", true));
+    OK(setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "4", true));
+    OK(status_between_hosts());
+    OK(setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "2", true));
+    CHECK_EQ(status_between_hosts(), -FI_ENODATA);
+    OK(status_of(usual_hints(), API_VERSION));
+}
+
+// Older GASNet releases abort unless they get all three bits or none. The MPIs gain by the one.
+SCENARIO(the_basic_mode_bits_are_split_only_for_those_who_can_take_it, ON_STANDIN, .profiles = "mlx5",
+         .path = "none") {
+    const uint64_t caps[] = {FI_MSG | FI_RMA, FI_RMA | FI_ATOMIC, FI_MSG | FI_TAGGED};
+    for (size_t i = 0; i < COUNT(caps); i++) {
+        struct fi_info *hints = hints_of_type(FI_EP_RDM, caps[i]);
+        hints->domain_attr->mr_mode = FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
+        struct fi_info *info = offer_for(hints, FI_VERSION(1, 5));
+        CHECK_EQ(info->domain_attr->mr_mode, i == 0 ? 0 : FI_MR_ALLOCATED);
+        fi_freeinfo(info);
+    }
 }
 
 static void ask_for_nothing(void) {

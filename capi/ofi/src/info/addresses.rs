@@ -3,7 +3,7 @@
 use rsfab::api::host;
 
 use crate::abi::*;
-use crate::naming::{SOCKET_FORMATS, format_of, resolve, wildcard};
+use crate::naming::{Lookup, SOCKET_FORMATS, format_of, resolve_by, wildcard};
 
 use super::attributes::Attributes;
 
@@ -19,11 +19,13 @@ pub(super) fn fill(
     let mut source = hints.source;
     let mut destination = hints.destination;
     if node.is_some() || service.is_some() {
+        let lookup = if flags & FI_NUMERICHOST == 0 { Lookup::Names } else { Lookup::NumbersOnly };
         if flags & FI_SOURCE != 0 {
-            source = Some(resolve(node, service, format)?);
+            source = Some(resolve_by(lookup, node, service, format)?);
         } else {
             // A destination that is given only as a service is on this host.
-            destination = Some(resolve(node.or(Some("localhost")), service, format)?);
+            let loopback = if format == FI_SOCKADDR_IN6 { "::1" } else { "127.0.0.1" };
+            destination = Some(resolve_by(lookup, node.or(Some(loopback)), service, format)?);
         }
     }
     // The local address of the route to the destination is one that the destination can reach in turn.

@@ -116,7 +116,7 @@ fn zeroed_block(len: usize) -> *mut c_void {
     block
 }
 
-fn export_value<T>(value: T) -> *mut T {
+pub(super) fn export_value<T>(value: T) -> *mut T {
     const { assert!(size_of::<T>() <= STRUCTURE_ROOM) };
     let block = zeroed_block(STRUCTURE_ROOM).cast::<T>();
     // SAFETY: the block is large enough, and aligned for any C structure.
@@ -129,7 +129,7 @@ fn export_unless_empty(bytes: &[u8]) -> *mut c_void {
 }
 
 /// Returns a copy of `bytes` with a closing NUL.
-fn export_bytes(bytes: &[u8]) -> *mut c_void {
+pub(super) fn export_bytes(bytes: &[u8]) -> *mut c_void {
     let block = zeroed_block(bytes.len() + 1);
     // SAFETY: the block is large enough.
     unsafe { copy_out(bytes, block, bytes.len()) };

@@ -2,6 +2,7 @@
 
 use super::attributes::Attributes;
 use super::supported::*;
+use super::traffic_class::code_point;
 use crate::abi::*;
 use crate::libfabric::describe;
 use crate::naming::SOCKET_FORMATS;
@@ -43,6 +44,20 @@ macro_rules! check_limits {
     ($hints:ident, $supported:ident, $attr:ident as $c_name:literal: $($field:ident),*) => {
         $(at_most(concat!($c_name, ".", stringify!($field)), $hints.$attr.$field, $supported.$attr.$field)?;)*
     };
+}
+
+/// Fails if `hints` ask for peer groups, which they can from API 2.0 on.
+///
+/// # Safety
+/// `hints` is null or valid, and so is each pointer in it.
+pub(super) unsafe fn check_groups(api: u32, hints: *const fi_info) -> Checked {
+    // SAFETY: passed on from the caller.
+    let domain = unsafe { hints.as_ref() }.map(|hints| hints.domain_attr.cast::<DomainAttrWithGroups>());
+    let Some(domain) = domain.filter(|domain| api >= version(2, 0) && !domain.is_null()) else {
+        return Ok(());
+    };
+    // SAFETY: a core that has this version widens the structures of callers that were built with older headers.
+    at_most("domain_attr.max_group_id", unsafe { (*domain).max_group_id } as usize, 0)
 }
 
 /// Fails with the first hint that `supported` does not meet.
@@ -88,6 +103,8 @@ pub(super) fn check(hints: &Attributes, supported: &Attributes) -> Checked {
     check_limits!(hints, supported, domain as "domain_attr": mr_key_size, cq_data_size, cq_cnt, ep_cnt,
         tx_ctx_cnt, rx_ctx_cnt, max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt,
         mr_iov_limit);
+    code_point(transmit.tclass).map_err(|unmet| format!("tx_attr.tclass: {unmet}"))?;
+    code_point(domain.tclass).map_err(|unmet| format!("domain_attr.tclass: {unmet}"))?;
     at_most("ep_attr.auth_key_size", endpoint.auth_key_size, AUTH_KEY_LIMIT)?;
     at_most("domain_attr.auth_key_size", domain.auth_key_size, AUTH_KEY_LIMIT)?;
     Ok(())

@@ -4,7 +4,11 @@ mod addresses;
 pub(crate) mod attributes;
 mod check;
 pub(crate) mod negotiate;
+mod nic;
+pub(crate) mod opened;
+mod reach;
 pub(crate) mod supported;
+pub(crate) mod traffic_class;
 
 use std::ffi::{c_char, c_int};
 
@@ -33,6 +37,8 @@ pub(crate) unsafe extern "C" fn get(
             return Err(Errno(FI_ENODATA));
         }
         // SAFETY: the hints are null or valid.
+        let groups = unsafe { check::check_groups(api, hints) };
+        // SAFETY: as above.
         let (has_hints, mut hints) = (!hints.is_null(), unsafe { Attributes::read(hints) });
         // SAFETY: the node is null or a string.
         let node = unsafe { text(node) };
@@ -51,16 +57,28 @@ pub(crate) unsafe extern "C" fn get(
         {
             hints.info.caps = FI_HMEM;
         }
-        let granted = negotiate::negotiate(api, &hints).and_then(|mut granted| {
+        let answer = groups.and_then(|()| {
+            let fixed_mr_mode = opened::narrow(&mut hints)?;
+            let mut granted = negotiate::negotiate(api, &hints)?;
+            granted.domain.mr_mode = fixed_mr_mode.unwrap_or(granted.domain.mr_mode);
             addresses::fill(&mut granted, &hints, node.as_deref(), service.as_deref(), flags)?;
-            Ok(granted)
+            Ok((opened::instances(api, &hints, &granted)?, granted))
         });
-        let granted = granted.map_err(|unmet| {
+        let (instances, granted) = answer.map_err(|unmet| {
             libfabric::log(FI_LOG_WARN, format_args!("hints not met: {unmet}"));
             Errno(FI_ENODATA)
         })?;
-        // SAFETY: `out` is writable.
-        unsafe { out.write(attributes::export(granted)) };
+        let source = granted.source.map(|source| source.ip());
+        let nic =
+            provider::settings().map_or(std::ptr::null_mut(), |settings| nic::export(&settings, source));
+        let info = attributes::export(granted);
+        // SAFETY: an exported `fi_info` has all its parts, and `out` is writable.
+        unsafe {
+            (*info).nic = nic;
+            (*(*info).fabric_attr).fabric = instances.fabric;
+            (*(*info).domain_attr).domain = instances.domain;
+            out.write(info);
+        }
         Ok(())
     })
 }

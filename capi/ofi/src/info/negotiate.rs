@@ -4,6 +4,7 @@ use rsfab::api::host::has_verbs_device;
 
 use super::attributes::Attributes;
 use super::check::check;
+use super::reach;
 use super::supported::*;
 use crate::abi::*;
 use crate::{device_memory, provider};
@@ -13,11 +14,15 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     let mut granted = supported_attributes(api, hints.endpoint.type_);
     check(hints, &granted)?;
 
-    let caps = capabilities(hints.info.caps | hints.transmit.caps | hints.receive.caps | hints.domain.caps);
+    let asked_caps = hints.info.caps | hints.transmit.caps | hints.receive.caps | hints.domain.caps;
+    let mut caps = capabilities(asked_caps);
     // With a bad setting, `fi_fabric` fails and says so.
-    if let (true, Ok(settings)) = (caps & FI_HMEM != 0, provider::settings()) {
-        device_memory::check_offer(&settings)
-            .map_err(|reason| format!("caps: asked FI_HMEM, but {reason}"))?;
+    if let Ok(settings) = provider::settings() {
+        caps = reach::limit(caps, asked_caps, &settings)?;
+        if caps & FI_HMEM != 0 {
+            device_memory::check_offer(&settings)
+                .map_err(|reason| format!("caps: asked FI_HMEM, but {reason}"))?;
+        }
     }
     let narrowed = |asked: u64| if asked == 0 { caps } else { capabilities(asked) & caps };
     granted.endpoint_key = hints.endpoint_key.clone();
@@ -33,7 +38,7 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     let unasked_orders = ORDERS_ON_REQUEST & !(hints.transmit.msg_order | hints.receive.msg_order);
     granted.transmit.msg_order &= !unasked_orders;
     granted.receive.msg_order &= !unasked_orders;
-    granted.domain.mr_mode = registration_mode(api, hints.domain.mr_mode);
+    granted.domain.mr_mode = registration_mode(api, hints.domain.mr_mode, caps);
     // With descriptors to tell device memory by, host memory keeps its fast path.
     if caps & FI_HMEM != 0 && !matches!(granted.domain.mr_mode, MR_BASIC | MR_SCALABLE) {
         granted.domain.mr_mode |= hints.domain.mr_mode & FI_MR_HMEM;
@@ -56,6 +61,8 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
     domain.control_progress = asked_or(hints.domain.control_progress, domain.control_progress);
     domain.set_data_progress(asked_or(hints.domain.data_progress(), domain.data_progress()));
     domain.av_type = asked_or(hints.domain.av_type, domain.av_type);
+    domain.tclass = hints.domain.tclass;
+    transmit.tclass = asked_or(hints.transmit.tclass, domain.tclass);
     endpoint.tx_ctx_cnt = hints.endpoint.tx_ctx_cnt.max(1);
     endpoint.rx_ctx_cnt = hints.endpoint.rx_ctx_cnt.max(1);
     // Open MPI takes scalable endpoints wherever it sees them, and they are no faster here.
@@ -88,11 +95,15 @@ pub(crate) fn capabilities(asked: u64) -> u64 {
 
 /// No mode bit is needed, but a caller that names one of the two old modes must get it. `FI_MR_ALLOCATED` is taken
 /// where it lets a region stay pinned.
-fn registration_mode(api: u32, asked: i32) -> i32 {
+fn registration_mode(api: u32, asked: i32, caps: u64) -> i32 {
+    const BASIC_BITS: i32 = FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
     match asked {
         MR_BASIC | MR_SCALABLE => asked,
         // Intel MPI and MVAPICH first ask with version 0, and mean a current one.
         _ if (version(1, 0)..version(1, 5)).contains(&api) => MR_SCALABLE,
+        // These are the hints of older GASNet releases, which abort unless they get all three bits or none. All three
+        // would have hosts with and without RDMA devices disagree on what a remote address is.
+        BASIC_BITS if caps & (FI_TAGGED | FI_ATOMIC) == 0 => 0,
         _ if asked & FI_MR_ALLOCATED != 0
             && provider::settings().is_ok_and(|settings| has_verbs_device(&settings)) =>
         {

@@ -1,6 +1,8 @@
 //! The host's IP addresses and their links. Sandboxes often refuse the netlink socket through which the C library asks for them, so
 //! there is a second way.
 
+mod card;
+
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -9,6 +11,8 @@ use ipnet::IpNet;
 pub(crate) use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+pub use card::{Card, PciAddress};
 
 /// One address of an interface.
 #[derive(Clone, Debug)]
@@ -94,16 +98,25 @@ pub(crate) fn link(name: &str) -> Link {
     let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
     let Ok(socket) = socket else { return Link::default() };
     let mut settings = EthtoolSettings { command: ETHTOOL_GSET, ..Default::default() };
-    let mut request = request_for(name);
-    request.ifr_ifru.ifru_data = (&raw mut settings).cast();
-    // SAFETY: the request points at settings as long as this command fills, which outlive the call.
-    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
+    // SAFETY: the settings start with a command that fills no more than them.
+    let is_known = unsafe { ethtool(&socket, name, &mut settings) };
     let speed = u32::from(settings.speed_high) << 16 | u32::from(settings.speed_low);
     Link {
         index: rustix::net::netdevice::name_to_index(&socket, name).unwrap_or(0),
         // Drivers have several ways to say that they do not know.
-        megabits: (status == 0 && ![0, 0xffff, u32::MAX].contains(&speed)).then_some(speed),
+        megabits: (is_known && ![0, 0xffff, u32::MAX].contains(&speed)).then_some(speed),
     }
+}
+
+/// Returns whether the driver has answered.
+///
+/// # Safety
+/// `query` is plain data that starts with an ethtool command, and is as long as that command's answer.
+unsafe fn ethtool<T>(socket: &OwnedFd, name: &str, query: &mut T) -> bool {
+    let mut request = request_for(name);
+    request.ifr_ifru.ifru_data = std::ptr::from_mut(query).cast();
+    // SAFETY: passed on from the caller.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) == 0 }
 }
 
 /// Lists IPv4 addresses by the ioctls of netdevice(7), which know no others, and IPv6 addresses from /proc.
