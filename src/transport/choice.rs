@@ -16,7 +16,11 @@ use super::shm::{Abandoned, Obstacle};
 
 impl SystemTransport {
     pub(super) fn start_session(&mut self, endpoint: EndpointIndex, name: &Name, purpose: Purpose) -> Peer {
-        let known = self.directory.find(endpoint, name.key());
+        // A socket address may lead to an endpoint that had it earlier, which an id cannot.
+        let known = match name.id() {
+            0 => self.directory.find(endpoint, name.key()),
+            id => self.directory.find_id(endpoint, id),
+        };
         let peer = known.unwrap_or_else(|| self.directory.add(endpoint, *name));
         self.directory[peer].contact_limit =
             if purpose == Purpose::Monitor { self.settings.peer_timeout } else { FIRST_CONTACT_LIMIT };

@@ -11,6 +11,7 @@ use crate::endpoint::{atomic, collective, deferred, open, shared_contexts};
 use crate::event_queue::{EventQueue, Events};
 use crate::fabric::Fabric;
 use crate::info::attributes::Attributes;
+use crate::info::opened;
 use crate::object::*;
 use crate::status::*;
 use crate::{address_vector, completion_queue, counter, poll_set, provider, region};
@@ -52,6 +53,8 @@ impl FidClass for Domain {
     }
 
     fn close(&self) -> Status {
+        // SAFETY: the domain is still open.
+        opened::remove_domain(unsafe { fid_of(self) });
         Ok(self.engine.close()?)
     }
 
@@ -93,10 +96,10 @@ pub(crate) unsafe extern "C" fn open(
 ) -> c_int {
     guard(|| {
         // SAFETY: the fabric is open.
-        let fabric = unsafe { clone_handle::<Fabric>(fabric) };
+        let (fabric_fid, fabric) = (fabric, unsafe { clone_handle::<Fabric>(fabric) });
         // SAFETY: the info is null or valid.
-        let Attributes { info, domain: attr, domain_key, .. } =
-            unsafe { Attributes::read(required(info, "info")?) };
+        let asked = unsafe { Attributes::read(required(info, "info")?) };
+        let Attributes { info, domain: attr, domain_key, .. } = asked.clone();
         let readers = if attr.threading == FI_THREAD_DOMAIN { Readers::One } else { Readers::Many };
         let model = if attr.data_progress() == FI_PROGRESS_AUTO {
             ProgressModel::Automatic
@@ -124,6 +127,6 @@ pub(crate) unsafe extern "C" fn open(
             events: OnceLock::new(),
         };
         // SAFETY: `out` is writable.
-        unsafe { publish(domain, fid, out) }
+        unsafe { publish(domain, fid, out).inspect(|()| opened::add_domain(*out, fabric_fid, &asked)) }
     })
 }

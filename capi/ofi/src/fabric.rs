@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use crate::abi::*;
 use crate::connection::passive;
+use crate::info::opened;
 use crate::object::*;
 use crate::status::*;
 use crate::{domain, event_queue, provider, wait, wait_set};
@@ -20,6 +21,12 @@ impl FidClass for Fabric {
 
     fn is_in_own_process(&self) -> bool {
         true
+    }
+
+    fn close(&self) -> Status {
+        // SAFETY: the fabric is still open.
+        opened::remove_fabric(unsafe { fid_of(self) });
+        Ok(())
     }
 }
 
@@ -40,7 +47,7 @@ pub(crate) unsafe extern "C" fn open(
             let api = required(attr, "attr")?.api_version;
             let fid =
                 fid_fabric { fid: new_fid::<Fabric>(context), ops: table_pointer(&OPS), api_version: api };
-            publish(Fabric { api }, fid, out)
+            publish(Fabric { api }, fid, out).inspect(|()| opened::add_fabric(*out, api))
         }
     })
 }

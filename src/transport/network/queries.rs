@@ -77,7 +77,7 @@ impl Network {
             if let Some(refusal) = &mut query.refusal {
                 refusal.tick(elapsed);
                 if refusal.is_certain() && !query.waits_for_server {
-                    directory.fail(peer, Fault::Unreachable, "is gone: nothing listens there any more");
+                    directory.fail(peer, Fault::Refused, "is gone: nothing listens there any more");
                 }
             }
             let advice = if query.refusal.is_some() {
