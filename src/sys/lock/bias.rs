@@ -95,7 +95,8 @@ impl Bias {
         unsafe { &*self.seat.0.load(Relaxed) }.leave();
     }
 
-    /// Takes the lock for a data call. Without a guard the caller is the owner, and must [`Self::leave`].
+    /// Takes the lock for a data call. The caller must then [`Self::leave`], or with a guard
+    /// [`Self::leave_and_unlock`].
     #[cold]
     #[inline(never)]
     pub(super) fn enter(&self, if_held: IfHeld, claim: Claim) -> Result<Option<Guard<'_>>, LockError> {
@@ -119,9 +120,17 @@ impl Bias {
             own.take_over_from(seat);
             self.seat.0.store(Arc::as_ptr(own).cast_mut(), Site::LockOfferSeat.order(Release));
             history.calls_in_a_row = 0;
-            return Ok(None);
         }
+        // An owner keeps the mutex too, so that the next visitor sleeps on it instead of spinning at a closed gate.
         Ok(Some(history))
+    }
+
+    #[inline(never)]
+    pub(super) fn leave_and_unlock(&self, guard: Guard<'_>) {
+        if self.is_callers() {
+            self.leave();
+        }
+        drop(guard);
     }
 
     /// Runs `work` with the lock held, and leaves the bias as it is.

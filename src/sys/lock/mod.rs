@@ -126,7 +126,7 @@ impl<T> Lock<T> {
         let result = unsafe { self.run(work) };
         match guard {
             None => self.bias.leave(),
-            Some(guard) => drop(guard),
+            Some(guard) => self.bias.leave_and_unlock(guard),
         }
         Ok(result)
     }
