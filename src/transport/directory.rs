@@ -134,6 +134,8 @@ pub struct Directory {
     peers_by_socket: HashMap<(EndpointIndex, PeerKey), Peer>,
     /// The protocol has not heard of these yet.
     failures: Vec<(Peer, Failure)>,
+    /// These sessions are to end once their peers have consumed everything. Removing a session takes it out.
+    pub(super) released: BTreeSet<Peer>,
 }
 
 impl Directory {
@@ -341,6 +343,7 @@ impl Directory {
     /// Removes a session that has not failed. One that has is left for [`Self::take_failed`].
     pub fn remove(&mut self, peer: Peer) -> Record {
         self.remove_keys(peer);
+        self.released.remove(&peer);
         let record = self.records.remove(peer);
         self.endpoint_mut(record.endpoint).sessions.remove(&peer);
         record

@@ -239,6 +239,14 @@ pub trait Transport: Host {
     /// [`Self::service`], until there is none.
     fn next_bulk_alert(&mut self) -> Option<Peer>;
 
+    /// Ends one session with a goodbye, once it is established and its peer has consumed all that was sent. Both sinks
+    /// then hear of its end as [`Fault::PeerClosed`](crate::error::Fault::PeerClosed), after which either endpoint can
+    /// start another with the other.
+    ///
+    /// Send nothing more on it, and leave no bulk transfer under way. What the peer sends meanwhile may not arrive, as
+    /// when an endpoint closes.
+    fn release(&mut self, _peer: Peer) {}
+
     fn begin_close(&mut self, endpoint: EndpointIndex);
 
     /// Waits for what the endpoint has sent to be safe without it, and starts or continues any goodbyes. Returns true

@@ -35,5 +35,6 @@ pub use verbs::{first_card as rdma_card, has_device as has_verbs_device};
 
 // Each of these causes continues a sentence that starts with the peer.
 const CLOSED: &str = "closed its endpoint";
+const HAD_GOODBYE: &str = "has had our goodbye";
 const GAVE_UP: &str = "gave up on this endpoint; its log says why";
 const OTHER_KEY: &str = "does not have the same auth_key as this endpoint";

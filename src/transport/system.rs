@@ -15,6 +15,7 @@ use crate::sys::process::random_word;
 use crate::sys::span::Span;
 use crate::sys::udp::Dscp;
 
+use super::HAD_GOODBYE;
 use super::datagram::Goodbyes;
 use super::directory::{Directory, EndpointState, FailedSession};
 use super::frame::{EndpointIndex, MAX_PAYLOAD, Payload, Peer, SequenceNumber, SessionEnd, Sink};
@@ -253,7 +254,8 @@ impl SystemTransport {
             {
                 log::warn!("closing an endpoint drops messages that were not acknowledged: {failure}");
             }
-            let consumed = self.remove_from_paths(peer, Ending::GaveUp).unwrap_or_default();
+            let ending = if failure.fault == Fault::PeerClosed { Ending::Goodbye } else { Ending::GaveUp };
+            let consumed = self.remove_from_paths(peer, ending).unwrap_or_default();
             sink.session_ended(SessionEnd {
                 endpoint: record.endpoint,
                 peer,
@@ -261,6 +263,20 @@ impl SystemTransport {
                 consumed,
                 failure,
             });
+        }
+    }
+
+    /// Says goodbye in a released session, if it has delivered everything.
+    fn end_if_delivered(&mut self, peer: Peer) {
+        if self.directory[peer].is_connecting() || self.consumed(peer) != self.sent(peer) {
+            return;
+        }
+        self.directory.released.remove(&peer);
+        match &mut self.network {
+            Some(network) if self.directory[peer].is_on_network() => {
+                network.say_goodbye_to(peer, &mut self.directory);
+            }
+            _ => self.directory.fail(peer, Fault::PeerClosed, HAD_GOODBYE),
         }
     }
 
@@ -451,6 +467,9 @@ impl Transport for SystemTransport {
             network.service(&mut self.directory, &mut Verifying { sink });
         }
         self.follow_network(sink);
+        for peer in self.directory.released.clone() {
+            self.end_if_delivered(peer);
+        }
         self.schedule_errands();
         if let Some(elapsed) = elapsed {
             self.tick(elapsed);
@@ -528,6 +547,12 @@ impl Transport for SystemTransport {
 
     fn next_bulk_alert(&mut self) -> Option<Peer> {
         self.network.as_mut()?.rdma.next_alert()
+    }
+
+    fn release(&mut self, peer: Peer) {
+        self.directory.released.insert(peer);
+        self.flush(peer);
+        self.end_if_delivered(peer);
     }
 
     fn begin_close(&mut self, endpoint: EndpointIndex) {

@@ -8,7 +8,9 @@ use crate::error::Fault;
 use crate::settings::Settings;
 use crate::stat::{Counters, Path};
 
-use super::frame::{COUNTED, EndpointIndex, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation};
+use super::frame::{
+    COUNTED, EndpointIndex, Origin, Peer, RawFrame, SessionEnd, SessionMerge, Sink, Violation,
+};
 use super::name::{Name, PeerKey};
 use super::secret::Secret;
 use super::{CloseMode, CloseRequest, Identity, Purpose, SystemTransport, Transport};
@@ -104,9 +106,14 @@ impl Pair {
         }
     }
 
+    /// Returns the session, and starts it if there is none.
+    fn session(&mut self, from: Member, to: Member) -> Peer {
+        self.transports[from.side].connect(from.index, &to.name, Purpose::Send)
+    }
+
     fn send(&mut self, from: Member, to: Member, len: usize) {
         let bytes = pattern(from, to, len);
-        let peer = self.transports[from.side].connect(from.index, &to.name, Purpose::Send);
+        let peer = self.session(from, to);
         let mut done = 0;
         self.run_until("a send", |pair| {
             let transport = &mut pair.transports[from.side];
@@ -242,6 +249,88 @@ fn one_sibling_closes_while_the_others_go_on() {
         pair.deliver(remote, successor, 100);
         pair.assert_nothing_else_came();
     }
+}
+
+#[test]
+fn a_released_session_delivers_everything_and_can_be_followed_by_another() {
+    for path in [Path::Shm, Path::Udp] {
+        let mut pair = Pair::new(path, [""; 3]);
+        let [client, sibling, _, server, ..] = pair.members[..] else { unreachable!() };
+        pair.deliver(sibling, server, 100);
+        for (from, to) in [(client, server), (client, server), (server, client), (client, sibling)] {
+            pair.send(from, to, 200_000);
+            let peer = pair.session(from, to);
+            let sent = pair.transports[from.side].sent(peer);
+            pair.transports[from.side].release(peer);
+            let [own, theirs] = [pair.await_end(from, to), pair.await_end(to, from)];
+            assert_eq!([own.failure.fault, theirs.failure.fault], [Fault::PeerClosed; 2]);
+            assert_eq!(own.consumed, sent);
+            pair.receive(from, to, 200_000);
+            assert_eq!(pair.transports.each_ref().map(|side| side.directory().iter().count()), [1, 1]);
+        }
+        pair.deliver(server, sibling, 100);
+        pair.assert_nothing_else_came();
+    }
+}
+
+#[test]
+fn a_session_that_is_released_before_first_contact_or_by_both_sides_ends_too() {
+    for path in [Path::Shm, Path::Udp] {
+        let mut pair = Pair::new(path, [""; 3]);
+        let [client, _, _, server, ..] = pair.members[..] else { unreachable!() };
+        let both_ways = [(client, server), (server, client)];
+        for releases in [&both_ways[..1], &both_ways] {
+            if releases.len() == 2 {
+                pair.deliver(client, server, 100);
+            }
+            for &(from, to) in releases {
+                let peer = pair.session(from, to);
+                pair.transports[from.side].release(peer);
+            }
+            for (at, peer) in both_ways {
+                assert_eq!(pair.await_end(at, peer).failure.fault, Fault::PeerClosed, "{path:?}");
+            }
+        }
+        pair.assert_nothing_else_came();
+    }
+}
+
+#[test]
+fn a_hello_may_come_before_the_release_has_been_noticed() {
+    let mut pair = Pair::new(Path::Shm, [""; 3]);
+    let [client, _, _, server, ..] = pair.members[..] else { unreachable!() };
+    pair.deliver(client, server, 100);
+    let peer = pair.session(client, server);
+    pair.transports[0].release(peer);
+    pair.transports[0].poll(&mut pair.arrivals[0]);
+    assert_eq!(pair.arrivals[0].ends.pop().unwrap().failure.fault, Fault::PeerClosed);
+    let peer = pair.session(client, server);
+    pair.run_until("a second contact", |pair| {
+        assert!(pair.arrivals[0].ends.is_empty(), "{:?}", pair.arrivals[0].ends);
+        !pair.transports[0].directory()[peer].is_connecting()
+    });
+    assert_eq!(pair.await_end(server, client).failure.fault, Fault::PeerClosed);
+    pair.deliver(client, server, 200);
+    pair.assert_nothing_else_came();
+}
+
+#[test]
+fn a_hello_may_stand_in_for_the_answer_to_a_goodbye() {
+    let mut pair = Pair::new(Path::Udp, [""; 3]);
+    let [client, _, _, server, ..] = pair.members[..] else { unreachable!() };
+    pair.deliver(client, server, 100);
+    let peer = pair.session(client, server);
+    pair.run_until("an acknowledgement", |pair| !pair.transports[0].is_resending_to(peer));
+    // The server forgets the session without a word, which is how a lost answer looks to the client.
+    let forgotten = pair.session(server, client);
+    pair.transports[1].directory.fail(forgotten, Fault::PeerClosed, "is forgotten");
+    pair.transports[1].poll(&mut pair.arrivals[1]);
+    pair.arrivals[1].ends.clear();
+    pair.session(server, client);
+    pair.transports[0].release(peer);
+    assert_eq!(pair.await_end(client, server).failure.fault, Fault::PeerClosed);
+    pair.deliver(server, client, 200);
+    pair.assert_nothing_else_came();
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::error::Fault;
 use crate::transport::directory::{Directory, EndpointState};
 use crate::transport::frame::{EndpointIndex, Peer};
-use crate::transport::{CLOSED, GAVE_UP, OTHER_KEY};
+use crate::transport::{CLOSED, GAVE_UP, HAD_GOODBYE, OTHER_KEY};
 
 use super::config::has_key_of;
 use super::grants::Grant;
@@ -283,6 +283,11 @@ impl<W: Wire> DatagramEngine<W> {
             (None, Some(session)) if session.their_first == header.position => {
                 session.refused = None;
                 session.own_first
+            }
+            // The answer to our goodbye has been lost or overtaken.
+            (None, Some(session)) if kind == Kind::Hello && session.goodbye.is_some() => {
+                directory.fail(peer, Fault::PeerClosed, HAD_GOODBYE);
+                return true;
             }
             // The peer has given this session up, and what it had not acknowledged is lost.
             (None, Some(_)) if kind == Kind::Hello => {

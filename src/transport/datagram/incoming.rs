@@ -8,7 +8,7 @@ use crate::error::Fault;
 use crate::transport::directory::Directory;
 use crate::transport::frame::{EndpointIndex, Peer, Sink};
 use crate::transport::name::{Name, speaks_other_version};
-use crate::transport::{CLOSED, GAVE_UP};
+use crate::transport::{CLOSED, GAVE_UP, HAD_GOODBYE};
 
 use super::packet::{self, ASIDE, Defect, Header, Introduction, Kind, Position, Reason, Received};
 use super::receiver::Timing;
@@ -274,7 +274,7 @@ impl<W: Wire> DatagramEngine<W> {
             return false;
         }
         match reason {
-            _ if session.goodbye.is_some() => directory.fail(peer, Fault::PeerClosed, "has had our goodbye"),
+            _ if session.goodbye.is_some() => directory.fail(peer, Fault::PeerClosed, HAD_GOODBYE),
             Reason::OtherEndpoint => {
                 directory.fail(
                     peer,

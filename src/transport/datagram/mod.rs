@@ -484,13 +484,17 @@ impl<W: Wire> DatagramEngine<W> {
     ) {
         directory.endpoint_mut(endpoint).state = EndpointState::SayingGoodbye;
         for peer in directory.peers(endpoint) {
-            if let Some(session) = self.session_mut(peer)
-                && session.goodbye.is_none()
-                && (to_whom == Goodbyes::ToAll || session.is_acknowledged())
-            {
-                session.goodbye = Some(Goodbye { sent: 0, next_at: now });
-                self.schedule(peer, now);
+            if to_whom == Goodbyes::ToAll || !self.has_unacknowledged(peer) {
+                self.say_goodbye_to(now, peer);
             }
+        }
+    }
+
+    /// Starts the goodbyes of one session, unless they have begun.
+    pub fn say_goodbye_to(&mut self, now: Time, peer: Peer) {
+        if let Some(session) = self.session_mut(peer).filter(|session| session.goodbye.is_none()) {
+            session.goodbye = Some(Goodbye { sent: 0, next_at: now });
+            self.schedule(peer, now);
         }
     }
 

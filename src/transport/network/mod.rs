@@ -400,6 +400,12 @@ impl Network {
         self.advance(now, directory);
     }
 
+    pub(super) fn say_goodbye_to(&mut self, peer: Peer, directory: &mut Directory) {
+        let now = self.now();
+        self.engine.say_goodbye_to(now, peer);
+        self.advance(now, directory);
+    }
+
     /// Forgets an endpoint whose sessions have been removed. It must still be in the directory.
     pub(super) fn remove_endpoint(&mut self, endpoint: EndpointIndex, directory: &Directory) {
         if directory.is_lead(endpoint) {

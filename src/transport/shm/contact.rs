@@ -25,12 +25,12 @@ use crate::transport::directory::{Directory, Process};
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::name::Name;
 
-use super::Shm;
 use super::courier::Courier;
 use super::greeting::{Greeting, Kind, socket_name};
 use super::obstacle::Obstacle;
 use super::ring::Ring;
 use super::ring_pair::{Ending, PeerSegments, RingPair, wake};
+use super::{Shm, pair_of};
 
 /// This bounds the time that a flood of datagrams can take from one service.
 const GREETINGS_PER_ROUND: usize = 256;
@@ -160,6 +160,9 @@ impl Shm {
 
     /// Reads the socket, and sends greetings that are owed.
     pub(super) fn service_contacts(&mut self, directory: &mut Directory, helper: &HelperHandle) -> Round {
+        for (hello, datagram) in std::mem::take(&mut self.early_hellos).into_values() {
+            self.handle_greeting(&hello, datagram, directory);
+        }
         let read = self.read_greetings(directory);
         let mut has_advanced = false;
         let mut is_owed = false;
@@ -192,7 +195,8 @@ impl Shm {
         if has_advanced {
             self.pace.note_advance();
         }
-        Round { has_advanced, is_unfinished: read == GREETINGS_PER_ROUND || is_owed }
+        let is_unfinished = read == GREETINGS_PER_ROUND || is_owed || !self.early_hellos.is_empty();
+        Round { has_advanced, is_unfinished }
     }
 
     pub(crate) fn is_in_rush(&self) -> bool {
@@ -301,7 +305,10 @@ impl Shm {
             return Err(Obstacle::OtherUser);
         }
         let peer = match directory.find_id(endpoint, greeting.from.id()) {
-            Some(peer) if self.is_open(peer) => return Ok(()),
+            Some(peer) if self.is_open(peer) => {
+                self.keep_if_early(peer, greeting, datagram, directory);
+                return Ok(());
+            }
             Some(peer) => peer,
             None if greeting.kind == Kind::Hello => {
                 let peer = directory.add(endpoint, greeting.from);
@@ -333,6 +340,22 @@ impl Shm {
             }
         }
         Ok(())
+    }
+
+    /// Keeps a hello until the session that its sender has ended is over here too, and ends that if nothing is left to read.
+    fn keep_if_early(
+        &mut self,
+        peer: Peer,
+        greeting: &Greeting,
+        datagram: Datagram,
+        directory: &mut Directory,
+    ) {
+        let ended = pair_of(&mut self.pairs, peer).filter(|pair| pair.has_peer_ended());
+        let Some(pair) = ended.filter(|_| greeting.kind == Kind::Hello) else { return };
+        if let Some((fault, cause)) = pair.tick(Duration::ZERO) {
+            directory.fail(peer, fault, cause);
+        }
+        self.early_hellos.insert(peer, (*greeting, datagram));
     }
 
     fn is_own_user(&mut self, uid: u32) -> bool {

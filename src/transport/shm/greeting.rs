@@ -21,7 +21,7 @@ pub(super) enum Kind {
     Probe = 4,
 }
 
-#[derive(Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Greeting {
     pub from: Name,

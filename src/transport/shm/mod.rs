@@ -24,7 +24,7 @@ use hashbrown::HashMap;
 
 use crate::error::{Doing, Error, Fault, Result};
 use crate::progress::HelperHandle;
-use crate::sys::local_socket::LocalSocket;
+use crate::sys::local_socket::{Datagram, LocalSocket};
 use crate::sys::process::random_word;
 use crate::sys::span::{CAN_PASS_CACHE, Span};
 
@@ -39,6 +39,7 @@ use courier::Courier;
 use crowding::Crowding;
 use distance::{LEAST_UNCACHED, Uncached};
 use doorbell::Interest;
+use greeting::Greeting;
 use habits::Habits;
 pub(crate) use habits::PollNumber;
 use long::TimedReceive;
@@ -112,6 +113,8 @@ pub(crate) struct Shm {
     mapped_uid: Option<u32>,
     random: fastrand::Rng,
     contacts: HashMap<Peer, Contact>,
+    /// The peers of these open sessions have ended them and said hello again, which they do only once.
+    early_hellos: HashMap<Peer, (Greeting, Datagram)>,
     courier: Courier,
     pace: Pace,
     /// Polls read the socket, so that it need not wake the helper thread.
@@ -170,6 +173,7 @@ impl Shm {
             mapped_uid: None,
             random: fastrand::Rng::with_seed(random_word().doing("draw a random number")?),
             contacts: HashMap::new(),
+            early_hellos: HashMap::new(),
             courier: Courier::default(),
             pace: Pace::default(),
             is_socket_polled: false,

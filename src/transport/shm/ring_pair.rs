@@ -280,9 +280,13 @@ impl RingPair {
         self.notify(Interest::Frames, socket);
     }
 
+    pub(super) fn has_peer_ended(&self) -> bool {
+        self.theirs.ring.notes.0.ending.load(Acquire) != 0
+    }
+
     /// Whether the peer could still read from its lane. A peer ends its side of the session only after its last read.
     pub(super) fn may_read_lane(&self) -> bool {
-        let has_ended = self.theirs.has_died() || self.theirs.ring.notes.0.ending.load(Acquire) != 0;
+        let has_ended = self.theirs.has_died() || self.has_peer_ended();
         !has_ended && !self.producer.is_lane_empty(&self.outbound)
     }
 
