@@ -136,7 +136,9 @@ pub(crate) fn resolve_by(
         ("fi_sockaddr_in", _) => FI_SOCKADDR_IN,
         ("fi_sockaddr_in6", _) => FI_SOCKADDR_IN6,
         _ => {
-            return Err(format!("{whole:?} is not a socket address, such as fi_sockaddr_in://192.0.2.1:7471"));
+            return Err(format!(
+                "{whole:?} is not a socket address, such as fi_sockaddr_in://192.0.2.1:7471"
+            ));
         }
     };
     // Further fields and options are for other providers.

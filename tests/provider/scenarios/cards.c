@@ -107,5 +107,11 @@ SCENARIO(the_first_rail_is_described, ON_STANDIN, .profiles = "mlx5", .path = "n
     OK(strcmp(shown, address));
     check_contains(fi_tostr(info, FI_TYPE_INFO), "FI_BUS_PCI\n            fi_pci_attr:\n");
     fi_freeinfo(info);
+
+    // Nor would it find this one now.
+    OK(setenv("HWLOC_COMPONENTS", "-pci,-linuxio", true));
+    info = offer_at(NULL);
+    CHECK_EQ(info->nic->bus_attr->bus_type, FI_BUS_UNKNOWN);
+    fi_freeinfo(info);
     globfree(&devices);
 }

@@ -31,7 +31,7 @@ pub(super) fn export(settings: &Settings, source: Option<IpAddr>) -> *mut fid_ni
         ..Default::default()
     };
     let mut bus = fi_bus_attr::default();
-    if let Some(pci) = card.pci {
+    if let Some(pci) = card.pci.filter(|_| hwloc_finds_devices()) {
         bus.bus_type = FI_BUS_PCI;
         bus.attr.pci = fi_pci_attr {
             domain_id: pci.domain,
@@ -59,6 +59,17 @@ fn rdma_card(settings: &Settings) -> Option<Card> {
     let card = host::rdma_card(settings);
     *kept() = Some((Instant::now(), card.clone()));
     card
+}
+
+/// MPICH crashes on a PCI address that hwloc does not know, as when that is told to skip devices or to describe another
+/// machine.
+fn hwloc_finds_devices() -> bool {
+    let setting = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let skips_devices = |list: String| ["pci", "linux", "io", "stop"].iter().any(|word| list.contains(word));
+    !setting("HWLOC_COMPONENTS").is_some_and(skips_devices)
+        && ["HWLOC_XMLFILE", "HWLOC_SYNTHETIC", "HWLOC_FSROOT"]
+            .into_iter()
+            .all(|name| setting(name).is_none())
 }
 
 fn export_text(text: Option<&str>) -> *mut c_char {
