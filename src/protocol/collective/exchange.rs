@@ -17,15 +17,18 @@ use crate::transport::name::PeerKey;
 
 use super::frames;
 use super::groups::{Group, GroupHandle, MessageKey, OnJoined, Waiter};
-use super::round::{CollectiveKind, Neighbours, Round, Value};
+use super::round::{CollectiveKind, Neighbours, Round, Stage, Value};
 use super::tree::Tree;
 
 /// A collective operation as the application states it.
 #[derive(Clone, Copy, Debug)]
 pub struct Collective {
     pub kind: CollectiveKind,
-    /// One member's part has so many bytes.
-    pub part_len: usize,
+    pub element_size: usize,
+    /// One member's part has so many elements.
+    pub count: usize,
+    /// `count` is instead that of all the members' parts together.
+    pub count_is_total: bool,
     pub completion: CompletionInfo,
 }
 
@@ -92,10 +95,7 @@ pub(crate) fn leave(scope: &mut Scope<'_>, handle: GroupHandle) {
     let groups = &mut scope.endpoint.groups;
     let Some(group) = groups.all.try_remove(handle.0 as usize).flatten() else { return };
     groups.left.insert(group.id);
-    let unused: Vec<_> = groups.arrived.extract_if(|key, _| key.group == group.id).collect();
-    for (_, message) in unused {
-        frames::release(scope, message);
-    }
+    frames::discard(scope, |key| key.group == group.id);
     for pending in group.rounds {
         if let Waiter::Operation(completion) = pending.waiter {
             let failure = Failure::new(Fault::Canceled, "its group was closed");
@@ -112,7 +112,7 @@ pub(crate) fn start<T: Transport>(
     collective: Collective,
     lend: impl FnOnce(CollectiveLengths) -> Result<CollectiveBuffers>,
 ) -> Result<()> {
-    let Collective { mut kind, part_len, completion } = collective;
+    let Collective { mut kind, element_size, count, count_is_total, completion } = collective;
     let invalid = |text: &str| Error::Invalid(text.to_owned());
     let group = membership(scope, handle)
         .ok_or_else(|| invalid("the endpoint is not a member of that collective group"))?;
@@ -120,6 +120,11 @@ pub(crate) fn start<T: Transport>(
         let position = group.addresses.iter().position(|address| address == root);
         *root = position.ok_or_else(|| invalid("the root of a collective is not in its group"))? as u64;
     }
+    if count_is_total && !count.is_multiple_of(group.addresses.len()) {
+        return Err(invalid("a collective's buffer does not hold an equal part for each member"));
+    }
+    let part_count = if count_is_total { count / group.addresses.len() } else { count };
+    let part_len = part_count.saturating_mul(element_size);
     if part_len.checked_mul(group.addresses.len()).is_none() {
         return Err(invalid("a collective's count is too large"));
     }
@@ -160,6 +165,11 @@ fn progress_group<T: Transport>(scope: &mut Scope<'_>, transport: &mut T, handle
             index += 1;
             continue;
         };
+        if outcome.is_err() {
+            frames::discard(scope, |key| {
+                key.group == group.id && key.round == Stage::Direct.label(header.round)
+            });
+        }
         let completions = &mut scope.endpoint.completions;
         match (group.rounds.remove(index).waiter, outcome) {
             (Waiter::Join(on_joined), outcome) => on_joined(outcome),
@@ -181,9 +191,10 @@ struct RoundMessages<'a, 'b, T> {
 }
 
 impl<T: Transport> Neighbours for RoundMessages<'_, '_, T> {
-    fn send(&mut self, position: usize, value: std::result::Result<&[u8], &Failure>) {
+    fn send(&mut self, stage: Stage, position: usize, value: std::result::Result<&[u8], &Failure>) {
         let address = self.addresses[position];
-        let header = CollectiveHeader { fault: value.err().map(|failure| failure.fault), ..self.header };
+        let fault = value.err().map(|failure| failure.fault);
+        let header = CollectiveHeader { round: stage.label(self.header.round), fault, ..self.header };
         let bytes = value.unwrap_or_else(|failure| failure.text.as_bytes());
         let frame = Frame::Collective { header, len: bytes.len() as u64 };
         if T::HAS_FAST_PATH
@@ -203,13 +214,13 @@ impl<T: Transport> Neighbours for RoundMessages<'_, '_, T> {
     }
 
     #[inline(always)]
-    fn take(&mut self, position: usize) -> Option<Value> {
+    fn take(&mut self, stage: Stage, position: usize) -> Option<Value> {
         let sender = match self.scope.key_at(self.addresses[position]) {
             Ok(key) => key,
             Err(error) => return Some(Err(Failure::new(Fault::Unreachable, error.to_string()))),
         };
         let endpoint = &mut *self.scope.endpoint;
-        let key = MessageKey { group: self.header.group, round: self.header.round, sender };
+        let key = MessageKey { group: self.header.group, round: stage.label(self.header.round), sender };
         let Some(message) = endpoint.groups.arrived.remove(&key) else {
             return endpoint.peers.ended.get_mut(&sender).map(|ended| Err(ended.blame().clone()));
         };

@@ -72,8 +72,7 @@ fn charge(
 pub(crate) fn on_complete(scope: &mut Scope<'_>, from: Origin<'_>, message: CollectiveMessage) {
     let groups = &mut scope.endpoint.groups;
     let key = MessageKey::of(&message, from.key);
-    let useless =
-        if groups.left.contains(&key.group) { Some(message) } else { groups.arrived.insert(key, message) };
+    let useless = if groups.is_too_late(key) { Some(message) } else { groups.arrived.insert(key, message) };
     if let Some(message) = useless {
         release(scope, message);
     }
@@ -92,6 +91,14 @@ fn note_news(scope: &mut Scope<'_>) {
 pub(crate) fn release(scope: &mut Scope<'_>, message: CollectiveMessage) -> Vec<u8> {
     scope.endpoint.budget.release(Charge::bytes(message.charged), message.sender, scope.channels);
     message.bytes
+}
+
+/// Drops the messages that have come and that no round will take.
+pub(crate) fn discard(scope: &mut Scope<'_>, is_useless: impl Fn(&MessageKey) -> bool) {
+    let useless: Vec<_> = scope.endpoint.groups.arrived.extract_if(|key, _| is_useless(key)).collect();
+    for (_, message) in useless {
+        release(scope, message);
+    }
 }
 
 /// No group that the peer was in can be joined any more, but a round under way may still need its last message.

@@ -10,7 +10,7 @@ use crate::protocol::request::CompletionInfo;
 use crate::transport::name::PeerKey;
 
 use super::message::CollectiveMessage;
-use super::round::Round;
+use super::round::{Round, Stage};
 use super::tree::Tree;
 
 /// Names one of an endpoint's groups, until it is left.
@@ -50,11 +50,17 @@ impl Group {
         self.rounds.push(PendingRound { number: self.rounds_begun, round, waiter });
         self.rounds_begun += 1;
     }
+
+    fn under_way(&self, number: u64) -> Option<&Round> {
+        let index = self.rounds.binary_search_by_key(&number, |pending| pending.number).ok()?;
+        Some(&self.rounds[index].round)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct MessageKey {
     pub group: u64,
+    /// This is the round's number, with its [`Stage::label`].
     pub round: u64,
     pub sender: PeerKey,
 }
@@ -99,14 +105,22 @@ impl Groups {
     /// Whether a round that the application has begun needs a message like this, and has none from that sender yet.
     pub(crate) fn expects(&self, message: &CollectiveMessage, sender: PeerKey) -> bool {
         let key = MessageKey::of(message, sender);
+        let (stage, number) = Stage::of_label(key.round);
         let needs_it = |group: &Group| {
-            let found = group.rounds.binary_search_by_key(&key.round, |pending| pending.number);
-            found.is_ok_and(|index| {
-                message.len <= group.rounds[index].round.longest_message(&group.tree) as u64
-            })
+            let round = group.under_way(number);
+            round.is_some_and(|round| message.len <= round.longest_message(stage, &group.tree) as u64)
         };
         self.joined().any(|group| group.id == key.group && needs_it(group))
             && !self.arrived.contains_key(&key)
+    }
+
+    /// Whether no round will take this message. Only a failed all-to-all ends before it has heard from everyone.
+    #[inline(always)]
+    pub(crate) fn is_too_late(&self, key: MessageKey) -> bool {
+        let (stage, number) = Stage::of_label(key.round);
+        let has_ended = |group: &Group| number < group.rounds_begun && group.under_way(number).is_none();
+        self.left.contains(&key.group)
+            || stage == Stage::Direct && self.joined().any(|group| group.id == key.group && has_ended(group))
     }
 
     pub(crate) fn is_joining(&self) -> bool {

@@ -19,8 +19,8 @@ use crate::object::body;
 use crate::status::*;
 
 pub(super) static OPS: fi_ops_collective = table!(fi_ops_collective {
-    barrier: barrier, broadcast: broadcast, alltoall: unsupported_transfer10, allreduce: allreduce, allgather: allgather,
-    reduce_scatter: unsupported_transfer11, reduce: reduce, scatter: scatter, gather: gather, msg: from_message,
+    barrier: barrier, broadcast: broadcast, alltoall: alltoall, allreduce: allreduce, allgather: allgather,
+    reduce_scatter: reduce_scatter, reduce: reduce, scatter: scatter, gather: gather, msg: from_message,
     barrier2: barrier_with_flags
 } up to barrier2);
 
@@ -44,6 +44,8 @@ fn operation(kind: fi_collective_op, root: fi_addr_t, datatype: fi_datatype, op:
         FI_ALLGATHER => CollectiveKind::Gather { root: None },
         FI_REDUCE => CollectiveKind::Reduce { root: Some(root), arithmetic: arithmetic()? },
         FI_ALLREDUCE => CollectiveKind::Reduce { root: None, arithmetic: arithmetic()? },
+        FI_REDUCE_SCATTER => CollectiveKind::ReduceScatter { arithmetic: arithmetic()? },
+        FI_ALLTOALL => CollectiveKind::AllToAll,
         _ => return Err(UNSUPPORTED),
     };
     let datatype = Datatype::ALL.get(datatype as usize).ok_or(Errno(FI_EOPNOTSUPP))?;
@@ -79,6 +81,8 @@ struct CollectiveArgs {
     op: fi_op,
     /// Each member's part has this many elements.
     count: usize,
+    /// `count` is instead that of all the parts together, and only the engine knows how many those are.
+    count_is_total: bool,
     /// The calls state no length for a contiguous buffer, so this and `result` are taken to be as long as is needed.
     input: Elements,
     result: Elements,
@@ -97,6 +101,7 @@ impl CollectiveArgs {
             datatype: FI_VOID,
             op: FI_NOOP,
             count: 0,
+            count_is_total: false,
             input: no_buffer,
             result: no_buffer,
             flag_source,
@@ -129,7 +134,7 @@ impl CollectiveArgs {
     unsafe fn post(self, ep: *mut fid_ep) -> isize {
         // SAFETY: passed on from the caller.
         guard_transfer(|| unsafe {
-            let Self { datatype, op, .. } = self;
+            let Self { datatype, op, count, count_is_total, .. } = self;
             let endpoint = body::<Endpoint>(ep).prepare_to_post()?;
             let engine = endpoint.backing_endpoint()?;
             let group =
@@ -176,8 +181,7 @@ impl CollectiveArgs {
                     lengths.input, lengths.result
                 ))),
             };
-            let collective =
-                Collective { kind, part_len: self.count.saturating_mul(element_size), completion };
+            let collective = Collective { kind, element_size, count, count_is_total, completion };
             Ok(engine.start_collective(group, collective, lend_buffers)?)
         })
     }
@@ -218,6 +222,18 @@ collective_entry_points! {
                  context: Context) {
         CollectiveArgs::new(FI_ALLGATHER, group, flags, context).with_buffers(input, result, count, datatype)
     }
+    fn alltoall(input: *const c_void, count: usize, _input_desc: Descriptor, result: *mut c_void,
+                _result_desc: Descriptor, group: fi_addr_t, datatype: fi_datatype, flags: u64,
+                context: Context) {
+        CollectiveArgs::new(FI_ALLTOALL, group, flags, context).with_buffers(input, result, count, datatype)
+    }
+    fn reduce_scatter(input: *const c_void, count: usize, _input_desc: Descriptor, result: *mut c_void,
+                      _result_desc: Descriptor, group: fi_addr_t, datatype: fi_datatype, op: fi_op, flags: u64,
+                      context: Context) {
+        CollectiveArgs::new(FI_REDUCE_SCATTER, group, flags, context)
+            .with_buffers(input, result, count, datatype)
+            .with_op(op)
+    }
     fn reduce(input: *const c_void, count: usize, _input_desc: Descriptor, result: *mut c_void,
               _result_desc: Descriptor, group: fi_addr_t, root: fi_addr_t, datatype: fi_datatype, op: fi_op,
               flags: u64, context: Context) {
@@ -249,14 +265,16 @@ collective_entry_points! {
         let result =
             if coll == FI_BROADCAST { input } else { Vector { pieces: results, count: result_count } };
         // The input of a scatter holds every member's part, so only its result tells the length of one.
-        let part = if coll == FI_SCATTER { items(results, result_count) } else { items(msg_iov, iov_count) };
+        let scatters = coll == FI_SCATTER || coll == FI_REDUCE_SCATTER;
+        let counted = if scatters { items(results, result_count) } else { items(msg_iov, iov_count) };
         CollectiveArgs {
             kind: coll,
             group: coll_addr,
             root: root_addr,
             datatype,
             op,
-            count: total_count(part),
+            count: total_count(counted),
+            count_is_total: coll == FI_ALLTOALL,
             input,
             result,
             flag_source: Explicit(flags),

@@ -37,15 +37,15 @@ impl Round {
         let rng = &mut Rng::with_seed(seed ^ number << 32);
         let root = rng.u64(..ranks as u64);
         let maybe_root = rng.bool().then_some(root);
+        let arithmetic = Arithmetic { datatype: Datatype::Uint8, op: Op::Sum };
         let kinds = [
             CollectiveKind::Barrier,
             CollectiveKind::Broadcast { root },
             CollectiveKind::Scatter { root },
             CollectiveKind::Gather { root: maybe_root },
-            CollectiveKind::Reduce {
-                root: maybe_root,
-                arithmetic: Arithmetic { datatype: Datatype::Uint8, op: Op::Sum },
-            },
+            CollectiveKind::Reduce { root: maybe_root, arithmetic },
+            CollectiveKind::ReduceScatter { arithmetic },
+            CollectiveKind::AllToAll,
         ];
         let kind = pick(rng, &kinds);
         let part_len =
@@ -56,7 +56,9 @@ impl Round {
     fn input(&self, rank: Rank) -> Vec<u8> {
         let parts = match self.kind {
             CollectiveKind::Broadcast { root } | CollectiveKind::Scatter { root } if root != rank as u64 => 0,
-            CollectiveKind::Scatter { .. } => self.ranks,
+            CollectiveKind::Scatter { .. }
+            | CollectiveKind::ReduceScatter { .. }
+            | CollectiveKind::AllToAll => self.ranks,
             _ => 1,
         };
         content(self.number << 8 | rank as u64, parts * self.part_len)
@@ -65,25 +67,28 @@ impl Round {
     fn result(&self, rank: Rank) -> Vec<u8> {
         let is_root = |root: u64| root == rank as u64;
         let inputs = (0..self.ranks).map(|member| self.input(member));
+        let own_part = |input: Vec<u8>| input[rank * self.part_len..][..self.part_len].to_vec();
         match self.kind {
             CollectiveKind::Broadcast { root } if !is_root(root) => self.input(root as Rank),
-            CollectiveKind::Scatter { root } => {
-                self.input(root as Rank)[rank * self.part_len..][..self.part_len].to_vec()
-            }
+            CollectiveKind::Scatter { root } => own_part(self.input(root as Rank)),
             CollectiveKind::Gather { root } if root.is_none_or(is_root) => {
                 inputs.collect::<Vec<_>>().concat()
             }
-            CollectiveKind::Reduce { root, .. } if root.is_none_or(is_root) => {
-                let mut sums = vec![0u8; self.part_len];
-                for input in inputs {
-                    for (sum, byte) in sums.iter_mut().zip(input) {
-                        *sum = sum.wrapping_add(byte);
-                    }
-                }
-                sums
-            }
+            CollectiveKind::Reduce { root, .. } if root.is_none_or(is_root) => self.sum(inputs),
+            CollectiveKind::ReduceScatter { .. } => self.sum(inputs.map(own_part)),
+            CollectiveKind::AllToAll => inputs.flat_map(own_part).collect(),
             _ => Vec::new(),
         }
+    }
+
+    fn sum(&self, parts: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+        let mut sums = vec![0u8; self.part_len];
+        for part in parts {
+            for (sum, byte) in sums.iter_mut().zip(part) {
+                *sum = sum.wrapping_add(byte);
+            }
+        }
+        sums
     }
 }
 
@@ -130,7 +135,13 @@ impl<const FAST: bool> Trial<FAST> {
 
         let flags = Flags::COLLECTIVE | Flags::REPORT;
         let completion = CompletionInfo { context: id, flags };
-        let operation = Collective { kind: round.kind, part_len: round.part_len, completion };
+        let operation = Collective {
+            kind: round.kind,
+            element_size: 1,
+            count: round.part_len,
+            count_is_total: false,
+            completion,
+        };
         let started = self.cluster.endpoint(rank).start_collective(group, operation, |lengths| {
             assert_eq!([lengths.input, lengths.result], [input.len(), result.len()], "{:?}", round.kind);
             Ok(CollectiveBuffers { input: input.lend(), result: result.lend() })
