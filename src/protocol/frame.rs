@@ -354,7 +354,10 @@ impl Frame {
             Self::Cts { id, len } => send(plain(Opcode::Cts), &[id, len]),
             Self::Throttle(throttle) => send(plain(Opcode::Throttle), &[throttle as u64]),
             Self::Connection(ConnectionFrame { step, to, from }) => {
-                send(plain(Opcode::Throttle) | selecting(step as u8), &[to.0, from.0])
+                // These three carry the application's private data.
+                let is_message = matches!(step, Step::Request | Step::Accept | Step::Reject);
+                let kind = plain(Opcode::Throttle) | selecting(step as u8) | bit_if(is_message, COUNTED);
+                send(kind, &[to.0, from.0])
             }
             Self::Bulk(frame) => frame.encode(plain(Opcode::Bulk), send),
             Self::Data => send(plain(Opcode::Data), &[]),

@@ -197,6 +197,7 @@ impl<T: Transport> Multiplexer<T> {
         self.for_each_endpoint(shared, |scope, transport| {
             liveness::collect_awaited(scope, transport, &mut awaited);
             handshake::repeat_slow_accepts(scope);
+            handshake::release_listeners(scope, transport);
             pause::resume_awaited(scope);
             pressure::on_second(scope, transport.directory(), model);
         });

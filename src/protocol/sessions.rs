@@ -90,13 +90,10 @@ pub(super) fn on_merged(scope: &mut Scope<'_>, merge: SessionMerge) {
         scope.endpoint.peers.forget_session(from);
         // Nothing was sent, so all its operations are still queued.
         let mut waiting = scope.channels.remove(from).in_flight.unwrap_or_default();
-        for id in std::mem::take(&mut waiting.requests.items) {
+        for id in waiting.requests.items {
             scope.channels.push_request(into, waiting.operations.remove_outgoing(id));
         }
-        scope.channels.schedule(into).control.append(&mut waiting.control);
-        for connection in scope.endpoint.connections.iter_mut().filter(|known| known.peer == Some(from)) {
-            connection.peer = Some(into);
-        }
+        handshake::on_session_merged(scope, from, into);
     }
     if alias != key && scope.addresses().find(alias).is_some() {
         scope.endpoint.peers.aliases.insert(alias, key);

@@ -122,6 +122,4 @@ unsupported! {
     unsupported5(A, B, C, D, E) -> c_int;
     unsupported_transfer1(A) -> isize;
     unsupported_transfer2(A, B) -> isize;
-    unsupported_transfer10(A, B, C, D, E, F, G, H, I, J) -> isize;
-    unsupported_transfer11(A, B, C, D, E, F, G, H, I, J, K) -> isize;
 }

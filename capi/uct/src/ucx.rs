@@ -3,7 +3,7 @@
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit, offset_of};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use libloading::os::unix::{self, RTLD_NOW};
@@ -114,6 +114,23 @@ fn file_of(address: *const c_void) -> Option<&'static Path> {
     }
 }
 
+/// Lists the loaded files with names like `libuct-1141f529.so.0.0.0`. A wheel that bundles UCX, as NIXL's does, adds a
+/// different digest to each library's name.
+fn renamed_copies(library: &str) -> Vec<PathBuf> {
+    renamed_copies_in(&std::fs::read("/proc/self/maps").unwrap_or_default(), library)
+}
+
+fn renamed_copies_in(maps: &[u8], library: &str) -> Vec<PathBuf> {
+    let prefix = format!("{library}-");
+    let files = maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let start = line.iter().position(|&byte| byte == b'/')?;
+        Some(Path::new(OsStr::from_bytes(&line[start..])))
+    });
+    let is_copy =
+        |file: &&Path| file.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()));
+    files.filter(is_copy).map(Path::to_owned).collect()
+}
+
 /// UCP's record of an interface that it has opened.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct UcpInterface {
@@ -165,6 +182,7 @@ impl Library {
     /// MPI 4 does.
     pub(crate) fn uct() -> Option<Self> {
         Self::open(Path::new("libuct.so.0"), libc::RTLD_NOLOAD)
+            .or_else(|| Self::open(renamed_copies("libuct").first()?, libc::RTLD_NOLOAD))
     }
 
     /// Finds a function or a static, in this library or in those that it needs.
@@ -202,7 +220,13 @@ impl Library {
         // Python's wheels have a copy under each name, so another name would load a second libucp.
         let name = path.file_name().unwrap_or_default().to_string_lossy().replace("libuct", "libucp");
         let beside = path.with_file_name(name);
+        let renamed = || {
+            let folder = path.parent()?.canonicalize().ok()?;
+            let file = renamed_copies("libucp").into_iter().find(|file| file.parent() == Some(&folder))?;
+            Self::open(&file, libc::RTLD_NOLOAD)
+        };
         let ucp = Self::open(&beside, 0)
+            .or_else(renamed)
             .ok_or_else(|| format!("cannot load {} to learn UCX's version", beside.display()))?;
         let [mut major, mut minor, mut release] = [0; 3];
         // SAFETY: the type is that of ucp.h.
@@ -224,5 +248,23 @@ impl Library {
                 && ep_size == size_of::<usize>()
                 && first_name == *b"self\0")
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_renamed_library_is_told_from_its_modules_and_its_namesakes() {
+        let maps = b"7f00-7f01 r-xp 00000000 fe:00 11   /env/my nixl.libs/libuct-1141f529.so.0.0.0
+7f01-7f02 r-xp 00000000 fe:00 12   /env/my nixl.libs/ucx/libuct_cma.so.0
+7f02-7f03 r-xp 00000000 fe:00 13   /env/libuct-old/libucp-77aa.so.0
+7f03-7f04 rw-p 00000000 00:00 0    [heap]
+";
+        assert_eq!(
+            renamed_copies_in(maps, "libuct"),
+            [Path::new("/env/my nixl.libs/libuct-1141f529.so.0.0.0")]
+        );
     }
 }

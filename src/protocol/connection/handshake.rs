@@ -23,7 +23,9 @@ use crate::transport::{Purpose, Transport};
 
 use super::ending;
 use super::frame::{ConnectionFrame, Step, Ticket};
-use super::table::{Client, Connection, ConnectionEvent, ConnectionRequest, Handshake, OnEvent, Phase};
+use super::table::{
+    Client, Connection, ConnectionEvent, ConnectionRequest, Handshake, ListenerSession, OnEvent, Phase,
+};
 
 const MALFORMED: Violation = Violation(&"a malformed frame of a connection");
 /// A peer that reads nothing must not make the answers to its frames pile up beyond this, and one for each connection.
@@ -135,7 +137,28 @@ pub(crate) fn dial<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
         let peer = transport.connect(endpoint, &handshake.name, Purpose::SendAgain);
         handshake.may_retry = step == Step::Request && !transport.directory()[peer].is_connecting();
         connection.peer = Some(peer);
-        scope.channels.push_connection_frame(peer, connection.frame(step), &payload);
+        let frame = connection.frame(step);
+        let listeners = &mut scope.endpoint.connections.listeners;
+        if step != Step::Request
+            || *listeners.entry(peer).or_insert(ListenerSession::InUse) == ListenerSession::InUse
+        {
+            scope.channels.push_connection_frame(peer, frame, &payload);
+        }
+    }
+}
+
+/// Call this about once a second.
+pub(crate) fn release_listeners<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
+    let connections = &mut scope.endpoint.connections;
+    let mut unused = connections.listeners.clone();
+    if !unused.is_empty() {
+        connections.iter().filter_map(|connection| connection.peer).for_each(|peer| _ = unused.remove(&peer));
+    }
+    for (peer, state) in unused {
+        if state == ListenerSession::InUse && !scope.channels.get(peer).is_backlogged {
+            connections.listeners.insert(peer, ListenerSession::Released);
+            transport.release(peer);
+        }
     }
 }
 
@@ -265,6 +288,7 @@ fn on_ready(scope: &mut Scope<'_>, from: Origin<'_>, frame: ConnectionFrame) {
 
 /// Ends the connections that have used a session.
 pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer, failure: &Failure) {
+    scope.endpoint.connections.listeners.remove(&peer);
     for connection in scope.endpoint.connections.iter_mut() {
         connection.last_peer.take_if(|last| *last == peer);
     }
@@ -289,5 +313,29 @@ pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer, failure: &Fail
         // A goodbye ends a connection as a shutdown does.
         let fault = if failure.fault == Fault::PeerClosed { Fault::Canceled } else { failure.fault };
         ending::end(scope, context_index, Failure { fault, ..failure.clone() }, Some(event));
+    }
+}
+
+/// Has the connections that have asked at a socket address go on with the session of the endpoint that is there.
+pub(crate) fn on_session_merged(scope: &mut Scope<'_>, from: Peer, into: Peer) {
+    let connections = &mut scope.endpoint.connections;
+    if connections.listeners.remove(&from).is_none() {
+        return;
+    }
+    connections.listeners.entry(into).or_insert(ListenerSession::InUse);
+    let asking = connections.iter_mut().filter(|connection| connection.peer == Some(from));
+    let frames: Vec<(ConnectionFrame, Vec<u8>)> = asking
+        .filter_map(|connection| {
+            connection.peer = Some(into);
+            let handshake = connection.handshake.as_mut()?;
+            handshake.may_retry = true;
+            let payload = [handshake.name.bytes(), &handshake.data].concat();
+            Some((connection.frame(Step::Request), payload))
+        })
+        .collect();
+    if connections.listeners[&into] == ListenerSession::InUse {
+        for (frame, payload) in frames {
+            scope.channels.push_connection_frame(into, frame, &payload);
+        }
     }
 }

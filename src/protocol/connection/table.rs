@@ -1,5 +1,6 @@
 //! What a hub knows of its connections.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use slab::Slab;
@@ -124,6 +125,14 @@ impl Connection {
     }
 }
 
+/// A client keeps its session with a listener only while it asks, since a server would otherwise have two for each client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ListenerSession {
+    InUse,
+    /// It is about to end, and further requests wait for that.
+    Released,
+}
+
 /// The connections of one endpoint, by their contexts.
 #[derive(Default)]
 pub(crate) struct Connections {
@@ -133,6 +142,8 @@ pub(crate) struct Connections {
     pub listener: Option<OnRequest>,
     /// These need a session, which only the next poll can start.
     pub to_dial: Vec<Ticket>,
+    /// Requests have gone by these sessions.
+    pub listeners: BTreeMap<Peer, ListenerSession>,
 }
 
 #[inline(always)]

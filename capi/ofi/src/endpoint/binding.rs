@@ -74,6 +74,10 @@ impl Endpoint {
             let shared =
                 shared.ok_or_else(|| INVALID.because("an endpoint cannot be bound to this object"))?;
             self.check_domain(&shared.domain)?;
+            // Sandia OpenSHMEM closes a context that it has bound late before the endpoint, which does not need it.
+            if self.is_enabled.load(Relaxed) {
+                return Ok(());
+            }
             shared
         };
         locked(&self.bound).push(bound);

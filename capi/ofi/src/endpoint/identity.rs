@@ -9,8 +9,7 @@ use crate::naming;
 
 /// Returns the identity of an endpoint whose names have `address_format`. Without a key of its own it takes `domain_key`.
 pub(crate) fn identity(asked: &Attributes, address_format: u32, domain_key: &[u8]) -> Identity {
-    let is_by_socket =
-        naming::SOCKET_FORMATS.contains(&address_format) || asked.endpoint.type_ == FI_EP_MSG;
+    let is_by_socket = naming::SOCKET_FORMATS.contains(&address_format) || asked.endpoint.type_ == FI_EP_MSG;
     let tclass =
         if asked.transmit.tclass == FI_TC_UNSPEC { asked.domain.tclass } else { asked.transmit.tclass };
     Identity {
