@@ -14,10 +14,10 @@ struct fi_info *hints_for(struct options options) {
     hints->caps = (USUAL_CAPS | options.with_caps) & ~options.without_caps;
     hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = options.contexts;
     hints->domain_attr->data_progress = options.progress;
-    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->type = options.type ? options.type : FI_EP_RDM;
     hints->domain_attr->threading = options.threading ? options.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->av_type = options.av_type ? options.av_type : FI_AV_TABLE;
-    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | options.orders;
     hints->tx_attr->op_flags = options.tx_op_flags;
     hints->rx_attr->op_flags = options.rx_op_flags;
     hints->domain_attr->mr_mode = options.mr_mode;
@@ -36,7 +36,8 @@ void node_add_endpoint(struct node *node) {
     static const uint64_t counted[] = {
         [SENDS] = FI_SEND, [RECEIVES] = FI_RECV, [WRITES] = FI_WRITE, [READS] = FI_READ};
     OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
-    OK(fi_ep_bind(node->ep, &node->av->fid, 0));
+    if (node->options.type != FI_EP_MSG)
+        OK(fi_ep_bind(node->ep, &node->av->fid, 0));
     bind_queue(node, FI_TRANSMIT);
     bind_queue(node, FI_RECV);
     for (int kind = 0; node->options.counters && kind < COUNTED_KINDS; kind++)
@@ -54,8 +55,8 @@ struct node *node_open_bare(struct options options) {
     struct node *node = allocate(1, sizeof *node);
     node->options = options;
     struct fi_info *hints = hints_for(options);
-    OK(fi_getinfo(API_VERSION, options.host, options.port, options.listens ? FI_SOURCE : 0, hints,
-                  &node->info));
+    OK(fi_getinfo(options.api_version ? options.api_version : API_VERSION, options.host, options.port,
+                  options.listens ? FI_SOURCE : 0, hints, &node->info));
     fi_freeinfo(hints);
 
     struct fi_av_attr av = {.type = node->info->domain_attr->av_type,

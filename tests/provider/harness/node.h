@@ -16,9 +16,15 @@ enum { INJECT_SIZE = 4096 };
 // In the order of enum verb.
 enum counted { SENDS, RECEIVES, WRITES, READS, COUNTED_KINDS };
 
-// Zero picks what most scenarios want: FI_THREAD_DOMAIN, a table, and a tagged queue that is polled.
+// Zero picks what most scenarios want: FI_EP_RDM, FI_THREAD_DOMAIN, a table, and a tagged queue that is
+// polled.
 struct options {
+    enum fi_ep_type type;
     uint64_t with_caps, without_caps;
+    // Beside FI_ORDER_SAS.
+    uint64_t orders;
+    // For capabilities that the installed headers are too old for.
+    uint32_t api_version;
     enum fi_progress progress;
     enum fi_threading threading;
     enum fi_av_type av_type;

@@ -14,6 +14,7 @@
 #include "adapters.h"
 #include "buffer.h"
 #include "check.h"
+#include "connection.h"
 #include "devices.h"
 #include "gpu.h"
 #include "hosts.h"
