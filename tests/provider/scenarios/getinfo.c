@@ -166,6 +166,17 @@ SCENARIO(other_endpoint_types_come_only_by_name, .ranks = 1, .path = "none") {
     }
 }
 
+SCENARIO(datagrams_are_short_unless_more_is_asked, .ranks = 1, .path = "none") {
+    const size_t asked[] = {0, 100, 8 * MIB}, granted[] = {64 * KIB, 64 * KIB, 8 * MIB};
+    for (size_t i = 0; i < COUNT(asked); i++) {
+        struct fi_info *hints = hints_of_type(FI_EP_DGRAM, FI_MSG);
+        hints->ep_attr->max_msg_size = asked[i];
+        struct fi_info *info = offer_for(hints, API_VERSION);
+        CHECK_EQ(info->ep_attr->max_msg_size, granted[i]);
+        fi_freeinfo(info);
+    }
+}
+
 SCENARIO(connected_endpoints_lack_what_needs_an_address_vector, .ranks = 1, .path = "none") {
     const uint64_t lacking[] = {FI_COLLECTIVE, FI_NAMED_RX_CTX, FI_SOURCE | FI_SOURCE_ERR, FI_AV_USER_ID};
     for (size_t i = 0; i < COUNT(lacking); i++)

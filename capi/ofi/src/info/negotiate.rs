@@ -72,6 +72,9 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
         domain.max_ep_tx_ctx = 1;
         domain.max_ep_rx_ctx = 1;
     }
+    if endpoint.type_ == FI_EP_DGRAM {
+        endpoint.max_msg_size = hints.endpoint.max_msg_size.max(USUAL_DATAGRAM_SIZE);
+    }
     if hints.endpoint.mem_tag_format != 0 {
         endpoint.mem_tag_format = hints.endpoint.mem_tag_format;
     }
