@@ -1,8 +1,9 @@
-/* Runs tagged messages, RMA, atomics and collectives through whichever libfabric provider FI_PROVIDER names.
+/* Runs messages, RMA, atomics and collectives through whichever libfabric provider FI_PROVIDER names.
  */
 #include "backend.h"
 
 #include "addresses.h"
+#include "connection.h"
 #include "group.h"
 #include "idle.h"
 #include "support.h"
@@ -18,6 +19,7 @@ struct backend {
     size_t inject_size;
     fi_addr_t source;
     uint64_t ignore;
+    bool untagged;
     /* These two count operations since the last backend_wait. */
     size_t started;
     size_t completed;
@@ -35,19 +37,26 @@ struct backend *backend_create(const struct options *options) {
     struct backend *backend =
         allocate(sizeof *backend + (MAX_IN_FLIGHT + options->posted) * sizeof *backend->contexts);
     backend->ignore = options->ignore_bits ? IGNORABLE_TAG_BITS : 0;
+    backend->untagged = options->untagged;
     backend->options = options;
     return backend;
 }
 
 void backend_load(struct backend *backend) {
-    backend->info = endpoint_find(options_family(backend->options));
+    const struct options *options = backend->options;
+    const enum family family = options->untagged ? UNTAGGED_MESSAGES : options_family(options);
+    backend->info = endpoint_find(options->connected ? CONNECTED_MESSAGES : family);
 }
 
 void backend_connect(struct backend *backend, const struct pair *pair, void *memory, size_t bytes) {
     const enum family family = options_family(backend->options);
     const struct idle_peers *idle_peers = idle_peers_start(pair, backend->options->idle_peers);
-    backend->endpoint = endpoint_open(backend->info, family, memory, bytes);
-    endpoint_exchange_names(&backend->endpoint, pair);
+    if (backend->options->connected) {
+        backend->endpoint = connection_open(backend->info, pair, memory, bytes);
+    } else {
+        backend->endpoint = endpoint_open(backend->info, family, memory, bytes);
+        endpoint_exchange_names(&backend->endpoint, pair);
+    }
     idle_peers_contact(idle_peers, &backend->endpoint, pair);
     backend->siblings =
         siblings_open(&backend->endpoint, backend->info, pair, backend->options->idle_endpoints);
@@ -58,7 +67,8 @@ void backend_connect(struct backend *backend, const struct pair *pair, void *mem
 }
 
 void backend_describe(const struct backend *backend) {
-    printf("provider=%s libfabric=%u.%u", backend->info->fabric_attr->prov_name, FI_MAJOR(fi_version()),
+    printf("provider=%s%s libfabric=%u.%u", backend->info->fabric_attr->prov_name,
+           backend->info->ep_attr->type == FI_EP_MSG ? "/msg" : "", FI_MAJOR(fi_version()),
            FI_MINOR(fi_version()));
 }
 
@@ -86,17 +96,24 @@ static bool accepted(struct backend *backend, ssize_t result, const char *call) 
 
 static bool try_inject(struct backend *backend, const void *buffer, size_t size, uint64_t tag) {
     const struct endpoint *to = &backend->endpoint;
+    if (backend->untagged)
+        return accepted(backend, fi_inject(to->ep, buffer, size, to->peer), "fi_inject");
     return accepted(backend, fi_tinject(to->ep, buffer, size, to->peer, tag | backend->ignore), "fi_tinject");
 }
 
 static bool try_send(struct backend *backend, const void *buffer, size_t size, uint64_t tag, void *context) {
     const struct endpoint *to = &backend->endpoint;
+    if (backend->untagged)
+        return accepted(backend, fi_send(to->ep, buffer, size, to->descriptor, to->peer, context), "fi_send");
     ssize_t result = fi_tsend(to->ep, buffer, size, to->descriptor, to->peer, tag | backend->ignore, context);
     return accepted(backend, result, "fi_tsend");
 }
 
 static bool try_receive(struct backend *backend, void *buffer, size_t size, uint64_t tag, void *context) {
     const struct endpoint *at = &backend->endpoint;
+    if (backend->untagged)
+        return accepted(backend, fi_recv(at->ep, buffer, size, at->descriptor, backend->source, context),
+                        "fi_recv");
     ssize_t result =
         fi_trecv(at->ep, buffer, size, at->descriptor, backend->source, tag, backend->ignore, context);
     return accepted(backend, result, "fi_trecv");

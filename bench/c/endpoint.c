@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { COMPLETION_QUEUE_SIZE = 1024 };
-
 static const uint64_t family_capabilities[] = {
     [RMA] = FI_RMA, [ATOMICS] = FI_ATOMIC, [COLLECTIVES] = FI_COLLECTIVE, [DEVICE_MESSAGES] = FI_HMEM};
 
@@ -33,14 +31,16 @@ struct fi_info *endpoint_find(enum family family) {
     struct fi_info *hints = fi_allocinfo();
     if (!hints)
         quit(STATUS_FAILED, "fi_allocinfo: out of memory");
-    hints->caps = FI_TAGGED | FI_DIRECTED_RECV | family_capabilities[family];
+    const bool is_connected = family == CONNECTED_MESSAGES;
+    const uint64_t messages = family == UNTAGGED_MESSAGES ? FI_MSG : FI_TAGGED;
+    hints->caps = is_connected ? FI_MSG : messages | FI_DIRECTED_RECV | family_capabilities[family];
     if (is_one_sided(family))
         hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
-    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->type = is_connected ? FI_EP_MSG : FI_EP_RDM;
     hints->tx_attr->msg_order = FI_ORDER_SAS;
     hints->rx_attr->msg_order = FI_ORDER_SAS;
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->threading = family == THREADED_MESSAGES ? FI_THREAD_COMPLETION : FI_THREAD_DOMAIN;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode =
         FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
@@ -59,8 +59,10 @@ struct fi_info *endpoint_find(enum family family) {
     return info;
 }
 
-static void register_memory(struct endpoint *endpoint, int mr_mode, enum family family, void *memory,
-                            size_t bytes) {
+void endpoint_register(struct endpoint *endpoint, int mr_mode, enum family family, void *memory,
+                       size_t bytes) {
+    if (!is_one_sided(family) && !(mr_mode & FI_MR_LOCAL))
+        return;
     uint64_t access = FI_SEND | FI_RECV;
     if (is_one_sided(family))
         access |= FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -95,13 +97,19 @@ void endpoint_exchange_names(struct endpoint *endpoint, const struct pair *pair)
 }
 
 struct endpoint endpoint_open(struct fi_info *info, enum family family, void *memory, size_t bytes) {
-    struct endpoint endpoint = {0};
+    struct endpoint bare = {0};
+    TRY(fi_fabric(info->fabric_attr, &bare.fabric, NULL));
+    TRY(fi_domain(bare.fabric, info, &bare.domain, NULL));
+    return endpoint_open_beside(&bare, info, family, memory, bytes);
+}
+
+struct endpoint endpoint_open_beside(const struct endpoint *first, struct fi_info *info, enum family family,
+                                     void *memory, size_t bytes) {
+    struct endpoint endpoint = {.fabric = first->fabric, .domain = first->domain};
     struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = 2};
     struct fi_cq_attr cq_attr = {.format = FI_CQ_FORMAT_TAGGED, .size = COMPLETION_QUEUE_SIZE};
     if (family == AWAITED_MESSAGES)
         cq_attr.wait_obj = FI_WAIT_UNSPEC;
-    TRY(fi_fabric(info->fabric_attr, &endpoint.fabric, NULL));
-    TRY(fi_domain(endpoint.fabric, info, &endpoint.domain, NULL));
     TRY(fi_av_open(endpoint.domain, &av_attr, &endpoint.av, NULL));
     TRY(fi_cq_open(endpoint.domain, &cq_attr, &endpoint.cq, NULL));
     TRY(fi_endpoint(endpoint.domain, info, &endpoint.ep, NULL));
@@ -112,8 +120,7 @@ struct endpoint endpoint_open(struct fi_info *info, enum family family, void *me
         TRY(fi_ep_bind(endpoint.ep, &endpoint.eq->fid, 0));
     }
     TRY(fi_enable(endpoint.ep));
-    if (is_one_sided(family) || info->domain_attr->mr_mode & FI_MR_LOCAL)
-        register_memory(&endpoint, info->domain_attr->mr_mode, family, memory, bytes);
+    endpoint_register(&endpoint, info->domain_attr->mr_mode, family, memory, bytes);
     endpoint.name_length = sizeof endpoint.name;
     TRY(fi_getname(&endpoint.ep->fid, &endpoint.name, &endpoint.name_length));
     return endpoint;
@@ -145,12 +152,17 @@ size_t endpoint_poll(const struct endpoint *endpoint) {
     return endpoint_read(endpoint, entries, 0);
 }
 
-void endpoint_close(const struct endpoint *endpoint) {
+void endpoint_close_beside(const struct endpoint *endpoint) {
     TRY(fi_close(&endpoint->ep->fid));
     if (endpoint->region)
         TRY(fi_close(&endpoint->region->fid));
     TRY(fi_close(&endpoint->cq->fid));
-    TRY(fi_close(&endpoint->av->fid));
+    if (endpoint->av)
+        TRY(fi_close(&endpoint->av->fid));
+}
+
+void endpoint_close(const struct endpoint *endpoint) {
+    endpoint_close_beside(endpoint);
     TRY(fi_close(&endpoint->domain->fid));
     if (endpoint->eq)
         TRY(fi_close(&endpoint->eq->fid));

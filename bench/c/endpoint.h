@@ -7,7 +7,7 @@
 
 #define TRY(call) require_fabric(call, #call)
 
-enum { COMPLETIONS_PER_READ = 16 };
+enum { COMPLETION_QUEUE_SIZE = 1024, COMPLETIONS_PER_READ = 16 };
 
 struct name {
     char bytes[256];
@@ -25,7 +25,7 @@ struct endpoint {
     struct fid_av *av;
     struct fid_cq *cq;
     struct fid_ep *ep;
-    /* This is NULL unless the endpoint is opened for collectives. */
+    /* This is NULL unless the endpoint is connected, or opened for collectives. */
     struct fid_eq *eq;
     /* Both are NULL unless the provider or the peer needs the buffers registered. */
     struct fid_mr *region;
@@ -48,6 +48,14 @@ struct fi_info *endpoint_find(enum family family);
 
 struct endpoint endpoint_open(struct fi_info *info, enum family family, void *memory, size_t bytes);
 
+/* Opens another endpoint in the domain of `first`, with its own address vector and completion queue. */
+struct endpoint endpoint_open_beside(const struct endpoint *first, struct fi_info *info, enum family family,
+                                     void *memory, size_t bytes);
+
+/* Registers the buffers, if the provider or the peer needs that. */
+void endpoint_register(struct endpoint *endpoint, int mr_mode, enum family family, void *memory,
+                       size_t bytes);
+
 fi_addr_t endpoint_insert(const struct endpoint *endpoint, const struct name *name);
 
 /* Exchanges names and remote keys with the other process, and inserts its name. */
@@ -59,5 +67,8 @@ size_t endpoint_poll(const struct endpoint *endpoint);
 /* This is like endpoint_poll, but also gives up to COMPLETIONS_PER_READ entries. An endpoint for
  * AWAITED_MESSAGES can sleep for some milliseconds until the first comes. */
 size_t endpoint_read(const struct endpoint *endpoint, struct fi_cq_tagged_entry *entries, int milliseconds);
+
+/* Leaves the domain open. */
+void endpoint_close_beside(const struct endpoint *endpoint);
 
 void endpoint_close(const struct endpoint *endpoint);

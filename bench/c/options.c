@@ -46,6 +46,8 @@ static const char usage[] =
     "                   before its receives are posted\n"
     "  --ignore-bits    every receive ignores part of the tag\n"
     "  --any-source     receives name no sender\n"
+    "  --untagged       use fi_send and fi_recv in place of the tagged calls\n"
+    "  --connected      the same, over FI_EP_MSG endpoints in place of FI_EP_RDM\n"
     "  --lossy          read the clock after every window, and give up a second late with status 4\n"
     "\n"
     "These hold for every measurement of the command:\n"
@@ -105,6 +107,8 @@ static const struct option flags[] = {
     {"addresses", required_argument, NULL, 'A'},
     {"idle-peers", required_argument, NULL, 'I'},
     {"idle-endpoints", required_argument, NULL, 'E'},
+    {"untagged", no_argument, NULL, 'T'},
+    {"connected", no_argument, NULL, 'C'},
     {0},
 };
 
@@ -185,7 +189,8 @@ static bool is_speed(const struct options *options) {
 
 bool options_are_plain(const struct options *options) {
     return is_speed(options) && !options->posted && !options->unexpected && !options->idle_peers &&
-           !options->idle_endpoints && !options->ignore_bits && !options->any_source && !options->lossy;
+           !options->idle_endpoints && !options->ignore_bits && !options->any_source && !options->lossy &&
+           !options->untagged;
 }
 
 static void refuse_if(bool contradictory, const char *reason) {
@@ -203,6 +208,9 @@ static void validate(const struct options *options) {
               "memory, start-up and insertion are measured with empty queues and no loss");
     refuse_if(family != MESSAGES && (!options_are_plain(options) || options->touch || options->unchecked),
               "RMA, atomics and collectives take only --size and --window");
+    refuse_if(options->untagged && (!is_speed(options) || options->posted || options->unexpected ||
+                                    options->ignore_bits || options->idle_peers || options->idle_endpoints),
+              "--untagged and --connected are for speeds, with no matching and no idle peers or endpoints");
     refuse_if(options->touch && options->unchecked,
               "--touch checks every message, so there is no --unchecked");
     refuse_if(family == ATOMICS && options->size != sizeof(uint64_t), "an atomic operation is on 8 bytes");
@@ -247,6 +255,10 @@ static struct options parse_measurement(int argc, char **argv, struct plan *plan
             options.any_source = true;
         else if (flag == 'l')
             options.lossy = true;
+        else if (flag == 'T')
+            options.untagged = true;
+        else if (flag == 'C')
+            options.connected = options.untagged = true;
         else if (flag == 'n')
             parse_two("--netns", optarg, plan->namespaces);
         else if (flag == 'c')

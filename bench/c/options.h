@@ -8,8 +8,18 @@
 enum operation { ROUND_TRIP, STREAM, WRITE, READ, FETCH_ADD, ADD, BARRIER, ALLREDUCE, ALLTOALL };
 
 /* A family is the operations that one backend can be opened for. A process can sleep until awaited messages
- * complete. */
-enum family { MESSAGES, AWAITED_MESSAGES, RMA, ATOMICS, COLLECTIVES, DEVICE_MESSAGES };
+ * complete. Connected messages are untagged and use FI_EP_MSG, and threaded ones FI_THREAD_COMPLETION. */
+enum family {
+    MESSAGES,
+    AWAITED_MESSAGES,
+    UNTAGGED_MESSAGES,
+    CONNECTED_MESSAGES,
+    THREADED_MESSAGES,
+    RMA,
+    ATOMICS,
+    COLLECTIVES,
+    DEVICE_MESSAGES
+};
 
 /* A measurement is what gets reported. */
 enum measurement {
@@ -50,6 +60,8 @@ struct options {
     bool both_ways;
     bool lossy;
     bool unchecked;
+    bool untagged;
+    bool connected;
 };
 
 /* A plan's measurements follow each other on one backend, which is opened for the first. */

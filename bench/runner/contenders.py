@@ -8,7 +8,7 @@ from .hosts import INTERFACE
 from .model import Contender, Role
 from .mpi import Hydra, OpenMpi, all_traffic_recipe
 from .places import TOOLS
-from .programs import APPLICATION, FLOOR, INTEL_MPI, MPICH, OPEN_MPI
+from .programs import APPLICATION, FLOOR, INTEL_MPI, MPICH, OPEN_MPI, THREADS
 
 Lineup = tuple[Contender, ...]
 
@@ -65,9 +65,21 @@ def _subject(contender: Contender, plugin: Path, path: str, **settings: str) -> 
     )
 
 
+def connected(contender: Contender) -> Contender:
+    """Has it use FI_EP_MSG. The program then adds the same suffix to the provider's name."""
+    return replace(contender, name=f"{contender.name}/msg", arguments=("--connected",))
+
+
+def threaded(contender: Contender) -> Contender:
+    """Only rsfab lets several threads into an FI_THREAD_DOMAIN domain at once."""
+    arguments = () if contender.stats_path else ("--thread-completion",)
+    return replace(contender, program=THREADS, arguments=arguments)
+
+
 BARE_HARDWARE = Contender("floor", Role.FLOOR, FLOOR)
 SHM = _provider("shm")
-LOCAL_RIVALS = (SHM, _provider("sm2"), _psm3(PSM3_DEVICES="self,shm"))
+PSM3 = _psm3(PSM3_DEVICES="self,shm")
+LOCAL_RIVALS = (SHM, _provider("sm2"), PSM3)
 TCP = _provider("tcp", FI_TCP_IFACE=INTERFACE)
 NETWORK_RIVALS = (TCP, _provider("udp;ofi_rxd", FI_UDP_IFACE=INTERFACE))
 VERBS_RIVALS = (_provider("verbs;ofi_rxm"), _psm3(PSM3_DEVICES="self,nic", PSM3_HAL="verbs"))

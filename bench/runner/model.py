@@ -38,6 +38,8 @@ class Contender:
     stats_path: str | None = None
     # This MPI launches the program. With None, the program starts its own processes.
     mpi: OpenMpi | Hydra | None = None
+    # The program gets these after those of the column.
+    arguments: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ _ETHERNET = tuple(
     f"ethernet/{name}.c"
     for name in ("alltoall", "crowd", "main", "ping_pong", "port", "settings", "streams", "tcp_flow")
 )
-_OVER_LIBFABRIC = ("addresses.c", "backend_fabric.c", "endpoint.c", "group.c", "idle.c")
+_OVER_LIBFABRIC = ("addresses.c", "backend_fabric.c", "connection.c", "endpoint.c", "group.c", "idle.c")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ FABRIC = Program("fabric", (*_TIMING, *_OVER_LIBFABRIC, "pair_forked.c"), ("-lfa
 ETHERNET = Program(
     "ethernet", (*_ETHERNET, "endpoint.c", "pair_forked.c", "payload.c"), ("-lfabric",), finds_hosts=True
 )
+THREADS = Program("threads", ("endpoint.c", "pair_forked.c", "payload.c", "threads.c"), ("-lfabric",))
 FLOOR = Program("floor", (*_TIMING, "backend_floor.c", "pair_forked.c"))
 OPEN_MPI = Program("openmpi5", (*_TIMING, "backend_mpi.c", "pair_mpi.c"), mpi="openmpi5")
 MPICH = Program("mpich", OPEN_MPI.sources, mpi="mpich")

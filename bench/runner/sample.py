@@ -117,6 +117,7 @@ class Run:
     @property
     def _program(self) -> list[str]:
         arguments = shlex.split(" + ".join(dict.fromkeys(column.arguments for column in self.columns)))
+        arguments += self.contender.arguments
         # A launcher may have narrowed a rank's CPUs, so that the program cannot choose as the others do.
         cpus = self.cpus or ",".join(map(str, sorted(os.sched_getaffinity(0))[: mpi.CPUS]))
         pinning = ["--cpus", cpus] if self.cpus or self.contender.mpi else []

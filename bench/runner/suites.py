@@ -1,5 +1,6 @@
 """Lists what is measured, and the targets that the terminal's report judges it by."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -136,6 +137,38 @@ def _message_suites(rsfab: Rsfab) -> Iterator[Suite]:
     for queue in ("posted", "unexpected"):
         title = f"Time per message, by {queue} queue length"
         yield Suite(queue, title, local, _queue_columns(queue), rounds=3, by_default=False)
+
+
+def _connected_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    """Every row is untagged, because tcp crashes on a connection when a tagged message finds no receive."""
+    columns = _usual("connected-", _EQUAL)
+    for path, hosts, tcp in (("shm", "one host", who.LOOPBACK_TCP), ("udp", "two hosts", who.TCP)):
+        ours = rsfab.alone(path)
+        yield Suite(
+            f"connected/{path}",
+            f"Connected endpoints, {hosts}",
+            (
+                who.connected(ours),
+                replace(ours, role=Role.BYSTANDER, arguments=("--untagged",)),
+                who.connected(tcp),
+            ),
+            _between_hosts(columns) if path == "udp" else columns,
+        )
+
+
+def _thread_suites(rsfab: Rsfab) -> Iterator[Suite]:
+    columns = tuple(
+        Column(
+            f"threads-{count}",
+            f"{count} thread{'s' if count > 1 else ''}",
+            MESSAGE_RATE,
+            f"--threads {count}",
+            _EQUAL,
+        )
+        for count in sorted({1, 2, len(os.sched_getaffinity(0))})
+    )
+    lineup = tuple(map(who.threaded, (rsfab.alone("self"), who.SHM, who.PSM3)))
+    yield Suite("threads", "8 B rate of all the threads in one domain", lineup, columns)
 
 
 def _collective_column(operation: str, size: int) -> Column:
@@ -412,6 +445,8 @@ def _scale_suites(rsfab: Rsfab) -> Iterator[Suite]:
 def all_suites(plugin_folder: Path) -> tuple[Suite, ...]:
     makers = (
         _message_suites,
+        _connected_suites,
+        _thread_suites,
         _operation_suites,
         _mpi_suites,
         _exchange_suites,
