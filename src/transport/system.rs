@@ -55,6 +55,8 @@ pub struct Identity {
     pub secret: Secret,
     /// Packets between hosts carry this, in place of their path's usual code point.
     pub dscp: Option<Dscp>,
+    /// The same for routed verbs packets. Any but the usual one may take them out of the network's lossless class.
+    pub verbs_dscp: Option<Dscp>,
 }
 
 /// The transport that ships. It takes each session by shared memory, UDP or verbs, and is driven through [`Transport`].
@@ -73,8 +75,8 @@ pub(crate) struct SystemTransport {
     pub(super) directory: Directory,
     /// What the names of all its endpoints have in common, which is everything but the id.
     pub(super) name: Name,
-    /// Its sockets and queue pairs send with this code point, so all its endpoints have asked for the same.
-    dscp: Option<Dscp>,
+    /// Its sockets and queue pairs send with these code points, so all its endpoints have asked for the same.
+    dscps: [Option<Dscp>; 2],
     pub(super) settings: Arc<Settings>,
     pub(super) helper: Arc<HelperHandle>,
     pub(super) silence_warnings: usize,
@@ -106,7 +108,7 @@ impl SystemTransport {
             network,
             directory: Directory::default(),
             name,
-            dscp: identity.dscp,
+            dscps: [identity.dscp, identity.verbs_dscp],
             settings,
             helper,
             silence_warnings: 0,
@@ -121,7 +123,10 @@ impl SystemTransport {
     /// Adds a further endpoint. Returns false if that needs a transport of its own, as one that is known by a socket
     /// address does: the address could not say which of several endpoints is meant. So does one with another code point.
     pub(crate) fn try_add_endpoint(&mut self, endpoint: EndpointIndex, identity: Identity) -> Result<bool> {
-        if identity.address.is_some() || self.name.socket().is_some() || identity.dscp != self.dscp {
+        if identity.address.is_some()
+            || self.name.socket().is_some()
+            || [identity.dscp, identity.verbs_dscp] != self.dscps
+        {
             return Ok(false);
         }
         self.add_endpoint(endpoint, identity.secret)?;

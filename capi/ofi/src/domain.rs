@@ -25,6 +25,7 @@ pub(crate) struct Domain {
     pub(crate) mr_mode: c_int,
     pub(crate) device_memory: DeviceMemory,
     pub(crate) address_format: u32,
+    pub(crate) tclass: u32,
     /// Endpoints and regions without an `auth_key` of their own use this one.
     pub(crate) auth_key: Vec<u8>,
     /// Endpoints without an event queue of their own report here. It is not a handle, because applications close the
@@ -123,6 +124,7 @@ pub(crate) unsafe extern "C" fn open(
             mr_mode: attr.mr_mode,
             device_memory,
             address_format: info.addr_format,
+            tclass: attr.tclass,
             auth_key: domain_key,
             events: OnceLock::new(),
         };

@@ -114,7 +114,7 @@ impl Network {
         settings: &Settings,
         helper: Arc<HelperHandle>,
     ) -> Result<Self> {
-        let Identity { address, dscp, .. } = identity;
+        let Identity { address, dscp, verbs_dscp, .. } = identity;
         let interfaces = Interfaces::list(&settings.interfaces)?;
         let mut receive_capacity = ByCarrier::from_fn(|_| Capacity::Bytes(0));
         let mut wires = Wires {
@@ -129,7 +129,7 @@ impl Network {
             events: Vec::new(),
         };
         if settings.paths.contains(Paths::VERBS)
-            && let Some(verbs) = Verbs::open(settings, wires.interfaces.networks(), dscp, &helper)
+            && let Some(verbs) = Verbs::open(settings, wires.interfaces.networks(), verbs_dscp, &helper)
             && let Some(first) = verbs.rail(0)
         {
             *name = name.with_queue(first.address());

@@ -236,7 +236,7 @@ SCENARIO(a_wrong_key_is_no_refusal, .ranks = 2, .path = "any", .may_warn = "auth
 }
 
 SCENARIO(a_process_can_connect_to_itself, .ranks = 1, .path = "self,shm") {
-    struct site site = MEET_TO_CONNECT();
+    struct site site = MEET_TO_CONNECT(.host = "127.0.0.1", .listens = true);
     struct node *client = start_connecting(site.node, NULL, 0), *server = start_accepting(site.node);
     expect_cm_event(server, FI_CONNECTED);
     expect_cm_event(client, FI_CONNECTED);

@@ -82,6 +82,7 @@ SCENARIO(ten_thousand_take_two_kilobytes_each_and_no_descriptor, .ranks = 1 + CL
     allocated = (allocated_bytes() - allocated) / CONNECTIONS;
     resident = (resident_data_bytes() - resident) / CONNECTIONS;
     printf("a connection takes %zu bytes of the heap, and %zu resident\n", allocated, resident);
+    OK(fflush(stdout));
     CHECK(allocated <= BYTES_EACH && resident <= BYTES_EACH);
     CHECK(open_descriptors() - descriptors < 40);
 

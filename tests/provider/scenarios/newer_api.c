@@ -155,7 +155,6 @@ SCENARIO(flags_that_cannot_be_honoured_are_refused, .ranks = 2, .may_warn = "rsf
                                    .datatype = FI_UINT64,
                                    .op = FI_SUM};
     CHECK_EQ(fi_atomicmsg(node->ep, &atomic, FI_COMMIT_COMPLETE), -FI_EBADFLAGS);
-    CHECK_EQ(fi_atomicmsg(node->ep, &atomic, FI_TAGGED), -FI_EBADFLAGS);
     CHECK_EQ(fi_control(&node->ep->fid, FI_SETOPSFLAG, &(uint64_t){FI_TRANSMIT | FI_COMMIT_COMPLETE}),
              -FI_EBADFLAGS);
     converse(node, 1 - rank);

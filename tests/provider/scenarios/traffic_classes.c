@@ -93,8 +93,8 @@ SCENARIO(reach_roce_with_its_ecn_bits, ON_STANDIN, .profiles = "roce") {
     check_roce_class(fi_tc_dscp_set(DSCP), DSCP << 2 | 2);
 }
 
-SCENARIO(best_effort_keeps_the_lossless_class, ON_STANDIN, .profiles = "roce") {
-    check_roce_class(FI_TC_BEST_EFFORT, 106);
+SCENARIO(a_named_class_keeps_the_lossless_class, ON_STANDIN, .profiles = "roce") {
+    check_roce_class(FI_TC_BULK_DATA, 106);
 }
 
 SCENARIO(yield_to_the_setting, ON_STANDIN, .profiles = "roce", .setting = "FI_RSFAB_TRAFFIC_CLASS=104") {

@@ -25,10 +25,20 @@ const WATCHDOG_MARGIN: Duration = Duration::from_secs(10);
 const GUEST_SLOWNESS: u64 = 3;
 
 /// These depend on the libfabric core, and run on each. The others take turns, unless `RSFAB_EXHAUSTIVE=1`.
-const CORE_TOPICS: [&str; 6] = ["completion_queue", "newer_api", "endpoint", "event_queue", "footprint", "getinfo"];
+const CORE_TOPICS: [&str; 6] =
+    ["completion_queue", "newer_api", "endpoint", "event_queue", "footprint", "getinfo"];
 /// These depend on the kernel's part of verbs, which the stand-in lacks. The others run in the slow guest under loss, or with `RSFAB_EXHAUSTIVE=1`.
-const VERBS_TOPICS: [&str; 9] =
-    ["changing_memory", "closing", "connected_traffic", "event_loops", "fork", "killed_peers", "rma", "siblings", "verbs_"];
+const VERBS_TOPICS: [&str; 9] = [
+    "changing_memory",
+    "closing",
+    "connected_traffic",
+    "event_loops",
+    "fork",
+    "killed_peers",
+    "rma",
+    "siblings",
+    "verbs_",
+];
 
 /// These runs are slow, and reach no code of their path that others do not. What they add is the protocol's logic,
 /// which the simulator covers, and which the same scenario tries on another path or the stand-in. They need `RSFAB_EXHAUSTIVE=1`.

@@ -193,7 +193,7 @@ pub(crate) unsafe extern "C" fn open(
             return Err(INVALID.because("a passive endpoint needs the type FI_EP_MSG"));
         }
         asked.provider_name.get_or_insert_with(|| provider::NAME.to_owned());
-        let identity = identity(&asked, asked.info.addr_format, &asked.domain_key);
+        let identity = identity(&asked, asked.info.addr_format, &asked.domain_key)?;
         let listener = Some(Listener::open(identity)?);
         let passive = PassiveEndpoint {
             _fabric: clone_handle(fabric),

@@ -186,7 +186,7 @@ impl AtomicArgs {
             operands,
         };
         let Some(engine) =
-            endpoint.backing.get().filter(|_| self.flag_source.unmet(UNMET_TRANSMIT_FLAGS | FI_TAGGED) == 0)
+            endpoint.backing.get().filter(|_| self.flag_source.unmet(UNMET_TRANSMIT_FLAGS) == 0)
         else {
             return false;
         };
@@ -204,7 +204,7 @@ impl AtomicArgs {
     /// # Safety
     /// The local memory is lent until the operation completes.
     pub(super) unsafe fn into_transfer(self, endpoint: &Endpoint) -> Status<Transfer> {
-        check_flags(self.flag_source.unmet(UNMET_TRANSMIT_FLAGS | FI_TAGGED))?;
+        check_flags(self.flag_source.unmet(UNMET_TRANSMIT_FLAGS))?;
         let Self { datatype, op, target: RmaTarget { peer: to, address, key }, .. } = self;
         let fetches = self.results.is_some();
         let family = if self.compared.is_some() {

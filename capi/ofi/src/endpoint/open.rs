@@ -163,10 +163,13 @@ impl Endpoint {
         } else {
             Sources::Required
         };
+        if asked.domain.tclass == FI_TC_UNSPEC {
+            asked.domain.tclass = domain.tclass;
+        }
         // SAFETY: passed on from the caller.
         let ends = is_connection.then(|| unsafe { Ends::new(&mut asked) }).transpose()?;
         let options = EndpointOptions {
-            identity: identity(&asked, domain.address_format, &domain.auth_key),
+            identity: identity(&asked, domain.address_format, &domain.auth_key)?,
             sources,
             remote_access: remote_access(caps),
             keeps_order: (asked.transmit.msg_order | asked.receive.msg_order) & ORDERS_ON_REQUEST != 0,
@@ -185,6 +188,9 @@ impl Endpoint {
             ends: ends.map(|ends| Box::new(ends.into())),
             ..Self::new(domain, role, caps, defaults)
         };
+        if asked.endpoint.type_ == FI_EP_DGRAM && asked.endpoint.max_msg_size != 0 {
+            endpoint.limit_transfers(asked.endpoint.max_msg_size);
+        }
         if !may_wait {
             endpoint.place(None)?;
         }

@@ -80,6 +80,17 @@ fn check_peer_to_peer(mode: u32, allows_direct: bool) -> Status {
 }
 
 impl Endpoint {
+    fn size_limits(&self) -> &SizeLimits {
+        self.owner().size_limits.get_or_init(|| LIMITS.map(AtomicUsize::new).into())
+    }
+
+    /// Has no limit read higher than the `max_msg_size` that the endpoint was opened with.
+    pub(super) fn limit_transfers(&self, max_msg_size: usize) {
+        for limit in self.size_limits() {
+            limit.fetch_min(max_msg_size, Relaxed);
+        }
+    }
+
     fn min_multi_receive(&self) -> Status<usize> {
         match &self.shared_receives {
             None => Ok(self.backing_endpoint()?.min_multi_receive()?),
@@ -141,8 +152,7 @@ pub(super) unsafe extern "C" fn set(
             (SizeOption::MinMultiReceive, room) => endpoint.set_min_multi_receive(room),
             (SizeOption::PrivateData, _) => Err(Errno(FI_ENOPROTOOPT)),
             (SizeOption::Limit(index), asked) if asked <= LIMITS[index] => {
-                let limits = endpoint.owner().size_limits.get_or_init(|| LIMITS.map(AtomicUsize::new).into());
-                limits[index].store(asked, Relaxed);
+                endpoint.size_limits()[index].store(asked, Relaxed);
                 Ok(())
             }
             (SizeOption::Limit(index), asked) => {

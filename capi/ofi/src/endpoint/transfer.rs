@@ -33,10 +33,9 @@ pub(super) fn check_flags(unmet: u64) -> Status {
 
 #[cold]
 fn unmet_flags(unmet: u64) -> Errno {
-    const NAMES: [(u64, &str); 7] = [
+    const NAMES: [(u64, &str); 6] = [
         (FI_COMMIT_COMPLETE, "FI_COMMIT_COMPLETE: it has no persistent memory"),
         (FI_MULTICAST, "FI_MULTICAST"),
-        (FI_TAGGED, "tagged atomics"),
         (FI_MULTI_RECV, "FI_MULTI_RECV on a tagged receive without the capability FI_TAGGED_MULTI_RECV"),
         (FI_PEEK, "FI_PEEK on an untagged receive"),
         (FI_CLAIM, "FI_CLAIM on an untagged receive"),

@@ -86,7 +86,7 @@ impl OpenDomain {
         let domain = &granted.domain;
         let progress = domain.data_progress();
         let met = [
-            ("caps", granted.info.caps & (FI_HMEM | FI_AV_USER_ID) & !self.caps == 0),
+            ("caps", granted.info.caps & (FI_HMEM | FI_AV_USER_ID | FI_TRIGGER) & !self.caps == 0),
             ("addr_format", granted.info.addr_format == self.address_format),
             ("mr_mode", domain.mr_mode == self.mr_mode),
             ("threading", self.threading != FI_THREAD_DOMAIN || domain.threading == FI_THREAD_DOMAIN),
