@@ -2,8 +2,8 @@
 
 A heading gives the verdict and the paths of the entries under it, and the reason for anything but a pass:
 
-    [not-run on shm udp: needs FI_EP_MSG]
-    fi_msg
+    [fail on shm udp: the MPI's own fault]
+    alltoallw::open_mpi_4
 """
 
 import re

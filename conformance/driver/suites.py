@@ -30,10 +30,10 @@ SUITES = {
         from_fabtests("unit", WITH_VERBS, "unit", "neg_unit"),
         from_fabtests("functional", WITH_VERBS, "functional"),
         from_fabtests("short", WITH_VERBS, "short"),
-        from_fabtests("standard", SHM_AND_UDP, "standard"),
+        from_fabtests("standard", WITH_VERBS, "standard"),
         from_fabtests("threaded", SHM_AND_UDP, "threaded"),
         from_fabtests("multinode", SHM_AND_UDP, "multinode"),
-        Suite("ubertest", SHM_AND_UDP, fabtests.ubertest_entries, fabtests.CURRENT),
+        Suite("ubertest", WITH_VERBS, fabtests.ubertest_entries, fabtests.CURRENT),
         from_fabtests(
             "quick-1.17", SHM_AND_UDP, "unit", "neg_unit", "functional", "short", variable=fabtests.OLD
         ),

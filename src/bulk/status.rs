@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::interface::Alert;
 use super::route::MOST_ROUTES;
 
-/// Only the holder of the domain's lock touches it.
+/// Only the holder of the shard's lock touches it.
 #[derive(Default)]
 pub(super) struct Flag(AtomicBool);
 

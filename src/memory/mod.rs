@@ -4,7 +4,7 @@
 //! the cache (`cache.rs`), which has the kernel watch its pages, or if it is on a GPU by `device.rs`. All belong to the
 //! process, and so to all its domains. A forked child starts with none, and leaves its parent's alone.
 //!
-//! Calls for one adapter must not overlap, which its domain's lock sees to.
+//! Calls for one adapter must not overlap, which its shard's lock sees to.
 
 mod cache;
 mod descriptors;

@@ -1,4 +1,4 @@
-//! The server that answers `rsfab stat`. Nothing here waits, either for a caller or for a domain's lock.
+//! The server that answers `rsfab stat`. Nothing here waits, either for a caller or for a shard's lock.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};

@@ -32,6 +32,25 @@ struct Hashed<T> {
     receive: T,
 }
 
+#[derive(Debug)]
+struct Index<T> {
+    entries: Slab<Hashed<T>>,
+    by_key: Chains<(Label, u64)>,
+    by_context: Chains<CancelKey>,
+    next_serial: u64,
+}
+
+impl<T> Default for Index<T> {
+    fn default() -> Self {
+        Self {
+            entries: Slab::new(),
+            by_key: Chains::default(),
+            by_context: Chains::default(),
+            next_serial: 0,
+        }
+    }
+}
+
 /// A receive starts in `recent`, and is hashed only if many messages would have to scan past it. So every hashed
 /// receive is older than every recent one.
 #[derive(Debug)]
@@ -39,10 +58,8 @@ pub(crate) struct Posted<T> {
     recent: Fifo<(Pattern, T)>,
     /// It lists the shapes among the hashed receives, and how many have each.
     shapes: Vec<(Shape, usize)>,
-    hashed: Slab<Hashed<T>>,
-    by_key: Chains<(Label, u64)>,
-    by_context: Chains<CancelKey>,
-    next_serial: u64,
+    /// Few queues ever need it, and a server has two for each of its connections.
+    hashed: Option<Box<Index<T>>>,
     /// So many receives have been passed over since some were last hashed. It catches a few that are passed again and
     /// again.
     scanned: usize,
@@ -50,15 +67,7 @@ pub(crate) struct Posted<T> {
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self {
-            recent: Fifo::default(),
-            shapes: Vec::new(),
-            hashed: Slab::new(),
-            by_key: Chains::default(),
-            by_context: Chains::default(),
-            next_serial: 0,
-            scanned: 0,
-        }
+        Self { recent: Fifo::default(), shapes: Vec::new(), hashed: None, scanned: 0 }
     }
 }
 
@@ -98,15 +107,27 @@ impl<T: Cancellable> Posted<T> {
     }
 
     pub(crate) fn find_to_cancel(&mut self, context: CancelKey) -> Option<Position> {
-        let hashed = self.by_context.first(&context).map(Position::Hashed);
-        hashed.or_else(|| self.scan(|_, receive| receive.cancel_key() == context))
+        let hashed = self.hashed.as_ref().and_then(|hashed| hashed.by_context.first(&context));
+        hashed.map(Position::Hashed).or_else(|| self.scan(|_, receive| receive.cancel_key() == context))
     }
 
     #[inline(never)]
     fn find_hashed(&self, label: Label) -> Option<usize> {
-        let candidates =
-            self.shapes.iter().filter_map(|(shape, _)| self.by_key.first(&(shape.key(label), shape.ignore)));
-        candidates.min_by_key(|&index| self.hashed[index].serial)
+        let hashed = self.hashed.as_ref()?;
+        let candidates = self
+            .shapes
+            .iter()
+            .filter_map(|(shape, _)| hashed.by_key.first(&(shape.key(label), shape.ignore)));
+        candidates.min_by_key(|&index| hashed.entries[index].serial)
+    }
+
+    fn hashed_count(&self) -> usize {
+        self.hashed.as_ref().map_or(0, |hashed| hashed.entries.len())
+    }
+
+    fn hashed_entries(&self) -> impl Iterator<Item = (usize, &Hashed<T>)> {
+        // The count ends the walk early in a slab that was once much fuller.
+        self.hashed.iter().flat_map(|hashed| &hashed.entries).take(self.hashed_count())
     }
 
     fn scan(&mut self, wanted: impl Fn(&Pattern, &T) -> bool) -> Option<Position> {
@@ -122,23 +143,26 @@ impl<T: Cancellable> Posted<T> {
     }
 
     fn hash_oldest(&mut self, count: usize) {
+        let hashed = self.hashed.get_or_insert_default();
         for (pattern, receive) in std::iter::from_fn(|| self.recent.pop()).take(count) {
             match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
                 Some((_, users)) => *users += 1,
                 None => self.shapes.push((pattern.shape(), 1)),
             }
             let context = receive.cancel_key();
-            let index = self.hashed.insert(Hashed { pattern, serial: self.next_serial, receive });
-            self.next_serial += 1;
-            self.by_key.push((pattern.key(), pattern.ignore), index);
-            self.by_context.push(context, index);
+            let index = hashed.entries.insert(Hashed { pattern, serial: hashed.next_serial, receive });
+            hashed.next_serial += 1;
+            hashed.by_key.push((pattern.key(), pattern.ignore), index);
+            hashed.by_context.push(context, index);
         }
     }
 
     pub(crate) fn get_mut(&mut self, position: Position) -> &mut T {
         match position {
             Position::Recent(position) => &mut self.recent.get_mut(position).expect("a position is valid").1,
-            Position::Hashed(index) => &mut self.hashed[index].receive,
+            Position::Hashed(index) => {
+                &mut self.hashed.as_mut().expect("a position is valid").entries[index].receive
+            }
         }
     }
 
@@ -149,9 +173,10 @@ impl<T: Cancellable> Posted<T> {
             }
             Position::Hashed(index) => index,
         };
-        let Hashed { pattern, receive, .. } = self.hashed.remove(index);
-        self.by_key.remove((pattern.key(), pattern.ignore), index);
-        self.by_context.remove(receive.cancel_key(), index);
+        let hashed = self.hashed.as_mut().expect("a position is valid");
+        let Hashed { pattern, receive, .. } = hashed.entries.remove(index);
+        hashed.by_key.remove((pattern.key(), pattern.ignore), index);
+        hashed.by_context.remove(receive.cancel_key(), index);
         self.shapes.retain_mut(|(shape, users)| {
             *users -= usize::from(*shape == pattern.shape());
             *users > 0
@@ -161,9 +186,7 @@ impl<T: Cancellable> Posted<T> {
 
     /// Lists the receives in no particular order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&Pattern, &T)> {
-        // The count ends the walk early in a slab that was once much fuller.
-        let hashed =
-            self.hashed.iter().take(self.hashed.len()).map(|(_, entry)| (&entry.pattern, &entry.receive));
+        let hashed = self.hashed_entries().map(|(_, entry)| (&entry.pattern, &entry.receive));
         hashed.chain(self.recent.iter().map(|(pattern, receive)| (pattern, receive)))
     }
 
@@ -173,12 +196,12 @@ impl<T: Cancellable> Posted<T> {
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.hashed.len() + self.recent.len()
+        self.hashed_count() + self.recent.len()
     }
 
     /// Lists at most `limit` receives, oldest first.
     pub(crate) fn oldest(&self, limit: usize) -> impl Iterator<Item = (&Pattern, &T)> {
-        let mut hashed: Vec<_> = self.hashed.iter().map(|(_, entry)| entry).collect();
+        let mut hashed: Vec<_> = self.hashed_entries().map(|(_, entry)| entry).collect();
         if limit < hashed.len() {
             hashed.select_nth_unstable_by_key(limit, |entry| entry.serial);
             hashed.truncate(limit);
@@ -190,12 +213,12 @@ impl<T: Cancellable> Posted<T> {
 
     /// Removes the receives whose pattern `is_chosen`, oldest first.
     pub(crate) fn extract(&mut self, is_chosen: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, T)> {
-        let hashed = self.hashed.iter().filter(|(_, entry)| is_chosen(&entry.pattern));
-        let mut hashed: Vec<(u64, usize)> = hashed.map(|(index, entry)| (entry.serial, index)).collect();
-        hashed.sort_unstable();
+        let hashed = self.hashed_entries().filter(|(_, entry)| is_chosen(&entry.pattern));
+        let mut hashed: Vec<_> = hashed.map(|(index, entry)| (entry.serial, entry.pattern, index)).collect();
+        hashed.sort_unstable_by_key(|(serial, ..)| *serial);
         let mut receives: Vec<_> = hashed
             .into_iter()
-            .map(|(_, index)| (self.hashed[index].pattern, self.remove(Position::Hashed(index))))
+            .map(|(_, pattern, index)| (pattern, self.remove(Position::Hashed(index))))
             .collect();
         let mut recent = std::mem::take(&mut self.recent);
         while let Some((pattern, receive)) = recent.pop() {

@@ -21,7 +21,7 @@ const UNIT: usize = 4 << 10;
 /// One mapping for all the sessions of a transport. It takes no memory until it is used or registered.
 pub struct Arena {
     pages: Pages,
-    /// So many posted sends start in each unit. The domain's lock orders the changes.
+    /// So many posted sends start in each unit. The shard's lock orders the changes.
     sends: Box<[AtomicU32]>,
     units: Mutex<Units>,
 }

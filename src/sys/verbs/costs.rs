@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A counter that only the holder of the domain's lock changes, so that it needs no locked instruction.
+/// A counter that only the holder of the shard's lock changes, so that it needs no locked instruction.
 #[derive(Debug, Default)]
 pub(crate) struct Count(AtomicU64);
 
@@ -25,7 +25,7 @@ macro_rules! costs {
         #[derive(Debug, Default)]
         pub(crate) struct Costs {
             $($(#[$doc])* pub $name: Count,)*
-            /// The cache may unpin under another domain's lock, or none, so this takes locked instructions.
+            /// The cache may unpin under another shard's lock, or none, so this takes locked instructions.
             pinned_bytes: AtomicU64,
         }
 

@@ -28,6 +28,7 @@ struct group {
 static struct fid_av_set *range(struct node *node, fi_addr_t first, fi_addr_t last, uint64_t stride) {
     struct fi_av_set_attr attributes = {
         .count = ranks, .start_addr = first, .end_addr = last, .stride = stride};
+    attributes.flags = FI_ALLTOALL_SET | FI_REDUCE_SCATTER_SET;
     struct fid_av_set *set;
     OK(fi_av_set(node->av, &attributes, &set, NULL));
     return set;

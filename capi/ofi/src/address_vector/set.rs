@@ -47,7 +47,7 @@ pub(super) unsafe extern "C" fn open(
         let vector = unsafe { clone_handle::<AddressVector>(av) };
         // SAFETY: `attr` is null or valid.
         let attr = unsafe { required(attr, "attr") }?;
-        if attr.comm_key_size != 0 || attr.flags & (FI_ALLTOALL_SET | FI_REDUCE_SCATTER_SET) != 0 {
+        if attr.comm_key_size != 0 {
             return Err(UNSUPPORTED);
         }
         let is_member = |address: &Address| {
