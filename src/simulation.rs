@@ -5,7 +5,8 @@ pub use crate::bulk::{
     Usage, WorkRequest,
 };
 pub use crate::protocol::{
-    BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Redirect, Throttle,
+    Answer, BulkFrame, ConnectionFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints,
+    Redirect, Step, Throttle, Ticket,
 };
 pub use crate::sys::buffer::Run;
 pub use crate::transport::directory::{Directory, FailedSession, Process};

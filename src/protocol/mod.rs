@@ -72,8 +72,8 @@ pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths}
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
 pub use completions::{Redirect, Side};
-pub(crate) use connection::handshake::Answer;
-pub use connection::handshake::check_private_data;
+pub use connection::frame::{ConnectionFrame, Step, Ticket};
+pub use connection::handshake::{Answer, check_private_data};
 pub use connection::table::{Client, ConnectionEvent, ConnectionRequest, OnEvent, OnRequest};
 pub use endpoint::{EndpointConfig, Sources};
 pub use endpoint_mut::{EndpointMut, Polled};

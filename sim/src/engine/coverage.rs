@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use rsfab::simulation::{BulkFrame, Frame, Throttle};
+use rsfab::simulation::{BulkFrame, Frame, Step, Throttle};
 
 thread_local! {
     static REACHED: RefCell<BTreeSet<&'static str>> = RefCell::default();
@@ -38,6 +38,15 @@ pub(super) fn reach_frame(frame: Frame, payload: &[u8]) {
         Frame::Throttle(Throttle::Long) => "Throttle::Long",
         Frame::Throttle(Throttle::All) => "Throttle::All",
         Frame::Throttle(Throttle::Stop) => "Throttle::Stop",
+        Frame::Connection(frame) => match frame.step {
+            Step::Request => "Connection::Request",
+            Step::Accept => "Connection::Accept",
+            Step::Reject => "Connection::Reject",
+            Step::Ready => "Connection::Ready",
+            Step::Shutdown => "Connection::Shutdown",
+            Step::Pause => "Connection::Pause",
+            Step::Resume => "Connection::Resume",
+        },
         Frame::Data => "Data",
         Frame::Ack { .. } => "Ack",
         Frame::Nak(_) => "Nak",

@@ -25,13 +25,13 @@ fn a_shared_multi_receive_is_released_though_a_member_closed_with_its_cts_unsent
     let queue = Arc::new(CompletionQueue::new(Readers::One, Arc::default()));
     cluster.start_process();
     let shared = cluster.engines[0].open_shared_receives();
-    let addresses = cluster.engines[0].open_address_vector(0);
+    let addresses = cluster.engines[0].open_address_vector(Default::default());
     let sender = cluster.engines[0].insert_address(addresses, name_of(SENDER));
     for rank in [CLOSING, STAYING] {
         cluster.open_endpoint(EndpointConfig::default());
         let mut endpoint = cluster.endpoint(rank);
         endpoint.bind_address_vector(addresses, None).unwrap();
-        endpoint.bind_shared_receives(shared).unwrap();
+        endpoint.bind_shared_receives(0, shared).unwrap();
         endpoint.bind_queue(0, Side::Receive, queue.clone()).unwrap();
     }
     let filter = Filter { from: NO_ADDRESS, tag: 0, ignore: 0, context_index: 0 };
@@ -82,7 +82,7 @@ fn rdma_that_always_fails_is_tried_ever_less_often() {
     for rank in 0..2 {
         cluster.start_process();
         cluster.open_endpoint(EndpointConfig::default());
-        let addresses = cluster.engine(rank).open_address_vector(0);
+        let addresses = cluster.engine(rank).open_address_vector(Default::default());
         cluster.engine(rank).insert_address(addresses, name_of(1 - rank));
         cluster.endpoint(rank).bind_address_vector(addresses, None).unwrap();
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rsfab::api::{Flags, NO_ADDRESS, PeekMode};
+use rsfab::api::{ContextIndex, Flags, NO_ADDRESS, PeekMode};
 use rsfab::error::Fault;
 
 use crate::Rank;

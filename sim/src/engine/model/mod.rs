@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use rsfab::api::{Flags, Side};
+use rsfab::api::{ContextIndex, Flags, Side};
 use rsfab::simulation::Frame;
 
 use crate::Rank;

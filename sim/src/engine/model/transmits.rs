@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rsfab::api::Flags;
+use rsfab::api::{ContextIndex, Flags};
 use rsfab::error::Fault;
 
 use crate::Rank;

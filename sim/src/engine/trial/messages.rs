@@ -1,7 +1,8 @@
 //! Sends, receives, peeks and cancels.
 
 use rsfab::api::{
-    Buffer, CompletionInfo, Filter, Flags, INJECT_LIMIT, NO_ADDRESS, PeekMode, Receive, Request, ShortMessage,
+    Buffer, CompletionInfo, ContextIndex, Filter, Flags, INJECT_LIMIT, NO_ADDRESS, PeekMode, Receive,
+    Request, ShortMessage,
 };
 use rsfab::simulation::Redirect;
 
@@ -211,7 +212,7 @@ impl<const FAST: bool> Trial<FAST> {
 
     fn cancel(&mut self, rank: Rank, id: Id) {
         crate::trace!("{}: {rank} cancels {id}", self.cluster.now());
-        self.cluster.endpoint(rank).cancel(id);
+        self.cluster.endpoint(rank).cancel(0, id);
         self.model.cancel(id);
         self.observe_rank(rank);
     }

@@ -7,7 +7,8 @@ mod rma;
 use std::sync::Arc;
 
 use rsfab::api::{
-    Access, Address, CompletionQueue, Flags, INJECT_LIMIT, Read, Readers, Request, Side, Sources,
+    Access, Address, AddressOptions, CompletionQueue, ContextIndex, Flags, INJECT_LIMIT, Read, Readers,
+    Request, Side, Sources,
 };
 use rsfab::error::Error;
 use rsfab::simulation::{EndpointConfig, Redirect};
@@ -25,7 +26,7 @@ use super::transport::name_of;
 use collectives::Membership;
 
 /// Each endpoint has two contexts each way. Only the second is ever closed by itself.
-const CONTEXTS: [u8; 2] = [0, 1];
+const CONTEXTS: [ContextIndex; 2] = [0, 1];
 const SIDES: [Side; 2] = [Side::Transmit, Side::Receive];
 /// So many high bits of an address name a receive context.
 const CONTEXT_BITS: u32 = 2;
@@ -34,8 +35,8 @@ const CONTEXT_BITS: u32 = 2;
 #[derive(Clone, Copy)]
 struct Course {
     route: Route,
-    local_context: u8,
-    remote_context: u8,
+    local_context: ContextIndex,
+    remote_context: ContextIndex,
 }
 
 impl Course {
@@ -92,7 +93,8 @@ impl<const FAST: bool> Trial<FAST> {
             pick(&mut cluster.rng, &[Sources::Hidden, Sources::Hidden, Sources::Shown, Sources::Required]);
         self.model.lists[rank].shows_sources = sources != Sources::Hidden;
         cluster.open_endpoint(EndpointConfig { sources, remote_access: Access::all(), ..Default::default() });
-        let addresses = cluster.engine(rank).open_address_vector(CONTEXT_BITS);
+        let options = AddressOptions { context_bits: CONTEXT_BITS, ..Default::default() };
+        let addresses = cluster.engine(rank).open_address_vector(options);
         for other in 0..cluster.plan.ranks {
             cluster.engine(rank).insert_address(addresses, name_of(other));
         }
@@ -154,7 +156,7 @@ impl<const FAST: bool> Trial<FAST> {
         len.min(longest)
     }
 
-    fn draw_context(&mut self) -> u8 {
+    fn draw_context(&mut self) -> ContextIndex {
         one_in(&mut self.cluster.rng, 5).into()
     }
 
