@@ -5,8 +5,8 @@ pub use crate::bulk::{
     Usage, WorkRequest,
 };
 pub use crate::protocol::{
-    Answer, BulkFrame, ConnectionFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints,
-    Redirect, Step, Throttle, Ticket,
+    Answer, BulkFrame, EndpointConfig, EndpointHandle, EndpointMut, Engine, Frame, Hints, Holdings, Redirect,
+    SharedReceivesHandle, Step, Throttle,
 };
 pub use crate::sys::buffer::Run;
 pub use crate::transport::directory::{Directory, FailedSession, Process};

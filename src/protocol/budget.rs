@@ -135,6 +135,10 @@ impl Budget {
         self.throttle_at(2 * self.held.payload)
     }
 
+    pub(super) fn held_bytes(&self) -> usize {
+        self.held.total
+    }
+
     pub(super) fn is_half_spent(&self) -> bool {
         self.held.total > self.limit / 2
     }

@@ -262,6 +262,10 @@ impl Completions {
         Resolved { context: completion.context, redirect: Redirect::default() }
     }
 
+    pub(crate) fn redirect_count(&self) -> usize {
+        self.redirects.len()
+    }
+
     /// Lists what stands for the application's `context` in redirected operations.
     pub(crate) fn redirects_of(&self, context: u64) -> impl Iterator<Item = u64> {
         let same_context = self.redirects.iter().filter(move |(_, resolved)| resolved.context == context);

@@ -13,6 +13,16 @@ use super::connection::table::{Client, OnEvent, OnRequest};
 use super::endpoint_mut::EndpointMut;
 use super::limits::ContextIndex;
 
+/// What a hub keeps. All of it goes once its connections have been closed and have ended, which the simulator checks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holdings {
+    pub connections: usize,
+    /// The ids of withdrawn RTSs are among these.
+    pub operations: usize,
+    pub redirects: usize,
+    pub bytes: usize,
+}
+
 impl<T: Transport> EndpointMut<'_, T> {
     /// Returns the context of a new connection, which can be bound and given receives at once. `random` keeps strangers
     /// from guessing its ticket.
@@ -82,6 +92,19 @@ impl<T: Transport> EndpointMut<'_, T> {
             peer.is_some_and(|peer| {
                 scope.channels.in_flight(peer).queued_shutdowns > 0 || transport.is_resending_to(peer)
             })
+        })
+    }
+
+    pub fn holdings(&mut self) -> Holdings {
+        self.with_scope(|scope, transport| {
+            let peers = transport.directory().peers(scope.endpoint.index());
+            let in_flight = peers.filter_map(|peer| scope.channels.find(peer)?.in_flight.as_deref());
+            Holdings {
+                connections: scope.endpoint.connections.iter().count(),
+                operations: in_flight.map(|in_flight| in_flight.operations.count()).sum(),
+                redirects: scope.endpoint.completions.redirect_count(),
+                bytes: scope.endpoint.budget.held_bytes(),
+            }
         })
     }
 

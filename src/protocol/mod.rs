@@ -72,16 +72,17 @@ pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths}
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
 pub use completions::{Redirect, Side};
-pub use connection::frame::{ConnectionFrame, Step, Ticket};
+pub use connection::frame::Step;
 pub use connection::handshake::{Answer, check_private_data};
 pub use connection::table::{Client, ConnectionEvent, ConnectionRequest, OnEvent, OnRequest};
+pub use connection_calls::Holdings;
 pub use endpoint::{EndpointConfig, Sources};
 pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;
 pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
-pub use handles::EndpointHandle;
-pub(crate) use handles::{AddressVectorHandle, SharedReceivesHandle};
+pub(crate) use handles::AddressVectorHandle;
+pub use handles::{EndpointHandle, SharedReceivesHandle};
 pub use lease::Lifetime;
 pub(crate) use lease::{Lease, RegionSource, SharedRegion};
 pub use limits::{
