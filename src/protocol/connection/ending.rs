@@ -22,6 +22,10 @@ pub(crate) fn shut_down(scope: &mut Scope<'_>, context_index: ContextIndex) {
     let connection = scope.endpoint.connections.at(context_index);
     match (connection.phase, connection.peer) {
         (Phase::Open | Phase::Joining, Some(peer)) => {
+            if connection.phase == Phase::Joining {
+                // It was never connected, so it ends without an event, as it would have at any earlier step.
+                connection.on_event = None;
+            }
             connection.phase = Phase::ShuttingDown;
             connection.handshake = None;
             connection.ending = Some(failure.clone().into());
