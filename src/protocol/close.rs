@@ -63,7 +63,7 @@ impl Closed<'_> {
                 let has_left = matches!(outgoing.stage, Stage::AwaitingResponse | Stage::Finishing);
                 let goes_on = match departure {
                     Departure::Close => false,
-                    Departure::Own => is_own_copy_on_its_way(outgoing),
+                    Departure::Own => outlasts_shutdown(request),
                     Departure::Peers => has_left || outgoing.stage == Stage::SendingData,
                 };
                 !goes_on && completions.is_from_context(request.completion, index)
@@ -174,11 +174,9 @@ pub(super) fn fail_connection(
     requests.items.iter().any(|&id| operations.outgoing(id).request.context_index == remote)
 }
 
-/// An inject has its own copy and counts as complete, so it goes on.
-fn is_own_copy_on_its_way(outgoing: &Outgoing) -> bool {
-    matches!(outgoing.stage, Stage::Queued | Stage::SendingData)
-        && outgoing.request.buffer.is_owned()
-        && !outgoing.request.flags().contains(Flags::MATCH_COMPLETE)
+/// An inject holds no application memory and counts as complete, so it goes on unless it waits for a match.
+fn outlasts_shutdown(request: &Request) -> bool {
+    request.flags().contains(Flags::INJECT) && !request.flags().contains(Flags::MATCH_COMPLETE)
 }
 
 fn withdraw_from_peer(scope: &mut Scope<'_>, peer: Peer, closed: Closed<'_>) {
