@@ -82,7 +82,10 @@ impl<T: Transport> SharedReceivesMut<'_, T> {
             let waiter = self.queues().waiting.pop_front()?;
             let hub = self.shared.endpoints.get_mut(waiter.endpoint.index());
             let connection = hub.and_then(|hub| hub.connections.find(waiter.ticket));
-            let Some(connection) = connection.filter(|connection| !connection.is_closed) else { continue };
+            // Closing a connection or its hub unbinds it, and a receive that it took would be reported to nobody.
+            let Some(connection) = connection.filter(|known| known.receiving.shared.is_some()) else {
+                continue;
+            };
             connection.is_listed_as_waiting = connection.held_bytes > 0;
             if connection.is_listed_as_waiting {
                 self.queues().waiting.push_back(waiter);
