@@ -101,7 +101,6 @@ pub(super) fn begin<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     scope.endpoint.completions = Completions::default();
     scope.endpoint.receiving.shared = None;
     scope.endpoint.connections.listener = None;
-    scope.endpoint.connections.to_dial.clear();
     for connection in scope.endpoint.connections.iter_mut() {
         connection.receiving.shared = None;
         connection.on_event = None;

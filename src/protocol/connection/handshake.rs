@@ -125,6 +125,10 @@ fn reject(channels: &mut Channels, peer: Peer, to: Ticket, data: &[u8]) {
 /// Starts the sessions that connections wait for, and queues their next frames.
 pub(crate) fn dial<T: Transport>(scope: &mut Scope<'_>, transport: &mut T) {
     let endpoint = scope.endpoint.index();
+    if scope.endpoint.is_closing {
+        // A new session would hold the close up, for as long as its first contact takes to fail.
+        scope.endpoint.connections.to_dial.clear();
+    }
     for ticket in std::mem::take(&mut scope.endpoint.connections.to_dial) {
         let Some(connection) = scope.endpoint.connections.find(ticket) else { continue };
         let Some(handshake) = &mut connection.handshake else { continue };
@@ -297,7 +301,6 @@ pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer, failure: &Fail
         connection.peer = None;
         if connection.phase == Phase::Requested
             && connection.handshake.as_ref().is_some_and(|handshake| handshake.may_retry)
-            && !scope.endpoint.is_closing
         {
             let ticket = connection.own;
             scope.dial_later(ticket);
