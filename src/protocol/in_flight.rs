@@ -13,7 +13,7 @@ use crate::transport::frame::SequenceNumber;
 use super::collective::message::CollectiveMessage;
 use super::connection::frame::ConnectionFrame;
 use super::frame::{BulkFrame, Refusal, RmaHeader};
-use super::limits::{MESSAGE_OVERHEAD, Throttle, fits_response_window};
+use super::limits::{ContextIndex, MESSAGE_OVERHEAD, Throttle, fits_response_window};
 use super::matching::message::Envelope;
 use super::operations::{Operation, OperationId, Operations, Stage};
 use super::request::{Request, RequestKind};
@@ -181,6 +181,17 @@ pub(crate) enum ArrivingKind {
         handler: u8,
         bytes: Vec<u8>,
     },
+}
+
+impl ArrivingKind {
+    /// Returns the context that the rest of the request will be looked up in.
+    pub(crate) fn context_index(&self) -> Option<ContextIndex> {
+        match self {
+            Self::Unexpected { envelope, .. } => Some(envelope.context_index),
+            Self::Write { header, .. } => Some(header.context_index),
+            Self::Matched(_) | Self::Collective(_) | Self::Active { .. } => None,
+        }
+    }
 }
 
 /// How far we have come in ending a peer's access to our memory, where only the peer can do that.

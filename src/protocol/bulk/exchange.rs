@@ -258,6 +258,8 @@ fn on_done(
             report::request_succeeded(scope.endpoint, operations.remove_outgoing(id))
         }
         Some(LentMemory::Region { direction, header }) => {
+            // A connection may have ended since the transfer began, and its context be another's.
+            scope.endpoint.check_context(from.peer, header.context_index)?;
             rma::report_access(scope, from, direction, &header)?
         }
         None => {

@@ -28,7 +28,7 @@ use super::table::{
 };
 
 const MALFORMED: Violation = Violation(&"a malformed frame of a connection");
-/// A peer that reads nothing must not make the answers to its frames pile up beyond this, and one for each connection.
+/// A peer that reads nothing must not make the answers to its frames pile up beyond this.
 const MOST_ANSWERS: usize = 1 << 20;
 
 /// What a listener tells a client.
@@ -195,6 +195,10 @@ pub(crate) fn on_frame(
     } else if scope.channels.in_flight(from.peer).control.len() > MOST_ANSWERS {
         return Err(Violation(&"frames of connections whose answers it does not read"));
     }
+    if matches!(frame.step, Step::Shutdown | Step::Reject) && is_inside_request(scope, from.peer, frame.to) {
+        // The context could be reused, and the rest of the request would then go to another connection.
+        return Err(Violation(&"the end of a connection inside a request for it"));
+    }
     let payload = payload.to_vec();
     match frame.step {
         Step::Request => on_request(scope, from, frame.from, split_name(&payload)?)?,
@@ -212,6 +216,12 @@ pub(crate) fn on_frame(
         }
     }
     Ok(())
+}
+
+fn is_inside_request(scope: &mut Scope<'_>, peer: Peer, ticket: Ticket) -> bool {
+    let arriving = scope.channels.in_flight(peer).arriving.as_ref();
+    arriving.is_some_and(|arriving| arriving.kind.context_index() == Some(ticket.context_index()))
+        && scope.endpoint.connections.find(ticket).is_some()
 }
 
 fn split_name(payload: &[u8]) -> std::result::Result<(Name, &[u8]), Violation> {
