@@ -190,7 +190,8 @@ impl<T: Transport> Offload<'_, '_, T> {
             return Verdict::InFrames;
         }
         let mover = &mut self.bulk.get_or_insert_default().mover;
-        if !mover.has_room_for_rma() {
+        // A read in frames may hold the barrier. This one would take that over, and could end first.
+        if !mover.has_room_for_rma() || self.in_flight.barrier.is_some() {
             return Verdict::Waits;
         }
         self.in_flight.pop_request(Stage::Bulk);
