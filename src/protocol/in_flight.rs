@@ -15,7 +15,7 @@ use super::connection::frame::ConnectionFrame;
 use super::frame::{BulkFrame, Refusal, RmaHeader};
 use super::limits::{ContextIndex, MESSAGE_OVERHEAD, Throttle, fits_response_window};
 use super::matching::message::Envelope;
-use super::operations::{Operation, OperationId, Operations, Stage};
+use super::operations::{Operation, OperationId, Operations, Outgoing, Stage};
 use super::request::{Request, RequestKind};
 
 /// A queue whose first item can be partly done.
@@ -388,6 +388,17 @@ impl InFlight {
     /// Whether an operation that has left the queue of requests has yet to complete, which holds up `FI_FENCE`.
     pub(crate) fn holds_fence(&self) -> bool {
         self.operations.outgoing_count() > self.requests.items.len()
+    }
+
+    /// Does the same for the connection whose requests go to this context of the peer. The others' may wait for a match
+    /// for as long as their applications like.
+    #[inline(never)]
+    pub(crate) fn holds_fence_of(&self, context_index: ContextIndex) -> bool {
+        // A send that has left by the fast path keeps no context, and ends without its receiver's application.
+        self.operations.iter().any(|(_, operation)| {
+            matches!(operation, Operation::Outgoing(Outgoing { request, stage, .. })
+                if *stage != Stage::Queued && [0, context_index].contains(&request.context_index))
+        })
     }
 
     /// Whether nothing waits for the peer.

@@ -337,7 +337,7 @@ impl<'a, T: Transport> Turn<'a, T> {
                 let fetched_len = fetched_len(request);
                 let (is_on_device, len) = (request.buffer.is_on_device(), request.buffer.len());
                 let is_read = matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. });
-                if is_fenced && self.in_flight.holds_fence()
+                if is_fenced && self.is_fence_held(id)
                     || self.in_flight.barrier.is_some_and(|barrier| !(barrier.admits_reads && is_read))
                 {
                     break;
@@ -380,6 +380,13 @@ impl<'a, T: Transport> Turn<'a, T> {
             }
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn is_fence_held(&mut self, id: OperationId) -> bool {
+        let context_index = self.in_flight.operations.outgoing(id).request.context_index;
+        self.in_flight.holds_fence()
+            && (!self.endpoint.connections.is_hub || self.in_flight.holds_fence_of(context_index))
     }
 
     /// A target copies what is read only as it has room to send it, by which time a later request could have changed it.
