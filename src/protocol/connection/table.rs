@@ -1,7 +1,7 @@
 //! What a hub knows of its connections.
 
+use core::net::SocketAddr;
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 
 use slab::Slab;
 
