@@ -1,4 +1,4 @@
-//! An endpoint of either kind, on the frames that a script damages and forges.
+//! An endpoint of any kind, on the frames that a script damages and forges.
 #![no_main]
 
 use std::alloc::System;

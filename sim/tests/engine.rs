@@ -32,7 +32,7 @@ const CALLS: &[&str] = &[
     "delivery complete", "a fence that has to wait", "remote CQ data", "an inject that must be tried again",
     "a collective that succeeds", "an active message in place", "an active message that has waited",
     "an active message that is refused", "a flush that has waited", "a sleeper that may send again",
-    "a message behind a fence", "a transfer that is withdrawn",
+    "a message behind a fence", "a transfer that is withdrawn", "overlapping operations in order",
 ];
 
 #[rustfmt::skip]
@@ -45,6 +45,23 @@ const FAULTS: &[&str] = &[
     "work that cannot be posted", "a lost acknowledgement", "bulk work on withdrawn memory", "a bounced read",
     "a renewal", "an eviction", "a change of path", "a connection that opens later",
     "a write that outlives its queue pair", "a write over one that has landed", "an atomic over a write that has landed",
+];
+
+#[rustfmt::skip]
+const CONNECTION_FRAMES: &[&str] = &[
+    "Connection::Request", "Connection::Accept", "Connection::Reject", "Connection::Ready", "Connection::Shutdown",
+    "Connection::Pause", "Connection::Resume",
+];
+
+#[rustfmt::skip]
+const CONNECTIONS: &[&str] = &[
+    "Eager", "EagerFirst", "Rts", "Rts with keys", "Abort", "Nak", "Bulk::Rma", "Bulk::Done", "Bulk::GiveUp",
+    "Bulk::RegionKey", "Throttle::All", "Throttle::Stop", "a rejection", "a request without an answer",
+    "a handshake that fails", "a shutdown", "a shutdown in the handshake", "a connection that is closed",
+    "a close in the handshake", "a context that is reused", "a message", "a shared receive", "remote CQ data",
+    "a receive by the fast path", "a send that must be tried again", "an operation that fails",
+    "a promise that is kept through a shutdown or a close", "a session that is released", "a second session",
+    "a violation", "a death", "a close in mid-flight",
 ];
 
 /// Runs the seeds. If those are the usual ones, it checks that they reach all that is `wanted`.
@@ -68,13 +85,20 @@ fn every_seed_agrees_with_the_model() {
 }
 
 #[test]
+fn connections_keep_their_promises() {
+    run_seeds("connections", 0..300, &[CONNECTION_FRAMES, CONNECTIONS], |seed| {
+        _ = engine::run_connections(seed)
+    });
+}
+
+#[test]
 fn the_general_path_agrees_with_the_fast_one() {
     run_seeds("the_general_path", 0..150, &[FRAMES, FAST_PATHS, CALLS], engine::compare_paths);
 }
 
 #[test]
 fn hostile_frames_do_no_harm() {
-    run_seeds("hostile_frames", 0..600, &[FRAMES, &["a violation"]], |seed| {
+    run_seeds("hostile_frames", 0..800, &[FRAMES, CONNECTION_FRAMES, &["a violation"]], |seed| {
         let mut script = [0; 400];
         fastrand::Rng::with_seed(seed).fill(&mut script);
         hostile::run(&script);
@@ -103,6 +127,10 @@ fn a_flood_of_bulk_steps_is_cut_off() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..16 {
+        assert!(
+            engine::run_connections(seed) == engine::run_connections(seed),
+            "seed {seed} does not replay"
+        );
         assert!(engine::run(seed) == engine::run(seed), "seed {seed} does not replay");
     }
 }

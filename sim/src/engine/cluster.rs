@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rsfab::api::{Completion, ProgressModel};
+use rsfab::api::{Completion, CompletionQueue, ProgressModel, Read};
 use rsfab::error::Fault;
 use rsfab::simulation::{CloseMode, CloseRequest, EndpointConfig, EndpointHandle, EndpointMut, Engine};
 use rsfab::stat;
@@ -32,6 +32,18 @@ pub struct Report {
     pub fault: Option<Fault>,
     /// So many bytes did not fit the receive.
     pub overflow: u64,
+}
+
+impl Report {
+    pub(super) fn read(queue: &CompletionQueue, time: Tick, rank: Rank) -> Option<Self> {
+        let mut success = None;
+        if queue.read(1, |_, completion| success = Some(completion)) != Read::FailureNext {
+            return success.map(|completion| Self { time, rank, completion, fault: None, overflow: 0 });
+        }
+        let failed = queue.read_failure()?;
+        let fault = Some(failed.failure.fault);
+        Some(Self { time, rank, completion: failed.completion, fault, overflow: failed.overflow })
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! Feeds an endpoint frames that no engine would send, as a script says. A seeded test and the fuzzer both run it.
 //!
-//! Two applications keep real operations of every kind in flight, so most frames are good ones that reach deep into the
+//! The applications keep real operations of every kind in flight, so most frames are good ones that reach deep into the
 //! protocols. The script damages some, and forges others from the words that have passed. At its end the session is
 //! broken, and then each operation must have completed once, and no memory but lent buffers and writable regions may
 //! have changed.
@@ -10,11 +10,15 @@ use rsfab::api::{Filter, Flags, MAX_PAYLOAD, NO_ADDRESS, Receive};
 use rsfab::settings::Paths;
 use rsfab::simulation::{BulkThresholds, EndpointConfig, MAX_WORDS, Redirect};
 
+use crate::Rank;
+
 use super::active::ActiveTrial;
 use super::cluster::{Application, Cluster};
+use super::connections::ConnectionTrial;
 use super::memory::{Arena, content};
-use super::network::{Contact, Pipe, WireFrame};
+use super::network::{Contact, InTransit, Pipe, WireFrame};
 use super::plan::{Pace, Plan};
+use super::transport::name_of;
 use super::trial::Trial;
 
 /// The test and the fuzzer allow the process this much heap, the arena of each thread included. A script is too short
@@ -23,6 +27,10 @@ pub const HEAP_LIMIT: usize = 256 << 20;
 const MOST_STEPS: usize = 400;
 /// The bits of a kind that a transport passes on.
 const KIND_BITS: u16 = 0x7dff;
+/// `docs/protocol.md` gives these. The frames of connections have the throttle's opcode, and a selector.
+const CONNECTION_OPCODE: u16 = 8;
+const SELECTOR_SHIFT: u16 = 10;
+const FAR_CONTEXT: u16 = 31;
 
 #[derive(Arbitrary, Debug)]
 enum Word {
@@ -61,12 +69,23 @@ enum Damage {
         words: [Word; MAX_WORDS - 1],
         len: Option<u16>,
     },
+    /// A request goes to a context that its kind cannot hold, such as a connection.
+    SetFarContext {
+        context: Word,
+    },
+    /// A frame of a connection comes next, with the tickets of one that has passed the same way.
+    ForgeStep {
+        step: u8,
+        age: u8,
+        name: Option<u8>,
+        len: u16,
+    },
 }
 
 /// Each step is followed by a tick.
 #[derive(Arbitrary, Debug)]
 struct Step {
-    /// It decides the calls that the two applications make.
+    /// It decides the calls that the applications make.
     seed: u8,
     /// One step in four does damage, so that a session lasts for a while.
     dice: u8,
@@ -86,10 +105,18 @@ fn resolve(word: &Word, seen: &[u64]) -> u64 {
     }
 }
 
-fn do_damage(damage: Damage, pipe: &mut Pipe, position: usize, seen: &[u64]) {
+fn do_damage(damage: Damage, pipe: &mut Pipe, position: usize, seen: &[u64], tickets: &[Vec<u64>]) {
+    if let Damage::ForgeStep { step, age, name, len } = damage {
+        let words = tickets.iter().rev().nth(usize::from(age) % tickets.len().max(1)).cloned();
+        let name = name.map(|rank| name_of(Rank::from(rank % 4)).at(([192, 0, 2, 1], 7000).into()));
+        let mut payload = name.map_or(Vec::new(), |name| name.bytes().to_vec());
+        payload.extend(content(0, usize::from(len % 270)));
+        let kind = CONNECTION_OPCODE | u16::from(1 + step % 8) << SELECTOR_SHIFT;
+        return pipe.forge(WireFrame { kind, words: words.unwrap_or_default(), payload });
+    }
     if let Damage::Forge { opcode, selector, words, len } = &damage {
         return pipe.forge(WireFrame {
-            kind: (u16::from(opcode & 0x3f) | u16::from(selector % 14) << 10) & KIND_BITS,
+            kind: (u16::from(opcode & 0x3f) | u16::from(selector % 14) << SELECTOR_SHIFT) & KIND_BITS,
             words: words.iter().map(|word| resolve(word, seen)).collect(),
             payload: content(0, len.map_or(0, |len| usize::from(len) % (MAX_PAYLOAD + 2))),
         });
@@ -104,13 +131,20 @@ fn do_damage(damage: Damage, pipe: &mut Pipe, position: usize, seen: &[u64]) {
         }
         Damage::FlipKind { bit } => frame.kind = (frame.kind ^ 1 << (bit % 15)) & KIND_BITS,
         Damage::Resize { len } => frame.payload.resize(usize::from(len) >> (len % 16), 0),
+        Damage::SetFarContext { context } => {
+            if frame.kind >> SELECTOR_SHIFT == FAR_CONTEXT || frame.words.len() + 1 == MAX_WORDS {
+                frame.words.pop();
+            }
+            frame.kind |= FAR_CONTEXT << SELECTOR_SHIFT;
+            frame.words.push(resolve(&context, seen));
+        }
         Damage::Duplicate => {
             let copy = frame.clone();
             pipe.forge(copy);
         }
         Damage::Blank => *frame = WireFrame::throttle(0),
         Damage::SwapWithNext if position + 1 < pipe.frames.len() => pipe.frames.swap(position, position + 1),
-        Damage::SwapWithNext | Damage::Forge { .. } => {}
+        Damage::SwapWithNext | Damage::Forge { .. } | Damage::ForgeStep { .. } => {}
     }
 }
 
@@ -119,16 +153,21 @@ pub fn run(script: &[u8]) {
     let mut script = Unstructured::new(script);
     let seed = u16::arbitrary(&mut script).unwrap_or(0);
     let plan = Plan::new(seed.into(), Pace::Hostile);
-    if seed % 8 == 7 {
-        follow(ActiveTrial::<true>::new(plan), script);
-    } else {
-        follow(Trial::<true>::new(plan), script);
+    match seed % 8 {
+        7 => follow(ActiveTrial::<true>::new(plan), script, &[(1, 0)]),
+        // These are the ways between the client and the server, and between the client and the listener.
+        5 | 6 => {
+            follow(ConnectionTrial::new(plan), script, &[(2, 1), (1, 2), (2, 1), (1, 2), (2, 0), (0, 2)])
+        }
+        _ => follow(Trial::<true>::new(plan), script, &[(1, 0)]),
     }
 }
 
-fn follow(mut application: impl Application<true>, mut script: Unstructured<'_>) {
+/// The script damages what goes by the `ways`, each of which is from one rank to another.
+fn follow(mut application: impl Application<true>, mut script: Unstructured<'_>, ways: &[(Rank, Rank)]) {
     let network = application.cluster().network.clone();
     let mut seen = Vec::new();
+    let mut tickets = vec![Vec::new(); ways.len()];
     for _ in 0..MOST_STEPS {
         if script.is_empty() {
             break;
@@ -136,24 +175,36 @@ fn follow(mut application: impl Application<true>, mut script: Unstructured<'_>)
         let Ok(Step { seed, dice, position }) = script.arbitrary() else { break };
         // A step means the same wherever it stands, which lets the fuzzer splice scripts.
         application.cluster().rng.seed(u64::from(seed) << 8 | u64::from(dice));
-        application.act(0);
-        application.act(1);
+        for rank in 0..application.cluster().plan.ranks {
+            application.act(rank);
+        }
         {
             let mut network = network.borrow_mut();
-            for from in 0..2 {
-                let newest = network.pipe(from, 1 - from).frames.iter().rev().take(2);
-                seen.extend(newest.flat_map(|in_transit| &in_transit.frame.words));
+            for (&(from, to), tickets) in ways.iter().zip(&mut tickets) {
+                for (from, to) in [(to, from), (from, to)] {
+                    let newest = network.pipe(from, to).frames.iter().rev().take(2);
+                    seen.extend(newest.flat_map(|in_transit| &in_transit.frame.words));
+                }
+                for InTransit { frame, .. } in &network.pipe(from, to).frames {
+                    if frame.kind & 0xf == CONNECTION_OPCODE && !tickets.contains(&frame.words) {
+                        tickets.push(frame.words.clone());
+                    }
+                }
             }
             if dice % 4 == 0
                 && let Ok(damage) = script.arbitrary()
             {
                 crate::trace!("{damage:?}");
-                do_damage(damage, network.pipe(1, 0), position.into(), &seen);
+                let way = usize::from(dice / 4) % ways.len();
+                let (from, to) = ways[way];
+                do_damage(damage, network.pipe(from, to), position.into(), &seen, &tickets[way]);
             }
         }
         application.tick();
     }
-    network.borrow_mut().corrupt(1, 0);
+    for &(from, to) in ways {
+        network.borrow_mut().corrupt(from, to);
+    }
     application.finish();
 }
 
@@ -180,7 +231,8 @@ impl Flood {
         };
         let connect = step(0, &[number]);
         let transfer = 1 << 63 | number;
-        let write = step(4, &[0, 0, 1 << 20, 0, transfer]);
+        // The length lies above the 24 bits of the context.
+        let write = step(4, &[0, 0, 1 << 20 << 24, 0, transfer]);
         let offer = WireFrame { kind: 2, words: vec![0, 0, 1 << 63 | 1 << 20, 0], payload: Vec::new() };
         match self {
             Self::RegionKeys | Self::Chunks if number == 0 => vec![connect, offer],

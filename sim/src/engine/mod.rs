@@ -5,7 +5,7 @@
 //! | The machine | `memory`, `network`, `transport`, `bulk` |
 //! | Processes with endpoints on it | `plan`, `cluster` |
 //! | What should happen | `model` |
-//! | Applications | `trial` for endpoints that match tags, `active` for active messages |
+//! | Applications | `trial` for endpoints that match tags, `active` for active messages, `connections` for hubs |
 //! | A peer that breaks the protocol | `hostile` |
 //!
 //! A check that fails panics.
@@ -13,6 +13,7 @@
 mod active;
 mod bulk;
 mod cluster;
+mod connections;
 pub mod coverage;
 pub mod hostile;
 mod memory;
@@ -27,6 +28,7 @@ mod trial;
 use active::ActiveTrial;
 use cluster::Application;
 pub use cluster::Report;
+use connections::ConnectionTrial;
 use plan::{Pace, Plan};
 use trial::Trial;
 
@@ -37,6 +39,11 @@ const ACTIVE_PERIOD: u64 = 8;
 pub fn run(seed: u64) -> Vec<Report> {
     let plan = Plan::new(seed, Pace::Free);
     if seed % 5 == 4 { run_plan::<false>(plan) } else { run_plan::<true>(plan) }
+}
+
+/// Runs a seed of applications that use connections.
+pub fn run_connections(seed: u64) -> Vec<Report> {
+    ConnectionTrial::new(Plan::new(seed, Pace::Free)).run()
 }
 
 /// Runs a seed with the fast paths and without, and checks that the applications see no difference.

@@ -71,6 +71,8 @@ pub(super) struct Link {
     pub contact: Contact,
     /// One side has broken the protocol.
     pub is_broken: bool,
+    /// One side has asked for a new session, which starts once the other has seen the last one end.
+    pub awaits_renewal: bool,
     rng: Rng,
 }
 
@@ -209,7 +211,7 @@ impl Pipe {
     }
 }
 
-/// All that lies between the transports. Each pair of endpoints has at most one session in a trial.
+/// All that lies between the transports.
 pub(super) struct Network {
     pub now: Tick,
     pub pace: Pace,
@@ -218,6 +220,8 @@ pub(super) struct Network {
     pub arrivals: Vec<Arrival>,
     /// It counts the frames that have been handed over.
     pub frames_delivered: u64,
+    /// Only hubs may have a second session with a peer. For any other endpoint it would hide what the first has lost.
+    pub renews_sessions: bool,
     renewal_percent: u8,
     links: Vec<Link>,
     pipes: Vec<Pipe>,
@@ -248,6 +252,7 @@ impl Network {
                 is_on_udp: [false; 2],
                 contact: Contact::None,
                 is_broken: false,
+                awaits_renewal: false,
                 rng: rng.fork(),
             });
             pipes.push(Pipe::new(plan.pace, rng.fork()));
@@ -259,6 +264,7 @@ impl Network {
             statuses,
             arrivals: Vec::new(),
             frames_delivered: 0,
+            renews_sessions: false,
             renewal_percent: plan.renewal_percent,
             links,
             pipes,
@@ -357,15 +363,34 @@ impl Network {
         self.pipe(from, to).forge(WireFrame::throttle(u64::MAX));
     }
 
-    /// Whether no frame is on its way to an endpoint that will take it.
+    /// Whether no frame, and no news of a session's end, is on its way to an endpoint that will take it.
     pub(super) fn is_quiet(&mut self) -> bool {
         self.ranks().all(|from| {
             self.ranks().all(|to| {
-                let is_heard = !self.is_gone(to) && self.link(from, to).contact != Contact::Refused;
+                let contact = self.link(from, to).contact;
+                let is_heard = !self.is_gone(to) && contact != Contact::Refused;
                 let pipe = self.pipe(from, to);
-                !is_heard || pipe.is_abandoned || pipe.frames.is_empty()
+                !is_heard
+                    || pipe.is_abandoned
+                    || pipe.frames.is_empty() && (pipe.ending.is_none() || contact != Contact::Made)
             })
         })
+    }
+
+    fn renew_session(&mut self, one: Rank, other: Rank) {
+        let ways = [(one, other), (other, one)];
+        if self.link(one, other).awaits_renewal
+            && ways.into_iter().all(|(from, to)| self.is_gone(to) || self.pipe(from, to).is_abandoned)
+        {
+            reach("a second session");
+            for (from, to) in ways {
+                let pipe = self.pipe(from, to);
+                *pipe = Pipe::new(pipe.pace, pipe.rng.fork());
+            }
+            let link = self.link(one, other);
+            (link.awaits_renewal, link.is_broken, link.contact) = (false, false, Contact::None);
+            self.start_contact(one, other);
+        }
     }
 
     pub(super) fn advance(&mut self) {
@@ -375,6 +400,7 @@ impl Network {
             for to in self.ranks() {
                 self.pipe(from, to).advance(now);
                 self.change_path(from, to);
+                self.renew_session(from, to);
                 if self.link(from, to).contact == Contact::DueAt(now) {
                     let is_refused = self.is_gone(from) || self.is_gone(to);
                     self.link(from, to).contact = if is_refused { Contact::Refused } else { Contact::Made };

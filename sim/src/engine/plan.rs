@@ -38,6 +38,8 @@ pub(super) struct Plan {
     pub renewal_percent: u8,
     /// Every pair has a bulk layer, most calls are reads and writes, and many acknowledgements are lost.
     pub favours_rma: bool,
+    /// Reads and writes take effect in the order of posting.
+    pub keeps_order: bool,
 }
 
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -67,6 +69,7 @@ impl Plan {
             lost_acknowledgement_percent: pick(rng, &[0, 0, 3, 20]),
             renewal_percent: pick(rng, &[0, 0, 1, 5]),
             favours_rma: one_in(rng, 4),
+            keeps_order: one_in(rng, 4),
         };
         if !plan.favours_rma {
             return plan;

@@ -39,6 +39,8 @@ struct Ends {
 pub(super) struct MemoryTransport<const FAST: bool> {
     directory: Directory,
     endpoints: Vec<EndpointIndex>,
+    /// These sessions end once their peers have consumed everything.
+    released: Vec<Peer>,
     network: Rc<RefCell<Network>>,
     adapter: Adapter,
     tick: Duration,
@@ -52,6 +54,7 @@ impl<const FAST: bool> MemoryTransport<FAST> {
         Self {
             directory: Directory::default(),
             endpoints: Vec::new(),
+            released: Vec::new(),
             network,
             adapter,
             tick: plan.tick,
@@ -82,6 +85,17 @@ impl<const FAST: bool> MemoryTransport<FAST> {
 
     fn has_room(&self, peer: Peer, len: usize) -> bool {
         !self.directory[peer].is_connecting() && self.pipe_to(peer).has_room(len)
+    }
+
+    fn end_released(&mut self) {
+        for peer in self.released.clone() {
+            if self.consumed(peer) == self.sent(peer) {
+                reach("a session that is released");
+                let Ends { local, remote } = self.ends(peer);
+                self.directory.fail(peer, Fault::PeerClosed, "has had a goodbye");
+                self.network.borrow_mut().end(local, remote, Fault::PeerClosed);
+            }
+        }
     }
 
     /// Takes in what one remote endpoint has for one local one. Returns true if there was anything.
@@ -167,11 +181,16 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
     }
 
     fn connect(&mut self, endpoint: EndpointIndex, name: &Name, _: Purpose) -> Peer {
+        // A listener's name also has a socket address, and a hostile peer may give any id.
+        let name = name_of(name.id().wrapping_sub(1) as Rank % self.network.borrow().ranks().len());
         let peer = self.directory.find(endpoint, name.key());
-        let peer = peer.unwrap_or_else(|| self.directory.add(endpoint, *name));
+        let peer = peer.unwrap_or_else(|| self.directory.add(endpoint, name));
         let Ends { local, remote } = self.ends(peer);
         let mut network = self.network.borrow_mut();
-        assert!(!network.pipe(remote, local).is_abandoned, "a new session would hide what the last has lost");
+        if network.pipe(remote, local).is_abandoned {
+            assert!(network.renews_sessions, "a new session would hide what the last has lost");
+            network.link(local, remote).awaits_renewal = true;
+        }
         network.start_contact(local, remote);
         peer
     }
@@ -264,7 +283,9 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
                 has_worked |= self.poll_link(endpoint, Ends { local, remote }, sink);
             }
         }
+        self.end_released();
         while let Some(failed) = self.directory.take_failed() {
+            self.released.retain(|&peer| peer != failed.peer);
             has_worked = true;
             let endpoint = failed.record.endpoint;
             let key = failed.record.key;
@@ -313,6 +334,10 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
         self.adapter.next_alert()
     }
 
+    fn release(&mut self, peer: Peer) {
+        self.released.push(peer);
+    }
+
     fn begin_close(&mut self, endpoint: EndpointIndex) {
         self.network.borrow_mut().statuses[self.rank(endpoint)] = Status::Closing;
     }
@@ -325,6 +350,7 @@ impl<const FAST: bool> Transport for MemoryTransport<FAST> {
     fn remove_endpoint(&mut self, endpoint: EndpointIndex) {
         self.network.borrow_mut().remove(self.rank(endpoint), Status::Closed);
         self.endpoints.retain(|&other| other != endpoint);
+        self.released.retain(|&peer| self.directory[peer].endpoint != endpoint);
         self.directory.remove_endpoint(endpoint);
     }
 }

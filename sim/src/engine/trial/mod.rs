@@ -2,13 +2,14 @@
 
 mod collectives;
 mod messages;
+mod order;
 mod rma;
 
 use std::sync::Arc;
 
 use rsfab::api::{
-    Access, Address, AddressOptions, CompletionQueue, ContextIndex, Flags, INJECT_LIMIT, Read, Readers,
-    Request, Side, Sources,
+    Access, Address, AddressOptions, CompletionQueue, ContextIndex, Flags, INJECT_LIMIT, Readers, Request,
+    Side, Sources,
 };
 use rsfab::error::Error;
 use rsfab::simulation::{EndpointConfig, Redirect};
@@ -24,6 +25,7 @@ use super::network::Status;
 use super::plan::{Pace, Plan, one_in, pick};
 use super::transport::name_of;
 use collectives::Membership;
+use order::OrderedRegion;
 
 /// Each endpoint has two contexts each way. Only the second is ever closed by itself.
 const CONTEXTS: [ContextIndex; 2] = [0, 1];
@@ -65,14 +67,21 @@ pub(super) struct Trial<const FAST: bool> {
     /// Each rank has one for all its contexts, so that its completions have one order.
     queues: Vec<Arc<CompletionQueue>>,
     memberships: Vec<Membership>,
+    ordered_regions: Vec<OrderedRegion>,
 }
 
 impl<const FAST: bool> Trial<FAST> {
     pub(super) fn new(plan: Plan) -> Self {
         let cluster = Cluster::new(plan);
         let model = Model::new(cluster.network.clone(), cluster.fabric.clone());
-        let mut trial =
-            Self { cluster, model, arena: Arena::default(), queues: Vec::new(), memberships: Vec::new() };
+        let mut trial = Self {
+            cluster,
+            model,
+            arena: Arena::default(),
+            queues: Vec::new(),
+            memberships: Vec::new(),
+            ordered_regions: Vec::new(),
+        };
         let ranks = 0..trial.cluster.plan.ranks;
         for rank in ranks.clone() {
             trial.open_endpoint(rank);
@@ -92,7 +101,13 @@ impl<const FAST: bool> Trial<FAST> {
         let sources =
             pick(&mut cluster.rng, &[Sources::Hidden, Sources::Hidden, Sources::Shown, Sources::Required]);
         self.model.lists[rank].shows_sources = sources != Sources::Hidden;
-        cluster.open_endpoint(EndpointConfig { sources, remote_access: Access::all(), ..Default::default() });
+        let keeps_order = cluster.plan.keeps_order;
+        cluster.open_endpoint(EndpointConfig {
+            sources,
+            keeps_order,
+            remote_access: Access::all(),
+            ..Default::default()
+        });
         let options = AddressOptions { context_bits: CONTEXT_BITS, ..Default::default() };
         let addresses = cluster.engine(rank).open_address_vector(options);
         for other in 0..cluster.plan.ranks {
@@ -118,7 +133,7 @@ impl<const FAST: bool> Trial<FAST> {
         self.model.follow_arrivals();
         for rank in 0..self.queues.len() {
             while self.cluster.members[rank].process == process
-                && let Some(report) = self.read_queue(rank)
+                && let Some(report) = Report::read(&self.queues[rank], self.cluster.now(), rank)
             {
                 crate::trace!("{report:?}");
                 self.model.check(&report);
@@ -129,17 +144,6 @@ impl<const FAST: bool> Trial<FAST> {
 
     fn observe_rank(&mut self, rank: Rank) {
         self.observe(self.cluster.members[rank].process);
-    }
-
-    fn read_queue(&self, rank: Rank) -> Option<Report> {
-        let time = self.cluster.now();
-        let mut success = None;
-        if self.queues[rank].read(1, |_, completion| success = Some(completion)) != Read::FailureNext {
-            return success.map(|completion| Report { time, rank, completion, fault: None, overflow: 0 });
-        }
-        let failed = self.queues[rank].read_failure()?;
-        let fault = Some(failed.failure.fault);
-        Some(Report { time, rank, completion: failed.completion, fault, overflow: failed.overflow })
     }
 
     /// Returns a length that is often at the border between two protocols.
@@ -251,6 +255,7 @@ impl<const FAST: bool> Application<FAST> for Trial<FAST> {
         }
         self.observe_rank(rank);
         match self.cluster.rng.u8(..200) {
+            0..20 if self.cluster.plan.keeps_order => self.post_overlapping(rank),
             0..135 if self.cluster.plan.favours_rma && !one_in(&mut self.cluster.rng, 8) => {
                 self.read_or_write(rank)
             }
@@ -321,6 +326,7 @@ impl<const FAST: bool> Application<FAST> for Trial<FAST> {
             self.observe(process);
             self.close_regions_of(process);
         }
+        self.close_ordered_regions();
         self.arena.assert_untouched();
     }
 
