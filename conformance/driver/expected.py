@@ -3,7 +3,7 @@
 A heading gives the verdict and the paths of the entries under it, and the reason for anything but a pass:
 
     [fail on shm udp: the MPI's own fault]
-    alltoallw::open_mpi_4
+    openmpi4::alltoallw
 """
 
 import re

@@ -23,6 +23,10 @@ use super::state::{Hub, State};
 /// Closing a connection waits this long for its peer, and then leaves the rest to its hub. A server closes the connections
 /// of clients that have vanished, and must not stand still for each.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(250);
+/// After that has run out, closes do not wait at all for this long, since the same client may have thousands more.
+const IMPATIENCE: Duration = Duration::from_secs(10);
+/// A listener has only answers to deliver. A client that misses one learns of the close, or hears from the accepting hub.
+const LISTENER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// An endpoint at a socket address that takes requests for connections. It belongs to no domain.
 pub struct Listener {
@@ -71,7 +75,7 @@ impl Listener {
 
     /// Waits until its answers have been delivered. It must not be used afterwards.
     pub fn close(&self) -> Result<()> {
-        self.shard.close_endpoint(self.handle)
+        self.shard.close_endpoint_within(self.handle, LISTENER_PATIENCE)
     }
 }
 
@@ -83,7 +87,7 @@ pub(super) fn open(shard: &Shard, options: EndpointOptions) -> Result<(EndpointH
             Some(position) => position,
             None => {
                 let handle = shard.open_endpoint_in(state, options.identity, options.config())?;
-                state.hubs.push(Hub { options, handle, connections: 0 });
+                state.hubs.push(Hub { options, handle, connections: 0, last_stall: None });
                 state.hubs.len() - 1
             }
         };
@@ -134,7 +138,8 @@ impl Endpoint {
             self.shard.control(|state| {
                 let is_delivering =
                     state.endpoint(self.handle).is_ok_and(|mut hub| hub.is_delivering(ticket));
-                if is_delivering && start.elapsed() < CLOSE_PATIENCE {
+                let hub = state.hubs.iter_mut().find(|hub| hub.handle == self.handle);
+                if is_delivering && hub.is_some_and(|hub| may_wait(hub, start)) {
                     state.close_step()
                 } else {
                     CloseStep::DONE
@@ -142,6 +147,14 @@ impl Endpoint {
             })
         })
     }
+}
+
+/// Whether the close of a connection, which began at `start`, is to go on waiting for its peer.
+fn may_wait(hub: &mut Hub, start: Instant) -> bool {
+    if start.elapsed() >= CLOSE_PATIENCE {
+        hub.last_stall = Some(Instant::now());
+    }
+    hub.last_stall.is_none_or(|stall| stall.elapsed() >= IMPATIENCE)
 }
 
 /// Returns true if the hub is to be closed, because it holds a port that the application has chosen and no longer uses.

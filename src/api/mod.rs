@@ -44,7 +44,7 @@ pub use crate::protocol::{
     ConnectionRequest, ContextIndex, Destination, Event, Filter, Flush, GroupHandle, HANDLERS, INJECT_LIMIT,
     LONGEST_ACTIVE, Lifetime, OnEvent, OnJoined, OnRequest, PRIVATE_DATA_LIMIT, PeekMode, Polled,
     ProgressModel, Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
-    Update, check_private_data,
+    Update,
 };
 pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
 pub use crate::sys::locked;

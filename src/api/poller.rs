@@ -18,7 +18,7 @@ use super::triggers::CounterUpdate;
 /// A blocking call polls for this long after the last sign of life. Sleeping and waking costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: usize = 16;
-/// Looking at another thread's shard takes a line out of that thread's cache, so only one idle poll in so many does.
+/// Looking at another thread's shard takes a line out of that thread's cache, so only one poll in so many does.
 const POLLS_PER_SURVEY: u32 = 4096;
 
 /// What has come just before a waiter is asked whether it is done.
@@ -48,8 +48,8 @@ impl Target<'_> {
 
 /// Makes progress for the reader of one completion queue or counter.
 ///
-/// That has a *home*, which is the shard of the first endpoint to be bound to it. A poll works there. If it finds nothing,
-/// it takes a turn at one of the other shards that report here or that no other thread attends to. So a program with one
+/// That has a *home*, which is the shard of the first endpoint to be bound to it. A poll works there, and then
+/// takes a turn at one of the other shards that report here or that no other thread attends to. So a program with one
 /// thread makes progress for its whole domain whatever it polls, and threads with queues of their own never meet.
 pub struct Poller {
     home: OnceLock<Arc<Shard>>,
@@ -60,7 +60,7 @@ pub struct Poller {
     attended: AtomicU64,
     /// The domain had so many shards at that survey.
     surveyed: AtomicUsize,
-    idle_polls: AtomicU32,
+    polls: AtomicU32,
     /// The shard with this number has had the last turn.
     last_turn: AtomicU32,
 }
@@ -73,7 +73,7 @@ impl Poller {
             feeding: 0.into(),
             attended: 0.into(),
             surveyed: 0.into(),
-            idle_polls: 0.into(),
+            polls: 0.into(),
             last_turn: 0.into(),
         }
     }
@@ -127,11 +127,9 @@ impl Poller {
     /// Makes progress, unless another thread is doing so. Returns true if anything happened.
     #[inline(always)]
     pub fn poll(&self) -> Result<bool> {
-        match self.home.get() {
-            Some(home) if home.poll()? => Ok(true),
-            Some(home) if !home.has_siblings() => Ok(false),
-            _ => self.poll_elsewhere(),
-        }
+        let Some(home) = self.home.get() else { return self.poll_elsewhere() };
+        let has_worked = home.poll()?;
+        Ok(if home.has_siblings() { self.poll_elsewhere()? || has_worked } else { has_worked })
     }
 
     #[inline(never)]
@@ -139,10 +137,9 @@ impl Poller {
         if self.domain.has_one_shard() {
             return self.domain.first().poll();
         }
-        let idle_polls = self.idle_polls.load(Relaxed).wrapping_add(1);
-        self.idle_polls.store(idle_polls, Relaxed);
-        if idle_polls.is_multiple_of(POLLS_PER_SURVEY)
-            || self.surveyed.load(Relaxed) != self.domain.shard_count()
+        let polls = self.polls.load(Relaxed).wrapping_add(1);
+        self.polls.store(polls, Relaxed);
+        if polls.is_multiple_of(POLLS_PER_SURVEY) || self.surveyed.load(Relaxed) != self.domain.shard_count()
         {
             self.survey();
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::progress::{
-    self, Application, BackgroundOutcome, Client, CloseStep, Handoff, HelperHandle, Progress,
+    self, Application, BackgroundOutcome, Birthplace, Client, CloseStep, Handoff, HelperHandle, Progress,
 };
 use crate::protocol::{EndpointConfig, EndpointHandle, Engine, ProgressModel};
 use crate::settings::Settings;
@@ -30,6 +30,7 @@ const BUSY_POLLS_PER_WAIT: u32 = 4096;
 /// alone.
 pub(super) struct Shard {
     state: Lock<State>,
+    birthplace: Birthplace,
     helper: Arc<HelperHandle>,
     has_siblings: AtomicBool,
     /// The helper thread has found that nobody polls it.
@@ -56,6 +57,7 @@ impl Shard {
             let handoff = Handoff::new(helper.clone(), model == ProgressModel::Automatic);
             Self {
                 state: Lock::new(State::new(engine, handoff)),
+                birthplace: helper.birthplace(),
                 helper,
                 has_siblings: (number > 0).into(),
                 is_neglected: false.into(),
@@ -112,7 +114,7 @@ impl Shard {
     /// Returns false in a forked child, which must leave it as it is.
     #[inline(always)]
     pub(super) fn is_in_own_process(&self) -> bool {
-        self.helper.is_in_own_process()
+        self.birthplace.is_current()
     }
 
     /// Takes the lock for a data call.
@@ -212,8 +214,13 @@ impl Shard {
 
     /// Stops all access to the application's buffers, and then delivers what was reported complete.
     pub(super) fn close_endpoint(&self, handle: EndpointHandle) -> Result<()> {
+        self.close_endpoint_within(handle, Duration::MAX)
+    }
+
+    /// Does the same, but gives a stuck peer up after `patience`, if that is less than the usual time.
+    pub(super) fn close_endpoint_within(&self, handle: EndpointHandle, patience: Duration) -> Result<()> {
         self.control(|state| state.begin_close(handle))?;
-        progress::linger(self.settings.peer_timeout, |is_overdue| {
+        progress::linger(self.settings.peer_timeout.min(patience), |is_overdue| {
             self.control(|state| {
                 let step =
                     state.continue_close(&[handle], CloseRequest { mode: CloseMode::Goodbye, is_overdue });

@@ -1,6 +1,7 @@
 //! All that a shard's lock covers.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::error::{Error, Result};
 use crate::progress::{CloseStep, Due, Handoff, Progress};
@@ -19,6 +20,8 @@ pub(super) struct Hub {
     pub handle: EndpointHandle,
     /// The application has so many of them open.
     pub connections: usize,
+    /// This is when the close of one last gave up waiting for its peer.
+    pub last_stall: Option<Instant>,
 }
 
 /// The engine, the work that waits for counters, and the turns that the application and the helper thread take at them.

@@ -103,7 +103,7 @@ impl RdmaPool {
         match limit {
             0 => {}
             _ if !has_room => warn_once!(
-                "all {limit} RC queue pairs of a domain are in use, so large transfers with {label} and maybe others \
+                "all {limit} RC queue pairs of a transport are in use, so large transfers with {label} and maybe others \
                  {INSTEAD}. Raise FI_RSFAB_RC_LIMIT"
             ),
             _ if !is_pinning_fork_safe() => warn_once!(

@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::completions::{Bindings, Completions, NO_CONTEXT_INDEX, Resolved, Side};
 use super::endpoint::Scope;
 use super::frame::Refusal;
-use super::in_flight::{Arriving, ArrivingKind, Control, Expected, InFlight};
+use super::in_flight::{Arriving, ArrivingKind, Control, Expected, InFlight, Response};
 use super::limits::ContextIndex;
 use super::matching::message::MatchedReceive;
 use super::matching::multi_receive::MultiReceives;
@@ -258,6 +258,16 @@ fn withdraw_from_channel(
         }
     }
     in_flight.purge_queues();
+    if let Closed::Connection { index, departure: Departure::Close } = closed {
+        // The next connection with this context must neither serve nor count the reads that are left.
+        for response in &mut in_flight.responses.items {
+            if let Response::Read(header) = response
+                && header.context_index == index
+            {
+                header.context_index = NO_CONTEXT_INDEX;
+            }
+        }
+    }
     if matches!(closed, Closed::Endpoint) {
         drop_unsent_cts(in_flight);
     }

@@ -226,7 +226,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "RC_LIMIT",
-        help: "With how many peers a domain may have RC queue pairs for RDMA, and with how many for short messages; 0 keeps to UD",
+        help: "With how many peers a transport may have RC queue pairs for RDMA, and with how many for short messages; 0 keeps to UD",
         accepts: "a whole number",
         default: "64",
         apply: |settings, text| number(text).map(|value| settings.verbs.rc_limit = value),

@@ -64,7 +64,7 @@ fn begin<'a>(
     Ok(connection)
 }
 
-pub fn check_private_data(data: &[u8]) -> Result<()> {
+pub(crate) fn check_private_data(data: &[u8]) -> Result<()> {
     match data.len() {
         ..=PRIVATE_DATA_LIMIT => Ok(()),
         len => Err(Error::Invalid(format!(

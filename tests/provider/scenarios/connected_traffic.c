@@ -158,6 +158,51 @@ SCENARIO(a_shutdown_cancels_what_waits_on_both_sides, .ranks = 2, .lossy = true)
     site_leave(site);
 }
 
+// The answer to rank 1's second read waits behind that to its first, while rank 2 takes its connection's
+// place.
+SCENARIO(a_read_does_not_outlast_its_connection, .ranks = 3, .setting = "FI_RSFAB_SINGLE_COPY=no") {
+    enum { BLOCKING = 3 * MIB / 2 };
+    struct site site = MEET_TO_CONNECT(.with_caps = FI_RMA_EVENT);
+    struct region region = region_open(site.node, BLOCKING, FI_REMOTE_READ, KEY);
+    pattern_fill(region.bytes, BLOCKING, payload_seed((struct op){0}), 0);
+    struct fid_cntr *reads = counter_open(site.node);
+    struct node *kept = rank < 2 ? connect_pair(site) : NULL, *ended = rank < 2 ? connect_pair(site) : NULL;
+    barrier(site.node);
+    struct node *next = NULL;
+    if (rank == 0) {
+        expect_cm_event(ended, FI_SHUTDOWN);
+        sibling_close(ended);
+        next = connect_pair(site);
+        OK(fi_ep_bind(next->ep, &reads->fid, FI_REMOTE_READ));
+        resume_rank(1);
+    } else if (rank == 1) {
+        stop_rank(0);
+        struct transfer *first = POST(kept, READ, .size = BLOCKING, .key = KEY);
+        struct transfer *second = POST(ended, READ, .size = TINY, .key = KEY);
+        OK(fi_shutdown(ended->ep, 0));
+        finish_with_error(ended, second, FI_ECANCELED);
+        give_turn(2);
+        finish(kept, first);
+        sibling_close(ended);
+    } else {
+        await_turn(NULL);
+        stop_rank(1);
+        resume_rank(0);
+        next = connect_pair(site);
+    }
+    if (kept)
+        converse(kept, 0);
+    barrier(site.node);
+    CHECK_EQ(fi_cntr_read(reads), 0);
+    if (kept)
+        sibling_close(kept);
+    if (next)
+        sibling_close(next);
+    OK(fi_close(&reads->fid));
+    region_close(region);
+    site_leave(site);
+}
+
 enum { INJECTS = 200 };
 
 // There are more than a ring or a window holds, so some are still queued when the connection is closed.

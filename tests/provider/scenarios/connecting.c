@@ -38,14 +38,12 @@ static void trade_private_data(struct options options) {
         CHECK_EQ(request.length, PRIVATE_DATA);
         pattern_check(request.data, PRIVATE_DATA, 1, 0);
         connection = connection_open(site.node, request.info);
-        CHECK_EQ(fi_accept(connection->ep, data, sizeof data), -FI_EINVAL);
-        OK(fi_accept(connection->ep, data, PRIVATE_DATA));
+        OK(fi_accept(connection->ep, data, sizeof data));
         CHECK_EQ(expect_cm_event(connection, FI_CONNECTED).length, 0);
         CHECK_EQ(name_of(&connection->ep->fid).sin_port, name_of(&site.listener->fid).sin_port);
     } else {
         connection = connection_open(site.node, NULL);
-        CHECK_EQ(fi_connect(connection->ep, name_slot(0), data, sizeof data), -FI_EINVAL);
-        OK(fi_connect(connection->ep, name_slot(0), data, PRIVATE_DATA));
+        OK(fi_connect(connection->ep, name_slot(0), data, sizeof data));
         struct cm_event connected = expect_cm_event(connection, FI_CONNECTED);
         CHECK_EQ(connected.length, PRIVATE_DATA);
         pattern_check(connected.data, PRIVATE_DATA, 0, 0);
@@ -58,12 +56,11 @@ static void trade_private_data(struct options options) {
     converse_and_leave(site, connection);
 }
 
-SCENARIO(private_data_goes_both_ways, .ranks = 2, .lossy = true,
-         .may_warn = "private data are over the limit") {
+SCENARIO(private_data_goes_both_ways, .ranks = 2, .lossy = true, .may_warn = "private data are cut to 256") {
     trade_private_data((struct options){0});
 }
 
-SCENARIO(both_sides_may_sleep, .ranks = 2, .may_warn = "private data are over the limit") {
+SCENARIO(both_sides_may_sleep, .ranks = 2, .may_warn = "private data are cut to 256") {
     trade_private_data((struct options){.wait_obj = FI_WAIT_UNSPEC});
 }
 
@@ -100,6 +97,71 @@ SCENARIO(a_rejection_brings_its_reason, .ranks = 2, .may_warn = "not that of an 
         check_refused(start_connecting(site.node, NULL, 0), "");
     }
     converse_and_leave(site, connect_pair(site));
+}
+
+SCENARIO(an_answered_handle_names_no_later_request, .ranks = 2, .may_warn = "unanswered") {
+    struct site site = MEET_TO_CONNECT();
+    struct node *connection;
+    if (rank == 0) {
+        struct fi_info *first = expect_cm_event(site.node, FI_CONNREQ).info;
+        struct node *rejected = connection_open(site.node, fi_dupinfo(first));
+        OK(fi_reject(site.listener, first->handle, NULL, 0));
+        struct fi_info *second = expect_cm_event(site.node, FI_CONNREQ).info;
+        CHECK_EQ(fi_reject(site.listener, first->handle, NULL, 0), -FI_EINVAL);
+        CHECK_EQ(fi_close(first->handle), -FI_EINVAL);
+        CHECK_EQ(fi_endpoint(site.node->domain, first, &(struct fid_ep *){0}, NULL), -FI_EINVAL);
+        CHECK_EQ(fi_accept(rejected->ep, NULL, 0), -FI_EINVAL);
+        sibling_close(rejected);
+        fi_freeinfo(first);
+        connection = connection_open(site.node, second);
+        OK(fi_accept(connection->ep, NULL, 0));
+    } else {
+        check_refused(start_connecting(site.node, NULL, 0), "");
+        connection = start_connecting(site.node, NULL, 0);
+    }
+    expect_cm_event(connection, FI_CONNECTED);
+    converse_and_leave(site, connection);
+}
+
+static void listen_again(struct site *site) {
+    site->listener = listener_open(site->node);
+    OK(fi_setname(&site->listener->fid, name_slot(0), sizeof(struct sockaddr_in)));
+    OK(fi_listen(site->listener));
+}
+
+SCENARIO(a_forgotten_request_does_not_keep_the_port, .ranks = 2) {
+    struct site site = MEET_TO_CONNECT();
+    if (rank == 0) {
+        fi_freeinfo(expect_cm_event(site.node, FI_CONNREQ).info);
+        OK(fi_close(&site.listener->fid));
+        listen_again(&site);
+    } else {
+        check_refused(start_connecting(site.node, NULL, 0), "");
+    }
+    barrier(site.node);
+    converse_and_leave(site, connect_pair(site));
+}
+
+// If each close waited for it, the watchdog would end the test.
+SCENARIO(a_stopped_client_holds_up_no_close, ON_TWO_HOSTS, .may_warn = "has not acknowledged|" PEER_DIED) {
+    enum { CONNECTIONS = 1000 };
+    struct site site = MEET_TO_CONNECT();
+    struct node *connections[CONNECTIONS];
+    for (int i = 0; i < CONNECTIONS; i++)
+        connections[i] = connect_pair(site);
+    if (rank == 1) {
+        start_connecting(site.node, NULL, 0);
+        await_turn(site.node);
+    }
+    struct fi_info *request = expect_cm_event(site.node, FI_CONNREQ).info;
+    stop_rank(1);
+    OK(fi_reject(site.listener, request->handle, NULL, 0));
+    fi_freeinfo(request);
+    OK(fi_close(&site.listener->fid));
+    for (int i = 0; i < CONNECTIONS; i++)
+        sibling_close(connections[i]);
+    kill_rank(1);
+    node_close(site.node);
 }
 
 // The second listener has the first's address, to which the client may still have a session.
@@ -299,6 +361,19 @@ SCENARIO(a_client_can_choose_its_port, .ranks = 2) {
         disconnect_pair(connection);
     }
     site_leave(site);
+}
+
+// The listener starts on every address. An address without a port keeps the port.
+SCENARIO(a_listener_can_be_narrowed_to_one_address, .ranks = 1, .path = "none") {
+    struct node *node = OPEN_BARE(.type = FI_EP_MSG, .events = true, .port = "7004", .listens = true);
+    struct fid_pep *listener = listener_open(node);
+    struct sockaddr_in name = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    OK(fi_setname(&listener->fid, &name, sizeof name));
+    CHECK_EQ(name_of(&listener->fid).sin_addr.s_addr, name.sin_addr.s_addr);
+    CHECK_EQ(ntohs(name_of(&listener->fid).sin_port), 7004);
+    CHECK_EQ(count_lines("/proc/net/udp", "0100007F:1B5C"), 1);
+    OK(fi_close(&listener->fid));
+    node_close(node);
 }
 
 SCENARIO(a_connectionless_endpoint_can_be_named_too, .ranks = 2) {

@@ -98,6 +98,13 @@ SCENARIO(a_named_domain_settles_what_hints_leave_open, ALONE) {
     node_close(node);
 }
 
+SCENARIO(an_answer_serves_as_hints_once_they_are_closed, ALONE) {
+    struct node *node = OPEN_BARE();
+    struct fi_info *hints = naming(instances_of(node), (struct options){0});
+    node_close(node);
+    check_answer(hints, API_VERSION, (struct instances){0});
+}
+
 SCENARIO(another_providers_are_refused, ALONE) {
     struct fid_fabric fabric = {.fid.fclass = FI_CLASS_FABRIC};
     struct fid_domain domain = {.fid.fclass = FI_CLASS_DOMAIN};

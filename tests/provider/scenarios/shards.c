@@ -175,3 +175,32 @@ SCENARIO(an_endpoint_may_join_the_queues_of_two_others, .ranks = 2) {
     OK(fi_close(&sending.ep->fid));
     leave_members(members);
 }
+
+// Every read finds work at the first endpoint, and must still take in what has come for the second.
+SCENARIO(a_busy_endpoint_starves_no_other_of_its_queue, .ranks = 1, .path = "self,shm") {
+    struct node *busy = JOIN(), quiet = *busy;
+    struct fid_cq *apart;
+    OK(fi_cq_open(busy->domain, &(struct fi_cq_attr){0}, &apart, NULL));
+    OK(fi_endpoint(quiet.domain, quiet.info, &quiet.ep, NULL));
+    OK(fi_ep_bind(quiet.ep, &quiet.av->fid, 0));
+    OK(fi_ep_bind(quiet.ep, &apart->fid, FI_TRANSMIT));
+    OK(fi_ep_bind(quiet.ep, &busy->cq->fid, FI_RECV));
+    OK(fi_enable(quiet.ep));
+    publish_name(&quiet, 1);
+    fi_addr_t other = insert_name(busy, 1);
+    for (int round = 0; round < 5; round++) {
+        struct transfer *awaited = POST(&quiet, RECEIVE, .size = TINY);
+        RUN(busy, SEND, .form = INJECT, .peer = other, .size = TINY);
+        // The first round makes contact.
+        for (int turn = 0; round > 0 && turn < 20; turn++) {
+            struct transfer *own = POST(busy, RECEIVE, .size = TINY);
+            RUN(busy, SEND, .form = INJECT, .size = TINY);
+            finish(busy, own);
+        }
+        CHECK(round == 0 || awaited->done);
+        finish(&quiet, awaited);
+    }
+    OK(fi_close(&quiet.ep->fid));
+    OK(fi_close(&apart->fid));
+    node_close(busy);
+}

@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rsfab::api::{ConnectionRequest, Identity, PRIVATE_DATA_LIMIT, check_private_data, host, locked};
+use rsfab::api::{ConnectionRequest, Identity, PRIVATE_DATA_LIMIT, host, locked};
 
 use rsfab::settings::Selection;
 
+use super::arguments::{change_address, copy_whole_out, new_address, private_data, with_port};
 use super::listener::Listener;
 use super::request::Request;
 use crate::abi::*;
@@ -75,7 +76,7 @@ impl FidClass for PassiveEndpoint {
     /// The requests that the application has not read yet are rejected.
     fn close(&self) -> Status {
         if let Some(listener) = &locked(&self.state).listener {
-            listener.listen(None)?;
+            listener.orphan()?;
         }
         if let Some(queue) = self.events.get() {
             // SAFETY: this is the body of an open handle.
@@ -220,9 +221,8 @@ unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
 unsafe extern "C" fn reject(_: *mut fid_pep, handle: *mut fid, data: *const c_void, len: usize) -> c_int {
     guard(|| {
         // SAFETY: there are `len` bytes.
-        let data = unsafe { items(data.cast::<u8>(), len) };
-        check_private_data(data)?;
-        Request::take(handle.addr())?.answer(|listener, client| Ok(listener.reject(client, data)?))
+        let data = unsafe { private_data(data, len) };
+        Request::take_by_handle(handle)?.answer(|listener, client| Ok(listener.reject(client, data)?))
     })
 }
 
@@ -239,41 +239,15 @@ unsafe extern "C" fn set_name(pep: *mut fid, name: *mut c_void, len: usize) -> c
     guard(|| unsafe {
         let mut state = locked(&body::<PassiveEndpoint>(pep.cast()).state);
         state.check_not_listening()?;
-        if let Some(address) =
-            new_address(name, len, state.listener.as_ref().map(|listener| listener.address()))?
-        {
+        let current = state.listener()?.address();
+        let old = with_port(state.identity.address.unwrap_or(current), current.port());
+        change_address(old, new_address(name, len)?, |address| {
             let identity = Identity { address: Some(address), ..state.identity };
             state.listener = Some(Listener::open(identity)?);
             state.identity = identity;
-        }
-        Ok(())
+            Ok(())
+        })
     })
-}
-
-/// Copies a name or an option out, and says how long it is.
-///
-/// # Safety
-/// `out` has room for `*len` bytes.
-pub(crate) unsafe fn copy_whole_out(name: &[u8], out: *mut c_void, len: *mut usize) -> Status {
-    // SAFETY: passed on from the caller.
-    let copied = unsafe { copy_out(name, out, len.replace(name.len())) };
-    if copied == name.len() { Ok(()) } else { Err(TOO_SMALL) }
-}
-
-/// Reads the argument of `fi_setname`. Returns `None` if the endpoint has that address already.
-///
-/// # Safety
-/// The name has `len` bytes.
-pub(crate) unsafe fn new_address(
-    name: *const c_void,
-    len: usize,
-    current: Option<SocketAddr>,
-) -> Status<Option<SocketAddr>> {
-    // SAFETY: passed on from the caller.
-    let address = unsafe { naming::read_socket(name, len) };
-    let address =
-        address.ok_or_else(|| INVALID.because("fi_setname takes an IPv4 or IPv6 socket address"))?;
-    Ok(Some(address).filter(|_| current != Some(address)))
 }
 
 unsafe extern "C" fn get_option(

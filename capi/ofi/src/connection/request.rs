@@ -1,9 +1,11 @@
 //! `FI_CLASS_CONNREQ`: the `handle` in the `fi_info` of an `FI_CONNREQ` event.
 //!
-//! A handle ends when its request is answered. Programs reject one again on their error paths, so each is looked up in a
-//! table before it is followed.
+//! A handle ends when its request is answered, but it lives on in the application's `fi_info`. Programs reject one again
+//! on their error paths, or open an endpoint with it. So a handle is looked up in a table, its memory is never freed, and
+//! it is used again only after many others.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
@@ -12,8 +14,10 @@ use rsfab::api::{Client, locked};
 
 use super::listener::Listener;
 use crate::abi::*;
-use crate::object::*;
 use crate::status::*;
+
+/// So many handles rest between two uses.
+const RESTING_HANDLES: usize = 4096;
 
 /// A request that has yet to be answered. Dropping it rejects it.
 pub(crate) struct Request {
@@ -22,6 +26,38 @@ pub(crate) struct Request {
     client: Option<Client>,
     /// The client has reached the listener at this address.
     pub(crate) local: SocketAddr,
+}
+
+/// Names a request for as long as an endpoint may keep it, which can be longer than its handle rests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RequestId {
+    handle: usize,
+    serial: u64,
+}
+
+#[derive(Default)]
+struct Published {
+    /// These are by handle, each with its serial number.
+    requests: HashMap<usize, (u64, Request)>,
+    resting: VecDeque<usize>,
+    next_serial: u64,
+}
+
+impl Published {
+    fn end(&mut self, handle: usize) -> Option<Request> {
+        let (_, request) = self.requests.remove(&handle)?;
+        self.resting.push_back(handle);
+        Some(request)
+    }
+}
+
+fn published() -> MutexGuard<'static, Published> {
+    static PUBLISHED: LazyLock<Mutex<Published>> = LazyLock::new(Mutex::default);
+    locked(&PUBLISHED)
+}
+
+pub(crate) fn already_answered() -> Errno {
+    INVALID.because("the handle is not that of an unanswered connection request")
 }
 
 impl Request {
@@ -43,28 +79,45 @@ impl Request {
 
     /// Returns the handle by which the application knows it from now on.
     pub(super) fn publish(self) -> *mut fid {
-        let mut handle = std::ptr::null_mut();
-        // SAFETY: `handle` is writable.
-        _ = unsafe {
-            publish(RequestHandle, new_fid::<RequestHandle>(std::ptr::null_mut()), &raw mut handle)
-        };
-        published().insert(handle.addr(), self);
-        handle
+        let published = &mut *published();
+        let has_rested = published.resting.len() > RESTING_HANDLES;
+        let handle = published.resting.pop_front_if(|_| has_rested).unwrap_or_else(|| {
+            let (fclass, context) = (FI_CLASS_CONNREQ as usize, std::ptr::null_mut());
+            Box::into_raw(Box::new(fid { fclass, context, ops: table_pointer(&OPS) })).expose_provenance()
+        });
+        published.next_serial += 1;
+        published.requests.insert(handle, (published.next_serial, self));
+        std::ptr::with_exposed_provenance_mut(handle)
     }
 
     /// Calls `read` with the request behind a handle, if it is one that has yet to be answered.
-    pub(crate) fn peek<R>(handle: usize, read: impl FnOnce(&Self) -> R) -> Option<R> {
-        published().get(&handle).map(read)
+    pub(crate) fn peek<R>(handle: usize, read: impl FnOnce(RequestId, &Self) -> R) -> Option<R> {
+        let published = published();
+        let (serial, request) = published.requests.get(&handle)?;
+        Some(read(RequestId { handle, serial: *serial }, request))
     }
 
-    /// Takes the request behind a handle, and ends the handle.
-    pub(crate) fn take(handle: usize) -> Status<Self> {
-        let request = published().remove(&handle);
-        let request = request
-            .ok_or_else(|| INVALID.because("the handle is not that of an unanswered connection request"))?;
-        // SAFETY: the handle was in the table, so it came from `publish` and is open.
-        unsafe { unpublish::<RequestHandle>(std::ptr::with_exposed_provenance_mut(handle)) };
-        Ok(request)
+    /// Takes a request unless it has been answered, and ends its handle.
+    pub(crate) fn take(id: RequestId) -> Option<Self> {
+        let mut published = published();
+        published.requests.get(&id.handle).filter(|(serial, _)| *serial == id.serial)?;
+        published.end(id.handle)
+    }
+
+    pub(super) fn take_by_handle(handle: *mut fid) -> Status<Self> {
+        let request = published().end(handle.addr());
+        request.ok_or_else(already_answered)
+    }
+
+    /// Rejects the requests that keep a port open after its passive endpoint has been closed.
+    pub(super) fn reject_those_holding(port: u16) {
+        let mut published = published();
+        let holds_port = |listener: &Listener| listener.is_orphaned() && listener.address().port() == port;
+        let holding = published.requests.iter().filter(|(_, (_, request))| holds_port(&request.listener));
+        let handles: Vec<usize> = holding.map(|(&handle, _)| handle).collect();
+        let requests: Vec<Self> = handles.into_iter().filter_map(|handle| published.end(handle)).collect();
+        // The last of them closes the listener, which may wait.
+        drop((published, requests));
     }
 }
 
@@ -72,31 +125,17 @@ impl Drop for Request {
     fn drop(&mut self) {
         self.listener.unanswered.fetch_sub(1, Relaxed);
         if let Some(client) = self.client {
+            // Only a poisoned lock or a fork can fail this.
             _ = self.listener.reject(client, &[]);
         }
     }
 }
 
-fn published() -> MutexGuard<'static, HashMap<usize, Request>> {
-    static PUBLISHED: LazyLock<Mutex<HashMap<usize, Request>>> = LazyLock::new(Mutex::default);
-    locked(&PUBLISHED)
-}
+static OPS: fi_ops = table!(fi_ops {
+    close: close, bind: unsupported3, control: unsupported3, ops_open: unsupported5
+} up to ops_open);
 
-struct RequestHandle;
-
-impl FidClass for RequestHandle {
-    type Fid = fid;
-    const CLASS: u32 = FI_CLASS_CONNREQ;
-
-    fn is_in_own_process(&self) -> bool {
-        true
-    }
-
-    /// Closing a request rejects it.
-    fn close(&self) -> Status {
-        // SAFETY: this is the body of an open handle.
-        let request = published().remove(&unsafe { fid_of(self) }.addr());
-        drop(request);
-        Ok(())
-    }
+/// Closing a request rejects it.
+extern "C" fn close(handle: *mut fid) -> c_int {
+    guard(|| Request::take_by_handle(handle).map(drop))
 }

@@ -4,13 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use rsfab::api::{ConnectionEvent, OnEvent, check_private_data, locked};
+use rsfab::api::{ConnectionEvent, OnEvent, locked};
 use rsfab::error::Fault;
 
 use super::{Endpoint, group};
 use crate::abi::*;
-use crate::connection::passive::{PassiveEndpoint, copy_whole_out, new_address};
-use crate::connection::request::Request;
+use crate::connection::arguments::{copy_whole_out, new_address, private_data};
+use crate::connection::passive::PassiveEndpoint;
+use crate::connection::request::{Request, RequestId, already_answered};
 use crate::event_queue::{EventEntry, Events};
 use crate::info::attributes::Attributes;
 use crate::naming;
@@ -29,8 +30,8 @@ pub(super) struct Ends {
     local: Option<SocketAddr>,
     /// Until `fi_connect` this is the `dest_addr` of its `fi_info`.
     peer: Option<SocketAddr>,
-    /// The handle of the request that it has yet to accept.
-    request: Option<usize>,
+    /// It has yet to accept this one.
+    request: Option<RequestId>,
 }
 
 impl Ends {
@@ -40,10 +41,12 @@ impl Ends {
     /// The handle is null, a request's, or an open object.
     pub(super) unsafe fn new(asked: &mut Attributes) -> Status<Self> {
         let handle = asked.info.handle;
-        if let Some((local, peer)) = Request::peek(handle.addr(), |request| (request.local, request.peer())) {
+        if let Some((id, local, peer)) =
+            Request::peek(handle.addr(), |id, request| (id, request.local, request.peer()))
+        {
             // The listener keeps its port.
             asked.source = Some((asked.source.unwrap_or(local).ip(), 0).into());
-            return Ok(Self { local: Some(local), peer, request: Some(handle.expose_provenance()) });
+            return Ok(Self { local: Some(local), peer, request: Some(id) });
         } else if !handle.is_null() {
             // SAFETY: passed on from the caller.
             let passive = unsafe { AnyHandle::new(handle) }.get::<PassiveEndpoint>();
@@ -84,7 +87,7 @@ impl Endpoint {
             events.forget(unsafe { fid_of(self) }.addr());
         }
         let request = locked(ends).request.take();
-        drop(request.filter(|&handle| Request::peek(handle, |_| ()).is_some()).map(Request::take));
+        drop(request.and_then(Request::take));
     }
 }
 
@@ -121,7 +124,7 @@ unsafe extern "C" fn connect(
         let peer = peer.ok_or_else(|| INVALID.because("fi_connect needs an IPv4 or IPv6 socket address"))?;
         let (listener, on_event) = (naming::name_of_socket(peer)?, endpoint.prepare_to_connect()?);
         let engine = endpoint.backing_endpoint()?;
-        engine.connect(listener, items(data.cast(), len), on_event)?;
+        engine.connect(listener, private_data(data, len), on_event)?;
         ends.peer = Some(peer);
         Ok(engine.event_poller().step_aside()?)
     })
@@ -130,17 +133,17 @@ unsafe extern "C" fn connect(
 unsafe extern "C" fn accept(ep: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
     guard(|| {
         // SAFETY: the handle is open, and there are `len` bytes.
-        let (endpoint, data) = unsafe { (body::<Endpoint>(ep), items(data.cast::<u8>(), len)) };
+        let (endpoint, data) = unsafe { (body::<Endpoint>(ep), private_data(data, len)) };
         let mut ends = locked(endpoint.ends()?);
         let unasked = || {
             BAD_STATE.because("fi_accept needs an endpoint that was opened with the fi_info of an FI_CONNREQ")
         };
-        let handle = ends.request.ok_or_else(unasked)?;
-        check_private_data(data)?;
+        let request = ends.request.ok_or_else(unasked)?;
         let on_event = endpoint.prepare_to_connect()?;
         let engine = endpoint.backing_endpoint()?;
         ends.request = None;
-        Request::take(handle)?
+        Request::take(request)
+            .ok_or_else(already_answered)?
             .answer(|listener, client| Ok(engine.accept(listener, client, data, on_event)?))?;
         Ok(engine.event_poller().step_aside()?)
     })
@@ -180,12 +183,5 @@ unsafe extern "C" fn get_peer(ep: *mut fid_ep, out: *mut c_void, len: *mut usize
 
 unsafe extern "C" fn set_name(ep: *mut fid, name: *mut c_void, len: usize) -> c_int {
     // SAFETY: the handle is open, and the name has `len` bytes.
-    guard(|| unsafe {
-        let endpoint = body::<Endpoint>(ep.cast()).owner();
-        let current = endpoint.backing.get().map(rsfab::api::Endpoint::name).transpose()?;
-        match new_address(name, len, current.and_then(|name| name.socket()))? {
-            Some(address) => endpoint.rename(address),
-            None => Ok(()),
-        }
-    })
+    guard(|| unsafe { body::<Endpoint>(ep.cast()).owner().rename(new_address(name, len)?) })
 }

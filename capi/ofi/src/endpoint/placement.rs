@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rsfab::api::{self, EndpointOptions, Identity, Poller, locked};
 
 use super::Endpoint;
+use crate::connection::arguments::{change_address, with_port};
 use crate::status::*;
 
 impl Endpoint {
@@ -49,17 +50,25 @@ impl Endpoint {
         let Some(old) = options.as_deref_mut().filter(|_| !self.is_enabled.load(Relaxed)) else {
             return Err(BAD_STATE.because("an endpoint must be named before it is enabled"));
         };
-        if old.identity.address.is_none() {
-            return Err(UNSUPPORTED.because("fi_setname needs a domain with a socket address format"));
+        let asked = old.identity.address;
+        let asked = asked
+            .ok_or_else(|| UNSUPPORTED.because("fi_setname needs a domain with a socket address format"))?;
+        let current = self.backing.get().map(api::Endpoint::name).transpose()?.and_then(|name| name.socket());
+        // A connection may share its socket with others, and so could not narrow it to the address that it goes by.
+        if old.is_connection && current == Some(address) {
+            return Ok(());
         }
-        let new = EndpointOptions { identity: Identity { address: Some(address), ..old.identity }, ..*old };
-        if let Some(endpoint) = self.backing.get() {
-            endpoint.rename(new)?;
-        } else if new.has_chosen_port() {
-            // The caller is to hear now whether the port can be had.
-            self.open_in_engine(new, None)?;
-        }
-        *old = new;
-        Ok(())
+        change_address(with_port(asked, current.unwrap_or(asked).port()), address, |address| {
+            let new =
+                EndpointOptions { identity: Identity { address: Some(address), ..old.identity }, ..*old };
+            if let Some(endpoint) = self.backing.get() {
+                endpoint.rename(new)?;
+            } else if new.has_chosen_port() {
+                // The caller is to hear now whether the port can be had.
+                self.open_in_engine(new, None)?;
+            }
+            *old = new;
+            Ok(())
+        })
     }
 }

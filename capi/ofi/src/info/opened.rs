@@ -3,6 +3,7 @@
 //! A caller may use the domain in an answer in place of opening one, as Open MPI 5 does. So an answer points only to
 //! a domain that behaves as the answer says.
 
+use std::collections::BTreeSet;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -16,6 +17,14 @@ struct Opened {
     process: u32,
     fabrics: Vec<OpenFabric>,
     domains: Vec<OpenDomain>,
+    /// An answer may come back as hints after the objects that it points to have been closed.
+    closed: BTreeSet<usize>,
+}
+
+impl Opened {
+    const fn none(process: u32) -> Self {
+        Self { process, fabrics: Vec::new(), domains: Vec::new(), closed: BTreeSet::new() }
+    }
 }
 
 struct OpenFabric {
@@ -43,12 +52,11 @@ pub(super) struct Instances {
 }
 
 fn opened() -> MutexGuard<'static, Opened> {
-    static OPENED: Mutex<Opened> =
-        Mutex::new(Opened { process: 0, fabrics: Vec::new(), domains: Vec::new() });
+    static OPENED: Mutex<Opened> = Mutex::new(Opened::none(0));
     let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
     let process = std::process::id();
     if opened.process != process {
-        *opened = Opened { process, fabrics: Vec::new(), domains: Vec::new() };
+        *opened = Opened::none(process);
     }
     opened
 }
@@ -58,7 +66,9 @@ pub(crate) fn add_fabric(fabric: *mut fid_fabric, api: u32) {
 }
 
 pub(crate) fn remove_fabric(fabric: *mut fid_fabric) {
-    opened().fabrics.retain(|open| open.handle != fabric.addr());
+    let mut opened = opened();
+    opened.fabrics.retain(|open| open.handle != fabric.addr());
+    opened.closed.insert(fabric.addr());
 }
 
 /// `asked` is what the domain was opened with.
@@ -77,7 +87,9 @@ pub(crate) fn add_domain(domain: *mut fid_domain, fabric: *mut fid_fabric, asked
 }
 
 pub(crate) fn remove_domain(domain: *mut fid_domain) {
-    opened().domains.retain(|open| open.handle != domain.addr());
+    let mut opened = opened();
+    opened.domains.retain(|open| open.handle != domain.addr());
+    opened.closed.insert(domain.addr());
 }
 
 impl OpenDomain {
@@ -101,8 +113,15 @@ impl OpenDomain {
 /// Checks the objects that `hints` name, and takes what they leave open from the domain among those. Returns that
 /// domain's registration mode, which is no longer open to negotiation.
 pub(super) fn narrow(hints: &mut Attributes) -> Result<Option<i32>, String> {
-    let (fabric, domain) = (hints.fabric.fabric.addr(), hints.domain.domain.addr());
     let opened = opened();
+    let (fabric, domain) = (hints.fabric.fabric.addr(), hints.domain.domain.addr());
+    if opened.closed.contains(&fabric) && opened.fabrics.iter().all(|open| open.handle != fabric) {
+        hints.fabric.fabric = null_mut();
+    }
+    if opened.closed.contains(&domain) && opened.domains.iter().all(|open| open.handle != domain) {
+        hints.domain.domain = null_mut();
+    }
+    let (fabric, domain) = (hints.fabric.fabric.addr(), hints.domain.domain.addr());
     if fabric != 0 && opened.fabrics.iter().all(|open| open.handle != fabric) {
         return Err("fabric_attr.fabric: it is not an open fabric of rsfab".to_owned());
     } else if domain == 0 {
