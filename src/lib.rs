@@ -13,6 +13,7 @@ pub mod stat;
 mod arithmetic;
 mod bulk;
 mod completion;
+mod hint;
 mod memory;
 mod progress;
 mod protocol;

@@ -132,6 +132,7 @@ impl Poller {
         Ok(if home.has_siblings() { self.poll_elsewhere()? || has_worked } else { has_worked })
     }
 
+    #[cold]
     #[inline(never)]
     fn poll_elsewhere(&self) -> Result<bool> {
         if self.domain.has_one_shard() {

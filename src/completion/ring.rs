@@ -3,14 +3,11 @@
 //! A reader copies an entry and then claims it by advancing `head`. If another reader got there first the copy may be
 //! torn, and is dropped; the cells are atomics so that this is no data race.
 
-use std::sync::OnceLock;
-
+use crate::sys::latest::Latest;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU64, AtomicUsize, Site, load_word};
 
 const FIRST_CAPACITY: usize = if cfg!(loom) { 1 } else { 16 };
-/// Each generation doubles the capacity, so memory runs out before they do.
-const GENERATIONS: usize = if cfg!(loom) { 4 } else { 32 };
 
 type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
 
@@ -20,33 +17,21 @@ type Cells<const WORDS: usize> = [[AtomicU64; WORDS]];
 pub(crate) struct GrowingRing<const WORDS: usize> {
     head: AtomicUsize,
     tail: AtomicUsize,
-    generation: AtomicUsize,
-    /// Outgrown generations stay, since a reader may still be in one. Together they are smaller than the current one.
-    generations: [OnceLock<Box<Cells<WORDS>>>; GENERATIONS],
+    /// Each generation has twice the capacity of the last, so those that are outgrown are together smaller than it.
+    cells: Latest<Box<Cells<WORDS>>>,
     /// This says whether readers can race each other, and so need a compare-and-swap.
     shared: bool,
 }
 
 impl<const WORDS: usize> GrowingRing<WORDS> {
     pub(crate) fn new(shared: bool) -> Self {
-        let [head, tail, generation] = [0; 3].map(AtomicUsize::new);
-        let ring =
-            Self { head, tail, generation, generations: [const { OnceLock::new() }; GENERATIONS], shared };
-        ring.allocate(0);
-        ring
-    }
-
-    fn allocate(&self, generation: usize) -> &Cells<WORDS> {
-        let cell = |_| [0; WORDS].map(AtomicU64::new);
-        self.generations[generation].get_or_init(|| (0..FIRST_CAPACITY << generation).map(cell).collect())
+        let [head, tail] = [0; 2].map(AtomicUsize::new);
+        Self { head, tail, cells: Latest::new(allocate(FIRST_CAPACITY)), shared }
     }
 
     #[inline(always)]
     fn cells(&self) -> &Cells<WORDS> {
-        let generation = self.generation.load(Site::QueueGrow.order(Acquire));
-        self.generations[generation % GENERATIONS]
-            .get()
-            .expect("a generation is allocated before it is published")
+        self.cells.get()
     }
 
     /// Adds an entry. Only one thread at a time may call this.
@@ -64,16 +49,15 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
 
     #[cold]
     fn grow(&self, unread: std::ops::Range<usize>) -> &Cells<WORDS> {
-        let generation = self.generation.load(Relaxed) + 1;
         let old = self.cells();
-        let new = self.allocate(generation);
+        let new = allocate(2 * old.len());
         // Only this thread writes cells, so nothing can overwrite one while it is copied.
         let contended = false;
         for position in unread {
-            store(new, position, load(old, position, contended));
+            store(&new, position, load(old, position, contended));
         }
-        self.generation.store(generation, Site::QueueGrow.order(Release));
-        new
+        self.cells.replace(new);
+        self.cells()
     }
 
     /// Returns the number of unread entries, which is only an estimate while other threads use the ring.
@@ -107,6 +91,10 @@ impl<const WORDS: usize> GrowingRing<WORDS> {
             }
         }
     }
+}
+
+fn allocate<const WORDS: usize>(capacity: usize) -> Box<Cells<WORDS>> {
+    (0..capacity).map(|_| [0; WORDS].map(AtomicU64::new)).collect()
 }
 
 #[inline(always)]

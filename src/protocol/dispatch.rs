@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use slab::Slab;
 
+use crate::hint::unlikely;
 use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{
@@ -78,6 +79,7 @@ impl<T: Transport> Sink for Dispatcher<'_, T> {
             self.should_pause = receives_left == 0;
             return Ok(());
         }
+        unlikely();
         if T::HAS_FAST_PATH
             && let Some(header) = Frame::decode_far_eager(kind, words)
             && let Some(endpoint) = self.endpoints.get_mut(from.endpoint)

@@ -12,6 +12,7 @@ pub(crate) mod gate;
 mod icmp;
 pub(crate) mod interface_watch;
 pub(crate) mod interfaces;
+pub(crate) mod latest;
 pub(crate) mod liveness_page;
 pub(crate) mod local_socket;
 pub(crate) mod lock;

@@ -10,6 +10,12 @@ impl ThreadId {
     pub(crate) fn current() -> Self {
         Self(thread_pointer())
     }
+
+    /// It is never 0.
+    #[inline(always)]
+    pub(crate) fn to_bits(self) -> usize {
+        self.0
+    }
 }
 
 #[cfg(all(not(loom), target_arch = "x86_64"))]
@@ -45,7 +51,7 @@ fn thread_pointer() -> usize {
 #[cfg(loom)]
 fn thread_pointer() -> usize {
     use std::sync::atomic::{AtomicUsize, Ordering};
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
     loom::thread_local!(static ID: usize = NEXT.fetch_add(1, Ordering::Relaxed));
     ID.with(|id| *id)
 }

@@ -84,8 +84,7 @@ impl Bias {
     /// Returns true if the caller is the owner and has entered. It must then [`Self::leave`].
     #[inline(always)]
     pub(super) fn enter_at_once(&self) -> bool {
-        let seat = self.seat();
-        seat.is_callers() && seat.enter_at_once()
+        self.seat().enter_at_once()
     }
 
     /// The seat cannot change while its thread is inside, so finding it again spares the work a register.

@@ -1,11 +1,12 @@
 //! The handshake between a lock's owner and any other thread.
 //!
-//! The owner sets `inside` and then reads `gate`; the other closes `gate` and then reads `inside`. That needs a fence
+//! The owner says that it is inside and then reads `gate`; the other closes `gate` and then looks inside. That needs a fence
 //! on both sides, and `membarrier` lets the other thread run the owner's for it.
 
+use crate::hint::unlikely;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sys::sync::{
-    AtomicBool, AtomicU32, Isolated, Site, fence, heavy_barrier, is_weakened, light_barrier, yield_now,
+    AtomicU32, AtomicUsize, Isolated, Site, fence, heavy_barrier, is_weakened, light_barrier, yield_now,
 };
 use crate::sys::thread_id::ThreadId;
 
@@ -24,23 +25,22 @@ const REVOKED: u32 = 16;
 /// No data call has come yet. This sends the maker's first one to the mutex, where it is noticed.
 const UNCLAIMED: u32 = 32;
 
-/// Has the compiler move the branch that calls this off the straight path.
-#[cold]
-#[inline]
-fn unlikely() {}
+/// No thread has this id.
+const INSIDE: usize = 0;
 
 /// One thread's way past the mutex of one lock.
 ///
-/// A thread may find that it is the owner, lose its core, and set `inside` long after it has lost the bias. So a seat
+/// A thread may find that it is the owner, lose its core, and step inside long after it has lost the bias. So a seat
 /// is never given to another thread, and never freed before its lock.
 pub(super) struct Seat {
     pub thread: ThreadId,
     /// This holds the flags above. While it is 0, the thread may enter with no more ado. Only the holder of the mutex
     /// changes it, but for [`POISONED`].
     gate: AtomicU32,
-    /// The thread holds the lock, or is about to look at the gate. It has its own cache line, so that other threads can
-    /// ask whose seat this is without slowing the owner.
-    inside: Isolated<AtomicBool>,
+    /// This is [`INSIDE`] while the thread holds the lock or is about to look at the gate, and otherwise its id. So one
+    /// test keeps out both other threads and a second call of its own. It has its own cache line, so that other threads
+    /// can ask whose seat this is without slowing the owner.
+    outside: Isolated<AtomicUsize>,
 }
 
 /// These are for the seat's own thread.
@@ -56,18 +56,18 @@ impl Seat {
     }
 
     fn with_gate(gate: u32) -> Self {
-        let inside = Isolated(AtomicBool::new(false));
-        Self { thread: ThreadId::current(), gate: AtomicU32::new(gate), inside }
+        let thread = ThreadId::current();
+        Self { thread, gate: AtomicU32::new(gate), outside: Isolated(AtomicUsize::new(thread.to_bits())) }
     }
 
+    /// Any thread may try this. A callback or a signal handler of the seat's own does not get in a second time.
     #[inline(always)]
     pub(super) fn enter_at_once(&self) -> bool {
-        // A callback or a signal handler must not get in a second time.
-        if self.inside.0.load(Relaxed) {
+        if self.outside.0.load(Relaxed) != ThreadId::current().to_bits() {
             unlikely();
             return false;
         }
-        self.inside.0.store(true, Relaxed);
+        self.outside.0.store(INSIDE, Relaxed);
         light_barrier();
         self.stay_unless(u32::MAX)
     }
@@ -78,7 +78,7 @@ impl Seat {
         if self.has(OBSTACLES) {
             return false;
         }
-        self.inside.0.store(true, Relaxed);
+        self.outside.0.store(INSIDE, Relaxed);
         if !is_weakened(Site::LockFence) {
             fence(SeqCst);
         }
@@ -97,13 +97,13 @@ impl Seat {
 
     /// Opens the gate and enters. The caller holds the mutex, and `previous` is this seat or has been revoked.
     pub(super) fn take_over_from(&self, previous: &Self) {
-        self.inside.0.store(true, Relaxed);
+        self.outside.0.store(INSIDE, Relaxed);
         self.gate.store(previous.gate.load(Relaxed) & (FENCED | REFUSED), Relaxed);
     }
 
     #[inline(always)]
     pub(super) fn leave(&self) {
-        self.inside.0.store(false, Site::LockLeave.order(Release));
+        self.outside.0.store(self.thread.to_bits(), Site::LockLeave.order(Release));
     }
 }
 
@@ -117,7 +117,7 @@ impl Seat {
             0 => _ = self.gate.fetch_or(FENCED | REFUSED, SeqCst),
             _ => fence(SeqCst),
         }
-        while self.inside.0.load(Site::LockObserve.order(Acquire)) {
+        while self.outside.0.load(Site::LockObserve.order(Acquire)) == INSIDE {
             if if_held == IfHeld::GiveUp {
                 return Err(LockError::Busy);
             }
@@ -159,17 +159,17 @@ impl Seat {
 
     /// For any thread but the seat's own, this is only a hint.
     pub(super) fn is_occupied(&self) -> bool {
-        !self.is_revoked() && self.inside.0.load(Relaxed)
+        !self.is_revoked() && self.outside.0.load(Relaxed) == INSIDE
     }
 
     pub(super) fn may_drop_fence(&self) -> bool {
         self.gate.load(Relaxed) & (FENCED | REFUSED) == FENCED
     }
 
-    /// The caller holds the lock, by either way. The gate never opens again, so anyone may clear `inside`.
+    /// The caller holds the lock, by either way. The gate never opens again, so anyone may show its thread as outside.
     pub(super) fn poison(&self) {
         self.gate.fetch_or(POISONED, SeqCst);
-        self.inside.0.store(false, Release);
+        self.outside.0.store(self.thread.to_bits(), Release);
     }
 
     pub(super) fn check_poison(&self) -> Result<(), LockError> {
