@@ -145,7 +145,7 @@ class Fabtests:
         client = self.start(self.client, entry, *PROVIDER, "-s", self.client.address, self.server.address)
         self.judge([server, client])
 
-    def threaded(self, entry: str) -> None:
+    def brief_pair(self, entry: str) -> None:
         self.pair(f"{entry} {FEW_ROUNDS}")
 
     def multinode(self, entry: str) -> None:
@@ -173,7 +173,9 @@ def entries(variable: str, arrays: Sequence[str], route: Route) -> Entries:
     starters: dict[str, Callable[[str], None]] = {
         "unit": tests.unit,
         "neg_unit": tests.negative,
-        "threaded": tests.threaded,
+        "threaded": tests.brief_pair,
+        # The guest is emulated, and would take hours over the usual rounds.
+        "standard": tests.brief_pair if route is Route.VERBS else tests.pair,
         "multinode": tests.multinode,
     }
     return {
