@@ -1,11 +1,12 @@
-//! A thread that waits for a completion, as `Domain::wait` does, never sleeps through one or through an interruption.
+//! A thread that waits for a completion, as `Poller::wait` does, never sleeps through one or through an interruption.
 
 use std::sync::Arc;
+
+use loom::sync::atomic::AtomicBool;
 
 use crate::completion::{Completion, CompletionQueue, Flags, Read, Readers};
 use crate::sys::lock::Lock;
 use crate::sys::signal::Armed;
-use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
 
 use super::lock::Mode;

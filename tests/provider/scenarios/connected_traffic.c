@@ -176,6 +176,7 @@ SCENARIO(a_read_does_not_outlast_its_connection, .ranks = 3, .setting = "FI_RSFA
         OK(fi_ep_bind(next->ep, &reads->fid, FI_REMOTE_READ));
         resume_rank(1);
     } else if (rank == 1) {
+        CHECK(ended);
         stop_rank(0);
         struct transfer *first = POST(kept, READ, .size = BLOCKING, .key = KEY);
         struct transfer *second = POST(ended, READ, .size = TINY, .key = KEY);
