@@ -41,10 +41,10 @@ pub use crate::memory::Descriptor;
 pub use crate::protocol::{
     ATOMIC_LIMIT, AddressChange, AddressChanges, AddressOptions, Atomic, AtomicInputs, CONTEXTS, Client,
     Collective, CollectiveBuffers, CollectiveKind, CollectiveLengths, CompletionInfo, ConnectionEvent,
-    ConnectionRequest, ContextIndex, Destination, Event, Filter, Flush, GroupHandle, HANDLERS, INJECT_LIMIT,
-    LONGEST_ACTIVE, Lifetime, OnEvent, OnJoined, OnRequest, PRIVATE_DATA_LIMIT, PeekMode, Polled,
-    ProgressModel, Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side, Sources,
-    Update,
+    ConnectionRequest, ContextIndex, DATAGRAM_SIZE, Destination, Event, Filter, Flush, GroupHandle, HANDLERS,
+    INJECT_LIMIT, LONGEST_ACTIVE, Lifetime, OnEvent, OnJoined, OnRequest, PRIVATE_DATA_LIMIT, PeekMode,
+    Polled, ProgressModel, Receive, RegionOptions, RemoteAddress, Request, ShortAtomic, ShortMessage, Side,
+    Sources, Update,
 };
 pub use crate::sys::buffer::{Buffer, CudaError, DescriptorId};
 pub use crate::sys::locked;

@@ -50,6 +50,8 @@ pub struct EndpointConfig {
     pub auth_key: SecretTag,
     /// Its reads and writes take effect in the order of posting, among themselves and with its sends.
     pub keeps_order: bool,
+    /// Its program takes messages to be lost, so it repeats them, and expects a send to complete without a receive.
+    pub sends_datagrams: bool,
     /// It carries connections and nothing else.
     pub is_hub: bool,
     /// The value of `FI_RSFAB_UNEXPECTED_LIMIT`.
@@ -78,6 +80,7 @@ pub(super) struct Endpoint {
     pub remote_access: Access,
     pub auth_key: SecretTag,
     pub keeps_order: bool,
+    pub sends_datagrams: bool,
 
     /// At the last check of liveness, receives were waiting for these peers, which had no session.
     pub awaited_without_session: HashSet<PeerKey>,
@@ -103,6 +106,7 @@ impl Endpoint {
             address_replica: None,
             receiving: ReceiveOptions::default(),
             keeps_order: config.keeps_order,
+            sends_datagrams: config.sends_datagrams,
             sources: config.sources,
             remote_access: config.remote_access,
             auth_key: config.auth_key,

@@ -31,6 +31,8 @@ pub(super) const LONGEST_BULK_RMA: u64 = u64::MAX >> CONTEXT_INDEX_BITS;
 pub(super) const INLINE_PAYLOAD: usize = 30;
 /// No path sends a longer message eagerly, and no receiver accepts one.
 pub(super) const LONGEST_EAGER: usize = 256 << 10;
+/// Datagram programs size their buffers by `max_msg_size`, so they are told this unless they ask for more.
+pub const DATAGRAM_SIZE: usize = 64 << 10;
 /// The longest eager message under [`Throttle::Long`].
 pub(super) const THROTTLED_EAGER_LIMIT: usize = 32 << 10;
 /// Once injects of this many bytes are queued for one peer, the caller is told to poll.

@@ -87,8 +87,8 @@ pub use handles::{EndpointHandle, SharedReceivesHandle};
 pub use lease::Lifetime;
 pub(crate) use lease::{Lease, RegionSource, SharedRegion};
 pub use limits::{
-    ATOMIC_LIMIT, CONTEXTS, ContextIndex, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE, PRIVATE_DATA_LIMIT,
-    Throttle,
+    ATOMIC_LIMIT, CONTEXTS, ContextIndex, DATAGRAM_SIZE, HANDLERS, INJECT_LIMIT, LONGEST_ACTIVE,
+    PRIVATE_DATA_LIMIT, Throttle,
 };
 pub use one_sided::{Flush, Update};
 pub use pressure::ProgressModel;

@@ -15,7 +15,7 @@ use super::channel::Channel;
 use super::endpoint::{Endpoint, Resources};
 use super::frame::{BulkFrame, Frame, Hints, Refusal};
 use super::in_flight::{Control, Expected, InFlight, Response};
-use super::limits::{INJECT_LIMIT, Throttle};
+use super::limits::{DATAGRAM_SIZE, INJECT_LIMIT, Throttle};
 use super::operations::{OperationId, Stage};
 use super::request::{CompletionInfo, Request, RequestKind};
 use super::rma::ReadStep;
@@ -337,12 +337,15 @@ impl<'a, T: Transport> Turn<'a, T> {
                 let fetched_len = fetched_len(request);
                 let (is_on_device, len) = (request.buffer.is_on_device(), request.buffer.len());
                 let is_read = matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. });
+                is_urgent = self.endpoint.sends_datagrams
+                    && len <= DATAGRAM_SIZE
+                    && matches!(request.kind, RequestKind::Message { .. });
                 if is_fenced && self.is_fence_held(id)
                     || self.in_flight.barrier.is_some_and(|barrier| !(barrier.admits_reads && is_read))
                 {
                     break;
                 }
-                if is_on_device || self.may_offload(len) {
+                if !is_urgent && (is_on_device || self.may_offload(len)) {
                     match self.offload_request(id)? {
                         Verdict::InFrames => {}
                         Verdict::InFramesAtOnce => is_urgent = true,

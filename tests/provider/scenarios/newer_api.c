@@ -25,6 +25,17 @@ SCENARIO(datagram_endpoints_converse, .ranks = 2) {
     node_leave(node);
 }
 
+// A program repeats a datagram that it takes to be lost, and nobody may ever receive the copy.
+SCENARIO(a_datagram_completes_without_a_receive, .ranks = 2) {
+    struct node *node = join_and_greet((struct options){.type = FI_EP_DGRAM});
+    struct op op = {SEND, .peer = 1 - rank, .size = node->info->ep_attr->max_msg_size};
+    finish(node, post(node, op));
+    barrier(node);
+    op.verb = RECEIVE;
+    finish(node, post(node, op));
+    node_leave(node);
+}
+
 // A receive that names this rank itself takes the other's message only if it is not directed.
 static void check_directed(struct node *node, bool untagged, bool is_directed) {
     struct op op = {RECEIVE, .untagged = untagged, .peer = rank, .size = TINY};

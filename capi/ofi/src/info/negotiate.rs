@@ -73,7 +73,7 @@ pub(super) fn negotiate(api: u32, hints: &Attributes) -> Result<Attributes, Stri
         domain.max_ep_rx_ctx = 1;
     }
     if endpoint.type_ == FI_EP_DGRAM {
-        endpoint.max_msg_size = hints.endpoint.max_msg_size.max(USUAL_DATAGRAM_SIZE);
+        endpoint.max_msg_size = hints.endpoint.max_msg_size.max(rsfab::api::DATAGRAM_SIZE);
     }
     if hints.endpoint.mem_tag_format != 0 {
         endpoint.mem_tag_format = hints.endpoint.mem_tag_format;

@@ -12,8 +12,6 @@ pub(crate) const ERROR_TEXT_LIMIT: usize = 512;
 pub(crate) const NOMINAL_LIMIT: usize = 1 << 16;
 /// This is not `SIZE_MAX`, which callers that keep it in a signed variable read as -1.
 pub(crate) const MAX_MESSAGE_SIZE: usize = isize::MAX as usize;
-/// Datagram programs size their buffers by `max_msg_size`, so they are told this unless they ask for more.
-pub(super) const USUAL_DATAGRAM_SIZE: usize = 64 << 10;
 /// The upper bit marks a protocol as one provider's own.
 const PROTOCOL: u32 = 1 << 31 | u32::from_be_bytes(*b"\0rsf");
 
