@@ -8,11 +8,11 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | Terms | `limits`, `handles`, `connection/frame`, `frame`, `request`, `lease` |
+//! | Terms | `limits`, `handles`, `connection/frame`, `frame/*`, `request`, `lease` |
 //! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events`, `connection/table` |
 //! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange` and `offload`, `channel` |
 //! | One endpoint's state | `budget`, `endpoint` |
-//! | Common steps | `writer`, `connection/pause`, `unexpected`, `report`, `response` |
+//! | Common steps | `writer`, `connection/pause`, `unexpected`, `report`, `response`, `withdrawal` |
 //! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}`, `connection/traffic` |
 //! | Sending what is queued, and joining what comes in parts | `scheduler`, `reassembly` |
 //! | Posting | `transmit`, `receive`, `one_sided`, `collective/exchange` |
@@ -64,6 +64,7 @@ mod shared_receives;
 mod snapshot;
 mod transmit;
 mod unexpected;
+mod withdrawal;
 mod writer;
 
 pub use active::Destination;

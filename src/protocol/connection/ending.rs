@@ -5,10 +5,14 @@
 
 use crate::completion::Flags;
 use crate::error::{Failure, Fault};
-use crate::protocol::close::{self, Departure};
+use crate::protocol::completions::{Bindings, Resolved};
 use crate::protocol::endpoint::Scope;
+use crate::protocol::in_flight::InFlight;
 use crate::protocol::limits::ContextIndex;
-use crate::protocol::request::{CompletionInfo, Request, RequestKind};
+use crate::protocol::matching::message::MatchedReceive;
+use crate::protocol::operations::{Operation, Outgoing};
+use crate::protocol::request::{CompletionInfo, Receive, Request, RequestKind};
+use crate::protocol::withdrawal::{Closed, Departure, withdraw_from_peer};
 use crate::protocol::{receive, report};
 use crate::sys::buffer::Buffer;
 use crate::transport::frame::{Origin, Peer};
@@ -57,7 +61,7 @@ fn say_last_word(
     departure: Departure,
     failure: &Failure,
 ) {
-    let has_queued_requests = close::fail_connection(scope, peer, context_index, departure, failure);
+    let has_queued_requests = fail_operations(scope, peer, context_index, departure, failure);
     let frame = scope.endpoint.connections.at(context_index).frame(Step::Shutdown);
     if has_queued_requests {
         let request = Request::new(CompletionInfo::SILENT, RequestKind::Shutdown(frame), Buffer::EMPTY);
@@ -103,7 +107,7 @@ pub(crate) fn close(scope: &mut Scope<'_>, context_index: ContextIndex) {
     connection.on_event = None;
     connection.receiving.shared = None;
     let peer = connection.peer.or(connection.last_peer);
-    close::close_connection(scope, peer, context_index);
+    withdraw_silently(scope, peer, context_index);
     shut_down(scope, context_index);
     scope.endpoint.connections.at(context_index).is_closed = true;
     remove_if_done(scope, context_index);
@@ -117,4 +121,56 @@ fn remove_if_done(scope: &mut Scope<'_>, context_index: ContextIndex) {
         }
         scope.endpoint.connections.remove(context_index);
     }
+}
+
+/// Lets go of the memory of a connection's operations, which are all with `peer`, and reports none of them.
+fn withdraw_silently(scope: &mut Scope<'_>, peer: Option<Peer>, index: ContextIndex) {
+    *scope.endpoint.completions.bindings_mut(index) = Bindings::default();
+    for class in [Flags::MESSAGE, Flags::TAGGED] {
+        for (_, receive) in scope.endpoint.matcher.queues(index, class).posted.extract(|_| true) {
+            scope.endpoint.completions.release(receive.completion_info());
+            scope.resources.multi_receives.release(&receive);
+        }
+    }
+    if let Some(peer) = peer {
+        withdraw_from_peer(scope, peer, Closed::Connection { index, departure: Departure::Close });
+    }
+}
+
+/// Lets go of the memory of a connection's operations, and then fails them. Returns whether some request for the
+/// connection is still queued.
+fn fail_operations(
+    scope: &mut Scope<'_>,
+    peer: Peer,
+    index: ContextIndex,
+    departure: Departure,
+    failure: &Failure,
+) -> bool {
+    let closed = Closed::Connection { index, departure };
+    let completions = &scope.endpoint.completions;
+    let operations = &scope.channels.in_flight(peer).operations;
+    let (mut transmits, mut receives) = (Vec::new(), Vec::new());
+    for id in operations.ids_oldest_first() {
+        match operations.get(id).filter(|operation| closed.owns(operation, completions)) {
+            Some(Operation::Outgoing(Outgoing { request, .. })) => {
+                transmits.push((request.flags(), completions.resolve(request.completion)));
+            }
+            Some(Operation::Incoming(MatchedReceive { receive, envelope })) => {
+                // This copy keeps a multi-receive buffer in use, so that its completion can be the one to release that.
+                scope.resources.multi_receives.share(receive);
+                receives.push((Receive { buffer: Buffer::EMPTY, ..*receive }, *envelope));
+            }
+            _ => {}
+        }
+    }
+    withdraw_from_peer(scope, peer, closed);
+    for (flags, Resolved { context, redirect }) in transmits {
+        scope.endpoint.completions.report_failure(CompletionInfo { context, flags }, &redirect, failure);
+    }
+    for (receive, envelope) in receives {
+        report::matched_receive_failed(scope, receive, &envelope, failure.clone());
+    }
+    let remote = scope.endpoint.connections.at(index).remote.context_index();
+    let InFlight { requests, operations, .. } = scope.channels.in_flight(peer);
+    requests.items.iter().any(|&id| operations.outgoing(id).request.context_index == remote)
 }

@@ -17,7 +17,7 @@ use crate::status::*;
 const RDMA_CARD_LIFE: Duration = Duration::from_secs(1);
 
 static OPS: fi_ops = table!(fi_ops {
-    close: close, bind: unsupported3, control: control, ops_open: open_no_ops, tostr: append_text
+    close: close, bind: unsupported3, control: control, ops_open: unsupported5, tostr: append_text
 } up to tostr);
 
 /// Returns the card that an endpoint at `source` would use first, or null if there is none.
@@ -147,16 +147,6 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
         }
         Ok(())
     })
-}
-
-unsafe extern "C" fn open_no_ops(
-    _fid: *mut fid,
-    _name: *const c_char,
-    _flags: u64,
-    _ops: *mut *mut c_void,
-    _context: *mut c_void,
-) -> c_int {
-    -FI_ENOSYS
 }
 
 /// Adds to the text in `buffer`, in the layout that `fi_info -v` shows for other providers.

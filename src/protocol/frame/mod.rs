@@ -1,46 +1,29 @@
 //! The frames that endpoints exchange, and their one encoding. `docs/protocol.md` specifies them.
-//!
-//! A transport carries a frame as a 15-bit kind, up to five words and a payload. The kind is made of:
-//!
-//! ```text
-//!  14       10   9    6    5       4     3      0
-//! +-----------+---------+------+--------+--------+
-//! | selector  |  hints  | DATA | TAGGED | opcode |
-//! +-----------+---------+------+--------+--------+
-//! ```
-//!
-//! The hints are for the transport. The selector is the receive context, the step of a bulk transfer or of a connection,
-//! or the handler of an active message. A context that does not fit, such as a connection, follows in a last word.
+
+mod bulk;
+mod headers;
+mod kind;
 
 use num_enum::TryFromPrimitive;
 
-use crate::arithmetic::Arithmetic;
-use crate::bulk::{Access, Direction, RemoteMemory};
 use crate::completion::Flags;
 use crate::error::Fault;
 use crate::sys::span::Span;
 use crate::transport::frame::{AWAITED, COUNTED, FOLLOWED, Violation};
 
 use super::connection::frame::{ConnectionFrame, Step, Ticket};
-use super::limits::{CONTEXT_INDEX_BITS, ContextIndex, HANDLERS, Throttle};
-
-const OPCODE: u16 = 0xf;
-const TAGGED: u16 = 1 << 4;
-const DATA: u16 = 1 << 5;
-/// An active message has no tag, and this bit says that it comes in several frames.
-const IN_PARTS: u16 = TAGGED;
-/// A region's key has its access in the place of those two bits.
-const ACCESS_SHIFT: u32 = 4;
-const SELECTOR_SHIFT: u32 = 10;
-const SELECTOR: u16 = 0x1f << SELECTOR_SHIFT;
-const _: () = assert!(HANDLERS <= 32, "a handler must fit the selector");
-/// This selector says that the context is in the last word.
-const FAR_CONTEXT: u8 = 31;
+use super::limits::{ContextIndex, Throttle};
+pub use bulk::BulkFrame;
+pub(super) use bulk::RegionKey;
+pub use headers::RemoteAddress;
+pub(super) use headers::{AtomicHeader, CollectiveHeader, MessageHeader, RmaHeader};
+use kind::{
+    DATA, FAR_CONTEXT, IN_PARTS, MALFORMED, OPCODE, SELECTOR, bit_if, context_of, selecting, selector_of,
+    send_for_context,
+};
 
 /// An RTS has this bit in its length if it is an offer. A word of its own would push the first key out of a ring's slot.
 const OFFER: u64 = 1 << 63;
-
-const MALFORMED: Violation = Violation(&"a frame of unknown kind");
 
 /// A frame without its payload.
 ///
@@ -107,102 +90,6 @@ pub enum Frame {
     Nak(Refusal),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MessageHeader {
-    pub tag: u64,
-    pub data: u64,
-    /// Only [`Flags::TAGGED`] and [`Flags::DATA`] travel. A decoded header has the flags of the receive's completion.
-    pub flags: Flags,
-    pub context_index: ContextIndex,
-}
-
-/// A place in a peer's registered memory, as the application names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RemoteAddress {
-    pub key: u64,
-    pub address: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RmaHeader {
-    pub remote: RemoteAddress,
-    pub len: u64,
-    /// With this, the target's application gets a completion.
-    pub data: Option<u64>,
-    pub context_index: ContextIndex,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AtomicHeader {
-    pub rma: RmaHeader,
-    pub arithmetic: Arithmetic,
-    pub fetches: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CollectiveHeader {
-    pub group: u64,
-    pub round: u64,
-    /// Differs between members that have made different calls.
-    pub signature: u64,
-    /// With this, the payload is the text of a failure.
-    pub fault: Option<Fault>,
-}
-
-/// The faults that a collective's message can carry, by their number less one. Any other travels as the first.
-const COLLECTIVE_FAULTS: [Fault; 7] = [
-    Fault::Corrupt,
-    Fault::PeerDied,
-    Fault::PeerClosed,
-    Fault::PeerSilent,
-    Fault::Unreachable,
-    Fault::AccessDenied,
-    Fault::Mismatch,
-];
-
-/// The steps of bulk transfers. The *lender* gives out the keys of its memory, and the *mover* reads or writes that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BulkFrame {
-    /// Its payload describes the sender's end of a connection. Each side numbers its own.
-    Connect { number: u64 },
-    /// Answers the Connect with this number, and says that nothing will come of it.
-    Unavailable { connect: u64 },
-    /// Says that the sender has destroyed its end of the connection.
-    Disconnect,
-    /// Says that the sender has no work on the connection and will post none, and asks the same of its receiver.
-    Drained,
-    /// Its payload is for the other end of the connection, which alone knows what it means.
-    Notice,
-    /// Takes the place of a write or a read.
-    Rma { transfer: u64, direction: Direction, header: RmaHeader },
-    /// The mover asks for the keys of `len` bytes at `from`. The number of a message's transfer is the id of its RTS.
-    Cts { transfer: u64, from: u64, len: u64 },
-    /// The lender has registered the next chunk of the transfer.
-    Chunk { transfer: u64, len: u64, memory: RemoteMemory },
-    /// The lender will register no more, so the transfer must start again in frames.
-    Decline { transfer: u64 },
-    /// The mover has finished with the chunks that end within the first `moved` bytes.
-    ChunkDone { transfer: u64, moved: u64 },
-    /// The mover has moved all the `len` bytes that it wanted, which ends the transfer.
-    Done { transfer: u64, len: u64 },
-    /// The mover no longer touches the chunks of a read or a write, and will start again in frames.
-    GiveUp { transfer: u64 },
-    /// The target keeps a whole region registered, so that RMA on it needs no more frames.
-    RegionKey { key: u64, region: RegionKey },
-    /// The target has closed that region.
-    RevokeKey { key: u64 },
-}
-
-/// All that an initiator must know to reach a region by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RegionKey {
-    /// The address by which applications name the first byte.
-    pub base: u64,
-    pub len: u64,
-    pub memory: RemoteMemory,
-    pub access: Access,
-}
-
 /// Why a request was not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromPrimitive)]
 #[repr(u64)]
@@ -256,61 +143,6 @@ enum Opcode {
     Atomic,
     Collective,
     Active,
-}
-
-#[derive(Clone, Copy, TryFromPrimitive)]
-#[repr(u8)]
-enum BulkStep {
-    Connect,
-    Unavailable,
-    Disconnect,
-    Cts,
-    Write,
-    Read,
-    Chunk,
-    Decline,
-    ChunkDone,
-    GiveUp,
-    RegionKey,
-    RevokeKey,
-    Done,
-    Drained,
-    Notice,
-}
-
-#[inline(always)]
-fn bit_if(condition: bool, bit: u16) -> u16 {
-    if condition { bit } else { 0 }
-}
-
-#[inline(always)]
-fn selecting(selector: u8) -> u16 {
-    u16::from(selector) << SELECTOR_SHIFT
-}
-
-#[inline(always)]
-fn selector_of(kind: u16) -> u8 {
-    ((kind & SELECTOR) >> SELECTOR_SHIFT) as u8
-}
-
-/// Calls `send` for a request. Its last word is its context, which is left out if the selector can hold that.
-#[inline(always)]
-fn send_for_context<const WORDS: usize, R>(
-    kind: u16,
-    words: [u64; WORDS],
-    send: impl FnOnce(u16, &[u64]) -> R,
-) -> R {
-    let selector = words[WORDS - 1].min(FAR_CONTEXT.into()) as u8;
-    send(kind | selecting(selector), &words[..WORDS - usize::from(selector != FAR_CONTEXT)])
-}
-
-/// Returns the context of a request, which is in its word number `last` if the selector cannot hold it.
-#[inline(always)]
-fn context_of(kind: u16, words: Span<'_>, last: usize) -> ContextIndex {
-    match selector_of(kind) {
-        FAR_CONTEXT => words.word(last) as ContextIndex,
-        selector => selector.into(),
-    }
 }
 
 impl Frame {
@@ -439,159 +271,6 @@ impl Frame {
     #[inline(always)]
     pub fn decode_active(kind: u16) -> Option<u8> {
         (kind & (OPCODE | IN_PARTS) == Opcode::Active as u16).then(|| selector_of(kind))
-    }
-}
-
-impl MessageHeader {
-    #[inline(always)]
-    fn bits(self) -> u16 {
-        bit_if(self.flags.contains(Flags::TAGGED), TAGGED) | bit_if(self.flags.contains(Flags::DATA), DATA)
-    }
-
-    #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Self {
-        let class = if kind & TAGGED != 0 { Flags::TAGGED } else { Flags::MESSAGE };
-        let data_flag = if kind & DATA != 0 { Flags::DATA } else { Flags::empty() };
-        Self {
-            tag: words.word(0),
-            data: words.word(1),
-            flags: class | Flags::RECEIVE | data_flag,
-            context_index,
-        }
-    }
-}
-
-impl RmaHeader {
-    #[inline(always)]
-    fn bits(self) -> u16 {
-        bit_if(self.data.is_some(), DATA)
-    }
-
-    #[inline(always)]
-    fn words(self) -> [u64; 5] {
-        [self.remote.key, self.remote.address, self.len, self.data.unwrap_or(0), self.context_index.into()]
-    }
-
-    #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Self {
-        Self {
-            remote: RemoteAddress { key: words.word(0), address: words.word(1) },
-            len: words.word(2),
-            data: (kind & DATA != 0).then(|| words.word(3)),
-            context_index,
-        }
-    }
-}
-
-impl AtomicHeader {
-    /// The length shares its word with the datatype, the operation and whether it fetches, a byte for each.
-    #[inline(always)]
-    fn words(self) -> [u64; 5] {
-        let Arithmetic { datatype, op } = self.arithmetic;
-        let terms = datatype as u64 | (op as u64) << 8 | u64::from(self.fetches) << 16;
-        RmaHeader { len: terms | self.rma.len << 32, ..self.rma }.words()
-    }
-
-    #[inline(always)]
-    fn decode(kind: u16, words: Span<'_>, context_index: ContextIndex) -> Result<Self, Violation> {
-        let packed = RmaHeader::decode(kind, words, context_index);
-        let [datatype, op, fetches, ..] = packed.len.to_le_bytes();
-        let arithmetic =
-            Arithmetic::new(datatype.into(), op.into()).ok_or(Violation(&"a malformed atomic"))?;
-        Ok(Self { rma: RmaHeader { len: packed.len >> 32, ..packed }, arithmetic, fetches: fetches != 0 })
-    }
-}
-
-impl CollectiveHeader {
-    #[inline(always)]
-    fn words(self, len: u64) -> [u64; 5] {
-        let number = |fault| COLLECTIVE_FAULTS.iter().position(|&known| known == fault).unwrap_or(0) + 1;
-        [self.group, self.round, self.signature, self.fault.map_or(0, number) as u64, len]
-    }
-
-    #[inline(always)]
-    fn decode(words: Span<'_>) -> Self {
-        let fault = |index: u64| *COLLECTIVE_FAULTS.get(index as usize).unwrap_or(&COLLECTIVE_FAULTS[0]);
-        Self {
-            group: words.word(0),
-            round: words.word(1),
-            signature: words.word(2),
-            fault: words.word(3).checked_sub(1).map(fault),
-        }
-    }
-}
-
-impl BulkFrame {
-    fn encode<R>(self, base_kind: u16, send: impl FnOnce(u16, &[u64]) -> R) -> R {
-        let kind = |step: BulkStep| base_kind | selecting(step as u8);
-        let (kind, words): (u16, &[u64]) = match self {
-            Self::Connect { number } => (kind(BulkStep::Connect), &[number]),
-            Self::Unavailable { connect } => (kind(BulkStep::Unavailable), &[connect]),
-            Self::Disconnect => (kind(BulkStep::Disconnect), &[]),
-            Self::Drained => (kind(BulkStep::Drained), &[]),
-            Self::Notice => (kind(BulkStep::Notice), &[]),
-            Self::Cts { transfer, from, len } => (kind(BulkStep::Cts), &[transfer, from, len]),
-            Self::Rma { transfer, direction, header } => {
-                let step = if direction == Direction::Read { BulkStep::Read } else { BulkStep::Write };
-                let [key, address, len, data, context] = header.words();
-                (
-                    kind(step) | COUNTED | bit_if(header.data.is_some(), DATA),
-                    &[key, address, len << CONTEXT_INDEX_BITS | context, data, transfer],
-                )
-            }
-            Self::Chunk { transfer, len, memory } => {
-                (kind(BulkStep::Chunk), &[transfer, len, memory.address, memory.remote_key])
-            }
-            Self::Decline { transfer } => (kind(BulkStep::Decline), &[transfer]),
-            Self::ChunkDone { transfer, moved } => (kind(BulkStep::ChunkDone), &[transfer, moved]),
-            Self::Done { transfer, len } => (kind(BulkStep::Done), &[transfer, len]),
-            Self::GiveUp { transfer } => (kind(BulkStep::GiveUp), &[transfer]),
-            Self::RegionKey { key, region: RegionKey { base, len, memory, access } } => {
-                let kind = kind(BulkStep::RegionKey) | u16::from(access.bits()) << ACCESS_SHIFT;
-                (kind, &[key, base, len, memory.address, memory.remote_key])
-            }
-            Self::RevokeKey { key } => (kind(BulkStep::RevokeKey), &[key]),
-        };
-        send(kind, words)
-    }
-
-    fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
-        let word = |index| words.word(index);
-        // The selector holds the step and no word is left, so the context shares a word with the length.
-        let rma = |direction, kind: u16| {
-            let packed = RmaHeader::decode(kind, words, 0);
-            let len = packed.len >> CONTEXT_INDEX_BITS;
-            let context_index = (packed.len - (len << CONTEXT_INDEX_BITS)) as ContextIndex;
-            Self::Rma { transfer: word(4), direction, header: RmaHeader { len, context_index, ..packed } }
-        };
-        Ok(match BulkStep::try_from(selector_of(kind)).map_err(|_| MALFORMED)? {
-            BulkStep::Connect => Self::Connect { number: word(0) },
-            BulkStep::Unavailable => Self::Unavailable { connect: word(0) },
-            BulkStep::Disconnect => Self::Disconnect,
-            BulkStep::Drained => Self::Drained,
-            BulkStep::Notice => Self::Notice,
-            BulkStep::Cts => Self::Cts { transfer: word(0), from: word(1), len: word(2) },
-            BulkStep::Write => rma(Direction::Write, kind),
-            BulkStep::Read => rma(Direction::Read, kind & !DATA),
-            BulkStep::Chunk => {
-                let memory = RemoteMemory { address: word(2), remote_key: word(3) };
-                Self::Chunk { transfer: word(0), len: word(1), memory }
-            }
-            BulkStep::Decline => Self::Decline { transfer: word(0) },
-            BulkStep::ChunkDone => Self::ChunkDone { transfer: word(0), moved: word(1) },
-            BulkStep::Done => Self::Done { transfer: word(0), len: word(1) },
-            BulkStep::GiveUp => Self::GiveUp { transfer: word(0) },
-            BulkStep::RegionKey => {
-                let region = RegionKey {
-                    base: word(1),
-                    len: word(2),
-                    memory: RemoteMemory { address: word(3), remote_key: word(4) },
-                    access: Access::from_bits_truncate((kind >> ACCESS_SHIFT) as u8),
-                };
-                Self::RegionKey { key: word(0), region }
-            }
-            BulkStep::RevokeKey => Self::RevokeKey { key: word(0) },
-        })
     }
 }
 
