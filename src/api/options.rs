@@ -12,8 +12,9 @@ pub struct EndpointOptions {
     pub remote_access: Access,
     /// Its reads and writes take effect in the order of posting, among themselves and with its sends.
     pub keeps_order: bool,
-    /// Its sends of up to [`super::DATAGRAM_SIZE`] do not wait for a receive.
-    pub sends_datagrams: bool,
+    /// Its sends of up to [`super::DATAGRAM_SIZE`] do not wait for a receive, and it drops the messages
+    /// that have none once its budget is spent.
+    pub has_datagrams: bool,
     /// It talks to one peer, once it has connected or accepted. Its identity must have a socket address.
     pub is_connection: bool,
 }
@@ -24,12 +25,12 @@ impl EndpointOptions {
     }
 
     pub(super) fn config(self) -> EndpointConfig {
-        let Self { sources, remote_access, keeps_order, sends_datagrams, is_connection, .. } = self;
+        let Self { sources, remote_access, keeps_order, has_datagrams, is_connection, .. } = self;
         EndpointConfig {
             sources,
             remote_access,
             keeps_order,
-            sends_datagrams,
+            has_datagrams,
             is_hub: is_connection,
             ..Default::default()
         }

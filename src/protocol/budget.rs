@@ -74,7 +74,9 @@ pub(super) struct Budget {
     /// This much has been released since then while senders were stopped.
     freed: usize,
     needs_trim: bool,
-    warns_of_throttling: bool,
+    /// It drops what would take it past the limit, and so need not throttle.
+    drops_excess: bool,
+    warns_at_limit: bool,
     /// The next warning comes when the ceiling has been raised by more than this.
     warns_at: usize,
 }
@@ -94,7 +96,8 @@ impl Budget {
             has_peaked: false,
             freed: 0,
             needs_trim: false,
-            warns_of_throttling: true,
+            drops_excess: false,
+            warns_at_limit: true,
             warns_at: limit.max(FIRST_RAISE_WARNED_OF),
         }
     }
@@ -102,7 +105,26 @@ impl Budget {
     /// Active messages have no rendezvous to leave room for, so their senders stop at the limit itself. Any poll takes
     /// them, so there is nothing that a warning could ask of the application.
     pub(super) fn for_active_messages(endpoint: EndpointIndex, limit: usize) -> Self {
-        Self { warns_of_throttling: false, ..Self::new(endpoint, limit / 9 * 8) }
+        Self { warns_at_limit: false, ..Self::new(endpoint, limit / 9 * 8) }
+    }
+
+    /// Nobody may ever receive a repeated datagram, so a throttle would stop its sender for good.
+    pub(super) fn for_datagrams(endpoint: EndpointIndex, limit: usize) -> Self {
+        Self { drops_excess: true, ..Self::new(endpoint, limit) }
+    }
+
+    /// Whether a message without a receive may be kept. It says so the first time that one may not.
+    pub(super) fn admits(&mut self, charge: Charge) -> bool {
+        let is_dropped = self.drops_excess && self.held.total + charge.total > self.limit;
+        if is_dropped && std::mem::take(&mut self.warns_at_limit) {
+            log::warn!(
+                "process {} drops datagrams without a receive, since it has room for only {} bytes of them. Post \
+                 receives earlier, or raise FI_RSFAB_UNEXPECTED_LIMIT",
+                std::process::id(),
+                self.limit
+            );
+        }
+        !is_dropped
     }
 
     /// Senders are stopped above this. It leaves room for the envelopes of payloads that have reached the limit.
@@ -167,6 +189,7 @@ impl Budget {
         let account = &channels.get(sender).account;
         let wanted = match self.throttle_at(self.held.payload) {
             _ if account.is_stopped() => Throttle::Stop,
+            _ if self.drops_excess => Throttle::Off,
             _ if self.held.total > self.ceiling() && account.held_bytes > ALLOWANCE => Throttle::Stop,
             // A throttle that would not have kept this message away is of no use against its sender.
             Throttle::Long if charge.payload <= THROTTLED_EAGER_LIMIT => Throttle::Off,
@@ -206,7 +229,7 @@ impl Budget {
         } else if wanted > account.throttle {
             self.ask(sender, wanted, channels);
             self.strictest = self.strictest.max(wanted);
-            if wanted >= Throttle::All && std::mem::take(&mut self.warns_of_throttling) {
+            if wanted >= Throttle::All && std::mem::take(&mut self.warns_at_limit) {
                 log::warn!(
                     "messages without a receive hold more than {} bytes in process {}, so senders now keep their \
                      data or wait. Post receives and read completions earlier, or raise FI_RSFAB_UNEXPECTED_LIMIT",

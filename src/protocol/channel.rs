@@ -9,6 +9,7 @@ use super::connection::frame::ConnectionFrame;
 use super::frame::RemoteAddress;
 use super::in_flight::{Control, InFlight, Revocation};
 use super::limits::Throttle;
+use super::matching::message::MatchedReceive;
 use super::request::Request;
 
 /// One sender's part of its receiver's budget.
@@ -164,6 +165,13 @@ impl Channels {
     pub(crate) fn push_request(&mut self, peer: Peer, request: Request) {
         self.schedule(peer).push_request(request);
         self.all[peer].is_backlogged = true;
+    }
+
+    /// Answers an RTS that a receive has matched.
+    pub(crate) fn queue_cts(&mut self, sender: Peer, matched: MatchedReceive, rts_id: u64) {
+        let in_flight = self.schedule(sender);
+        let receive = in_flight.operations.insert_incoming(matched);
+        in_flight.control.push_back(Control::Cts { receive, rts_id });
     }
 
     /// Queues a connection's frame, which no message of that connection may overtake.

@@ -50,8 +50,8 @@ pub struct EndpointConfig {
     pub auth_key: SecretTag,
     /// Its reads and writes take effect in the order of posting, among themselves and with its sends.
     pub keeps_order: bool,
-    /// Its program takes messages to be lost, so it repeats them, and expects a send to complete without a receive.
-    pub sends_datagrams: bool,
+    /// Its program takes messages to be lost and repeats them, so a send must not wait for a receive that may never come.
+    pub has_datagrams: bool,
     /// It carries connections and nothing else.
     pub is_hub: bool,
     /// The value of `FI_RSFAB_UNEXPECTED_LIMIT`.
@@ -80,7 +80,7 @@ pub(super) struct Endpoint {
     pub remote_access: Access,
     pub auth_key: SecretTag,
     pub keeps_order: bool,
-    pub sends_datagrams: bool,
+    pub has_datagrams: bool,
 
     /// At the last check of liveness, receives were waiting for these peers, which had no session.
     pub awaited_without_session: HashSet<PeerKey>,
@@ -91,6 +91,7 @@ impl Endpoint {
     pub(super) fn new(handle: EndpointHandle, config: EndpointConfig) -> Self {
         let budget = match config.active_signal {
             Some(_) => Budget::for_active_messages(handle.index(), config.unexpected_limit),
+            None if config.has_datagrams => Budget::for_datagrams(handle.index(), config.unexpected_limit),
             None => Budget::new(handle.index(), config.unexpected_limit),
         };
         Self {
@@ -106,7 +107,7 @@ impl Endpoint {
             address_replica: None,
             receiving: ReceiveOptions::default(),
             keeps_order: config.keeps_order,
-            sends_datagrams: config.sends_datagrams,
+            has_datagrams: config.has_datagrams,
             sources: config.sources,
             remote_access: config.remote_access,
             auth_key: config.auth_key,

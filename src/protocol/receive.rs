@@ -2,19 +2,18 @@
 
 use crate::completion::{Completion, Failed, Flags, NO_ADDRESS};
 use crate::error::{Error, Failure, Fault, Result};
-use crate::sys::buffer::Buffer;
 use crate::sys::span::Span;
 use crate::transport::directory::Directory;
 
-use super::completions::{NO_CONTEXT_INDEX, Redirect, Side};
+use super::completions::{Redirect, Side};
 use super::connection::pause;
 use super::endpoint::{Endpoint, Resources, Scope};
 use super::limits::ContextIndex;
-use super::matching::message::{Body, Envelope, MatchedReceive, UnexpectedMessage};
+use super::matching::message::{Body, MatchedReceive, UnexpectedMessage};
 use super::matching::pattern::{ANY_SOURCE, Pattern};
 use super::matching::posted::{CancelKey, Posted};
 use super::request::{Filter, PeekMode, Receive};
-use super::{eager, rendezvous, report, unexpected};
+use super::{eager, report, unexpected};
 
 /// The fast path: posts a plain receive to the first context, if no message waits there and no allocation is needed.
 /// Returns false if nothing was done.
@@ -118,21 +117,9 @@ fn deliver_unexpected(scope: &mut Scope<'_>, receive: Receive, message: Unexpect
         Body::Heap(bytes) => eager::deliver(scope, receive, &envelope, bytes[..].into()),
         Body::Rts(rts_id) => {
             let sender = sender.expect("an RTS is marked as lost when its session ends");
-            rendezvous::queue_cts(scope.channels, sender, MatchedReceive { receive, envelope }, rts_id);
+            scope.channels.queue_cts(sender, MatchedReceive { receive, envelope }, rts_id);
         }
         Body::Lost(failure) => report::matched_receive_failed(scope, receive, &envelope, *failure),
-    }
-}
-
-/// Drops a message whose context has gone. The sender of an RTS keeps its id taken until that is answered.
-pub(super) fn discard(scope: &mut Scope<'_>, message: UnexpectedMessage) {
-    unexpected::release(scope, &message);
-    if let (Body::Rts(rts_id), Some(sender)) = (&message.body, message.sender()) {
-        let matched = MatchedReceive {
-            receive: Receive::new(Buffer::EMPTY, 0, Flags::DISCARD),
-            envelope: Envelope { context_index: NO_CONTEXT_INDEX, ..message.envelope },
-        };
-        rendezvous::queue_cts(scope.channels, sender, matched, *rts_id);
     }
 }
 

@@ -13,12 +13,11 @@ use crate::completion::Flags;
 use crate::sys::span::Span;
 use crate::sys::staging::Reader;
 use crate::transport::Transport;
-use crate::transport::frame::{Origin, Peer, Violation};
+use crate::transport::frame::{Origin, Violation};
 
-use super::channel::Channels;
 use super::endpoint::Scope;
 use super::frame::{Frame, Hints, MessageHeader, Refusal};
-use super::in_flight::{Control, Expected, InFlight, Response};
+use super::in_flight::{Expected, InFlight, Response};
 use super::matching::message::{Body, Envelope, MatchedReceive};
 use super::operations::{Operation, OperationId, Stage};
 use super::request::Request;
@@ -106,14 +105,8 @@ pub(super) fn on_rts(
     let Some(receive) = unexpected::take_receive(scope, &envelope) else {
         return unexpected::keep(scope, from.peer, envelope, Body::Rts(rts_id));
     };
-    queue_cts(scope.channels, from.peer, MatchedReceive { receive, envelope }, rts_id);
+    scope.channels.queue_cts(from.peer, MatchedReceive { receive, envelope }, rts_id);
     Ok(())
-}
-
-pub(super) fn queue_cts(channels: &mut Channels, sender: Peer, matched: MatchedReceive, rts_id: u64) {
-    let in_flight = channels.schedule(sender);
-    let receive = in_flight.operations.insert_incoming(matched);
-    in_flight.control.push_back(Control::Cts { receive, rts_id });
 }
 
 pub(super) fn send_cts<T: Transport>(

@@ -337,9 +337,7 @@ impl<'a, T: Transport> Turn<'a, T> {
                 let fetched_len = fetched_len(request);
                 let (is_on_device, len) = (request.buffer.is_on_device(), request.buffer.len());
                 let is_read = matches!(request.kind, RequestKind::Rma { direction: Direction::Read, .. });
-                is_urgent = self.endpoint.sends_datagrams
-                    && len <= DATAGRAM_SIZE
-                    && matches!(request.kind, RequestKind::Message { .. });
+                is_urgent = self.endpoint.has_datagrams && is_datagram(request);
                 if is_fenced && self.is_fence_held(id)
                     || self.in_flight.barrier.is_some_and(|barrier| !(barrier.admits_reads && is_read))
                 {
@@ -528,6 +526,11 @@ impl<'a, T: Transport> Turn<'a, T> {
             report::request_succeeded(self.endpoint, self.in_flight.operations.remove_outgoing(id));
         }
     }
+}
+
+/// Whether a request of a datagram endpoint must leave without a receive, whatever its path would choose.
+fn is_datagram(request: &Request) -> bool {
+    matches!(request.kind, RequestKind::Message { .. }) && request.buffer.len() <= DATAGRAM_SIZE
 }
 
 /// Whether going on with a request could add to what its receiver keeps.

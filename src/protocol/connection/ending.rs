@@ -13,7 +13,7 @@ use crate::protocol::matching::message::MatchedReceive;
 use crate::protocol::operations::{Operation, Outgoing};
 use crate::protocol::request::{CompletionInfo, Receive, Request, RequestKind};
 use crate::protocol::withdrawal::{Closed, Departure, withdraw_from_peer};
-use crate::protocol::{receive, report};
+use crate::protocol::{report, unexpected};
 use crate::sys::buffer::Buffer;
 use crate::transport::frame::{Origin, Peer};
 
@@ -117,7 +117,7 @@ fn remove_if_done(scope: &mut Scope<'_>, context_index: ContextIndex) {
     let connection = scope.endpoint.connections.at(context_index);
     if connection.is_closed && connection.phase == Phase::Ended {
         for message in scope.endpoint.matcher.clear_context(context_index) {
-            receive::discard(scope, message);
+            unexpected::discard(scope, message);
         }
         scope.endpoint.connections.remove(context_index);
     }

@@ -36,6 +36,49 @@ SCENARIO(a_datagram_completes_without_a_receive, .ranks = 2) {
     node_leave(node);
 }
 
+// The receiver keeps the oldest that fit its limit, and has room again once it has taken those.
+static void overrun_a_receiver(size_t size) {
+    enum { LIMIT = 1 << 20, OVERHEAD = 128, MARK = 1 << 20 };
+    const int kept = LIMIT / (size + OVERHEAD), sent = 4 * kept;
+    struct node *node = join_and_greet((struct options){.type = FI_EP_DGRAM});
+    for (int round = 0; round < 2; round++) {
+        struct transfer *mark = rank == 1 ? POST(node, RECEIVE, .peer = 0, .tag = MARK) : NULL;
+        barrier(node);
+        if (rank == 0) {
+            for (int i = 0; i < sent; i++)
+                RUN(node, SEND, .peer = 1, .seed = round * sent + i, .size = size);
+            RUN(node, SEND, .peer = 1, .tag = MARK);
+            continue;
+        }
+        finish(node, mark);
+        for (int i = 0; i < kept; i++)
+            RUN(node, RECEIVE, .peer = 0, .seed = round * sent + i, .size = size);
+        finish_with_error(node, POST(node, RECEIVE, .peer = 0, .flags = FI_PEEK), FI_ENOMSG);
+    }
+    node_leave(node);
+}
+
+#define DROPPING .ranks = 2, .setting = "FI_RSFAB_UNEXPECTED_LIMIT=1M", .warns = "datagrams without a receive"
+
+SCENARIO(short_datagrams_past_the_budget_are_dropped, DROPPING) {
+    overrun_a_receiver(1000);
+}
+
+SCENARIO(long_datagrams_past_the_budget_are_dropped, DROPPING) {
+    overrun_a_receiver(64 << 10);
+}
+
+// These go by rendezvous, so each holds only an envelope.
+SCENARIO(a_dropped_offer_completes_its_send, .ranks = 2, .setting = "FI_RSFAB_UNEXPECTED_LIMIT=100",
+         .warns = "datagrams without a receive") {
+    struct node *node = JOIN(.type = FI_EP_DGRAM);
+    for (int i = 0; rank == 0 && i < 3; i++)
+        RUN(node, SEND, .peer = 1, .size = 1 << 20);
+    barrier(node);
+    finish_with_error(node, POST(node, RECEIVE, .peer = 1 - rank, .flags = FI_PEEK), FI_ENOMSG);
+    node_leave(node);
+}
+
 // A receive that names this rank itself takes the other's message only if it is not directed.
 static void check_directed(struct node *node, bool untagged, bool is_directed) {
     struct op op = {RECEIVE, .untagged = untagged, .peer = rank, .size = TINY};

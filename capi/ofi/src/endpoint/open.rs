@@ -173,7 +173,7 @@ impl Endpoint {
             sources,
             remote_access: remote_access(caps),
             keeps_order: (asked.transmit.msg_order | asked.receive.msg_order) & ORDERS_ON_REQUEST != 0,
-            sends_datagrams: asked.endpoint.type_ == FI_EP_DGRAM,
+            has_datagrams: asked.endpoint.type_ == FI_EP_DGRAM,
             is_connection,
         };
         if asked.endpoint.rx_ctx_cnt == SHARED_CONTEXT {
