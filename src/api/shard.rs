@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::progress::{
-    self, Application, BackgroundOutcome, Birthplace, Client, CloseStep, Handoff, HelperHandle, Progress,
+    self, Application, BackgroundOutcome, Client, CloseStep, Handoff, HelperHandle, Progress,
 };
 use crate::protocol::{EndpointConfig, EndpointHandle, Engine, ProgressModel};
 use crate::settings::Settings;
@@ -30,7 +30,6 @@ const BUSY_POLLS_PER_WAIT: u32 = 4096;
 /// alone.
 pub(super) struct Shard {
     state: Lock<State>,
-    birthplace: Birthplace,
     helper: Arc<HelperHandle>,
     has_siblings: AtomicBool,
     /// The helper thread has found that nobody polls it.
@@ -57,7 +56,6 @@ impl Shard {
             let handoff = Handoff::new(helper.clone(), model == ProgressModel::Automatic);
             Self {
                 state: Lock::new(State::new(engine, handoff)),
-                birthplace: helper.birthplace(),
                 helper,
                 has_siblings: (number > 0).into(),
                 is_neglected: false.into(),
@@ -114,7 +112,7 @@ impl Shard {
     /// Returns false in a forked child, which must leave it as it is.
     #[inline(always)]
     pub(super) fn is_in_own_process(&self) -> bool {
-        self.birthplace.is_current()
+        self.helper.is_in_own_process()
     }
 
     /// Takes the lock for a data call.

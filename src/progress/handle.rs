@@ -34,16 +34,6 @@ pub(crate) struct HelperHandle {
     pub alarm: Alarm,
 }
 
-/// Knows whether it is in the process that made it. A fast path keeps its own, to save following a pointer.
-pub(crate) struct Birthplace(Instance<HelperSlot>);
-
-impl Birthplace {
-    #[inline(always)]
-    pub(crate) fn is_current(&self) -> bool {
-        self.0.is_current()
-    }
-}
-
 /// A running helper thread, with a place in its table that is reserved for a client.
 ///
 /// Starting can fail and registering cannot, so a client can register from inside `Arc::new_cyclic`.
@@ -87,10 +77,6 @@ impl HelperHandle {
     #[inline(always)]
     pub(crate) fn is_in_own_process(&self) -> bool {
         self.process.is_current()
-    }
-
-    pub(crate) fn birthplace(&self) -> Birthplace {
-        Birthplace(self.process.duplicate())
     }
 
     /// Fails in a forked child, with an error that says why.

@@ -22,7 +22,7 @@ use std::time::Duration;
 pub(crate) use alarm::{Alarm, Urgency};
 pub(crate) use client::{Application, BackgroundOutcome, Client};
 pub(crate) use closing::{CloseStep, linger};
-pub(crate) use handle::{Birthplace, HelperHandle, start};
+pub(crate) use handle::{HelperHandle, start};
 pub(crate) use handoff::{Due, Handoff, Progress};
 
 /// Every client is visited at least this often.

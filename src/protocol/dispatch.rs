@@ -4,7 +4,6 @@ use std::marker::PhantomData;
 
 use slab::Slab;
 
-use crate::hint::unlikely;
 use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{
@@ -75,16 +74,6 @@ impl<T: Transport> Sink for Dispatcher<'_, T> {
             && let Some(header) = Frame::decode_plain_eager(kind, words)
             && let Some(endpoint) = self.endpoints.get_mut(from.endpoint)
             && let Some(receives_left) = eager::try_deliver(endpoint, from.key, header, payload)
-        {
-            self.should_pause = receives_left == 0;
-            return Ok(());
-        }
-        unlikely();
-        if T::HAS_FAST_PATH
-            && let Some(header) = Frame::decode_far_eager(kind, words)
-            && let Some(endpoint) = self.endpoints.get_mut(from.endpoint)
-            && let Some(receives_left) =
-                traffic::try_deliver(endpoint, (from.peer, from.key), header, payload)
         {
             self.should_pause = receives_left == 0;
             return Ok(());
@@ -204,6 +193,45 @@ fn on_frame_for_active_endpoint(
         _ => {}
     }
     on_frame(scope, from, frame, payload)
+}
+
+/// The [`Sink`] for a transport that carries connections. In [`Dispatcher`], their fast path would add 5% to the latency
+/// of all other messages, and behind a call it would add 10% to their own.
+pub(super) struct HubDispatcher<'a, T> {
+    pub others: Dispatcher<'a, T>,
+}
+
+impl<T: Transport> Sink for HubDispatcher<'_, T> {
+    #[inline(always)]
+    fn frame(&mut self, from: Origin<'_>, frame: RawFrame<'_>) -> Result<(), Violation> {
+        let RawFrame { kind, words, payload } = frame;
+        if let Some(header) = Frame::decode_far_eager(kind, words)
+            && let Some(hub) = self.others.endpoints.get_mut(from.endpoint)
+            && let Some(receives_left) = traffic::try_deliver(hub, (from.peer, from.key), header, payload)
+        {
+            self.others.should_pause = receives_left == 0;
+            return Ok(());
+        }
+        self.others.should_pause = false;
+        self.others.any_frame(from, frame)
+    }
+
+    fn place(&mut self, from: Origin<'_>, kind: u16, fill: Fill<'_>) -> Result<Option<usize>, Violation> {
+        self.others.place(from, kind, fill)
+    }
+
+    #[inline(always)]
+    fn should_pause(&mut self) -> bool {
+        self.others.should_pause
+    }
+
+    fn session_ended(&mut self, end: SessionEnd) {
+        self.others.session_ended(end);
+    }
+
+    fn session_merged(&mut self, merge: SessionMerge) {
+        self.others.session_merged(merge);
+    }
 }
 
 /// The [`Sink`] for the application's own poll of an endpoint that carries active messages. It gives them to `handle`

@@ -75,7 +75,7 @@ impl<T: Transport> Engine<T> {
         }
         let multiplexer = match chosen {
             Some(multiplexer) => multiplexer,
-            None => self.multiplexers.insert(Multiplexer::new(open(index)?)),
+            None => self.multiplexers.insert(Multiplexer::new(open(index)?, config.is_hub)),
         };
         self.multiplexers[multiplexer].endpoints.push(index);
         let handle = EndpointHandle::new(index, multiplexer);

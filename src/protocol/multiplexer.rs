@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use slab::Slab;
 
+use crate::hint::unlikely;
 use crate::sys::span::Span;
 use crate::transport::frame::{EndpointIndex, Peer};
 use crate::transport::{Awaited, Transport};
 
 use super::channel::Channels;
 use super::connection::{handshake, pause};
-use super::dispatch::{Dispatcher, HandlerDispatcher};
+use super::dispatch::{Dispatcher, HandlerDispatcher, HubDispatcher};
 use super::endpoint::{Endpoint, Resources, Scope};
 use super::pressure::ProgressModel;
 use super::scheduler::{self, Occasion};
@@ -34,17 +35,20 @@ pub(super) struct Multiplexer<T> {
     pub transport: T,
     pub channels: Channels,
     pub endpoints: Vec<EndpointIndex>,
+    /// It was opened for a hub.
+    carries_connections: bool,
     /// So much has been sent since a send last made it poll.
     bytes_since_poll: usize,
     polls: u16,
 }
 
 impl<T: Transport> Multiplexer<T> {
-    pub(super) fn new(transport: T) -> Self {
+    pub(super) fn new(transport: T, carries_connections: bool) -> Self {
         Self {
             transport,
             channels: Channels::default(),
             endpoints: Vec::new(),
+            carries_connections,
             bytes_since_poll: 0,
             polls: 0,
         }
@@ -80,11 +84,22 @@ impl<T: Transport> Multiplexer<T> {
     /// Takes in what has arrived, and then sends what is queued. Returns true if anything happened.
     #[inline(always)]
     pub(super) fn progress(&mut self, shared: &mut Shared) -> bool {
-        let mut dispatcher =
-            Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
-        let has_worked = self.transport.poll(&mut dispatcher) | self.run_scheduled(shared, Occasion::Poll);
+        let has_received = if T::HAS_FAST_PATH && self.carries_connections {
+            unlikely();
+            self.poll_hub(shared)
+        } else {
+            let (endpoints, resources) = (&mut shared.endpoints, &mut shared.resources);
+            self.transport.poll(&mut Dispatcher::<T>::new(endpoints, &mut self.channels, resources))
+        };
+        let has_worked = has_received | self.run_scheduled(shared, Occasion::Poll);
         self.count_poll();
         has_worked
+    }
+
+    #[inline(never)]
+    fn poll_hub(&mut self, shared: &mut Shared) -> bool {
+        let others = Dispatcher::<T>::new(&mut shared.endpoints, &mut self.channels, &mut shared.resources);
+        self.transport.poll(&mut HubDispatcher { others })
     }
 
     #[inline(always)]

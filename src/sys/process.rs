@@ -55,10 +55,6 @@ pub(crate) struct Instance<T: 'static> {
 }
 
 impl<T> Instance<T> {
-    pub(crate) fn duplicate(&self) -> Self {
-        Self { ..*self }
-    }
-
     /// Returns false in a forked child.
     #[inline(always)]
     pub(crate) fn is_current(&self) -> bool {
