@@ -74,7 +74,7 @@ pub(super) struct Budget {
     /// This much has been released since then while senders were stopped.
     freed: usize,
     needs_trim: bool,
-    /// It drops what would take it past the limit, and so need not throttle.
+    /// It drops messages that would take it past the limit, and so never asks for a rendezvous.
     drops_excess: bool,
     warns_at_limit: bool,
     /// The next warning comes when the ceiling has been raised by more than this.
@@ -129,7 +129,9 @@ impl Budget {
 
     /// Senders are stopped above this. It leaves room for the envelopes of payloads that have reached the limit.
     fn ceiling(&self) -> usize {
-        self.limit.saturating_add(self.limit / 8).saturating_add(self.raised)
+        // A stop is lifted at half of the ceiling, which must be above what datagrams may hold for good.
+        let datagrams = if self.drops_excess { self.limit } else { 0 };
+        self.limit.saturating_add(self.limit / 8).saturating_add(self.raised).saturating_add(datagrams)
     }
 
     /// The ceiling for unread completions is lower, since a queue keeps the size that it has grown to.
@@ -146,6 +148,7 @@ impl Budget {
     /// Returns what holding `payload` bytes calls for, short of stopping.
     fn throttle_at(&self, payload: usize) -> Throttle {
         match payload {
+            _ if self.drops_excess => Throttle::Off,
             _ if payload > self.limit => Throttle::All,
             _ if payload > self.limit / 8 => Throttle::Long,
             _ => Throttle::Off,
@@ -189,7 +192,6 @@ impl Budget {
         let account = &channels.get(sender).account;
         let wanted = match self.throttle_at(self.held.payload) {
             _ if account.is_stopped() => Throttle::Stop,
-            _ if self.drops_excess => Throttle::Off,
             _ if self.held.total > self.ceiling() && account.held_bytes > ALLOWANCE => Throttle::Stop,
             // A throttle that would not have kept this message away is of no use against its sender.
             Throttle::Long if charge.payload <= THROTTLED_EAGER_LIMIT => Throttle::Off,
@@ -405,6 +407,26 @@ mod tests {
         }
         assert!(!channels.get(BYSTANDER).account.is_stopped());
         assert!(channels.get(FLOODER).account.is_stopped());
+    }
+
+    #[test]
+    fn a_datagram_endpoint_stops_only_what_it_cannot_drop() {
+        let (mut budget, mut channels) = (Budget::for_datagrams(0, LIMIT), Channels::default());
+        while budget.admits(Charge::message(60_000)) {
+            budget.hold(Charge::message(60_000), FLOODER, &mut channels).unwrap();
+        }
+        assert_eq!(channels.get(FLOODER).account.throttle, Throttle::Off);
+
+        budget.note_completion(LIMIT, BYSTANDER, &mut channels).unwrap();
+        assert!(channels.get(BYSTANDER).account.is_stopped());
+        budget.hold(Charge::bytes(2 * LIMIT), FLOODER, &mut channels).unwrap();
+        assert!(channels.get(FLOODER).account.is_stopped());
+
+        budget.release(Charge::bytes(2 * LIMIT), Some(FLOODER), &mut channels);
+        budget.note_poll(Duration::ZERO, 0, &mut channels);
+        for sender in [FLOODER, BYSTANDER] {
+            assert_eq!(channels.get(sender).account.throttle, Throttle::Off);
+        }
     }
 
     #[test]

@@ -161,7 +161,7 @@ impl Channels {
     }
 
     /// Queues a request, which no fast path may overtake from now on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_request(&mut self, peer: Peer, request: Request) {
         self.schedule(peer).push_request(request);
         self.all[peer].is_backlogged = true;

@@ -63,6 +63,7 @@ pub(super) fn device_failure(error: &CudaError) -> Failure {
 }
 
 /// Returns the address that a completion shows for its sender.
+#[inline(always)]
 fn source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Address {
     if endpoint.sources == Sources::Hidden {
         return NO_ADDRESS;
@@ -71,6 +72,7 @@ fn source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Addre
 }
 
 /// Does the lookup. Even a sender that is found shows as [`NO_ADDRESS`] while it lacks its user id.
+#[inline(never)]
 fn find_source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> Option<Address> {
     let table = resources.addresses(endpoint);
     let Endpoint { peers, address_replica, .. } = endpoint;
@@ -81,6 +83,7 @@ fn find_source(endpoint: &mut Endpoint, resources: &Resources, key: PeerKey) -> 
 }
 
 /// Returns the completion of a receive or a peek that has found a message.
+#[inline(always)]
 pub(super) fn receive_completion(
     endpoint: &mut Endpoint,
     resources: &Resources,

@@ -458,6 +458,9 @@ impl<'a, T: Transport> Turn<'a, T> {
 
     #[inline(always)]
     fn send_responses(&mut self) -> Result<(), Blocked> {
+        if self.in_flight.responses.items.is_empty() {
+            return Ok(());
+        }
         loop {
             match self.send_responses_until_halt() {
                 Ok(()) => return Ok(()),

@@ -53,7 +53,7 @@ impl Closed<'_> {
                 let goes_on = match departure {
                     Departure::Close => false,
                     Departure::Own => outlasts_shutdown(request),
-                    Departure::Peers => has_left || outgoing.stage == Stage::SendingData,
+                    Departure::Peers => has_left || outlasts_shutdown(request),
                 };
                 !goes_on && completions.is_from_context(request.completion, index)
             }

@@ -22,6 +22,8 @@ pub(crate) struct Domain {
     pub(crate) fabric: Handle<Fabric>,
     /// So many threads may read one of its completion queues at once.
     pub(crate) readers: Readers,
+    /// It was opened for `FI_EP_MSG`.
+    pub(crate) is_for_connections: bool,
     pub(crate) mr_mode: c_int,
     pub(crate) device_memory: DeviceMemory,
     pub(crate) address_format: u32,
@@ -121,6 +123,7 @@ pub(crate) unsafe extern "C" fn open(
             engine,
             fabric,
             readers,
+            is_for_connections: asked.endpoint.type_ == FI_EP_MSG,
             mr_mode: attr.mr_mode,
             device_memory,
             address_format: info.addr_format,

@@ -36,7 +36,13 @@ pub(crate) fn shut_down(scope: &mut Scope<'_>, context_index: ContextIndex) {
             cancel_receives(scope, context_index, &failure);
             say_last_word(scope, peer, context_index, Departure::Own, &failure);
         }
-        (Phase::ShuttingDown | Phase::Ended, _) => {}
+        (Phase::ShuttingDown | Phase::Ended, peer) => {
+            // A peer that has shut down first may still be answering, and a receive may have been posted since.
+            if let Some(peer) = peer.or(connection.last_peer) {
+                cancel_receives(scope, context_index, &failure);
+                fail_operations(scope, peer, context_index, Departure::Own, &failure);
+            }
+        }
         // A peer that knows of it gets a Reject for its next frame.
         _ => end(scope, context_index, failure, None),
     }

@@ -303,9 +303,7 @@ fn on_ready(scope: &mut Scope<'_>, from: Origin<'_>, frame: ConnectionFrame) {
 /// Ends the connections that have used a session.
 pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer, failure: &Failure) {
     scope.endpoint.connections.listeners.remove(&peer);
-    for connection in scope.endpoint.connections.iter_mut() {
-        connection.last_peer.take_if(|last| *last == peer);
-    }
+    forget_last_peer(scope, peer);
     for context_index in scope.endpoint.connections.list(|connection| connection.peer == Some(peer)) {
         let connection = scope.endpoint.connections.at(context_index);
         connection.peer = None;
@@ -331,6 +329,7 @@ pub(crate) fn on_session_ended(scope: &mut Scope<'_>, peer: Peer, failure: &Fail
 
 /// Has the connections that have asked at a socket address go on with the session of the endpoint that is there.
 pub(crate) fn on_session_merged(scope: &mut Scope<'_>, from: Peer, into: Peer) {
+    forget_last_peer(scope, from);
     let connections = &mut scope.endpoint.connections;
     if connections.listeners.remove(&from).is_none() {
         return;
@@ -350,5 +349,12 @@ pub(crate) fn on_session_merged(scope: &mut Scope<'_>, from: Peer, into: Peer) {
         for (frame, payload) in frames {
             scope.channels.push_connection_frame(into, frame, &payload);
         }
+    }
+}
+
+/// A connection that has ended must not look for its operations in a session that has gone.
+fn forget_last_peer(scope: &mut Scope<'_>, peer: Peer) {
+    for connection in scope.endpoint.connections.iter_mut() {
+        connection.last_peer.take_if(|last| *last == peer);
     }
 }

@@ -94,6 +94,8 @@ SCENARIO(connections_share_receives, .ranks = 2) {
     struct site site = MEET_TO_CONNECT(.contexts = FI_SHARED_CONTEXT);
     struct node shared = *site.node, *connections[SEVERAL];
     OK(fi_srx_context(site.node->domain, site.node->info->rx_attr, &shared.ep, NULL));
+    // A server fills its queue before it has a client, and a connection ignores the source.
+    struct transfer *early = POST(&shared, RECEIVE, .untagged = true, .peer = 0, .size = TINY);
     for (int i = 0; i < SEVERAL; i++) {
         connections[i] =
             connection_open(site.node, rank == 0 ? expect_cm_event(site.node, FI_CONNREQ).info : NULL);
@@ -103,6 +105,8 @@ SCENARIO(connections_share_receives, .ranks = 2) {
         expect_cm_event(connections[i], FI_CONNECTED);
         barrier(site.node);
     }
+    RUN(connections[0], SEND, .untagged = true, .size = TINY);
+    finish(&shared, early);
     // The receives of the odd connections come late.
     struct transfer *sends[SEVERAL], *receives[SEVERAL];
     for (int i = 0; i < SEVERAL; i += 2)

@@ -313,6 +313,27 @@ SCENARIO(a_process_can_connect_to_itself, .ranks = 1, .path = "self,shm") {
     site_leave(site);
 }
 
+// The listener goes by another address, so each request's session is merged into the first one's.
+SCENARIO(a_request_can_be_given_up_before_its_listener_is_found, .ranks = 1, .path = "any") {
+    struct site site = MEET_TO_CONNECT();
+    struct sockaddr_in alias = name_of(&site.listener->fid);
+    alias.sin_addr.s_addr = htonl(INADDR_LOOPBACK + 1);
+    struct node *patient = connection_open(site.node, NULL), *hasty = connection_open(site.node, NULL);
+    OK(fi_connect(patient->ep, &alias, NULL, 0));
+    struct fi_info *request = expect_cm_event(site.node, FI_CONNREQ).info;
+    OK(fi_connect(hasty->ep, &alias, NULL, 0));
+    OK(fi_shutdown(hasty->ep, 0));
+    OK(fi_reject(site.listener, request->handle, NULL, 0));
+    fi_freeinfo(request);
+    check_refused(patient, "");
+    struct fi_eq_cm_entry late;
+    // The request may have left before the shutdown.
+    if (fi_eq_sread(site.node->eq, &(uint32_t){0}, &late, sizeof late, 200, 0) > 0)
+        fi_freeinfo(late.info);
+    sibling_close(hasty);
+    site_leave(site);
+}
+
 SCENARIO(
     calls_out_of_turn_are_refused, .ranks = 2,
     .may_warn =
@@ -361,6 +382,19 @@ SCENARIO(a_client_can_choose_its_port, .ranks = 2) {
         disconnect_pair(connection);
     }
     site_leave(site);
+}
+
+SCENARIO(a_server_can_choose_its_port_too, .ranks = 2) {
+    struct site site = MEET_TO_CONNECT();
+    struct node *connection = rank == 0
+                                  ? connection_open(site.node, expect_cm_event(site.node, FI_CONNREQ).info)
+                                  : start_connecting(site.node, NULL, 0);
+    if (rank == 0) {
+        check_can_be_named(connection, 7002);
+        OK(fi_accept(connection->ep, NULL, 0));
+    }
+    expect_cm_event(connection, FI_CONNECTED);
+    converse_and_leave(site, connection);
 }
 
 // The listener starts on every address. An address without a port keeps the port.

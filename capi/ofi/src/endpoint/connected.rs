@@ -182,6 +182,13 @@ unsafe extern "C" fn get_peer(ep: *mut fid_ep, out: *mut c_void, len: *mut usize
 }
 
 unsafe extern "C" fn set_name(ep: *mut fid, name: *mut c_void, len: usize) -> c_int {
-    // SAFETY: the handle is open, and the name has `len` bytes.
-    guard(|| unsafe { body::<Endpoint>(ep.cast()).owner().rename(new_address(name, len)?) })
+    guard(|| {
+        // SAFETY: the handle is open, and the name has `len` bytes.
+        let (endpoint, address) = unsafe { (body::<Endpoint>(ep.cast()).owner(), new_address(name, len)?) };
+        endpoint.rename(address)?;
+        if let Some(ends) = &endpoint.ends {
+            locked(ends).local = None;
+        }
+        Ok(())
+    })
 }

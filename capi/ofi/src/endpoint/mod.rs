@@ -186,25 +186,31 @@ impl Endpoint {
     }
 
     /// Checks that the endpoint is enabled, and takes in other processes' changes to a named address vector.
-    ///
-    /// An alias is never enabled by a call of its own. It takes its parent's state here, at its first operation.
+    #[inline(always)]
     fn prepare_to_post(&self) -> Status<&Self> {
         if !self.is_enabled.load(Relaxed) {
-            let Role::Alias { parent } = &self.role else {
-                return Err(BAD_STATE.because("the endpoint is not enabled"));
-            };
-            parent.prepare_to_post()?;
-            self.transmit.forced_flags.store(parent.transmit.forced_flags.load(Relaxed), Relaxed);
-            self.receive.forced_flags.store(parent.receive.forced_flags.load(Relaxed), Relaxed);
-            if parent.backing.get().is_some_and(api::Endpoint::has_fast_path) {
-                self.backing_endpoint()?.enable_fast_path();
-            }
-            self.is_enabled.store(true, Relaxed);
+            self.enable_alias()?;
         }
-        if let Some(addresses) = self.owner().addresses.get() {
+        if let Some(addresses) = self.owner().addresses.get().filter(|addresses| addresses.is_named()) {
             addresses.refresh()?;
         }
         Ok(self)
+    }
+
+    /// An alias is never enabled by a call of its own. It takes its parent's state here, at its first operation.
+    #[cold]
+    fn enable_alias(&self) -> Status {
+        let Role::Alias { parent } = &self.role else {
+            return Err(BAD_STATE.because("the endpoint is not enabled"));
+        };
+        parent.prepare_to_post()?;
+        self.transmit.forced_flags.store(parent.transmit.forced_flags.load(Relaxed), Relaxed);
+        self.receive.forced_flags.store(parent.receive.forced_flags.load(Relaxed), Relaxed);
+        if parent.backing.get().is_some_and(api::Endpoint::has_fast_path) {
+            self.backing_endpoint()?.enable_fast_path();
+        }
+        self.is_enabled.store(true, Relaxed);
+        Ok(())
     }
 }
 

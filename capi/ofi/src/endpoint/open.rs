@@ -200,7 +200,7 @@ impl Endpoint {
 }
 
 /// Returns the capabilities as the endpoint acts on them.
-fn effective_caps(caps: u64, is_connection: bool) -> u64 {
+pub(super) fn effective_caps(caps: u64, is_connection: bool) -> u64 {
     const DIRECTED: u64 = FI_DIRECTED_RECV | FI_TAGGED_DIRECTED_RECV | FI_EXACT_DIRECTED_RECV;
     if is_connection {
         // It has one peer, and that has no address.

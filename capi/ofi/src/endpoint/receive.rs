@@ -209,6 +209,7 @@ impl ReceiveArgs {
 
     /// # Safety
     /// As for [`Self::post`].
+    #[inline(always)]
     unsafe fn into_receive(self, endpoint: &Endpoint) -> Status<Receive> {
         let peek_flags = self.peek_flags();
         let mut flags = self.flags(endpoint);

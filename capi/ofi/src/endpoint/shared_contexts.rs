@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use rsfab::api;
 
-use super::open::DefaultFlags;
+use super::open::{DefaultFlags, effective_caps};
 use super::{Endpoint, Role, options};
 use crate::abi::*;
 use crate::domain::Domain;
@@ -20,7 +20,7 @@ pub(crate) unsafe extern "C" fn open_shared_receive(
     // SAFETY: the domain is open, `attr` null or valid, and `out` writable.
     guard(|| unsafe {
         let domain = clone_handle::<Domain>(domain);
-        let caps = attr.as_ref().map_or(0, |attr| attr.caps);
+        let caps = effective_caps(attr.as_ref().map_or(0, |attr| attr.caps), domain.is_for_connections);
         let defaults = DefaultFlags { transmit: 0, receive: attr.as_ref().map_or(0, |attr| attr.op_flags) };
         let shared_receives = Some(api::SharedReceives::open(&domain.engine)?);
         Endpoint { shared_receives, ..Endpoint::new(domain, Role::SharedReceive, caps, defaults) }.publish(

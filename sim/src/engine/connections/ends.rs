@@ -182,6 +182,7 @@ impl ConnectionTrial {
         self.ends[end].is_shut_down = true;
         self.cluster.endpoint(rank).shut_down(context_index);
         self.observe();
+        self.check_all_cancelled(end);
     }
 
     pub(super) fn close_end(&mut self, end: usize) {

@@ -1,6 +1,6 @@
 //! Cases that the seeded trials do not reach, or cannot judge.
 
-use rsfab::api::Flags;
+use rsfab::api::{Flags, INJECT_LIMIT};
 
 use crate::engine::cluster::Application;
 use crate::engine::network::{Contact, WireFrame};
@@ -40,6 +40,18 @@ fn a_fence_waits_for_its_own_connection_alone() {
     trial.send(one, 8, flags | Flags::FENCE);
     wait(&mut trial);
     assert_eq!(Vec::from_iter(trial.operations.keys().copied()), [1, 3]);
+}
+
+#[test]
+fn injects_that_outlast_the_peers_shutdown_are_no_failures() {
+    let mut trial = trial();
+    let client = connect(&mut trial);
+    trial.shut_down(trial.ends[client].peer.unwrap());
+    while trial.send(client, INJECT_LIMIT, Flags::MESSAGE | Flags::INJECT) {}
+    let injects = trial.operations.len();
+    wait(&mut trial);
+    assert!(trial.ends[client].has_ended);
+    assert_eq!(trial.operations.len(), injects, "none should have a completion");
 }
 
 #[test]

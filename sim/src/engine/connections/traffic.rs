@@ -416,6 +416,13 @@ impl ConnectionTrial {
         }
     }
 
+    /// Is due after a shutdown, when the application has all its memory back.
+    pub(super) fn check_all_cancelled(&self, end: usize) {
+        let mut own = self.operations.values().filter(|operation| operation.owner == Owner::End(end));
+        let left = own.find(|operation| !operation.flags.contains(Flags::INJECT));
+        assert!(left.is_none(), "{left:?} outlasts the shutdown of end {end}");
+    }
+
     /// Whether an end must get all that its peer has been promised.
     fn must_get_all(&self, end: usize) -> bool {
         let end = &self.ends[end];
