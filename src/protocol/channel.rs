@@ -56,6 +56,21 @@ impl Channel {
         !self.is_backlogged & (self.throttle < Throttle::All)
     }
 
+    /// Returns the queues, which are made when they are first needed.
+    #[inline(always)]
+    fn in_flight(&mut self) -> &mut InFlight {
+        match self.in_flight {
+            Some(ref mut in_flight) => in_flight,
+            None => self.make_queues(),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_queues(&mut self) -> &mut InFlight {
+        self.in_flight.insert(Box::default())
+    }
+
     /// Whether the next poll will work on it.
     pub(crate) fn is_listed(&self) -> bool {
         self.is_listed
@@ -74,8 +89,7 @@ impl Channel {
         if self.bulk.as_ref().is_some_and(|bulk| bulk.holds_back(start, len, self.in_flight.as_deref())) {
             return None;
         }
-        Some(&mut **self.in_flight.get_or_insert_default())
-            .filter(|in_flight| in_flight.may_request_response(fetched))
+        Some(self.in_flight()).filter(|in_flight| in_flight.may_request_response(fetched))
     }
 
     /// Whether the peer may still be copying memory that has been withdrawn from it. It stops, and waits for its copies,
@@ -148,7 +162,7 @@ impl Channels {
 
     #[inline(always)]
     pub(crate) fn in_flight(&mut self, peer: Peer) -> &mut InFlight {
-        self.get(peer).in_flight.get_or_insert_default()
+        self.get(peer).in_flight()
     }
 
     /// Returns the same as [`Self::in_flight`], for adding something that a poll must send or watch.

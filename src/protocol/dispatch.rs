@@ -133,7 +133,12 @@ fn on_frame(
         }
         Frame::Cts { id, len } => rendezvous::on_cts(scope, from, id, len),
         Frame::Write(header) => {
-            let kind = rma::on_write(scope, from, header)?;
+            rma::on_write(scope, from, &header)?;
+            if header.len == payload.len() as u64 {
+                let refusal = rma::write_part(scope, &header, 0, payload).err();
+                return rma::on_write_complete(scope, from, &header, refusal);
+            }
+            let kind = ArrivingKind::Write { header, refusal: None };
             reassembly::on_first(scope, from, kind, header.len, payload)
         }
         Frame::Read(header) => rma::on_read(scope, from, header),

@@ -20,7 +20,7 @@ use crate::transport::frame::{Origin, Violation};
 
 use super::endpoint::{Endpoint, Scope};
 use super::frame::{Frame, Hints, Refusal, RemoteAddress, RmaHeader};
-use super::in_flight::{ArrivingKind, Expected, Response};
+use super::in_flight::{Expected, Response};
 use super::regions::{self, Region, Regions};
 use super::request::Request;
 use super::writer::{FrameWriter, Halt, RequestProgress, Source};
@@ -61,16 +61,12 @@ pub(super) fn send<T: Transport>(
 // The target.
 
 #[inline(always)]
-pub(super) fn on_write(
-    scope: &mut Scope<'_>,
-    from: Origin<'_>,
-    header: RmaHeader,
-) -> Result<ArrivingKind, Violation> {
+pub(super) fn on_write(scope: &mut Scope<'_>, from: Origin<'_>, header: &RmaHeader) -> Result<(), Violation> {
     response::check_request(scope.channels.in_flight(from.peer), 0)?;
     if from.has_rdma() {
         export_region_key(scope, from, header.remote.key);
     }
-    Ok(ArrivingKind::Write { header, refusal: None })
+    Ok(())
 }
 
 /// Copies the part of a write that starts at `offset`.

@@ -245,6 +245,7 @@ impl Shm {
         Some(len)
     }
 
+    #[inline(always)]
     pub(crate) fn stream(
         &mut self,
         peer: Peer,
@@ -255,6 +256,11 @@ impl Shm {
         if payload.len() <= TRICKLE {
             return self.send(peer, kind, words, &mut payload);
         }
+        self.stream_long(peer, kind, words, payload)
+    }
+
+    #[inline(never)]
+    fn stream_long(&mut self, peer: Peer, kind: u16, words: &[u64], payload: Span<'_>) -> Option<usize> {
         let pair = pair_of(&mut self.pairs, peer)?;
         if !pair.producer.has_slot(&pair.outbound) {
             return None;
