@@ -16,7 +16,8 @@ use crate::transport::frame::{Origin, Peer, Violation};
 
 use super::channel::Channel;
 use super::endpoint::Scope;
-use super::frame::{AtomicHeader, Frame, Hints, RmaHeader};
+use super::frame::{Frame, Hints};
+use super::headers::{AtomicHeader, RmaHeader};
 use super::in_flight::{Expected, Fetched, Response};
 use super::limits::ATOMIC_LIMIT;
 use super::operations::Stage;

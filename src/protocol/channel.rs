@@ -6,7 +6,7 @@ use crate::transport::name::PeerKey;
 
 use super::bulk::state::BulkState;
 use super::connection::frame::ConnectionFrame;
-use super::frame::RemoteAddress;
+use super::headers::RemoteAddress;
 use super::in_flight::{Control, InFlight, Revocation};
 use super::limits::Throttle;
 use super::matching::message::MatchedReceive;

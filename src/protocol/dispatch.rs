@@ -10,12 +10,14 @@ use crate::transport::frame::{
     EndpointIndex, Fill, Origin, RawFrame, SessionEnd, SessionMerge, Sink, Violation, out_of_line,
 };
 
+use super::bulk::frame::BulkFrame;
 use super::channel::Channels;
 use super::collective::message::CollectiveMessage;
 use super::connection::{handshake, traffic};
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
 use super::events::Taker;
-use super::frame::{AtomicHeader, BulkFrame, Frame};
+use super::frame::Frame;
+use super::headers::AtomicHeader;
 use super::in_flight::ArrivingKind;
 use super::limits::LONGEST_EAGER;
 use super::{active, atomic, bulk, collective, eager, reassembly, rendezvous, response, rma, sessions};

@@ -10,9 +10,11 @@ use crate::sys::span::Span;
 use crate::sys::staging::Reader;
 use crate::transport::frame::SequenceNumber;
 
+use super::bulk::frame::BulkFrame;
 use super::collective::message::CollectiveMessage;
 use super::connection::frame::ConnectionFrame;
-use super::frame::{BulkFrame, Refusal, RmaHeader};
+use super::frame::Refusal;
+use super::headers::RmaHeader;
 use super::limits::{ContextIndex, MESSAGE_OVERHEAD, Throttle, fits_response_window};
 use super::matching::message::Envelope;
 use super::operations::{Operation, OperationId, Operations, Outgoing, Stage};
@@ -416,7 +418,7 @@ mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
     use crate::bulk::Direction;
-    use crate::protocol::frame::RemoteAddress;
+    use crate::protocol::headers::RemoteAddress;
     use crate::protocol::request::CompletionInfo;
 
     use super::*;

@@ -8,9 +8,9 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | Terms | `limits`, `handles`, `connection/frame`, `frame/*`, `request`, `lease` |
+//! | Terms | `limits`, `handles`, `frame_kind`, `headers`, `{bulk, connection}/frame`, `frame`, `request`, `lease` |
 //! | Tables and queues | `matching/*`, `collective/{tree, round, message, groups}`, `completions`, `address_vector`, `peers`, `regions`, `events`, `connection/table` |
-//! | One session's state | `operations`, `in_flight`, `bulk/*` but for `exchange` and `offload`, `channel` |
+//! | One session's state | `operations`, `in_flight`, `bulk/*` but for `frame`, `exchange` and `offload`, `channel` |
 //! | One endpoint's state | `budget`, `endpoint` |
 //! | Common steps | `writer`, `connection/pause`, `unexpected`, `report`, `response`, `withdrawal` |
 //! | Protocols, each with both directions | `eager`, `rendezvous`, `rma`, `atomic`, `active`, `collective/frames`, `bulk/{exchange, offload}`, `connection/traffic` |
@@ -39,7 +39,9 @@ mod endpoint_mut;
 mod engine;
 mod events;
 mod frame;
+mod frame_kind;
 mod handles;
+mod headers;
 mod in_flight;
 mod lease;
 mod limits;
@@ -69,6 +71,7 @@ mod writer;
 
 pub use active::Destination;
 pub use address_vector::{AddressChange, AddressChanges, AddressOptions};
+pub use bulk::frame::BulkFrame;
 pub use collective::exchange::{Collective, CollectiveBuffers, CollectiveLengths};
 pub use collective::groups::{GroupHandle, OnJoined};
 pub use collective::round::CollectiveKind;
@@ -82,9 +85,10 @@ pub use endpoint::{EndpointConfig, Sources};
 pub use endpoint_mut::{EndpointMut, Polled};
 pub use engine::Engine;
 pub use events::Event;
-pub use frame::{BulkFrame, Frame, Hints, RemoteAddress};
+pub use frame::{Frame, Hints};
 pub(crate) use handles::AddressVectorHandle;
 pub use handles::{EndpointHandle, SharedReceivesHandle};
+pub use headers::RemoteAddress;
 pub use lease::Lifetime;
 pub(crate) use lease::{Lease, RegionSource, SharedRegion};
 pub use limits::{

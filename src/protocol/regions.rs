@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::sys::buffer::{Buffer, CudaError};
 use crate::transport::secret::SecretTag;
 
-use super::frame::{Refusal, RmaHeader};
+use super::frame::Refusal;
+use super::headers::RmaHeader;
 use super::lease::{Held, Lease, Lifetime, RegionSource, SharedRegion};
 
 /// What an application registers.

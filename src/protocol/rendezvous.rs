@@ -16,7 +16,8 @@ use crate::transport::Transport;
 use crate::transport::frame::{Origin, Violation};
 
 use super::endpoint::Scope;
-use super::frame::{Frame, Hints, MessageHeader, Refusal};
+use super::frame::{Frame, Hints, Refusal};
+use super::headers::MessageHeader;
 use super::in_flight::{Expected, InFlight, Response};
 use super::matching::message::{Body, Envelope, MatchedReceive};
 use super::operations::{Operation, OperationId, Stage};

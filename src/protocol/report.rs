@@ -9,7 +9,7 @@ use crate::transport::name::PeerKey;
 
 use super::completions::{Redirect, Resolved, Side};
 use super::endpoint::{Endpoint, Resources, Scope, Sources};
-use super::frame::RmaHeader;
+use super::headers::RmaHeader;
 use super::limits::ContextIndex;
 use super::matching::message::{Envelope, MatchedReceive};
 use super::operations::Operation;

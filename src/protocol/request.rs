@@ -8,7 +8,7 @@ use crate::sys::span::Span;
 use crate::transport::frame::MAX_PAYLOAD;
 
 use super::connection::frame::ConnectionFrame;
-use super::frame::{CollectiveHeader, MessageHeader, RemoteAddress, RmaHeader};
+use super::headers::{CollectiveHeader, MessageHeader, RemoteAddress, RmaHeader};
 use super::limits::{ContextIndex, INJECT_LIMIT};
 
 /// What it takes to report an operation's end.

@@ -19,7 +19,8 @@ use crate::transport::directory::Directory;
 use crate::transport::frame::{Origin, Violation};
 
 use super::endpoint::{Endpoint, Scope};
-use super::frame::{Frame, Hints, Refusal, RemoteAddress, RmaHeader};
+use super::frame::{Frame, Hints, Refusal};
+use super::headers::{RemoteAddress, RmaHeader};
 use super::in_flight::{Expected, Response};
 use super::regions::{self, Region, Regions};
 use super::request::Request;

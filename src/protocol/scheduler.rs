@@ -9,11 +9,12 @@ use crate::transport::Transport;
 use crate::transport::frame::{MAX_PAYLOAD, Peer};
 
 use super::bulk::exchange::Exchange;
+use super::bulk::frame::BulkFrame;
 use super::bulk::offload::{Offload, Verdict};
 use super::bulk::state::BulkState;
 use super::channel::Channel;
 use super::endpoint::{Endpoint, Resources};
-use super::frame::{BulkFrame, Frame, Hints, Refusal};
+use super::frame::{Frame, Hints, Refusal};
 use super::in_flight::{Control, Expected, InFlight, Response};
 use super::limits::{DATAGRAM_SIZE, INJECT_LIMIT, Throttle};
 use super::operations::{OperationId, Stage};

@@ -7,11 +7,11 @@
 //! still works is *drained* first: neither side posts more, and it ends once both have seen their work finish.
 
 use crate::bulk::{Alert, Bulk, BulkError, Opened};
-use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::{Control, InFlight};
 use crate::sys::span::Span;
 use crate::transport::frame::Violation;
 
+use super::frame::BulkFrame;
 use super::limits::OUT_OF_TURN;
 
 /// Each refusal or failure doubles the rest that follows it, up to this.

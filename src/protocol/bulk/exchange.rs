@@ -2,7 +2,6 @@
 
 use crate::bulk::{Alert, BulkError, Opened};
 use crate::protocol::endpoint::{Endpoint, Resources, Scope};
-use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::operations::{Operation, OperationId};
 use crate::protocol::{report, rma};
@@ -10,6 +9,7 @@ use crate::sys::span::Span;
 use crate::transport::Transport;
 use crate::transport::frame::{Origin, Peer, Violation};
 
+use super::frame::BulkFrame;
 use super::lender::LentMemory;
 use super::limits::{MOST_REPLIES, OUT_OF_TURN, RMA_TRANSFER, TOO_MANY};
 use super::offers::Chunk;

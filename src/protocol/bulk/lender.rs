@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 
 use crate::bulk::{Bulk, Direction, Part, Registration, Usage};
-use crate::protocol::frame::{BulkFrame, RmaHeader};
+use crate::protocol::headers::RmaHeader;
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::operations::{OperationId, Operations};
 use crate::protocol::regions::Regions;
 use crate::transport::frame::Violation;
 use crate::transport::secret::SecretTag;
 
+use super::frame::BulkFrame;
 use super::limits::{MOST_CHUNKS, MOST_RMA_TRANSFERS, OUT_OF_TURN, RMA_TRANSFER, TOO_MANY};
 
 /// No chunk is added to a window that holds so many bytes.

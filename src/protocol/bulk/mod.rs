@@ -21,6 +21,7 @@
 
 mod connection;
 pub(super) mod exchange;
+pub(super) mod frame;
 mod lender;
 mod limits;
 mod mover;

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 
 use crate::bulk::{Bulk, BulkError, Direction, RemoteMemory, WorkRequest};
-use crate::protocol::frame::{BulkFrame, RmaHeader};
+use crate::protocol::headers::RmaHeader;
 use crate::protocol::in_flight::{Control, InFlight};
 use crate::protocol::operations::{Operation, OperationId, Stage};
 use crate::sys::buffer::Run;
 use crate::sys::span::Span;
 use crate::transport::frame::Violation;
 
+use super::frame::BulkFrame;
 use super::limits::{MOST_CHUNKS, MOST_RMA_TRANSFERS, OUT_OF_TURN, RMA_TRANSFER, TOO_MANY};
 use super::offers::Chunk;
 use super::transfer::{Kind, Local, MOST_RESTARTS, Transfer};

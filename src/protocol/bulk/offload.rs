@@ -5,7 +5,8 @@ use zerocopy::IntoBytes;
 
 use crate::bulk::{Direction, Part, Registration, Usage};
 use crate::completion::Flags;
-use crate::protocol::frame::{Frame, Hints, RemoteAddress};
+use crate::protocol::frame::{Frame, Hints};
+use crate::protocol::headers::RemoteAddress;
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::limits::{INJECT_LIMIT, LONGEST_BULK_RMA};
 use crate::protocol::operations::{OperationId, Stage};

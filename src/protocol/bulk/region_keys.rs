@@ -5,12 +5,13 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use crate::bulk::{Access, Bulk, Direction, Registration, RemoteMemory};
-use crate::protocol::frame::{BulkFrame, RegionKey, RmaHeader};
+use crate::protocol::headers::RmaHeader;
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::regions::Regions;
 use crate::transport::frame::Violation;
 use crate::transport::secret::SecretTag;
 
+use super::frame::{BulkFrame, RegionKey};
 use super::limits::{MOST_REGION_KEYS, TOO_MANY};
 
 /// A region whose remote key the peer is to get once there is a connection.

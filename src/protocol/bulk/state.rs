@@ -1,13 +1,14 @@
 //! The bulk layer's part of a channel.
 
 use crate::bulk::AccessEnd;
-use crate::protocol::frame::{BulkFrame, RemoteAddress};
+use crate::protocol::headers::RemoteAddress;
 use crate::protocol::in_flight::{InFlight, Revocation};
 use crate::protocol::operations::{Operation, OperationId};
 use crate::protocol::request::RequestKind;
 use crate::transport::BulkThresholds;
 
 use super::connection::Connection;
+use super::frame::BulkFrame;
 use super::lender::{Lender, LentMemory};
 use super::mover::Mover;
 use super::offers::Offers;

@@ -2,9 +2,10 @@
 
 use crate::bulk::{BOUNCE_LEN, Bulk, Direction, Part, Registration, Usage};
 use crate::completion::Flags;
-use crate::protocol::frame::BulkFrame;
 use crate::protocol::in_flight::{Control, InFlight};
 use crate::protocol::operations::{OperationId, Operations, Stage};
+
+use super::frame::BulkFrame;
 
 /// An operation goes in frames once so many connections in a row have ended without moving any of it.
 pub(super) const MOST_RESTARTS: u8 = 3;

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::protocol::frame::RemoteAddress;
+use crate::protocol::headers::RemoteAddress;
 use crate::protocol::in_flight::InFlight;
 use crate::protocol::operations::Operation;
 

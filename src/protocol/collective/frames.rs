@@ -2,7 +2,8 @@
 
 use crate::protocol::budget::Charge;
 use crate::protocol::endpoint::Scope;
-use crate::protocol::frame::{CollectiveHeader, Frame, Hints};
+use crate::protocol::frame::{Frame, Hints};
+use crate::protocol::headers::CollectiveHeader;
 use crate::protocol::limits::MESSAGE_OVERHEAD;
 use crate::protocol::request::Request;
 use crate::protocol::writer::{FrameWriter, Halt, RequestProgress};

@@ -1,6 +1,6 @@
 //! A message between two members of a group, from its first frame until its round takes it.
 
-use crate::protocol::frame::CollectiveHeader;
+use crate::protocol::headers::CollectiveHeader;
 use crate::transport::frame::Peer;
 
 #[derive(Debug)]

@@ -3,7 +3,8 @@
 use crate::completion::Flags;
 use crate::protocol::eager;
 use crate::protocol::endpoint::{Endpoint, Scope};
-use crate::protocol::frame::{Frame, Hints, MessageHeader};
+use crate::protocol::frame::{Frame, Hints};
+use crate::protocol::headers::MessageHeader;
 use crate::protocol::limits::{ContextIndex, FIRST_CONNECTION};
 use crate::protocol::matching::message::Envelope;
 use crate::protocol::matching::pattern::{ANY_SOURCE, Pattern};

@@ -2,7 +2,7 @@
 
 use crate::completion::{Completion, Flags, NO_ADDRESS};
 use crate::error::Failure;
-use crate::protocol::frame::MessageHeader;
+use crate::protocol::headers::MessageHeader;
 use crate::protocol::limits::{ContextIndex, INLINE_PAYLOAD};
 use crate::protocol::request::Receive;
 use crate::sys::span::{Span, SpanMut};

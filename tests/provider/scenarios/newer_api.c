@@ -39,7 +39,7 @@ SCENARIO(a_datagram_completes_without_a_receive, .ranks = 2) {
 // The receiver keeps the oldest that fit its limit, and has room again once it has taken those.
 static void overrun_a_receiver(size_t size) {
     enum { LIMIT = 1 << 20, OVERHEAD = 128, MARK = 1 << 20 };
-    const int kept = LIMIT / (size + OVERHEAD), sent = 4 * kept;
+    const int kept = (int)(LIMIT / (size + OVERHEAD)), sent = 4 * kept;
     struct node *node = join_and_greet((struct options){.type = FI_EP_DGRAM});
     for (int round = 0; round < 2; round++) {
         struct transfer *mark = rank == 1 ? POST(node, RECEIVE, .peer = 0, .tag = MARK) : NULL;

@@ -3,11 +3,11 @@
 use crate::arithmetic::Arithmetic;
 use crate::completion::Flags;
 use crate::error::Fault;
-use crate::protocol::limits::ContextIndex;
 use crate::sys::span::Span;
 use crate::transport::frame::Violation;
 
-use super::kind::{DATA, TAGGED, bit_if};
+use super::frame_kind::{DATA, TAGGED, bit_if};
+use super::limits::ContextIndex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MessageHeader {

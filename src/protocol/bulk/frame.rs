@@ -3,12 +3,11 @@
 use num_enum::TryFromPrimitive;
 
 use crate::bulk::{Access, Direction, RemoteMemory};
+use crate::protocol::frame_kind::{ACCESS_SHIFT, DATA, MALFORMED, bit_if, selecting, selector_of};
+use crate::protocol::headers::RmaHeader;
 use crate::protocol::limits::{CONTEXT_INDEX_BITS, ContextIndex};
 use crate::sys::span::Span;
 use crate::transport::frame::{COUNTED, Violation};
-
-use super::headers::RmaHeader;
-use super::kind::{ACCESS_SHIFT, DATA, MALFORMED, bit_if, selecting, selector_of};
 
 /// The steps of bulk transfers. The *lender* gives out the keys of its memory, and the *mover* reads or writes that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +73,7 @@ enum BulkStep {
 }
 
 impl BulkFrame {
-    pub(super) fn encode<R>(self, base_kind: u16, send: impl FnOnce(u16, &[u64]) -> R) -> R {
+    pub(crate) fn encode<R>(self, base_kind: u16, send: impl FnOnce(u16, &[u64]) -> R) -> R {
         let kind = |step: BulkStep| base_kind | selecting(step as u8);
         let (kind, words): (u16, &[u64]) = match self {
             Self::Connect { number } => (kind(BulkStep::Connect), &[number]),
@@ -107,7 +106,7 @@ impl BulkFrame {
         send(kind, words)
     }
 
-    pub(super) fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
+    pub(crate) fn decode(kind: u16, words: Span<'_>) -> Result<Self, Violation> {
         let word = |index| words.word(index);
         // The selector holds the step and no word is left, so the context shares a word with the length.
         let rma = |direction, kind: u16| {

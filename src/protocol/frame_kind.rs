@@ -12,9 +12,10 @@
 //! The hints are for the transport. The selector is the receive context, the step of a bulk transfer or of a connection,
 //! or the handler of an active message. A context that does not fit, such as a connection, follows in a last word.
 
-use crate::protocol::limits::{ContextIndex, HANDLERS};
 use crate::sys::span::Span;
 use crate::transport::frame::Violation;
+
+use super::limits::{ContextIndex, HANDLERS};
 
 pub(super) const OPCODE: u16 = 0xf;
 pub(super) const TAGGED: u16 = 1 << 4;

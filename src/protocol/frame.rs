@@ -1,9 +1,5 @@
 //! The frames that endpoints exchange, and their one encoding. `docs/protocol.md` specifies them.
 
-mod bulk;
-mod headers;
-mod kind;
-
 use num_enum::TryFromPrimitive;
 
 use crate::completion::Flags;
@@ -11,16 +7,14 @@ use crate::error::Fault;
 use crate::sys::span::Span;
 use crate::transport::frame::{AWAITED, COUNTED, FOLLOWED, Violation};
 
+use super::bulk::frame::BulkFrame;
 use super::connection::frame::{ConnectionFrame, Step, Ticket};
-use super::limits::{ContextIndex, Throttle};
-pub use bulk::BulkFrame;
-pub(super) use bulk::RegionKey;
-pub use headers::RemoteAddress;
-pub(super) use headers::{AtomicHeader, CollectiveHeader, MessageHeader, RmaHeader};
-use kind::{
+use super::frame_kind::{
     DATA, FAR_CONTEXT, IN_PARTS, MALFORMED, OPCODE, SELECTOR, bit_if, context_of, selecting, selector_of,
     send_for_context,
 };
+use super::headers::{AtomicHeader, CollectiveHeader, MessageHeader, RmaHeader};
+use super::limits::{ContextIndex, Throttle};
 
 /// An RTS has this bit in its length if it is an offer. A word of its own would push the first key out of a ring's slot.
 const OFFER: u64 = 1 << 63;
