@@ -325,11 +325,17 @@ SCENARIO(a_request_can_be_given_up_before_its_listener_is_found, .ranks = 1, .pa
     OK(fi_shutdown(hasty->ep, 0));
     OK(fi_reject(site.listener, request->handle, NULL, 0));
     fi_freeinfo(request);
-    check_refused(patient, "");
+    // The second request may have left before the shutdown, and then comes before or after the refusal.
+    struct cm_event event;
+    while ((event = next_cm_event(site.node)).error == 0) {
+        CHECK_EQ(event.kind, FI_CONNREQ);
+        fi_freeinfo(event.info);
+    }
+    CHECK(event.error == FI_ECONNREFUSED && event.fid == &patient->ep->fid);
     struct fi_eq_cm_entry late;
-    // The request may have left before the shutdown.
     if (fi_eq_sread(site.node->eq, &(uint32_t){0}, &late, sizeof late, 200, 0) > 0)
         fi_freeinfo(late.info);
+    sibling_close(patient);
     sibling_close(hasty);
     site_leave(site);
 }
